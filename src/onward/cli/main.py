@@ -1,6 +1,9 @@
 """The `onward` command. Each subcommand is a module with `main(arguments) -> int`, imported only when it is run."""
 
 import importlib
+import io
+import os
+import select
 import signal
 import sys
 import warnings
@@ -28,15 +31,33 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status. Only an exception from the user's own code leaves with its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a run's name need not fit the terminal's encoding
     try:
         with _plain_warnings():
-            return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+            status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        if not _reader_is_gone():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        return 128 + signal.SIGPIPE
     except OnwardError as error:
         print(f"onward: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("onward: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
+
+
+def _reader_is_gone() -> bool:
+    """Whether the broken pipe is standard output, as under `| head`, rather than one of the user's."""
+    if not hasattr(select, "poll") or not isinstance(sys.stdout, io.TextIOWrapper):
+        return False
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR)
+    return bool(poll.poll(0))
 
 
 def _dispatch(arguments: list[str]) -> int:

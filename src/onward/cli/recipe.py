@@ -6,7 +6,7 @@ import os
 import random
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path, PurePath
@@ -112,8 +112,13 @@ class Recipe:
     def _hint(self, name: str) -> Any:
         return getattr(self._actions.get(name), "_typehint", Any)
 
-    def resolve(self, stored: Mapping[str, Any], source: str, flags: Flags = ()) -> dict[str, Any]:
-        """The config of the defaults, overridden by `stored` (read from the file `source`), and then by the flags."""
+    def resolve(
+        self, stored: Mapping[str, Any], source: str, flags: Flags = (), *, later: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """The config of the defaults, overridden by `stored` (read from the file `source`), and then by the flags.
+
+        Required settings that are named in `later` may be missing.
+        """
         changes: dict[str, list[_Change]] = {}
         for name, value in self._leaves({key: value for key, value in stored.items() if key != "recipe"}):
             if name in changes:
@@ -127,7 +132,7 @@ class Recipe:
         for name, each in changes.items():
             namespace = namespace if name in lists else self._apply(namespace, each)
         for name in self._required:
-            if name not in changes:
+            if name not in changes and name not in later:
                 raise UsageError(f"{self.title} needs the setting {name!r}; give {option(name)} or put it in a config")
         with self._complaints(self.title):
             # Once more, as a resumed run will read it: only then are a default class's own defaults filled in.

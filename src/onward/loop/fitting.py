@@ -275,6 +275,7 @@ class Fitting:
         opening.check_rates(run)
         run.stopwatch.restart(saved.about["seconds"] if saved else 0.0)
         began = {"event": "resume" if saved else "start", "processes": self._world.size}
+        began = {**began, "seconds": round(run.stopwatch.seconds(), 3)}
         journal.time(run.clock.step, began | ({"changes": self._changes} if self._changes else {}))
         if saved is None:
             journal.inform(
@@ -322,7 +323,7 @@ class Fitting:
         run.journal.console.close_bar()
         run.state.saver.wait()
         self._record("interrupted", run.signals.reason)
-        run.journal.time(run.clock.step, {"event": "pause", "reason": run.signals.reason})
+        run.journal.time(run.clock.step, {"event": "pause", "reason": run.signals.reason, **run.stopwatch.report()})
         where = f"saved at step {run.clock.step}" if run.state.saved else "the last checkpoint stands"
         run.journal.inform(f"paused by {run.signals.reason}: {where}; start it again to go on")
         history = run.journal.history() if interactive() else []
