@@ -65,6 +65,13 @@ def test_noise_gives_no_suggestion():
     assert sum(RateCurve(rates, losses.tolist()).suggestion is None for losses in noise) >= 48
 
 
+def test_a_fall_is_seen_through_the_noise_of_small_batches():
+    rates = np.geomspace(1e-6, 1, 100).tolist()
+    trend = np.concatenate([np.ones(60), np.geomspace(1, 0.05, 40)])
+    for noise in np.random.default_rng(0).chisquare(8, (20, 100)):  # the squared errors of batches of 8
+        assert 0.01 < RateCurve(rates, (trend * noise).tolist()).suggestion <= 0.1
+
+
 def test_the_plot_shows_the_suggestion(tmp_path):
     curve = find_rate(walker("1 step", review=bowl))
     curve.plot(tmp_path / "plots" / "rate.png")

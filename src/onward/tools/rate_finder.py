@@ -38,19 +38,17 @@ class RateCurve:
     def __repr__(self) -> str:
         return f"RateCurve(suggestion={self.suggestion}, steps={len(self.rates)})"
 
-    def _smoothed(self) -> list[float]:
-        reach = _WINDOW // 2
-        return [float(np.mean(self.losses[max(0, at - reach) : at + reach + 1])) for at in range(len(self.losses))]
-
     @property
     def suggestion(self) -> float | None:
         """A tenth of the rate at the lowest smoothed loss. None if the loss fell by no more than its noise."""
         if len(self.losses) < _LEAST_STEPS:
             return None
-        smoothed = self._smoothed()
-        lowest, start = int(np.argmin(smoothed)), self.losses[: max(_LEAST_STEPS, len(self.losses) // 4)]
+        lowest = int(np.argmin(_smoothed(self.losses)))
+        # The noise of a positive loss is a share of its size: on a plain scale, even a fall to 0 may be within it.
+        losses = np.log(self.losses).tolist() if min(self.losses) > 0 else self.losses
+        start = losses[: max(_LEAST_STEPS, len(losses) // 4)]
         noise = np.std(np.diff(start)) / math.sqrt(2)  # from differences, so that a steady fall is not counted
-        fell = np.mean(start) - smoothed[lowest] > 2 * noise
+        fell = np.mean(start) - _smoothed(losses)[lowest] > 2.5 * noise
         return float(f"{self.rates[lowest] / 10:.2g}") if fell else None
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -65,10 +63,11 @@ class RateCurve:
         figure = Figure(figsize=(6.4, 4), dpi=150, layout="constrained")
         axes = figure.subplots()
         axes.plot(self.rates, self.losses, color="0.75", linewidth=1, label="each step")
-        axes.plot(self.rates, self._smoothed(), color="C0", label=f"mean of {_WINDOW} steps")
+        axes.plot(self.rates, _smoothed(self.losses), color="C0", label=f"mean of {_WINDOW} steps")
         if (rate := self.suggestion) is not None:
             axes.axvline(rate, color="C3", linestyle="--", label=f"suggested: {rate:g}")
-            low, start = min(self.losses), max(self.losses[:_LEAST_STEPS])
+        low, start = min(self.losses), max(self.losses[:_LEAST_STEPS])
+        if low < start:
             axes.set_ylim(low - 0.08 * (start - low), start + 0.4 * (start - low))  # the blow-up would flatten the rest
         axes.set(xscale="log", xlabel="learning rate", ylabel="training loss")
         axes.grid(alpha=0.3)
@@ -77,6 +76,11 @@ class RateCurve:
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomically(path) as partial:
                 figure.savefig(partial, format=path.suffix[1:].lower())
+
+
+def _smoothed(losses: list[float]) -> list[float]:
+    reach = _WINDOW // 2
+    return [float(np.mean(losses[max(0, at - reach) : at + reach + 1])) for at in range(len(losses))]
 
 
 def find_rate(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps: int = 100) -> RateCurve:
