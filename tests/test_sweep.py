@@ -4,24 +4,29 @@ import csv
 import json
 import os
 import random
+import resource
 import runpy
 import signal
 import statistics
 import sys
+import time
 import types
+from functools import partial
 from pathlib import Path
 
 import optuna
 import pytest
 import torch
-from cli_support import cli, kinds, named, nested, small  # noqa: F401
+from cli_support import Colour, Net, cli, kinds, named, nested, received, small  # noqa: F401
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from processes import Job, run, wait_until
-from support import assert_same_run, folder_content, lines, walker
+from support import CPU, Weight, assert_same_run, folder_content, lines, slope, walker
 
 import onward
-from onward import Review, Trainer, UsageError, Validate, sweep
+from onward import Review, Trainer, UsageError, Validate
 from onward.cli.main import main
+
+sweep = partial(onward.sweep, parallel=0)  # a worker takes seconds to start
 
 
 class Meddler(onward.Hook):
@@ -38,6 +43,9 @@ class Meddler(onward.Hook):
         if trainer.step == 3:
             if Path(f"raise-{self.lr}").exists():
                 raise RuntimeError("=out of\nluck")
+            if Path(f"crash-{self.lr}").exists():
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                os.kill(os.getpid(), signal.SIGSEGV)
             if Path(f"hold-{self.lr}").exists():
                 Path(f"held-{self.lr}").touch()
                 wait_until(lambda: not Path(f"hold-{self.lr}").exists() or trainer._run.signals.reason)
@@ -61,17 +69,10 @@ def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
-def command(space, *more, folder="s", recipe=aim):
+def command(space, *more, folder="s", recipe=aim, parallel=0):
     Path("space.yaml").write_text(space)
-    return [
-        "sweep",
-        f"{recipe.__module__}:{recipe.__name__}",
-        "--run-dir",
-        folder,
-        "--space",
-        "space.yaml",
-        *map(str, more),
-    ]
+    options = ["--run-dir", folder, "--space", "space.yaml", *([] if parallel is None else ["--parallel", parallel])]
+    return ["sweep", f"{recipe.__module__}:{recipe.__name__}", *map(str, [*options, *more])]
 
 
 def table(folder="s"):
@@ -134,6 +135,27 @@ def test_seeds_give_a_mean_and_a_spread_and_more_can_be_added():
     assert column(listed, "mean") == [4.5, 4.5] and column(listed, "seed") == [3, 5]
 
 
+def test_seeds_count_up_from_the_flag(cli):  # noqa: F811
+    assert cli(*command("lr: [0.25]", "--seed", 5, "--seeds", 2)).status == 0
+    assert [(row["seed"], row["score"]) for row in table()] == [("5", "5.0"), ("6", "6.0")]
+
+
+def test_a_value_that_is_derived_from_the_seed_is_reported_as_it_was_used():
+    space = {"lr": 0.25, "target": lambda s: -2 - s["seed"]}
+    sweep(aim, "s", space | {"seed": [1]}, progress=False)
+    rows = sweep(aim, "s", space | {"seed": [1, 2]}, progress=False)
+    assert [(row["target"], row["score"]) for row in rows] == [(-3, 3), (-4, 5)]
+
+
+def demanding(epochs: int, lr: float) -> Trainer:
+    return aim(lr, epochs=epochs)
+
+
+def test_a_setting_without_a_default_can_be_derived():
+    rows = sweep(demanding, "s", {"epochs": [1, 2], "lr": lambda s: 0.5 / s["epochs"]}, progress=False)
+    assert [(row["lr"], row["score"]) for row in rows] == [(0.5, 0), (0.25, 0)]
+
+
 def test_random_search_keeps_to_its_ranges_derives_values_and_can_be_extended():
     space = {"lr": {"log_uniform": [1e-6, 1]}, "epochs": {"uniform": [1, 2]}, "target": lambda s: -2 * s["lr"]}
     sweep(aim, "s", space, search="random", trials=2, progress=False)
@@ -141,7 +163,7 @@ def test_random_search_keeps_to_its_ranges_derives_values_and_can_be_extended():
     assert all(1e-6 <= row["lr"] <= 1 and row["target"] == -2 * row["lr"] and row["score"] == 0 for row in rows)
     assert statistics.median(column(rows, "lr")) < 0.05 and set(column(rows, "epochs")) == {1, 2}
     assert in_order(sweep(aim, "again", space, search="random", trials=3, progress=False)) == rows[:3]
-    with pytest.raises(UsageError, match="the derived target was"):
+    with pytest.raises(UsageError, match="target was"):
         sweep(aim, "s", space | {"target": lambda s: -3 * s["lr"]}, search="random", trials=8)
 
 
@@ -177,6 +199,19 @@ def test_nested_keys_reach_classes_dataclasses_and_dicts(cli):  # noqa: F811
     assert (config["betas"], config["extra"], config["augment"]["noise"]) == ([0.5, 0.6], {"depth": 2}, 0.3)
 
 
+def test_classes_are_shown_as_they_were_written_and_python_may_give_them_as_they_are():
+    space = {"optimizer": [torch.optim.Adam, {"class_path": "torch.optim.SGD", "init_args": {"momentum": 0.5}}]}
+    rows = in_order(sweep(nested, "s", space, settings={"model": Net}, progress=False))
+    assert rows[0]["optimizer"] == "torch.optim.adam.Adam" and json.loads(rows[1]["optimizer"]) == space["optimizer"][1]
+    sweep(kinds, "k", {"lr": [1]}, settings={"colour": Colour.blue}, progress=False)
+    assert received["colour"] is Colour.blue
+
+
+def test_a_list_setting_needs_two_levels_and_a_sweep_without_scores_says_so(cli):  # noqa: F811
+    cli(*command("betas: [0.9, 0.99]", recipe=kinds)).refused("betas takes a list", "[[1, 2], [3, 4]]")
+    assert "no score to rank them by" in cli(*command("lr: [1]", recipe=kinds)).err
+
+
 @pytest.mark.parametrize(
     ("space", "more", "words"),
     [
@@ -197,7 +232,7 @@ def test_nested_keys_reach_classes_dataclasses_and_dicts(cli):  # noqa: F811
         ("lr: {uniform: [1, 2, 3]}", [], ["not a range"]),
         ("lr: [1, 2]", ["--trials", 1], ["every combination"]),
         ("lr: [1, 2]", ["--search", "tpee"], ["did you mean 'tpe'"]),
-        ("lr: [1, 2]", ["--parallel", 0], ["at least 1"]),
+        ("lr: [1, 2]", ["--seeds", 0], ["at least 1"]),
         ("lr: [1, 2]", ["--gpus", 99], ["GPU '99'"]),
         ("seed: [1, 2]", ["--seeds", 2], ["lists seeds already"]),
     ],
@@ -207,10 +242,19 @@ def test_a_wrong_space_is_refused_before_anything_is_written(cli, space, more, w
     assert not Path("s").exists()
 
 
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"gpus": 1}, "a list of numbers"), ({"parallel": -1}, "at least 0"), ({"settings": "a.yaml"}, "must be a dict")],
+)
+def test_wrong_arguments_are_refused(options, words):
+    with pytest.raises(UsageError, match=words):
+        sweep(aim, "s", {"lr": [1]}, **options)
+
+
 def test_a_changed_sweep_or_a_foreign_folder_is_refused(cli):  # noqa: F811
     assert cli(*command("lr: [0.1]")).status == 0
     before = folder_content("s")
-    cli(*command("lr: [0.1, 0.2]")).refused("the space of lr was [0.1] and is now [0.1, 0.2]")
+    cli(*command("lr: [0.1, 0.2]")).refused("lr was 0.1 and is now [0.1, 0.2]")
     cli(*command("lr: [0.1]", "--epochs", 3)).refused("epochs was 2 and is now 3")
     cli(*command("lr: [0.1]", "--prune-trials")).refused("pruning was False")
     cli(*command("lr: [0.1]", folder="s/trial-0000")).refused("run.json but no sweep")
@@ -230,8 +274,34 @@ def test_a_failed_trial_is_recorded_while_the_rest_go_on_and_can_be_tried_again(
     Path("s/failures/trial-0001.txt").unlink()
     assert cli(*arguments).status == 0
     assert column(in_order(table()), "state") == ["failed", "finished", "finished"]
+    assert study().trials[1].value == pytest.approx(0.6)  # TPE and the pruner now go by its score
     outcome = cli(*command("lr: [-1]", folder="hopeless"))
     assert outcome.status == 1 and "every trial failed" in outcome.err
+
+
+SHARED_MODEL = Weight()
+
+
+def careless(lr: float = 0.1) -> Trainer:
+    objective = onward.Objective(slope, torch.optim.SGD(SHARED_MODEL.parameters(), lr))
+    return Trainer(SHARED_MODEL, objective, [torch.ones(1)], until="1 step", compute=CPU)
+
+
+def test_no_trial_goes_on_from_the_weights_of_another():
+    rows = in_order(sweep(careless, "s", {"lr": [1, 2]}, progress=False))
+    assert column(rows, "state") == ["finished", "failed"] and "build the model inside" in rows[1]["reason"]
+
+
+def limited(lr: float = 0.1) -> Trainer:
+    return walker("2 steps", lr=lr, hooks=[onward.TimeLimit("1 h", per_job=True), Meddler(lr)])
+
+
+def test_a_limit_on_the_job_counts_from_the_start_of_the_sweep(monkeypatch):
+    clock = types.SimpleNamespace(time=lambda: time.time() + (4000 if len(starts()) > 1 else 0))
+    monkeypatch.setattr("onward.cli.trial.time", clock)
+    with pytest.raises(SystemExit, match="75"):
+        sweep(limited, "s", {"lr": [1, 2, 3]}, progress=False)
+    assert column(in_order(table()), "state") == ["finished", "unfinished"]
 
 
 def test_a_script_must_guard_its_sweep_and_a_recipe_needs_a_name(monkeypatch):
@@ -239,7 +309,9 @@ def test_a_script_must_guard_its_sweep_and_a_recipe_needs_a_name(monkeypatch):
     Path("mine.py").write_text(script + "onward.sweep(job, 's', {'lr': [1, 2]})\n")
     with pytest.raises(UsageError, match="__main__"):
         runpy.run_path("mine.py", run_name="__main__")
-    Path("mine.py").write_text(script + "if __name__ == '__main__':\n    onward.sweep(job, 's', {'lr': [1, 2]})\n")
+    Path("mine.py").write_text(
+        script + "if __name__ == '__main__':\n    onward.sweep(job, 's', {'lr': [1, 2]}, parallel=0)\n"
+    )
     runpy.run_path("mine.py", run_name="__main__")
     assert onward.load("s/trial-0001", "last").w == -2
     with pytest.raises(UsageError, match="top level"):
@@ -325,10 +397,10 @@ def is_alive(pid):
 
 
 def test_parallel_trials_run_at_once_and_pause_together_at_ctrl_c():
-    arguments = command("lr: [0.1, 0.2, 0.3, 0.4]", "--parallel", 2)
+    space = "lr: [0.1, 0.2, 0.3, 0.4]"
     for lr in (0.1, 0.3):
         Path(f"hold-{lr}").touch()
-    with Job(exits_with, arguments) as job:
+    with Job(exits_with, command(space, parallel=2)) as job:
         wait_until(lambda: Path("held-0.1").exists() and Path("held-0.3").exists())
         job.signal(signal.SIGINT, group=True)
         assert job.wait() == 128 + signal.SIGINT
@@ -339,7 +411,7 @@ def test_parallel_trials_run_at_once_and_pause_together_at_ctrl_c():
         assert json.loads(Path("s", name, "run.json").read_text())["status"] == "interrupted"
     for lr in (0.1, 0.3):
         Path(f"hold-{lr}").unlink()
-    assert main(arguments[:-2]) == 0
+    assert main(command(space)) == 0
     assert column(table(), "state") == ["finished"] * 4
 
 
@@ -351,24 +423,25 @@ def with_two_gpus(arguments):
 
 def test_a_worker_sees_one_of_the_gpus_of_the_job_and_dies_with_its_sweep():
     Path("hold-0.1").touch()
-    with Job(with_two_gpus, command("lr: [0.1]", "--gpus", 1)) as job:
+    with Job(with_two_gpus, command("lr: [0.1]", "--gpus", 1, parallel=None)) as job:
         wait_until(Path("held-0.1").exists)
         assert starts()[0][1] == "7"
         job.signal(signal.SIGKILL)
         wait_until(lambda: not is_alive(starts()[0][0]), timeout=30)
 
 
-def test_a_trial_that_kills_two_workers_has_failed(cli, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("onward.cli.trial._WORKER", "import os; open('died', 'a').write('x'); os.kill(os.getpid(), 9)")
-    assert cli(*command("lr: [0.1]", "--parallel", 2)).status == 1
-    assert column(table(), "reason") == ["its process died twice, last of signal 9"]
-    assert Path("died").read_text() == "xx"
+def test_a_trial_that_crashes_its_process_twice_has_failed_and_the_rest_go_on(capfd):
+    Path("crash-0.1").touch()
+    assert main(command("lr: [0.1, 0.2]", parallel=None)) == 0
+    assert column(in_order(table()), "reason") == ["its process died twice, last of signal 11", "reached 2 epochs"]
+    printed = capfd.readouterr().err
+    assert len(starts()) == 3 and "in after_step" in printed and "trial-0000 from step" in printed
 
 
 def test_a_recipe_in_a_notebook_works_but_not_in_parallel(monkeypatch):
     notebook = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", notebook)
     exec("import support\ndef job(lr: float = 1):\n    return support.walker('1 step', lr=lr)", vars(notebook))
-    assert column(sweep(notebook.job, "s", {"lr": [2]}, progress=False), "state") == ["finished"]
+    assert column(onward.sweep(notebook.job, "s", {"lr": [2]}, progress=False), "state") == ["finished"]
     with pytest.raises(UsageError, match="put it in a file"):
         sweep(notebook.job, "t", {"lr": [2]}, parallel=2)

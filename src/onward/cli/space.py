@@ -4,15 +4,17 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
 import numpy as np
+import torch
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from onward.cli.config_file import Bare
 from onward.cli.flags import Flags, option
-from onward.cli.hints import placeholder
+from onward.cli.hints import only_lists, placeholder
 from onward.cli.recipe import Recipe
 from onward.core.errors import UsageError
 from onward.loop.settings import FREE, described, flat
@@ -31,7 +33,7 @@ class Space:
         shared: What all trials share, as the arguments of `Recipe.resolve`.
 
     Attributes:
-        axes: What Optuna chooses from. A list's choices are its values in JSON.
+        axes: What Optuna chooses from: the ranges, and the lists of several values, each of those in JSON.
         seeds: Those that the space lists, if any.
         first: The config of the first value of each axis.
     """
@@ -39,27 +41,27 @@ class Space:
     def __init__(
         self, given: Mapping[str, Any], source: str, recipe: Recipe, shared: tuple[Mapping[str, Any], str, Flags]
     ) -> None:
-        self._source, self._recipe, self._shared = source, recipe, shared
+        self._source, self.recipe, self._shared = source, recipe, (_written(shared[0]), *shared[1:])
         self._texts: dict[str, list[str]] = {}  # a list's values, or a range's ends
         self._derived: dict[str, Callable[[dict[str, Any]], Any]] = {}
-        self._order: list[str] = []
         ranges = {name: kind for name, value in self._leaves(given, "") if (kind := self._read(name, value))}
         if not self._texts:
             raise UsageError(f"{source} varies nothing; name a setting and its values, as in `lr: [1e-3, 1e-2]`")
         self.first = self._resolve({})
-        self._probes = [self.first]
+        self._probes = [self.first]  # by its values on these, a changed derivation is noticed
         self.axes: dict[str, BaseDistribution] = {}
         self.seeds: list[int] = []
         for name, texts in self._texts.items():
             configs = [self.first, *(self._resolve({name: text}) for text in texts[1:])]
-            self._probes += configs[1:]
             values = [_at(config, name) for config in configs]
-            self.axes[name] = self._range(name, ranges[name], values) if name in ranges else self._list(name, values)
-            self.seeds = values if name == "seed" else self.seeds
+            axis = self._range(name, ranges[name], values) if name in ranges else self._list(name, values)
+            if name == "seed":
+                self.seeds = values
+            elif len(values) > 1:
+                self.axes[name] = axis
+                self._probes += configs[1:]
         if "seed" in ranges or "seed" in self._derived or None in self.seeds:
             raise UsageError(f"{source}: seed takes a list of whole numbers; or leave it out, and ask for more seeds")
-        self.axes.pop("seed", None)
-        self._varying = [name for name in self._order if name in self._derived or len(self._texts[name]) > 1]
         if not ranges and len(self.axes) > 1 and size(self.axes) <= _WHOLLY_CHECKED:
             for number in range(int(size(self.axes))):
                 self.config(on_grid(self.axes, number))
@@ -75,14 +77,13 @@ class Space:
     def _read(self, name: str, value: Any) -> str | None:
         """Gives the kind of range, if it is one."""
         where, kind = f"{self._source}: {name}", None
-        if name in self._order:
+        if name in self._texts or name in self._derived:
             raise UsageError(f"{where} is given twice; keep one")
         if name in dict(self._shared[2]):
             raise UsageError(f"{where} is also set for all trials by {option(name)}; keep one")
         owner = name.rpartition(".")[0]
-        if placeholder(self._recipe._hint(owner)) in ("INT", "FLOAT"):
+        if placeholder(self.recipe._hint(owner)) in ("INT", "FLOAT"):
             raise UsageError(f"{self._source}: {owner} has the unknown key {name.rpartition('.')[2]!r}; {_HOW}")
-        self._order.append(name)
         if callable(value) and not isinstance(value, type):
             self._derived[name] = value
             return None
@@ -94,7 +95,9 @@ class Space:
         values = list(value) if isinstance(value, list | tuple | range | np.ndarray) else [value]
         if not values or Bare("") in [each for each in values if isinstance(each, Bare)]:
             raise UsageError(f"{where} lacks a value; {_HOW}")
-        self._texts[name] = [_flag_text(each) for each in values]
+        self._texts[name] = texts = [_flag_text(_written(each)) for each in values]
+        if only_lists(self.recipe._hint(name)) and any(text[:1] != "[" and text != "null" for text in texts):
+            raise UsageError(f"{where} takes a list, and a space lists the values to try; write [[1, 2], [3, 4]]")
         return kind
 
     def _list(self, name: str, values: list[Any]) -> BaseDistribution:
@@ -116,7 +119,7 @@ class Space:
         config = self._with(texts)
         for name, derive in self._derived.items():
             try:
-                texts[name] = _flag_text(derive(config))
+                texts[name] = _flag_text(_written(derive(config)))
             except Exception as error:
                 raise UsageError(f"{self._source}: deriving {name} raised {type(error).__name__}: {error}") from error
             config = self._with(texts)
@@ -124,39 +127,43 @@ class Space:
 
     def _with(self, texts: Mapping[str, str]) -> dict[str, Any]:
         stored, source, flags = self._shared
+        flags = [(name, text) for name, text in flags if name not in texts]  # --seed is only the first of the seeds
         # A class is chosen before its arguments are set, whether here or by a flag.
         inner = {name: text for name, text in texts.items() if "." in name.removesuffix(".class_path")}
         outer = {name: text for name, text in texts.items() if name not in inner}
         try:
-            return self._recipe.resolve(stored, source, [*outer.items(), *flags, *inner.items()])
+            return self.recipe.resolve(stored, source, [*outer.items(), *flags, *inner.items()], later=self._derived)
         except UsageError as error:
             names = {option(name): name for name in texts}
             told = re.sub(r"--[\w.-]+", lambda found: names.get(found[0], found[0]), str(error))
             raise (error if told == str(error) else UsageError(f"{self._source}: {told}")) from None
 
-    def config(self, params: Mapping[str, Any], seed: int | None = None) -> dict[str, Any]:
-        chosen = {} if seed is None else {"seed": str(seed)}
-        for name, value in params.items():
-            axis = self.axes[name]
+    def _chosen(self, params: Mapping[str, Any]) -> dict[str, str]:
+        chosen = {}
+        for name, axis in self.axes.items():
             listed = isinstance(axis, CategoricalDistribution)
-            chosen[name] = self._texts[name][int(axis.to_internal_repr(value))] if listed else repr(value)
-        return self._resolve(chosen)
+            chosen[name] = self._texts[name][int(axis.to_internal_repr(params[name]))] if listed else repr(params[name])
+        return chosen
 
-    def values(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that vary. Where the recipe refuses the combination, which fails its trial, those chosen."""
-        try:
-            config = self.config(params)
-        except UsageError:
-            return {name: json.loads(str(value)) for name, value in params.items()}
-        return {name: _at(config, name) for name in self._varying if name != "seed"}
+    def config(self, params: Mapping[str, Any], seed: int | None = None) -> dict[str, Any]:
+        return self._resolve(self._chosen(params) | ({} if seed is None else {"seed": str(seed)}))
+
+    def values(self, params: Mapping[str, Any], seed: int) -> dict[str, Any]:
+        """The settings that vary. An object is as the space wrote it, without all the defaults of its class."""
+        values = {name: json.loads(str(params[name])) for name in self.axes}
+        values |= {name: text for name, text in self._chosen(params).items() if "'class_path':" in repr(values[name])}
+        if self._derived:
+            with suppress(UsageError):  # which fails the trial
+                config = self.config(params, seed)
+                values |= {name: _at(config, name) for name in self._derived}
+        return values
 
     def plan(self) -> dict[str, Any]:
         """What all workers and all starts of a sweep must agree on, however it was spelled."""
-        plan: dict[str, Any] = {f"the space of {name}": _told(axis) for name, axis in self.axes.items()}
-        plan["the order of the space"] = list(self.axes)
-        plan |= {f"the derived {name}": [_at(each, name) for each in self._probes] for name in self._derived}
+        plan = {name: _told(axis) for name, axis in self.axes.items()}
+        derived = {name: [_at(each, name) for each in self._probes] for name in self._derived}
         shared = {name: value for name, value in flat("", self.first).items() if name.rpartition(".")[2] not in FREE}
-        return plan | {name: value for name, value in shared.items() if name not in self.axes}
+        return shared | derived | plan | {"the list of axes": list(self.axes)}
 
 
 def _told(axis: Any) -> str:
@@ -178,11 +185,26 @@ def _at(config: Any, name: str) -> Any:
     return config
 
 
-def _flag_text(value: Any, *, inner: bool = False) -> str:
+def _written(value: Any) -> Any:
+    """A value from Python as a config would hold it."""
     if isinstance(value, Mapping):
-        items = (f"{json.dumps(str(key))}: {_flag_text(item, inner=True)}" for key, item in value.items())
-        return "{" + ", ".join(items) + "}"
+        return {str(key): _written(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
+        return [_written(item) for item in value]
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, torch.dtype | torch.device):
+        return str(value)
+    return value if isinstance(value, Bare) else described(value)
+
+
+def _flag_text(value: Any, *, inner: bool = False) -> str:
+    if isinstance(value, dict):
+        items = (f"{json.dumps(key)}: {_flag_text(item, inner=True)}" for key, item in value.items())
+        return "{" + ", ".join(items) + "}"
+    if isinstance(value, list):
         return "[" + ", ".join(_flag_text(item, inner=True) for item in value) + "]"
     if isinstance(value, Bare):
         if value.value() is None:
@@ -190,9 +212,4 @@ def _flag_text(value: Any, *, inner: bool = False) -> str:
         if not isinstance(value.value(), str):
             return value.text
         value = value.text
-    elif isinstance(value, Enum):
-        value = value.name
-    elif isinstance(value, type):
-        value = f"{value.__module__}.{value.__qualname__}"
-    value = described(value)
     return value if isinstance(value, str) and not inner else json.dumps(value, ensure_ascii=False)

@@ -5,12 +5,15 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onward.cli.config_file import read_config
 from onward.cli.flags import CommandParser, Flags
 from onward.cli.train import add_recipe_options, chosen_recipe
 from onward.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from onward.cli.space import Space
 
 
 def main(arguments: list[str]) -> int:
@@ -27,7 +30,9 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--trials", type=int, metavar="N", help="the combinations that random or tpe tries")
     parser.add_argument("--seeds", type=int, default=1, metavar="N", help="seeds for each combination (default: 1)")
     parser.add_argument("--prune-trials", action="store_true", help="stop the trials that are worse than the median")
-    parser.add_argument("--parallel", type=int, metavar="N", help="trials at a time (default: 1, or one for each GPU)")
+    parser.add_argument(
+        "--parallel", type=int, metavar="N", help="worker processes; 0 trains in this one (default: 1, or one a GPU)"
+    )
     parser.add_argument("--gpus", metavar="LIST", help="the GPUs to spread the trials over, as in 0,1")
     parser.add_argument("--quiet", action="store_true", help="print warnings and errors only")
     options, flags = parser.split(arguments)
@@ -40,9 +45,12 @@ def main(arguments: list[str]) -> int:
         return parser.show_help(*Recipe(name).help())
     if options.run_dir is None or options.space is None:
         parser.error("a sweep needs --run-dir DIR and --space FILE")
+    space = _open_space(name, options.space, stored, str(options.config), flags)
+    from onward.cli.sweeping import Sweeping
+
     gpus = [] if options.gpus is None else [each.strip() for each in options.gpus.split(",")]
-    how = (options.search, options.trials, options.seeds, options.prune_trials, options.parallel, gpus)
-    _sweep(name, options.run_dir, options.space, (stored, str(options.config), flags), *how, not options.quiet)
+    how = (options.search, options.trials, options.seeds, options.prune_trials, options.parallel)
+    Sweeping(space, *how, gpus, progress=not options.quiet).run(options.run_dir)
     return 0
 
 
@@ -55,7 +63,7 @@ def sweep(
     search: str = "grid",
     trials: int | None = None,
     seeds: int = 1,
-    prune: bool = False,
+    prune_trials: bool = False,
     parallel: int | None = None,
     gpus: Sequence[int] = (),
     progress: bool = True,
@@ -73,20 +81,25 @@ def sweep(
         search: "grid", "random" or "tpe".
         trials: How many combinations a random or TPE search tries. Raise it to go on.
         seeds: How many seeds each combination is trained with. Raise it to add more.
-        prune: Stop a trial whose best score is worse than the median of the finished ones at the same validation.
-        parallel: Trials at a time, each in a process of its own; by default 1, or one for each of `gpus`.
+        prune_trials: Stop those whose best score is worse than the median of the finished ones at the same validation.
+        parallel: Worker processes; by default 1, or one for each of `gpus`. With 0 this process trains, as it does
+            by default for a recipe that is defined in a notebook.
         gpus: The numbers of the GPUs to spread the trials over.
         progress: Whether to say what is going on.
     """
-    from onward.loop.settings import described
-
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "<module>" and frame.f_globals.get("__onward_recipe__"):
             raise UsageError(
                 f'{frame.f_code.co_filename} is imported for its recipe; call sweep under `if __name__ == "__main__":`'
             )
-    shared = (described(settings or {}), "the shared settings", ())
-    return _sweep(_name_of(recipe), run_dir, space, shared, search, trials, seeds, prune, parallel, gpus, progress)
+    if not isinstance(space, Mapping | str | os.PathLike):
+        raise UsageError(f"the space must be a dict of settings and their values, or a file, not {space!r:.80}")
+    if not isinstance(settings, Mapping | None):
+        raise UsageError(f"settings must be a dict of the recipe's settings, not {settings!r:.80}")
+    opened = _open_space(_name_of(recipe), space, settings or {}, "the shared settings", ())
+    from onward.cli.sweeping import Sweeping
+
+    return Sweeping(opened, search, trials, seeds, prune_trials, parallel, gpus, progress).run(run_dir)
 
 
 def _name_of(recipe: str | Callable[..., Any]) -> str:
@@ -107,24 +120,16 @@ def _name_of(recipe: str | Callable[..., Any]) -> str:
     return f"{file if file.endswith('.py') else module.__name__}:{name}"
 
 
-def _sweep(
-    name: str,
-    run_dir: str | os.PathLike[str],
-    space: Mapping[str, Any] | str | os.PathLike[str],
-    shared: tuple[Mapping[str, Any], str, Flags],
-    *how: Any,
-) -> list[dict[str, Any]]:
-    if not isinstance(space, Mapping | str | os.PathLike):
-        raise UsageError(f"the space must be a dict of settings and their values, or a file, not {space!r:.80}")
+def _open_space(
+    recipe: str, space: Mapping[str, Any] | str | os.PathLike[str], shared: Mapping[str, Any], origin: str, flags: Flags
+) -> "Space":
     given, source = (space, "the space") if isinstance(space, Mapping) else (_read_space(space), os.fspath(space))
     if importlib.util.find_spec("optuna") is None:
         raise UsageError("a sweep needs Optuna: pip install 'onward[sweep]'")
     from onward.cli.recipe import Recipe
     from onward.cli.space import Space
-    from onward.cli.sweeping import Sweeping
 
-    recipe = Recipe(name)
-    return Sweeping(recipe, Space(given, source, recipe, shared), *how).run(run_dir)
+    return Space(given, source, Recipe(recipe), (shared, origin, flags))
 
 
 def _read_space(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -2,19 +2,18 @@
 
 import os
 import signal
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from optuna.distributions import CategoricalDistribution
 
-from onward.cli.recipe import Recipe
 from onward.cli.space import Space
-from onward.cli.trial import Ending, Job, Worker, failed, train_trial
+from onward.cli.trial import Bench, Ending, Job, Worker, failed
 from onward.compute.launch import from_slurm
 from onward.core.errors import OnwardError, UsageError, not_among, whole_number
 from onward.loop.signals import Signals, interactive
@@ -29,12 +28,11 @@ _SEARCHES = ("grid", "random", "tpe")
 class Sweeping:
     """The arguments of `sweep`. Nothing is written until all of them have been checked."""
 
-    recipe: Recipe
     space: Space
     search: str
     trials: int | None
     seeds: int
-    prune: bool
+    prune_trials: bool
     parallel: int | None
     gpus: Sequence[int | str]
     progress: bool
@@ -46,13 +44,14 @@ class Sweeping:
         environments = self._environments()
         self._ledger = ledger = Ledger(run_dir)
         self._console, self._signals = Console(self.progress), Signals()
+        self._began, self._trial_progress = time.time(), self.progress and len(environments) <= 1
         with self._signals.installed():
             with ledger.locked():
-                ledger.agree({"the search": self.search, "pruning": self.prune, **self.space.plan()})
+                ledger.agree({"the search": self.search, "pruning": self.prune_trials, **self.space.plan()})
             if environments:
-                self._work_in_parallel([Worker(ledger, each) for each in environments])
+                self._oversee([Worker(ledger, each) for each in environments])
             else:
-                self._work(partial(train_trial, self.recipe, ledger), shown=self.progress)
+                self._work(Bench(self.space.recipe, ledger).train)
             with ledger.locked():
                 rows = ledger.publish()
         if self._signals.reason is not None:
@@ -87,20 +86,22 @@ class Sweeping:
 
     def _environments(self) -> list[dict[str, str]]:
         """One for each worker; none if this process is to train."""
-        count = (len(self.gpus) or 1) if self.parallel is None else whole_number("parallel", self.parallel)
-        if count == 1 and not self.gpus:
-            return []
-        if self.recipe.name.startswith("__main__:"):
+        in_notebook = self.space.recipe.name.startswith("__main__:")
+        devices = [{"CUDA_VISIBLE_DEVICES": name} for name in _visible_gpus(self.gpus)]
+        usual = len(devices) or (0 if in_notebook else 1)
+        count = usual if self.parallel is None else whole_number("parallel", self.parallel, least=0)
+        if count and in_notebook:
             raise UsageError("other processes cannot import a recipe from a notebook; put it in a file")
+        if count < len(devices):
+            raise UsageError(f"{count} worker processes cannot use {len(devices)} GPUs; raise --parallel")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        common = {"OMP_NUM_THREADS": str(max(1, cores // count)), **os.environ}
-        devices = [{"CUDA_VISIBLE_DEVICES": name} for name in _visible_gpus(self.gpus)] or [{}]
-        return [common | devices[index % len(devices)] for index in range(count)]
+        common = ({"OMP_NUM_THREADS": str(max(1, cores // count))} if count > 1 else {}) | dict(os.environ)
+        return [common | (devices[index % len(devices)] if devices else {}) for index in range(count)]
 
-    def _work_in_parallel(self, workers: list[Worker]) -> None:
+    def _oversee(self, workers: list[Worker]) -> None:
         def attend(worker: Worker) -> None:
             with closing(worker):
-                self._work(worker.train, shown=False)
+                self._work(worker.train)
 
         with ThreadPoolExecutor(len(workers)) as pool:
             shifts = [pool.submit(attend, worker) for worker in workers]
@@ -112,24 +113,26 @@ class Sweeping:
         for shift in shifts:
             shift.result()
 
-    def _work(self, train: Callable[[Job, Signals], Ending], *, shown: bool) -> None:
+    def _work(self, train: Callable[[Job, Signals], Ending]) -> None:
         ledger, signals, space = self._ledger, self._signals, self.space
+        needs_score = self.prune_trials or self.search == "tpe"
         while signals.reason is None:
-            ending, job = Ending(), None
+            ending, config = Ending(), None
             with ledger.locked():  # which also keeps threads from sharing the recipe's parser
                 trial = ledger.take(self.search, space.axes, self._combinations, self._seeds, space.values)
                 if trial is None:
                     return
                 try:
                     config = space.config(trial.params, trial.seed)
-                    job = Job(trial.number, config, self.prune, self.prune or self.search == "tpe", shown)
                 except UsageError as error:
                     ending = failed(error)
             try:
                 with ledger.locked():
                     ledger.publish()
                 self._console.say(f"{trial.name}: {show_values(trial.values | {'seed': trial.seed})}")
-                ending = ending if job is None else train(job, signals)
+                if config is not None:
+                    job = Job(trial.number, config, self.prune_trials, needs_score, self._trial_progress, self._began)
+                    ending = train(job, signals)
             finally:
                 with ledger.locked():
                     ledger.release(trial.number, ending.failure)
@@ -147,7 +150,7 @@ class Sweeping:
         name, states = self._ledger.name, [row["state"] for row in rows]
         if set(states) == {"failed"}:
             raise OnwardError(
-                f"every trial failed, the first with {rows[0]['reason']}. To try one again, delete its file in "
+                f"every trial failed, the first with {rows[0]['reason']}. To try them again, delete "
                 + os.path.join(name, "failures")
             )
         words = {"unfinished": "with other workers"}
@@ -155,6 +158,8 @@ class Sweeping:
         self._console.say(f"trials: {counts}; results in {os.path.join(name, 'results.csv')}")
         if (best := rows[0])["mean"] is not None:
             self._console.say(f"best: {_told(best)}")
+        elif any(row["state"] == "finished" and row["monitor"] is None for row in rows):
+            self._console.say("the trials have no score to rank them by; give the trainer validate=Validate(...)")
 
 
 def _told(row: Mapping[str, Any]) -> str:
@@ -166,6 +171,8 @@ def _told(row: Mapping[str, Any]) -> str:
 
 def _visible_gpus(gpus: Sequence[int | str]) -> list[str]:
     """The numbers count among the GPUs that this process sees, which under SLURM are the job's own."""
+    if isinstance(gpus, str) or not isinstance(gpus, Sequence):
+        raise UsageError(f"gpus must be a list of numbers, as in [0, 1], not {gpus!r}")
     count = torch.cuda.device_count() if gpus else 0
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = {str(index): listed.split(",")[index].strip() if listed else str(index) for index in range(count)}

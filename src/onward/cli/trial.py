@@ -1,4 +1,4 @@
-"""Trains one trial of a sweep, in this process or in a worker of its own."""
+"""Trains the trials of a sweep, in a worker process or in this one."""
 
 import gc
 import json
@@ -8,16 +8,20 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
+from onward.cli.main import _plain_warnings
 from onward.cli.recipe import Recipe
 from onward.core.errors import UsageError
+from onward.hooks.stopping import TimeLimit
 from onward.loop.hook import Method
 from onward.loop.signals import TRY_AGAIN, Signals
 from onward.loop.trainer import Trainer, active_run
@@ -26,18 +30,21 @@ from onward.tools.sweep.results import PRUNED, as_cost, trial_name
 
 # The worker's output is the user's, so its answers leave by a copy that is made before anything can print.
 _WORKER = (
-    "import json, os, sys; answers = os.dup(1); os.dup2(2, 1); sys.path[:] = json.loads(sys.argv[1]); "
+    "import json, os, sys; answers = os.dup(1); os.dup2(2, 1); sys.path[:], sys.argv[:] = json.loads(sys.argv[1]); "
     "from onward.cli.trial import serve; serve(answers)"
 )
 
 
 @dataclass
 class Job:
+    """`began` is when this start of the sweep did, by `time.time`."""
+
     number: int
     config: dict[str, Any]
     prune: bool
     needs_score: bool
     progress: bool
+    began: float
 
 
 @dataclass
@@ -53,27 +60,44 @@ def failed(error: BaseException) -> Ending:
     return Ending(f"{reason}\n\n{''.join(traceback.format_exception(error))}")
 
 
-def train_trial(recipe: Recipe, ledger: Ledger, job: Job, signals: Signals) -> Ending:
-    if torch.cuda.is_initialized():
-        gc.collect()  # the last trainer is in cycles, which hold its memory
-    try:
-        trainer, config = recipe.build(job.config)
+class Bench:
+    """Trains one trial after another in this process."""
+
+    def __init__(self, recipe: Recipe, ledger: Ledger) -> None:
+        self._recipe, self._ledger = recipe, ledger
+        self._trained: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+    def train(self, job: Job, signals: Signals) -> Ending:
+        if torch.cuda.is_initialized():
+            gc.collect()  # the last trainer is in cycles, which hold its memory
+        try:
+            trainer, config = self._recipe.build(job.config)
+            self._admit(trainer, job)
+            if signals.reason is not None:
+                return Ending(pause=signals.code)
+            trainer.hooks.append(_Referee(self._ledger, job, signals))
+            result = trainer.fit(self._ledger.path / trial_name(job.number), progress=job.progress, config=config)
+        except SystemExit as exit:
+            if isinstance(exit.code, int) and (exit.code == TRY_AGAIN or 128 < exit.code < 128 + signal.NSIG):
+                return Ending(pause=exit.code)
+            return failed(exit)
+        except Exception as error:
+            return failed(error) if signals.reason is None else Ending(pause=signals.code)
+        return Ending(pause=128 + signal.SIGINT if result.reason == "interrupted" else None)
+
+    def _admit(self, trainer: Trainer, job: Job) -> None:
         if job.needs_score and not (trainer.validations and trainer.validations[0].monitor):
             raise UsageError("TPE and pruning follow a monitored score; give the trainer validate=Validate(...)")
-        if signals.reason is not None:
-            return Ending(pause=signals.code)
-        trainer.hooks.append(_Referee(ledger, job, signals))
-        result = trainer.fit(ledger.path / trial_name(job.number), progress=job.progress, config=config)
-    except SystemExit as exit:
-        paused = isinstance(exit.code, int) and (exit.code == TRY_AGAIN or 128 < exit.code < 128 + signal.NSIG)
-        return Ending(pause=int(exit.code or 0)) if paused else failed(exit)
-    except Exception as error:
-        return failed(error) if signals.reason is None else Ending(pause=signals.code)
-    return Ending(pause=128 + signal.SIGINT if result.reason == "interrupted" else None)
+        weights = {id(each): each for each in trainer.model.parameters() if each.requires_grad}
+        if any(key in self._trained for key in weights):
+            raise UsageError("an earlier trial has trained these weights; build the model inside the recipe's function")
+        self._trained.update(weights)
 
 
 class _Referee(Method):
     """It has neither state nor settings, so the run is the same to `onward resume`, which goes without it."""
+
+    priority = TimeLimit.priority - 1
 
     def __init__(self, ledger: Ledger, job: Job, signals: Signals) -> None:
         self._ledger, self._job, self._signals = ledger, job, signals
@@ -81,6 +105,9 @@ class _Referee(Method):
     def start(self, trainer: Trainer) -> None:
         if self._signals.heard is not None:  # just before `fit` began to listen
             active_run(trainer).signals.request(*self._signals.heard)
+        for hook in trainer.hooks:
+            if isinstance(hook, TimeLimit):  # the job is the sweep, not the trial
+                hook._deadline -= time.time() - self._job.began
 
     def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
         run = active_run(trainer)
@@ -92,30 +119,30 @@ class _Referee(Method):
 
 
 class Worker:
-    """A process that trains one trial after another. It starts when it is needed, and dies with this one."""
+    """A `Bench` in another process, which a trial may crash. It starts when it is needed, and dies with this one."""
 
     def __init__(self, ledger: Ledger, environment: Mapping[str, str]) -> None:
         self._folder, self._environment = str(ledger.path), environment
         self._process: subprocess.Popen[str] | None = None
 
     def train(self, job: Job, signals: Signals) -> Ending:
-        """A worker that dies is replaced once: the second time, the trial is taken for the cause."""
-        for _ in range(2):
-            if signals.reason is not None:
-                return Ending(pause=signals.code)
+        """A process that dies is replaced once: the second time, the trial is taken for the cause."""
+        deaths: list[int] = []
+        while signals.reason is None:
+            if len(deaths) == 2:
+                how = f"of signal {-deaths[-1]}" if deaths[-1] < 0 else f"with status {deaths[-1]}"
+                return Ending(f"its process died twice, last {how}\n")
             if answer := self._ask(json.dumps([self._folder, asdict(job)])):
                 ending = Ending(**json.loads(answer))
                 if ending.failure is not None:  # after an error on a GPU, a process is of no further use
                     self.close()
                 return ending
-            status = self.close()
-        if signals.reason is not None:
-            return Ending(pause=signals.code)
-        return Ending(f"its process died twice, last {f'of signal {-status}' if status < 0 else f'with {status}'}\n")
+            deaths.append(self.close())
+        return Ending(pause=signals.code)
 
     def _ask(self, line: str) -> str:
         process = self._process = self._process or subprocess.Popen(
-            [sys.executable, "-c", _WORKER, json.dumps(list(map(str, sys.path)))],
+            [sys.executable, "-u", "-X", "faulthandler", "-c", _WORKER, json.dumps([sys.path, sys.argv], default=str)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -155,10 +182,10 @@ def serve(answers: int) -> None:
         os._exit(1)  # the sweep was killed; as with any kill, the last checkpoint stands
 
     threading.Thread(target=listen, daemon=True).start()
-    signals, opened = Signals(), None
-    with signals.installed(), open(answers, "w") as out:
+    signals, bench = Signals(), None
+    with signals.installed(), _plain_warnings(), open(answers, "w") as out:
         for line in iter(jobs.get, ""):
             folder, fields = json.loads(line)
             job = Job(**fields)
-            opened = opened or (Recipe(job.config["recipe"]), Ledger(folder))
-            print(json.dumps(asdict(train_trial(*opened, job, signals))), file=out, flush=True)
+            bench = bench or Bench(Recipe(job.config["recipe"]), Ledger(folder))
+            print(json.dumps(asdict(bench.train(job, signals))), file=out, flush=True)

@@ -25,7 +25,7 @@ from onward.tools.sweep.search import Axes, propose
 from onward.writers.lines import Lines
 
 _JOURNAL, _RESULTS = "optuna.log", "results.csv"
-_STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+_STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 
 
 class Ledger:
@@ -87,13 +87,15 @@ class Ledger:
         return self.path / "failures" / f"{trial_name(number)}.txt"
 
     def trials(self) -> list[Trial]:
-        """Also tells the study of the trials that have ended since it last heard, whoever ran them."""
+        """Also tells the study of the trials that have ended since it last heard, whoever ran them.
+
+        A failed one stays open, since it may be tried again.
+        """
         trials = []
         for record in self._records():
             notes, outcome = record.user_attrs, self._outcome(record)
             if record.state == TrialState.RUNNING and outcome.state in _STATES:
-                if outcome.state != "failed":
-                    self._storage.set_trial_user_attr(record._trial_id, "outcome", asdict(outcome))
+                self._storage.set_trial_user_attr(record._trial_id, "outcome", asdict(outcome))
                 value = outcome.cost if outcome.state == "finished" else None
                 self._study.tell(record.number, value, _STATES[outcome.state])
             trials.append(
@@ -122,7 +124,7 @@ class Ledger:
         axes: Axes,
         combinations: int,
         seeds: Sequence[int],
-        values_of: Callable[[dict[str, Any]], dict[str, Any]],
+        values_of: Callable[[dict[str, Any], int], dict[str, Any]],
     ) -> Trial | None:
         """Claims an unfinished trial that nobody runs, or else a new one. None if there is neither."""
         trials = self.trials()
@@ -137,7 +139,7 @@ class Ledger:
         params = next((trial.params for trial in trials if trial.combination == combination), None)
         if params is None:
             params = propose(search, axes, combination, seeds[0], self._records())
-        notes = {"combination": combination, "seed": seed, "values": values_of(params)}
+        notes = {"combination": combination, "seed": seed, "values": values_of(params, seed)}
         record = create_trial(state=TrialState.RUNNING, params=params, distributions=dict(axes), user_attrs=notes)
         self._study.add_trial(record)
         return self.take(search, axes, combinations, seeds, values_of)
@@ -174,8 +176,7 @@ class Ledger:
         """Notes a trial's score at its n-th validation, and judges it by the median rule."""
         with self.locked():
             record = copy(self._records()[number])
-            if record.state == TrialState.RUNNING:  # Optuna has closed one that failed and is tried again
-                self._storage.set_trial_intermediate_value(record._trial_id, validation, cost)
+            self._storage.set_trial_intermediate_value(record._trial_id, validation, cost)
             # A resumed trial may have got further before it was killed.
             earlier = {at: value for at, value in record.intermediate_values.items() if at < validation}
             record.intermediate_values = earlier | {validation: cost}
