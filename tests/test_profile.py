@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import CPU, Crash, CrashAt, assert_same_weights, classifier, slope, walker
+from support import CPU, Crash, CrashAt, slope, walker
 from torch.utils.data import DataLoader
 
-from onward import EMA, Hook, UsageError
+from onward import Hook, UsageError
 from onward.cli.main import main
 from onward.tools import profile as profiling
 from onward.tools.profile import profile
@@ -89,30 +89,11 @@ def test_the_advice_is_ordered_and_leaves_out_what_is_in_use():
     assert "Compute(" not in " ".join(advice_for(phases, device="cuda", tuned=True, mixed=True, compiled=True))
 
 
-def test_profiling_leaves_no_trace_in_the_training(tmp_path):
-    looked_at, plain = classifier(hooks=[EMA()]), classifier(hooks=[EMA()])
-    randomness = torch.get_rng_state()
-    profile(looked_at, tmp_path / "trace.json")
-    assert torch.equal(torch.get_rng_state(), randomness)
-    assert looked_at.fit(progress=False).history == plain.fit(progress=False).history
-    assert_same_weights(looked_at.model.state_dict(), plain.model.state_dict())
-
-
-def test_tuning_for_a_profile_is_undone(tmp_path):
-    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3), torch.nn.Flatten())
-    data = [(torch.randn(4, 2, 3, 3), torch.zeros(4, dtype=torch.long))] * 3
-    trainer = classifier(model=model, data=data, validate=None, compute=replace(CPU, tune=True))
-    assert "tune=True" not in str(profile(trainer, tmp_path / "trace.json"))
-    assert model[0].weight.is_contiguous()
-    assert trainer.objectives[""].optimizers[""].param_groups[0]["fused"] is None
-
-
 def test_a_failure_reaches_the_caller_and_keeps_the_earlier_trace(tmp_path):
     (trace := tmp_path / "trace.json").write_text("earlier")
-    trainer = walker("100 steps", hooks=[CrashAt(6)])
     with pytest.raises(Crash):
-        profile(trainer, trace, steps=1)
-    assert (trace.read_text(), trainer.model.w.item(), len(trainer.hooks)) == ("earlier", 0, 1)
+        profile(walker("100 steps", hooks=[CrashAt(6)]), trace, steps=1)
+    assert trace.read_text() == "earlier"
 
 
 def test_a_run_of_two_steps_is_refused(tmp_path):
@@ -126,9 +107,16 @@ def test_the_command_writes_a_chrome_trace_and_nothing_else(tmp_path, monkeypatc
     assert [path.name for path in tmp_path.iterdir()] == ["onward-trace.json"]
     names = [event.get("name", "") for event in json.loads((tmp_path / "onward-trace.json").read_text())["traceEvents"]]
     assert {name for name in names if name.startswith("step ")} == {f"step {number}" for number in range(6, 11)}
-    operators = [line.split(" calls  ")[1] for line in capsys.readouterr().out.splitlines() if " calls  " in line]
+    operators = [line.split(" x   ")[1] for line in capsys.readouterr().out.splitlines() if " x   " in line]
     assert len(operators) == 5 and not any(name.startswith("step ") for name in operators)
     assert "aten::addmm" in names and set(operators) <= set(names)
+
+
+@pytest.mark.parametrize("command", ["profile", "check"])
+def test_the_help_lists_the_settings_of_a_recipe_that_is_named(capsys, command):
+    for recipe in [], ["digits"]:
+        assert main([command, *recipe, "--help"]) == 0
+        assert ("--batch-size" in capsys.readouterr().out) == bool(recipe)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,13 @@
-"""`onward check`."""
+"""`onward check`, and what `onward profile` shares with it."""
 
-from onward.cli.flags import CommandParser
+import argparse
+from typing import TYPE_CHECKING
+
+from onward.cli.flags import CommandParser, Flags
 from onward.cli.train import add_recipe_options, chosen_recipe
+
+if TYPE_CHECKING:
+    from onward.loop.trainer import Trainer
 
 
 def main(arguments: list[str]) -> int:
@@ -14,18 +20,24 @@ def main(arguments: list[str]) -> int:
     add_recipe_options(parser)
     parser.add_argument("--ignore-findings", metavar="KINDS", default="", help="kinds that are meant, as in leak,loss")
     options, flags = parser.split(arguments)
+    if (trainer := trainer_or_help(parser, options, flags)) is None:
+        return 0
+    report = trainer.check(ignore=options.ignore_findings.replace(",", " ").split())
+    print(report)
+    return 0 if report.ok else 1
+
+
+def trainer_or_help(parser: CommandParser, options: argparse.Namespace, flags: Flags) -> "Trainer | None":
+    """Builds the trainer that the command line describes, or prints the help."""
     name, stored = chosen_recipe(parser, options)
     if name is None:
-        return parser.show_help()
+        parser.show_help()
+        return None
 
-    # These import torch, which the help and the complaints above need not wait for.
-    from onward.cli.recipe import Recipe
-    from onward.tools.check import check
+    from onward.cli.recipe import Recipe  # it imports torch, which the help and the complaints above need not wait for
 
     recipe = Recipe(name)
     if options.help:
-        return parser.show_help(*recipe.help())
-    trainer, _ = recipe.build(recipe.resolve(stored, str(options.config), flags))
-    report = check(trainer, ignore=options.ignore_findings.replace(",", " ").split())
-    print(report)
-    return 0 if report.ok else 1
+        parser.show_help(*recipe.help())
+        return None
+    return recipe.build(recipe.resolve(stored, str(options.config), flags))[0]

@@ -18,11 +18,8 @@ from onward.hooks.energy import Energy
 from onward.loop.hook import Hook
 from onward.loop.opening import planned_steps
 from onward.loop.run import Run
-from onward.loop.settings import Declared
 from onward.loop.trainer import Trainer, active_run
 from onward.store.files import atomically, writing
-from onward.store.folder import MemoryFolder
-from onward.tools.check.pristine import Pristine
 from onward.tools.profile_report import Operator, Profile, Setup
 
 _WARM_UP, _TRACED = 3, 5
@@ -30,7 +27,7 @@ _TIMED, _SECONDS = 50, 10.0  # unless a number of steps is given, whichever come
 
 
 def profile(trainer: Trainer, trace: str | os.PathLike[str], *, steps: int | None = None) -> Profile:
-    """Times `steps` steps and writes a Chrome trace of a few more. The trainer is left as it was."""
+    """Times `steps` steps and writes a Chrome trace of a few more. It uses the trainer up."""
     trace = Path(trace)
     if steps is not None:
         whole_number("the number of timed steps", steps)
@@ -40,15 +37,11 @@ def profile(trainer: Trainer, trace: str | os.PathLike[str], *, steps: int | Non
         raise UsageError("profile measures one process; run it without torchrun or srun")
     with writing(trace):
         trace.parent.mkdir(parents=True, exist_ok=True)
-    untouched = Pristine(trainer)
     trainer.hooks = [*(hook for hook in trainer.hooks if not isinstance(hook, Energy)), _TakeOver(trace, steps)]
-    trainer._memory, trainer._memory_is_current, trainer._declared = MemoryFolder(), False, Declared()
     try:
         trainer.fit(progress=False)
     except _Measured as measured:
         return measured.profile
-    finally:
-        untouched.restore()
     raise KeyboardInterrupt  # only a signal makes that `fit` return
 
 

@@ -12,7 +12,7 @@ _PHASES = {
     "update": "clipping and the optimizer",
     "other": "hooks, logging and the loop",
 }
-_NOTABLE = 0.2  # the share from which a phase other than the model's passes is worth a change
+_NOTABLE = 0.2  # the share from which a phase is worth a change
 _SMALL_OPERATOR = 10e-6  # seconds; below this mean, calling operators costs about as much as their arithmetic
 _SHOWN = 5
 
@@ -118,9 +118,12 @@ class Profile:
             f"  {100 * self.share(phase):3.0f} %  {1e3 * self.phases.get(phase, 0.0):9.2f} ms  {phase:<10}{meaning}"
             for phase, meaning in _PHASES.items()
         ]
-        lines += ["", f"the costliest operators, as shares of all operators' time (traced steps: {self.traced})"]
         lines += [
-            f"  {100 * each.seconds / total:3.0f} %  {each.calls:6.4g} calls  {each.name[:90]}"
+            "",
+            f"the costliest operators: share of all operators' time, calls a step (traced steps: {self.traced})",
+        ]
+        lines += [
+            f"  {100 * each.seconds / total:3.0f} %  {each.calls:9.5g} x   {each.name[:90]}"
             for each in self.operators[:_SHOWN]
         ]
         lines += ["", "what to try", *(f"  {sentence}" for sentence in self.advice())]
