@@ -14,6 +14,7 @@ import pytest
 import torch
 from cli_support import cli  # noqa: F401
 from support import Crash, CrashAt, fit_with_crashes, folder_content, lines, slope, walker
+from torch.utils.data import DataLoader, TensorDataset
 
 import onward
 from onward import Review, Validate
@@ -114,6 +115,7 @@ def test_the_curves_and_marks_lie_where_the_run_put_them(cli):
     for (drawn,), split in zip(chart.curves(), ["train", "val"], strict=True):
         np.testing.assert_allclose(drawn, [[line["step"], line["loss"]] for line in lines("run", split)], atol=0.05)
     assert [chart.marks(name) for name in ("best", "back_off", "restart", "rollback")] == [[4], [6], [9], [13]]
+    assert "damaged" not in words(page.root)
     assert page.chart("lr").marks("back_off") == [6]
     assert page.chart("lr").marks("best") == []
     assert [row[1:3] for row in page.table("events")[1:]] == [["6", "back-off"], ["9", "restart"], ["13", "rollback"]]
@@ -130,7 +132,7 @@ def test_the_curves_and_marks_lie_where_the_run_put_them(cli):
 @pytest.mark.parametrize("count", [2, 6])
 def test_only_the_settings_that_differ_are_compared(cli, count):
     for number in range(count):
-        config = {"same": 1, "kind": [1, "1"][number % 2]} | ({"extra": None} if number else {})
+        config = {"same": 1, "kind": [1, "1"][number % 2], "lr": 1 + number} | ({"extra": None} if number else {})
         walker("2 steps", lr=1 + number, seed=0).fit(f"sweep/{number}", progress=False, config=config)
     page = report(cli, "sweep")
     table = page.table("differing")
@@ -138,11 +140,57 @@ def test_only_the_settings_that_differ_are_compared(cli, count):
     assert {name: values[:2] for name, *values in rows} == {
         "config.kind": ["1", '"1"'],
         "config.extra": ["-", "null"],
-        "optimizer.lr": ["1", "2"],
+        "config.lr": ["1", "2"],  # and not the optimizer's rate again
     }
     assert "config.same" in words(page.root.find(".//dl"))
     ends = [curve[0][-1, 1] for curve in page.chart("train loss").curves()]
     assert ends == pytest.approx([-1 - number for number in range(count)], abs=0.02)
+
+
+def test_other_data_is_a_difference_and_so_is_a_rate_that_is_not_the_configs(cli):
+    for size in 2, 3:
+        data = DataLoader(TensorDataset(torch.ones(size)), collate_fn=lambda rows: rows[0][0][None])
+        walker("1 step", data, lr=2 * size, seed=0).fit(f"runs/{size}", progress=False, config={"lr": size})
+    rows = {name: values for name, *values in report(cli, "runs").table("differing")}
+    assert (rows["config.lr"], rows["optimizer.lr"]) == (["2", "3"], ["4", "6"])
+    assert ["2", "3"] in [values for name, values in rows.items() if name.startswith("data.train")]
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_of_many_runs_the_best_come_first_and_have_colours_of_their_own(cli, mode):
+    walker("1 step", validate=Validate([torch.ones(1)], mode=mode)).fit("run", progress=False)
+    info = json.loads(Path("run/run.json").read_text())
+    for number in range(12):
+        info["result"]["best"]["score"] = number
+        Path(shutil.copytree("run", f"runs/{number}"), "run.json").write_text(json.dumps(info))
+    labels = list(report(cli, "runs").root.iter("label"))
+    assert [int(words(label)) for label in labels] == sorted(range(12), reverse=mode == "max")
+    assert [label.get("class").split()[1] for label in labels] == [f"c{number}" for number in range(9)] + ["c9"] * 3
+
+
+def test_a_run_that_diverged_does_not_flatten_the_others(cli):
+    for name, values in {"a": [4, 3, 2], "b": [5, 4, 3], "c": [3, 1e30, None]}.items():
+        with_log(f"runs/{name}", [row | {"lr": row["loss"]} for row in training(values)])
+    page = report(cli, "runs")
+    chart = page.chart("train loss")
+    drawn = {tuple(curve[0][:, 1].round(1)) for curve in chart.curves()}
+    assert drawn == {(4, 3, 2), (5, 4, 3), (3, 5.4)}  # the last leaves at the top
+    assert "higher" in words(chart.figure)
+    assert "higher" not in words(page.chart("train lr").figure)
+
+
+def test_more_splits_than_colours_get_a_chart_each(cli):
+    with_log("run", [row | {"split": f"set{number}"} for number in range(11) for row in training([1, 2])])
+    assert len(report(cli, "run").chart("set10 loss").curves()) == 1
+
+
+def test_the_best_is_ringed_among_equals_in_a_thinned_curve(cli):
+    walker("1 step", validate=Validate([torch.ones(1)], mode="max")).fit("run", progress=False)
+    info = json.loads(Path("run/run.json").read_text())
+    info["result"]["best"] |= {"step": 1001, "score": 1.0}
+    Path("run/run.json").write_text(json.dumps(info))
+    with_log("run", [row | {"split": "val"} for row in training([0.5] * 1000 + [1.0] * 1000)])
+    assert report(cli, "run").chart("loss").marks("best") == pytest.approx([1001], abs=2)
 
 
 def test_time_is_weighted_by_seconds_and_a_kill_loses_some(cli):
@@ -150,20 +198,24 @@ def test_time_is_weighted_by_seconds_and_a_kill_loses_some(cli):
         return {"step": step, "seconds": seconds, "samples_per_second": step, "loading": loading, "other": 1 - loading}
 
     rows = [{"step": 0, "event": "start"}, window(10, 10, 1), window(20, 40, 0), window(30, 50, 0)]
-    rows += [{"step": 20, "event": "resume"}, window(30, 60, 0.5), {"step": 30, "event": "energy", "kwh": 1}]
+    rows += [{"step": 20, "event": "resume", "seconds": 40}, window(25, 50, 1) | {"event": "pause", "reason": "SIGINT"}]
+    rows += [
+        {"step": 25, "event": "resume", "seconds": 50},
+        window(30, 60, 0),
+        {"step": 30, "event": "energy", "kwh": 1},
+    ]
     rows += [{"step": 30, "latency/median": 3}, window(30, 70, 0) | {"event": "end"}]
     with_log("run", [row | {"time": "noon"} for row in rows], "timings.jsonl")
     page = report(cli, "run")
     titles = [span.get("title") for span in page.root.findall(".//div[@class='bar']/span")]
     assert titles == ["loading: 20.0 s, 25.0 %", "other: 60.0 s, 75.0 %"]
-    assert words(page.root.find(".//span[@class='total']")) == "80.0 s (10.0 s lost)"
+    assert words(page.root.find(".//span[@class='total']")) == "70.0 s + 10.0 s lost"
     np.testing.assert_allclose(
         page.chart("samples_per_second").curves()[0][0], [[10] * 2, [20] * 2, [30] * 2], atol=0.1
     )
-    assert page.table("events")[1][1:] == [
-        "20",
-        "restart",
-        "after a kill or a failure, at noon; it had come to step 30",
+    assert [row[1:] for row in page.table("events")[1:]] == [
+        ["20", "restart", "after a kill or a failure, at noon; it had come to step 30"],
+        ["25", "restart", "after a pause by SIGINT, at noon"],
     ]
 
 
@@ -191,6 +243,12 @@ def test_any_numbers_can_be_drawn(cli, values):
     for svg in report(cli, "run").root.findall(".//figure//svg"):
         places = [float(each.get(key)[:-1]) for each in svg.iter("circle") for key in ("cx", "cy")]
         assert all(0 <= place <= 100 for place in places)
+
+
+def test_a_chart_without_a_finite_value_has_no_scale_to_misread(cli):
+    with_log("run", training([None, None]))
+    chart = report(cli, "run").chart("loss")
+    assert (chart.marks("hole"), chart.figure.findall(".//text[@class='y']")) == ([1, 2], [])
 
 
 def test_an_axis_has_a_few_distinct_labels_that_say_where_they_are():

@@ -1,7 +1,9 @@
 """`onward status`, on real runs and real processes."""
 
+import errno
 import fcntl
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -106,7 +108,7 @@ def test_a_trainer_that_starts_during_the_look_at_the_lock_goes_on(tmp_path, mon
 
 def test_a_run_that_finishes_during_the_look_is_not_called_interrupted(tmp_path, monkeypatch):
     left_running(tmp_path)
-    monkeypatch.setattr(status, "_is_free", lambda _: validated().fit(tmp_path, progress=False))
+    monkeypatch.setattr(status, "_test_lock", lambda _: validated().fit(tmp_path, progress=False) and {"status": "?"})
     assert status.statuses([str(tmp_path)])[0].state == "finished"
 
 
@@ -134,10 +136,13 @@ def test_the_table_has_each_way_to_end(cli):
 
 def test_a_folder_stands_for_its_runs_and_a_bad_one_hides_no_other(cli):
     validated().fit("sweep/trial-2", progress=False)
-    for name in "trial-10/seed-0", "trial-3", "trial-4", ".partial-5":
+    for name in "trial-10/seed-0", "trial-3", "trial-4", ".partial-5", "trial-6":
         shutil.copytree("sweep/trial-2", f"sweep/{name}")
     Path("sweep/trial-3/run.json").write_text("{")
     Path("sweep/trial-4/run.json").write_text('{"format": 1, "status": "finished"}')
+    Path("sweep/trial-6/run.json").unlink()
+    Path("sweep/latest").symlink_to("trial-2")
+    Path("sweep/loop").symlink_to(".")
     Path("sweep/results.csv").touch()
     Path("sweep/plots").mkdir()
     Path("empty").mkdir()
@@ -146,15 +151,44 @@ def test_a_folder_stands_for_its_runs_and_a_bad_one_hides_no_other(cli):
     assert outcome.status == 1
     assert [row["run"] for row in rows if row["state"] == "finished"] == ["sweep/trial-2", "sweep/trial-10/seed-0"]
     reasons = [row["reason"] for row in rows if row["state"] == "unreadable"]
-    words = ["no such folder", "not valid JSON", "not as onward wrote", "no run in empty", "is a file", "is empty"]
-    assert [word in reason for word, reason in zip(words, reasons, strict=True)] == [True] * 6
+    words = ["no such folder", "not valid JSON", "not as onward", "no run.json", "no run in empty", "a file", "empty"]
+    assert [word in reason for word, reason in zip(words, reasons, strict=True)] == [True] * 7
     cli("status").refused("name a run folder")
+
+
+def test_numbers_in_names_sort_by_value():
+    names = ["lr-10", "lr-0.1", "lr-2", "lr-0.05"]
+    assert sorted(names, key=status.numbers_by_value) == ["lr-0.05", "lr-0.1", "lr-2", "lr-10"]
+
+
+def test_no_value_in_run_json_can_bring_the_commands_down(cli):
+    validated(test=[torch.ones(1)]).fit("runs/good", progress=False)
+    shutil.copytree("runs/good", "runs/odd")
+    info = json.loads(Path("runs/good/run.json").read_text())
+    changes = [
+        {key: value} for key in ("status", "reason", "result", "until", "settings", "data") for value in (3, [1])
+    ]
+    changes += [{"result": info["result"] | {key: value}} for key in info["result"] for value in ("x", math.inf)]
+    for change in changes:
+        Path("runs/odd/run.json").write_text(json.dumps(info | change))
+        assert [row["run"] for row in json.loads(cli("status", "runs", "--json").out)] == ["runs/good", "runs/odd"]
+        assert "wrote page.html" in cli("report", "runs", "--out", "page.html").err
+
+
+def test_a_lock_that_cannot_be_tested_is_not_taken_for_a_trainer(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    left_running(tmp_path)
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    (row,) = status.statuses([str(tmp_path)])
+    assert row.state == "running" and "may have been killed" in row.reason
 
 
 def test_a_torn_line_and_a_damaged_checkpoint_are_passed_over(cli):
     left_running("run")
     with open("run/metrics.jsonl", "a") as file:
-        file.write('{"step": 6, "epoch": 3, "spl')
+        file.write('{"step": "6", "epoch": 3}\n{"step": 1e999, "epoch": 3}\n{"step": 6, "epoch": 3, "spl')
     Path("run/checkpoints/step-00000004/manifest.json").write_text("")
     (row,) = cli("status", "run", "--json").json()
     assert (row["step"], row["checkpoint"], row["best"]["score"]) == (5, 2, -2)

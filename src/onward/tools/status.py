@@ -1,6 +1,7 @@
 """How runs stand, from a glance at their folders. It writes nothing, and does not import torch."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -19,7 +20,9 @@ from onward.core.ranking import Best
 from onward.store.folder import LOCK, RunFolder
 
 UNREADABLE = "unreadable"
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)  # from JSON of the wrong shape
 _DEPTH = 4  # of the search for runs: enough for a folder of sweeps, of trials, of seeds
+_REASON = 100  # characters
 _TAIL = 2**18  # bytes at the end of a log that are searched for its last line
 
 
@@ -44,29 +47,36 @@ class Status:
 
 def statuses(paths: Iterable[str]) -> list[Status]:
     """Each run once. A folder of runs stands for the runs in it, and one that cannot be read is a row too."""
-    runs: dict[str, str] = {}
+    rows: dict[str, Status] = {}
     for path in paths:
-        for run in list(_runs_in(os.path.expanduser(path), _DEPTH) if path else ()) or [path]:
-            runs.setdefault(run and os.path.realpath(run), run and os.path.normpath(run))
-    return [_status_or_trouble(run) for run in runs.values()]
+        runs = list(_runs_in(os.path.expanduser(path), _DEPTH))
+        if not runs:
+            rows[path] = Status(path, UNREADABLE, f"there is no run in {path}, nor down to {_DEPTH} levels below it")
+        for run in runs:
+            if (place := run and os.path.realpath(run)) not in rows:
+                rows[place] = _status_or_trouble(run and os.path.normpath(run))
+    return list(rows.values())
 
 
 def _runs_in(path: str, depth: int) -> Iterator[str]:
     try:
-        names = os.listdir(path)
+        with os.scandir(path) as listing:
+            entries = list(listing)
     except OSError:
-        yield path  # its row gives the system's reason
+        yield path  # its row gives the reason
         return
-    if "run.json" in names:
+    if any(entry.name in ("run.json", "timings.jsonl") for entry in entries):
         yield path
     elif depth:
-        for name in sorted(names, key=_numbers_by_value):
-            if not name.startswith(".") and name != "lost+found" and os.path.isdir(inner := os.path.join(path, name)):
-                yield from _runs_in(inner, depth - 1)
+        # Links come last, so that a run goes by its own name and not by `latest`.
+        for entry in sorted(entries, key=lambda entry: (entry.is_symlink(), numbers_by_value(entry.name))):
+            if not entry.name.startswith(".") and entry.name != "lost+found" and os.path.isdir(entry):
+                yield from _runs_in(entry.path, depth - 1)
 
 
-def _numbers_by_value(name: str) -> str:
-    return re.sub("[0-9]+", lambda number: number[0].zfill(20), name)
+def numbers_by_value(name: str) -> str:
+    """A key that sorts `run-2` before `run-10`, and `0.05` before `0.1`."""
+    return re.sub(r"([0-9]+)(\.[0-9]+)?", lambda number: number[1].zfill(20) + (number[2] or ""), name)
 
 
 def _status_or_trouble(run: str) -> Status:
@@ -76,19 +86,19 @@ def _status_or_trouble(run: str) -> Status:
         return Status(run, UNREADABLE, str(error))
     except OSError as error:
         return Status(run, UNREADABLE, f"could not read {error.filename or run}: {error.strerror}")
-    except (LookupError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         return Status(run, UNREADABLE, f"the files of {run} are not as onward wrote them ({error!r})")
 
 
 def _status(folder: RunFolder) -> Status:
     info = folder.require_info()
-    killed = info["status"] == "running" and _is_free(folder.path / LOCK)
-    if killed:
+    if info["status"] == "running" and (found := _test_lock(folder.path / LOCK)):
         info = folder.require_info()  # it may have ended in good order a moment ago
-        killed = info["status"] == "running"
+        if info["status"] == "running":
+            info |= found
     saved = _newest_manifest(folder.path)
     result = info["result"] or {}
-    logged = _last_line(folder.path / "metrics.jsonl", "epoch")
+    logged = _last_line(folder.path / "metrics.jsonl", "step", "epoch")
     stored = saved.get("clock", {})
     clock = Clock(
         max(int(each.get("step", 0)) for each in (result, logged, stored)),
@@ -103,8 +113,8 @@ def _status(folder: RunFolder) -> Status:
     )
     return Status(
         run=folder.name,
-        state="interrupted" if killed else str(info["status"]),
-        reason="its process is gone" if killed else info["reason"] and str(info["reason"]),
+        state=str(info["status"]),
+        reason=str(info["reason"]) if info["reason"] else None,
         step=clock.step,
         epoch=clock.epoch,
         until=info["until"],
@@ -113,44 +123,49 @@ def _status(folder: RunFolder) -> Status:
         checkpoint=stored.get("step"),
         monitor=dict(info["settings"]).get("validate.monitor"),
         best=Best(int(best["step"]), int(best["epoch"]), float(best["score"])) if best else None,
-        test=result.get("test") and dict(result["test"]),
+        test=dict(result["test"]) if result.get("test") else None,
         updated=datetime.fromtimestamp(written).astimezone().isoformat(timespec="seconds"),
     )
 
 
-def _is_free(lock: Path) -> bool:
-    """Whether it is certain that no trainer holds the lock.
+def _test_lock(lock: Path) -> dict[str, str]:
+    """What to correct in a run.json that says "running": nothing, if a trainer holds the lock.
 
     `FileLock` would create the file and shut others out. A shared lock needs only the right to read, does not
     look like a trainer to another reader, and is gone long before a trainer that starts has ceased to wait.
     """
-    if sys.platform == "win32":
-        return not lock.exists()
-    import fcntl
-
     try:
         with lock.open("rb") as file:
+            if sys.platform == "win32":
+                raise OSError("no shared locks")
+            import fcntl
+
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return True
+    except BlockingIOError:
+        return {}
+    except FileNotFoundError:
+        pass
+    except OSError:
+        return {"reason": "its lock cannot be tested, so it may have been killed"}
+    return {"status": "interrupted", "reason": "its process is gone"}
 
 
 def _newest_manifest(run: Path) -> dict[str, Any]:
-    for path in sorted(run.glob("checkpoints/step-*"), key=lambda path: _numbers_by_value(path.name), reverse=True):
-        with suppress(OSError, ValueError, LookupError, TypeError):  # damaged, or just deleted by the trainer
+    for path in sorted(run.glob("checkpoints/step-*"), key=lambda path: numbers_by_value(path.name), reverse=True):
+        with suppress(OSError, *MALFORMED):  # damaged, or just deleted by the trainer
             return dict(json.loads((path / "manifest.json").read_bytes())["about"])
     return {}
 
 
-def _last_line(log: Path, key: str) -> dict[str, Any]:
-    """The last complete line that has `key`."""
+def _last_line(log: Path, *keys: str) -> dict[str, float]:
+    """The values of the last complete line that has a number for each key."""
     with suppress(FileNotFoundError), log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
-        for line in reversed(file.read().split(b"\n")[:-1]):
-            with suppress(ValueError):
-                if isinstance(values := json.loads(line), dict) and key in values:
-                    return values
+        for text in reversed(file.read().split(b"\n")[:-1]):
+            with suppress(*MALFORMED):
+                line = json.loads(text)
+                if all(math.isfinite(line[key]) for key in keys):
+                    return {key: line[key] for key in keys}
     return {}
 
 
@@ -170,10 +185,15 @@ def show_progress(status: Status) -> str:
     return "" if status.progress is None else f"{int(100 * status.progress + 1e-6)} % of {status.until}"
 
 
+def show_reason(status: Status) -> str:
+    """Its first line, and of a long one the beginning."""
+    line = (status.reason or "").strip().partition("\n")[0]
+    return line if len(line) <= _REASON or status.state == UNREADABLE else line[: _REASON - 3] + "..."
+
+
 def show_table(rows: Sequence[Status]) -> str:
     table = [["RUN", "STATE", "STEP", "PROGRESS", "TIME", "BEST", "REASON"]]
     for row in rows:
-        reason = (row.reason or "").strip().partition("\n")[0]
         cells = [
             row.run,
             row.state,
@@ -181,7 +201,7 @@ def show_table(rows: Sequence[Status]) -> str:
             show_progress(row),
             "" if row.seconds is None else show_seconds(row.seconds),
             f"{row.monitor} {row.best.score:.4g} at step {row.best.step}" if row.best else "",
-            reason if len(reason) <= 200 or row.state == UNREADABLE else reason[:197] + "...",
+            show_reason(row),
         ]
         table.append([printable(cell) or "-" for cell in cells])
     widths = [max(map(_width, column)) for column in zip(*table, strict=True)]

@@ -4,13 +4,18 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Any
 
 import numpy as np
 
 from onward.tools.report.curve import Numbers
-from onward.tools.report.history import CLOCK, MARKED, History, show_value
+from onward.tools.report.history import CLOCK, MARKED, History, show_value, trains
+from onward.tools.status import numbers_by_value
 
+COLOURS = 10  # in page.css; the last is grey
+_DIVERGED = 1000  # the ratio of a run's highest loss to the median run's from which it is cut off
+_BEYOND = 8  # percent above the top, where its values are drawn instead
 _LOG_FROM = 15  # the ratio of the highest value to the lowest from which an axis may be logarithmic
 _MOST_DOTS = 40  # a curve of more points is a bare line
 
@@ -30,8 +35,11 @@ class Axis:
         self.low, self.high = low - room, high + room
 
     def place(self, values: Any) -> Any:
+        """What lies far above the axis is put just above it."""
         values = np.clip(values, -1e300, 1e300)
-        return ((np.log10(values) if self.log else values) - self.low) / (self.high - self.low) * 100
+        values = np.log10(values) if self.log else values
+        span = self.high - self.low
+        return (np.clip(values, self.low, self.high + span * _BEYOND / 100) - self.low) / span * 100
 
     def ticks(self, least_gap: float = 0.0) -> list[tuple[float, str]]:
         """The places and labels of up to six round numbers."""
@@ -39,7 +47,7 @@ class Axis:
             around = [
                 digit * 10.0**power for power in range(math.floor(self.low), math.ceil(self.high)) for digit in (1, 3)
             ]
-            values = [value for value in around if 0 <= self.place(value) <= 100]
+            values = [value for value in around if self.low <= math.log10(value) <= self.high]
         else:
             rough = max((self.high - self.low) / 5.5, 1 if self.log else least_gap)
             unit = 10.0 ** math.floor(math.log10(rough))
@@ -62,61 +70,68 @@ class Trace:
 
     run: int
     split: str
+    colour: int
     steps: Numbers
     values: Numbers
 
 
-def charts(runs: Sequence[History]) -> list[dict[str, Any]]:
-    """Of one run, a chart for each metric, with a colour for each split. Of several, a colour for each run."""
-    single = len(runs) == 1
+def charts(runs: Sequence[History], colours: Sequence[int]) -> list[dict[str, Any]]:
+    """A chart for each split and metric, in the runs' `colours`. One run's splits share it, if colours suffice."""
+    splits = list(dict.fromkeys(split for run in runs for split, _ in run.curves))
+    splits.sort(key=lambda split: (split == CLOCK, not trains(split)))
+    shared = len(runs) == 1 and len(splits) <= COLOURS
     grouped: defaultdict[tuple[str, str], list[Trace]] = defaultdict(list)
     for number, run in enumerate(runs):
         for (split, metric), curve in run.curves.items():
-            if len((trace := Trace(number, split, *curve.points())).steps):
-                grouped[CLOCK if single else split, metric].append(trace)
-    if not grouped:
-        return []
-    traces = [trace for group in grouped.values() for trace in group]
-    ends = [trace.steps.max() for trace in traces] + [run.events[-1].step for run in runs if run.events]
-    x = Axis(np.array([0, 1, *ends], float))
-    splits = sorted(dict.fromkeys(each.split for each in traces), key=lambda split: (not split, not _trains(split)))
-    monitors = [run.status.monitor or "" for run in runs]
+            trace = Trace(number, split, splits.index(split) if shared else colours[number], *curve.points())
+            if len(trace.steps):
+                grouped["" if shared else split, metric].append(trace)
+    ends = [trace.steps.max() for group in grouped.values() for trace in group]
+    x = Axis(np.array([0, 1, *ends, *(run.events[-1].step for run in runs if run.events)], float))
+    monitored = {run.monitored for run in runs if run.monitored}
 
     def rank(key: tuple[str, str]) -> tuple[object, ...]:
         split, metric = key
         return (
             all(each.split == CLOCK for each in grouped[key]),
             metric.rpartition("/")[2] in ("lr", "grad_norm") or metric.startswith("lr/"),
-            not any(f"/{monitor}".endswith(f"/{metric}") for monitor in monitors),
+            metric not in (name for _, name in monitored),
             metric != "loss",
-            metric,
-            _trains(split),
+            numbers_by_value(metric),
+            key not in monitored,
+            trains(split),
         )
 
     drawn = []
     for split, metric in sorted(grouped, key=rank):
-        group = sorted(grouped[split, metric], key=lambda each: splits.index(each.split))
-        y = Axis(np.concatenate([each.values for each in group]), margin=0.06, may_be_log=True)
-        lines = [
-            _line(each, runs[each.run], metric, x, y) | {"colour": splits.index(each.split) if single else each.run}
-            for each in group
-        ]
+        group = sorted(grouped[split, metric], key=lambda each: (each.colour < COLOURS - 1, each.colour))  # grey below
+        values = np.concatenate([each.values for each in group])
+        finite = values[np.isfinite(values)]
+        may_diverge = "loss" in metric or metric.endswith("grad_norm") or (split, metric) in monitored
+        shown = _sane(group) if may_diverge and not shared else finite
+        y = Axis(shown, margin=0.06, may_be_log=True)
         drawn.append(
             {
                 "split": split,
                 "metric": metric,
                 "log": y.log,
+                "cut": -_BEYOND if len(shown) < len(finite) else None,
                 "x": x.ticks(least_gap=1),
-                "y": [(round(100 - place, 2), label) for place, label in y.ticks()],
-                "lines": lines,
+                "y": [(round(100 - place, 2), label) for place, label in y.ticks() if len(finite)],
+                "lines": [_line(each, runs[each.run], metric, x, y) for each in group],
                 "marks": [mark for run in sorted({each.run for each in group}) for mark in _marks(run, runs[run], x)],
             }
         )
     return drawn
 
 
-def _trains(split: str) -> bool:
-    return split.partition("/")[0] == "train"
+def _sane(traces: list[Trace]) -> Numbers:
+    """Their values, without those by which a run that diverged would flatten all the others."""
+    peaks = [np.nanmax(np.abs(each.values), initial=0) for each in traces]
+    typical = median_low([peak for peak in peaks if peak] or [0])
+    highest = max(peak for peak in peaks if peak / _DIVERGED <= typical)
+    values = np.concatenate([each.values for each in traces])
+    return values[values <= highest]
 
 
 def _line(trace: Trace, run: History, metric: str, x: Axis, y: Axis) -> dict[str, Any]:
@@ -128,13 +143,13 @@ def _line(trace: Trace, run: History, metric: str, x: Axis, y: Axis) -> dict[str
         if len(finite) <= _MOST_DOTS:
             dots.append((f"{across[index]:.1f}", f"{down[index]:.1f}", int(trace.steps[index]), trace.values[index]))
     best, ring = run.status.best, None
-    monitored = f"/{trace.split}/{metric}".endswith(f"/{run.status.monitor}")
-    if best and monitored and np.any((trace.steps == best.step) & (trace.values == best.score)):
+    if best and run.monitored == (trace.split, metric):
         ring = (f"{x.place(best.step):.1f}", f"{100 - y.place(best.score):.1f}", best.step, best.score)
     holes = {round(float(across[index])): index for index in np.flatnonzero(~finite)[::-1]}
     return {
         "run": trace.run,
         "split": trace.split,
+        "colour": trace.colour,
         "path": "".join(path),
         "dots": dots,
         "best": ring,

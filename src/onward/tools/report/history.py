@@ -7,11 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from onward.store.folder import RunFolder
 from onward.tools.report.curve import Curve
-from onward.tools.status import Status
+from onward.tools.status import MALFORMED, Status
 
 MARKED = {"back_off": "back-off", "rollback": "rollback", "restart": "restart"}
 CLOCK = ""  # in the place of a split, for the curves of timings.jsonl
@@ -29,8 +27,9 @@ class History:
     """A run, as far as it has come.
 
     Attributes:
-        settings: With the limit, the versions and the hardware.
+        settings: With the limit, the versions, the hardware and the fingerprints of the data.
         curves: By split and metric.
+        monitored: The key of the curve that has the best score.
         events: All that are marked on the curves, and the first few of any other name.
         counts: How many events of each name there were.
         phases: The seconds that each has taken, in all attempts.
@@ -42,13 +41,13 @@ class History:
         self.status, self._folder = status, RunFolder(status.run)
         self.settings = _settings(self._folder.require_info())
         self.curves: defaultdict[tuple[str, str], Curve] = defaultdict(Curve)
+        self.monitored: tuple[str, str] | None = None
         self.events: list[Event] = []
         self.counts: Counter[str] = Counter()
         self.phases: defaultdict[str, float] = defaultdict(float)
         self.redone = 0.0
         self.damaged: Counter[str] = Counter()
-        self._clock, self._seconds = Curve(), 0.0
-        self._clock.add(0, 0.0)
+        self._step, self._seconds = 0, 0.0
         self._ending: str | None = None  # how the attempt so far would have ended, if a start came next
         self._read("metrics.jsonl", self._take_metrics)
         self._read("timings.jsonl", self._take_timings)
@@ -62,7 +61,7 @@ class History:
                 try:
                     line = json.loads(text)
                     take(int(line.pop("step")), line)
-                except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+                except MALFORMED:
                     if not text.endswith("\n"):  # torn by a kill, or being written just now
                         return
                     if text.strip():
@@ -77,6 +76,10 @@ class History:
             self._note(step, name, ", ".join(known))
         elif "checkpoint" not in line:  # which only the lines of the final test have
             self._add(split, step, line)
+            if (best := self.status.best) and step == best.step and not trains(split):
+                for name, value in line.items():
+                    if value == best.score and f"/{split}/{name}".endswith(f"/{self.status.monitor}"):
+                        self.monitored = self.monitored or (split, name)
 
     def _add(self, split: str, step: int, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -88,48 +91,49 @@ class History:
             self.events.append(Event(step, name, details))
 
     def _take_timings(self, step: int, line: dict[str, Any]) -> None:
-        event, time = line.pop("event", None), line.pop("time")
+        event, time, reason = line.pop("event", None), line.pop("time"), line.pop("reason", None)
         if event in ("start", "resume"):
+            seconds = float(line.get("seconds", self._seconds))
             if self._ending is not None:
-                self._restart(step, f"after {self._ending}, at {time}")
-            self._ending = "a kill or a failure"
-        elif event == "pause":
-            self._ending = f"a pause by {line['reason']}"
-        elif event == "end":
-            self._ending = "it had finished"
-            self._spend(line)
-        elif event is None and "seconds" in line:
-            self._add(CLOCK, step, {"samples_per_second": line["samples_per_second"]})
-            self._spend(line)
-            self._clock.add(step, self._seconds)
-        elif event is None:
+                self._restart(step, seconds, f"after {self._ending}, at {time}")
+            self._step, self._seconds, self._ending = step, seconds, "a kill or a failure"
+            return
+        if "seconds" in line:
+            line = self._spend(step, line)
+        if event is None:
             self._add(CLOCK, step, line)
+        elif event in ("pause", "end"):
+            self._ending = f"a pause by {reason}" if event == "pause" else "it had finished"
 
-    def _spend(self, line: dict[str, Any]) -> None:
-        """Each line has the shares of the time since the one before."""
-        seconds = float(line.pop("seconds"))
-        spent, self._seconds = max(0.0, seconds - self._seconds), seconds
-        del line["samples_per_second"]
-        for phase, share in line.items():
-            self.phases[phase] += share * spent
+    def _spend(self, step: int, shares: dict[str, Any]) -> dict[str, Any]:
+        """Each line has the shares of the time since the one before. Gives its other value."""
+        seconds, speed = float(shares.pop("seconds")), shares.pop("samples_per_second")
+        for phase, share in shares.items():
+            self.phases[phase] += share * max(0.0, seconds - self._seconds)
+        self._step, self._seconds = step, seconds
+        return {"samples_per_second": speed}
 
-    def _restart(self, step: int, details: str) -> None:
+    def _restart(self, step: int, seconds: float, details: str) -> None:
         """The run's clock goes back to the checkpoint's reading. This log, unlike the metrics, keeps what is void."""
-        steps, seconds = self._clock.points()
-        self._seconds = float(np.interp(step, steps, seconds))
-        if steps[-1] > step:
-            self.redone += seconds[-1] - self._seconds
-            details += f"; it had come to step {steps[-1]:.0f}"
-        for curve in [self._clock, *(curve for (split, _), curve in self.curves.items() if split == CLOCK)]:
-            curve.drop_after(step)
-        self._clock.add(step, self._seconds)
+        if self._step > step:
+            self.redone += max(0.0, self._seconds - seconds)
+            details += f"; it had come to step {self._step}"
+        for (split, _), curve in self.curves.items():
+            if split == CLOCK:
+                curve.drop_after(step)
         self._note(step, "restart", details)
+
+
+def trains(split: str) -> bool:
+    return split.partition("/")[0] == "train"
 
 
 def _settings(info: dict[str, Any]) -> dict[str, Any]:
     settings = {"until": info["until"], **info["settings"]}
-    for group in ("parameters", "versions", "hardware", "git"):
-        if isinstance(values := info.get(group), dict):
+    groups = {group: info.get(group) for group in ("parameters", "versions", "hardware", "git")}
+    groups |= {f"data.{split}": fingerprint for split, fingerprint in info["data"].items()}
+    for group, values in groups.items():
+        if isinstance(values, dict):
             settings |= {f"{group}.{name}": value for name, value in values.items()}
     return settings
 

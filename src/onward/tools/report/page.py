@@ -1,6 +1,7 @@
 """Fills the template."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,9 +13,18 @@ from typing import Any
 from onward.core.errors import StoreError, UsageError
 from onward.core.version import __version__
 from onward.store.files import write_text, writing
-from onward.tools.report.charts import charts
+from onward.tools.report.charts import COLOURS, charts
 from onward.tools.report.history import MARKED, MOST_LISTED, History, show_value
-from onward.tools.status import UNREADABLE, Status, printable, show_progress, show_seconds, statuses
+from onward.tools.status import (
+    MALFORMED,
+    UNREADABLE,
+    Status,
+    printable,
+    show_progress,
+    show_reason,
+    show_seconds,
+    statuses,
+)
 
 
 def write_report(paths: Iterable[str], out: Path) -> list[Status]:
@@ -27,10 +37,14 @@ def write_report(paths: Iterable[str], out: Path) -> list[Status]:
             continue
         try:
             runs.append(History(status))
-        except (OSError, StoreError) as error:
+        except (OSError, StoreError, *MALFORMED) as error:
             left_out.append(replace(status, state=UNREADABLE, reason=f"could not read {status.run}: {error}"))
     if not runs:
         raise StoreError("; ".join(printable(status.reason) for status in left_out))
+    ranked = len(runs) > COLOURS and len({_contest(run) for run in runs if run.status.best}) == 1
+    if ranked:
+        runs.sort(key=lambda run: _contest(run)[1] * run.status.best.score if run.status.best else math.inf)
+    colours = [min(number, COLOURS - 1) for number in range(len(runs))]
     places = [Path(os.path.abspath(run.status.run)) for run in runs]
     parent = Path(os.path.commonpath([place.parent for place in places]))
     differing, shared = _settings(runs)
@@ -39,9 +53,11 @@ def write_report(paths: Iterable[str], out: Path) -> list[Status]:
         names=[str(place.relative_to(parent)) for place in places],
         runs=runs,
         left_out=left_out,
-        charts=charts(runs),
+        colours=colours,
+        ranked=ranked,
+        charts=charts(runs, colours),
         phases=list(dict.fromkeys(phase for run in runs for phase in run.phases)),
-        tested=list(dict.fromkeys(name for run in runs for name in run.status.test or {})),
+        tested=_tested(runs),
         differing=differing,
         shared=shared,
         made=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
@@ -65,9 +81,25 @@ def _template() -> Any:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"value": show_value, "seconds": show_seconds, "progress": show_progress}
+    environment.filters |= {
+        "value": show_value,
+        "seconds": show_seconds,
+        "progress": show_progress,
+        "reason": show_reason,
+    }
     environment.globals |= {"MARKED": MARKED, "MOST_LISTED": MOST_LISTED, "version": __version__}
     return environment.get_template("page.html")
+
+
+def _contest(run: History) -> tuple[str | None, int]:
+    """What its best is a score of, and the sign that makes lower better."""
+    return run.status.monitor, -1 if run.settings.get("validate.mode") == "max" else 1
+
+
+def _tested(runs: Sequence[History]) -> list[str]:
+    """The names of the test scores, the monitored ones first."""
+    names = dict.fromkeys(name for run in runs for name in run.status.test or {})
+    return sorted(names, key=lambda name: not any(f"/{run.status.monitor}".endswith(f"/{name}") for run in runs))
 
 
 def _settings(runs: Sequence[History]) -> tuple[dict[str, list[str]], dict[str, str]]:
@@ -78,8 +110,8 @@ def _settings(runs: Sequence[History]) -> tuple[dict[str, list[str]], dict[str, 
             json.dumps(run.settings[name], ensure_ascii=False, sort_keys=True) if name in run.settings else "-"
             for run in runs
         ]
-        if len(set(values)) > 1:
-            differing[name] = values
-        else:
+        if len(set(values)) == 1:
             shared[name] = values[0]
+        elif values != differing.get("config." + name.rpartition(".")[2]):  # `optimizer.lr` would repeat `config.lr`
+            differing[name] = values
     return differing, shared
