@@ -27,18 +27,8 @@ def test_weights_from_the_command_line(cli, tmp_path):  # noqa: F811
     assert "first.safetensors" in cli("export", "runs/first").out
     assert_same_weights(load_file("first.safetensors"), load_weights("runs/first"))
     assert os.stat("first.safetensors").st_mode == os.stat("runs/first/run.json").st_mode
-    cli(
-        "export",
-        "runs/first",
-        "--checkpoint",
-        5,
-        "--average",
-        "--half",
-        "--submodule",
-        "layers.2",
-        "--out",
-        "a/b.safetensors",
-    )
+    options = "--checkpoint 5 --average --half --submodule layers.2 --out a/b.safetensors"
+    cli("export", "runs/first", *options.split())
     average = load_weights("runs/first", 5, average=True)
     assert_same_weights(
         load_file("a/b.safetensors"), {key: average[f"layers.2.{key}"].half() for key in ("weight", "bias")}
@@ -76,7 +66,7 @@ def test_what_fp16_cannot_hold_is_refused_and_the_old_file_stays(tmp_path):
 def test_a_recipes_model_has_the_scheduled_values_of_its_checkpoint(cli):  # noqa: F811
     cli("train", named(small), "--run-dir", "run", "--quiet")
     done = cli("export", "run", "--out", "model.pt2", "--checkpoint", 5, "--average")
-    assert ("any batch size" in done.out, done.err) == (True, "")
+    assert ("takes [any, 4]" in done.out, done.err) == (True, "")
     model = Net().eval()
     model.load_state_dict(load_weights("run", 5, average=True))
     model.temperature = 2.0  # a quarter of the way from 1 to 5
@@ -91,7 +81,7 @@ def test_onnx_of_a_scripts_model(tmp_path):
     trainer = classifier()
     trainer.fit(tmp_path / "run", progress=False)
     result = export(tmp_path / "run", tmp_path / "model.onnx", trainer=trainer, checkpoint=0)
-    assert (result.step, result.batch_size) == (0, None)
+    assert (result.step, result.shapes) == (0, ((None, 4),))
     assert trainer.model.training
     assert_same_weights(trainer.model.state_dict(), load_weights(tmp_path / "run", "last"))
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
@@ -100,6 +90,36 @@ def test_onnx_of_a_scripts_model(tmp_path):
     (found,) = session.run(["output"], {"input": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), classifier().model.eval()(x))
     assert sorted(each.name for each in tmp_path.iterdir()) == ["model.onnx", "run"]
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(5, 3)
+
+    def forward(self, batch):
+        states = self.embedding(batch["tokens"])
+        if (mask := batch.get("mask")) is not None:
+            states = states * mask[..., None]
+        return {"states": states, "mean": states.mean(1)}
+
+
+@pytest.mark.parametrize("ending", ["pt2", "onnx"])
+def test_a_file_takes_any_length_and_only_what_the_model_reads_of_a_batch(tmp_path, ending):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    batch = {"tokens": torch.randint(5, (4, 4)), "y": torch.rand(4, 3), "mask": torch.ones(4, 4), "id": ["secret"] * 4}
+    model, path = Tagger(), tmp_path / f"a.{ending}"
+    trainer = fitted(tmp_path / "run", model, lambda net, x, ctx: Review((net(x)["mean"] - x["y"]).mean()), [batch])
+    assert export(tmp_path / "run", path, trainer=trainer, checkpoint="last").shapes == ((None, None),) * 2
+    assert b"secret" not in path.read_bytes()
+    given = {"tokens": torch.randint(5, (2, 30)), "mask": torch.rand(2, 30)}
+    if ending == "pt2":
+        found = torch.export.load(path).module()(given)
+    else:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        outputs = session.run(["output_states", "output_mean"], {f"batch_{key}": given[key].numpy() for key in given})
+        found = dict(zip(["states", "mean"], map(torch.from_numpy, outputs), strict=True))
+    torch.testing.assert_close(found, model(given))
 
 
 class Odd(nn.Module):
@@ -113,8 +133,8 @@ class Odd(nn.Module):
 
 def test_a_model_that_needs_its_batch_size_keeps_it(tmp_path):
     trainer = fitted(tmp_path / "run", Odd(lambda x: x.reshape(2, 6)))
-    with pytest.warns(OnwardWarning, match="takes batches of 4 only"):
-        assert export(tmp_path / "run", tmp_path / "a.pt2", trainer=trainer).batch_size == 4
+    with pytest.warns(OnwardWarning, match=r"takes only \[4, 3\]"):
+        assert export(tmp_path / "run", tmp_path / "a.pt2", trainer=trainer).shapes == ((4, 3),)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +155,7 @@ def test_a_part_with_a_carried_state(tmp_path):
         return Review(loss=outputs.square().mean(), carry=state)
 
     model = nn.ModuleDict({"rnn": nn.GRU(3, 5, batch_first=True)})
-    trainer = fitted(tmp_path / "run", model, review, onward.chunked([torch.rand(4, 4, 3)], 2))
+    trainer = fitted(tmp_path / "run", model, review, onward.chunked([torch.rand(1, 4, 3)], 2))  # 1 layer, 1 sample
     with pytest.raises(UsageError, match=r"never calls the model itself.*\(rnn\)"):
         export(tmp_path / "run", tmp_path / "a.pt2", trainer=trainer)
     export(tmp_path / "run", tmp_path / "a.pt2", trainer=trainer, submodule="rnn")

@@ -1,7 +1,11 @@
 """Files in the layouts that other trainers write."""
 
 import argparse
+import collections
 import pickle
+import re
+import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -97,11 +101,46 @@ def test_stored_code_is_never_run(saved, tmp_path, monkeypatch, writer):
     path = saved(content, _use_new_zipfile_serialization=writer == "zip")
     if writer == "pickle":
         path.write_bytes(pickle.dumps(content))
-    with pytest.raises(StoreError, match=r"without running code.*olive-oil-ml, add pickle_module=dill"):
+    with pytest.raises(StoreError, match=r"without running code.*'model_state' for olive-oil-ml"):
         load_weights(path)
     assert not marker.exists()
     pickle.loads(pickle.dumps(content))["logger_state"].close()
     assert marker.exists()  # so the test could have failed
+
+
+class Settings:
+    """Like OmegaConf's: an object that holds a filled defaultdict, and types."""
+
+    def __init__(self):
+        self.cache, self.kind = collections.defaultdict(dict, now={"%H": "12"}), dict
+
+
+def test_any_hyper_parameters_of_lightning_are_skipped_unread(saved, tmp_path):
+    weights, marker = network().state_dict(), tmp_path / "marker"
+    settings = {"cfg": Settings(), "net": network(), "optimizer": partial(torch.optim.Adam, lr=1), "x": Touch(marker)}
+    content = {"pytorch-lightning_version": "2.6.6", "state_dict": weights, "hyper_parameters": settings}
+    assert_same_weights(load_weights(saved(content)), weights)
+    assert not marker.exists()
+    with pytest.raises(StoreError, match="holds an object in _extra_state"):
+        load_weights(saved(content | {"state_dict": weights | {"_extra_state": [Settings()]}}))
+
+
+def test_lightnings_weight_averaging(saved):
+    path = saved({"state_dict": {"w": torch.ones(1)}, "current_model_state": {"w": torch.zeros(1)}})
+    assert [load_weights(path, average=average)["w"] for average in (None, True, False)] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("writer", [pickle.dump, torch.save])  # olive-oil-ml calls dill.dump, and once torch.save
+def test_the_conversion_that_a_refusal_gives_works(tmp_path, monkeypatch, writer):
+    monkeypatch.chdir(tmp_path)
+    with open("c1.state", "wb") as file:
+        writer({"model_state": network().state_dict(), "logger_state": Settings()}, file)
+    with pytest.raises(StoreError) as refusal:
+        load_weights("c1.state")
+    code = re.search(r"torch\.save\(.*'weights\.pt'\)", str(refusal.value))[0]
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        eval(code, {"torch": torch, "dill": pickle, "KEY": "model_state"})
+    assert_same_weights(load_weights("weights.pt"), network().state_dict())
 
 
 def test_files_without_weights(saved, tmp_path):
@@ -109,6 +148,10 @@ def test_files_without_weights(saved, tmp_path):
         load_weights(saved({"epoch": 1, "net": network().state_dict()}))
     with pytest.raises(StoreError, match="holds a Tensor"):
         load_weights(saved(torch.ones(1)))
+    with pytest.raises(UsageError, match="is one checkpoint already"):
+        load_weights(saved(network().state_dict()), 5)
+    with pytest.raises(StoreError, match="no file or run folder"):
+        load_weights(tmp_path / "missing.ckpt")
     save_file({"w": torch.ones(99)}, tmp_path / "whole")
     whole = [saved(network().state_dict()).read_bytes(), (tmp_path / "whole").read_bytes()]
     for content in (b"", b"some text\n", *(each[:-40] for each in whole)):

@@ -30,6 +30,8 @@ from onward import Objective, OnwardError, OnwardWarning, Review, Trainer, Usage
 
 
 class Witness(onward.Hook):
+    priority = -100
+
     def __init__(self):
         self.states, self.batches = {}, {}
 
@@ -80,6 +82,14 @@ def test_every_step_is_rebuilt_through_back_offs_from_the_nearest_usable_checkpo
     trainer.fit(progress=False)  # as if it had never been used
     assert_same_weights(trainer.model.state_dict(), onward.load_weights(tmp_path, "last"))
     witness.confirm(replay(tmp_path, 12, trainer=trainer))
+
+
+def test_the_state_is_the_one_that_hooks_leave_for_the_step(tmp_path):
+    def make():
+        betas = onward.Anneal("optimizer.betas.0", onward.Cosine(final=0.5))
+        return classifier("6 steps", hooks=[onward.Reinitialise(["0"], every="3 steps"), betas])
+
+    witnessed(make, tmp_path).confirm(replay(tmp_path, 4, trainer=make()))
 
 
 def test_a_damaged_checkpoint_is_passed_over(tmp_path):
@@ -218,6 +228,17 @@ def test_an_accepted_change_is_refused_only_on_the_way(tmp_path):
     with pytest.raises(UsageError, match=r"accepted at step 2 \(optimizer.lr was 1.0 and is now 0.5\)"):
         replay(tmp_path, 5, trainer=walker("8 steps"))
     assert replay(tmp_path, 8, trainer=walker("8 steps")).weights["w"] == -6
+    assert replay(tmp_path, 2, trainer=walker("8 steps")).weights["w"] == -1
+
+
+def test_each_side_of_an_accepted_change_is_replayed_with_its_own_settings(tmp_path):
+    for until, lr in (("3 steps", 1.0), ("6 steps", 0.5)):
+        walker(until, lr=lr, log_every=1, keep="all").fit(tmp_path, progress=False, accept_changes=True)
+    for step, lr, weight in ((3, 1.0, -2), (4, 0.5, -3), (6, 0.5, -4)):
+        result = replay(tmp_path, step, trainer=walker("6 steps", lr=lr))
+        assert (result.weights["w"], bool(result.confirmed)) == (weight, True)
+        with pytest.raises(UsageError, match=f"optimizer.lr was {lr} and is now"):
+            replay(tmp_path, step, trainer=walker("6 steps", lr=1.5 - lr))
 
 
 def test_a_split_for_memory_and_several_processes_are_refused(tmp_path):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onward.cli.flags import CommandParser, Flags, option
+from onward.cli.flags import CommandParser, option
 from onward.cli.replay import trainer_of
 from onward.cli.test import output_path
-from onward.core.errors import UsageError
+from onward.core.errors import OnwardWarning, UsageError
 
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
@@ -40,11 +41,19 @@ def main(arguments: list[str]) -> int:
     if options.help:
         return parser.show_help()
     if options.run is None:
-        parser.error("name a run folder")
+        parser.error("name a run folder, before the options")
     out = f"{Path(options.run).resolve().name}.safetensors" if options.out is None else options.out
+    if flags and _ending(out) == ".safetensors":
+        parser.error(f"{option(flags[0][0])} is no option for exporting weights")
     with redirect_stdout(sys.stderr):  # what a recipe prints
-        result = _export(
-            options.run, out, None, options.checkpoint, options.average, options.half or False, options.submodule, flags
+        result = export(
+            options.run,
+            out,
+            trainer=trainer_of(options.run, flags) if flags else None,
+            checkpoint=options.checkpoint,
+            average=options.average,
+            half=options.half or False,
+            submodule=options.submodule,
         )
     print(result)
     return 0
@@ -72,32 +81,24 @@ def export(
         half: True or "fp16", or "bf16", for weights in half precision.
         submodule: A dotted name, for that part of the model alone.
     """
-    return _export(run, out, trainer, checkpoint, average, half, submodule, ())
+    from onward.store.weights import best_or_last
+    from onward.tools.export import export_model, export_weights
 
-
-def _export(
-    run: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    trainer: Trainer | None,
-    checkpoint: str | int | None,
-    average: bool | str | None,
-    half: bool | str,
-    submodule: str | None,
-    flags: Flags,
-) -> Export:
-    from onward.tools.export import chosen_checkpoint, export_weights
-    from onward.tools.export_model import export_model
-
-    path = output_path(os.fspath(out), os.fspath(run))
-    ending = Path(out).suffix.lower()
-    if ending not in (".safetensors", ".pt2", ".onnx") or path.is_dir():
-        raise UsageError(f"cannot export to {os.fspath(out)}; name a file that ends in .safetensors, .pt2 or .onnx")
-    if ending == ".safetensors" and flags:
-        raise UsageError(f"{option(flags[0][0])} is no option for exporting weights; see `onward export --help`")
-    if ending != ".safetensors" and half:
+    run, out = os.fspath(run), os.fspath(out)
+    path, is_model = output_path(out, run), _ending(out) != ".safetensors"
+    if is_model and half:
         raise UsageError("half precision is for weights in a .safetensors file; a model is exported in its own dtype")
-    checkpoint = chosen_checkpoint(run, checkpoint)
-    if ending == ".safetensors":
-        return export_weights(run, path, checkpoint, average, half, submodule)
-    call = f"onward.export({os.fspath(run)!r}, {os.fspath(out)!r}, trainer=trainer)"
-    return export_model(trainer or trainer_of(run, flags, call), run, path, checkpoint, average, submodule)
+    which = best_or_last(run) if checkpoint is None else checkpoint
+    if checkpoint is None and which == "last":
+        warnings.warn(f"no validation of {run} was ranked, so its last weights are used", OnwardWarning, stacklevel=2)
+    if not is_model:
+        return export_weights(run, path, which, average, submodule, half)
+    trainer = trainer or trainer_of(run, instead=f"onward.export({run!r}, {out!r}, trainer=trainer)")
+    return export_model(trainer, run, path, which, average, submodule)
+
+
+def _ending(out: str) -> str:
+    ending = Path(out).suffix.lower()
+    if ending not in (".safetensors", ".pt2", ".onnx") or Path(out).expanduser().is_dir():
+        raise UsageError(f"cannot export to {out}; name a file that ends in .safetensors, .pt2 or .onnx")
+    return ending

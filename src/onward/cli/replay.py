@@ -36,7 +36,10 @@ def main(arguments: list[str]) -> int:
     if options.run is None or options.step is None:
         parser.error("name a run folder and a --step")
     with redirect_stdout(sys.stderr):  # what a recipe prints
-        result = _replay(options.run, options.step, None, options.out, options.debug, options.inexact, flags)
+        trainer = trainer_of(options.run, flags) if flags else None
+        result = replay(
+            options.run, options.step, trainer=trainer, out=options.out, debug=options.debug, inexact=options.inexact
+        )
     print(result)
     if options.debug and result.cause is None:
         print(f"the loss, the gradients and the weights stay finite in step {result.step}")
@@ -64,34 +67,22 @@ def replay(
         debug: Take that step under anomaly detection, and find where its first non-finite value comes from.
         inexact: Warn, rather than fail, where the replay differs from the run's log.
     """
-    return _replay(run, step, trainer, out, debug, inexact, ())
+    from onward.tools.replay import Route, check_folder, walk, write_folder
 
-
-def _replay(
-    run: str | os.PathLike[str],
-    step: int,
-    trainer: Trainer | None,
-    out: str | os.PathLike[str] | None,
-    debug: bool,
-    inexact: bool,
-    flags: Flags,
-) -> Replay:
-    from onward.tools import replay as tool
-    from onward.tools.replay_route import Route
-
-    folder = None if out is None else output_path(os.fspath(out), os.fspath(run))
+    run = os.fspath(run)
+    folder = None if out is None else output_path(os.fspath(out), run)
     if folder is not None:
-        tool.check_folder(folder)
+        check_folder(folder)
     route = Route(run, whole_number("the step", step))
-    trainer = trainer or trainer_of(run, flags, f"onward.replay({os.fspath(run)!r}, {step}, trainer=trainer)")
-    result = tool.replay(trainer, route, debug=debug, inexact=inexact)
+    trainer = trainer or trainer_of(run, instead=f"onward.replay({run!r}, {step}, trainer=trainer)")
+    result = walk(trainer, route, debug=debug, inexact=inexact)
     if folder is not None:
-        tool.write_folder(result, folder)
+        write_folder(result, folder)
     return result
 
 
-def trainer_of(run: str | os.PathLike[str], flags: Flags, call: str) -> Trainer:
-    """The run's trainer, as its recipe builds it. `call` is what a script without a recipe does instead."""
+def trainer_of(run: str, flags: Flags = (), instead: str | None = None) -> Trainer:
+    """The run's trainer, as its recipe builds it. `instead` is the call for a script that has no recipe."""
     import torch
 
     from onward.cli.recipe import Recipe
@@ -101,11 +92,9 @@ def trainer_of(run: str | os.PathLike[str], flags: Flags, call: str) -> Trainer:
     try:
         name, stored = stored_config(run)
     except UsageError as error:
-        if "names no recipe" not in str(error):
+        if instead is None or "names no recipe" not in str(error):
             raise
-        raise UsageError(
-            f"{os.fspath(run)} names no recipe, as a script made it; in that script, call {call}"
-        ) from None
+        raise UsageError(f"{run} names no recipe, as a script made it; in that script, call {instead}") from None
     with preserved_randomness(torch.cuda.default_generators):
         recipe = Recipe(name)
         return recipe.build(recipe.resolve(stored, str(Path(run, "config.yaml")), flags))[0]

@@ -11,8 +11,8 @@ from onward.core.errors import OnwardWarning, StoreError, UsageError, not_among
 from onward.store.checkpoint import Checkpoint
 from onward.store.codec import ON_CPU, Placement
 from onward.store.folder import RunFolder
-from onward.store.foreign import read_file
 from onward.store.shelf import Saved
+from onward.store.weights_file import read_file
 
 AVERAGE = "average-"  # the prefix of the parts that hold averaged weights
 
@@ -105,8 +105,13 @@ def load_weights(
             the live weights, unless "best" was chosen by the score of an average.
         submodule: A dotted name, such as "encoder", for the state dict of that part alone.
     """
-    if (file := Path(path).expanduser()).is_file():
-        weights = read_file(file, average)
+    place = Path(path).expanduser()
+    if place.suffix and not os.path.exists(place):
+        raise StoreError(f"there is no file or run folder {place}")
+    if checkpoint not in ("best", "last") and (place.is_file() or (place / "manifest.json").is_file()):
+        raise UsageError(f"{place} is one checkpoint already; name a run folder to choose {checkpoint!r}")
+    if place.is_file():
+        weights = read_file(place, average)
     else:
         weights = weights_in(find_checkpoint(path, checkpoint), average, scored=checkpoint == "best")
     part = part_of(weights, submodule)

@@ -10,12 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from onward.core.clock import Clock
-from onward.core.durations import Duration, Percent
+from onward.core.durations import Duration
 from onward.core.errors import StoreError, UsageError
-from onward.core.schedules import Curve
-from onward.hooks.anneal import Anneal
-from onward.hooks.stopping import StopRule
-from onward.loop.run import Run
 from onward.store.checkpoint import Checkpoint, Snapshot
 from onward.store.folder import RunFolder
 from onward.store.shelf import MemoryShelf, Saved
@@ -23,7 +19,6 @@ from onward.writers.journal import METRICS, TIMINGS
 from onward.writers.lines import parse_lines
 
 Line = dict[str, Any]
-_READINGS = [0.0, *(3.0**power for power in range(-6, 16))]  # of the wall clock: from a millisecond to months
 
 
 def is_training(line: Line) -> bool:
@@ -36,6 +31,7 @@ class Route:
     Attributes:
         start: The step of the checkpoint to start from.
         end: The step to go on to, as its line is the first that can confirm `step`; or the one before `step`.
+        settings: Those that the run had on the way.
         lines: What the run logged from `start` on.
         checkpoints: That of `start`, and the earlier ones that back-offs and rollbacks on the way return to.
     """
@@ -53,7 +49,10 @@ class Route:
             raise StoreError(f"{METRICS} in {self.folder.name} has lost lines, so a replay cannot be confirmed")
         self.lines = [line for line in lines if line["step"] >= self.start]
         self.end = next((line["step"] for line in self.lines if line["step"] >= step and is_training(line)), step - 1)
-        for first, reason in self._obstacles():
+        timings = [line for line in self._read(TIMINGS)[1] if line["step"] >= self.start]
+        changed_later = any(line.get("changes") and line["step"] > self.start for line in timings)
+        self.settings = (self.checkpoints[self.start].read("loop") if changed_later else self.info)["settings"]
+        for first, reason in self._obstacles(timings, changed_later):
             if first < step:
                 raise self.refusal(reason)
             if first <= self.end:
@@ -106,17 +105,16 @@ class Route:
             return None
         return found
 
-    def _obstacles(self) -> Iterator[tuple[int, str]]:
+    def _obstacles(self, timings: list[Line], changed_later: bool) -> Iterator[tuple[int, str]]:
         """What cannot be gone through again. Each refuses the steps after its own."""
         processes = self.checkpoints[self.start].about["processes"]
-        for line in [{"step": self.start, "processes": processes}, *self._read(TIMINGS)[1]]:
-            if line["step"] < self.start:
-                continue
+        for line in [{"step": self.start, "processes": processes}, *timings]:
             if line.get("processes", 1) > 1:
                 yield line["step"], f"it ran on {line['processes']} processes, and a replay runs on one"
-            if line.get("changes"):  # a later change counts too: the run keeps only the settings that it has now
+            # The newest change may be where the replay starts, as the run keeps the settings that it has now.
+            if line.get("changes") and changed_later:
                 yield (
-                    self.start,
+                    line["step"],
                     f"a change of settings was accepted at step {line['step']} ({'; '.join(line['changes'][:3])}), "
                     f"and the nearest usable checkpoint, of step {self.start}, was made before that",
                 )
@@ -156,36 +154,3 @@ class AtSteps(Duration):
 
     def progress(self, clock: Clock) -> float:
         return float(self.reached(clock))
-
-
-def ruled_by_wall_time(run: Run, log_every: Duration) -> Iterator[str]:
-    """What made training depend on the clock. Saving, logging and stopping by it do not."""
-
-    def varies(curve: Curve) -> bool:
-        # Also a step on, since a warm-up makes any product 0 at the start.
-        places = [run.clock, replace(run.clock, step=run.clock.step + 1, epochs=run.clock.epochs + 1e-3)]
-        return any(len({float(curve(replace(place, seconds=each))) for each in _READINGS}) > 1 for place in places)
-
-    def timed(span: object) -> bool:
-        if not isinstance(span, Duration):
-            return False
-        shares = any(isinstance(each, Percent) for each in span.spans())
-        return span.timed or (shares and varies(lambda clock: clock.fraction))
-
-    validations = [each.timed or timed(each.every) for each in run.trainer.validations]
-    for hook in run.hooks.methods:
-        if isinstance(hook, StopRule):
-            continue
-        if hook.steers and any(validations[:1]):
-            yield f"{type(hook).__name__} acts on validations that fall by wall time"
-        if any(map(timed, vars(hook).values())) or (isinstance(hook, Anneal) and varies(hook.schedule)):
-            yield f"{type(hook).__name__} follows wall time"
-    if run.recovery.rollback and (timed(log_every) or any(validations)):
-        yield "Rollback acts at logs or validations that fall by wall time"
-    for updater in run.updaters:
-        if updater.stock is not None and updater.stock_every is None and any(validations[:1]):
-            yield "ReduceLROnPlateau acts on validations that fall by wall time"
-        if timed(updater.stock_every) or (updater.curve is not None and varies(updater.curve)):
-            yield "the schedule of the rate follows wall time"
-    if any(timed(learner.every) for learner in run.learners):
-        yield "an objective takes part by wall time"

@@ -1,0 +1,147 @@
+"""The model itself, through torch.export or ONNX: traced on a real batch, read back, and held against the original."""
+
+import copy
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from onward.compute.compute import Runtime
+from onward.compute.weights import looking, plain
+from onward.compute.world import current_world
+from onward.core.errors import OnwardError, OnwardWarning, UsageError, not_among
+from onward.core.nested import tensors_in
+from onward.core.seeding import preserved_randomness
+from onward.loop.chosen_weights import chosen_weights
+from onward.loop.trainer import Trainer
+from onward.tools.export import inputs
+from onward.tools.export.delivery import Export, Shape, delivered, in_words
+from onward.tools.export.formats import as_onnx, as_pt2
+from onward.tools.export.inputs import Call, Size, outputs_of
+
+_TOLERANCE = 1e-4  # of each output's largest value; dtypes with fewer digits get more
+
+
+class _Unfit(Exception):
+    """The model could not be traced, or the file does not give its outputs."""
+
+
+def export_model(
+    trainer: Trainer,
+    run: str | os.PathLike[str],
+    path: Path,
+    checkpoint: str | int,
+    average: bool | str | None,
+    submodule: str | None,
+) -> Export:
+    """The trainer is left as it was."""
+    if path.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UsageError("exporting to ONNX needs onnx, onnxscript and onnxruntime: pip install 'onward[onnx]'")
+    if current_world().size > 1:
+        raise UsageError("export runs on one process; run it without torchrun or srun")
+    modules = {plain(name): module for name, module in trainer.model.named_modules()}  # the inner, if compiled
+    if (submodule or "") not in modules:
+        raise not_among("submodule", submodule, "the model's submodules", filter(None, modules))
+    module = modules[submodule or ""]
+    runtime = Runtime(replace(trainer.compute, precision=None, compile=False), trainer.model)
+    with (
+        preserved_randomness(runtime.generators),
+        chosen_weights(trainer, run, checkpoint, average) as (clock, seed),
+        looking(trainer.model),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        calls = inputs.real_calls(trainer, module, runtime, clock, seed)
+        if not calls:
+            parts = ", ".join(name for name in modules if name and "." not in name)
+            raise UsageError(
+                f"the review never calls {submodule or 'the model itself'}, so its inputs are unknown; "
+                f"name a part that it calls as the submodule ({parts})"
+            )
+        if runtime.device.type != "cpu":  # so that the file loads anywhere
+            module = copy.deepcopy(module).cpu()
+        difference, shapes = _write_verified(module, calls, path)
+    return Export(path, clock.step, difference, shapes)
+
+
+def _write_verified(module: nn.Module, calls: list[Call], path: Path) -> tuple[float, tuple[Shape, ...]]:
+    """Leaves as many sizes free as it can. Gives the largest difference, and the shapes that the file takes."""
+    with _quietly():
+        calls = inputs.without_unread(module, calls)
+        example = max(calls, key=lambda call: len(tensors_in(call)))  # with a carried state, if there is one
+        sizes = inputs.sizes_of(module, example)
+    failure = None
+    for count in sorted({len(sizes), len(sizes[:1]), 0}, reverse=True):  # all of them, the batch size, or none
+        try:
+            difference = _attempt(module, example, sizes[:count], calls, path)
+        except _Unfit as error:
+            failure = error
+            continue
+        shapes = inputs.shapes_of(example, sizes[:count])
+        if sizes and not count:
+            message = f"{path.name} takes only {in_words(shapes)}; with a free batch size, {failure}"
+            warnings.warn(message, OnwardWarning, stacklevel=1)
+        return difference, shapes
+    raise OnwardError(f"the model cannot be exported to {path.name}: {failure}") from failure
+
+
+def _attempt(module: nn.Module, example: Call, free: list[Size], calls: list[Call], path: Path) -> float:
+    with delivered(path) as partial, _quietly():
+        trials = [call for call in calls if inputs.form(call, free) == inputs.form(example, free)][: inputs.BATCHES]
+        for size in free:
+            trials += inputs.variations(module, example, size, is_batch=size is free[0])
+        if free and inputs.length_of(example, free[0]) == 1:  # which torch would take for a constant
+            example = inputs.resized(example, free[0], 2)
+        shapes = torch.export.ShapesCollection()
+        for tensor, shape in zip(tensors_in(example), inputs.shapes_of(example, free), strict=True):
+            shapes[tensor] = {axis: torch.export.Dim.DYNAMIC for axis, length in enumerate(shape) if length is None}
+        try:
+            program = torch.export.export(module, *example, dynamic_shapes=shapes.dynamic_shapes(module, *example))
+            if path.suffix.lower() == ".onnx":
+                run = as_onnx(program, partial, free, outputs_of(module, example))
+            else:
+                run = as_pt2(program, partial)
+            return max(_difference(tensors_in(outputs_of(module, call)), run(call)) for call in trials)
+        except (OSError, _Unfit):
+            raise
+        except Exception as error:  # the exporters and the runtime have no base class for theirs
+            cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ else error
+            first_line = str(cause).strip().partition("\n")[0]
+            raise _Unfit(f"it fails with {type(cause).__name__}: {first_line:.300}") from error
+
+
+def _difference(expected: list[Tensor], found: list[Tensor]) -> float:
+    if not expected or [each.shape for each in expected] != [each.shape for each in found]:
+        shapes = [[tuple(each.shape) for each in outputs] for outputs in (found, expected)]
+        raise _Unfit("its outputs have the shapes {}, and the model's {}".format(*shapes))
+    largest = 0.0
+    for ours, theirs in zip(expected, found, strict=True):
+        same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+        if same.all():
+            continue
+        wide = torch.promote_types(ours.dtype, torch.float64)
+        gap = float((ours.to(wide) - theirs.to(wide))[~same].abs().max())
+        scale = float(ours.to(wide).abs().nan_to_num(0, 0, 0).max())
+        rounded = ours.is_floating_point() or ours.is_complex()
+        if not (rounded and gap <= scale * max(_TOLERANCE, 8 * torch.finfo(ours.dtype).eps)):
+            raise _Unfit(f"its outputs differ from the model's by {gap:.3g}, where those reach {scale:.3g}")
+        largest = max(largest, gap)
+    return largest
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters print graphs and advice, also on an attempt that a second one makes good."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(redirect_stderr(io.StringIO()))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        yield

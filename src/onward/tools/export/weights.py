@@ -1,0 +1,46 @@
+"""A checkpoint's weights as a safetensors file."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onward.core.errors import UsageError, not_among
+from onward.store.weights import find_checkpoint, part_of, weights_in
+from onward.store.weights_file import write_file
+from onward.tools.export.delivery import Export, delivered
+
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def export_weights(
+    run: str | os.PathLike[str],
+    path: Path,
+    checkpoint: str | int,
+    average: bool | str | None,
+    submodule: str | None,
+    half: bool | str,
+) -> Export:
+    precision = "fp16" if half is True else half
+    if precision and precision not in _HALVES:
+        raise not_among("half", precision, "the half precisions", _HALVES)
+    saved = find_checkpoint(run, checkpoint)
+    weights = part_of(weights_in(saved, average, scored=checkpoint == "best"), submodule)
+    if precision:
+        weights = {key: _narrowed(key, value, precision) for key, value in weights.items()}
+    with delivered(path) as partial:
+        write_file(weights, partial, step=str(saved.step))
+    return Export(path, saved.step)
+
+
+def _narrowed(key: str, value: Any, precision: str) -> Any:
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return value
+    value = value.to_dense()
+    narrow = value.to(_HALVES[precision])
+    if (lost := narrow.isinf() & value.isfinite()).any():
+        wider = "bf16, or in full precision" if precision == "fp16" else "full precision"
+        raise UsageError(f"{key} holds {value[lost][0]:.4g}, which is too large for {precision}; export it in {wider}")
+    return narrow

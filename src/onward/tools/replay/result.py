@@ -1,0 +1,79 @@
+"""What a replay gives, and its files."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onward.core.errors import UsageError
+from onward.store.failure import storable
+from onward.store.files import PARTIAL, sync, to_json, writing
+from onward.store.weights_file import write_file
+
+_FILES = {"replay.json", "model.safetensors", "optimizers.pt", "batches.pt", "carry.pt"}
+
+
+@dataclass
+class Replay:
+    """A run just before one step, on the CPU. Print it.
+
+    Attributes:
+        step: The update that comes next; the first is 1.
+        start: The step of the checkpoint that the replay began at.
+        weights: The model's state dict.
+        optimizers: Each optimizer's state dict, with the rates of this step, under "optimizer" if there is one.
+        batches: The step's batches, as the data gave them.
+        carry: What each objective's last review passed on, where this step goes on with a sequence.
+        confirmed: The steps whose logged lines came out the same again.
+        difference: With `inexact`, the first logged value that did not.
+        cause: With `debug`, where the first non-finite value came from, if there was one.
+    """
+
+    step: int
+    start: int
+    weights: dict[str, Any] = field(default_factory=dict, repr=False)
+    optimizers: dict[str, Any] = field(default_factory=dict, repr=False)
+    batches: list[Any] = field(default_factory=list, repr=False)
+    carry: dict[str, Any] = field(default_factory=dict, repr=False)
+    confirmed: list[int] = field(default_factory=list, repr=False)
+    difference: str | None = None
+    cause: str | None = None
+
+    def __str__(self) -> str:
+        way = "the run logged nothing on the way that could confirm it"
+        if self.difference:
+            way = f"it is not exact: {self.difference}"
+        elif self.confirmed:
+            way = f"the logged lines are the same up to step {self.confirmed[-1]}"
+        text = f"rebuilt the state before step {self.step} from the checkpoint of step {self.start}; {way}"
+        return f"{text}\n{self.cause}" if self.cause else text
+
+
+def check_folder(out: Path) -> None:
+    """It may be new, empty, or an earlier replay's."""
+    with writing(out):
+        names = {each.name for each in out.iterdir()} if out.exists() else set()
+    if names and not ("replay.json" in names and names <= _FILES):
+        raise UsageError(f"{out} holds other things ({', '.join(sorted(names)[:3])}); choose a new or empty folder")
+
+
+def write_folder(result: Replay, out: Path) -> None:
+    """The folder appears whole or not at all."""
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=out.parent) as scratch:
+            (partial := Path(scratch, "new")).mkdir()
+            write_file(result.weights, partial / "model.safetensors")
+            for name in ("optimizers", "batches", "carry"):
+                with (partial / f"{name}.pt").open("wb") as file:
+                    torch.save(storable(getattr(result, name)), file)
+            facts = {name: getattr(result, name) for name in ("step", "start", "confirmed", "difference", "cause")}
+            (partial / "replay.json").write_text(to_json(facts), encoding="utf-8")
+            for each in partial.iterdir():
+                sync(each)
+            check_folder(out)
+            if out.exists():
+                out.rename(Path(scratch, "old"))
+            partial.rename(out)
