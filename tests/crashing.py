@@ -121,7 +121,7 @@ def composed(methods=METHODS, order=1, shard=False):
         return Review(F.mse_loss(model.rebuild(batch["signal"]), batch["signal"]))
 
     torch.manual_seed(0)
-    model, mixup = Recurrent(), onward.Mixup(0.4, start=1 if "mixup" in methods else 99)
+    model, mixup = Recurrent(), onward.Mixup(0.4, start="1 epoch" if "mixup" in methods else "99 epochs")
     main = [parameter for name, parameter in model.named_parameters() if "rebuild" not in name]
     objectives = {"main": Objective(review, torch.optim.Adam(main, 0.02), clip=1, schedule=onward.Cosine(final=0.1))}
     if "two objectives" in methods:

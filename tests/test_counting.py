@@ -93,7 +93,8 @@ def test_a_step_whose_batches_all_count_zero_changes_nothing():
     model = nn.Linear(4, 3).double()
     before = copy.deepcopy(model.state_dict())
     objective = Objective(masked, torch.optim.AdamW(model.parameters(), 1))
-    assert Trainer(model, objective, [tokens(0)], until="2 steps", compute=CPU).fit().step == 2
+    with pytest.warns(onward.OnwardWarning, match="no batch gave a loss"):
+        assert Trainer(model, objective, [tokens(0)], until="2 steps", compute=CPU).fit().step == 2
     assert_same_weights(model.state_dict(), before)
 
 

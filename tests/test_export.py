@@ -161,3 +161,19 @@ def test_a_part_with_a_carried_state(tmp_path):
     export(tmp_path / "run", tmp_path / "a.pt2", trainer=trainer, submodule="rnn")
     inputs = torch.rand(7, 2, 3), torch.rand(1, 7, 5)
     torch.testing.assert_close(torch.export.load(tmp_path / "a.pt2").module()(*inputs), model["rnn"](*inputs))
+
+
+def test_a_review_may_prepare_itself_on_the_snapshot_batch(tmp_path):
+    def make():
+        bank = []
+
+        def review(model, batch, ctx):
+            if ctx.snapshot:
+                bank[:] = [model(torch.ones(1, 7, 3)).detach().mean()]
+            return Review(loss=(model(batch) - bank[0]).square().mean())
+
+        return review
+
+    trainer = fitted(tmp_path / "run", nn.Linear(3, 2), make())
+    trainer.objectives[""].review = make()
+    assert export(tmp_path / "run", tmp_path / "model.pt2", trainer=trainer).shapes == ((None, 3),)

@@ -1,5 +1,7 @@
 """A run folder of each released format must open, whole, and resume. The fixtures are never rewritten."""
 
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from torch import nn
 
 import onward
 from onward import Objective, Review, Trainer, Validate
+from onward.cli.recipe import Recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -53,3 +56,35 @@ def test_format_1_resumes_as_an_unbroken_run_would(paused):
     torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=1e-9)
     assert [line["step"] for line in lines(paused, name="timings.jsonl") if line.get("event") == "resume"] == [13]
     assert [event.step for event in tensorboard_events(paused).Tensors("val/loss")] == [4, 8, 12, 16]
+
+
+def with_every_setting():
+    model, data = nn.Sequential(nn.Linear(2, 2), nn.Dropout()), [(torch.ones(4, 2), torch.ones(4, 2))]
+    curves = onward.Warmup("1 step") * onward.Linear() * onward.Cosine() * onward.Milestones(["1 step"])
+    tasks = [onward.MultiClass(mixup=onward.Mixup()), onward.Binary(), onward.MultiLabel(), onward.Regression()]
+    objectives = {
+        type(task).__name__: Objective(task, torch.optim.SGD(model.parameters()), schedule=curves) for task in tasks
+    }
+    hooks = [
+        *(onward.EMA(), onward.SWA(), onward.Prune(0.5), onward.BackOff(1), onward.Reinitialise("0", "9 steps")),
+        *(onward.EarlyStop(1), onward.Target(0), onward.GiveUp(0, "9 steps"), onward.NoImprovement("9 steps")),
+        *(onward.MinRate(1e-9), onward.TimeLimit("1 h"), onward.Anneal("model.1.p", onward.Piecewise({"1 step": 0}))),
+    ]
+    validate = Validate(data, monitor="Binary/loss")
+    options = {"hooks": hooks, "validate": validate, "recover": "rollback", "seed": 0, "compute": CPU}
+    return Trainer(model, objectives, onward.chunked(data, None), until="1 step", **options)
+
+
+def test_the_settings_of_format_1_keep_their_names_and_spelling(tmp_path):
+    """One that is added, renamed or spelled otherwise would make every older run look changed, and be refused."""
+    with_every_setting().fit(tmp_path, progress=False)
+    found = json.loads((tmp_path / "run.json").read_text())["settings"]
+    ours = {name: value for name, value in found.items() if not re.search(r"optimizer\.(?!schedule|clip|param)", name)}
+    assert ours == json.loads((FIXTURES / "format-1-settings.json").read_text())
+
+
+@pytest.mark.parametrize("recipe", ["digits", "text", "audio"])
+def test_the_recipes_of_format_1_keep_their_settings_and_defaults(recipe):
+    """A new setting needs a way for older runs to resume without it, and a new default changes `onward train`."""
+    flags = [] if recipe == "digits" else [("data", "/data")]
+    assert Recipe(recipe).resolve({}, "", flags) == json.loads((FIXTURES / "format-1-recipes.json").read_text())[recipe]

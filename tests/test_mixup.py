@@ -118,13 +118,13 @@ def mixing(mixup):
 
 
 def test_it_mixes_from_its_epoch_on_and_never_in_evaluation():
-    result = classifier(review=mixing(Mixup(1, start=2)), log_every="1 epoch").fit(progress=False)
+    result = classifier(review=mixing(Mixup(1, start="2 epochs")), log_every="1 epoch").fit(progress=False)
     assert column(result, "mixed") == [0, 0, 1]
     assert column(result, "mixed", "val") == [0, 0, 0]
 
 
 def test_a_mixed_run_resumes_exactly(tmp_path):
-    assert_resumes_exactly(lambda: classifier(review=mixing(Mixup(1, start=1))), tmp_path, [4, 7])
+    assert_resumes_exactly(lambda: classifier(review=mixing(Mixup(1, start="3 steps"))), tmp_path, [4, 7])
 
 
 @pytest.mark.parametrize(
@@ -132,8 +132,9 @@ def test_a_mixed_run_resumes_exactly(tmp_path):
     [
         (lambda: Mixup(0), "alpha must be a number above 0"),
         (lambda: Mixup(per="samples"), "did you mean 'sample'"),
-        (lambda: Mixup(start=0.5), "in epochs"),
-        (lambda: Mixup(start=5)(torch.ones(2, 3).long(), Context()), "no floating-point tensor"),
+        (lambda: Mixup(start="0.5 epochs"), "whole epochs"),
+        (lambda: Mixup(start=2), "a number and its unit"),
+        (lambda: Mixup(start="5 epochs")(torch.ones(2, 3).long(), Context()), "no floating-point tensor"),
         (lambda: Mixup()(LOGITS, TRAINING).loss(F.mse_loss, torch.ones(3), torch.ones(3)), "paired 2 inputs"),
     ],
 )

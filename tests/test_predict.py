@@ -240,7 +240,7 @@ def test_outputs_that_do_not_follow_the_chunked_axis():
 def test_no_batch_outlives_the_next(name, tmp_path, monkeypatch):
     from onward.loop import prediction
 
-    alive, most, on_host = [], [], prediction.on_host
+    alive, most, on_host = [], [], prediction.as_host_tensors
 
     def noted(outputs):
         copied = on_host(outputs)
@@ -248,7 +248,7 @@ def test_no_batch_outlives_the_next(name, tmp_path, monkeypatch):
         most.append(sum(each() is not None for each in alive))
         return copied
 
-    monkeypatch.setattr(prediction, "on_host", noted)
+    monkeypatch.setattr(prediction, "as_host_tensors", noted)
     predictor().predict((torch.ones(2, 3) for _ in range(50)), tmp_path / name)
     assert len(most) == 50
     assert max(most) <= 4

@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader
 
 from onward import Hook, UsageError
 from onward.cli.main import main
-from onward.tools import profile as profiling
 from onward.tools.profile import profile
 from onward.tools.profile_report import Operator, Profile, Setup
 
@@ -19,7 +18,7 @@ from onward.tools.profile_report import Operator, Profile, Setup
 def planted(monkeypatch):
     """Builds a trainer whose phases take the given seconds."""
     now = [0.0]
-    monkeypatch.setattr(profiling, "perf_counter", lambda: now[0])
+    monkeypatch.setattr("onward.loop.stopwatch.perf_counter", lambda: now[0])
 
     def build(until="1000 steps", **costs):
         def spend(phase, value=None):

@@ -50,7 +50,8 @@ def test_timings_hold_the_shares_of_the_phases(run_dir):
     (line,) = [line for line in lines(run_dir, name="timings.jsonl") if "event" not in line]
     shares = [line[phase] for phase in ("loading", "transfer", "forward", "backward", "update", "validation", "saving")]
     assert min(shares) > 0 and sum(shares) + line["other"] == pytest.approx(1, abs=1e-3)
-    assert line["samples_per_second"] * line["seconds"] == pytest.approx(120, rel=0.1)
+    training = line["seconds"] * (1 - line["validation"] - line["saving"])
+    assert line["samples_per_second"] * training == pytest.approx(120, rel=0.1)
 
 
 def test_non_finite_values_are_null(run_dir):
@@ -164,10 +165,10 @@ class Gate(nn.Module):
         self.level = level
 
     def forward(self, x):
-        onward.report(self, "input", x.mean() + self.level)
+        onward.log(self, "input", x.mean() + self.level)
         return x
 
-    def onward_report(self):
+    def onward_log(self):
         return {"level": self.level}
 
 

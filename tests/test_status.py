@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import math
+import os
 import shutil
 import signal
 import subprocess
@@ -220,3 +221,15 @@ def test_neither_command_imports_torch(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "81 % of 4 epochs" in done.stdout  # step 13 of 16
+
+
+def test_a_closed_pipe_or_a_narrow_encoding_gives_no_traceback(tmp_path):
+    walker("1 step").fit(tmp_path / "\u65e5\u672c", progress=False)
+    command = [sys.executable, "-m", "onward", "status", tmp_path]
+    narrow = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (narrow.returncode, narrow.stderr) == (0, b"") and rb"\u65e5\u672c" in narrow.stdout
+    reader, writer = os.pipe()
+    os.close(reader)
+    closed = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (closed.returncode, closed.stderr) == (141, b"")

@@ -6,7 +6,7 @@ from onward.core.durations import Duration, Epochs, Percent, Seconds, Steps
 from onward.core.errors import NonFiniteError, OnwardError, OnwardWarning, StoreError, UsageError
 from onward.core.media import Audio, Histogram, Image, Last, Table
 from onward.core.ranking import Best
-from onward.core.reporting import report
+from onward.core.reporting import log
 from onward.core.review import Context, Review
 from onward.core.schedules import Cosine, Linear, Milestones, Piecewise, Product, Schedule, Warmup
 from onward.data.feed import chunked, limited, occasional, per_process
@@ -105,7 +105,7 @@ __all__ = [
     "chunked",
     "limited",
     "load_weights",
+    "log",
     "occasional",
     "per_process",
-    "report",
 ]

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onward.cli.flags import CommandParser, option
-from onward.cli.replay import trainer_of
-from onward.cli.test import output_path
-from onward.core.errors import OnwardWarning, UsageError
+from onward.cli.flags import CommandParser, option, output_path
+from onward.core.errors import UsageError
 
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
@@ -45,11 +42,14 @@ def main(arguments: list[str]) -> int:
     out = f"{Path(options.run).resolve().name}.safetensors" if options.out is None else options.out
     if flags and _ending(out) == ".safetensors":
         parser.error(f"{option(flags[0][0])} is no option for exporting weights")
+
+    from onward.cli.restore import rebuilt  # it imports torch
+
     with redirect_stdout(sys.stderr):  # what a recipe prints
         result = export(
             options.run,
             out,
-            trainer=trainer_of(options.run, flags) if flags else None,
+            trainer=rebuilt(options.run, flags)[0] if flags else None,
             checkpoint=options.checkpoint,
             average=options.average,
             half=options.half or False,
@@ -60,7 +60,7 @@ def main(arguments: list[str]) -> int:
 
 
 def export(
-    run: str | os.PathLike[str],
+    run_dir: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
     trainer: Trainer | None = None,
@@ -72,7 +72,7 @@ def export(
     """Writes a checkpoint's weights, or its model with the outputs verified. The file appears whole or not at all.
 
     Args:
-        run: The run folder.
+        run_dir: The run folder.
         out: A .safetensors file for the weights, or a .pt2 (torch.export) or .onnx file for the model.
         trainer: For the model, a script's own trainer. By default the recipe that the folder names is imported
             and called. The weights need neither.
@@ -81,19 +81,20 @@ def export(
         half: True or "fp16", or "bf16", for weights in half precision.
         submodule: A dotted name, for that part of the model alone.
     """
-    from onward.store.weights import best_or_last
+    from onward.cli.restore import rebuilt
+    from onward.store.weights import named_or_best
     from onward.tools.export import export_model, export_weights
 
-    run, out = os.fspath(run), os.fspath(out)
+    run, out = os.fspath(run_dir), os.fspath(out)
     path, is_model = output_path(out, run), _ending(out) != ".safetensors"
     if is_model and half:
         raise UsageError("half precision is for weights in a .safetensors file; a model is exported in its own dtype")
-    which = best_or_last(run) if checkpoint is None else checkpoint
-    if checkpoint is None and which == "last":
-        warnings.warn(f"no validation of {run} was ranked, so its last weights are used", OnwardWarning, stacklevel=2)
+    which = named_or_best(run, checkpoint)
     if not is_model:
         return export_weights(run, path, which, average, submodule, half)
-    trainer = trainer or trainer_of(run, instead=f"onward.export({run!r}, {out!r}, trainer=trainer)")
+    trainer = (
+        trainer or rebuilt(run, instead=f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)")[0]
+    )
     return export_model(trainer, run, path, which, average, submodule)
 
 

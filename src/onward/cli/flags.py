@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from onward.core.errors import UsageError
@@ -70,3 +71,10 @@ class CommandParser(argparse.ArgumentParser):
 
 def option(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def output_path(given: str, run: str) -> Path:
+    path = Path(given).expanduser().resolve()
+    if path.is_relative_to(Path(run).expanduser().resolve()):
+        raise UsageError(f"--out {given} is inside the run folder, which holds the run's own records only")
+    return path

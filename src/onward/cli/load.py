@@ -6,7 +6,7 @@ from torch import nn
 
 
 def load(
-    run: str | os.PathLike[str], checkpoint: str | int | None = None, *, average: bool | str | None = None
+    run_dir: str | os.PathLike[str], checkpoint: str | int | None = None, *, average: bool | str | None = None
 ) -> nn.Module:
     """The model of a run that `onward train` made, with a checkpoint's weights, in eval mode.
 
@@ -14,11 +14,11 @@ def load(
     `load_weights` runs no code.
 
     Args:
-        run: The run folder.
+        run_dir: The run folder.
         checkpoint: "best", "last" or a step. By default the best; if none was ranked, the last, with a warning.
         average: True, or a hook's name, for that checkpoint's average; False for the live weights. By default
             the live weights, unless the best was chosen by the score of an average.
     """
     from onward.cli.restore import restore  # jsonargparse is of no use to a training script
 
-    return restore(run, checkpoint, average=average).trainer.model
+    return restore(run_dir, checkpoint, average=average).trainer.model

@@ -8,33 +8,34 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from onward.core.errors import OnwardError, OnwardWarning, UsageError, not_among
 from onward.core.version import __version__
 
 COMMANDS = {
-    "check": "Rehearse a recipe in a few seconds, and report what would spoil its run.",
-    "sweep": "Search a space of settings, with a run for each trial.",
-    "status": "Show the state and progress of runs.",
-    "report": "Write one HTML page about runs.",
-    "replay": "Rebuild the weights, optimizer state and batches from just before a step.",
-    "export": "Write a run's weights or model in a format for other programs.",
-    "profile": "Take a few steps of a recipe, and say where the time goes and what to try.",
     "train": "Train a recipe; the same command again goes on with the run.",
     "resume": "Go on with a run, with the settings that it has stored.",
     "test": "Score a run's checkpoint on its test data, or on other data.",
     "predict": "Write a run's predictions for new data.",
+    "export": "Write a run's weights or model in a format for other programs.",
+    "status": "Show the state and progress of runs.",
+    "report": "Write one HTML page about runs.",
+    "sweep": "Search a space of settings, with a run for each trial.",
+    "check": "Rehearse a recipe in a few seconds, and report what would spoil its run.",
+    "profile": "Take a few steps of a recipe, and say where the time goes and what to try.",
+    "replay": "Rebuild the weights, optimizer state and batches from just before a step.",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status. Only an exception from the user's own code leaves with its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a run's name need not fit the terminal's encoding
+        with suppress(OSError):  # a run's name need not fit the terminal's encoding
+            sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _plain_warnings():
+        with plain_warnings():
             status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
         return status
@@ -84,7 +85,7 @@ def _help() -> str:
 
 
 @contextmanager
-def _plain_warnings() -> Iterator[None]:
+def plain_warnings() -> Iterator[None]:
     """A warning of onward's is about the run, not about a line of source."""
     usual = warnings.showwarning
 

@@ -9,8 +9,7 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onward.cli.flags import CommandParser
-from onward.cli.test import output_path
+from onward.cli.flags import CommandParser, output_path
 from onward.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -62,10 +61,11 @@ def main(arguments: list[str]) -> int:
 
 def _test_data(trainer: Trainer) -> Any:
     from onward.data.feed import named_feeds
+    from onward.loop.scoring import plan_for
 
     if trainer.test is None:
         raise UsageError("the recipe has no test data; say what to predict with --data")
-    feeds = named_feeds(trainer._plan(trainer.test).data, "test")
+    feeds = named_feeds(plan_for(trainer, trainer.test).data, "test")
     if len(feeds) > 1:
         raise UsageError(f"the recipe has several test sets ({', '.join(feeds)}); say what to predict with --data")
     return next(iter(feeds.values()))

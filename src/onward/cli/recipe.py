@@ -109,7 +109,7 @@ class Recipe:
                 f"(reserved: {', '.join(sorted(RESERVED))})"
             )
 
-    def _hint(self, name: str) -> Any:
+    def hint(self, name: str) -> Any:
         return getattr(self._actions.get(name), "_typehint", Any)
 
     def resolve(
@@ -145,7 +145,7 @@ class Recipe:
 
     def _plain_lists(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """These bypass jsonargparse, whose time grows with the square of a list's length."""
-        return {name: list(v) for name, v in values.items() if "." not in name and is_plain_list(v, self._hint(name))}
+        return {name: list(v) for name, v in values.items() if "." not in name and is_plain_list(v, self.hint(name))}
 
     def _leaves(self, given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         """The fields of a dataclass are settings of their own, with dotted names."""
@@ -165,7 +165,7 @@ class Recipe:
     def _change(self, name: str, given: Any, where: str) -> _Change:
         if name not in self._actions:
             raise self._unknown(name, where)
-        hint = self._hint(name)
+        hint = self.hint(name)
         value, kind = typed(given, hint), placeholder(hint)
         if self._is_group(name):
             raise UsageError(f"{where} is a group of settings; set its fields, which --help lists")
@@ -181,9 +181,9 @@ class Recipe:
         return _Change(name, value, where)
 
     def _flag(self, name: str, text: str | None) -> _Change:
-        where, hint, owner = option(name), self._hint(name), _owner(name)
+        where, hint, owner = option(name), self.hint(name), _owner(name)
         has_parts = owner in self._actions and not self._is_group(owner)
-        if name not in self._actions and not (has_parts and placeholder(self._hint(owner)) not in _SCALARS):
+        if name not in self._actions and not (has_parts and placeholder(self.hint(owner)) not in _SCALARS):
             raise self._unknown(name, where)
         if name.endswith(".help"):
             self._parser.parse_args([f"--{name}", *filter(None, [text])])  # prints a class's arguments, and exits
@@ -263,7 +263,7 @@ class Recipe:
             shown = default if isinstance(default, str) and default else json.dumps(default, ensure_ascii=False)
             note = "(required)" if name in self._required else f"(default: {shown})"
             text = (action.help or "").replace("%%", "%")
-            rows[name] = (placeholder(self._hint(name)), f"{text} {note}".strip())
+            rows[name] = (placeholder(self.hint(name)), f"{text} {note}".strip())
         return f"settings of {self.title}", rows
 
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onward.cli.flags import CommandParser, Flags
-from onward.cli.test import output_path
-from onward.core.errors import UsageError, whole_number
+from onward.cli.flags import CommandParser, output_path
+from onward.core.errors import whole_number
 
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
@@ -35,8 +33,11 @@ def main(arguments: list[str]) -> int:
         return parser.show_help()
     if options.run is None or options.step is None:
         parser.error("name a run folder and a --step")
+
+    from onward.cli.restore import rebuilt  # it imports torch
+
     with redirect_stdout(sys.stderr):  # what a recipe prints
-        trainer = trainer_of(options.run, flags) if flags else None
+        trainer = rebuilt(options.run, flags)[0] if flags else None
         result = replay(
             options.run, options.step, trainer=trainer, out=options.out, debug=options.debug, inexact=options.inexact
         )
@@ -49,7 +50,7 @@ def main(arguments: list[str]) -> int:
 
 
 def replay(
-    run: str | os.PathLike[str],
+    run_dir: str | os.PathLike[str],
     step: int,
     *,
     trainer: Trainer | None = None,
@@ -60,41 +61,23 @@ def replay(
     """The weights, optimizer state and batches from just before a step. The run and the trainer stay as they are.
 
     Args:
-        run: The run folder. The run may be in progress.
+        run_dir: The run folder. The run may be in progress.
         step: The update, as in "loss is not finite at step 53". The first is 1.
         trainer: A script's own trainer. By default the recipe that the folder names is imported and called.
         out: A folder to write them to.
         debug: Take that step under anomaly detection, and find where its first non-finite value comes from.
         inexact: Warn, rather than fail, where the replay differs from the run's log.
     """
+    from onward.cli.restore import rebuilt
     from onward.tools.replay import Route, check_folder, walk, write_folder
 
-    run = os.fspath(run)
+    run = os.fspath(run_dir)
     folder = None if out is None else output_path(os.fspath(out), run)
     if folder is not None:
         check_folder(folder)
     route = Route(run, whole_number("the step", step))
-    trainer = trainer or trainer_of(run, instead=f"onward.replay({run!r}, {step}, trainer=trainer)")
+    trainer = trainer or rebuilt(run, instead=f"in its script, call onward.replay({run!r}, {step}, trainer=trainer)")[0]
     result = walk(trainer, route, debug=debug, inexact=inexact)
     if folder is not None:
         write_folder(result, folder)
     return result
-
-
-def trainer_of(run: str, flags: Flags = (), instead: str | None = None) -> Trainer:
-    """The run's trainer, as its recipe builds it. `instead` is the call for a script that has no recipe."""
-    import torch
-
-    from onward.cli.recipe import Recipe
-    from onward.cli.restore import stored_config
-    from onward.core.seeding import preserved_randomness
-
-    try:
-        name, stored = stored_config(run)
-    except UsageError as error:
-        if instead is None or "names no recipe" not in str(error):
-            raise
-        raise UsageError(f"{run} names no recipe, as a script made it; in that script, call {instead}") from None
-    with preserved_randomness(torch.cuda.default_generators):
-        recipe = Recipe(name)
-        return recipe.build(recipe.resolve(stored, str(Path(run, "config.yaml")), flags))[0]

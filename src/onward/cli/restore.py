@@ -16,26 +16,35 @@ from onward.compute.weights import load_into
 from onward.core.durations import duration
 from onward.core.errors import OnwardWarning, UsageError
 from onward.core.seeding import preserved_randomness
-from onward.loop.hook import Hooks
 from onward.loop.state import clock_of
+from onward.loop.surroundings import adopt_surroundings
 from onward.loop.trainer import Trainer
 from onward.store.folder import RunFolder
 from onward.store.shelf import Saved
-from onward.store.weights import best_or_last, find_checkpoint, weights_in
+from onward.store.weights import find_checkpoint, named_or_best, weights_in
+
+_RUN_THE_SCRIPT = "run its script again, or read its weights with onward.load_weights"
 
 
-def stored_config(run: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
-    """The name of a run's recipe, and its config as `Recipe.resolve` takes it."""
+def stored_config(run: str | os.PathLike[str], instead: str = _RUN_THE_SCRIPT) -> tuple[str, dict[str, Any]]:
+    """The name of a run's recipe, and its config as `Recipe.resolve` takes it. `instead` advises a script's user."""
     folder = RunFolder(run)
     folder.require_info()
     stored = read_config(folder.path / "config.yaml") if (folder.path / "config.yaml").exists() else {}
     name = typed(stored.get("recipe"), str)
     if not isinstance(name, str):
-        raise UsageError(
-            f"{folder.name} names no recipe, as `onward train` did not make it; run its script again, "
-            "or read its weights with onward.load_weights"
-        )
+        raise UsageError(f"{folder.name} names no recipe, as `onward train` did not make it; {instead}")
     return name, stored
+
+
+def rebuilt(
+    run: str | os.PathLike[str], flags: Flags = (), instead: str = _RUN_THE_SCRIPT
+) -> tuple[Trainer, dict[str, Any]]:
+    """The run's trainer as its recipe builds it, and its config."""
+    name, stored = stored_config(run, instead)
+    with preserved_randomness(torch.cuda.default_generators):
+        recipe = Recipe(name)
+        return recipe.build(recipe.resolve(stored, str(Path(run, "config.yaml")), flags))
 
 
 @dataclass
@@ -67,15 +76,10 @@ def restore(
     flags: Flags = (),
 ) -> Restored:
     """It reads the folder, and never writes to it. Without a `checkpoint`: the best, or else the last."""
-    name, stored = stored_config(run)
-    info = RunFolder(run).require_info()
-    which = best_or_last(run) if checkpoint is None else checkpoint
+    stored_config(run)  # a script's run is refused before anything is said of its checkpoints
+    info, which = RunFolder(run).require_info(), named_or_best(run, checkpoint)
     saved = find_checkpoint(run, which)
-    if checkpoint is None and which == "last":
-        warnings.warn(f"no validation of {run} was ranked, so its last weights are used", OnwardWarning, stacklevel=3)
-    with preserved_randomness(torch.cuda.default_generators):
-        recipe = Recipe(name)
-        trainer, config = recipe.build(recipe.resolve(stored, str(Path(run, "config.yaml")), flags))
+    trainer, config = rebuilt(run, flags)
     for key in sorted(trainer.derived.keys() & dict(flags).keys() - {"batch_size"}):
         if config[key] != (trained := info["settings"].get(f"config.{key}", config[key])):
             warnings.warn(
@@ -87,12 +91,8 @@ def restore(
         trainer.seed = info["seed"]
     elif trainer.seed is None:
         trainer.seed = config["seed"]
-    trainer._clock = clock_of(saved, duration(info["horizon"]))
-    methods = Hooks(trainer.hooks).methods
-    for hook in methods:
-        hook.bind(trainer)
-    for hook in methods:
-        hook.seek(trainer, trainer.clock)
+    trainer._past.clock = clock_of(saved, duration(info["horizon"]))
+    adopt_surroundings(saved, trainer, trainer.clock)
     restored = Restored(trainer, config, saved, which == "best")
     restored.use(average)
     trainer.model.eval()

@@ -82,7 +82,7 @@ class Space:
         if name in dict(self._shared[2]):
             raise UsageError(f"{where} is also set for all trials by {option(name)}; keep one")
         owner = name.rpartition(".")[0]
-        if placeholder(self.recipe._hint(owner)) in ("INT", "FLOAT"):
+        if placeholder(self.recipe.hint(owner)) in ("INT", "FLOAT"):
             raise UsageError(f"{self._source}: {owner} has the unknown key {name.rpartition('.')[2]!r}; {_HOW}")
         if callable(value) and not isinstance(value, type):
             self._derived[name] = value
@@ -96,7 +96,7 @@ class Space:
         if not values or Bare("") in [each for each in values if isinstance(each, Bare)]:
             raise UsageError(f"{where} lacks a value; {_HOW}")
         self._texts[name] = texts = [_flag_text(_written(each)) for each in values]
-        if only_lists(self.recipe._hint(name)) and any(text[:1] != "[" and text != "null" for text in texts):
+        if only_lists(self.recipe.hint(name)) and any(text[:1] != "[" and text != "null" for text in texts):
             raise UsageError(f"{where} takes a list, and a space lists the values to try; write [[1, 2], [3, 4]]")
         return kind
 

@@ -14,7 +14,7 @@ from optuna.distributions import CategoricalDistribution
 
 from onward.cli.space import Space
 from onward.cli.trial import Bench, Ending, Job, Worker, failed
-from onward.compute.launch import from_slurm
+from onward.compute.launch import from_slurm, usable_cores
 from onward.core.errors import OnwardError, UsageError, not_among, whole_number
 from onward.loop.signals import Signals, interactive
 from onward.tools.sweep.ledger import Ledger
@@ -94,7 +94,7 @@ class Sweeping:
             raise UsageError("other processes cannot import a recipe from a notebook; put it in a file")
         if count < len(devices):
             raise UsageError(f"{count} worker processes cannot use {len(devices)} GPUs; raise --parallel")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores()
         common = ({"OMP_NUM_THREADS": str(max(1, cores // count))} if count > 1 else {}) | dict(os.environ)
         return [common | (devices[index % len(devices)] if devices else {}) for index in range(count)]
 

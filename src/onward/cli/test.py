@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from onward.cli.flags import CommandParser
+from onward.cli.flags import CommandParser, output_path
 from onward.core.errors import UsageError
 from onward.store.files import to_json, write_text, writing
 
@@ -48,13 +48,6 @@ def main(arguments: list[str]) -> int:
             folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "scores.json", report)
     return 0
-
-
-def output_path(given: str, run: str) -> Path:
-    path = Path(given).expanduser().resolve()
-    if path.is_relative_to(Path(run).expanduser().resolve()):
-        raise UsageError(f"--out {given} is inside the run folder, which holds the run's own records only")
-    return path
 
 
 def _results_folder(given: str, run: str) -> Path:

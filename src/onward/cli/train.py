@@ -61,7 +61,7 @@ def train(
     """`stored` is the content of the file `options.config`."""
     # These import torch, which the help and the complaints above need not wait for.
     from onward.cli.recipe import Recipe
-    from onward.loop.fitting import ChangedSettingsError
+    from onward.loop.resuming import ChangedSettingsError
     from onward.loop.settings import to_yaml
     from onward.store.folder import RunFolder
 

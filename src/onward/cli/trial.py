@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from onward.cli.main import _plain_warnings
+from onward.cli.main import plain_warnings
 from onward.cli.recipe import Recipe
 from onward.core.errors import UsageError
 from onward.hooks.stopping import TimeLimit
@@ -183,7 +183,7 @@ def serve(answers: int) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     signals, bench = Signals(), None
-    with signals.installed(), _plain_warnings(), open(answers, "w") as out:
+    with signals.installed(), plain_warnings(), open(answers, "w") as out:
         for line in iter(jobs.get, ""):
             folder, fields = json.loads(line)
             job = Job(**fields)

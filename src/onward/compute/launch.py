@@ -79,6 +79,11 @@ def _attempt(store: Any, rank: int, size: int) -> str:
     return answer
 
 
+def usable_cores() -> int:
+    """Under SLURM, those of the job rather than of the node."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def local_gpu() -> int:
     """A task that SLURM has bound to one GPU sees only that one."""
     index, count = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+MOST_PENDING = 4096  # values that may wait on the device, however rare the log lines are
 PART = "\0"  # "loss\0a" is a part of "loss" with a count of its own; the means of the parts add up
 
 

@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
+from numbers import Number
+from pathlib import PurePath
+from typing import Any, TypeGuard
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +17,10 @@ def is_record(value: object) -> bool:
 
 def is_array(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray)
+
+
+def is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def children(tree: Any) -> dict[Any, Any] | None:
@@ -72,8 +78,13 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def is_opaque(value: object) -> bool:
+    """Whether it is of a class of the user's, which may hold any number of samples."""
+    return not (is_array(value) or isinstance(value, str | bytes | Number | np.generic | PurePath | None))
+
+
 def batch_size(batch: Any) -> int:
-    """The leading size of the first array. Without an array, the length of the first list, or else 1."""
+    """The leading size of the first array. Without one, the length of the first list or other object, or else 1."""
     first = batch[0] if type(batch) in (list, tuple) and batch else batch
     if type(first) is Tensor and first.ndim:  # the usual batch, without a walk
         return first.shape[0]
@@ -81,4 +92,8 @@ def batch_size(batch: Any) -> int:
         if is_array(leaf) and leaf.ndim:
             return int(leaf.shape[0])
     candidates = [*(children(batch) or {}).values(), batch]
-    return next((len(item) for item in candidates if isinstance(item, list)), 1)
+    return next((len(item) for item in candidates if isinstance(item, list) or has_own_length(item)), 1)
+
+
+def has_own_length(value: object) -> TypeGuard[Sized]:
+    return isinstance(value, Sized) and is_opaque(value) and children(value) is None

@@ -81,6 +81,9 @@ class Ranking:
             self.top.insert(place, entry)
             del self.top[self.size :]
 
+    def clear(self) -> None:
+        self.top, self.misses = [], 0
+
     def state_dict(self) -> dict[str, Any]:
         return {"top": [asdict(entry) for entry in self.top], "misses": self.misses}
 

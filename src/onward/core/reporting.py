@@ -9,7 +9,7 @@ from torch import Tensor, nn
 inbox: ContextVar[list[tuple[nn.Module, str, Any]] | None] = ContextVar("inbox", default=None)
 
 
-def report(module: nn.Module, name: str, value: Any) -> None:
+def log(module: nn.Module, name: str, value: Any) -> None:
     """Logs a scalar or media as `path.of.module/name`, as if the review had returned it.
 
     Outside a trainer's review it does nothing, so the model runs unchanged anywhere else.

@@ -1,7 +1,7 @@
 """What a review function is given, and what it gives back."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from torch import Tensor
@@ -17,14 +17,15 @@ class Review:
         scalars: Values to average and log. One with dimensions is a value per element; a single number is
             weighted by `count`; `Last(value)` is logged without averaging.
         count: The number of samples or tokens that the loss averages over, or a dict with one per term. By
-            default it is the first tensor's leading size, times the chunk's length under `chunked`. A batch
-            with a count of 0 is left out.
+            default it is the first tensor's leading size, times the chunk's length under `chunked`; or the
+            `len` of a batch of your own class. A batch with a count of 0 is left out.
         carry: State for the next chunk, which finds it, detached, in `ctx.carry`.
         output: What whole-set metrics and hooks receive, such as `(predictions, targets)`.
         media: Histograms, images, audio, text and figures by name.
     """
 
     loss: Tensor | None = None
+    _: KW_ONLY
     losses: Mapping[str, Tensor] | None = None
     scalars: Mapping[str, Any] | None = None
     count: float | Tensor | Mapping[str, float | Tensor] | None = None

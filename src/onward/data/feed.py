@@ -33,7 +33,7 @@ class Feed:
         if inspect.isgeneratorfunction(data):
             return replace(self, data=_CalledForEachPass(data))
         if is_builder(data):
-            inner = as_feed(data()).built(name)
+            inner = as_feed(_build(data) if self.limit is None else data()).built(name)
             limits = [limit for limit in (self.limit, inner.limit) if limit is not None]
             period = max(self.period, inner.period)
             chunking, own = self.chunking or inner.chunking, self.per_process or inner.per_process
@@ -76,6 +76,17 @@ def is_builder(data: object) -> bool:
     return callable(data) and not isinstance(data, Iterable) and not inspect.isgeneratorfunction(data)
 
 
+def is_one_shot(data: object) -> bool:
+    """A user's class may be its own iterator and still start again; Python's and torch's iterators never do."""
+    return isinstance(data, Iterator) and type(data).__module__.partition(".")[0] in ("builtins", "itertools", "torch")
+
+
+def _build(builder: Callable[[], Any]) -> Any:
+    """One that gives an iterator, as `lambda: zip(a, b)` does, serves as a generator function would."""
+    data = builder()
+    return _CalledForEachPass(builder) if is_one_shot(data) else data
+
+
 def as_feed(data: Data) -> Feed:
     return data if isinstance(data, Feed) else Feed(data)
 
@@ -83,7 +94,7 @@ def as_feed(data: Data) -> Feed:
 def named_feeds(data: Any, single: str) -> dict[str, Feed]:
     """Each set, built, by its name. One set on its own is called `single`."""
     if is_builder(data):
-        data = data()
+        data = _build(data)
     if not isinstance(data, Mapping):
         return {single: as_feed(data).built(single)}
     if not data:

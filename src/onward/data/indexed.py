@@ -10,6 +10,7 @@ import torch
 from torch.utils import data as stock
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from onward.core.nested import is_stateful
 from onward.core.seeding import reseed
 from onward.data import workers
 from onward.data.source import ABSENT, Place, Reading, Source, set_epoch, with_last
@@ -166,7 +167,7 @@ class IndexedSource(Source):
     def stateful_dataset(self) -> Any:
         """In workers its state is out of reach, and ahead of the run."""
         dataset = self.data.dataset
-        stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        stateful = is_stateful(dataset)
         if stateful and self.data.num_workers:
             self.notices.warn(f"the {self.name} dataset has a state_dict, which cannot be saved from loader workers")
         return dataset if stateful and not self.data.num_workers else None

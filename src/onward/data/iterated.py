@@ -1,7 +1,7 @@
 """Data that is not addressed by sample: lists of batches, loaders with a state, and plain iterables."""
 
 import copy
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from itertools import count, islice
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from onward.core.errors import UsageError
 from onward.core.seeding import reseed
 from onward.data import workers
+from onward.data.feed import is_one_shot
 from onward.data.fingerprint import digest
 from onward.data.source import Place, Reading, Source, with_last
 
@@ -48,13 +49,11 @@ class ReplaySource(_IteratedSource):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        # A user's class may be its own iterator and still start again; Python's and torch's iterators never do.
-        package = type(self.data).__module__.partition(".")[0]
-        self.one_shot = isinstance(self.data, Iterator) and package in ("builtins", "itertools", "torch")
+        self.one_shot = is_one_shot(self.data)
         if self.one_shot and self.repeatable:
             raise UsageError(
                 f"the {self.name} data is a generator, which is spent after one pass; "
-                "give a list, a DataLoader, or an object whose __iter__ starts again"
+                "give the function that makes it, a list or a DataLoader"
             )
         self._fresh = True
 

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.core.errors import UsageError, not_among, number_between, whole_number
+from onward.core.clock import Clock
+from onward.core.durations import Duration, Epochs, Steps, duration
+from onward.core.errors import UsageError, not_among, number_between
 from onward.core.nested import batch_size, leaves, map_tensors
 from onward.core.review import Context
 from onward.data.criteria import Criterion, mean_loss, summed_by_sample
@@ -23,15 +25,17 @@ class Mixup:
     Args:
         alpha: Near 0, most samples stay almost as they are; 1 makes all weights from 0.5 to 1 equally likely.
         per: "sample" draws a weight for each sample, "batch" one for the whole batch.
-        start: The number of epochs to complete before mixing begins.
+        start: When mixing begins: after a number of steps, or of whole epochs.
     """
 
-    def __init__(self, alpha: float = 0.2, *, per: str = "sample", start: int = 0) -> None:
+    def __init__(self, alpha: float = 0.2, *, per: str = "sample", start: str | Duration = "0 steps") -> None:
         if per not in ("sample", "batch"):
             raise not_among("Mixup's per", per, "the choices", ["sample", "batch"])
         self.alpha = number_between("Mixup's alpha", alpha, 0, math.inf)
         self.per = per
-        self.start = whole_number("Mixup's start, in epochs,", start, least=0)
+        self.start = duration(start, "Mixup's start")
+        if not isinstance(self.start, Steps | Epochs) or self.start.amount % 1:
+            raise UsageError(f"Mixup's start is '{self.start}', but it must be a number of steps or of whole epochs")
 
     def settings(self) -> dict[str, Any]:
         return {"alpha": self.alpha, "per": self.per, "start": self.start}
@@ -48,7 +52,7 @@ class Mixup:
                 "mixup found no floating-point tensor with one row for each sample among the inputs; "
                 "convert pixels to floats first, and mix token indices after their embedding"
             )
-        if not ctx.training or ctx.epoch < self.start:
+        if not ctx.training or not self.start.reached(Clock(ctx.step, ctx.epoch)):
             return Mixed(inputs, None)
         partners, weights = self._draw(size) if pairing is None or len(pairing[0]) != size else pairing
         later = first.is_cuda  # only a copy to CUDA is ordered by a stream

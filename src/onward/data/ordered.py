@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from onward.core.errors import UsageError
 from onward.data.samplers import StratifiedBatches
-from onward.data.workers import worker_options
+from onward.data.workers import is_ordinary_loader, worker_options
 
 _OVER_THE_WHOLE_SET = (
     stock.SequentialSampler,
@@ -30,7 +30,7 @@ def in_order(data: Any) -> tuple[Any, Iterator[int]]:
             raise UsageError(f"this {type(data).__name__} shuffles or drops samples; {_ADVICE}")
         return data, count()
     batching: Any = data.batch_sampler
-    if any(getattr(type(data), name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator")):
+    if not is_ordinary_loader(data):
         return _checked_subclass(data), count()
     options = {"collate_fn": data.collate_fn, "worker_init_fn": data.worker_init_fn, **worker_options(data)}
     if isinstance(data.dataset, IterableDataset):

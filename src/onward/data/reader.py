@@ -5,15 +5,17 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from onward.compute.world import SOLO, World
 from onward.core.errors import UsageError
+from onward.core.nested import is_stateful
 from onward.data.feed import Feed
 from onward.data.fingerprint import digest, fingerprint
 from onward.data.indexed import IndexedSource
 from onward.data.iterated import ListSource, ReplaySource, StatefulSource
 from onward.data.source import ABSENT, Notices, Place, Source
+from onward.data.workers import is_ordinary_loader
 
 
 @dataclass(slots=True)
@@ -34,14 +36,11 @@ class Piece:
 
 
 def _source_class(data: Any) -> type[Source]:
-    if hasattr(data, "state_dict") and hasattr(data, "load_state_dict"):
+    if is_stateful(data):
         return StatefulSource
     if type(data) in (list, tuple):
         return ListSource
-    ordinary = isinstance(data, DataLoader) and all(
-        getattr(type(data), method) is getattr(DataLoader, method) for method in ("__iter__", "_get_iterator")
-    )
-    return IndexedSource if ordinary and not isinstance(data.dataset, IterableDataset) else ReplaySource
+    return IndexedSource if is_ordinary_loader(data) and not isinstance(data.dataset, IterableDataset) else ReplaySource
 
 
 class Reader:
@@ -135,7 +134,7 @@ class Reader:
         if self.place.epoch:
             return UsageError(
                 f"the {self.name} data gave no batch in epoch {self.place.epoch + 1}: a generator is spent after "
-                "one pass; give a DataLoader, a list, or an object whose __iter__ starts again"
+                "one pass; give the function that makes it, a list or a DataLoader"
             )
         dropped = getattr(self.feed.data, "drop_last", False)
         hint = "; with drop_last it needs at least one full batch" if dropped else ""

@@ -51,6 +51,12 @@ class Shielded:
             self.initialise(worker)
 
 
+def is_ordinary_loader(data: Any) -> bool:
+    """Whether it iterates as torch's own DataLoader does, and so can be rebuilt."""
+    methods = ("__iter__", "_get_iterator")
+    return isinstance(data, DataLoader) and all(getattr(type(data), m) is getattr(DataLoader, m) for m in methods)
+
+
 def worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
     """What a rebuilt loader takes over from the user's."""
     names = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")

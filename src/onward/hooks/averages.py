@@ -36,9 +36,6 @@ class _RunningAverage(Average):
         """How much of the way to the live weights the average moves, once it holds `count` samples."""
         raise NotImplementedError
 
-    def settings(self) -> dict[str, Any]:
-        return {"start" if name == "begin" else name: value for name, value in super().settings().items()}
-
     def start(self, trainer: Trainer) -> None:
         run = active_run(trainer)
         self._groups = 0

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from onward.compute.optimizers import forget_moments
 from onward.core.errors import number_between, whole_number
 from onward.loop.hook import Method
 from onward.loop.trainer import Trainer, active_run
@@ -52,19 +53,19 @@ class BackOff(Method):
         ranking = run.validator.ranking
         if ranking.misses < self.patience or (self.times is not None and self._taken >= self.times):
             return
-        highest = max(updater.highest_base() * updater.factor for updater in run.updaters)
+        highest = max(rates.highest_base() * rates.factor for rates in run.rates)
         if highest * self.factor < self.floor * (1 - 1e-9):
             return
         best = ranking.best if self.restore else None
         if best is not None:
             run.state.rewind(best.step, as_scored=True)
         for updater in run.updaters:
-            updater.factor *= self.factor
+            updater.rates.factor *= self.factor
             if self.reset_optimizer:
-                updater.forget(updater.parameters())
+                forget_moments(updater.optimizer, updater.parameters())
         ranking.misses = 0
         self._taken += 1
-        trainer.event("back_off", to_step=best and best.step, factor=run.updaters[0].factor, number=self._taken)
+        trainer.event("back_off", to_step=best and best.step, factor=run.rates[0].factor, number=self._taken)
 
     def state_dict(self) -> dict[str, Any]:
         return {"taken": self._taken}

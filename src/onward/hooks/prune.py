@@ -77,9 +77,6 @@ class Prune(Method):
         self.parameters = [parameters] if isinstance(parameters, str) else parameters and list(parameters)
         self.every = None if every is None else interval(every, "Prune's every")
 
-    def settings(self) -> dict[str, Any]:
-        return {"start" if name == "begin" else name: value for name, value in super().settings().items()}
-
     def _chosen(self, trainer: Trainer) -> dict[str, Tensor]:
         weights: dict[str, Tensor] = {plain(name): p for name, p in trainer.model.named_parameters() if p.ndim >= 2}
         if self.parameters is None:

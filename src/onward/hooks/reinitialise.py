@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from onward.compute.optimizers import forget_moments
 from onward.compute.weights import plain
 from onward.core.durations import Duration, interval
 from onward.core.errors import UsageError, not_among
@@ -50,5 +51,7 @@ class Reinitialise(Method):
         for enforce in run.hooks.enforce:
             enforce()
         for updater in run.updaters:
-            updater.forget([parameter for chosen in self._chosen for parameter in chosen.parameters()])
+            forget_moments(
+                updater.optimizer, [parameter for chosen in self._chosen for parameter in chosen.parameters()]
+            )
         trainer.event("reinitialise", modules=self.modules)

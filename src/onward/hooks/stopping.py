@@ -108,8 +108,7 @@ class MinRate(StopRule):
         self._previous = -math.inf
 
     def after_step(self, trainer: Trainer) -> None:
-        updaters = active_run(trainer).updaters
-        highest = max((updater.highest_rate(trainer.clock) for updater in updaters), default=math.inf)
+        highest = max(rates.highest(trainer.clock) for rates in active_run(trainer).rates)
         if highest < min(self.rate * (1 - 1e-9), self._previous):
             trainer.stop(f"the rate has fallen to {highest:.3g}, below {self.rate:g}")
         self._previous = highest

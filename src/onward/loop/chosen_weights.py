@@ -14,8 +14,8 @@ from onward.compute.weights import load_into, swapped
 from onward.core.clock import Clock
 from onward.core.durations import duration
 from onward.core.errors import UsageError
-from onward.loop.hook import Hooks
 from onward.loop.state import clock_of
+from onward.loop.surroundings import surroundings_of
 from onward.store.checkpoint import Checkpoint
 from onward.store.codec import Placement
 from onward.store.folder import RunFolder
@@ -31,25 +31,31 @@ def chosen_weights(
     trainer: Trainer, run_dir: str | os.PathLike[str] | None, checkpoint: str | int | None, average: bool | str | None
 ) -> Iterator[tuple[Clock, int]]:
     """Gives the clock and the seed that go with the weights. With nothing chosen, the model stays as it stands."""
-    seed = next(each for each in (trainer.seed, trainer._last_seed, 0) if each is not None)
+    seed = next(each for each in (trainer.seed, trainer._past.seed, 0) if each is not None)
     if run_dir is None and checkpoint is None and not average:
         yield trainer.clock, seed
         return
-    if trainer._run is not None:
-        trainer._run.state.saver.wait()
-    if run_dir is None and trainer._folder is not None:
-        run_dir = trainer._folder.path
-    saved, scored, info = _in_memory(trainer, checkpoint) if run_dir is None else _on_disk(run_dir, checkpoint)
+    saved, scored, info = chosen_checkpoint(trainer, run_dir, checkpoint)
     clock = clock_of(saved, duration(info.get("horizon", trainer.until)))
     with ExitStack() as stack:
-        for hook in Hooks(trainer.hooks).methods:  # first, while what they drive is as the user left it
-            stack.enter_context(hook.held_at(trainer, clock))
+        stack.enter_context(surroundings_of(saved, trainer, clock))  # first, while all is as the user left it
         weights = weights_in(saved, average, scored=scored, place=Placement(mesh=mesh_of(trainer.model)))
         if any(map(is_lazy, trainer.model.state_dict(keep_vars=True).values())):
             load_into(trainer.model, weights)  # it has no weights of its own to get back
         else:
             stack.enter_context(swapped(trainer.model, weights))
         yield clock, info.get("seed", seed)
+
+
+def chosen_checkpoint(
+    trainer: Trainer, run_dir: str | os.PathLike[str] | None, checkpoint: str | int | None
+) -> tuple[Saved, bool, dict[str, Any]]:
+    """The checkpoint, whether it is the best, and its run's info. Without `run_dir`, of the trainer's last fit."""
+    if trainer._run is not None:
+        trainer._run.state.saver.wait()
+    if run_dir is None and trainer._past.folder is not None:
+        run_dir = trainer._past.folder.path
+    return _in_memory(trainer, checkpoint) if run_dir is None else _on_disk(run_dir, checkpoint)
 
 
 def _on_disk(run_dir: str | os.PathLike[str], checkpoint: str | int | None) -> tuple[Saved, bool, dict[str, Any]]:
@@ -64,10 +70,13 @@ def _on_disk(run_dir: str | os.PathLike[str], checkpoint: str | int | None) -> t
 
 
 def _in_memory(trainer: Trainer, checkpoint: str | int | None) -> tuple[Saved, bool, dict[str, Any]]:
-    shelf, info, best = trainer._memory.shelf, trainer._memory.read_info(), trainer.best
+    memory = trainer._past.memory
+    shelf, info, best = memory.shelf, memory.read_info(), trainer.best
     newest = shelf.newest()
     if info is None or newest is None:
-        raise UsageError("this trainer has no checkpoints, as it has not been fitted; give run_dir=... to use a run's")
+        raise UsageError(
+            "this trainer has no checkpoints, as it has not been fitted; name a run's folder to use those of a run"
+        )
     if checkpoint == "best" and best is None:
         raise UsageError("this run has no best checkpoint, as no validation has been ranked; ask for 'last'")
     if checkpoint in (None, "best") and best is not None:

@@ -1,24 +1,22 @@
 """What follows a run's last checkpoint. All of it is provisional: raising the limit drops it."""
 
-from __future__ import annotations
-
 import os
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onward.compute.weights import swapped
 from onward.core.ranking import Best
 from onward.loop.evaluator import Evaluator
+from onward.loop.run import Run
+from onward.loop.scoring import tested
 from onward.loop.state import clock_of
+from onward.loop.surroundings import surroundings_of
 from onward.loop.validator import show_hooks
 from onward.store.weights import averages_in, weights_in
 from onward.writers.tables import write_tables
 from onward.writers.writer import Record
-
-if TYPE_CHECKING:
-    from onward.loop.run import Run
 
 
 @dataclass(frozen=True)
@@ -55,36 +53,35 @@ def close_records(run: Run) -> Best | None:
     return best
 
 
-def final_test(run: Run, evaluator: Evaluator, best: Best | None) -> dict[str, float]:
-    """Scores the best checkpoint and its averages. Afterwards the model holds the last weights again."""
+def final_test(run: Run, evaluator: Evaluator, best: Best | None) -> tuple[dict[str, float], list[str]]:
+    """Scores the best checkpoint and its averages, and gives the scores and the files of their tables.
+
+    Afterwards the model holds the last weights again.
+    """
     if best is None:
         run.journal.inform("no validation was ranked, so the test uses the last weights")
-    saved = run.folder.shelf.open(best.step if best else run.clock.step)
-    clock = clock_of(saved, run.clock.horizon)
-    results: dict[str, float] = {}
-    with closing(evaluator), run.state.outside_parameters_of(saved), ExitStack() as stack:
-        for hook in run.hooks.methods:
-            stack.enter_context(hook.held_at(run.trainer, clock))
+    saved, folder = run.folder.shelf.open(best.step if best else run.clock.step), run.folder.path
+    clock, watch = clock_of(saved, run.clock.horizon), partial(show_hooks, run)
+    scores: dict[str, float] = {}
+    tables: list[str] = []
+    with closing(evaluator), surroundings_of(saved, run.trainer, clock):
         for average in ["", *averages_in(saved)]:
             weights = weights_in(saved, average or False, scored=best is not None, place=run.state.staging)
             with swapped(run.model, weights):
-                for name in evaluator.readers:
-                    parts = [part for part in (name * (name != "test"), average) if part]
-                    split = "/".join(["test", *parts])
-                    watch = partial(show_hooks, run)
-                    values, media = evaluator.score(name, split, clock, watch=watch, signals=run.signals)
+                sets = tested(evaluator, "test", average, clock, watch=watch, signals=run.signals)
+                for split, prefix, (values, media) in sets:
                     line = values | {"checkpoint": saved.step}
                     run.journal.write(Record(run.clock.step, run.clock.epoch, split, line, media))
-                    if run.folder.path is not None:
-                        write_tables(run.folder.path / split, media)
-                    results |= {"/".join([*parts, metric]): value for metric, value in values.items()}
-    return results
+                    scores |= {prefix + metric: value for metric, value in values.items()}
+                    if folder is not None:
+                        tables += [each.relative_to(folder).as_posix() for each in write_tables(folder / split, media)]
+    return scores, tables
 
 
-def summary(run: Run, result: Result) -> str:
+def summary(run: Run, result: Result, tables: list[str]) -> str:
     best, monitor = result.best, run.validator.monitor
     parts = [f"best {monitor.split}/{monitor.metric} {best.score:.4g} at step {best.step}"] if best and monitor else []
     parts += [f"test {name} {value:.4g}" for name, value in list((result.test or {}).items())[:8]]
-    if run.folder.path is not None and (run.folder.path / "test").is_dir():
+    if tables:
         parts.append(f"tables in {os.path.join(run.folder.name, 'test')}")
-    return "; ".join(parts) or "nothing was validated or tested"
+    return "; ".join(parts) or "no validation was ranked, and nothing was tested"

@@ -13,6 +13,7 @@ from onward.compute.weights import looking
 from onward.compute.world import on_host
 from onward.core.clock import Clock
 from onward.core.errors import UsageError
+from onward.core.meters import MOST_PENDING
 from onward.core.review import Context, Review
 from onward.core.seeding import derive, reseed
 from onward.data.feed import named_feeds
@@ -44,7 +45,7 @@ class Evaluator:
         seed: int,
         notices: Notices,
     ) -> None:
-        self.validate, self._model, self._runtime = validate, model, runtime
+        self.validate, self._model, self.runtime = validate, model, runtime
         self._seed = derive(seed, "evaluate")
         self._limit: int | None = None  # the most samples that fit the device at once
         self._source: Reviewer | None = None  # of the metrics' outputs
@@ -68,13 +69,13 @@ class Evaluator:
         self, name: str, context: Context, window: Window, watch: Watcher | None, cut: Callable[[], bool]
     ) -> Generator[tuple[int, Any], None, None]:
         """Reviews this process's share of the set. Gives the number and output of each piece that counts."""
-        with looking(self._model), closing(self.readers[name].whole_pass()) as pieces:
-            for piece, own in to_look_at(pieces, self._runtime, cut):
+        with closing(self.readers[name].whole_pass()) as pieces:
+            for piece, own in to_look_at(pieces, self.runtime, cut):
                 for number, reviewer in enumerate(self._reviewers):
                     waiting = parts(piece, self._limit)
                     while waiting:
                         part = waiting.pop(0)
-                        reseed(self._seed + part.serial * len(self._reviewers) + number, self._runtime.generators)
+                        reseed(self._seed + part.serial * len(self._reviewers) + number, self.runtime.generators)
                         batch, review = self._call(reviewer, part, replace(context, snapshot=window.fresh))
                         if review is None:
                             waiting = [half for each in (part, *waiting) for half in parts(each, self._limit)]
@@ -85,7 +86,7 @@ class Evaluator:
                             yield piece.serial, review.output
                         del batch, review
                 window.fresh = False
-                if len(window.meters.pending) > 4096:
+                if len(window.meters.pending) > MOST_PENDING:
                     window.drain()
 
     def _check_one_source(self, reviewer: Reviewer, review: Review) -> None:
@@ -103,7 +104,7 @@ class Evaluator:
             batch = reviewer.fetch(piece)
             return batch, reviewer.call(batch, piece, context)
         except Exception as error:
-            if is_out_of_memory(error) and not self._runtime.sharded and (limit := smaller_limit(piece, self._limit)):
+            if is_out_of_memory(error) and not self.runtime.sharded and (limit := smaller_limit(piece, self._limit)):
                 self._limit = limit
                 return None, None
             self.evidence = {"batch": piece.batch}
@@ -111,7 +112,7 @@ class Evaluator:
 
     def _feed(self, outputs: Iterable[tuple[int, Any]], scorer: Scorer, signals: Signals | None) -> bool:
         """Gives every process's outputs to the scorer, in the order of the set. Tells whether there were any."""
-        world, counted = self._runtime.world, False
+        world, counted = self.runtime.world, False
         if world.size > 1:
             own = [(serial, on_host(output) if scorer.metrics else None) for serial, output in outputs]
             if signals is not None:
@@ -136,16 +137,17 @@ class Evaluator:
         signals: Signals | None = None,
     ) -> Scores:
         """`number` counts validations, for costly metrics. A signal cuts it short, with `Interrupted`."""
-        world, reader, window = self._runtime.world, self.readers[name], Window()
+        world, reader, window = self.runtime.world, self.readers[name], Window()
         scorer = Scorer({key: each for key, each in self.validate.metrics.items() if number % each.every == 0})
         context = Context(False, clock.step, clock.epoch, split=split)
-        with closing(self._review(name, context, window, watch, signals.urgent if signals else bool)) as outputs:
-            counted = self._feed(outputs, scorer, signals)
-        reader.check_alike(world.gather(reader.place.batch))
-        if not counted:
-            raise UsageError(f"every batch of the {name} data has a count of 0, so there is nothing to score")
-        values, media = window.joined(world).summary()
-        results = scorer.results()
+        with looking(self._model):  # a metric may call the model too, as a probe of its features does
+            with closing(self._review(name, context, window, watch, signals.urgent if signals else bool)) as outputs:
+                counted = self._feed(outputs, scorer, signals)
+            reader.check_alike(world.gather(reader.place.batch))
+            if not counted:
+                raise UsageError(f"every batch of the {name} data has a count of 0, so there is nothing to score")
+            values, media = window.joined(world).summary()
+            results = scorer.results()
         if clash := results.keys() & values.keys():
             raise UsageError(f"{min(clash)!r} is the name of both a scalar of the review and a metric; rename one")
         whole_values, whole_media = split_media(results, {})
@@ -155,17 +157,18 @@ class Evaluator:
         """Reviews one batch. Gives the names that a validation would log, and whether the list is complete."""
         window, scorer = Window(), Scorer(self.validate.metrics)
         seen: list[tuple[int, Any]] = []
-        with closing(self._review(name, Context(split=name), window, None, lambda: bool(seen))) as outputs:
-            for pair in outputs:
-                seen.append(pair)
-        self._feed(seen, scorer, None)
-        names = list(window.joined(self._runtime.world).summary()[0])
-        try:
-            return names + list(split_media(scorer.results(), {})[0]), True
-        except UsageError:
-            raise
-        except Exception:  # one batch may be too little for a metric, as one class is for an AUC
-            return names + list(self.validate.metrics), False
+        with looking(self._model):
+            with closing(self._review(name, Context(split=name), window, None, lambda: bool(seen))) as outputs:
+                for pair in outputs:
+                    seen.append(pair)
+            self._feed(seen, scorer, None)
+            names = list(window.joined(self.runtime.world).summary()[0])
+            try:
+                return names + list(split_media(scorer.results(), {})[0]), True
+            except UsageError:
+                raise
+            except Exception:  # one batch may be too little for a metric, as one class is for an AUC
+                return names + list(self.validate.metrics), False
 
     def close(self) -> None:
         for reader in self.readers.values():

@@ -15,6 +15,8 @@ from onward.loop.objective import Objective
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
 
+EVENTS = ("start", "before_step", "after_batch", "before_update", "after_step", "after_validation", "close")
+
 
 class Hook:
     """Acts at seven points of a run. Override what you need, and keep all mutable state in `state_dict`.
@@ -87,7 +89,9 @@ class Method(Hook):
         """Finds what it acts on, while that is still as the user made it. It may be called outside `fit`."""
 
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name[0] != "_" and name != "name"}
+        """Its public attributes. The argument `start` is kept as `begin`, since that is the name of an event."""
+        public = {name: value for name, value in vars(self).items() if name[0] != "_" and name != "name"}
+        return {"start" if name == "begin" else name: value for name, value in public.items()}
 
     def settled(self) -> bool:
         """Whether the weights are fit to be ranked."""
@@ -135,18 +139,21 @@ class Hooks:
         for hook in hooks:
             if isinstance(hook, type):
                 raise UsageError(f"the hook {hook.__name__} is a class; pass an instance, {hook.__name__}(...)")
-            if not isinstance(hook, Hook) and not any(hasattr(hook, method) for method in _EVENTS):
+            if not isinstance(hook, Hook) and not any(hasattr(hook, method) for method in EVENTS):
                 raise UsageError(f"{hook!r} is not a hook; subclass onward.Hook")
+            for event in EVENTS:
+                if hasattr(hook, event) and not callable(getattr(hook, event)):
+                    raise UsageError(
+                        f"{type(hook).__name__}'s attribute {event!r} hides that event of a hook; rename it"
+                    )
             strays = [
-                name
-                for name in dir(type(hook))
-                if name.startswith(("on_", "before_", "after_")) and name not in _EVENTS
+                name for name in dir(type(hook)) if name.startswith(("on_", "before_", "after_")) and name not in EVENTS
             ]
-            if strays and not any(_override(hook, event) for event in _EVENTS):
-                raise not_among(f"{type(hook).__name__}'s method", strays[0], "the events of a hook", _EVENTS)
+            if strays and not any(_override(hook, event) for event in EVENTS):
+                raise not_among(f"{type(hook).__name__}'s method", strays[0], "the events of a hook", EVENTS)
         self.all = sorted(hooks, key=lambda hook: -getattr(hook, "priority", 0))
         self.before_step, self.after_batch, self.before_update, self.after_step, self.after_validation = (
-            [method for hook in self.all if (method := _override(hook, event))] for event in _EVENTS[1:-1]
+            [method for hook in self.all if (method := _override(hook, event))] for event in EVENTS[1:-1]
         )
         self.methods = [hook for hook in self.all if isinstance(hook, Method)]
         self.enforce = [hook.enforce for hook in self.methods if type(hook).enforce is not Method.enforce]
@@ -188,6 +195,3 @@ class Hooks:
             wanted = not rewinding or (isinstance(hook, Method) and hook.rewinds)
             if wanted and name in states and (load := _override(hook, "load_state_dict")):
                 load(states[name])
-
-
-_EVENTS = ("start", "before_step", "after_batch", "before_update", "after_step", "after_validation", "close")

@@ -13,7 +13,7 @@ from onward.compute.weights import SavedBuffers
 from onward.core.durations import Steps
 from onward.core.errors import UsageError
 from onward.core.meters import read
-from onward.core.nested import batch_size, map_tensors
+from onward.core.nested import batch_size, is_stateful, map_tensors
 from onward.core.review import Context, Review
 from onward.core.seeding import derive, reseed
 from onward.data.halves import is_out_of_memory, parts, smaller_limit
@@ -41,7 +41,7 @@ class Learner:
         self.prefix = name and name + "/"
         self.reviewer = Reviewer(run.model, objective.review, run.runtime, objective.weights, self.prefix)
         self.updaters = [
-            Updater(optimizer, objective.clips[key], objective.schedules[key], self.prefix, key)
+            Updater(optimizer, objective.clips[key], objective.schedules[key], name, key)
             for key, optimizer in objective.optimizers.items()
         ]
         self.every = None if objective.every == Steps(1) else objective.every
@@ -50,8 +50,7 @@ class Learner:
         self.evidence: dict[str, Any] = {}
         self._seed = derive(run.seed, "train", name)
         self._limit: int | None = None  # the most samples that fit the device at once
-        review: Any = objective.review
-        self._stateful_review = review if hasattr(review, "state_dict") and hasattr(review, "load_state_dict") else None
+        self._stateful_review: Any = objective.review if is_stateful(objective.review) else None
         self._skips = run.recovery.skips
         self._careful = self._skips or self.scaler is not None
         self._needs_closure = any(updater.needs_closure for updater in self.updaters)
@@ -150,9 +149,8 @@ class Learner:
     def _clip(self, measure: bool) -> list[Tensor | None]:
         """Unscales, lets hooks see the true gradients, and clips. Gives the norms from before clipping."""
         if self.scaler is not None:
-            self.scaler.scale(
-                torch.zeros((), device=self.run.runtime.device)
-            )  # an idle process may not have used it yet
+            # An idle process may not have used the scaler yet.
+            self.scaler.scale(torch.zeros((), device=self.run.runtime.device))
             for updater in self._with_gradients():
                 self.scaler.unscale_(updater.optimizer)
         for hook in self.run.hooks.before_update:
@@ -168,22 +166,13 @@ class Learner:
     def _with_gradients(self) -> list[Updater]:
         return [each for each in self.updaters if any(p.grad is not None for p in each.parameters())]
 
-    def _sound(
-        self,
-        norms: list[Tensor | None],
-        window: Window,
-        mark: Mark,
-        buffers: SavedBuffers | None,
-    ) -> bool:
+    def _sound(self, norms: list[Tensor | None], window: Window, mark: Mark, buffers: SavedBuffers | None) -> bool:
         """The one read of a step, under fp16 or `Skip`. An update that is not sound is undone and logged."""
         rows = window.meters.pending
         losses = [(row[0], row[1]) for row in rows[mark[0] :] if row[4] is not None]
         checked = [*losses, *(buffers.damage() if buffers else ()), *(("gradient", norm) for norm in norms)]
         numbers = read(0.0 if value is None else value for _, value in checked)
-        bad = next(
-            (name for (name, _), value in zip(checked, numbers, strict=True) if not math.isfinite(value)),
-            None,
-        )
+        bad = next((name for (name, _), value in zip(checked, numbers, strict=True) if not math.isfinite(value)), None)
         # One process's bad loss is a bad gradient on the others.
         bad = min(filter(None, self.run.world.gather(bad)), key=lambda name: name == "gradient", default=None)
         if self.scaler is not None and self._with_gradients():
@@ -204,7 +193,7 @@ class Learner:
 
     def _log(self, norms: list[Tensor | None], window: Window) -> None:
         for updater, norm in zip(self.updaters, norms, strict=True):
-            window.last.update(updater.rates())
+            window.last.update(updater.rates.logged())
             if norm is None:
                 continue
             if updater.clip or self.every is not None or self._careful:  # measured at every update

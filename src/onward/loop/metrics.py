@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from onward.core.errors import UsageError, whole_number
 from onward.core.media import is_media
-from onward.core.nested import children, leaves, map_tensors, rebuild
+from onward.core.nested import children, leaves, map_tensors
+from onward.loop.outputs import host_copy, joined_batches
 
 RESERVED = frozenset({"step", "epoch", "split", "event", "checkpoint", "loss", "lr", "grad_norm"})
 
@@ -46,23 +46,6 @@ def _call(function: Any, output: Any) -> Any:
     return function(**output) if isinstance(output, Mapping) else function(output)
 
 
-def joined(outputs: list[Any]) -> Any:
-    """The outputs of many batches, as if from one. Arrays of unequal shape become a list of samples."""
-    first = outputs[0]
-    if isinstance(first, Tensor | np.ndarray):
-        if len({output.shape[1:] for output in outputs}) > 1:
-            return [sample for output in outputs for sample in output]
-        if isinstance(first, Tensor):
-            return torch.cat([torch.atleast_1d(output) for output in outputs])
-        return np.concatenate([np.atleast_1d(output) for output in outputs])
-    if isinstance(first, list):
-        return [sample for output in outputs for sample in output]
-    fields: list[Any] = [children(output) for output in outputs]
-    if fields[0] is None:
-        return outputs
-    return rebuild(first, {key: joined([items[key] for items in fields]) for key in fields[0]})
-
-
 class Scorer:
     """Feeds one set's outputs to metrics. Objects take them as they come; for functions they are kept."""
 
@@ -83,7 +66,7 @@ class Scorer:
                 metric.to(next((leaf.device for leaf in leaves(output) if isinstance(leaf, Tensor)), "cpu"))
             _call(metric.update, output)
         if self._keeps:
-            self._outputs.append(map_tensors(_on_host, output))
+            self._outputs.append(map_tensors(host_copy, output))
         self._fed = True
 
     def results(self) -> dict[str, Any]:
@@ -93,7 +76,7 @@ class Scorer:
                 f"the metrics ({', '.join(self.metrics)}) were given nothing; "
                 "return Review(output=(predictions, targets)) from the review"
             )
-        whole = joined(self._outputs) if self._keeps else None
+        whole = joined_batches(self._outputs) if self._keeps else None
         results: dict[str, Any] = {}
         for name, each in self.metrics.items():
             results |= _flattened(name, _computed(each.metric) if each.streams else _call(each.metric, whole))
@@ -114,11 +97,6 @@ def _computed(metric: Any) -> Any:
     finally:
         for each in syncing:
             each._to_sync = True  # type: ignore[assignment]
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    # A copy, since a slice would keep all of its source alive; and NumPy has no bfloat16.
-    return tensor.detach().to("cpu", torch.float32 if tensor.dtype is torch.bfloat16 else None, copy=True)
 
 
 def _flattened(name: str, value: Any) -> dict[str, Any]:

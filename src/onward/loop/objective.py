@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from onward.compute.optimizers import parameters_of
 from onward.core.durations import Duration, Steps, interval
 from onward.core.errors import UsageError, not_among, number_between
 from onward.core.review import ReviewFunction
@@ -111,7 +112,7 @@ def _by_name(given: Any) -> dict[str, Optimizer]:
         raise UsageError(f"an Objective needs a torch optimizer, or a list or dict of them, not {given!r}")
     owners: dict[int, str] = {}
     for name, optimizer in named.items():
-        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        for parameter in parameters_of(optimizer):
             if owners.setdefault(id(parameter), name) != name:
                 raise UsageError(
                     f"the optimizers {owners[id(parameter)]!r} and {name!r} of one objective share a parameter, "

@@ -1,183 +1,226 @@
-"""Brings a run to its first step: new, warm-started or resumed. Whatever is wrong is refused here."""
+"""Brings a run to its first step: new, warm-started or resumed. Nothing is written until all has been checked."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
-from onward.compute.shards import whole
-from onward.compute.weights import load_into, looking
-from onward.core.durations import Duration, Epochs, Percent, Steps
-from onward.core.errors import UsageError
-from onward.core.review import Context
-from onward.core.schedules import Schedule
-from onward.core.seeding import derive, reseed
-from onward.data.fingerprint import fingerprint
+from onward.compute.compute import Runtime
+from onward.compute.world import World, current_world
+from onward.core.durations import duration
+from onward.core.errors import StoreError, UsageError
+from onward.core.seeding import derive, preserved_randomness, reseed
 from onward.data.iterated import ReplaySource
-from onward.data.reader import Reader
-from onward.loop.reviewer import Reviewer
-from onward.store.weights import best_or_last, find_checkpoint, load_weights, weights_in
+from onward.loop.first_weights import Start, materialise, warm_start
+from onward.loop.hook import Hook, Method
+from onward.loop.plan import check_plan, check_rates
+from onward.loop.resuming import Handover, batches_per_step, resume
+from onward.loop.run import Run
+from onward.loop.run_info import RunInfo
+from onward.loop.settings import settings_of, to_yaml
+from onward.loop.signals import Signals
+from onward.loop.tuning import tune
+from onward.store.environment import differences
+from onward.store.folder import Folder, MemoryFolder, RunFolder
+from onward.store.shelf import Saved
+from onward.writers.journal import METRICS, Journal
+from onward.writers.lines import parse_lines
+from onward.writers.writer import Writer
 
 if TYPE_CHECKING:
-    from onward.loop.run import Run
-
-Start = Mapping[str, Any] | str | os.PathLike[str]
+    from onward.loop.trainer import Trainer
 
 
-def warm_start(run: Run, start: Start) -> dict[str, Any]:
-    """Loads the weights, and gives the states of the averages that come with them."""
-    if isinstance(start, Mapping):
-        load_into(run.model, start, "start_from")
-        return {}
-    if not isinstance(start, str | os.PathLike):
-        raise UsageError(f"start_from must be a state dict or a path, not of type {type(start).__name__}")
-    if Path(start).is_file():
-        load_into(run.model, load_weights(start), str(start))
-        return {}
-    is_run = not (Path(start) / "manifest.json").exists()
-    saved = find_checkpoint(start, best_or_last(start) if is_run else "last")
-    load_into(run.model, weights_in(saved, False, scored=is_run, place=run.state.staging), str(start))
-    run.journal.inform(f"starting from the weights of step {saved.step} of {start}")
-    names = {hook.name for hook in run.hooks.averages}
-    return {name: state for name, state in run.state.read(saved, "hooks").items() if name in names}
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `fit`.
+
+    Attributes:
+        live: The model and the optimizers are those of the folder's last checkpoint, as the user has left them since.
+        loop: Makes the `Run`. A tool that takes its steps in another way gives a subclass.
+    """
+
+    folder: Folder
+    writers: Sequence[Writer] = ()
+    progress: bool = False
+    start_from: Start | None = None
+    accept_changes: bool = False
+    config: Mapping[str, Any] | None = None
+    live: bool = False
+    loop: Callable[..., Run] = Run
 
 
-def materialise(run: Run) -> None:
-    """Lazy modules need to see a batch before their weights can be saved."""
-    if any(map(is_lazy, [*run.model.parameters(), *run.model.buffers()])):
-        dry_run(run)
+@contextmanager
+def opened(trainer: Trainer, request: Request) -> Iterator[Opening]:
+    """Holds the signals, the folder's lock and torch's switches, and closes the hooks and the run afterwards."""
+    signals, world = Signals(), current_world()
+    with signals.installed(), ExitStack() as lock, ExitStack() as stack, world.failing_together():
+        signals.share_with(world)
+        yield Opening(trainer, request, signals, world, lock, stack)
 
 
-def dry_run(run: Run) -> None:
-    """Reviews one training batch with every objective, and leaves no trace."""
-    own = run.stream.readers[0]
-    reader = Reader(own.name, own.feed, run.seed, run.notices, repeatable=True)
-    with closing(reader.source), closing(reader.whole_pass()) as pieces, looking(run.model), torch.enable_grad():
-        piece = next(pieces)
-        reseed(derive(run.seed, "dry run"), run.runtime.generators)
-        for learner in run.learners:
-            reviewer = Reviewer(run.model, learner.objective.review, run.runtime)
-            reviewer.call(reviewer.fetch(piece), piece, Context(training=True, split=own.name))
+class Opening:
+    """A run with its weights in place. It has written nothing, and its hooks have not started, until `begin`.
+
+    Attributes:
+        saved: The checkpoint that it goes on from, or None for a new run.
+    """
+
+    def __init__(
+        self, trainer: Trainer, request: Request, signals: Signals, world: World, lock: ExitStack, stack: ExitStack
+    ) -> None:
+        self._request, self._lock, self._stack = request, lock, stack
+        folder = request.folder
+        if not world.leads and isinstance(folder, RunFolder):
+            folder = MemoryFolder(folder.shelf)
+        self._locked = folder.read_info() is not None
+        if self._locked:
+            lock.enter_context(folder.locked())
+        before, self.saved, seed = _found_in(folder, world, trainer.seed)
+
+        runtime = Runtime(trainer.compute, trainer.model)
+        stack.enter_context(runtime.applied())
+        stack.enter_context(preserved_randomness(runtime.generators))
+        reseed(derive(seed, "start"), runtime.generators)
+        journal = Journal(folder, request.writers, request.progress, silent=not world.leads)
+        stack.callback(journal.close)
+        if not any(module.training for module in trainer.model.modules()):
+            trainer.model.train()
+        horizon = duration(before.get("horizon", trainer.until))
+        self.run = run = request.loop(trainer, runtime, folder, journal, signals, seed, horizon)
+        run.stream.batches = batches_per_step(run, before.get("settings", {}), request.accept_changes)
+        run.state.settings = trainer._past.declared.read(settings_of(run, request.config))
+        trainer._run, trainer._past.seed = run, seed
+        stack.callback(self._let_go)
+
+        check_plan(run)
+        self.info = RunInfo(run, request.folder.name, before)
+        if self.saved is not None:
+            self._handover = resume(
+                run, self.saved, self.info, accept_changes=request.accept_changes, live=request.live
+            )
+        else:
+            self._handover = Handover({} if request.start_from is None else warm_start(run, request.start_from))
+        materialise(run)
+
+    def _let_go(self) -> None:
+        run, trainer = self.run, self.run.trainer
+        trainer._run, trainer._past.clock = None, run.clock
+        run.close()
+        trainer._past.declared.left = settings_of(run, self._request.config)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the folder holds all that this trainer would do."""
+        before, run = self.info.before, self.run
+        if self.saved is None or before["status"] != "finished" or before["result"]["step"] != self.saved.step:
+            return False
+        untested = run.trainer.test is not None and before["result"]["test"] is None
+        return run.ended and not self._handover.accepted and not untested
+
+    def leave_hooks_as_they_ended(self) -> None:
+        """The rest of the script must find what it found the first time: annealed values, and its hooks' states."""
+        run, states = self.run, self._handover.hook_states
+        for method in run.hooks.methods:
+            method.seek(run.trainer, run.clock)
+        own = {name: hook for name, hook in run.hooks.named.items() if name in states and not isinstance(hook, Method)}
+        self._start(own.values())
+        run.hooks.load_state_dict({name: states[name] for name in own})
+
+    def begin(self) -> None:
+        """The last checks, and then the first writes."""
+        run, new = self.run, self.saved is None
+        tuning = tune(run, self.info.before.get("tuning")) if run.trainer.compute.tune else None
+        if new or self._handover.accepted:
+            run.validator.rehearse()
+        self._start_hooks()
+        if new:
+            run.state.begin()
+        _claim_iterators(run)
+        run.world.gather(None)  # whatever any process refuses is refused before this
+        self._take_folder(tuning)
+        run.world.gather(None)  # the others write into the folder only once it is tidy
+        check_rates(run)
+        run.stopwatch.restart(self.saved.about["seconds"] if self.saved else 0.0)
+        self._announce()
+
+    def _start(self, hooks: Iterable[Hook]) -> None:
+        for hook in hooks:
+            getattr(hook, "start", lambda _: None)(self.run.trainer)
+            self._stack.callback(getattr(hook, "close", lambda _: None), self.run.trainer)
+
+    def _start_hooks(self) -> None:
+        run, handover = self.run, self._handover
+        reseed(derive(run.seed, "start"), run.runtime.generators)
+        if run.recovery.rollback and run.recovery.anchor is None:
+            run.recovery.anchor = run.clock.step
+        self._start(run.hooks.all)
+        run.hooks.load_state_dict(handover.hook_states)
+        handover.hook_states.clear()  # an average's is as large as the model
+        changed = any(name.startswith("hooks.") for name in handover.overruled)
+        if changed and not all(hook.settled() for hook in run.hooks.methods):
+            run.validator.ranking.clear()  # a dense best must not beat a new ramp
+
+    def _take_folder(self, tuning: Mapping[str, Any] | None) -> None:
+        run, saved, folder = self.run, self.saved, self.run.folder
+        if not self._locked:
+            self._lock.enter_context(folder.locked())
+            if folder.read("run.json"):  # anything else there is from this run's own hooks
+                raise UsageError(f"another trainer has just begun a run in {folder.name}")
+        self.info.begin(tuning)
+        if self._request.config is not None:
+            folder.write("config.yaml", to_yaml(self._request.config))
+        run.journal.open(saved.step if saved else None, saved.about["metrics_bytes"] if saved else 0)
+        if run.world.leads:
+            for note in folder.shelf.tidy():
+                run.journal.warn(f"{note}, and the run goes on from step {run.clock.step}")
+            folder.shelf.prune()
+
+    def _announce(self) -> None:
+        run, accepted, inform = self.run, self._handover.accepted, self.run.journal.inform
+        seconds = round(run.stopwatch.seconds(), 3)
+        began = {"event": "resume" if self.saved else "start", "processes": run.world.size, "seconds": seconds}
+        run.journal.time(run.clock.step, began | ({"changes": accepted} if accepted else {}))
+        if self.saved is None:
+            counts = self.info.now["parameters"]
+            inform(
+                f"training on {run.runtime.device} until {run.trainer.until}; parameters: "
+                f"{counts['trainable']:,} trainable, {counts['frozen']:,} frozen, {counts['non_zero']:,} non-zero"
+            )
+            if resting := sum(not module.training for module in run.model.modules()):
+                inform(f"{resting} of the model's modules are in eval mode, and stay so in training")
+            return
+        inform(f"resuming {self.info.name} from step {self.saved.step}, until {run.trainer.until}")
+        for change in accepted:
+            inform(f"accepted a change: {change}")
+        for change in differences(self.info.before, self.info.now):
+            inform(f"{change}, which may change rounding")
 
 
-def claim_iterators(run: Run) -> None:
+def _found_in(folder: Folder, world: World, seed: int | None) -> tuple[dict[str, Any], Saved | None, int]:
+    """The leader's run.json, newest checkpoint and seed. A run that never saved has only its seed to stay true to."""
+    info = folder.read_info() or {}
+    saved = folder.shelf.newest() if info else None
+    if info and saved is None and any(line["step"] for line in parse_lines(folder.read(METRICS))):
+        raise StoreError(f"the run in {folder.name} has lost its checkpoints; put them back, or use another folder")
+    chosen: int = info.get("seed", torch.initial_seed()) if seed is None else seed
+    info, step, chosen = world.leaders((info, saved.step if saved else None, chosen))
+    if step is None:
+        return {}, None, chosen
+    return info, saved or folder.shelf.open(step), chosen
+
+
+def _claim_iterators(run: Run) -> None:
     """Replaying an iterator that is under way already would drop batches."""
     for reader in run.stream.readers:
         if isinstance(reader.source, ReplaySource) and reader.source.one_shot:
-            if any(reader.feed.data is each for each in run.trainer._spent):
+            if any(reader.feed.data is each for each in run.trainer._past.spent):
                 raise UsageError(
                     f"the {reader.name} data is a generator that an earlier fit has read from; "
                     "give the generator function itself, or a new generator"
                 )
-            run.trainer._spent.append(reader.feed.data)
-
-
-def data_fingerprints(run: Run) -> dict[str, Any]:
-    validated = [reader for each in run.validator.validations for reader in each.evaluator.readers.values()]
-    return {reader.name: fingerprint(reader.feed.data) for reader in (*run.stream.readers, *validated)}
-
-
-def compare_data(run: Run, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    for name, marks in now.items():
-        differing = [key for key, mark in marks.items() if before.get(name, {}).get(key, mark) != mark]
-        if differing:
-            kind, _, what = differing[0].partition(" ")
-            run.journal.warn(
-                f"the {name} data is not the data that this run began with ({kind.partition('#')[0]} differs in "
-                f"its {what}). An unseeded split is the usual cause, and mixes validation samples into training"
-            )
-
-
-def check_plan(run: Run) -> None:
-    """Refuses what cannot work, and warns of what will not work as it seems."""
-    trainer, warn = run.trainer, run.journal.warn
-    if run.runtime.sharded:
-        unfit = [type(hook).__name__ for hook in run.hooks.all if not getattr(hook, "shardable", True)]
-        unfit += ["several objectives"] * (len(run.learners) > 1)
-        unfit += ["parameters outside the model"] * any(each.outside(run.model) for each in run.updaters)
-        if unfit:
-            raise UsageError(f"shard=True cannot be combined with {unfit[0]}")
-    followers = [type(hook).__name__ for hook in run.hooks.methods if hook.steers]
-    followers += ["ReduceLROnPlateau" for each in run.updaters if each.stock and each.stock_every is None]
-    readers = followers + [type(hook).__name__ for hook in run.hooks.methods if hook.needs_monitor]
-    if readers and run.validator.monitor is None:
-        raise UsageError(f"{readers[0]} follows a monitored score; give the trainer validate=Validate(...)")
-    if followers and trainer.validations[0].timed:
-        warn(f"{followers[0]} acts on validations that fall by wall time, so this run cannot be repeated exactly")
-    if run.recovery.rollback and (trainer.log_every.timed or any(each.timed for each in trainer.validations)):
-        warn("Rollback also acts at logs and validations, which fall by wall time; this run cannot be repeated exactly")
-    if timed := timed_by_wall(run):
-        warn(f"{timed} changes training by wall time, so this run cannot be repeated exactly")
-    own = {id(parameter) for parameter in run.model.parameters() if parameter.requires_grad}
-    if own and own.isdisjoint(id(parameter) for each in run.updaters for parameter in each.parameters()):
-        warn("no optimizer holds a parameter of the model, which will not change; was it made for an earlier model?")
-    for updater in run.updaters:
-        if (
-            updater.stock
-            and not updater.stock_every
-            and (mode := vars(updater.stock)["mode"]) != trainer.validations[0].mode
-        ):
-            raise UsageError(
-                f"ReduceLROnPlateau has mode={mode!r}, but the monitor is best at its {trainer.validations[0].mode}"
-            )
-        if updater.guessed_interval:
-            warn(
-                f"{type(updater.stock).__name__} is stepped at every step; give the interval that you mean as "
-                "schedule=Stepped(scheduler, every='1 step') or every='1 epoch'"
-            )
-    triggers = [trainer.until, trainer.log_every, *(each.every for each in trainer.validations)]
-    fractional = [s for each in triggers for s in each.spans() if isinstance(s, Epochs) and s.amount % 1]
-    if fractional and not run.stream.sized:
-        warn(f"the training data has no length, so '{fractional[0]}' can only be met at the end of an epoch")
-
-
-def timed_by_wall(run: Run) -> str | None:
-    """The first schedule, objective or built-in method that goes by the clock. Stop rules may do so freely."""
-    horizon = run.clock.horizon
-    share_of_time = horizon is not None and all(span.timed for span in horizon.spans())
-
-    def timed(value: Any) -> bool:
-        if isinstance(value, Duration):
-            return value.timed or (share_of_time and any(isinstance(span, Percent) for span in value.spans()))
-        inner = (
-            vars(value).values() if isinstance(value, Schedule) else value if isinstance(value, list | tuple) else ()
-        )
-        return any(map(timed, inner))
-
-    parts = [("the schedule", [each.curve, each.stock_every]) for each in run.updaters]
-    parts += [("an objective's every", [each.every]) for each in run.learners]
-    parts += [(type(each).__name__, list(vars(each).values())) for each in run.hooks.methods if not each.only_stops]
-    return next((name for name, values in parts if timed(values)), None)
-
-
-def check_rates(run: Run) -> None:
-    if not run.ended and run.clock.fraction >= 1 and not any(each.highest_rate(run.clock) for each in run.updaters):
-        run.journal.warn(
-            f"the rate is 0: a schedule keeps the horizon of the run's first start, {run.clock.horizon}. "
-            "Give a new schedule in steps or epochs and accept the change, or start a new run from this one"
-        )
-
-
-def planned_steps(run: Run) -> int | None:
-    until = run.trainer.until
-    spans = [span for span in until.spans() if not span.timed]
-    if len(spans) != 1:
-        return None
-    return int(spans[0].amount) if isinstance(spans[0], Steps) else run.stream.steps_in(spans[0].amount)
-
-
-def parameter_counts(run: Run) -> dict[str, int]:
-    trained = {id(parameter) for updater in run.updaters for parameter in updater.parameters()}
-    parameters = list(run.model.parameters())
-    trainable = sum(each.numel() for each in parameters if each.requires_grad and id(each) in trained)
-    return {
-        "trainable": trainable,
-        "frozen": sum(each.numel() for each in parameters) - trainable,
-        "non_zero": sum(int(whole(each.detach()).count_nonzero()) for each in parameters),
-    }
+            run.trainer._past.spent.append(reader.feed.data)

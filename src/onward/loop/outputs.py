@@ -1,4 +1,4 @@
-"""Puts predicted outputs together: a sequence's from its chunks, and a set's from its batches."""
+"""Puts outputs together: a sequence's from its chunks, and a set's from its batches."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +11,17 @@ from onward.core.errors import UsageError
 from onward.core.nested import children, is_array, map_leaves, rebuild
 
 
-def on_host(outputs: Any) -> Any:
-    """Copies, since a slice would keep all of its source alive and a model may reuse its memory."""
+def host_copy(tensor: Tensor) -> Tensor:
+    """A copy, since a slice would keep all of its source alive and a model may reuse its memory."""
+    wide = torch.float32 if tensor.dtype is torch.bfloat16 else None  # NumPy has no bfloat16
+    return tensor.detach().to("cpu", wide, copy=True)
 
+
+def as_host_tensors(outputs: Any) -> Any:
     def copied(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             return torch.from_numpy(leaf.copy()) if leaf.dtype.kind in "biufc" else leaf.tolist()
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return leaf.detach().to("cpu", torch.float32 if leaf.dtype is torch.bfloat16 else None, copy=True)
+        return host_copy(leaf) if isinstance(leaf, Tensor) else leaf
 
     return map_leaves(copied, outputs)
 
@@ -51,15 +53,21 @@ def _zipped(join: Callable[[list[Any]], Any], trees: list[Any]) -> Any:
     return rebuild(first, {key: _zipped(join, [each[key] for each in fields]) for key in fields[0]})
 
 
-def joined_batches(batches: list[Any]) -> Any:
-    """Tensors of unequal shape become a list of samples."""
-
-    def join(parts: list[Any]) -> Any:
-        if isinstance(parts[0], Tensor) and len({part.shape[1:] for part in parts}) == 1:
-            return torch.cat(parts)
-        return [sample for part in parts for sample in part]
-
-    return _zipped(join, batches)
+def joined_batches(outputs: list[Any]) -> Any:
+    """The outputs of many batches, as if from one. Arrays of unequal shape become a list of samples."""
+    first = outputs[0]
+    if isinstance(first, Tensor | np.ndarray):
+        if len({output.shape[1:] for output in outputs}) > 1:
+            return [sample for output in outputs for sample in output]
+        if isinstance(first, Tensor):
+            return torch.cat([torch.atleast_1d(output) for output in outputs])
+        return np.concatenate([np.atleast_1d(output) for output in outputs])
+    if isinstance(first, list):
+        return [sample for output in outputs for sample in output]
+    fields: list[Any] = [children(output) for output in outputs]
+    if fields[0] is None:
+        return None if first is None else outputs
+    return rebuild(first, {key: joined_batches([items[key] for items in fields]) for key in fields[0]})
 
 
 def joined_chunks(chunks: list[Any], lengths: list[int], dim: int, join: int | str | None) -> Any:

@@ -29,7 +29,7 @@ from onward.data.reader import Piece, Reader
 from onward.data.source import QUIET
 from onward.loop.chosen_weights import chosen_weights
 from onward.loop.lockstep import borrowed
-from onward.loop.outputs import by_sample, joined_batches, joined_chunks, on_host
+from onward.loop.outputs import as_host_tensors, by_sample, joined_batches, joined_chunks
 from onward.loop.reviewer import Reviewer
 from onward.loop.task import Task
 from onward.loop.tasks import Binary, MultiClass, MultiLabel
@@ -214,7 +214,7 @@ class _Predictor:
         output = reviewer.call(reviewer.fetch(piece), piece, context).output
         if output is None:
             raise UsageError("the predict function gave no output; return the outputs, or Review(output=...)")
-        return on_host(output)
+        return as_host_tensors(output)
 
 
 def _call_model(model: nn.Module, batch: Any, ctx: Context) -> Any:

@@ -141,7 +141,7 @@ class Recovery:
         if bad:
             raise NonFiniteError(
                 f"{bad[1]} is not finite at step {bad[0]}; no checkpoint holds that step. "
-                "Lower the rate, or pass recover='skip' or recover='rollback'",
+                "Lower the rate, or give the Trainer recover='skip' or recover='rollback'",
                 bad[0],
             )
         return True

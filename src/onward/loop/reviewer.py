@@ -1,6 +1,7 @@
 """Calls a review function and books what it returns, alike in training and evaluation."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 
 from onward.compute.compute import Runtime
 from onward.compute.weights import plain
-from onward.core.errors import UsageError
+from onward.core.errors import OnwardWarning, UsageError
 from onward.core.meters import PART
-from onward.core.nested import batch_size, map_tensors
+from onward.core.nested import batch_size, has_own_length, is_array, is_opaque, leaves, map_tensors
 from onward.core.reporting import inbox
 from onward.core.review import Context, Review, ReviewFunction
 from onward.data.move import move
@@ -48,6 +49,7 @@ class Reviewer:
         self._kept = (lambda tensor: tensor.detach().clone()) if runtime.compute.compile else Tensor.detach
         self._reports: list[tuple[nn.Module, str, Any]] = []
         self._names: dict[str, str] = {}
+        self._size_is_checked = False
 
     def fetch(self, piece: Piece) -> Any:
         return self._move(piece.batch, self.runtime.device)
@@ -81,6 +83,8 @@ class Reviewer:
         counts = None
         if count is None:
             count = piece.count or batch_size(piece.batch)
+            if count == 1 and not self._size_is_checked:
+                self._check_size(piece.batch)
         elif isinstance(count, Mapping):
             counts = {name: _count(value) for name, value in count.items()}
             count = (piece.count or batch_size(piece.batch)) if any(counts.values()) else 0
@@ -107,6 +111,8 @@ class Reviewer:
                 if type(group) is not dict and not isinstance(group, Mapping):
                     raise UsageError(f"a review's scalars and media are dicts by name, not {group!r}")
                 for name, value in group.items():
+                    if group is review.media and is_array(value) and value.ndim:
+                        raise UsageError(f"the media {name!r} is a bare array; wrap it in Image, Audio or Histogram")
                     full = self._names.get(name) or self._learn(name, review)
                     window.add(full, value, count if counts is None else counts.get(name, count))
         for module, name, value in self._reports:
@@ -118,6 +124,17 @@ class Reviewer:
     @cached_property
     def module_prefixes(self) -> dict[nn.Module, str]:
         return module_prefixes(self.model)
+
+    def _check_size(self, batch: Any) -> None:
+        self._size_is_checked, parts = True, list(leaves(batch))
+        unknown = next(filter(is_opaque, parts), None)
+        if unknown is not None and not isinstance(batch, list) and not any(map(_tells_size, parts)):
+            warnings.warn(
+                f"nothing tells how many samples a {type(unknown).__name__} holds, so all batches weigh the same in "
+                "means and accumulated gradients; give it a __len__, or return Review(count=...)",
+                OnwardWarning,
+                stacklevel=1,
+            )
 
     def _learn(self, name: str, review: Review) -> str:
         check_name(name)
@@ -159,6 +176,10 @@ class Reviewer:
         total = total_of(terms)
         rows.append((prefix + "loss", self._kept(total), count, count, step))
         return [(None, total, count)]
+
+
+def _tells_size(part: Any) -> bool:
+    return bool(is_array(part) and part.ndim) or has_own_length(part)
 
 
 def module_prefixes(model: nn.Module) -> dict[nn.Module, str]:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from onward.compute.compute import Runtime
 from onward.compute.replicas import Reducer
+from onward.compute.weights import looking
 from onward.core.clock import Clock
 from onward.core.durations import Duration
+from onward.core.meters import MOST_PENDING
 from onward.core.nested import batch_size
 from onward.core.seeding import derive, reseed
 from onward.data.feed import named_feeds
+from onward.data.reader import Piece
 from onward.data.source import Notices
 from onward.data.stream import Stream
 from onward.loop.evaluator import Evaluator
@@ -36,8 +40,6 @@ if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
 
 T = TypeVar("T")
-
-_MOST_PENDING = 4096  # values that may wait on the device, however rare the log lines are
 
 
 class Run:
@@ -81,14 +83,156 @@ class Run:
         learner = Learner if self.world.size == 1 else SharedLearner
         self.learners = [learner(self, name, objective) for name, objective in trainer.objectives.items()]
         self.updaters: list[Updater] = [updater for learner in self.learners for updater in learner.updaters]
+        self.rates = [updater.rates for updater in self.updaters]
         self.validator = Validator(self)
         self.state = State(self)
         self._hook_seeds = {event: derive(seed, event) for event in ("before_step", "after_step", "after_validation")}
         # Without clipping, a norm is taken at a window's last step, if that can be foreseen for each set.
         self._always_measures = trainer.log_every.timed or len(feeds) > 1
         self._reporting = {
-            module: prefix for module, prefix in module_prefixes(self.model).items() if hasattr(module, "onward_report")
+            module: prefix for module, prefix in module_prefixes(self.model).items() if hasattr(module, "onward_log")
         }
+
+    def train(self) -> None:
+        """Goes on until the run ends or is asked to pause. Either way its last step is then saved."""
+        if not self.settled:
+            self.boundary()
+        first = self.clock.step + 1
+        while not self.ended and self.signals.reason is None:
+            self.step()
+            if self.clock.step == first:
+                self.state.after_first_step()
+            self.boundary()
+        if not self.state.saved or (self.ended and self.settled and not self.state.complete):
+            self._commit(scored=self.ended and self.settled)
+        self.state.saver.wait()
+
+    def step(self) -> None:
+        """One round of updates: each objective that is due learns from the same batches."""
+        trainer, stopwatch = self.trainer, self.stopwatch
+        stopwatch.lap("other")
+        group, after = self.take()
+        stopwatch.lap("loading")
+        self.state.saved, self.state.complete, self.state.scored = False, False, None
+        for rates in self.rates:
+            rates.set(self.clock)
+        if self.hooks.before_step:
+            self._call_hooks("before_step")
+
+        window = self.windows[self.stream.split]
+        measure = self._always_measures or trainer.log_every.due(after) or trainer.until.reached(after)
+        self.updated = False
+        for learner in self.learners:
+            if learner.every is None or learner.every.due(after):
+                self.updated |= learner.update(group, window, measure)
+                for enforce in self.hooks.enforce:
+                    enforce()
+            else:
+                learner.reviewer.carry = None  # it has not seen this chunk, so its state leads nowhere
+        window.fresh = False
+        for piece in group:
+            stopwatch.samples += batch_size(piece.batch)
+
+        after.seconds = self._seconds()
+        self.clock, self.settled = after, False
+        for rates in self.rates:
+            if rates.stock_every is not None and rates.stock_every.due(after):
+                rates.step_stock()
+        if self.hooks.after_step:
+            self._call_hooks("after_step")
+        if self.world.size > 1 and self.hooks.all:
+            self.agree(None)
+        if window.media:  # written at once, so that no picture has to wait in memory or in a checkpoint
+            media, window.media = window.media, {}
+            self.journal.write(Record(after.step, after.epoch, self.stream.split, {}, media))
+        if len(window.meters.pending) > MOST_PENDING:
+            self.recovery.drain()
+        self.journal.console.advance()
+
+    def boundary(self) -> None:
+        """The one save point: the finiteness check, validation, stop rules, logs, and then the commit."""
+        trainer, clock, state = self.trainer, self.clock, self.state
+        due = [validation for validation in self.validator.validations if validation.due(clock)]
+        log = trainer.log_every.due(clock)
+        ended = self.ended
+        anchor = self.recovery.check(reading=log, scoring=bool(due) or ended)
+        try:
+            ranked = self.validate(due) if due else False
+        except Interrupted:
+            return
+        if log:
+            self.flush()
+        self.settled = True
+        scored = ranked or ended or self.reason is not None or self._permanent()
+        if (scored or anchor or trainer.save_every.due(clock)) and (due or not state.saved):
+            self._commit(scored=scored)
+        state.saver.poll()
+
+    def take(self) -> tuple[list[Piece], Clock]:
+        """The next step's batches, and the clock as it will stand after them."""
+        group, now = self.stream.take(), self.clock
+        return group, Clock(now.step + 1, self.stream.epochs, now.seconds, now.epochs, now.seconds, now.horizon)
+
+    def _commit(self, *, scored: bool) -> None:
+        try:
+            self.state.commit(permanent=self._permanent(), scored=scored)
+        except Interrupted:  # while its averages were being made ready; a pause must not wait for that
+            self.state.commit(permanent=self._permanent(), scored=False)
+
+    def _permanent(self) -> bool:
+        every = self.trainer.keep.every
+        return every is not None and every.due(self.clock)
+
+    def validate(self, due: list[Validation]) -> bool:
+        """Validates, ranks and lets hooks act. Gives whether this step is now among the best."""
+        validator = self.validator
+        self.stopwatch.lap("other")
+        scores = validator.validate(due)
+        self.stopwatch.lap("validation")
+        if (entry := validator.entry()) is not None:
+            validator.ranking.add(entry)
+            for rates in self.rates:
+                if rates.follows_score:
+                    rates.step_stock(entry.score)
+        guard = entry in validator.ranking.top and self.hooks.may_change_scored_weights
+        if guard:
+            self.state.guard_scored_weights()
+        self._call_hooks("after_validation", scores)
+        self.agree(None)
+        if guard:
+            self.state.drop_scored_weights_if_unchanged()
+        return entry in validator.ranking.top
+
+    def _call_hooks(self, event: str, *arguments: Any) -> None:
+        reseed(self._hook_seeds[event] + self.clock.step, self.runtime.generators)
+        training = self.model.training
+        for hook in getattr(self.hooks, event):
+            hook(self.trainer, *arguments)
+        if training and not self.model.training:
+            self.journal.warn(f"a hook's {event} has left the model in eval mode, and it now trains so; call train()")
+
+    def flush(self) -> None:
+        """Ends the log window."""
+        clock = self.clock
+        metrics = {name: metric for learner in self.learners for name, metric in learner.metrics.items()}
+        windows = {split: window for split, window in self.windows.items() if not window.fresh}
+        if windows and (self._reporting or metrics):
+            reseed(derive(self.seed, "flush", clock.step), self.runtime.generators)
+        for split, window in windows.items():
+            for module, prefix in self._reporting.items():
+                for name, value in module.onward_log().items():  # type: ignore[operator]
+                    check_name(prefix + name)
+                    window.add(prefix + name, value, 1)
+            with looking(self.model) if metrics else nullcontext():
+                values, media = window.joined(self.world).summary(metrics)
+            self.journal.write(Record(clock.step, clock.epoch, split, values, media))
+            del self.windows[split]
+        if windows:
+            self.stopwatch.samples = sum(self.world.gather(self.stopwatch.samples))
+            self.journal.time(clock.step, self.stopwatch.report())
+
+    def event(self, name: str, values: dict[str, Any], step: int | None = None) -> None:
+        self.journal.write(Record(step or self.clock.step, self.clock.epoch, "event", {"event": name, **values}))
 
     def evaluator(self, validate: Validate, single: str) -> Evaluator:
         return Evaluator(validate, single, self.model, self.trainer.objectives, self.runtime, self.seed, self.notices)
@@ -120,144 +264,11 @@ class Run:
         seconds, self._agreed_seconds = self._agreed_seconds, None
         return seconds or 0.0
 
-    def train(self) -> None:
-        """Goes on until the run ends or is asked to pause. Either way its last step is then saved."""
-        if not self.settled:
-            self.boundary()
-        first = self.clock.step + 1
-        while not self.ended and self.signals.reason is None:
-            self.step()
-            if self.clock.step == first:
-                self.state.after_first_step()
-            self.boundary()
-        if not self.state.saved or (self.ended and self.settled and not self.state.complete):
-            self._commit(scored=self.ended and self.settled)
-        self.state.saver.wait()
-
-    def step(self) -> None:
-        trainer, before, stopwatch = self.trainer, self.clock, self.stopwatch
-        stopwatch.lap("other")
-        group = self.stream.take()
-        stopwatch.lap("loading")
-        after = Clock(
-            before.step + 1, self.stream.epochs, before.seconds, before.epochs, before.seconds, before.horizon
-        )
-        self.state.saved, self.state.complete, self.state.scored = False, False, None
-        for updater in self.updaters:
-            updater.set_rates(before)
-        if self.hooks.before_step:
-            self._call_hooks("before_step")
-
-        window = self.windows[self.stream.split]
-        measure = self._always_measures or trainer.log_every.due(after) or trainer.until.reached(after)
-        self.updated = False
-        for learner in self.learners:
-            if learner.every is None or learner.every.due(after):
-                self.updated |= learner.update(group, window, measure)
-                for enforce in self.hooks.enforce:
-                    enforce()
-            else:
-                learner.reviewer.carry = None  # it has not seen this chunk, so its state leads nowhere
-        window.fresh = False
-        for piece in group:
-            stopwatch.samples += batch_size(piece.batch)
-
-        after.seconds = self._seconds()
-        self.clock, self.settled = after, False
-        for updater in self.updaters:
-            if updater.stock_every is not None and updater.stock_every.due(after):
-                updater.step_stock()
-        if self.hooks.after_step:
-            self._call_hooks("after_step")
-        if self.world.size > 1 and self.hooks.all:
-            self.agree(None)
-        if window.media:  # written at once, so that no picture has to wait in memory or in a checkpoint
-            media, window.media = window.media, {}
-            self.journal.write(Record(after.step, after.epoch, self.stream.split, {}, media))
-        if len(window.meters.pending) > _MOST_PENDING:
-            self.recovery.drain()
-        self.journal.console.advance()
-
-    def boundary(self) -> None:
-        """The one save point: the finiteness check, validation, stop rules, logs, and then the commit."""
-        trainer, clock, state = self.trainer, self.clock, self.state
-        due = [validation for validation in self.validator.validations if validation.due(clock)]
-        log = trainer.log_every.due(clock)
-        ended = self.ended
-        anchor = self.recovery.check(reading=log, scoring=bool(due) or ended)
-        try:
-            ranked = self.validate(due) if due else False
-        except Interrupted:
-            return
-        if log:
-            self.flush()
-        self.settled = True
-        scored = ranked or ended or self.reason is not None or self._permanent()
-        if (scored or anchor or trainer.save_every.due(clock)) and (due or not state.saved):
-            self._commit(scored=scored)
-        state.saver.poll()
-
-    def _commit(self, *, scored: bool) -> None:
-        try:
-            self.state.commit(permanent=self._permanent(), scored=scored)
-        except Interrupted:  # while its averages were being made ready; a pause must not wait for that
-            self.state.commit(permanent=self._permanent(), scored=False)
-
-    def _permanent(self) -> bool:
-        every = self.trainer.keep.every
-        return every is not None and every.due(self.clock)
-
-    def validate(self, due: list[Validation]) -> bool:
-        """Validates, ranks and lets hooks act. Gives whether this step is now among the best."""
-        validator = self.validator
-        self.stopwatch.lap("other")
-        scores = validator.validate(due)
-        self.stopwatch.lap("validation")
-        if (entry := validator.entry()) is not None:
-            validator.ranking.add(entry)
-            for updater in self.updaters:
-                if updater.stock_every is None:
-                    updater.step_stock(entry.score)
-        guard = entry in validator.ranking.top and self.hooks.may_change_scored_weights
-        if guard:
-            self.state.guard_scored_weights()
-        self._call_hooks("after_validation", scores)
-        self.agree(None)
-        if guard:
-            self.state.drop_scored_weights_if_unchanged()
-        return entry in validator.ranking.top
-
-    def _call_hooks(self, event: str, *arguments: Any) -> None:
-        reseed(self._hook_seeds[event] + self.clock.step, self.runtime.generators)
-        for hook in getattr(self.hooks, event):
-            hook(self.trainer, *arguments)
-
-    def flush(self) -> None:
-        """Ends the log window."""
-        clock = self.clock
-        metrics = {name: metric for learner in self.learners for name, metric in learner.metrics.items()}
-        windows = {split: window for split, window in self.windows.items() if not window.fresh}
-        if windows and (self._reporting or metrics):
-            reseed(derive(self.seed, "flush", clock.step), self.runtime.generators)
-        for split, window in windows.items():
-            for module, prefix in self._reporting.items():
-                for name, value in module.onward_report().items():  # type: ignore[operator]
-                    check_name(prefix + name)
-                    window.add(prefix + name, value, 1)
-            self.journal.write(Record(clock.step, clock.epoch, split, *window.joined(self.world).summary(metrics)))
-            del self.windows[split]
-        if windows:
-            self.stopwatch.samples = sum(self.world.gather(self.stopwatch.samples))
-            self.journal.time(clock.step, self.stopwatch.report())
-
-    def event(self, name: str, values: dict[str, Any], step: int | None = None) -> None:
-        self.journal.write(Record(step or self.clock.step, self.clock.epoch, "event", {"event": name, **values}))
-
     def close(self) -> None:
         self.stream.close()
         for validation in self.validator.validations:
             validation.evaluator.close()
-        for updater in self.updaters:
-            updater.release()
+        for rates in self.rates:
+            rates.release()
         self.reducer.watch([])
         self.state.saver.close()

@@ -38,7 +38,7 @@ def described(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Duration | Schedule | PurePath):
-        return str(value)
+        return re.sub(r" at 0x\w+", "", str(value))  # a schedule of the user's may hold any object
     return "a function" if callable(value) else f"a {type(value).__name__}"
 
 
@@ -81,6 +81,7 @@ def settings_of(run: Run, config: Mapping[str, Any] | None) -> dict[str, Any]:
     for reader in run.stream.readers:
         feed = reader.feed
         settings[f"{reader.name}.batch_size"] = getattr(feed.batcher, "batch_size", None)
+        settings |= {f"{reader.name}.sampler.{name}": number for name, number in _sampler_numbers(feed.data).items()}
         settings[f"{reader.name}.batches"] = feed.limit
         settings[f"{reader.name}.epochs_between"] = feed.period
         settings[f"{reader.name}.chunks"] = feed.chunking and vars(feed.chunking)
@@ -88,6 +89,13 @@ def settings_of(run: Run, config: Mapping[str, Any] | None) -> dict[str, Any]:
         if isinstance(module, nn.modules.dropout._DropoutNd):
             settings[f"model.{plain(name)}.p"] = module.p
     return {name: described(value) for name, value in settings.items()}
+
+
+def _sampler_numbers(data: Any) -> dict[str, Any]:
+    """What a batch sampler of the user's holds in place of a `batch_size`, such as a number of tokens."""
+    sampler = getattr(data, "batch_sampler", None)
+    own = {} if hasattr(sampler, "batch_size") else getattr(sampler, "__dict__", {})
+    return {name: value for name, value in own.items() if isinstance(value, int | float) and name[0] != "_"}
 
 
 class Declared:
@@ -156,5 +164,8 @@ def needing_consent(
                 continue
         elif name == "accumulate" and before["batches_per_step"] == now["batches_per_step"]:
             continue  # it makes up for another number of processes
-        listed.append(f"{name.removeprefix('config.')} was {old!r} and is now {now.get(name)!r}")
+        label = name.removeprefix("config.")
+        if name.endswith(".lr") and name.removesuffix("lr") + "initial_lr" in now:
+            label += " at the start of its schedule"
+        listed.append(f"{label} was {old!r} and is now {now.get(name)!r}")
     return list(dict.fromkeys(listed))

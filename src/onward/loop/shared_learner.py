@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from onward.compute.optimizers import outside
 from onward.compute.replicas import copy_from_leader, copy_leaders_buffers, shared_batch_norm
 from onward.core.errors import UsageError
 from onward.core.review import Context, Review
@@ -39,7 +40,7 @@ class SharedLearner(Learner):
             raise UsageError(
                 "an optimizer has its parameters in another order on each process; give it a list, not a set"
             )
-        copy_from_leader(parameter for updater in self.updaters for parameter in updater.outside(run.model))
+        copy_from_leader(parameter for updater in self.updaters for parameter in outside(updater.optimizer, run.model))
 
     def update(self, group: list[Piece], window: Window, measure: bool) -> bool:
         updated = super().update(group, window, measure)

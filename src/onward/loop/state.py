@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,7 @@ from onward.compute.shards import local, mesh_of
 from onward.compute.weights import copy_of_weights, load_into, weights_of
 from onward.core.clock import Clock
 from onward.core.durations import Duration
-from onward.store.codec import Encoder, Placement
+from onward.store.codec import Placement, encoded
 from onward.store.saver import Saver, by_name, non_finite, own_part
 from onward.store.shelf import Saved
 from onward.store.weights import AVERAGE, weights_in
@@ -89,23 +88,18 @@ class State:
     def after_first_step(self) -> None:
         """Some state exists only now: it is refused if it cannot be stored, and given its room in the buffer."""
         run = self._run
-        Encoder().encode("carry", {each.name or "state": each.reviewer.carry for each in run.learners})
-        Encoder().encode("output", {split: window.outputs for split, window in run.windows.items()})
+        carry = {each.name or "state": each.reviewer.carry for each in run.learners}
+        encoded({"carry": carry, "output": {split: window.outputs for split, window in run.windows.items()}})
         self.saver.reserve(self._weights_and_optimizers())
 
     def non_finite(self) -> list[str]:
-        encoder = Encoder()
-        for part, state in self._weights_and_optimizers().items():
-            encoder.encode(part, state)
-        named = by_name(encoder.tensors, ("model", "optimizers"))
+        named = by_name(encoded(self._weights_and_optimizers())[1], ("model", "optimizers"))
         found = non_finite(pair for pair in named if pair[0] not in self._non_finite_from_start)
         return list(dict.fromkeys(name for names in self._run.world.gather(found) for name in names))
 
     def begin(self) -> None:
         """Before a new run writes anything: refuses state that cannot be stored, and notes masks of -inf."""
-        encoder = Encoder()
-        for part, state in self.parts().items():
-            encoder.encode(part, state)
+        encoded(self.parts())
         self._non_finite_from_start = self.non_finite()
 
     def commit(self, *, permanent: bool = False, scored: bool = False) -> None:
@@ -164,7 +158,7 @@ class State:
         optimizers = saved.read("optimizers", self.staging)
         for updater in run.updaters:
             if live:
-                updater.factor = optimizers.get(updater.label, {}).get("factor", 1.0)
+                updater.rates.factor = optimizers.get(updater.label, {}).get("factor", 1.0)
             elif updater.label in optimizers:
                 updater.load_state_dict(optimizers.pop(updater.label), run.model, changed)
         run.clock = clock_of(saved, run.clock.horizon)
@@ -180,7 +174,21 @@ class State:
             if learner.name in loop["objectives"]:
                 learner.load_state_dict(loop["objectives"][learner.name])
                 learner.reviewer.carry = learner.reviewer.carry if same_processes else None
-        sums = [loop] if same_processes or run.world.leads else []  # on other processes, the leader takes them all
+        self._restore_sums(saved, loop, same_processes)
+        run.validator.load_state_dict(loop["validator"])
+        metric = run.validator.monitor.metric if run.validator.monitor else ""
+        weights = [metric.removesuffix("loss") + "weights"] * metric.endswith("loss")
+        if {"validate.monitor", "validate.mode", *weights} & changed.keys():  # the old scores measured something else
+            run.validator.ranking.clear()
+        run.recovery.load_state_dict(loop["recovery"])
+        self._non_finite_from_start = loop["non_finite_from_start"]
+        self.scored = saved.read("scored", self.staging) if "scored" in saved.trees else None
+        self.saved, self.complete = True, not run.hooks.averages and not changed
+
+    def _restore_sums(self, saved: Saved, loop: dict[str, Any], same_processes: bool) -> None:
+        """The open log windows. On another number of processes, the leader takes over the sums of all."""
+        run = self._run
+        sums = [loop] if same_processes or run.world.leads else []
         if not same_processes and run.world.leads:
             sums += [self.read(saved, own_part(rank))["loop"] for rank in range(1, saved.about["processes"])]
         for split, state in loop["windows"].items():
@@ -189,15 +197,6 @@ class State:
             run.recovery.merge(each["recovery"])
             for split, state in each["windows"].items():
                 run.windows[split].merge(state)
-        run.validator.load_state_dict(loop["validator"])
-        metric = run.validator.monitor.metric if run.validator.monitor else ""
-        weights = [metric.removesuffix("loss") + "weights"] * metric.endswith("loss")
-        if {"validate.monitor", "validate.mode", *weights} & changed.keys():  # the old scores measured something else
-            run.validator.ranking.top, run.validator.ranking.misses = [], 0
-        run.recovery.load_state_dict(loop["recovery"])
-        self._non_finite_from_start = loop["non_finite_from_start"]
-        self.scored = saved.read("scored", self.staging) if "scored" in saved.trees else None
-        self.saved, self.complete = True, not run.hooks.averages and not changed
 
     def read(self, saved: Saved, part: str) -> Any:
         return saved.read(part, Placement(self._place, self.staging.mesh))
@@ -215,20 +214,6 @@ class State:
         run.hooks.load_state_dict(self.read(saved, "hooks"), rewinding=True)
         ranking = run.validator.ranking
         ranking.top = [entry for entry in ranking.top if entry.step != run.clock.step]
-
-    @contextmanager
-    def outside_parameters_of(self, saved: Saved) -> Iterator[None]:
-        """For a while, the parameters that are trained beside the model are that checkpoint's."""
-        model = self._run.model
-        own = {each: [p.detach().clone() for p in each.outside(model)] for each in self._run.updaters}
-        states = saved.read("optimizers", self.staging) if any(own.values()) else {}
-        try:
-            for updater in own:
-                updater.load_outside(states.get(updater.label, {}).get("outside", []), model)
-            yield
-        finally:
-            for updater, values in own.items():
-                updater.load_outside(values, model)
 
     def forget_damaged(self, steps: Collection[int]) -> None:
         """The run goes on without them, rather than fail when it comes to need one."""

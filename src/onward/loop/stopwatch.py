@@ -39,7 +39,8 @@ class Stopwatch:
         """The shares of the phases since the last report."""
         self._settle()
         total = sum(self._spent.values()) or 1e-9
-        report = {"seconds": round(self.seconds(), 3), "samples_per_second": round(self.samples / total, 1)}
+        training = sum(spent for phase, spent in self._spent.items() if phase not in ("validation", "saving")) or 1e-9
+        report = {"seconds": round(self.seconds(), 3), "samples_per_second": round(self.samples / training, 1)}
         report |= {phase: round(spent / total, 4) for phase, spent in self._spent.items()}
         self._spent, self.samples = dict.fromkeys(PHASES, 0.0), 0
         return report

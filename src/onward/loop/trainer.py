@@ -4,45 +4,42 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from onward.compute.compute import Compute, Runtime
-from onward.compute.world import current_world
+from onward.compute.compute import Compute
 from onward.core.clock import Clock
 from onward.core.durations import Duration, Percent, Steps, duration, interval
 from onward.core.errors import UsageError, whole_number
 from onward.core.ranking import Best
-from onward.core.seeding import preserved_randomness
 from onward.data.feed import Data
-from onward.data.source import QUIET
+from onward.loop.chosen_weights import chosen_checkpoint
 from onward.loop.ending import Result
-from onward.loop.evaluator import Evaluator
-from onward.loop.fitting import ChangedSettingsError, Fitting
+from onward.loop.first_weights import Start
+from onward.loop.fitting import fit
 from onward.loop.hook import Hook, Hooks
 from onward.loop.keep import Keep, as_keep
 from onward.loop.metrics import check_name
 from onward.loop.objective import Objective
-from onward.loop.opening import Start
+from onward.loop.opening import Request
+from onward.loop.past import Past
 from onward.loop.prediction import Predict, PredictFunction, Predictions, as_predict, predict
 from onward.loop.recovery import Rollback, Skip, as_recovery
+from onward.loop.resuming import ChangedSettingsError
 from onward.loop.run import Run
+from onward.loop.scoring import Sets, evaluate
 from onward.loop.settings import declared_for, described
 from onward.loop.validate import Validate
-from onward.store.folder import Folder, MemoryFolder, RunFolder
+from onward.store.folder import MemoryFolder, RunFolder
+from onward.store.weights import weights_in
 from onward.writers.predictions import PredictionWriter
-from onward.writers.tables import write_tables
 from onward.writers.writer import Writer
 
 if TYPE_CHECKING:
     from onward.tools.check import CheckReport
-
-Sets = Data | Mapping[str, Data]
 
 
 class Trainer:
@@ -87,7 +84,7 @@ class Trainer:
         accumulate: int = 1,
         seed: int | None = None,
         log_every: int | str | Duration = "50 steps",
-        save_every: str | Duration = "5 min",
+        save_every: int | str | Duration = "5 min",
         keep: int | str | Keep = 1,
         recover: str | Skip | Rollback | None = None,
         compute: Compute | None = None,
@@ -111,14 +108,9 @@ class Trainer:
         self.compute = compute or Compute()
         self.derived: dict[str, Any] = {}
         self._predict = as_predict(predict)
-        self._folder: Folder | None = None
         self._run: Run | None = None
-        self._clock = Clock(horizon=self.until)
-        self._best: Best | None = None
-        self._last_seed: int | None = None
-        self._memory, self._memory_is_current = MemoryFolder(), False
-        self._declared = declared_for(next(iter(next(iter(self.objectives.values())).optimizers.values())))
-        self._spent: list[object] = []  # iterators that a fit has read from
+        first_optimizer = next(iter(next(iter(self.objectives.values())).optimizers.values()))
+        self._past = Past(declared_for(first_optimizer), Clock(horizon=self.until))
 
     @property
     def until(self) -> Duration:
@@ -145,8 +137,8 @@ class Trainer:
         return self._save_every
 
     @save_every.setter
-    def save_every(self, every: str | Duration) -> None:
-        self._save_every = interval(every, "save_every")
+    def save_every(self, every: int | str | Duration) -> None:
+        self._save_every = interval(Steps(every) if isinstance(every, int) else every, "save_every")
 
     @property
     def validate(self) -> list[Validate]:
@@ -183,21 +175,24 @@ class Trainer:
             raise UsageError("fit was called on a trainer that is fitting already")
         if not isinstance(writers, list | tuple) or not isinstance(config, Mapping | None):
             raise UsageError("fit takes its writers as a list, and its config as a dict, such as vars(arguments)")
-        in_memory, was_current = run_dir is None, self._memory_is_current
-        self._memory_is_current = False
-        self._folder = folder = self._memory if run_dir is None else RunFolder(run_dir)
-        fitting = Fitting(
-            self, folder, writers, progress, start_from, accept_changes, config, in_memory and was_current
-        )
+        past, in_memory = self._past, run_dir is None
+        was_current, past.memory_is_current = past.memory_is_current, False
+        past.folder = past.memory if run_dir is None else RunFolder(run_dir)
+        request = Request(past.folder, writers, progress, start_from, accept_changes, config, in_memory and was_current)
         try:
-            result = fitting.fit()
+            result = fit(self, request)
         except ChangedSettingsError:
-            self._memory_is_current = was_current  # nothing was touched
+            past.memory_is_current = was_current  # nothing was touched
             raise
-        self._memory_is_current, self._best = in_memory, result.best
+        past.memory_is_current, past.best = in_memory, result.best
         if not in_memory:
-            self._memory = MemoryFolder()  # a later fit in memory starts from the model as it then stands
+            past.memory = MemoryFolder()  # a later fit in memory starts from the model as it then stands
         return result
+
+    def weights(self, checkpoint: str | int = "best", *, average: bool | str | None = None) -> dict[str, Any]:
+        """What `load_weights` gives, for the run that this trainer last fitted, also if that is in memory."""
+        saved, is_best, _ = chosen_checkpoint(self, None, checkpoint)
+        return weights_in(saved, average, scored=is_best)
 
     def evaluate(
         self, data: Sets | Validate | None = None, *, tables: str | os.PathLike[str] | None = None
@@ -207,25 +202,7 @@ class Trainer:
         The metrics of named sets have the set's name in front, as in "dev/wer". Each `Table` that they
         give is saved as CSV in the folder `tables`.
         """
-        if data is None and not self.validations:
-            raise UsageError("evaluate needs data, as this trainer has no validation set")
-        plan = self.validations[0] if data is None else self._plan(data)
-        runtime = Runtime(self.compute, self.model)
-        seed = next(each for each in (self.seed, self._last_seed, torch.initial_seed()) if each is not None)
-        scores: dict[str, float] = {}
-        with (
-            runtime.world.failing_together(),
-            runtime.applied(),
-            preserved_randomness(runtime.generators),
-            closing(Evaluator(plan, "val", self.model, self.objectives, runtime, seed, QUIET)) as evaluator,
-        ):
-            for name in evaluator.readers:
-                prefix = "" if list(evaluator.readers) == ["val"] else name + "/"
-                values, media = evaluator.score(name, name, self.clock)
-                scores |= {prefix + key: value for key, value in values.items()}
-                if tables is not None and runtime.world.leads:
-                    write_tables(Path(tables, prefix), media)
-        return scores
+        return evaluate(self, data, None if tables is None else Path(tables))
 
     def predict(
         self,
@@ -259,22 +236,13 @@ class Trainer:
         """
         from onward.tools.check import check  # it is built on this class
 
-        if current_world().size > 1:
-            raise UsageError("check rehearses one process; run it without torchrun or srun")
         return check(self, ignore=ignore)
-
-    def _plan(self, data: Sets | Validate) -> Validate:
-        """Bare data is scored with the metrics and the review of the validation."""
-        if isinstance(data, Validate):
-            return data
-        first = self.validations[0] if self.validations else Validate(data)
-        return Validate(data, metrics=first.metrics, review=first.review)
 
     # What hooks read and call.
 
     @property
     def clock(self) -> Clock:
-        return self._run.clock if self._run else self._clock
+        return self._run.clock if self._run else self._past.clock
 
     @property
     def step(self) -> int:
@@ -294,7 +262,7 @@ class Trainer:
     @property
     def best(self) -> Best | None:
         """The best validation so far."""
-        return self._run.validator.ranking.best if self._run else self._best
+        return self._run.validator.ranking.best if self._run else self._past.best
 
     def stop(self, reason: str) -> None:
         """Ends the run after this step, for good: it is validated, saved and tested."""

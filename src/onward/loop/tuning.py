@@ -1,19 +1,15 @@
 """`Compute(tune=True)`: changes that make a run faster, and may alter its rounding but never its method."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn, optim
 
 from onward.core.errors import UsageError
-from onward.loop.opening import dry_run
+from onward.loop.first_weights import dry_run
+from onward.loop.run import Run
 from onward.loop.updater import Updater
-
-if TYPE_CHECKING:
-    from onward.loop.run import Run
 
 _FUSED = (optim.Adam, optim.AdamW, optim.SGD)
 

@@ -63,9 +63,8 @@ class Window:
         self._singles.setdefault(name, []).append(value)
 
     def mark(self) -> Mark:
-        return len(self.meters.pending), {
-            name: len(kept) for name, kept in self.outputs.items()
-        } if self.outputs else {}
+        outputs = {name: len(kept) for name, kept in self.outputs.items()} if self.outputs else {}
+        return len(self.meters.pending), outputs
 
     def return_to(self, mark: Mark) -> None:
         """Forgets the values and outputs that have come since."""

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from onward import Compute, Context, Objective, Review, Trainer, UsageError, Validate
+from onward import Compute, Context, Objective, Review, Trainer, Validate
+from onward.recipes.checks import require_positive
 
 
 def digits(epochs: int = 20, lr: float = 3e-3, batch_size: int = 32, seed: int = 0, device: str = "cpu") -> Trainer:
@@ -26,9 +27,7 @@ def digits(epochs: int = 20, lr: float = 3e-3, batch_size: int = 32, seed: int =
         seed: Of the first weights, the data order and dropout. The split is the same for all seeds.
         device: cpu, cuda, mps or auto. The network is too small to gain from an accelerator.
     """
-    for name, value in {"epochs": epochs, "lr": lr, "batch_size": batch_size}.items():
-        if not 0 < value < float("inf"):
-            raise UsageError(f"{name} must be a number above 0, not {value}")
+    require_positive(epochs=epochs, lr=lr, batch_size=batch_size)
     torch.manual_seed(seed)
     model = nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1),

@@ -24,12 +24,8 @@ _MAPPINGS: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": Counter}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
-class Encoder:
-    """Encodes the parts of one checkpoint. A tensor that appears twice, as tied weights do, is stored once.
-
-    Attributes:
-        tensors: For each part, its tensors by their path in it. They are not copied.
-    """
+class _Encoder:
+    """Encodes the parts of one checkpoint. A tensor that appears twice, as tied weights do, is stored once."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, dict[str, Tensor]] = {}
@@ -115,6 +111,12 @@ class Encoder:
             path += "'"
         tensors[path] = local(tensor)
         return {"sharded": [part, path], "shape": list(tensor.shape), "ranks": mesh.size()}
+
+
+def encoded(parts: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
+    """Each part as JSON, and each part's tensors by their path in it, not copied. Refuses what cannot be stored."""
+    encoder = _Encoder()
+    return {part: encoder.encode(part, state) for part, state in parts.items()}, encoder.tensors
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -40,3 +41,13 @@ def environment(device: torch.device, processes: int) -> dict[str, Any]:
         },
         "git": commit and {"commit": commit, "modified": bool(changes)},
     }
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """How the versions and the hardware of two environments differ."""
+    return [
+        f"{key} was {old} and is now {now[group][key]}"
+        for group in ("versions", "hardware")
+        for key, old in before[group].items()
+        if now[group].get(key, old) != old
+    ]

@@ -1,6 +1,5 @@
 """Keeps what is needed to debug an exception, in files that `torch.load` reads without running code."""
 
-import shutil
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,6 +12,8 @@ from torch import Tensor
 
 from onward.compute.shards import local
 from onward.core.nested import children
+
+_EVIDENCE = ("batch", "review", "outputs", "weights", "gradients")
 
 
 def storable(value: Any, depth: int = 0) -> Any:
@@ -37,9 +38,10 @@ def storable(value: Any, depth: int = 0) -> Any:
 
 
 def write_failure(folder: Path, error: BaseException, evidence: Mapping[str, Any]) -> None:
-    """Replaces the folder's content with the traceback, and a `NAME.pt` for each piece of evidence."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    """The traceback, and a `NAME.pt` for each piece of evidence, in place of those of an earlier failure."""
+    folder.mkdir(exist_ok=True)
+    for name in _EVIDENCE:
+        (folder / f"{name}.pt").unlink(missing_ok=True)
     text = "".join(traceback.format_exception(error))
     (folder / "traceback.txt").write_text(text, encoding="utf-8", errors="backslashreplace")
     for name, value in evidence.items():

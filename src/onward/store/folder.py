@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -58,7 +59,7 @@ class RunFolder:
             if "run.json" not in found:
                 raise StoreError(
                     f"{self.name} is not a run folder: it holds other things ({', '.join(found[:3])}) and no "
-                    "run.json; name a run's own folder, or for a new run an empty or new one"
+                    "run.json; name a run's own folder, or to train, an empty or new one"
                 )
             info = json.loads(file.read_bytes())
         except OSError as error:
@@ -99,6 +100,8 @@ class RunFolder:
         """Makes the folder and holds it. The system frees the lock of a process that is killed."""
         import filelock  # it takes as long to import as the rest of onward
 
+        if re.search("[\ud800-\udfff]", str(self.path)):  # safetensors could write there, but never read
+            raise StoreError(f"the path {str(self.path)!a} is not valid UTF-8; choose another run folder")
         lock = filelock.FileLock(self.path / LOCK, timeout=1)  # `onward status` holds it for an instant
         with writing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from onward.compute.world import World
 from onward.core.errors import NonFiniteError
 from onward.core.meters import read
 from onward.store.checkpoint import Snapshot
-from onward.store.codec import SHARD, Encoder
+from onward.store.codec import SHARD, encoded
 from onward.store.shelf import MemoryShelf, Shelf
 
 
@@ -65,13 +65,11 @@ class Saver:
     ) -> None:
         """Nothing is committed if a part in `scan` has a non-finite tensor whose "part/name" is not allowed."""
         self.wait()
-        encoder = Encoder()
-        trees = {part: encoder.encode(part, state) for part, state in parts.items()}
-        tensors = self._own(encoder.tensors)
+        trees, tensors = encoded(parts)
         if not (self._world.leads or self.shelf.keeps_snapshots):
             own = own_part(self._world.rank)
             trees = {own: trees[own]}
-        snapshot = Snapshot(step, about, trees, self._copy(tensors))
+        snapshot = Snapshot(step, about, trees, self._copy(self._own(tensors)))
         self._job = self._thread.submit(self._commit, snapshot, scan, allow)
 
     def _own(self, tensors: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
@@ -85,12 +83,8 @@ class Saver:
         if self.shelf.keeps_snapshots:
             return
         self.wait()
-        encoder = Encoder()
-        for part, state in parts.items():
-            encoder.encode(part, state)
-        wanted = {
-            (part, name): each for part, named in self._own(encoder.tensors).items() for name, each in named.items()
-        }
+        own = self._own(encoded(parts)[1])
+        wanted = {(part, name): each for part, named in own.items() for name, each in named.items()}
         missing = {key: each for key, each in wanted.items() if key not in self._buffer}
         self._job = self._thread.submit(
             lambda: self._buffer.update({key: _room(each).zero_() for key, each in missing.items()})

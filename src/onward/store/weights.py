@@ -54,6 +54,14 @@ def best_or_last(path: str | os.PathLike[str]) -> str:
     return "best" if newest and newest.about["best"] else "last"
 
 
+def named_or_best(path: str | os.PathLike[str], checkpoint: str | int | None) -> str | int:
+    """For a user who names no checkpoint: the best, or with a warning the last."""
+    which = best_or_last(path) if checkpoint is None else checkpoint
+    if checkpoint is None and which == "last":
+        warnings.warn(f"no validation of {path} was ranked, so its last weights are used", OnwardWarning, stacklevel=3)
+    return which
+
+
 def averages_in(saved: Saved) -> list[str]:
     return [part.removeprefix(AVERAGE) for part in saved.trees if part.startswith(AVERAGE)]
 

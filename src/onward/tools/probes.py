@@ -124,7 +124,7 @@ def pixels_of(field: np.ndarray) -> np.ndarray:
 
 
 def draw(field: np.ndarray, path: Path) -> None:
-    from PIL.Image import fromarray  # it comes with tensorboard
+    from PIL.Image import fromarray
 
     if path.suffix.lower() != ".png":
         raise UsageError(f"the picture is a PNG file, so its name must end in .png, unlike {path.name!r}")

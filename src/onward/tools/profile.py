@@ -6,20 +6,21 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from time import perf_counter
 
 import torch
 from torch.profiler import ProfilerActivity
 from torch.utils.data import DataLoader
 
-from onward.compute.world import current_world
+from onward.compute.launch import usable_cores
 from onward.core.errors import UsageError, whole_number
-from onward.hooks.energy import Energy
-from onward.loop.hook import Hook
-from onward.loop.opening import planned_steps
+from onward.loop.opening import Request
+from onward.loop.plan import planned_steps
 from onward.loop.run import Run
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.stopwatch import Stopwatch
+from onward.loop.trainer import Trainer
 from onward.store.files import atomically, writing
+from onward.store.folder import MemoryFolder
+from onward.tools.aside import running, set_aside
 from onward.tools.profile_report import Operator, Profile, Setup
 
 _WARM_UP, _TRACED = 3, 5
@@ -33,46 +34,19 @@ def profile(trainer: Trainer, trace: str | os.PathLike[str], *, steps: int | Non
         whole_number("the number of timed steps", steps)
     if trace.suffix != ".json" or trace.is_dir():
         raise UsageError(f"the trace is a JSON file; give a file name that ends in .json, not {trace}")
-    if current_world().size > 1:
-        raise UsageError("profile measures one process; run it without torchrun or srun")
     with writing(trace):
         trace.parent.mkdir(parents=True, exist_ok=True)
-    trainer.hooks = [*(hook for hook in trainer.hooks if not isinstance(hook, Energy)), _TakeOver(trace, steps)]
-    try:
-        trainer.fit(progress=False)
-    except _Measured as measured:
-        return measured.profile
-    raise KeyboardInterrupt  # only a signal makes that `fit` return
-
-
-class _Measured(BaseException):
-    """Ends the `fit` that the steps ran in, before it validates, saves or tests."""
-
-    def __init__(self, profile: Profile) -> None:
-        self.profile = profile
-
-
-class _TakeOver(Hook):
-    priority = -sys.maxsize
-
-    def __init__(self, trace: Path, steps: int | None) -> None:
-        self._trace, self._steps = trace, steps
-
-    def start(self, trainer: Trainer) -> None:
-        run = active_run(trainer)
-        vars(run)["train"] = lambda: self._measure(run)
-
-    def _measure(self, run: Run) -> None:
+    set_aside(trainer, "profile")
+    with running(trainer, Request(MemoryFolder())) as run:
         planned = planned_steps(run) or sys.maxsize  # a stock scheduler may refuse to go past the end
         if planned < 3:
             raise UsageError(f"a profile needs at least 3 steps, but the run has {planned}; raise its limit")
         warm_up, traced = min(_WARM_UP, planned // 3), min(_TRACED, planned // 3)
         for _ in range(warm_up):
             _step(run)
-        most = min(self._steps or _TIMED, planned - warm_up - traced)
-        timed, phases = _time(run, most, math.inf if self._steps else _SECONDS)
-        operators = _trace(run, traced, self._trace)
-        raise _Measured(Profile(timed, phases, operators, _setup(run), self._trace, traced))
+        most = min(steps or _TIMED, planned - warm_up - traced)
+        timed, phases = _time(run, most, math.inf if steps else _SECONDS)
+        return Profile(timed, phases, _trace(run, traced, trace), _setup(run), trace, traced)
 
 
 def _step(run: Run) -> None:
@@ -89,27 +63,32 @@ def _waiter(device: torch.device) -> Callable[[], None]:
     return (lambda: None) if device.type == "cpu" else lambda: torch.accelerator.synchronize(device)
 
 
+class _Waiting(Stopwatch):
+    """Waits for an accelerator at each phase's end."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._wait = _waiter(device)
+        self._wait()
+        super().__init__()
+        self.totals: defaultdict[str, float] = defaultdict(float)
+
+    def lap(self, phase: str) -> None:
+        self._wait()
+        before = self._mark
+        super().lap(phase)
+        self.totals[phase] += self._mark - before
+
+
 def _time(run: Run, most: int, seconds: float) -> tuple[int, dict[str, float]]:
-    """The steps taken, and the seconds a step of each phase. An accelerator is waited for at each phase's end."""
-    spent: defaultdict[str, float] = defaultdict(float)
-    wait = _waiter(run.runtime.device)
-    wait()
-    began = mark = perf_counter()
-
-    def lap(phase: str) -> None:
-        nonlocal mark
-        wait()
-        before, mark = mark, perf_counter()
-        spent[phase] += mark - before
-
-    vars(run.stopwatch)["lap"] = lap
-    steps = 0
-    while steps < most and mark - began < seconds:
+    """The steps taken, and the seconds a step of each phase."""
+    usual, watch = run.stopwatch, _Waiting(run.runtime.device)
+    run.stopwatch, steps = watch, 0
+    while steps < most and watch.seconds() < seconds:
         _step(run)
         steps += 1
-    lap("other")
-    del vars(run.stopwatch)["lap"]
-    return steps, {phase: total / steps for phase, total in spent.items()}
+    watch.lap("other")
+    run.stopwatch = usual
+    return steps, {phase: total / steps for phase, total in watch.totals.items()}
 
 
 def _trace(run: Run, steps: int, path: Path) -> list[Operator]:
@@ -144,9 +123,9 @@ def _setup(run: Run) -> Setup:
     return Setup(
         device=run.runtime.device.type,
         workers=min((loader.num_workers for loader in loaders), default=None),
-        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        cores=usable_cores(),
         tuned=compute.tune,
         compiled=bool(compute.compile),
         mixed=compute.precision is not None,
-        hooks=[type(hook).__name__ for hook in run.hooks.all if not isinstance(hook, _TakeOver)],
+        hooks=[type(hook).__name__ for hook in run.hooks.all],
     )

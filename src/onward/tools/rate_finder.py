@@ -2,22 +2,18 @@
 
 import math
 import os
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from onward.compute.world import current_world
 from onward.core.errors import UsageError, number_between, whole_number
-from onward.hooks.energy import Energy
-from onward.loop.hook import Hook
+from onward.loop.opening import Request
 from onward.loop.run import Run
-from onward.loop.settings import Declared
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.trainer import Trainer
 from onward.store.files import atomically, writing
 from onward.store.folder import MemoryFolder
-from onward.tools.check.pristine import Pristine
+from onward.tools.aside import borrowed, running
 
 _WINDOW = 5  # steps that are averaged, against the noise of single batches
 _LEAST_STEPS = 2 * _WINDOW
@@ -93,72 +89,58 @@ def find_rate(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps:
     rates = np.geomspace(low, number_between("high", high, low, math.inf), whole_number("steps", steps, _LEAST_STEPS))
     if len(trainer.objectives) > 1:
         raise UsageError("find_rate follows one loss, but this trainer has several objectives; sweep their rates")
-    if current_world().size > 1:
-        raise UsageError("find_rate runs in one process; run it without torchrun or srun")
-    untouched = Pristine(trainer)
-    if spent := [each.path for each in untouched.iterators if each.in_data]:
-        raise UsageError(f"find_rate would use up {spent[0]}, an iterator; give the data as a function that builds it")
-    ramp = _Ramp(rates.tolist())
-    trainer.hooks, trainer.recover = [*(hook for hook in trainer.hooks if not isinstance(hook, Energy)), ramp], None
-    trainer._memory, trainer._memory_is_current, trainer._declared = MemoryFolder(), False, Declared()
-    try:
-        trainer.fit(progress=False)
-    except _Climbed:
-        return RateCurve(ramp.rates[: len(ramp.losses)], ramp.losses)
-    finally:
-        untouched.restore()
-    raise KeyboardInterrupt  # only a signal makes that `fit` return
+    with borrowed(trainer, "find_rate") as untouched:
+        if spent := [each.path for each in untouched.iterators if each.in_data]:
+            raise UsageError(
+                f"find_rate would use up {spent[0]}, an iterator; give the data as a function that builds it"
+            )
+        trainer.recover = None
+        with running(trainer, Request(MemoryFolder())) as run:
+            losses = _climb(run, rates.tolist())
+    return RateCurve(rates[: len(losses)].tolist(), losses)
 
 
-class _Climbed(BaseException):
-    """Ends the `fit` that the steps ran in, before it validates, saves or tests."""
-
-
-class _Ramp(Hook):
-    priority = -sys.maxsize
-
-    def __init__(self, rates: list[float]) -> None:
-        self.rates = rates
-        self.losses: list[float] = []
-
-    def start(self, trainer: Trainer) -> None:
-        run = active_run(trainer)
-        vars(run)["train"] = lambda: self._climb(run)
-
-    def _climb(self, run: Run) -> None:
-        run.learners[0].every = None
-        for updater in run.updaters:
-            for group in updater.optimizer.param_groups if updater.stock else ():
-                group["lr"] = group.get("initial_lr", group["lr"])  # a warm-up may have set it to 0
-            updater.curve = updater.stock = updater.stock_every = None
-        if not (base := max(updater.highest_base() for updater in run.updaters)):
-            raise UsageError("find_rate scales the optimizer's rate, so that must be above 0")
-        for rate in self.rates:
-            if run.signals.reason is not None:
-                raise KeyboardInterrupt
-            for updater in run.updaters:
-                updater.factor = rate / base
-            try:
-                loss = self._step(run)
-            except (ValueError, RuntimeError):  # as a distribution or a cross-entropy does when it is given NaN
-                if self.losses and run.state.non_finite():
-                    break
-                raise
-            if not math.isfinite(loss):
-                if not self.losses:
-                    raise UsageError("the loss is not finite before any update; trainer.check() looks for the cause")
+def _climb(run: Run, rates: list[float]) -> list[float]:
+    """The loss at each rate, up to where it blows up."""
+    base, losses = _without_schedules(run), list[float]()
+    for rate in rates:
+        if run.signals.reason is not None:
+            raise KeyboardInterrupt
+        for each in run.rates:
+            each.factor = rate / base
+        try:
+            loss = _next_loss(run, len(rates))
+        except (ValueError, RuntimeError):  # as a distribution or a cross-entropy does when it is given NaN
+            if losses and run.state.non_finite():
                 break
-            self.losses.append(loss)
-            start = np.mean(self.losses[:_WINDOW])
-            if np.mean(self.losses[-_WINDOW:]) > start + 3 * max(abs(start), np.std(self.losses[:_WINDOW])):
-                break
-        raise _Climbed
+            raise
+        if not math.isfinite(loss):
+            if not losses:
+                raise UsageError("the loss is not finite before any update; trainer.check() looks for the cause")
+            break
+        losses.append(loss)
+        start = np.mean(losses[:_WINDOW])
+        if np.mean(losses[-_WINDOW:]) > start + 3 * max(abs(start), np.std(losses[:_WINDOW])):
+            break
+    return losses
 
-    def _step(self, run: Run) -> float:
-        for _ in range(len(self.rates)):  # a batch with a count of 0 gives no loss
-            run.step()
-            values = run.windows.pop(run.stream.split).summary()[0]
-            name = next(iter(run.trainer.objectives))
-            if (loss := values.get(f"{name}/loss" if name else "loss")) is not None:
-                return loss
-        raise UsageError("find_rate got no loss: every batch had a count of 0")
+
+def _without_schedules(run: Run) -> float:
+    """Gives the highest rate that is then left."""
+    run.learners[0].every = None
+    for each in run.rates:
+        for group in each.optimizer.param_groups if each.stock else ():
+            group["lr"] = group.get("initial_lr", group["lr"])  # a warm-up may have set it to 0
+        each.curve = each.stock = each.stock_every = None
+    if not (base := max(each.highest_base() for each in run.rates)):
+        raise UsageError("find_rate scales the optimizer's rate, so that must be above 0")
+    return base
+
+
+def _next_loss(run: Run, tries: int) -> float:
+    for _ in range(tries):  # a batch with a count of 0 gives no loss
+        run.step()
+        values = run.windows.pop(run.stream.split).summary()[0]
+        if (loss := values.get(run.learners[0].prefix + "loss")) is not None:
+            return loss
+    raise UsageError("find_rate got no loss: every batch had a count of 0")

@@ -30,12 +30,15 @@ def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
         )
 
 
-def write_tables(folder: Path, media: Mapping[str, Any]) -> None:
+def write_tables(folder: Path, media: Mapping[str, Any]) -> list[Path]:
     """Each `Table` among the media as NAME.csv, by the last part of its name unless another shares that."""
     tables = {name: item for name, item in media.items() if isinstance(item, Table)}
     short = [name.rpartition("/")[2] for name in tables]
+    paths = []
     for (name, table), last in zip(tables.items(), short, strict=True):
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         stem = re.sub(r"[^\w.-]", "_", last if short.count(last) == 1 else name)
-        write_csv(folder / f"{stem}.csv", [table.header, *table.rows])
+        paths.append(folder / f"{stem}.csv")
+        write_csv(paths[-1], [table.header, *table.rows])
+    return paths

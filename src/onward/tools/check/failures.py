@@ -9,12 +9,12 @@ import torch
 
 import onward
 from onward.core.errors import NonFiniteError, OnwardError, OnwardWarning
+from onward.loop.hook import EVENTS
 from onward.loop.trainer import Trainer
 from onward.tools.check.rehearsal import Notes
 from onward.tools.check.report import Finding
 
 _LIBRARIES = tuple(str(Path(each.__file__ or "").parent) for each in (torch, onward))
-_EVENTS = ("start", "before_step", "after_batch", "before_update", "after_step", "after_validation", "close")
 _ADVICE = {
     "review": "A review returns onward.Review(loss=...), whose loss is one number computed from the model's output.",
     "monitor": "Name a scalar of the review, or one of Validate's metrics, as the monitor.",
@@ -31,7 +31,7 @@ def failure(error: Exception, trainer: Trainer, notes: Notes, *, resumed: bool =
         f"{type(hook).__name__}.{frame.f_code.co_name}"
         for frame, _ in frames
         for hook in trainer.hooks
-        if frame.f_code.co_name in (*_EVENTS, "state_dict", "load_state_dict")
+        if frame.f_code.co_name in (*EVENTS, "state_dict", "load_state_dict")
         and any(frame.f_locals.get(name) is hook for name in frame.f_code.co_varnames[:1])
     ]
     if hooks:

@@ -7,7 +7,7 @@ from types import FunctionType
 from onward.core.clock import Clock
 from onward.core.durations import Duration, Epochs, Percent, Seconds, Span, Steps
 from onward.loop.trainer import Trainer
-from onward.tools.check.reach import Reach, code_parts
+from onward.tools.reach import Reach, code_parts
 
 OPENING = 6  # steps that are taken one after the other
 PACE = 0.125  # the seconds that a rehearsed step counts for, so that triggers by wall time repeat

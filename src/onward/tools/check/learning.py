@@ -46,6 +46,21 @@ def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: N
             yield Finding("optimizer", f"no optimizer holds {listed(names)}, which the loss uses", advice, in_model)
 
 
+def stray_backward(run: Run, piece: Piece) -> Iterator[Finding]:
+    for learner in run.learners:
+        for updater in learner.updaters:
+            updater.zero_grad()
+        _losses(run, learner, [piece])
+        if any(each.grad is not None and each.grad.to_dense().any() for each in learner.parameters()):
+            yield Finding(
+                "gradient",
+                f"the {learner.prefix}review leaves gradients of its own, which are added to those of its loss",
+                "Take out its backward(): the trainer calls that. For a gradient that the review needs, use "
+                "torch.autograd.grad.",
+                fault=False,
+            )
+
+
 def _losses(run: Run, learner: Learner, pieces: list[Piece]) -> list[float]:
     buffers, reviewer = SavedBuffers(run.model), learner.reviewer
     reviewer.carry, losses = None, []

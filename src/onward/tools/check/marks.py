@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from onward.core.nested import children
-from onward.tools.check.pristine import generator_state
-from onward.tools.check.reach import GENERATORS, PLAIN, Reach
+from onward.tools.pristine import generator_state
+from onward.tools.reach import GENERATORS, PLAIN, Reach
 
 Marks = dict[str, str]
 _LARGE = 2**18  # elements

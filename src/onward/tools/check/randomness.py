@@ -14,10 +14,11 @@ from onward.core.nested import leaves
 from onward.core.seeding import reseed
 from onward.data.feed import Feed
 from onward.loop.run import Run
+from onward.loop.scoring import plan_for
 from onward.tools.check.calls import Call, watching
 from onward.tools.check.marks import Marks, differing, marks_of, marks_of_objects, outermost
-from onward.tools.check.reach import Reach
 from onward.tools.check.report import Finding, listed
+from onward.tools.reach import Reach
 
 
 def _fetch(loader: DataLoader[Any], indices: Any) -> Marks:
@@ -75,7 +76,7 @@ def _has_signal(call: Call) -> bool:
 
 def unsteady_evaluation(run: Run) -> Iterator[Finding]:
     trainer = run.trainer
-    plans = trainer.validations[:1] or ([] if trainer.test is None else [trainer._plan(trainer.test)])
+    plans = trainer.validations[:1] or ([] if trainer.test is None else [plan_for(trainer, trainer.test)])
     for plan in plans:
         with closing(run.evaluator(plan, "val")) as evaluator:
             name = next(iter(evaluator.readers))

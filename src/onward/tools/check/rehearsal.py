@@ -1,24 +1,25 @@
 """Takes the real loop through an itinerary, and notes its state on the way."""
 
-import sys
-from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
+from onward.compute.optimizers import parameters_of
+from onward.core.clock import Clock
 from onward.core.durations import Steps
 from onward.data.reader import Piece
-from onward.loop.hook import Method
+from onward.loop.fitting import fit
 from onward.loop.objective import Objective
+from onward.loop.opening import Request
 from onward.loop.run import Run
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.signals import TRY_AGAIN
+from onward.loop.stopwatch import Stopwatch
+from onward.loop.trainer import Trainer
 from onward.store.folder import MemoryFolder
 from onward.tools.check.itinerary import PACE, Itinerary, clock_at, plan
 from onward.tools.check.marks import Marks, marks_of, marks_of_objects
-from onward.tools.check.reach import Reach
 from onward.tools.check.stage import Stage
+from onward.tools.reach import Reach
 from onward.writers.writer import Record, Writer
 
 _STEPS_A_PASS = 4  # after which the data begins its next epoch
@@ -43,8 +44,12 @@ class Notes:
     trained: set[int] = field(default_factory=set)
 
     @property
+    def step(self) -> int:
+        return self.steps[-1] if self.steps else 0
+
+    @property
     def skipped(self) -> bool:
-        return bool(self.steps) and self.steps[-1] > len(self.steps)
+        return self.step > len(self.steps)
 
 
 def _breaks(steps: list[int], index: int) -> bool:
@@ -61,98 +66,93 @@ class Rehearsal(Writer):
     """
 
     def __init__(self, stage: Stage, itinerary: Itinerary | None = None, *, pausing: bool = False) -> None:
-        self._stage, self.itinerary, self._pausing = stage, itinerary, pausing
-        self._reach = Reach(stage.trainer)
-        self._now = 0
+        self.stage, self.itinerary, self.pausing = stage, itinerary, pausing
+        self.reach = Reach(stage.trainer)
         self.notes = Notes()
         self.pauses: list[int] = []
 
     def perform(self) -> Notes:
-        folder = MemoryFolder()
-        while not self._stage.perform(_Prompter(self), folder, [self]):
-            self.pauses.append(self._now)
-        return self.notes
+        request = Request(MemoryFolder(), [self], loop=partial(_Leaping, self))
+        while True:
+            self.stage.reset()
+            try:
+                result = fit(self.stage.trainer, request)
+            except SystemExit as exit:
+                if exit.code != TRY_AGAIN:
+                    raise
+                self.pauses.append(self.notes.step)
+                continue
+            if result.reason == "interrupted":  # by Ctrl-C in a notebook
+                raise KeyboardInterrupt
+            return self.notes
 
     def write(self, record: Record) -> None:
         self.notes.trace.append((record.step, "log", marks_of(record.values, record.split)))
 
-    def take_over(self, run: Run) -> None:
-        if self.itinerary is None:
-            self.itinerary = plan(run.trainer, self._stage.epoch)
-        most = _STEPS_A_PASS * run.trainer.accumulate
-        for reader in run.stream.readers:
+
+class _Paced(Stopwatch):
+    def __init__(self, notes: Notes) -> None:
+        super().__init__()
+        self._notes = notes
+
+    def seconds(self) -> float:
+        return self._notes.step * PACE
+
+
+class _Leaping(Run):
+    """The loop, with a clock that leaps from one step of the itinerary to the next."""
+
+    def __init__(self, rehearsal: Rehearsal, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._rehearsal, self._notes = rehearsal, rehearsal.notes
+        self.stopwatch = _Paced(self._notes)
+        self.hooks.before_update.append(self._note_gradients)
+
+    def train(self) -> None:
+        rehearsal, most = self._rehearsal, _STEPS_A_PASS * self.trainer.accumulate
+        self._itinerary = rehearsal.itinerary = rehearsal.itinerary or plan(self.trainer, rehearsal.stage.epoch)
+        for reader in self.stream.readers:
             reader.source.limit = min(reader.source.limit or most, most)
-        vars(run)["step"] = partial(self._step, run, self.itinerary, run.step)
-        vars(run.stream)["take"] = partial(self._take, run, self.itinerary, run.stream.take)
-        vars(run.stopwatch)["seconds"] = lambda: self._now * PACE
+        super().train()
+        if self.ended:
+            self._note_state()
 
-    def _step(self, run: Run, itinerary: Itinerary, step: Callable[[], None]) -> None:
-        notes = self.notes
+    def step(self) -> None:
+        notes, steps = self._notes, self._itinerary.steps
         done = len(notes.steps)
-        self.note_state(run)
-        if _breaks(itinerary.steps, done) or _breaks(itinerary.steps, done - 1):
-            notes.objects[self._now] = marks_of_objects(self._reach)
-        self._now = itinerary.steps[done]
-        notes.steps.append(self._now)
-        run.clock = clock_at(self._now - 1, itinerary.epoch, run.clock.horizon)
-        step()
-        run.stream.epochs = self._passes
-        if done + 1 == len(itinerary.steps) and not run.ended:
-            run.trainer.until = Steps(self._now)  # an itinerary that was cut short
-        elif self._pausing and _breaks(itinerary.steps, done + 1):
-            run.signals.request("a rehearsed pause")
+        self._note_state()
+        if _breaks(steps, done) or _breaks(steps, done - 1):
+            notes.objects[notes.step] = marks_of_objects(self._rehearsal.reach)
+        notes.steps.append(steps[done])
+        self.clock = clock_at(notes.step - 1, self._itinerary.epoch, self.clock.horizon)
+        super().step()
+        if done + 1 == len(steps) and not self.ended:
+            self.trainer.until = Steps(notes.step)  # an itinerary that was cut short
+        elif self._rehearsal.pausing and _breaks(steps, done + 1):
+            self.signals.request("a rehearsed pause")
 
-    def _take(self, run: Run, itinerary: Itinerary, take: Callable[[], list[Piece]]) -> list[Piece]:
-        group = take()
-        self.notes.trace.append((self._now, "batch", marks_of([piece.batch for piece in group], run.stream.split)))
-        epochs = self._now / itinerary.epoch
-        self._passes, run.stream.epochs = run.stream.epochs, epochs  # for the length of the step
-        return group
+    def take(self) -> tuple[list[Piece], Clock]:
+        group, after = super().take()
+        self._notes.trace.append((after.step, "batch", marks_of([each.batch for each in group], self.stream.split)))
+        return group, clock_at(after.step, self._itinerary.epoch, after.horizon)
 
-    def note_state(self, run: Run) -> None:
-        parts = run.state.parts()
+    def stop(self, reason: str) -> None:
+        """A few batches are no ground for a stop rule."""
+
+    def _note_state(self) -> None:
+        parts = self.state.parts()
         loop = parts.pop("loop")
         parts.pop("scored", None)
         parts |= {"carry": {name or "review": each["carry"] for name, each in loop["objectives"].items()}}
         parts |= {"logged": {split: [each["sums"], each["last"]] for split, each in loop["windows"].items()}}
         ordered = {"hooks": parts["hooks"], **parts}  # a hook's state is more often a cause than an effect
-        self.notes.trace.append((self._now, "state", {k[1:]: v for k, v in marks_of(ordered).items()}))
+        self._notes.trace.append((self._notes.step, "state", {k[1:]: v for k, v in marks_of(ordered).items()}))
 
-    def note_gradients(self, parameters: Collection[Tensor]) -> None:
-        gradients = self.notes.gradients
-        for parameter in parameters:
-            if parameter.grad is not None and not gradients.get(id(parameter)):
+    def _note_gradients(self, trainer: Trainer, objective: Objective) -> None:
+        notes = self._notes
+        for parameter in (each for optimizer in objective.optimizers.values() for each in parameters_of(optimizer)):
+            if parameter.requires_grad:
+                notes.trained.add(id(parameter))
+            if parameter.grad is not None and not notes.gradients.get(id(parameter)):
                 gradient = parameter.grad.coalesce().values() if parameter.grad.is_sparse else parameter.grad
-                gradients[id(parameter)] = bool(gradient.any())
-
-
-class _Prompter(Method):
-    """The rehearsal's way into a `fit`."""
-
-    priority = -sys.maxsize
-
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        self._rehearsal = rehearsal
-
-    def start(self, trainer: Trainer) -> None:
-        trainer.hooks = [hook for hook in trainer.hooks if hook is not self]  # the run has it; a walk must not
-        self._rehearsal.take_over(active_run(trainer))
-
-    def before_update(self, trainer: Trainer, objective: Objective) -> None:
-        groups = [group for optimizer in objective.optimizers.values() for group in optimizer.param_groups]
-        parameters = [parameter for group in groups for parameter in group["params"]]
-        self._rehearsal.notes.trained |= {id(parameter) for parameter in parameters if parameter.requires_grad}
-        self._rehearsal.note_gradients(parameters)
-
-    def after_step(self, trainer: Trainer) -> None:
-        active_run(trainer).reason = None  # a few batches are no ground for a stop rule
-
-    def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
-        active_run(trainer).reason = None
-
-    def close(self, trainer: Trainer) -> None:
-        if active_run(trainer).ended and sys.exception() is None:
-            self._rehearsal.note_state(active_run(trainer))
-
-    def settings(self) -> dict[str, Any]:
-        return {}
+                notes.gradients[id(parameter)] = bool(gradient.any())

@@ -1,8 +1,8 @@
-"""Cuts a trainer down to the size of a rehearsal, and runs it in memory."""
+"""Cuts a trainer down to the size of a rehearsal."""
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,16 +14,11 @@ from onward.core.durations import Steps
 from onward.core.errors import OnwardWarning
 from onward.data.feed import Feed, as_feed, is_builder, named_feeds
 from onward.data.source import parts_of
-from onward.hooks.energy import Energy
-from onward.loop.hook import Hook
 from onward.loop.metrics import Costly
-from onward.loop.settings import Declared
-from onward.loop.signals import TRY_AGAIN
 from onward.loop.trainer import Trainer
 from onward.loop.validate import Validate
-from onward.store.folder import MemoryFolder
-from onward.tools.check.pristine import Pristine
-from onward.writers.writer import Writer
+from onward.tools.aside import forget_fits
+from onward.tools.pristine import Pristine
 
 _SCORED_BATCHES = 2
 _MANY_SAMPLES = 50_000
@@ -60,7 +55,6 @@ class Stage:
             for part in parts_of(feed.data):
                 if type(part) is RandomSampler and len(part) > _MANY_SAMPLES:
                     part.replacement = True  # or each pass would begin by shuffling every index
-        trainer.hooks = [hook for hook in trainer.hooks if not isinstance(hook, Energy)]
         trainer.save_every = Steps(2**62)
         self.pristine = Pristine(trainer, untouched)
         regular = [feed for feed in training.values() if feed.period == 1]
@@ -78,23 +72,12 @@ class Stage:
             for name, each in validate.metrics.items()
         }
 
-    def perform(self, hook: Hook, folder: MemoryFolder, writers: Sequence[Writer] = ()) -> bool:
-        """One `fit` from pristine objects, with `hook` last. Gives whether it ended rather than paused."""
-        trainer = self.trainer
+    def reset(self) -> None:
+        """Leaves the trainer as a new process would have it."""
         self.pristine.restore()
         for parameter in self.pristine.parameters.values():
             parameter.grad = None  # one that earlier training has left would pass for the rehearsal's own
-        trainer.hooks = [*trainer.hooks, hook]
-        trainer._memory, trainer._memory_is_current, trainer._declared = folder, False, Declared()
-        try:
-            result = trainer.fit(progress=False, writers=writers)
-        except SystemExit as exit:
-            if exit.code != TRY_AGAIN:
-                raise
-            return False
-        if result.reason == "interrupted":  # by Ctrl-C in a notebook
-            raise KeyboardInterrupt
-        return True
+        forget_fits(self.trainer)
 
 
 def _pieces(feed: Feed) -> int:

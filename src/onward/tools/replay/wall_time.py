@@ -36,10 +36,10 @@ def ruled_by_wall_time(run: Run, log_every: Duration) -> Iterator[str]:
             yield f"{type(hook).__name__} follows wall time"
     if run.recovery.rollback and (timed(log_every) or any(validations)):
         yield "Rollback acts at logs or validations that fall by wall time"
-    for updater in run.updaters:
-        if updater.stock is not None and updater.stock_every is None and any(validations[:1]):
+    for rates in run.rates:
+        if rates.follows_score and any(validations[:1]):
             yield "ReduceLROnPlateau acts on validations that fall by wall time"
-        if timed(updater.stock_every) or (updater.curve is not None and varies(updater.curve)):
+        if timed(rates.stock_every) or (rates.curve is not None and varies(rates.curve)):
             yield "the schedule of the rate follows wall time"
     if any(timed(learner.every) for learner in run.learners):
         yield "an objective takes part by wall time"

@@ -130,8 +130,8 @@ def _sane(traces: list[Trace]) -> Numbers:
     peaks = [np.nanmax(np.abs(each.values), initial=0) for each in traces]
     typical = median_low([peak for peak in peaks if peak] or [0])
     highest = max(peak for peak in peaks if peak / _DIVERGED <= typical)
-    values = np.concatenate([each.values for each in traces])
-    return values[values <= highest]
+    values: Numbers = np.concatenate([each.values for each in traces])
+    return np.extract(values <= highest, values)
 
 
 def _line(trace: Trace, run: History, metric: str, x: Axis, y: Axis) -> dict[str, Any]:

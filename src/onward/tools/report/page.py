@@ -104,7 +104,8 @@ def _tested(runs: Sequence[History]) -> list[str]:
 
 def _settings(runs: Sequence[History]) -> tuple[dict[str, list[str]], dict[str, str]]:
     """Those that differ, with each run's value, and those that all share. As JSON, "1" is not 1 or true."""
-    differing, shared = {}, {}
+    differing: dict[str, list[str]] = {}
+    shared = {}
     for name in dict.fromkeys(name for run in runs for name in run.settings):
         values = [
             json.dumps(run.settings[name], ensure_ascii=False, sort_keys=True) if name in run.settings else "-"

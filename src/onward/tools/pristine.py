@@ -1,7 +1,7 @@
 """Remembers a trainer's objects as they are, and puts them back in place.
 
 A deep copy would not do: closures and globals would go on pointing at the originals. Putting them back is both
-how a check leaves no trace, and how its resumed side starts as a new process would.
+how a tool leaves no trace, and how the resumed side of a check starts as a new process would.
 """
 
 import copy
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from onward.loop.trainer import Trainer
-from onward.tools.check.reach import GENERATORS, PLAIN, Global, Reach, Reached, attributes
+from onward.tools.reach import GENERATORS, PLAIN, Global, Reach, Reached, attributes
 
 _SPARE_ITEMS = 20_000  # of the data's long lists, which may hold millions
 _DATA_BYTES = 2**28  # of the data's arrays

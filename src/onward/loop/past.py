@@ -1,0 +1,29 @@
+"""What a trainer remembers from one call of `fit` to the next."""
+
+from dataclasses import dataclass, field
+
+from onward.core.clock import Clock
+from onward.core.ranking import Best
+from onward.loop.settings import Declared
+from onward.store.folder import Folder, MemoryFolder
+
+
+@dataclass
+class Past:
+    """The last fit, as it ended.
+
+    Attributes:
+        folder: Where it ran.
+        memory: The run that goes on whenever `fit` is given no folder.
+        memory_is_current: Whether the model and the optimizers stand where that run stopped.
+        spent: The iterators that any fit has read from.
+    """
+
+    declared: Declared
+    clock: Clock
+    seed: int | None = None
+    best: Best | None = None
+    folder: Folder | None = None
+    memory: MemoryFolder = field(default_factory=MemoryFolder)
+    memory_is_current: bool = False
+    spent: list[object] = field(default_factory=list)
