@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from cli_support import cli  # noqa: F401
+from processes import run_ranks
 from support import CPU, Crash, CrashAt, assert_same_weights, classifier, slope, walker
 
 import onward
-from onward import Objective, Review, StoreError, Table, Trainer, UsageError, Validate
+from onward import Compute, Objective, OnwardWarning, Review, StoreError, Table, Trainer, UsageError, Validate
 
 
 class Drifting:
@@ -108,3 +109,44 @@ def test_a_folder_that_could_never_be_read_back_is_refused(tmp_path):
     with pytest.raises(StoreError, match="not valid UTF-8"):
         walker("1 step").fit(tmp_path / "bad\udcff")
     assert not list(tmp_path.iterdir())
+
+
+class Holding(torch.nn.Module):
+    """A review that holds the model, and the sum of its process's own batches."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, model, batch, ctx):
+        loss = model(batch).square().mean()
+        self.total += batch.sum() * ctx.training
+        return Review(loss, scalars={"total": self.total})
+
+
+def on_two_processes(folder):
+    data = [torch.full((1, 2), value) for value in (0.5, 1.0)]
+    for shard in (False, True):
+        found = []
+        for run_dir in (None, folder / str(shard)):
+            torch.manual_seed(0)
+            model = torch.nn.Linear(2, 4)
+            objective = Objective(Holding(model), torch.optim.SGD(model.parameters(), 0.1))
+            trainer = Trainer(model, objective, data, until="2 steps", test=data, compute=Compute("cpu", shard=shard))
+            assert trainer.fit(run_dir, progress=False).test["total"] == (2 + 4) / 2
+            found.append(trainer.weights("last"))
+        assert_same_weights(*found)
+
+
+def test_each_process_is_tested_with_its_own_review_state_and_gets_whole_weights(tmp_path):
+    assert run_ranks(2, on_two_processes, tmp_path) == [0, 0]
+
+
+def test_the_weights_serve_a_trainer_whose_review_has_another_state(tmp_path):
+    drifting().fit(tmp_path, progress=False)
+    model = torch.nn.Linear(1, 1)
+    other = Trainer(model, Objective(Holding(model), torch.optim.SGD(model.parameters())), [], until="1 step")
+    with pytest.warns(OnwardWarning, match="review state does not fit"):
+        outputs = other.predict([torch.zeros(1, 1)], run_dir=tmp_path).outputs
+    assert outputs.item() == onward.load_weights(tmp_path)["bias"].item()

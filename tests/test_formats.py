@@ -58,6 +58,14 @@ def test_format_1_resumes_as_an_unbroken_run_would(paused):
     assert [event.step for event in tensorboard_events(paused).Tensors("val/loss")] == [4, 8, 12, 16]
 
 
+def test_a_finished_run_of_format_1_gives_its_result_and_can_be_extended(tmp_path):
+    finished = shutil.copytree(FIXTURES / "format-1-finished", tmp_path / "finished")
+    found, expected = trainer().fit(finished), trainer().fit()
+    assert (found.step, found.reason, found.best.step) == (16, "reached 4 epochs", expected.best.step)
+    assert found.test == pytest.approx(expected.test, abs=1e-9)
+    assert trainer("5 epochs").fit(finished).step == 20
+
+
 def with_every_setting():
     model, data = nn.Sequential(nn.Linear(2, 2), nn.Dropout()), [(torch.ones(4, 2), torch.ones(4, 2))]
     curves = onward.Warmup("1 step") * onward.Linear() * onward.Cosine() * onward.Milestones(["1 step"])

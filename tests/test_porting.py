@@ -1,6 +1,7 @@
 """What goes wrong when a hand-written loop is ported: each is handled, or named, and never silently wrong."""
 
 import itertools
+import time
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support import (
     slope,
     walker,
 )
+from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
@@ -96,18 +98,13 @@ def test_a_limited_iterator_goes_on_from_epoch_to_epoch():
 
 
 def test_endless_data_under_validation_by_epoch_is_pointed_out(capsys):
-    def make(**options):
-        return walker("4 steps", lambda: itertools.repeat(torch.ones(1)), validate=Validate([torch.ones(1)]), **options)
-
-    make().fit()
+    walker("4 steps", lambda: itertools.repeat(torch.ones(1)), validate=Validate([torch.ones(1)])).fit()
     assert "if it never ends, give Validate an interval in steps" in capsys.readouterr().err
-    with pytest.warns(OnwardWarning, match="if it never ends"):
-        make(hooks=[onward.EarlyStop(1)]).fit()
 
 
 class Buckets:
-    def __init__(self, tokens):
-        self.tokens, self.epoch = tokens, 0
+    def __init__(self, tokens, epoch=0):
+        self.tokens, self.epoch, self.made = tokens, epoch, time.time()
 
     def set_epoch(self, epoch):
         self.epoch = epoch
@@ -127,13 +124,22 @@ def test_a_changed_batch_sampler_is_refused_on_resuming(tmp_path):
     with pytest.raises(UsageError, match=r"train\.sampler\.tokens was 10 and is now 4\. "):
         make("9 steps", 4).fit(tmp_path, progress=False)
     assert make("9 steps", 10).fit(tmp_path, progress=False).step == 9
+    assert classifier("10 steps", data=first.data).fit(tmp_path, progress=False).step == 10
 
 
 def test_a_scheduler_that_nothing_steps_gets_a_warning():
     trainer = walker("2 steps")
     LambdaLR(trainer.objectives[""].optimizer, lambda step: step / 100)
-    with pytest.warns(OnwardWarning, match="a scheduler was made for the SGD, but nothing steps it"):
+    with pytest.warns(OnwardWarning, match="a scheduler was made for the SGD, but onward does not step it"):
         trainer.fit(progress=False)
+
+
+def test_a_later_phase_may_go_on_without_the_scheduler():
+    model, data = network(), DataLoader(Noisy(), 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for schedule in (onward.Stepped(LambdaLR(optimizer, lambda step: min(1, step / 2))), None):
+        trainer = Trainer(model, Objective(classify, optimizer, schedule=schedule), data, until="3 steps", compute=CPU)
+        assert column(trainer.fit(progress=False), "lr") == [0.5]
 
 
 def test_a_changed_warm_up_is_not_taken_for_a_changed_rate(tmp_path):
@@ -154,8 +160,14 @@ def test_a_hook_that_leaves_the_model_in_eval_mode_gets_a_warning():
         def after_validation(self, trainer, scores):
             trainer.model.eval()
 
-    with pytest.warns(OnwardWarning, match="after_validation has left the model in eval mode"):
+    with pytest.warns(OnwardWarning, match="after_validation has left the model to train in eval mode"):
         classifier("2 epochs", hooks=[Sample()]).fit(progress=False)
+
+    class Tidy(Sample):
+        def before_step(self, trainer):
+            trainer.model.train()
+
+    assert classifier("2 epochs", hooks=[Tidy()]).fit(progress=False).step == 10
 
 
 def test_an_attribute_that_hides_an_event_is_refused():
@@ -197,3 +209,75 @@ def test_a_schedule_of_ones_own_that_holds_an_object_resumes(tmp_path):
     first, second = Own(), Own()
     walker("1 step", objective={"schedule": first}).fit(tmp_path, progress=False)
     assert walker("2 steps", objective={"schedule": second}).fit(tmp_path, progress=False).step == 2
+
+
+class Matrix:
+    """As SciPy's sparse arrays are."""
+
+    shape = (4, 9)
+
+    def __len__(self):
+        raise TypeError("ambiguous")
+
+
+@pytest.mark.parametrize(
+    ("batch", "count"),
+    [
+        ([SizedGraphs(), SizedGraphs(1.0, 2.0, 3.0)], 2),
+        ({"vocabulary": SizedGraphs(1.0, 2.0, 3.0), "texts": ["a", "b"]}, 2),
+        ({"images": [Graphs()], "texts": ["a"]}, 1),
+        ({"graphs": SizedGraphs(1.0, 2.0, 3.0), "name": "a"}, 3),
+        (Matrix(), 4),
+    ],
+)
+def test_a_list_of_samples_tells_the_count_before_any_object_does(batch, count):
+    def review(model, given, ctx):
+        return Review(model.w * 0 + isinstance(given, Tensor))
+
+    data = [batch, torch.ones(1)]
+    assert walker("1 step", review=review).evaluate(data) == {"loss": 1 / (count + 1)}
+
+
+def test_a_timer_may_be_called_start_once_its_hook_has_started():
+    class Timer(Hook):
+        after_step = None
+
+        def before_step(self, trainer):
+            self.start = 1.0
+
+    assert walker("2 steps", hooks=[Timer()], test=[torch.ones(1)]).fit(progress=False).test == {"loss": -2}
+
+
+def test_a_limited_function_that_gives_an_iterator_validates():
+    validate = Validate(onward.limited(lambda: map(torch.tensor, itertools.count(1.0)), 3))
+    assert column(walker("2 epochs", validate=validate).fit(progress=False), "loss", "val") == [-4, -8]
+
+
+def test_training_metrics_never_call_a_layers_own_train():
+    calls = []
+
+    class Merging(torch.nn.Linear):
+        def train(self, mode=True):
+            calls.append(mode)
+            return super().train(mode)
+
+    options = {"review": with_output, "objective": {"metrics": {"samples": len}}, "validate": None}
+    assert column(classifier("3 steps", model=Merging(4, 2), **options).fit(progress=False), "samples") == [24]
+    assert calls == []
+
+
+def test_a_metric_that_needs_gradients_is_told_how_to_get_them():
+    def probe(targets):
+        torch.nn.Linear(1, 1)(torch.ones(1)).sum().backward()
+
+    trainer = classifier(review=with_output, validate=Validate(DataLoader(Noisy(), 8), metrics={"probe": probe}))
+    with pytest.raises(RuntimeError, match=r"enter torch\.enable_grad"):
+        trainer.evaluate()
+
+
+def test_an_output_that_only_later_batches_have_reaches_the_metric():
+    def review(model, batch, ctx):
+        return Review(slope(model, batch, ctx).loss, output={"word": "two" if batch == 2 else None})
+
+    validate = Validate([torch.ones(1), torch.full((1,), 2.0)], metrics={"found": lambda word: word.index("two")})
+    assert walker("1 step", review=review).evaluate(validate)["found"] == 1

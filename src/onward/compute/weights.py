@@ -95,8 +95,12 @@ class SavedBuffers:
 
 
 @contextmanager
-def looking(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards each submodule has its own mode and buffers again."""
+def looking(model: nn.Module, *, flags_only: bool = False) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards each submodule has its own mode and buffers again.
+
+    An overridden `train` may do more than set flags, such as merge weights and so round them. With `flags_only` it is
+    not called.
+    """
     modes = [(module, module.training) for module in model.modules()]
     buffers = SavedBuffers(model)
     extras = [
@@ -106,11 +110,19 @@ def looking(model: nn.Module) -> Iterator[None]:
         and not isinstance(module, torch.jit.ScriptModule)
     ]
     try:
-        model.eval()
+        for module, _ in modes if flags_only else ():
+            module.training = False
+        if not flags_only:
+            model.eval()
         with torch.no_grad():  # a cache that was filled in inference mode would break training
             yield
+    except RuntimeError as error:
+        if "does not require grad" in str(error):
+            error.add_note("onward evaluates under no_grad; enter torch.enable_grad() where gradients are needed")
+        raise
     finally:
-        model.train(modes[0][1])  # an overridden train() may do more than set flags
+        if not flags_only:
+            model.train(modes[0][1])
         for module, mode in modes:
             module.training = mode
         buffers.restore()

@@ -2,10 +2,11 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from numbers import Number
 from pathlib import PurePath
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -79,21 +80,28 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def is_opaque(value: object) -> bool:
-    """Whether it is of a class of the user's, which may hold any number of samples."""
+    """Whether this leaf is of a class of the user's, which may hold any number of samples."""
     return not (is_array(value) or isinstance(value, str | bytes | Number | np.generic | PurePath | None))
 
 
 def batch_size(batch: Any) -> int:
-    """The leading size of the first array. Without one, the length of the first list or other object, or else 1."""
+    """Its `told_size`, or else 1."""
     first = batch[0] if type(batch) in (list, tuple) and batch else batch
     if type(first) is Tensor and first.ndim:  # the usual batch, without a walk
         return first.shape[0]
+    size = told_size(batch)
+    return 1 if size is None else size
+
+
+def told_size(batch: Any) -> int | None:
+    """The leading size of the first array; or else the length of the first list; or else that of another object."""
     for leaf in leaves(batch):
         if is_array(leaf) and leaf.ndim:
             return int(leaf.shape[0])
-    candidates = [*(children(batch) or {}).values(), batch]
-    return next((len(item) for item in candidates if isinstance(item, list) or has_own_length(item)), 1)
-
-
-def has_own_length(value: object) -> TypeGuard[Sized]:
-    return isinstance(value, Sized) and is_opaque(value) and children(value) is None
+    for item in [*(children(batch) or {}).values(), batch]:
+        if isinstance(item, list):
+            return len(item)
+    for leaf in filter(is_opaque, leaves(batch)):
+        with suppress(TypeError, IndexError):
+            return int(leaf.shape[0]) if hasattr(type(leaf), "shape") else len(leaf)
+    return None

@@ -27,13 +27,14 @@ class Feed:
     chunking: Chunking | None = None
     per_process: bool = False
 
-    def built(self, name: str) -> "Feed":
+    def built(self, name: str, *, training: bool = False) -> "Feed":
         """This feed around data that is ready to iterate: a function that builds it is called now."""
         data: Any = self.data
         if inspect.isgeneratorfunction(data):
             return replace(self, data=_CalledForEachPass(data))
         if is_builder(data):
-            inner = as_feed(_build(data) if self.limit is None else data()).built(name)
+            goes_on = training and self.limit is not None  # an iterator then serves many epochs
+            inner = as_feed(data() if goes_on else _build(data)).built(name, training=training)
             limits = [limit for limit in (self.limit, inner.limit) if limit is not None]
             period = max(self.period, inner.period)
             chunking, own = self.chunking or inner.chunking, self.per_process or inner.per_process
@@ -93,16 +94,17 @@ def as_feed(data: Data) -> Feed:
 
 def named_feeds(data: Any, single: str) -> dict[str, Feed]:
     """Each set, built, by its name. One set on its own is called `single`."""
+    training = single == "train"
     if is_builder(data):
         data = _build(data)
     if not isinstance(data, Mapping):
-        return {single: as_feed(data).built(single)}
+        return {single: as_feed(data).built(single, training=training)}
     if not data:
         raise UsageError(f"the dict of {single} sets is empty")
     for name in data:
         if not isinstance(name, str) or not name or "/" in name:
             raise UsageError(f"a set's name must be text without a slash, not {name!r}")
-    return {name: as_feed(item).built(name) for name, item in data.items()}
+    return {name: as_feed(item).built(name, training=training) for name, item in data.items()}
 
 
 def chunked(

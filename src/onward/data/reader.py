@@ -131,6 +131,11 @@ class Reader:
             return True
 
     def empty(self) -> UsageError:
+        if self.place.epoch and self.feed.limit:
+            return UsageError(
+                f"the {self.name} data gave no batch in epoch {self.place.epoch + 1}: under limited, an iterator goes "
+                "on from epoch to epoch, and this one is spent; give a generator function, to start again in each"
+            )
         if self.place.epoch:
             return UsageError(
                 f"the {self.name} data gave no batch in epoch {self.place.epoch + 1}: a generator is spent after "

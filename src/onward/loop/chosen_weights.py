@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn.parameter import is_lazy
 
-from onward.compute.shards import mesh_of
+from onward.compute.shards import mesh_of, whole
 from onward.compute.weights import load_into, swapped
 from onward.core.clock import Clock
 from onward.core.durations import duration
 from onward.core.errors import UsageError
+from onward.core.nested import map_tensors
 from onward.loop.state import clock_of
 from onward.loop.surroundings import surroundings_of
 from onward.store.checkpoint import Checkpoint
@@ -35,7 +36,7 @@ def chosen_weights(
     if run_dir is None and checkpoint is None and not average:
         yield trainer.clock, seed
         return
-    saved, scored, info = chosen_checkpoint(trainer, run_dir, checkpoint)
+    saved, scored, info = _chosen(trainer, run_dir, checkpoint)
     clock = clock_of(saved, duration(info.get("horizon", trainer.until)))
     with ExitStack() as stack:
         stack.enter_context(surroundings_of(saved, trainer, clock))  # first, while all is as the user left it
@@ -47,7 +48,15 @@ def chosen_weights(
         yield clock, info.get("seed", seed)
 
 
-def chosen_checkpoint(
+def whole_weights(trainer: Trainer, checkpoint: str | int, average: bool | str | None) -> dict[str, Any]:
+    """What `Trainer.weights` does. Of a sharded run in memory, each process has only its own rows."""
+    saved, is_best, _ = _chosen(trainer, None, checkpoint)
+    mesh = None if isinstance(saved, Checkpoint) else mesh_of(trainer.model)
+    weights = weights_in(saved, average, scored=is_best, place=Placement(mesh=mesh))
+    return dict(map_tensors(lambda each: whole(each).cpu().contiguous(), weights))
+
+
+def _chosen(
     trainer: Trainer, run_dir: str | os.PathLike[str] | None, checkpoint: str | int | None
 ) -> tuple[Saved, bool, dict[str, Any]]:
     """The checkpoint, whether it is the best, and its run's info. Without `run_dir`, of the trainer's last fit."""

@@ -89,7 +89,7 @@ def _recall(opening: Opening) -> Result:
     opening.leave_hooks_as_they_ended()
     result = _result(run, info)
     run.journal.console.say(f"the run in {info.name} is finished: {result.reason}")
-    run.journal.console.say(summary(run, result, info.now["result"]["tables"]))
+    run.journal.console.say(summary(run, result, info.now["result"].get("tables", [])))
     return result
 
 

@@ -132,6 +132,14 @@ def _override(hook: object, method: str) -> Callable[..., Any] | None:
     return None if getattr(bound, "__func__", bound) is getattr(Hook, method) else bound
 
 
+def _by_priority(hooks: Sequence[Hook]) -> list[Hook]:
+    return sorted(hooks, key=lambda hook: -getattr(hook, "priority", 0))
+
+
+def methods_among(hooks: Sequence[Hook]) -> list[Method]:
+    return [hook for hook in _by_priority(hooks) if isinstance(hook, Method)]
+
+
 class Hooks:
     """A trainer's hooks in their order. Each event's list holds only the methods that do something."""
 
@@ -142,7 +150,7 @@ class Hooks:
             if not isinstance(hook, Hook) and not any(hasattr(hook, method) for method in EVENTS):
                 raise UsageError(f"{hook!r} is not a hook; subclass onward.Hook")
             for event in EVENTS:
-                if hasattr(hook, event) and not callable(getattr(hook, event)):
+                if (method := getattr(hook, event, None)) is not None and not callable(method):
                     raise UsageError(
                         f"{type(hook).__name__}'s attribute {event!r} hides that event of a hook; rename it"
                     )
@@ -151,11 +159,11 @@ class Hooks:
             ]
             if strays and not any(_override(hook, event) for event in EVENTS):
                 raise not_among(f"{type(hook).__name__}'s method", strays[0], "the events of a hook", EVENTS)
-        self.all = sorted(hooks, key=lambda hook: -getattr(hook, "priority", 0))
+        self.all = _by_priority(hooks)
         self.before_step, self.after_batch, self.before_update, self.after_step, self.after_validation = (
             [method for hook in self.all if (method := _override(hook, event))] for event in EVENTS[1:-1]
         )
-        self.methods = [hook for hook in self.all if isinstance(hook, Method)]
+        self.methods = methods_among(hooks)
         self.enforce = [hook.enforce for hook in self.methods if type(hook).enforce is not Method.enforce]
         self.averages = [hook for hook in self.methods if isinstance(hook, Average)]
         self.may_change_scored_weights = any(

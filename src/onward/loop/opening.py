@@ -150,8 +150,10 @@ class Opening:
 
     def _start(self, hooks: Iterable[Hook]) -> None:
         for hook in hooks:
-            getattr(hook, "start", lambda _: None)(self.run.trainer)
-            self._stack.callback(getattr(hook, "close", lambda _: None), self.run.trainer)
+            if start := getattr(hook, "start", None):
+                start(self.run.trainer)
+            if close := getattr(hook, "close", None):
+                self._stack.callback(close, self.run.trainer)
 
     def _start_hooks(self) -> None:
         run, handover = self.run, self._handover

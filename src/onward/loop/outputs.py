@@ -66,7 +66,7 @@ def joined_batches(outputs: list[Any]) -> Any:
         return [sample for output in outputs for sample in output]
     fields: list[Any] = [children(output) for output in outputs]
     if fields[0] is None:
-        return None if first is None else outputs
+        return outputs if any(output is not None for output in outputs) else None
     return rebuild(first, {key: joined_batches([items[key] for items in fields]) for key in fields[0]})
 
 

@@ -1,6 +1,7 @@
 """Looks over a run's plan before its first step."""
 
 from typing import Any
+from weakref import WeakSet
 
 from torch.optim import Optimizer
 
@@ -9,6 +10,8 @@ from onward.core.durations import Duration, Epochs, Percent, Steps
 from onward.core.errors import UsageError
 from onward.core.schedules import Schedule
 from onward.loop.run import Run
+
+_scheduled: WeakSet[Optimizer] = WeakSet()  # a later phase of training may go on without the scheduler
 
 
 def check_plan(run: Run) -> None:
@@ -39,8 +42,8 @@ def check_plan(run: Run) -> None:
             raise UsageError(f"ReduceLROnPlateau has mode={mode!r}, but the monitor is best at its {best}")
         if hasattr(rates.optimizer.step, "_wrapped_by_lr_sched") and not _may_be_stepped(rates.optimizer, run):
             warn(
-                f"a scheduler was made for the {type(rates.optimizer).__name__}, but nothing steps it; pass it to the "
-                "Objective as schedule=Stepped(scheduler, every=...)"
+                f"a scheduler was made for the {type(rates.optimizer).__name__}, but onward does not step it; pass it "
+                "to the Objective as schedule=Stepped(scheduler, every=...)"
             )
         if rates.guessed_interval:
             warn(
@@ -49,7 +52,7 @@ def check_plan(run: Run) -> None:
             )
     triggers = [trainer.until, trainer.log_every, *(each.every for each in trainer.validations)]
     if _may_never_validate(run):
-        (warn if readers else run.journal.inform)(
+        run.journal.inform(
             f"validation is due every {trainer.validations[0].every}, but the training data has no length; if it "
             "never ends, give Validate an interval in steps"
         )
@@ -59,8 +62,8 @@ def check_plan(run: Run) -> None:
 
 
 def _may_be_stepped(optimizer: Optimizer, run: Run) -> bool:
-    users_hooks = len(run.hooks.all) > len(run.hooks.methods)
-    return users_hooks or any(rates.stock and rates.optimizer is optimizer for rates in run.rates)
+    _scheduled.update(rates.optimizer for rates in run.rates if rates.stock)
+    return optimizer in _scheduled or len(run.hooks.all) > len(run.hooks.methods)  # a user's hook may step it
 
 
 def _may_never_validate(run: Run) -> bool:

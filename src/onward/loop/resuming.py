@@ -9,6 +9,7 @@ from onward.core.errors import UsageError
 from onward.loop import settings
 from onward.loop.run import Run
 from onward.loop.run_info import RunInfo
+from onward.loop.state import own_states
 from onward.store.shelf import Saved
 
 
@@ -45,7 +46,8 @@ def resume(run: Run, saved: Saved, info: RunInfo, *, accept_changes: bool, live:
     changes = world.leaders(
         settings.needing_consent(before["settings"], now, duration(before["until"]), run.trainer.until)
     )
-    loop, hook_states = run.state.own_states(saved)
+    loop, own_hooks = own_states(saved, world, run.state.placement)
+    hook_states = run.state.read(saved, "hooks") | own_hooks
     processes = saved.about["processes"]
     if processes != world.size and (tie := run.stream.tied_to_processes(loop["stream"], processes)):
         changes.append(f"the number of processes was {processes} and is now {world.size}, and each had {tie}")

@@ -13,7 +13,7 @@ from onward.compute.compute import Runtime
 from onward.compute.weights import plain
 from onward.core.errors import OnwardWarning, UsageError
 from onward.core.meters import PART
-from onward.core.nested import batch_size, has_own_length, is_array, is_opaque, leaves, map_tensors
+from onward.core.nested import batch_size, is_array, is_opaque, leaves, map_tensors, told_size
 from onward.core.reporting import inbox
 from onward.core.review import Context, Review, ReviewFunction
 from onward.data.move import move
@@ -126,9 +126,8 @@ class Reviewer:
         return module_prefixes(self.model)
 
     def _check_size(self, batch: Any) -> None:
-        self._size_is_checked, parts = True, list(leaves(batch))
-        unknown = next(filter(is_opaque, parts), None)
-        if unknown is not None and not isinstance(batch, list) and not any(map(_tells_size, parts)):
+        self._size_is_checked, unknown = True, next(filter(is_opaque, leaves(batch)), None)
+        if unknown is not None and told_size(batch) is None:
             warnings.warn(
                 f"nothing tells how many samples a {type(unknown).__name__} holds, so all batches weigh the same in "
                 "means and accumulated gradients; give it a __len__, or return Review(count=...)",
@@ -176,10 +175,6 @@ class Reviewer:
         total = total_of(terms)
         rows.append((prefix + "loss", self._kept(total), count, count, step))
         return [(None, total, count)]
-
-
-def _tells_size(part: Any) -> bool:
-    return bool(is_array(part) and part.ndim) or has_own_length(part)
 
 
 def module_prefixes(model: nn.Module) -> dict[nn.Module, str]:

@@ -69,6 +69,7 @@ class Run:
         self.settled, self.updated = False, False
         self.reason: str | None = None
         self._stop: str | None = None
+        self._put_in_eval_by: str | None = None
         self._agreed_seconds: float | None = None
         self.stopwatch = DeviceStopwatch(runtime.device) if runtime.device.type == "cuda" else Stopwatch()
         self.windows: defaultdict[str, Window] = defaultdict(Window)
@@ -129,6 +130,8 @@ class Run:
                     enforce()
             else:
                 learner.reviewer.carry = None  # it has not seen this chunk, so its state leads nowhere
+        if self._put_in_eval_by and not self.model.training:
+            self.journal.warn(f"a hook's {self._put_in_eval_by} has left the model to train in eval mode; call train()")
         window.fresh = False
         for piece in group:
             stopwatch.samples += batch_size(piece.batch)
@@ -209,7 +212,7 @@ class Run:
         for hook in getattr(self.hooks, event):
             hook(self.trainer, *arguments)
         if training and not self.model.training:
-            self.journal.warn(f"a hook's {event} has left the model in eval mode, and it now trains so; call train()")
+            self._put_in_eval_by = event
 
     def flush(self) -> None:
         """Ends the log window."""
@@ -223,7 +226,7 @@ class Run:
                 for name, value in module.onward_log().items():  # type: ignore[operator]
                     check_name(prefix + name)
                     window.add(prefix + name, value, 1)
-            with looking(self.model) if metrics else nullcontext():
+            with looking(self.model, flags_only=True) if metrics else nullcontext():  # logs may fall at any step
                 values, media = window.joined(self.world).summary(metrics)
             self.journal.write(Record(clock.step, clock.epoch, split, values, media))
             del self.windows[split]

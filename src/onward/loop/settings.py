@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import re
 from collections.abc import Mapping
@@ -92,10 +93,13 @@ def settings_of(run: Run, config: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _sampler_numbers(data: Any) -> dict[str, Any]:
-    """What a batch sampler of the user's holds in place of a `batch_size`, such as a number of tokens."""
+    """The arguments that a batch sampler of the user's has in place of a `batch_size`, such as a number of tokens."""
     sampler = getattr(data, "batch_sampler", None)
-    own = {} if hasattr(sampler, "batch_size") else getattr(sampler, "__dict__", {})
-    return {name: value for name, value in own.items() if isinstance(value, int | float) and name[0] != "_"}
+    constructor = getattr(type(sampler), "__init__", None)
+    if hasattr(sampler, "batch_size") or not inspect.isfunction(constructor):
+        return {}
+    names = [name for name in inspect.signature(constructor).parameters if not re.search("epoch|step|iter|rank", name)]
+    return {name: value for name in names if isinstance(value := getattr(sampler, name, None), int | float)}
 
 
 class Declared:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from onward.compute.shards import local, mesh_of
 from onward.compute.weights import copy_of_weights, load_into, weights_of
+from onward.compute.world import World
 from onward.core.clock import Clock
 from onward.core.durations import Duration
 from onward.store.codec import Placement, encoded
@@ -26,6 +27,14 @@ def clock_of(saved: Saved, horizon: Duration | None) -> Clock:
     return Clock(**saved.about["clock"], horizon=horizon)
 
 
+def own_states(saved: Saved, world: World, place: Placement) -> tuple[dict[str, Any], dict[str, Any]]:
+    """This process's state of the loop and of users' hooks. On another number of processes, all get the leader's."""
+    if world.leads or saved.about["processes"] != world.size:
+        return saved.read("loop", place), {}
+    own = saved.read(own_part(world.rank), place)
+    return own["loop"], own["hooks"]
+
+
 class State:
     """Saves and restores a run.
 
@@ -34,6 +43,7 @@ class State:
         complete: Whether that checkpoint's averages are also ready to be scored.
         scored: The weights that this step's validation saw, if a hook has changed them since.
         staging: For weights and moments, which are copied into tensors that are on their devices already.
+        placement: For all other state.
         settings: Stored with each checkpoint, to tell on resuming which of its values are overruled.
     """
 
@@ -43,6 +53,7 @@ class State:
         self.saved = self.complete = False
         self.scored: dict[str, Any] | None = None
         self.staging = Placement(mesh=mesh_of(run.model))
+        self.placement = Placement(self._place, self.staging.mesh)
         self.settings: dict[str, Any] = {}
         self._non_finite_from_start: list[str] = []
 
@@ -135,14 +146,6 @@ class State:
         run = self._run
         return device if device in {str(each.device) for each in run.runtime.generators} else run.runtime.device
 
-    def own_states(self, saved: Saved) -> tuple[dict[str, Any], dict[str, Any]]:
-        """This process's state of the loop and of the hooks. On another number of processes, all get the leader's."""
-        world, hooks = self._run.world, self.read(saved, "hooks")
-        if world.leads or saved.about["processes"] != world.size:
-            return self.read(saved, "loop"), hooks
-        own = self.read(saved, own_part(world.rank))
-        return own["loop"], hooks | own["hooks"]
-
     def restore(self, saved: Saved, loop: dict[str, Any], changed: Mapping[str, Any], *, live: bool) -> None:
         """All but the hooks.
 
@@ -199,7 +202,7 @@ class State:
                 run.windows[split].merge(state)
 
     def read(self, saved: Saved, part: str) -> Any:
-        return saved.read(part, Placement(self._place, self.staging.mesh))
+        return saved.read(part, self.placement)
 
     def rewind(self, step: int, *, as_scored: bool = False) -> None:
         """Returns the weights, buffers, optimizer state and averages to `step`. All else goes on."""

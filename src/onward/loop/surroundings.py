@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
 from onward.compute.optimizers import load_outside, outside
+from onward.compute.shards import mesh_of
+from onward.compute.world import current_world
 from onward.core.clock import Clock
-from onward.core.nested import is_stateful
-from onward.loop.hook import Hooks
+from onward.core.errors import OnwardWarning
+from onward.core.nested import is_stateful, map_leaves
+from onward.loop.hook import methods_among
+from onward.loop.state import own_states
 from onward.loop.updater import labelled
 from onward.store.codec import Placement
 from onward.store.shelf import Saved
@@ -24,7 +32,7 @@ if TYPE_CHECKING:
 def surroundings_of(saved: Saved, trainer: Trainer, clock: Clock) -> Iterator[None]:
     """For a while, they are as they were at that checkpoint, whose time is `clock`."""
     with ExitStack() as stack:
-        for hook in Hooks(trainer.hooks).methods:
+        for hook in methods_among(trainer.hooks):
             stack.enter_context(hook.held_at(trainer, clock))
         for load, own, stored in _states(saved, trainer):
             stack.callback(load, own)
@@ -34,7 +42,7 @@ def surroundings_of(saved: Saved, trainer: Trainer, clock: Clock) -> Iterator[No
 
 def adopt_surroundings(saved: Saved, trainer: Trainer, clock: Clock) -> None:
     """The same for good, in a trainer that has just been built."""
-    methods = Hooks(trainer.hooks).methods
+    methods = methods_among(trainer.hooks)
     for hook in methods:
         hook.bind(trainer)
     for hook in methods:
@@ -46,14 +54,31 @@ def adopt_surroundings(saved: Saved, trainer: Trainer, clock: Clock) -> None:
 def _states(saved: Saved, trainer: Trainer) -> list[tuple[Callable[[Any], object], Any, Any]]:
     """For each holder of such state: how to load it, a copy of what it has, and what the checkpoint has."""
     device = next((each.device for each in trainer.model.parameters()), "cpu")
-    read = cache(lambda part: saved.read(part, Placement(lambda _: device if part == "loop" else "cpu")))
+    mesh = mesh_of(trainer.model)
+    loop = cache(lambda: own_states(saved, current_world(), Placement(lambda _: device, mesh))[0])
+    optimizers = cache(lambda: saved.read("optimizers", Placement(mesh=mesh)))
     states: list[tuple[Callable[[Any], object], Any, Any]] = []
     for name, objective in trainer.objectives.items():
         review: Any = objective.review
-        if is_stateful(review) and (stored := read("loop")["objectives"].get(name, {}).get("review")) is not None:
-            states.append((review.load_state_dict, copy.deepcopy(review.state_dict()), stored))
+        if is_stateful(review) and (stored := loop()["objectives"].get(name, {}).get("review")) is not None:
+            states.append((partial(_load_review, review), map_leaves(_copied, review.state_dict()), stored))
         for key, optimizer in objective.optimizers.items():
             if own := [each.detach().clone() for each in outside(optimizer, trainer.model)]:
-                stored = read("optimizers").get(labelled(name, "optimizer", key), {}).get("outside", [])
+                stored = optimizers().get(labelled(name, "optimizer", key), {}).get("outside", [])
                 states.append((partial(load_outside, optimizer, trainer.model), own, stored))
     return states
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf if is_lazy(leaf) else leaf.detach().clone()
+    return copy.deepcopy(leaf)
+
+
+def _load_review(review: Any, state: Any) -> None:
+    """The weights of a run may serve a trainer with another review, as for predicting."""
+    try:
+        review.load_state_dict(state)
+    except (RuntimeError, KeyError) as error:
+        reason = " ".join(str(error).split())
+        warnings.warn(f"the checkpoint's review state does not fit this review: {reason}", OnwardWarning, stacklevel=1)

@@ -16,7 +16,7 @@ from onward.core.durations import Duration, Percent, Steps, duration, interval
 from onward.core.errors import UsageError, whole_number
 from onward.core.ranking import Best
 from onward.data.feed import Data
-from onward.loop.chosen_weights import chosen_checkpoint
+from onward.loop.chosen_weights import whole_weights
 from onward.loop.ending import Result
 from onward.loop.first_weights import Start
 from onward.loop.fitting import fit
@@ -34,7 +34,6 @@ from onward.loop.scoring import Sets, evaluate
 from onward.loop.settings import declared_for, described
 from onward.loop.validate import Validate
 from onward.store.folder import MemoryFolder, RunFolder
-from onward.store.weights import weights_in
 from onward.writers.predictions import PredictionWriter
 from onward.writers.writer import Writer
 
@@ -191,8 +190,7 @@ class Trainer:
 
     def weights(self, checkpoint: str | int = "best", *, average: bool | str | None = None) -> dict[str, Any]:
         """What `load_weights` gives, for the run that this trainer last fitted, also if that is in memory."""
-        saved, is_best, _ = chosen_checkpoint(self, None, checkpoint)
-        return weights_in(saved, average, scored=is_best)
+        return whole_weights(self, checkpoint, average)
 
     def evaluate(
         self, data: Sets | Validate | None = None, *, tables: str | os.PathLike[str] | None = None
