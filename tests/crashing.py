@@ -129,7 +129,7 @@ def composed(methods=METHODS, order=1, shard=False):
     hooks = {
         "EMA": onward.EMA(0.7),
         "SWA": onward.SWA("1 epoch", refresh_batch_norm=True),
-        "pruning": onward.Prune(0.5, "1 step", "2 epochs"),
+        "pruning": onward.Prune(0.5, "1 step", "2 epochs", parameters="*"),
         "back-off": onward.BackOff(1, 0.5, times=1),
     }
     data, held_out = DataLoader(Sequences(), 4, shuffle=True), DataLoader(Sequences(), 16)

@@ -261,12 +261,12 @@ def test_state_in_a_stream():
 
 
 def test_late_switch_that_a_resume_forgets():
-    class Freeze(Hook):
+    class Calm(Hook):
         def after_step(self, trainer):
             if trainer.step == 2000:
-                trainer.model[0].requires_grad_(False)
+                trainer.model[3].p = 0.0
 
-    only_fault(classifier("9000 steps", hooks=[Freeze()]), "resume", "model.0.weight.requires_grad (False, but True")
+    only_fault(classifier("9000 steps", hooks=[Calm()]), "resume", "model.3.p (0.0, but 0.2")
 
 
 def test_scheduler_stepped_by_a_hook():

@@ -12,7 +12,7 @@ from onward.cli.config_file import read_config
 from onward.cli.flags import Flags, option
 from onward.cli.hints import typed
 from onward.cli.recipe import Recipe
-from onward.compute.weights import load_into
+from onward.compute.weights import as_in_training, load_into
 from onward.core.durations import duration
 from onward.core.errors import OnwardWarning, UsageError
 from onward.core.seeding import preserved_randomness
@@ -65,7 +65,8 @@ class Restored:
 
     def use(self, average: bool | str | None) -> None:
         """Puts the checkpoint's weights into the model; `average` is as in `load_weights`."""
-        load_into(self.trainer.model, weights_in(self.saved, average, scored=self.is_best))
+        with as_in_training(self.trainer.model):
+            load_into(self.trainer.model, weights_in(self.saved, average, scored=self.is_best))
 
 
 def restore(

@@ -65,6 +65,23 @@ def swapped(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
         load_into(model, own)
 
 
+def wholly_in_eval(model: nn.Module) -> bool:
+    return not any(module.training for module in model.modules())
+
+
+@contextmanager
+def as_in_training(model: nn.Module) -> Iterator[None]:
+    """The state in which checkpoints are taken, and so must be loaded: a layer may merge weights in `eval`."""
+    resting = wholly_in_eval(model)
+    if resting:
+        model.train()
+    try:
+        yield
+    finally:
+        if resting:
+            model.eval()
+
+
 def state_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """The buffers that a state dict holds, each with its module and name. The others are caches."""
     for module in model.modules():
@@ -122,7 +139,9 @@ def looking(model: nn.Module, *, flags_only: bool = False) -> Iterator[None]:
         raise
     finally:
         if not flags_only:
-            model.train(modes[0][1])
+            for module, mode in modes:
+                if module is model or module.training != mode:
+                    module.train(mode)
         for module, mode in modes:
             module.training = mode
         buffers.restore()

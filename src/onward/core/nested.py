@@ -79,6 +79,19 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def equal(first: Any, second: Any) -> bool:
+    """Whether two trees hold the same values."""
+    if is_array(first) or is_array(second):
+        same_form = type(first) is type(second) and first.shape == second.shape
+        return same_form and bool((first == second).all())
+    if type(first) in (list, range) and type(second) in (list, range) and set(map(type, first)) <= {int}:
+        return list(first) == list(second)  # a million indices, without a walk
+    ours, theirs = children(first), children(second)
+    if ours is None or theirs is None:
+        return bool(first == second)
+    return ours.keys() == theirs.keys() and all(equal(item, theirs[key]) for key, item in ours.items())
+
+
 def is_opaque(value: object) -> bool:
     """Whether this leaf is of a class of the user's, which may hold any number of samples."""
     return not (is_array(value) or isinstance(value, str | bytes | Number | np.generic | PurePath | None))

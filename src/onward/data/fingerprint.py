@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from onward.core.nested import leaves
 from onward.data.source import parts_of
@@ -71,4 +71,7 @@ def fingerprint(data: Any) -> dict[str, Any]:
             rows = [_row(column, index) for index in range(0, length, length // _ROWS + 1)]
             if all(row is not None for row in rows):  # None is a cache that is not filled yet
                 marks[f"{label} {name}"] = digest(rows)
+    for part in parts_of(data):
+        if type(part) is SubsetRandomSampler:
+            marks["SubsetRandomSampler indices"] = digest(np.asarray(part.indices))
     return marks

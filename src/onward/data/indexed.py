@@ -1,9 +1,8 @@
 """An ordinary DataLoader, made to start at any batch without loading the ones before it."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import count, islice, tee
+from itertools import count, tee
 from typing import Any
 
 import torch
@@ -13,15 +12,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from onward.core.nested import is_stateful
 from onward.core.seeding import reseed
 from onward.data import workers
+from onward.data.orders import Order, order_of
 from onward.data.source import ABSENT, Place, Reading, Source, set_epoch, with_last
-
-# These draw all their randomness at the first index, and remember nothing between epochs.
-_STOCK_SAMPLERS = (
-    stock.SequentialSampler,
-    stock.RandomSampler,
-    stock.SubsetRandomSampler,
-    stock.WeightedRandomSampler,
-)
 
 # The batch's indices, its seed, the epoch to tell the dataset, and whether it is the last.
 Ticket = tuple[Any, int, int | None, bool]
@@ -108,46 +100,13 @@ class _Tickets:
         return self.current
 
 
-def _without_generator(sampler: Any) -> Any:
-    """A stock sampler that draws from the seeded global generator, or None for any other sampler.
-
-    A DistributedSampler gives all samples, without padding: the stream deals the batches out itself.
-    """
-    twin: Any = None
-    if type(sampler) is stock.BatchSampler and (inner := _without_generator(sampler.sampler)) is not None:
-        twin = stock.BatchSampler(inner, sampler.batch_size, sampler.drop_last)
-    elif type(sampler) is stock.DistributedSampler:
-        twin = stock.DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
-        twin.set_epoch(sampler.epoch)
-    elif type(sampler) in _STOCK_SAMPLERS:
-        twin = copy.copy(sampler)
-        twin.generator = None
-    elif type(sampler) in (list, range):
-        twin = sampler
-    return twin
-
-
-def _plain_order(batches: Any) -> Sequence[int] | None:
-    """The indices of a shuffled or sequential epoch, in which any batch is found at once; None for other samplers."""
-    sampler = batches.sampler if type(batches) is stock.BatchSampler else None
-    if type(sampler) is stock.SequentialSampler:
-        return range(len(sampler))
-    if type(sampler) is stock.RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
-        return memoryview(torch.randperm(len(sampler), device="cpu").numpy())  # type: ignore[arg-type]
-    return None
-
-
 class IndexedSource(Source):
     """A DataLoader over a map-style dataset. Only indices are skipped on the way to a place."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         loader = self.data
-        self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._stock = _without_generator(self._sampler) is not None
-        if self.repeatable and not self._stock:
-            self._sampler = self._copy_of_sampler()
-        self._epochs_sampled = 0
+        self.order: Order = order_of(self)
         self._fetcher = Fetcher(loader, self.seed)
         self._tickets = _Tickets()
         self._iterator: Iterator[Any] | None = None
@@ -172,63 +131,40 @@ class IndexedSource(Source):
             self.notices.warn(f"the {self.name} dataset has a state_dict, which cannot be saved from loader workers")
         return dataset if stateful and not self.data.num_workers else None
 
+    def state_dict(self, place: Place) -> Any:
+        return self.order.state_dict(place.batch)
+
+    def load_state_dict(self, state: Any) -> None:
+        self.order.load_state_dict(state)
+
+    def prepare(self, place: Place) -> None:
+        self.order.prepare(place.epoch, place.batch)
+
     def batches(self) -> int:
-        return len(_without_generator(self._sampler) if self._stock else self._sampler)
-
-    def _copy_of_sampler(self) -> Any:
-        try:
-            return copy.deepcopy(self._sampler, {id(self.data.dataset): self.data.dataset})
-        except TypeError:  # it holds something that cannot be copied, such as an open file
-            return self._sampler
-
-    def _indices(self, epoch: int, start: int = 0) -> Iterator[Any]:
-        """The epoch's batches of indices, from batch number `start` on."""
-        self.set_epoch(epoch)
-        reseed(seed := self.order_seed(epoch))
-        if not self._stock:
-            return islice(self._sampled(epoch, seed), start, None)
-        sampler = _without_generator(self._sampler)
-        if (order := _plain_order(sampler)) is None:
-            return islice(sampler, start, self.limit)
-        size = sampler.batch_size
-        return (list(order[number * size : (number + 1) * size]) for number in range(start, self.length() or 0))
-
-    def _sampled(self, epoch: int, seed: int) -> Iterator[Any]:
-        self._epochs_sampled = epoch + 1
-        sampler = self._copy_of_sampler() if self.repeatable else self._sampler
-        for number, indices in enumerate(islice(sampler, self.limit), 1):
-            yield copy.copy(indices)  # a sampler may reuse its list
-            reseed(seed + number)
-
-    def _catch_up(self, epoch: int) -> None:
-        """A user's sampler may remember earlier epochs, as one that shuffles its own list does."""
-        if not self._stock and self._epochs_sampled < epoch:
-            self.notices.inform(f"replaying the {self.name} sampler's indices up to epoch {epoch}")
-            for earlier in range(self._epochs_sampled, epoch):
-                for _ in self._indices(earlier):
-                    pass
+        return self.order.batches()
 
     def _tickets_from(self, place: Place) -> Iterator[Ticket]:
-        self._catch_up(place.epoch)
         seeds = count(self.first_batch_seed(place) + place.batch)
         epoch = None if self.repeatable else place.epoch
-        remaining = with_last(self._indices(place.epoch, place.batch))
+        remaining = with_last(self.order.indices(place.epoch, place.batch))
         return ((indices, next(seeds), epoch, last) for indices, last in remaining)
 
     def read(self, place: Place) -> Reading:
-        return self._fetch(self._tickets_from(place), place)
+        with closing(self.order):
+            yield from self._fetch(self._tickets_from(place), place)
 
     def dealt(self, place: Place, mine: Callable[[int, Any], bool]) -> Reading:
         """Another process's batches are not loaded here."""
         numbered = enumerate(self._tickets_from(place), place.batch)
         everyones, to_fetch = tee((ticket, mine(number, ticket[0])) for number, ticket in numbered)
-        with closing(self._fetch((ticket for ticket, own in to_fetch if own), place)) as fetched:
+        fetched = self._fetch((ticket for ticket, own in to_fetch if own), place)
+        with closing(self.order), closing(fetched):
             for ticket, own in everyones:
                 yield next(fetched) if own else (ABSENT, ticket[3], None)
 
     def _fetch(self, tickets: Iterator[Ticket], place: Place) -> Reading:
         if self._loader is None:
-            self._fetcher.epoch = place.epoch  # _indices tells the dataset of this process
+            self._fetcher.epoch = place.epoch  # the order tells the dataset of this process
             for ticket in tickets:
                 yield *self._fetcher[ticket], None
             return

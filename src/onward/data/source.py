@@ -76,6 +76,16 @@ class Source(ABC):
         """A dataset whose `state_dict` belongs with the place, if there is one."""
         return None
 
+    def state_dict(self, place: Place) -> Any:
+        """What it needs beside the place to go on with the pass, or None."""
+        return None
+
+    def load_state_dict(self, state: Any) -> None:  # noqa: B027
+        """Takes what `state_dict` gave, if that was not None."""
+
+    def prepare(self, place: Place) -> None:  # noqa: B027
+        """After a restart, once the hooks have done to the data what they had done before."""
+
     def batches(self) -> int:
         return len(self.data)
 

@@ -150,6 +150,10 @@ class Stream:
             self._pieces.close()
             self._pieces = None
 
+    def prepare(self) -> None:
+        for reader in self.readers:
+            reader.source.prepare(reader.place)
+
     def close(self) -> None:
         self._close_pass()
         for reader in self.readers:
@@ -166,6 +170,7 @@ class Stream:
                 for reader in self.readers
                 if (dataset := reader.source.stateful_dataset()) is not None
             },
+            "sources": {reader.name: reader.source.state_dict(reader.place) for reader in self.readers},
             "sets": {
                 reader.name: {**asdict(reader.place), "chunk": reader.chunk, "own": reader.own, "spent": reader.spent}
                 for reader in self.readers
@@ -185,5 +190,7 @@ class Stream:
                     reader.own, reader.spent = reader.own or own, spent
                 reader.place = place = Place(**saved)
                 reader.source.set_epoch(place.epoch if place.batch or reader.chunk else max(place.epoch - 1, 0))
+            if (own_state := state.get("sources", {}).get(reader.name)) is not None:
+                reader.source.load_state_dict(own_state)
             if reader.name in state["datasets"] and (dataset := reader.source.stateful_dataset()) is not None:
                 dataset.load_state_dict(state["datasets"][reader.name])

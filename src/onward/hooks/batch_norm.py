@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from onward.compute.weights import looking, plain, swapped
+from onward.compute.weights import plain, swapped
 from onward.compute.world import on_host
 from onward.core.review import Context
 from onward.core.seeding import derive, reseed
 from onward.data.reader import Reader
 from onward.loop.lockstep import to_look_at
-from onward.loop.reviewer import Reviewer
+from onward.loop.reviewer import Reviewer, looking_with
 from onward.loop.run import Run
 
 
@@ -43,7 +43,8 @@ class BatchNormRefresh:
         if not names:
             return {}
         sums: dict[int, list[Any]] = {}
-        with swapped(run.model, weights), looking(run.model), ExitStack() as stack:
+        reviews = [each.review for each in run.trainer.objectives.values()]
+        with swapped(run.model, weights), looking_with(run.model, reviews), ExitStack() as stack:
             for number, layer in enumerate(names):
                 layer.training = True
                 stack.enter_context(layer.register_forward_pre_hook(partial(self._measure, sums, number)))

@@ -16,6 +16,7 @@ from onward.core.errors import UsageError, not_among, number_between, whole_numb
 from onward.hooks.smallest import all_but_smallest, all_but_smallest_shared
 from onward.loop.hook import Method
 from onward.loop.objective import Objective
+from onward.loop.run import Run
 from onward.loop.trainer import Trainer, active_run
 
 RAMPS: dict[str, Callable[[float], float]] = {
@@ -95,6 +96,7 @@ class Prune(Method):
         self._total = sum(parameter.numel() for parameter in trainer.model.parameters())
         if not self._prunable:
             raise UsageError("Prune found no parameter with two or more dimensions")
+        self._warn_of_untrained(active_run(trainer))
         fewest = self._total - self._prunable
         if self.remaining is not None and not fewest <= self.remaining <= self._total:
             raise UsageError(
@@ -106,6 +108,15 @@ class Prune(Method):
         everything = trainer.model.named_parameters(remove_duplicate=False)
         self._keys = {plain(key): owners[id(each)] for key, each in everything if id(each) in owners}
         self.load_state_dict({"masks": {}, "level": 0.0, "removed": 0, "done": False})
+
+    def _warn_of_untrained(self, run: Run) -> None:
+        trained = {id(each) for updater in run.updaters for each in updater.parameters() if each.requires_grad}
+        idle = [name for name, weight in self._weights.items() if id(weight) not in trained]
+        if idle and self.parameters is None:
+            run.journal.warn(
+                f"Prune also removes weights that are not trained, such as those of {idle[0]}; "
+                "name what it is to prune with parameters=[...], or all with '*'"
+            )
 
     def before_update(self, trainer: Trainer, objective: Objective) -> None:
         """Removed weights take no part in the gradient norm, or in the optimizer's moments."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.parameter import is_lazy
 
 from onward.compute.shards import mesh_of, whole
-from onward.compute.weights import load_into, swapped
+from onward.compute.weights import as_in_training, load_into, swapped
 from onward.core.clock import Clock
 from onward.core.durations import duration
 from onward.core.errors import UsageError
@@ -39,6 +39,7 @@ def chosen_weights(
     saved, scored, info = _chosen(trainer, run_dir, checkpoint)
     clock = clock_of(saved, duration(info.get("horizon", trainer.until)))
     with ExitStack() as stack:
+        stack.enter_context(as_in_training(trainer.model))
         stack.enter_context(surroundings_of(saved, trainer, clock))  # first, while all is as the user left it
         weights = weights_in(saved, average, scored=scored, place=Placement(mesh=mesh_of(trainer.model)))
         if any(map(is_lazy, trainer.model.state_dict(keep_vars=True).values())):

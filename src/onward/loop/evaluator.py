@@ -1,7 +1,7 @@
 """Scores a model on whole sets, and leaves no trace on it."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from onward.compute.compute import Runtime
-from onward.compute.weights import looking
 from onward.compute.world import on_host
 from onward.core.clock import Clock
 from onward.core.errors import UsageError
@@ -23,7 +22,7 @@ from onward.data.source import Notices
 from onward.loop.lockstep import to_look_at
 from onward.loop.metrics import Scorer
 from onward.loop.objective import Objective
-from onward.loop.reviewer import Reviewer
+from onward.loop.reviewer import Reviewer, looking_with
 from onward.loop.signals import Signals
 from onward.loop.validate import Validate
 from onward.loop.window import Window, split_media
@@ -64,6 +63,9 @@ class Evaluator:
                 Reviewer(model, objective.review, runtime, objective.weights, name and name + "/")
                 for name, objective in objectives.items()
             ]
+
+    def _looking(self) -> AbstractContextManager[None]:
+        return looking_with(self._model, [each.review for each in self._reviewers])
 
     def _review(
         self, name: str, context: Context, window: Window, watch: Watcher | None, cut: Callable[[], bool]
@@ -140,7 +142,7 @@ class Evaluator:
         world, reader, window = self.runtime.world, self.readers[name], Window()
         scorer = Scorer({key: each for key, each in self.validate.metrics.items() if number % each.every == 0})
         context = Context(False, clock.step, clock.epoch, split=split)
-        with looking(self._model):  # a metric may call the model too, as a probe of its features does
+        with self._looking():  # a metric may call the model too, as a probe of its features does
             with closing(self._review(name, context, window, watch, signals.urgent if signals else bool)) as outputs:
                 counted = self._feed(outputs, scorer, signals)
             reader.check_alike(world.gather(reader.place.batch))
@@ -157,7 +159,7 @@ class Evaluator:
         """Reviews one batch. Gives the names that a validation would log, and whether the list is complete."""
         window, scorer = Window(), Scorer(self.validate.metrics)
         seen: list[tuple[int, Any]] = []
-        with looking(self._model):
+        with self._looking():
             with closing(self._review(name, Context(split=name), window, None, lambda: bool(seen))) as outputs:
                 for pair in outputs:
                     seen.append(pair)

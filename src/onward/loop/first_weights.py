@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from onward.compute.weights import load_into, looking
+from onward.compute.weights import load_into
 from onward.core.errors import UsageError
 from onward.core.review import Context
 from onward.core.seeding import derive, reseed
 from onward.data.reader import Reader
-from onward.loop.reviewer import Reviewer
+from onward.loop.reviewer import Reviewer, looking_with
 from onward.loop.run import Run
 from onward.store.weights import best_or_last, find_checkpoint, load_weights, weights_in
 
@@ -49,7 +49,8 @@ def dry_run(run: Run) -> None:
     """Reviews one training batch with every objective, and leaves no trace."""
     own = run.stream.readers[0]
     reader = Reader(own.name, own.feed, run.seed, run.notices, repeatable=True)
-    with closing(reader.source), closing(reader.whole_pass()) as pieces, looking(run.model), torch.enable_grad():
+    looking = looking_with(run.model, [each.objective.review for each in run.learners])
+    with closing(reader.source), closing(reader.whole_pass()) as pieces, looking, torch.enable_grad():
         piece = next(pieces)
         reseed(derive(run.seed, "dry run"), run.runtime.generators)
         for learner in run.learners:

@@ -68,6 +68,14 @@ class Objective:
         self.every = interval(Steps(every) if isinstance(every, int) else every, "the objective's every")
         self.metrics = as_metrics(metrics)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "metrics" in vars(self):  # the last that the constructor sets
+            raise UsageError(
+                f"an Objective's {name} cannot be replaced; make another Objective, or change a loss weight with "
+                "Anneal or as objective.weights[NAME]"
+            )
+        super().__setattr__(name, value)
+
     def _for_each(self, what: str, value: Any) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             return dict.fromkeys(self.optimizers, value)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from onward.compute.compute import Runtime
+from onward.compute.weights import wholly_in_eval
 from onward.compute.world import World, current_world
 from onward.core.durations import duration
 from onward.core.errors import StoreError, UsageError
@@ -40,7 +41,7 @@ class Request:
     """The arguments of `fit`.
 
     Attributes:
-        live: The model and the optimizers are those of the folder's last checkpoint, as the user has left them since.
+        current: The model and the optimizers are those of the folder's last checkpoint, or edited since.
         loop: Makes the `Run`. A tool that takes its steps in another way gives a subclass.
     """
 
@@ -50,7 +51,7 @@ class Request:
     start_from: Start | None = None
     accept_changes: bool = False
     config: Mapping[str, Any] | None = None
-    live: bool = False
+    current: bool = False
     loop: Callable[..., Run] = Run
 
 
@@ -88,8 +89,10 @@ class Opening:
         reseed(derive(seed, "start"), runtime.generators)
         journal = Journal(folder, request.writers, request.progress, silent=not world.leads)
         stack.callback(journal.close)
-        if not any(module.training for module in trainer.model.modules()):
+        if wholly_in_eval(trainer.model):
             trainer.model.train()
+            if not all(parameter.requires_grad for parameter in trainer.model.parameters()):
+                journal.inform("the model was wholly in eval mode, and is switched to training, its frozen parts too")
         horizon = duration(before.get("horizon", trainer.until))
         self.run = run = request.loop(trainer, runtime, folder, journal, signals, seed, horizon)
         run.stream.batches = batches_per_step(run, before.get("settings", {}), request.accept_changes)
@@ -101,7 +104,7 @@ class Opening:
         self.info = RunInfo(run, request.folder.name, before)
         if self.saved is not None:
             self._handover = resume(
-                run, self.saved, self.info, accept_changes=request.accept_changes, live=request.live
+                run, self.saved, self.info, accept_changes=request.accept_changes, current=request.current
             )
         else:
             self._handover = Handover({} if request.start_from is None else warm_start(run, request.start_from))
@@ -130,6 +133,7 @@ class Opening:
         own = {name: hook for name, hook in run.hooks.named.items() if name in states and not isinstance(hook, Method)}
         self._start(own.values())
         run.hooks.load_state_dict({name: states[name] for name in own})
+        run.state.switches.start()
 
     def begin(self) -> None:
         """The last checks, and then the first writes."""
@@ -163,6 +167,9 @@ class Opening:
         self._start(run.hooks.all)
         run.hooks.load_state_dict(handover.hook_states)
         handover.hook_states.clear()  # an average's is as large as the model
+        if switched := run.state.switches.start():
+            run.journal.inform(f"{switched} modes and requires_grad flags are set again as the run had changed them")
+        run.stream.prepare()
         changed = any(name.startswith("hooks.") for name in handover.overruled)
         if changed and not all(hook.settled() for hook in run.hooks.methods):
             run.validator.ranking.clear()  # a dense best must not beat a new ramp

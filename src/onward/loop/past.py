@@ -14,8 +14,8 @@ class Past:
 
     Attributes:
         folder: Where it ran.
+        is_current: Whether it left the model and the optimizers as its last checkpoint has them.
         memory: The run that goes on whenever `fit` is given no folder.
-        memory_is_current: Whether the model and the optimizers stand where that run stopped.
         spent: The iterators that any fit has read from.
     """
 
@@ -25,5 +25,5 @@ class Past:
     best: Best | None = None
     folder: Folder | None = None
     memory: MemoryFolder = field(default_factory=MemoryFolder)
-    memory_is_current: bool = False
+    is_current: bool = False
     spent: list[object] = field(default_factory=list)

@@ -45,6 +45,11 @@ def check_plan(run: Run) -> None:
                 f"a scheduler was made for the {type(rates.optimizer).__name__}, but onward does not step it; pass it "
                 "to the Objective as schedule=Stepped(scheduler, every=...)"
             )
+        if callable(getattr(rates.optimizer, "eval", None)):
+            run.journal.inform(
+                f"onward does not call the train and eval methods of {type(rates.optimizer).__name__}; if it needs "
+                "them, call them in the review, by ctx.training"
+            )
         if rates.guessed_interval:
             warn(
                 f"{type(rates.stock).__name__} is stepped at every step; give the interval that you mean as "

@@ -10,6 +10,7 @@ from onward.loop import settings
 from onward.loop.run import Run
 from onward.loop.run_info import RunInfo
 from onward.loop.state import own_states
+from onward.store.checkpoint import Snapshot
 from onward.store.shelf import Saved
 
 
@@ -40,8 +41,8 @@ class Handover:
     overruled: dict[str, Any] = field(default_factory=dict)
 
 
-def resume(run: Run, saved: Saved, info: RunInfo, *, accept_changes: bool, live: bool) -> Handover:
-    """For `live`, see `State.restore`."""
+def resume(run: Run, saved: Saved, info: RunInfo, *, accept_changes: bool, current: bool) -> Handover:
+    """A `current` model goes on in memory as it stands. A folder's run must not depend on a script's past."""
     world, before, now = run.world, info.before, run.state.settings
     changes = world.leaders(
         settings.needing_consent(before["settings"], now, duration(before["until"]), run.trainer.until)
@@ -54,6 +55,12 @@ def resume(run: Run, saved: Saved, info: RunInfo, *, accept_changes: bool, live:
     if changes and not accept_changes:
         raise ChangedSettingsError(info.name, changes)
     overruled = settings.changes(loop["settings"], now)
+    live = current and isinstance(saved, Snapshot)
+    if current and not live and run.state.edited_since(saved):
+        run.journal.warn(
+            f"the model's weights were changed after the last fit, and are replaced by those of step {saved.step}; to "
+            "train on from the changed ones, fit in a new folder"
+        )
     run.state.restore(saved, loop, overruled, live=live)
     needed = [step for step in saved.about["needs"] if step != saved.step]
     if lost := world.leaders(run.folder.shelf.unsound(needed) if world.leads else []):

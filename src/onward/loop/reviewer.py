@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.compute.compute import Runtime
-from onward.compute.weights import plain
+from onward.compute.weights import looking, plain
 from onward.core.errors import OnwardWarning, UsageError
 from onward.core.meters import PART
 from onward.core.nested import batch_size, is_array, is_opaque, leaves, map_tensors, told_size
@@ -175,6 +176,18 @@ class Reviewer:
         total = total_of(terms)
         rows.append((prefix + "loss", self._kept(total), count, count, step))
         return [(None, total, count)]
+
+
+@contextmanager
+def looking_with(model: nn.Module, reviews: Iterable[ReviewFunction]) -> Iterator[None]:
+    """As `looking`, also for a review that is a module, a module's method, or a ready one with a loss module."""
+    parts = [
+        part for each in reviews for part in (each, getattr(each, "__self__", None), getattr(each, "criterion", None))
+    ]
+    with ExitStack() as stack:
+        for module in dict.fromkeys([model, *(part for part in parts if isinstance(part, nn.Module))]):
+            stack.enter_context(looking(module))
+        yield
 
 
 def module_prefixes(model: nn.Module) -> dict[nn.Module, str]:

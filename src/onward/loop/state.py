@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from onward.compute.shards import local, mesh_of
-from onward.compute.weights import copy_of_weights, load_into, weights_of
+from onward.compute.weights import copy_of_weights, load_into, plain, weights_of
 from onward.compute.world import World
 from onward.core.clock import Clock
 from onward.core.durations import Duration
+from onward.loop.switches import Switches
 from onward.store.codec import Placement, encoded
 from onward.store.saver import Saver, by_name, non_finite, own_part
 from onward.store.shelf import Saved
@@ -54,6 +55,7 @@ class State:
         self.scored: dict[str, Any] | None = None
         self.staging = Placement(mesh=mesh_of(run.model))
         self.placement = Placement(self._place, self.staging.mesh)
+        self.switches = Switches(run.model)
         self.settings: dict[str, Any] = {}
         self._non_finite_from_start: list[str] = []
 
@@ -79,6 +81,7 @@ class State:
             "objectives": {learner.name: learner.state_dict() for learner in run.learners},
             "validator": run.validator.state_dict(),
             "recovery": run.recovery.state_dict(),
+            "switches": self.switches.state_dict(),
             "settings": self.settings,
             "non_finite_from_start": self._non_finite_from_start,
         }
@@ -184,9 +187,21 @@ class State:
         if {"validate.monitor", "validate.mode", *weights} & changed.keys():  # the old scores measured something else
             run.validator.ranking.clear()
         run.recovery.load_state_dict(loop["recovery"])
+        self.switches.load_state_dict(loop.get("switches", {}), live=live)
         self._non_finite_from_start = loop["non_finite_from_start"]
         self.scored = saved.read("scored", self.staging) if "scored" in saved.trees else None
         self.saved, self.complete = True, not run.hooks.averages and not changed
+
+    def edited_since(self, saved: Saved) -> bool:
+        stored = saved.read("model", self.staging)
+        own = {plain(name): each for name, each in self._run.model.named_parameters() if plain(name) in stored}
+        return not self._same(own, stored)
+
+    def _same(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+        """Whether each tensor of the first has its like in the second, on every process."""
+        pairs = [(value, second.get(key)) for key, value in first.items() if isinstance(value, Tensor)]
+        same = all(isinstance(b, Tensor) and torch.equal(local(a), local(b).to(local(a).device)) for a, b in pairs)
+        return all(self._run.world.gather(same))
 
     def _restore_sums(self, saved: Saved, loop: dict[str, Any], same_processes: bool) -> None:
         """The open log windows. On another number of processes, the leader takes over the sums of all."""
@@ -229,8 +244,5 @@ class State:
         self.scored = copy_of_weights(self._run.model)
 
     def drop_scored_weights_if_unchanged(self) -> None:
-        now = weights_of(self._run.model)
-        pairs = [(value, now.get(key)) for key, value in (self.scored or {}).items() if isinstance(value, Tensor)]
-        same = all(isinstance(new, Tensor) and torch.equal(local(old), local(new)) for old, new in pairs)
-        if all(self._run.world.gather(same)):
+        if self._same(self.scored or {}, weights_of(self._run.model)):
             self.scored = None

@@ -40,6 +40,19 @@ from onward.writers.writer import Writer
 if TYPE_CHECKING:
     from onward.tools.check import CheckReport
 
+_READ_AT_THE_START = {
+    "model",
+    "objectives",
+    "data",
+    "validate",
+    "test",
+    "hooks",
+    "accumulate",
+    "seed",
+    "recover",
+    "compute",
+}
+
 
 class Trainer:
     """Describes an experiment; `fit` runs it.
@@ -111,6 +124,17 @@ class Trainer:
         first_optimizer = next(iter(next(iter(self.objectives.values())).optimizers.values()))
         self._past = Past(declared_for(first_optimizer), Clock(horizon=self.until))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An assignment that would have no effect is refused."""
+        if name in ("objective", "predict"):
+            raise UsageError(f"a trainer's {name} cannot be replaced; make another Trainer")
+        if name in _READ_AT_THE_START and vars(self).get("_run") is not None:
+            raise UsageError(
+                f"trainer.{name} cannot be replaced during fit; let the data follow set_epoch, let the review follow "
+                "ctx, or use Anneal"
+            )
+        super().__setattr__(name, value)
+
     @property
     def until(self) -> Duration:
         """The limit. Raise it and call `fit` again to go on."""
@@ -174,17 +198,17 @@ class Trainer:
             raise UsageError("fit was called on a trainer that is fitting already")
         if not isinstance(writers, list | tuple) or not isinstance(config, Mapping | None):
             raise UsageError("fit takes its writers as a list, and its config as a dict, such as vars(arguments)")
-        past, in_memory = self._past, run_dir is None
-        was_current, past.memory_is_current = past.memory_is_current, False
-        past.folder = past.memory if run_dir is None else RunFolder(run_dir)
-        request = Request(past.folder, writers, progress, start_from, accept_changes, config, in_memory and was_current)
+        past = self._past
+        folder = past.memory if run_dir is None else RunFolder(run_dir)
+        current = past.is_current and past.folder is not None and past.folder.path == folder.path
+        past.folder, past.is_current = folder, False
         try:
-            result = fit(self, request)
+            result = fit(self, Request(folder, writers, progress, start_from, accept_changes, config, current))
         except ChangedSettingsError:
-            past.memory_is_current = was_current  # nothing was touched
+            past.is_current = current  # nothing was touched
             raise
-        past.memory_is_current, past.best = in_memory, result.best
-        if not in_memory:
+        past.is_current, past.best = True, result.best
+        if run_dir is not None:
             past.memory = MemoryFolder()  # a later fit in memory starts from the model as it then stands
         return result
 

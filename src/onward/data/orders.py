@@ -1,0 +1,263 @@
+"""The order in which a DataLoader's sampler gives indices, from any batch of any epoch on.
+
+A hook may change the sampler or the dataset in the middle of an epoch. That epoch goes on as it began, so a checkpoint
+keeps what it began with.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils import data as stock
+
+from onward.core.nested import equal, is_stateful
+from onward.core.seeding import reseed
+from onward.data.source import Source, parts_of
+
+# These draw all their randomness at the first index, and remember nothing between epochs. Each has what it draws from.
+_BASES = {
+    stock.SequentialSampler: ("data_source",),
+    stock.RandomSampler: ("data_source",),
+    stock.DistributedSampler: ("dataset",),
+    stock.SubsetRandomSampler: ("indices",),
+    stock.WeightedRandomSampler: ("weights", "num_samples"),
+    list: (),
+    range: (),
+}
+_DATASETS = ("data_source", "dataset")  # of which only the length counts
+_MOST_AHEAD = 4096  # batches that workers may have asked for, over all processes
+
+
+class Order(ABC):
+    def __init__(self, source: Source, sampler: Any) -> None:
+        self._source, self._sampler = source, sampler
+
+    @abstractmethod
+    def batches(self) -> int: ...
+
+    @abstractmethod
+    def indices(self, epoch: int, start: int) -> Iterator[Any]:
+        """Opens a pass: the epoch's batches of indices, from batch number `start` on."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends the pass."""
+
+    @abstractmethod
+    def state_dict(self, start: int) -> dict[str, Any] | None:
+        """`start` is the batch that the run has come to."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def prepare(self, epoch: int, start: int) -> None:  # noqa: B027
+        """See `Source.prepare`."""
+
+
+def order_of(source: Source) -> Order:
+    loader = source.data
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return (_Drawn if type(_innermost(sampler)) in _BASES else _Replayed)(source, sampler)
+
+
+def _innermost(sampler: Any) -> Any:
+    return _innermost(sampler.sampler) if type(sampler) is stock.BatchSampler else sampler
+
+
+class _Drawn(Order):
+    """A stock sampler. A twin of it draws from the seeded global generator, and from a copy of its basis."""
+
+    _began_with: dict[str, Any] | None = None
+
+    def _basis(self) -> dict[str, Any]:
+        inner = _innermost(self._sampler)
+        values = {name: getattr(inner, name) for name in _BASES[type(inner)]}
+        return {name: len(value) if name in _DATASETS else value for name, value in values.items()}
+
+    def _twin(self, sampler: Any) -> Any:
+        if type(sampler) is stock.BatchSampler:
+            return stock.BatchSampler(self._twin(sampler.sampler), sampler.batch_size, sampler.drop_last)
+        basis = self._began_with or self._basis()
+        basis = {name: range(value) if name in _DATASETS else value for name, value in basis.items()}
+        if type(sampler) is stock.DistributedSampler:  # all samples, without padding: the stream deals them out
+            twin: Any = stock.DistributedSampler(basis["dataset"], 1, 0, sampler.shuffle, sampler.seed)
+            twin.set_epoch(sampler.epoch)
+            return twin
+        if type(sampler) in (list, range):
+            return sampler
+        twin = copy.copy(sampler)
+        vars(twin).update(basis, generator=None)
+        return twin
+
+    def batches(self) -> int:
+        return len(self._twin(self._sampler))
+
+    def indices(self, epoch: int, start: int) -> Iterator[Any]:
+        source = self._source
+        source.set_epoch(epoch)
+        reseed(source.order_seed(epoch))
+        self._began_with = self._began_with or {name: _copied(value) for name, value in self._basis().items()}
+        sampler = self._twin(self._sampler)
+        if (order := _plain_order(sampler)) is None:
+            return islice(sampler, start, source.limit)
+        size = sampler.batch_size
+        return (list(order[number * size : (number + 1) * size]) for number in range(start, source.length() or 0))
+
+    def close(self) -> None:
+        self._began_with = None
+
+    def state_dict(self, start: int) -> dict[str, Any] | None:
+        changed = self._began_with and not equal(self._began_with, self._basis())
+        return {"basis": self._began_with} if changed else None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("basis", {}).keys() == self._basis().keys():
+            self._began_with = state["basis"]
+
+
+def _copied(value: Any) -> Any:
+    return (
+        value.clone() if isinstance(value, torch.Tensor) else list(value) if type(value) is range else copy.copy(value)
+    )
+
+
+def _plain_order(batches: Any) -> Sequence[int] | None:
+    """The indices of a shuffled or sequential epoch, in which any batch is found at once; None for other samplers."""
+    sampler = batches.sampler if type(batches) is stock.BatchSampler else None
+    if type(sampler) is stock.SequentialSampler:
+        return range(len(sampler))
+    if type(sampler) is stock.RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
+        return memoryview(torch.randperm(len(sampler), device="cpu").numpy())  # type: ignore[arg-type]
+    return None
+
+
+class _Replayed(Order):
+    """A user's sampler. It may remember earlier epochs, as one that shuffles its own list does, so those are replayed.
+
+    Its `state_dict` may hold its place, which loading would count a second time, or what a hook has set. So only what
+    the replay does not bring about by itself is loaded.
+    """
+
+    def __init__(self, source: Source, sampler: Any) -> None:
+        super().__init__(source, sampler)
+        if source.repeatable:
+            self._sampler = self._copy()
+        self._stateful = [] if source.repeatable else [part for part in parts_of(sampler) if is_stateful(part)]
+        self._epochs_sampled = 0
+        self._pass: _Pass | None = None
+        self._saved: dict[str, Any] | None = None
+
+    def _copy(self) -> Any:
+        dataset = self._source.data.dataset
+        try:
+            return copy.deepcopy(self._sampler, {id(dataset): dataset})
+        except TypeError:  # it holds something that cannot be copied, such as an open file
+            return self._sampler
+
+    def batches(self) -> int:
+        if self._pass is None:
+            return len(self._sampler)
+        self._pass.length = self._pass.length or len(self._sampler)
+        return self._pass.length
+
+    def indices(self, epoch: int, start: int) -> Iterator[Any]:
+        if self._pass is not None:  # `prepare` has opened it
+            return chain(self._pass.ahead_of(start), self._pass)
+        self._catch_up(epoch)
+        self._pass = _Pass(self._states(), self._sampled(epoch))
+        return islice(self._pass, start, None)
+
+    def _sampled(self, epoch: int) -> Iterator[Any]:
+        source, self._epochs_sampled = self._source, epoch + 1
+        source.set_epoch(epoch)
+        return _seeded(self._copy() if source.repeatable else self._sampler, source.order_seed(epoch), source.limit)
+
+    def _catch_up(self, epoch: int) -> None:
+        if self._epochs_sampled < epoch:
+            self._source.notices.inform(f"replaying the {self._source.name} sampler's indices up to epoch {epoch}")
+        for earlier in range(self._epochs_sampled, epoch):
+            deque(self._sampled(earlier), maxlen=0)
+
+    def close(self) -> None:
+        self._pass = None
+
+    def _states(self) -> list[Any]:
+        return [copy.deepcopy(part.state_dict()) for part in self._stateful]
+
+    def _load(self, states: list[Any]) -> None:
+        for part, state in zip(self._stateful, states, strict=True):
+            if not equal(state, part.state_dict()):
+                part.load_state_dict(copy.deepcopy(state))
+
+    def state_dict(self, start: int) -> dict[str, Any] | None:
+        if not self._stateful:
+            return None
+        return self._saved or {"now": self._states(), "pass": self._pass and self._pass.state_dict(start)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state if len(state.get("now", ())) == len(self._stateful) else None
+
+    def prepare(self, epoch: int, start: int) -> None:
+        saved, self._saved = self._saved, None
+        if saved is None:
+            return
+        self._catch_up(epoch)
+        if saved["pass"] is None:
+            self._load(saved["now"])
+            return
+        self._load(began_with := saved["pass"]["began_with"])
+        self._pass = _Pass(began_with, self._sampled(epoch))
+        self._pass.replay(saved["pass"], start)
+        self._load(list(map(_with_outside_changes, began_with, self._states(), saved["now"])))
+
+
+def _seeded(sampler: Any, seed: int, limit: int | None) -> Iterator[Any]:
+    reseed(seed)
+    for number, indices in enumerate(islice(sampler, limit), 1):
+        yield copy.copy(indices)  # a sampler may reuse its list
+        reseed(seed + number)
+
+
+class _Pass:
+    """An epoch of a user's sampler, which the loader reads ahead of the run."""
+
+    def __init__(self, began_with: list[Any], batches: Iterator[Any]) -> None:
+        self.length: int | None = None
+        self._began_with, self._batches = began_with, batches
+        self._recent: deque[Any] = deque(maxlen=_MOST_AHEAD if began_with else 0)
+        self._read, self._ended = 0, False
+
+    def __iter__(self) -> Iterator[Any]:
+        for indices in self._batches:
+            self._read += 1
+            self._recent.append(indices)
+            yield indices
+        self._ended = True
+
+    def ahead_of(self, start: int) -> list[Any]:
+        return list(self._recent)[max(0, len(self._recent) - (self._read - start)) :]
+
+    def state_dict(self, start: int) -> dict[str, Any]:
+        ahead = self.ahead_of(start)
+        return {"began_with": self._began_with, "length": self.length, "ahead": ahead, "ended": self._ended}
+
+    def replay(self, state: dict[str, Any], start: int) -> None:
+        """Takes the sampler as far as it had come. What was read ahead is kept, as a hook may have acted since."""
+        deque(islice(self, None if state["ended"] else start + len(state["ahead"])), maxlen=0)
+        self._recent.extend(state["ahead"])
+        self._read, self.length = start + len(state["ahead"]), state["length"]
+
+
+def _with_outside_changes(began_with: Any, replayed: Any, saved: Any) -> Any:
+    """The replayed state, with the saved value of each entry that sampling leaves alone."""
+    if equal(began_with, replayed):
+        return saved
+    if not all(isinstance(each, Mapping) for each in (began_with, replayed, saved)):
+        return replayed
+    return {
+        key: _with_outside_changes(began_with.get(key), value, saved.get(key, value)) for key, value in replayed.items()
+    }
