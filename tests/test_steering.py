@@ -106,6 +106,7 @@ def test_a_samplers_own_state(tmp_path, workers, stops):
         return steered(DataLoader(Noisy(), 8, sampler=sampler, num_workers=workers), At(sampler.harder, 2, 5, 7, 13))
 
     assert_resumes_exactly(make, tmp_path, stops)
+    assert workers or make().check().ok
 
 
 def test_thawing_and_modes_last_over_a_restart(tmp_path):

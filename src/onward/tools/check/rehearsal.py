@@ -107,12 +107,13 @@ class _Leaping(Run):
         self._rehearsal, self._notes = rehearsal, rehearsal.notes
         self.stopwatch = _Paced(self._notes)
         self.hooks.before_update.append(self._note_gradients)
-
-    def train(self) -> None:
-        rehearsal, most = self._rehearsal, _STEPS_A_PASS * self.trainer.accumulate
-        self._itinerary = rehearsal.itinerary = rehearsal.itinerary or plan(self.trainer, rehearsal.stage.epoch)
+        most = _STEPS_A_PASS * self.trainer.accumulate
         for reader in self.stream.readers:
             reader.source.limit = min(reader.source.limit or most, most)
+
+    def train(self) -> None:
+        rehearsal = self._rehearsal
+        self._itinerary = rehearsal.itinerary = rehearsal.itinerary or plan(self.trainer, rehearsal.stage.epoch)
         super().train()
         if self.ended:
             self._note_state()
