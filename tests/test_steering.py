@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import Noisy, assert_resumes_exactly, assert_same_weights, classifier, classify, column, network, walker
 from torch import nn
-from torch.utils.data import DataLoader, Sampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, Sampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 import onward
 from onward import Hook, OnwardWarning, Review, UsageError, Validate
@@ -155,6 +155,7 @@ def test_weights_that_a_second_fit_in_the_folder_replaces_are_pointed_out(tmp_pa
         lambda trainer: setattr(trainer, "accumulate", 2),
         lambda trainer: setattr(trainer, "objective", None),
         lambda trainer: setattr(trainer.objectives[""], "clip", 1),
+        lambda trainer: setattr(trainer.objectives[""], "review", classify),
     ],
 )
 def test_an_assignment_that_would_do_nothing_is_refused(assign):
@@ -221,3 +222,93 @@ def test_a_layer_that_merges_in_eval_mode_trains_under_a_resting_root_and_predic
     trainer.model.eval()
     logits = trainer.predict([batch], checkpoint="best").outputs
     assert classify(lambda _: logits, batch, None).loss.item() == pytest.approx(best.score)
+
+
+def seen(loader, run_dir, until, **options):
+    """The samples that this start trains on."""
+    samples = []
+
+    def review(model, batch, ctx):
+        samples.extend(batch.tolist())
+        return Review(model.w * 1)
+
+    walker(until, loader, review=review, seed=0).fit(run_dir, progress=False, **options)
+    return samples
+
+
+class Placed:
+    """It goes on from a place that it is given, as torchdata's samplers do."""
+
+    def __init__(self, size):
+        self.size, self.given, self.next = size, 0, 0
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        self.given, self.next = self.next, 0
+        while self.given < self.size:
+            self.given += 1
+            yield self.given - 1
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.next = state["given"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "size", "batch_size", "rest"),
+    [("1 epoch", 48, 8, range(48)), ("2 steps", 40, 4, [*range(16, 40), *range(40)])],
+)
+def test_a_samplers_place_is_not_loaded_among_other_batches(tmp_path, stop, size, batch_size, rest):
+    seen(DataLoader(range(40), 8, sampler=Placed(40)), tmp_path, stop)
+    loader = DataLoader(range(size), batch_size, sampler=Placed(size))
+    with pytest.warns(OnwardWarning) as caught:
+        assert seen(loader, tmp_path, "2 epochs", accept_changes=True) == list(rest)
+    assert any("saved state is not loaded" in str(each.message) for each in caught)
+
+
+def test_a_sampler_whose_state_cannot_be_stored_is_replayed(tmp_path):
+    class Opaque(Placed):
+        def state_dict(self):
+            return {"generator": torch.Generator()}
+
+    with pytest.warns(OnwardWarning, match="Opaque cannot be taken or stored"):
+        parts = [seen(DataLoader(range(40), 8, sampler=Opaque(40)), tmp_path, end) for end in ("2 steps", "1 epoch")]
+    assert parts[0] + parts[1] == list(range(40))
+
+
+@pytest.mark.parametrize("indices", [range(8, 40), torch.arange(8, 40), Subset(range(40), range(8, 40))])
+def test_a_subset_samplers_indices_may_come_in_any_container(tmp_path, indices):
+    loader = DataLoader(range(40), 8, sampler=SubsetRandomSampler(indices))
+    assert sorted(seen(loader, tmp_path, "2 steps") + seen(loader, tmp_path, "1 epoch")) == list(range(8, 40))
+
+
+def test_what_the_user_sets_between_two_fits_holds(tmp_path):
+    sampler = Curriculum()
+    trainer = classifier("2 steps", data=DataLoader(Noisy(), 8, sampler=sampler))
+    trainer.fit(progress=False)
+    sampler.level, trainer.until = 30, "2 epochs"
+    trainer.fit(progress=False)
+    assert (sampler.level, sampler.epochs) == (30, 2)
+
+    trainer = classifier("2 steps", hooks=[At(lambda: trainer.model[0].requires_grad_(False), 1)])
+    trainer.fit(tmp_path, progress=False)
+    trainer.model.requires_grad_(True)
+    trainer.until = "3 steps"
+    trainer.fit(tmp_path, progress=False)
+    assert trainer.model[0].weight.requires_grad
+
+
+def test_a_review_may_hold_an_exported_teacher():
+    class Distil(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.teacher = torch.export.export(nn.Linear(4, 2), (torch.ones(8, 4),)).module()
+
+        def forward(self, model, batch, ctx):
+            return Review((model(batch[0]) - self.teacher(batch[0])).square().mean())
+
+    assert classifier("1 epoch", review=Distil(), validate=Validate(DataLoader(Noisy(), 8))).fit(progress=False).best

@@ -118,7 +118,7 @@ def looking(model: nn.Module, *, flags_only: bool = False) -> Iterator[None]:
     An overridden `train` may do more than set flags, such as merge weights and so round them. With `flags_only` it is
     not called.
     """
-    modes = [(module, module.training) for module in model.modules()]
+    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]  # unless frozen
     buffers = SavedBuffers(model)
     extras = [
         (module, copy.deepcopy(module.get_extra_state()))

@@ -84,8 +84,8 @@ def equal(first: Any, second: Any) -> bool:
     if is_array(first) or is_array(second):
         same_form = type(first) is type(second) and first.shape == second.shape
         return same_form and bool((first == second).all())
-    if type(first) in (list, range) and type(second) in (list, range) and set(map(type, first)) <= {int}:
-        return list(first) == list(second)  # a million indices, without a walk
+    if type(first) is list and type(second) is list and set(map(type, first)) <= {int}:
+        return first == second  # a million indices, without a walk
     ours, theirs = children(first), children(second)
     if ours is None or theirs is None:
         return bool(first == second)

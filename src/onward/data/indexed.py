@@ -134,8 +134,8 @@ class IndexedSource(Source):
     def state_dict(self, place: Place) -> Any:
         return self.order.state_dict(place.batch)
 
-    def load_state_dict(self, state: Any) -> None:
-        self.order.load_state_dict(state)
+    def load_state_dict(self, state: Any, *, alike: bool, live: bool) -> None:
+        self.order.load_state_dict(state, alike=alike, live=live)
 
     def prepare(self, place: Place) -> None:
         self.order.prepare(place.epoch, place.batch)

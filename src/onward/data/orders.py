@@ -7,14 +7,16 @@ keeps what it began with.
 import copy
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data as stock
 
-from onward.core.nested import equal, is_stateful
+from onward.core.nested import equal, is_opaque, is_stateful, leaves
 from onward.core.seeding import reseed
 from onward.data.source import Source, parts_of
 
@@ -29,6 +31,7 @@ _BASES = {
     range: (),
 }
 _DATASETS = ("data_source", "dataset")  # of which only the length counts
+_INDEX = int | np.integer | torch.Tensor
 _MOST_AHEAD = 4096  # batches that workers may have asked for, over all processes
 
 
@@ -52,7 +55,8 @@ class Order(ABC):
         """`start` is the batch that the run has come to."""
 
     @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any], *, alike: bool, live: bool) -> None:
+        """See `Source.load_state_dict`."""
 
     def prepare(self, epoch: int, start: int) -> None:  # noqa: B027
         """See `Source.prepare`."""
@@ -76,13 +80,22 @@ class _Drawn(Order):
     def _basis(self) -> dict[str, Any]:
         inner = _innermost(self._sampler)
         values = {name: getattr(inner, name) for name in _BASES[type(inner)]}
-        return {name: len(value) if name in _DATASETS else value for name, value in values.items()}
+        if (
+            "indices" in values
+        ):  # in any container, such as a table's index; keys that are no numbers stay the sampler's
+            indices = (
+                np.asarray(values["indices"]).copy() if isinstance(next(iter(inner.indices), None), _INDEX) else None
+            )
+            return {"indices": indices} if indices is not None and indices.ndim == 1 else {}
+        return {name: len(value) if name in _DATASETS else copy.deepcopy(value) for name, value in values.items()}
 
     def _twin(self, sampler: Any) -> Any:
         if type(sampler) is stock.BatchSampler:
             return stock.BatchSampler(self._twin(sampler.sampler), sampler.batch_size, sampler.drop_last)
         basis = self._began_with or self._basis()
         basis = {name: range(value) if name in _DATASETS else value for name, value in basis.items()}
+        if "indices" in basis:
+            basis["indices"] = basis["indices"].tolist()
         if type(sampler) is stock.DistributedSampler:  # all samples, without padding: the stream deals them out
             twin: Any = stock.DistributedSampler(basis["dataset"], 1, 0, sampler.shuffle, sampler.seed)
             twin.set_epoch(sampler.epoch)
@@ -100,7 +113,7 @@ class _Drawn(Order):
         source = self._source
         source.set_epoch(epoch)
         reseed(source.order_seed(epoch))
-        self._began_with = self._began_with or {name: _copied(value) for name, value in self._basis().items()}
+        self._began_with = self._began_with or self._basis()
         sampler = self._twin(self._sampler)
         if (order := _plain_order(sampler)) is None:
             return islice(sampler, start, source.limit)
@@ -114,15 +127,14 @@ class _Drawn(Order):
         changed = self._began_with and not equal(self._began_with, self._basis())
         return {"basis": self._began_with} if changed else None
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], *, alike: bool, live: bool) -> None:
         if state.get("basis", {}).keys() == self._basis().keys():
             self._began_with = state["basis"]
 
-
-def _copied(value: Any) -> Any:
-    return (
-        value.clone() if isinstance(value, torch.Tensor) else list(value) if type(value) is range else copy.copy(value)
-    )
+    def prepare(self, epoch: int, start: int) -> None:
+        lengths = [value for name, value in (self._began_with or {}).items() if name in _DATASETS]
+        if lengths and lengths[0] > len(self._source.data.dataset):  # the user has brought less data
+            self._began_with = None
 
 
 def _plain_order(batches: Any) -> Sequence[int] | None:
@@ -138,18 +150,30 @@ def _plain_order(batches: Any) -> Sequence[int] | None:
 class _Replayed(Order):
     """A user's sampler. It may remember earlier epochs, as one that shuffles its own list does, so those are replayed.
 
-    Its `state_dict` may hold its place, which loading would count a second time, or what a hook has set. So only what
-    the replay does not bring about by itself is loaded.
+    Its `state_dict` may hold its place, which loading would count a second time, or what a hook has set. So an epoch is
+    replayed from the state that it began with, and then only what the replay does not bring about is loaded.
     """
 
     def __init__(self, source: Source, sampler: Any) -> None:
         super().__init__(source, sampler)
         if source.repeatable:
             self._sampler = self._copy()
-        self._stateful = [] if source.repeatable else [part for part in parts_of(sampler) if is_stateful(part)]
+        self._stateful = [] if source.repeatable else list(filter(self._can_be_saved, parts_of(sampler)))
         self._epochs_sampled = 0
         self._pass: _Pass | None = None
         self._saved: dict[str, Any] | None = None
+
+    def _can_be_saved(self, part: Any) -> bool:
+        if not is_stateful(part):
+            return False
+        with suppress(Exception):  # it may have a state only while it is being read
+            if _is_plain(part.state_dict()):
+                return True
+        self._source.notices.warn(
+            f"the state_dict of the {self._source.name} data's {type(part).__name__} cannot be taken or stored; on "
+            "resuming, its indices are replayed, and whatever a hook has done to it is lost"
+        )
+        return False
 
     def _copy(self) -> Any:
         dataset = self._source.data.dataset
@@ -196,14 +220,26 @@ class _Replayed(Order):
     def state_dict(self, start: int) -> dict[str, Any] | None:
         if not self._stateful:
             return None
-        return self._saved or {"now": self._states(), "pass": self._pass and self._pass.state_dict(start)}
+        open_pass = self._pass and self._pass.state_dict(start)
+        return self._saved or {"of": self._setting(), "now": self._states(), "pass": open_pass}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved = state if len(state.get("now", ())) == len(self._stateful) else None
+    def _setting(self) -> list[Any]:
+        dataset = self._source.data.dataset
+        return [len(dataset) if isinstance(dataset, Sized) else None, *(type(each).__name__ for each in self._stateful)]
+
+    def load_state_dict(self, state: dict[str, Any], *, alike: bool, live: bool) -> None:
+        if "now" in state:
+            self._saved = state | ({"now": self._states()} if live else {}) | ({} if alike else {"of": None})
 
     def prepare(self, epoch: int, start: int) -> None:
         saved, self._saved = self._saved, None
         if saved is None:
+            return
+        if saved["of"] != self._setting():  # a place in it would be one among other batches
+            self._source.notices.warn(
+                f"the {self._source.name} sampler's saved state is not loaded, as the data, its batches or the number "
+                "of processes have changed; its indices are replayed from how the script made it"
+            )
             return
         self._catch_up(epoch)
         if saved["pass"] is None:
@@ -211,7 +247,7 @@ class _Replayed(Order):
             return
         self._load(began_with := saved["pass"]["began_with"])
         self._pass = _Pass(began_with, self._sampled(epoch))
-        self._pass.replay(saved["pass"], start)
+        self._pass.replay(saved["pass"])
         self._load(list(map(_with_outside_changes, began_with, self._states(), saved["now"])))
 
 
@@ -243,13 +279,18 @@ class _Pass:
 
     def state_dict(self, start: int) -> dict[str, Any]:
         ahead = self.ahead_of(start)
-        return {"began_with": self._began_with, "length": self.length, "ahead": ahead, "ended": self._ended}
+        read = {"read": start + len(ahead), "ahead": ahead if _is_plain(ahead) else [], "ended": self._ended}
+        return {"began_with": self._began_with, "length": self.length, **read}
 
-    def replay(self, state: dict[str, Any], start: int) -> None:
+    def replay(self, state: dict[str, Any]) -> None:
         """Takes the sampler as far as it had come. What was read ahead is kept, as a hook may have acted since."""
-        deque(islice(self, None if state["ended"] else start + len(state["ahead"])), maxlen=0)
+        deque(islice(self, None if state["ended"] else state["read"]), maxlen=0)
         self._recent.extend(state["ahead"])
-        self._read, self.length = start + len(state["ahead"]), state["length"]
+        self._read, self.length = state["read"], state["length"]
+
+
+def _is_plain(tree: Any) -> bool:
+    return not any(is_opaque(leaf) and not isinstance(leaf, set | deque) for leaf in leaves(tree))
 
 
 def _with_outside_changes(began_with: Any, replayed: Any, saved: Any) -> Any:

@@ -80,8 +80,13 @@ class Source(ABC):
         """What it needs beside the place to go on with the pass, or None."""
         return None
 
-    def load_state_dict(self, state: Any) -> None:  # noqa: B027
-        """Takes what `state_dict` gave, if that was not None."""
+    def load_state_dict(self, state: Any, *, alike: bool, live: bool) -> None:  # noqa: B027
+        """Takes what `state_dict` gave, if that was not None.
+
+        Args:
+            alike: The batches and the processes are as they were.
+            live: The data's objects are those of that time, as the user has left them since.
+        """
 
     def prepare(self, place: Place) -> None:  # noqa: B027
         """After a restart, once the hooks have done to the data what they had done before."""

@@ -1,7 +1,7 @@
 """The stream of batches that a run consumes, and its place in them."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from dataclasses import asdict
 from typing import Any
 
@@ -177,7 +177,10 @@ class Stream:
             },
         }
 
-    def load_state_dict(self, state: dict[str, Any], *, same_processes: bool) -> None:
+    def load_state_dict(
+        self, state: dict[str, Any], changed: Collection[str], *, same_processes: bool, live: bool
+    ) -> None:
+        """`changed` names the settings that differ from the checkpoint's."""
         self.epochs, self.serial, self.split = state["epochs"], state["serial"], state["split"]
         self.epoch = int(self.epochs)
         self._begin_epoch()
@@ -191,6 +194,7 @@ class Stream:
                 reader.place = place = Place(**saved)
                 reader.source.set_epoch(place.epoch if place.batch or reader.chunk else max(place.epoch - 1, 0))
             if (own_state := state.get("sources", {}).get(reader.name)) is not None:
-                reader.source.load_state_dict(own_state)
+                alike = same_processes and not any(name.startswith(reader.name + ".") for name in changed)
+                reader.source.load_state_dict(own_state, alike=alike, live=live)
             if reader.name in state["datasets"] and (dataset := reader.source.stateful_dataset()) is not None:
                 dataset.load_state_dict(state["datasets"][reader.name])

@@ -96,7 +96,6 @@ class Prune(Method):
         self._total = sum(parameter.numel() for parameter in trainer.model.parameters())
         if not self._prunable:
             raise UsageError("Prune found no parameter with two or more dimensions")
-        self._warn_of_untrained(active_run(trainer))
         fewest = self._total - self._prunable
         if self.remaining is not None and not fewest <= self.remaining <= self._total:
             raise UsageError(
@@ -131,6 +130,8 @@ class Prune(Method):
             self._done = self.end.reached(clock)
             share, before = (min(share_between(self.begin, self.end, each), 1.0) for each in (clock, clock.previous()))
             due = int(100 * share) > int(100 * before) if self.every is None else self.every.due(clock)
+            if not self._masks:
+                self._warn_of_untrained(run)
             if self._done or due or not self._masks:
                 share = 1.0 if self._done else share
                 self._select(max(self._level, self._target * RAMPS[self.ramp](share)))

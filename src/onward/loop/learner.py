@@ -192,6 +192,8 @@ class Learner:
         return False  # a non-finite loss that is not skipped stays in the meters, for the finiteness check
 
     def _log(self, norms: list[Tensor | None], window: Window) -> None:
+        if self.objective.review is not self.reviewer.review:
+            raise UsageError("an Objective's review cannot be replaced during fit; let it follow ctx.step or ctx.epoch")
         for updater, norm in zip(self.updaters, norms, strict=True):
             window.last.update(updater.rates.logged())
             if norm is None:

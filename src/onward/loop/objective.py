@@ -28,6 +28,7 @@ class Stepped:
 
 
 AnySchedule = Schedule | Curve | Stepped | LRScheduler
+_FIXED = {"optimizer", "weights", "clip", "schedule", "every", "metrics"}
 
 
 class Objective:
@@ -69,11 +70,8 @@ class Objective:
         self.metrics = as_metrics(metrics)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "metrics" in vars(self):  # the last that the constructor sets
-            raise UsageError(
-                f"an Objective's {name} cannot be replaced; make another Objective, or change a loss weight with "
-                "Anneal or as objective.weights[NAME]"
-            )
+        if name in _FIXED and "metrics" in vars(self):  # the last that the constructor sets
+            raise UsageError(f"an Objective's {name} cannot be replaced; make another Objective, or use Anneal")
         super().__setattr__(name, value)
 
     def _for_each(self, what: str, value: Any) -> dict[str, Any]:

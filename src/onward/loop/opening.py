@@ -168,7 +168,9 @@ class Opening:
         run.hooks.load_state_dict(handover.hook_states)
         handover.hook_states.clear()  # an average's is as large as the model
         if switched := run.state.switches.start():
-            run.journal.inform(f"{switched} modes and requires_grad flags are set again as the run had changed them")
+            run.journal.inform(
+                f"set again as the run had left it: {', '.join(switched[:3])}{', ...' * (len(switched) > 3)}"
+            )
         run.stream.prepare()
         changed = any(name.startswith("hooks.") for name in handover.overruled)
         if changed and not all(hook.settled() for hook in run.hooks.methods):

@@ -62,6 +62,7 @@ def resume(run: Run, saved: Saved, info: RunInfo, *, accept_changes: bool, curre
             "train on from the changed ones, fit in a new folder"
         )
     run.state.restore(saved, loop, overruled, live=live)
+    run.state.switches.load_state_dict(loop.get("switches", {}), live=current)
     needed = [step for step in saved.about["needs"] if step != saved.step]
     if lost := world.leaders(run.folder.shelf.unsound(needed) if world.leads else []):
         run.state.forget_damaged(lost)

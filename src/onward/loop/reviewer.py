@@ -186,7 +186,7 @@ def looking_with(model: nn.Module, reviews: Iterable[ReviewFunction]) -> Iterato
     ]
     with ExitStack() as stack:
         for module in dict.fromkeys([model, *(part for part in parts if isinstance(part, nn.Module))]):
-            stack.enter_context(looking(module))
+            stack.enter_context(looking(module, flags_only=module is not model))
         yield
 
 

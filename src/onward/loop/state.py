@@ -171,7 +171,7 @@ class State:
         run.settled, run.reason = loop["settled"], loop["reason"]
         if any(name.startswith("hooks.") for name in changed):
             run.reason = None  # the rule that stopped it may be gone or laxer
-        run.stream.load_state_dict(loop["stream"], same_processes=same_processes)
+        run.stream.load_state_dict(loop["stream"], changed, same_processes=same_processes, live=live)
         for reader in run.stream.readers:  # the place is one among the samples
             old, new = changed.get(f"{reader.name}.batch_size"), self.settings.get(f"{reader.name}.batch_size")
             if isinstance(old, int) and isinstance(new, int):
@@ -187,7 +187,6 @@ class State:
         if {"validate.monitor", "validate.mode", *weights} & changed.keys():  # the old scores measured something else
             run.validator.ranking.clear()
         run.recovery.load_state_dict(loop["recovery"])
-        self.switches.load_state_dict(loop.get("switches", {}), live=live)
         self._non_finite_from_start = loop["non_finite_from_start"]
         self.scored = saved.read("scored", self.staging) if "scored" in saved.trees else None
         self.saved, self.complete = True, not run.hooks.averages and not changed

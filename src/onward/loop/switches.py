@@ -24,14 +24,14 @@ class Switches:
             places |= {f"{plain(name)}:{flag}": (holder, flag) for name, holder in named}
         return places
 
-    def start(self) -> int:
-        """Once the hooks have started. Puts back what was loaded, and gives how many that has changed."""
-        places, changes = self._places(), 0
+    def start(self) -> list[str]:
+        """Once the hooks have started. Puts back what was loaded, and tells what that has changed."""
+        places, changes = self._places(), []
         for key, value in self._changed.items():
             holder, flag = places.get(key, (None, ""))
             if holder is not None and getattr(holder, flag) != value:
                 setattr(holder, flag, value)
-                changes += 1
+                changes.append(f"{key.replace(':', '.').lstrip('.')} = {value}")
         self._at_start = {key: getattr(*place) for key, place in places.items()}
         return changes
 

@@ -126,8 +126,8 @@ class Trainer:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An assignment that would have no effect is refused."""
-        if name in ("objective", "predict"):
-            raise UsageError(f"a trainer's {name} cannot be replaced; make another Trainer")
+        if name == "objective" and type(self) is Trainer:
+            raise UsageError("a trainer's objective cannot be replaced; make another Trainer")
         if name in _READ_AT_THE_START and vars(self).get("_run") is not None:
             raise UsageError(
                 f"trainer.{name} cannot be replaced during fit; let the data follow set_epoch, let the review follow "
