@@ -26,7 +26,11 @@ def main():
     options = parser.parse_args()
     wanted, size = options.kills, options.processes
     folder = Path(tempfile.mkdtemp(prefix="onward-kills-"))
-    jobs = ["plain", "steered", "rolling_back", "composed"] if size == 1 else ["composed", "sharded"]
+    jobs = (
+        ["plain", "steered", "rolling_back", "curriculum", "composed"]
+        if size == 1
+        else ["curriculum", "composed", "sharded"]
+    )
     seconds = {job: crashing.unbroken(job, folder / job, size)[0] for job in jobs}
     kills, runs, failed = dict.fromkeys(seconds, 0), 0, []
     for seed in count():

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from support import Noisy, classifier, classify, network
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 import onward
 from onward import Objective, Review, Trainer, Validate
@@ -83,6 +83,51 @@ def rolling_back():
     recover = onward.Rollback("6 steps", spike=10, check="3 steps")
     hooks = [onward.EMA(0.5)]
     return classifier("6 epochs", review=review, recover=recover, hooks=hooks, save_every="0.002 s", log_every=4)
+
+
+class At(onward.Hook):
+    """Acts after these steps only, and so never again after a restart."""
+
+    def __init__(self, act, *steps):
+        self.act, self.steps = act, steps
+
+    def after_step(self, trainer):
+        if trainer.step in self.steps:
+            self.act()
+
+
+class Curriculum(Sampler):
+    """A hook sets its level, which it reads at each index. It counts its own place and epochs, as some do."""
+
+    def __init__(self):
+        self.level, self.place, self.epochs = 10, 0, 0
+
+    def __len__(self):
+        return 40
+
+    def __iter__(self):
+        while self.place < 40:
+            self.place += 1
+            yield int(torch.randint(self.level, ())) + self.epochs
+        self.place, self.epochs = 0, self.epochs + 1
+
+    def harder(self):
+        self.level += 5
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def curriculum():
+    """Hooks that steer a sampler which workers read ahead, thaw a layer, and put another to rest."""
+    model, sampler = network(), Curriculum()
+    model[0].requires_grad_(False)
+    hooks = [At(sampler.harder, 3, 10, 16), At(model[0].requires_grad_, 7), At(model[1].eval, 13)]
+    data = DataLoader(Noisy(), 4, sampler=sampler, num_workers=1)
+    return classifier("3 epochs", model=model, data=data, hooks=hooks, save_every="2 steps")
 
 
 class Sequences(Dataset):
@@ -156,7 +201,7 @@ def sharded():
     return composed(set(METHODS) - {"two objectives", "carried state"}, shard=True)
 
 
-JOBS = {job.__name__: job for job in (plain, steered, rolling_back, composed, sharded)}
+JOBS = {job.__name__: job for job in (plain, steered, rolling_back, curriculum, composed, sharded)}
 
 _FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.truncate"}
 

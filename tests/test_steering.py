@@ -2,25 +2,15 @@
 
 import pytest
 import torch
+from crashing import At, Curriculum
 from support import Noisy, assert_resumes_exactly, assert_same_weights, classifier, classify, column, network, walker
 from torch import nn
-from torch.utils.data import DataLoader, Sampler, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 import onward
-from onward import Hook, OnwardWarning, Review, UsageError, Validate
+from onward import OnwardWarning, Review, UsageError, Validate
 
 EVERY_STEP = range(1, 15)
-
-
-class At(Hook):
-    """Acts after these steps only, and so never again after a restart."""
-
-    def __init__(self, act, *steps):
-        self.act, self.steps = act, steps
-
-    def after_step(self, trainer):
-        if trainer.step in self.steps:
-            self.act()
 
 
 def steered(loader, *hooks):
@@ -72,31 +62,6 @@ def test_a_dataset_that_grows_within_an_epoch(tmp_path, shuffle):
 
     assert_resumes_exactly(make, tmp_path, range(1, 12))
     assert make().fit(progress=False).step == 3 + 4 + 5
-
-
-class Curriculum(Sampler):
-    """A hook sets its level, which it reads at each index. It counts its own place and epochs, as some do."""
-
-    def __init__(self):
-        self.level, self.place, self.epochs = 10, 0, 0
-
-    def __len__(self):
-        return 40
-
-    def __iter__(self):
-        while self.place < 40:
-            self.place += 1
-            yield int(torch.randint(self.level, ())) + self.epochs
-        self.place, self.epochs = 0, self.epochs + 1
-
-    def harder(self):
-        self.level += 5
-
-    def state_dict(self):
-        return dict(vars(self))
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
 
 
 @pytest.mark.parametrize(("workers", "stops"), [(0, EVERY_STEP), (1, [2, 4, 5, 8])])
