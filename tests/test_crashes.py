@@ -1,6 +1,7 @@
 """Kill it at any moment, run the same command, and get the same bytes."""
 
 import itertools
+import os
 import re
 import signal
 
@@ -8,7 +9,17 @@ import crashing
 import processes
 import pytest
 import torch
-from support import assert_resumes_exactly, assert_same_run, checkpoint_steps, lines, outcome, tensorboard_events
+from support import (
+    Noisy,
+    assert_resumes_exactly,
+    assert_same_run,
+    checkpoint_steps,
+    classifier,
+    lines,
+    outcome,
+    tensorboard_events,
+)
+from torch.utils.data import DataLoader
 
 import onward
 
@@ -68,3 +79,20 @@ def test_every_pair_of_methods_resumes_exactly_in_any_order(methods, tmp_path):
     trainer = crashing.composed(methods)
     trainer.model.load_state_dict(onward.load_weights(run_dir))
     assert trainer.evaluate()["main/loss"] == outcome(run_dir)["result"]["best"]["score"]
+
+
+def _kill_the_trainer(worker):
+    trainer = os.getppid()
+    os.kill(trainer, signal.SIGKILL)
+    processes.wait_until(lambda: os.getppid() != trainer)
+
+
+def _killed_while_a_worker_starts():
+    classifier(data=DataLoader(Noisy(), 8, num_workers=1, worker_init_fn=_kill_the_trainer)).fit(progress=False)
+
+
+def test_a_worker_that_is_still_starting_does_not_outlive_a_kill():
+    """It would hold the trainer's sockets open, and the other processes would wait on them for ever."""
+    with processes.Job(_killed_while_a_worker_starts) as job:
+        assert job.wait() == -signal.SIGKILL
+        processes.wait_until(lambda: not job.survivors(), timeout=20)

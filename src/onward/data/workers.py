@@ -1,7 +1,9 @@
 """Loader workers that outlast a signal to the whole job, and never outlast the run."""
 
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -43,12 +45,20 @@ class Shielded:
         self.initialise = initialise
 
     def __call__(self, worker: int) -> None:
+        threading.Thread(target=_end_with_parent, daemon=True).start()
         for number in PAUSE_SIGNALS:
             signal.signal(number, lambda *_: None)  # unlike SIG_IGN, programs that it starts do not inherit this
         if _CAN_BLOCK:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
         if self.initialise is not None:
             self.initialise(worker)
+
+
+def _end_with_parent() -> None:
+    """torch's own watch misses a kill that comes while the worker starts, which would keep the run's sockets open."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
 
 
 def is_ordinary_loader(data: Any) -> bool:
