@@ -79,14 +79,12 @@ class _Drawn(Order):
 
     def _basis(self) -> dict[str, Any]:
         inner = _innermost(self._sampler)
+        if type(inner) is stock.SubsetRandomSampler:  # its indices may be in any container, such as a table's index
+            if not isinstance(next(iter(inner.indices), None), _INDEX):
+                return {}  # keys that are no numbers stay the sampler's
+            indices = np.asarray(inner.indices).copy()
+            return {"indices": indices} if indices.ndim == 1 else {}
         values = {name: getattr(inner, name) for name in _BASES[type(inner)]}
-        if (
-            "indices" in values
-        ):  # in any container, such as a table's index; keys that are no numbers stay the sampler's
-            indices = (
-                np.asarray(values["indices"]).copy() if isinstance(next(iter(inner.indices), None), _INDEX) else None
-            )
-            return {"indices": indices} if indices is not None and indices.ndim == 1 else {}
         return {name: len(value) if name in _DATASETS else copy.deepcopy(value) for name, value in values.items()}
 
     def _twin(self, sampler: Any) -> Any:

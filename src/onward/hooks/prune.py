@@ -109,7 +109,7 @@ class Prune(Method):
         self.load_state_dict({"masks": {}, "level": 0.0, "removed": 0, "done": False})
 
     def _warn_of_untrained(self, run: Run) -> None:
-        trained = {id(each) for updater in run.updaters for each in updater.parameters() if each.requires_grad}
+        trained = {id(each) for each in run.parameters() if each.requires_grad}
         idle = [name for name, weight in self._weights.items() if id(weight) not in trained]
         if idle and self.parameters is None:
             run.journal.warn(

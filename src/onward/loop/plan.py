@@ -35,7 +35,7 @@ def check_plan(run: Run) -> None:
     if timed := timed_by_wall(run):
         warn(f"{timed} changes training by wall time, so this run cannot be repeated exactly")
     own = {id(parameter) for parameter in run.model.parameters() if parameter.requires_grad}
-    if own and own.isdisjoint(id(parameter) for each in run.updaters for parameter in each.parameters()):
+    if own and own.isdisjoint(map(id, run.parameters())):
         warn("no optimizer holds a parameter of the model, which will not change; was it made for an earlier model?")
     for rates in run.rates:
         if rates.follows_score and (mode := vars(rates.stock)["mode"]) != (best := trainer.validations[0].mode):

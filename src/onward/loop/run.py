@@ -6,6 +6,8 @@ from collections import defaultdict
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from torch import Tensor
+
 from onward.compute.compute import Runtime
 from onward.compute.replicas import Reducer
 from onward.compute.weights import looking
@@ -236,6 +238,10 @@ class Run:
 
     def event(self, name: str, values: dict[str, Any], step: int | None = None) -> None:
         self.journal.write(Record(step or self.clock.step, self.clock.epoch, "event", {"event": name, **values}))
+
+    def parameters(self) -> list[Tensor]:
+        """Those that the optimizers hold, in the model or outside it."""
+        return [parameter for learner in self.learners for parameter in learner.parameters()]
 
     def evaluator(self, validate: Validate, single: str) -> Evaluator:
         return Evaluator(validate, single, self.model, self.trainer.objectives, self.runtime, self.seed, self.notices)

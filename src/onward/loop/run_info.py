@@ -75,7 +75,7 @@ def _fingerprints(run: Run) -> dict[str, Any]:
 
 
 def _parameter_counts(run: Run) -> dict[str, int]:
-    trained = {id(parameter) for updater in run.updaters for parameter in updater.parameters()}
+    trained = {id(parameter) for parameter in run.parameters()}
     parameters = list(run.model.parameters())
     trainable = sum(each.numel() for each in parameters if each.requires_grad and id(each) in trained)
     return {

@@ -52,7 +52,7 @@ class SharedLearner(Learner):
         for updater in run.updaters:  # DDP reduces all of them, and must not meet another objective's gradients
             updater.zero_grad()
         if runtime.sharded is None:
-            run.reducer.watch([each for updater in run.updaters for each in updater.parameters()])
+            run.reducer.watch(run.parameters())
         self._accumulation = accumulation = Accumulation(self.parameters(), rounds, self.scaler)
         self._reduced = False
         with shared_batch_norm(runtime.muting) if runtime.syncs_batch_norm else nullcontext():

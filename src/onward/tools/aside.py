@@ -8,6 +8,7 @@ import torch
 
 from onward.compute.world import current_world
 from onward.core.clock import Clock
+from onward.core.durations import Steps
 from onward.core.errors import UsageError
 from onward.hooks.energy import Energy
 from onward.loop.opening import Request, opened
@@ -15,6 +16,8 @@ from onward.loop.past import Past
 from onward.loop.run import Run
 from onward.loop.trainer import Trainer
 from onward.tools.pristine import Pristine
+
+NEVER = Steps(2**62)
 
 
 @contextmanager
@@ -36,9 +39,13 @@ def set_aside(trainer: Trainer, tool: str) -> None:
     forget_fits(trainer)
 
 
-def _refuse_if_busy(trainer: Trainer, tool: str) -> None:
+def require_one_process(tool: str) -> None:
     if current_world().size > 1:
         raise UsageError(f"{tool} runs on one process; run it without torchrun or srun")
+
+
+def _refuse_if_busy(trainer: Trainer, tool: str) -> None:
+    require_one_process(tool)
     if trainer._run is not None:
         raise UsageError(f"{tool} was called on a trainer that is fitting; call it before or after fit")
 

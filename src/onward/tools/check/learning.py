@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from onward.compute.optimizers import parameters_of
 from onward.compute.weights import SavedBuffers, plain
 from onward.core.review import Context
 from onward.core.seeding import reseed
@@ -20,7 +21,7 @@ from onward.tools.check.report import Finding, listed
 def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: Notes) -> Iterator[Finding]:
     """Judged right after a rehearsal, while a parameter that no optimizer clears still has its gradient."""
     optimizers = [each for objective in trainer.objectives.values() for each in objective.optimizers.values()]
-    optimized = {id(each) for one in optimizers for group in one.param_groups for each in group["params"]}
+    optimized = {id(each) for one in optimizers for each in parameters_of(one)}
     paths = {id(each): plain(path) for path, each in parameters.items()}
     if unreached := [path for key, path in paths.items() if key in notes.trained and key not in notes.gradients]:
         yield Finding(

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler
 
-from onward.core.durations import Steps
 from onward.core.errors import OnwardWarning
 from onward.data.feed import Feed, as_feed, is_builder, named_feeds
 from onward.data.source import parts_of
 from onward.loop.metrics import Costly
 from onward.loop.trainer import Trainer
 from onward.loop.validate import Validate
-from onward.tools.aside import forget_fits
+from onward.tools.aside import NEVER, forget_fits
 from onward.tools.pristine import Pristine
 
 _SCORED_BATCHES = 2
@@ -55,7 +54,7 @@ class Stage:
             for part in parts_of(feed.data):
                 if type(part) is RandomSampler and len(part) > _MANY_SAMPLES:
                     part.replacement = True  # or each pass would begin by shuffling every index
-        trainer.save_every = Steps(2**62)
+        trainer.save_every = NEVER
         self.pristine = Pristine(trainer, untouched)
         regular = [feed for feed in training.values() if feed.period == 1]
         self.epoch = max(1, sum(math.ceil(_pieces(feed) / trainer.accumulate) for feed in regular))

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from onward.compute.compute import Runtime
 from onward.compute.weights import looking, plain
-from onward.compute.world import current_world
 from onward.core.errors import OnwardError, OnwardWarning, UsageError, not_among
 from onward.core.nested import tensors_in
 from onward.core.seeding import preserved_randomness
 from onward.loop.chosen_weights import chosen_weights
 from onward.loop.trainer import Trainer
+from onward.tools.aside import require_one_process
 from onward.tools.export import inputs
 from onward.tools.export.delivery import Export, Shape, delivered, in_words
 from onward.tools.export.formats import as_onnx, as_pt2
@@ -45,8 +45,7 @@ def export_model(
     """The trainer is left as it was."""
     if path.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UsageError("exporting to ONNX needs onnx, onnxscript and onnxruntime: pip install 'onward[onnx]'")
-    if current_world().size > 1:
-        raise UsageError("export runs on one process; run it without torchrun or srun")
+    require_one_process("export")
     modules = {plain(name): module for name, module in trainer.model.named_modules()}  # the inner, if compiled
     if (submodule or "") not in modules:
         raise not_among("submodule", submodule, "the model's submodules", filter(None, modules))

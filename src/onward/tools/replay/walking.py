@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, cast
 
 from onward.compute.weights import weights_of
+from onward.compute.world import on_host
 from onward.core.clock import Clock
-from onward.core.durations import Duration, Steps, duration
+from onward.core.durations import Duration, duration
 from onward.core.errors import NonFiniteError, OnwardError, OnwardWarning
-from onward.core.nested import map_tensors
 from onward.data.reader import Piece
 from onward.loop.opening import Request
 from onward.loop.resuming import ChangedSettingsError
@@ -20,14 +20,12 @@ from onward.loop.trainer import Trainer
 from onward.store.environment import differences, environment
 from onward.store.files import strict
 from onward.store.folder import MemoryFolder
-from onward.tools.aside import borrowed, running
+from onward.tools.aside import NEVER, borrowed, running
 from onward.tools.replay.debug import debug_step
 from onward.tools.replay.result import Replay
 from onward.tools.replay.route import AtSteps, Borrowed, Line, Route, is_training
 from onward.tools.replay.wall_time import ruled_by_wall_time
 from onward.writers.writer import Record, Writer
-
-_NEVER = Steps(2**62)
 
 
 def walk(trainer: Trainer, route: Route, *, debug: bool, inexact: bool) -> Replay:
@@ -38,7 +36,7 @@ def walk(trainer: Trainer, route: Route, *, debug: bool, inexact: bool) -> Repla
     request = Request(folder, [log], loop=partial(_Walker, route, log, trainer.log_every, debug, inexact))
     with borrowed(trainer, "replay"):
         limit = duration(route.info["until"])
-        trainer.until, trainer.save_every = _NEVER if limit.timed else limit, _NEVER
+        trainer.until, trainer.save_every = NEVER if limit.timed else limit, NEVER
         # A rollback at a log step leaves no training line there.
         logs = [line for line in route.lines if is_training(line) or line.get("event") == "rollback"]
         trainer.log_every = AtSteps(frozenset(line["step"] for line in logs))
@@ -141,11 +139,11 @@ class _Walker(Run):
         route, result = self._route, self.result
         if self.clock.step != route.step - 1:
             return
-        result.weights = _copied(weights_of(self.model))
-        result.optimizers = {updater.label: _copied(updater.optimizer.state_dict()) for updater in self.updaters}
-        result.batches = [_copied(piece.batch) for piece in self._group]
+        result.weights = on_host(weights_of(self.model))
+        result.optimizers = {updater.label: on_host(updater.optimizer.state_dict()) for updater in self.updaters}
+        result.batches = [on_host(piece.batch) for piece in self._group]
         carried = [each for each in self.learners if each.reviewer.carry is not None and not self._group[0].fresh]
-        result.carry = {each.name: _copied(each.reviewer.carry) for each in carried}
+        result.carry = {each.name: on_host(each.reviewer.carry) for each in carried}
         if route.end < route.step and (not self._debug or self.spoiled):  # nothing is to be learnt from the step
             raise _Arrived
 
@@ -174,10 +172,6 @@ class _Walker(Run):
             "The code or the data has changed, some state is in no state_dict, or the kernels round differently"
             f"{''.join(changes)}. To go on all the same, pass --inexact (inexact=True)"
         )
-
-
-def _copied(tree: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), tree)
 
 
 def _by_kind(lines: list[Line], step: int) -> dict[str, Line]:
