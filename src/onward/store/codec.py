@@ -85,8 +85,10 @@ class _Encoder:
             raise UsageError(f"the state '{part}/{path}' is a kind of tensor that a checkpoint cannot hold")
         if tensor.is_complex():
             return {"complex_tensor": self._tensor(part, torch.view_as_real(tensor.resolve_conj()), path)}
-        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        if identity not in self._seen or not tensor.numel():
+        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg())
+        # An empty tensor, or a subclass that wraps others, has no memory of its own to be recognised by.
+        has_memory = tensor.numel() > 0 and tensor.data_ptr() != 0
+        if identity not in self._seen or not has_memory:
             tensors = self.tensors.setdefault(part, {})
             while path in tensors or not path:
                 path += "'"
