@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from onward.core.errors import StoreError
+from onward.core.errors import StoreError, UsageError
 from onward.store.files import FORMAT, PARTIAL, check_format, sync, to_json, write_text, writing
 
 if TYPE_CHECKING:
@@ -30,6 +30,17 @@ _CLUTTER = {
 }
 
 
+def refuse_url(name: str) -> None:
+    """`Path("s3://bucket")` has lost one slash, so one is enough, unless a local folder really has that name."""
+    url = re.match(r"[a-zA-Z][\w+.:-]+:(//?)", name)
+    if url is None or (url[1] == "/" and os.path.exists(name)):
+        return
+    advice = "name a local folder, and copy it there afterwards"
+    if os.path.exists(name):
+        advice = f"for the local folder of that name, write {os.path.abspath(name)}"
+    raise UsageError(f"{name} is a URL, but a run folder must be on a mounted file system; {advice}")
+
+
 class RunFolder:
     """A run on disk. Nothing in it names its own path, so it can be moved or copied."""
 
@@ -37,6 +48,7 @@ class RunFolder:
         if not os.fspath(path):
             raise StoreError("the run folder's name is empty")
         self.name = os.fspath(path)
+        refuse_url(self.name)
         self.path = Path(path).expanduser().absolute()  # user code may change the directory
 
     @cached_property

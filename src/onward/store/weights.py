@@ -10,7 +10,7 @@ from torch import Tensor
 from onward.core.errors import OnwardWarning, StoreError, UsageError, not_among
 from onward.store.checkpoint import Checkpoint
 from onward.store.codec import ON_CPU, Placement
-from onward.store.folder import RunFolder
+from onward.store.folder import RunFolder, refuse_url
 from onward.store.shelf import Saved
 from onward.store.weights_file import read_file
 
@@ -113,6 +113,7 @@ def load_weights(
             the live weights, unless "best" was chosen by the score of an average.
         submodule: A dotted name, such as "encoder", for the state dict of that part alone.
     """
+    refuse_url(os.fspath(path))
     place = Path(path).expanduser()
     if place.suffix and not os.path.exists(place):
         raise StoreError(f"there is no file or run folder {place}")

@@ -15,7 +15,7 @@ from typing import Any
 
 from onward.core.clock import Clock
 from onward.core.durations import AnyOf, duration
-from onward.core.errors import StoreError
+from onward.core.errors import OnwardError
 from onward.core.ranking import Best
 from onward.store.folder import LOCK, RunFolder
 
@@ -54,7 +54,7 @@ def statuses(paths: Iterable[str]) -> list[Status]:
             rows[path] = Status(path, UNREADABLE, f"there is no run in {path}, nor down to {_DEPTH} levels below it")
         for run in runs:
             if (place := run and os.path.realpath(run)) not in rows:
-                rows[place] = _status_or_trouble(run and os.path.normpath(run))
+                rows[place] = _status_or_trouble(os.path.normpath(run) if os.path.exists(run) else run)
     return list(rows.values())
 
 
@@ -82,7 +82,7 @@ def numbers_by_value(name: str) -> str:
 def _status_or_trouble(run: str) -> Status:
     try:
         return _status(RunFolder(run))
-    except StoreError as error:
+    except OnwardError as error:
         return Status(run, UNREADABLE, str(error))
     except OSError as error:
         return Status(run, UNREADABLE, f"could not read {error.filename or run}: {error.strerror}")
