@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 import onward
 from onward import Objective, Review, Trainer, Validate
-from onward.compute.world import current_world
+from onward.compute.distributed.world import current_world
 
 
 def plain():
@@ -212,7 +212,7 @@ def train(job, run_dir, kill_after=None, kill_at_operation=None, victim=0):
     rank = int(os.environ.get("RANK", 0))
     if rank != victim:
         kill_after = kill_at_operation = None
-    current_world().gather(None)  # a launcher would end the others; here they must know of the victim to miss it
+    current_world().barrier()  # a launcher would end the others; here they must know of the victim to miss it
 
     def audit(event, arguments):
         if event not in _FILE_EVENTS or os.getpid() != process:

@@ -108,7 +108,7 @@ def ticking(monkeypatch):
         def before_step(self, trainer):
             Tick.now += 10
 
-    monkeypatch.setattr("onward.loop.stopwatch.perf_counter", lambda: Tick.now)
+    monkeypatch.setattr("onward.metrics.timer.perf_counter", lambda: Tick.now)
     monkeypatch.setattr(time, "monotonic", lambda: Tick.now)
     return Tick
 

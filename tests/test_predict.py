@@ -238,7 +238,7 @@ def test_outputs_that_do_not_follow_the_chunked_axis():
 
 @pytest.mark.parametrize("name", ["out.csv", "out.npz"])
 def test_no_batch_outlives_the_next(name, tmp_path, monkeypatch):
-    from onward.loop import prediction
+    from onward.evaluation import predict as prediction
 
     alive, most, on_host = [], [], prediction.as_host_tensors
 

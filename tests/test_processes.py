@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Compute, Objective, Review, Trainer, UsageError, Validate, load_weights
-from onward.compute.launch import from_slurm
+from onward.compute.distributed.launch import from_slurm
 
 ONE = torch.ones(1)
 

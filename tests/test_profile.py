@@ -18,7 +18,7 @@ from onward.tools.profile_report import Operator, Profile, Setup
 def planted(monkeypatch):
     """Builds a trainer whose phases take the given seconds."""
     now = [0.0]
-    monkeypatch.setattr("onward.loop.stopwatch.perf_counter", lambda: now[0])
+    monkeypatch.setattr("onward.metrics.timer.perf_counter", lambda: now[0])
 
     def build(until="1000 steps", **costs):
         def spend(phase, value=None):

@@ -10,7 +10,7 @@ from torch import nn
 
 import onward
 from onward import Compute, Objective, Review, Trainer, Validate, load_weights
-from onward.loop.stopwatch import DeviceStopwatch
+from onward.metrics.timer import CudaTimer
 
 
 class Convolutional(nn.Module):
@@ -191,7 +191,7 @@ def test_device_timings_follow_the_events_and_wait_only_at_a_report(monkeypatch)
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
-    stopwatch = DeviceStopwatch(torch.device("cuda"))
+    stopwatch = CudaTimer(torch.device("cuda"))
     for phase, milliseconds in [("forward", 1), ("backward", 3)] * 1000:
         Event.now += milliseconds
         stopwatch.lap(phase)

@@ -10,8 +10,9 @@ from onward.core.reporting import log
 from onward.core.review import Context, Review
 from onward.core.schedules import Cosine, Linear, Milestones, Piecewise, Product, Schedule, Warmup
 from onward.data.feed import chunked, limited, occasional, per_process
-from onward.data.mixup import Mixup
 from onward.data.samplers import StratifiedBatches
+from onward.evaluation.predict import Predict, Predictions
+from onward.evaluation.validate import Validate
 from onward.hooks.anneal import Anneal
 from onward.hooks.averages import EMA, SWA
 from onward.hooks.backoff import BackOff
@@ -23,14 +24,13 @@ from onward.hooks.stopping import EarlyStop, GiveUp, MinRate, NoImprovement, Tar
 from onward.loop.ending import Result
 from onward.loop.hook import Hook
 from onward.loop.keep import Keep
-from onward.loop.metrics import Costly
-from onward.loop.objective import Objective, Stepped
-from onward.loop.prediction import Predict, Predictions
-from onward.loop.recovery import Rollback, Skip
-from onward.loop.tasks import Binary, MultiClass, MultiLabel, Regression
 from onward.loop.trainer import Trainer
-from onward.loop.validate import Validate
+from onward.metrics.scorer import Costly
+from onward.step.objective import Objective, Stepped
+from onward.step.recovery import Rollback, Skip
 from onward.store.weights import load_weights
+from onward.tasks.mixup import Mixup
+from onward.tasks.standard import Binary, MultiClass, MultiLabel, Regression
 from onward.writers.predictions import ClassTable, LabelSetTable, ProbabilityTable, ValueTable
 from onward.writers.tensors import TensorFile
 from onward.writers.writer import Record, Writer

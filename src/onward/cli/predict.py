@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
 
     from onward.cli.recipe import Recipe
     from onward.cli.restore import restore, stored_config
-    from onward.loop.prediction import predict
+    from onward.evaluation.predict import predict
 
     if options.help:
         title, settings = Recipe(stored_config(options.run)[0]).help()
@@ -61,7 +61,7 @@ def main(arguments: list[str]) -> int:
 
 def _test_data(trainer: Trainer) -> Any:
     from onward.data.feed import named_feeds
-    from onward.loop.scoring import plan_for
+    from onward.evaluation.scoring import plan_for
 
     if trainer.test is None:
         raise UsageError("the recipe has no test data; say what to predict with --data")
@@ -81,7 +81,7 @@ def _refuse_other_formats(trainer: Trainer, path: Path) -> None:
 
 
 def _probabilities(trainer: Trainer, path: Path) -> PredictionWriter:
-    from onward.loop.prediction import default_writer
+    from onward.evaluation.predict import default_writer
     from onward.writers.predictions import ProbabilityTable, ValueTable
 
     usual = default_writer(trainer, path)

@@ -22,8 +22,8 @@ from onward.cli.config_file import Bare, parse
 from onward.cli.flags import RESERVED, Flags, option
 from onward.cli.hints import alternatives, is_plain_list, only_lists, placeholder, takes_text, typed
 from onward.cli.importing import import_recipe, search_working_directory
+from onward.core.describe import described
 from onward.core.errors import UsageError, not_among, whole_number
-from onward.loop.settings import described
 from onward.loop.trainer import Trainer
 
 _UNSTORABLE = "Unable to serialize instance"  # what jsonargparse writes for a lambda or a ready-made object

@@ -16,11 +16,11 @@ from onward.compute.weights import as_in_training, load_into
 from onward.core.durations import duration
 from onward.core.errors import OnwardWarning, UsageError
 from onward.core.seeding import preserved_randomness
-from onward.loop.state import clock_of
+from onward.loop.checkpointer import clock_of
 from onward.loop.surroundings import adopt_surroundings
 from onward.loop.trainer import Trainer
+from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.folder import RunFolder
-from onward.store.shelf import Saved
 from onward.store.weights import find_checkpoint, named_or_best, weights_in
 
 _RUN_THE_SCRIPT = "run its script again, or read its weights with onward.load_weights"
@@ -60,7 +60,7 @@ class Restored:
 
     trainer: Trainer
     config: dict[str, Any]
-    saved: Saved
+    saved: AnyCheckpoint
     is_best: bool
 
     def use(self, average: bool | str | None) -> None:

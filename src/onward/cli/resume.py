@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
     from onward.store.folder import RunFolder
 
     name, stored = stored_config(options.run_dir)
-    if not RunFolder(options.run_dir).shelf.steps():  # it would begin afresh, and without its --start-from
+    if not RunFolder(options.run_dir).checkpoints.steps():  # it would begin afresh, and without its --start-from
         raise UsageError(f"{options.run_dir} has no checkpoint yet; repeat the `onward train` command that began it")
     options.config, options.start_from = Path(options.run_dir, "config.yaml"), None
     return train(parser, options, flags, name, stored)

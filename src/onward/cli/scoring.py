@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onward.cli.restore import Restored
 from onward.core.errors import OnwardWarning, UsageError
-from onward.loop.scoring import evaluating, plan_for, tested
+from onward.evaluation.scoring import evaluating, plan_for, tested
 from onward.store.weights import averages_in
 from onward.writers.tables import write_tables
 

@@ -16,8 +16,9 @@ from onward.cli.config_file import Bare
 from onward.cli.flags import Flags, option
 from onward.cli.hints import only_lists, placeholder
 from onward.cli.recipe import Recipe
+from onward.core.describe import described, flat
 from onward.core.errors import UsageError
-from onward.loop.settings import FREE, described, flat
+from onward.core.settings import FREE
 from onward.tools.sweep.search import on_grid, size
 
 _RANGES = ("uniform", "log_uniform")

@@ -13,12 +13,12 @@ import torch
 from optuna.distributions import CategoricalDistribution
 
 from onward.cli.space import Space
-from onward.cli.trial import Bench, Ending, Job, Worker, failed
-from onward.compute.launch import from_slurm, usable_cores
+from onward.cli.trial import Ending, Job, TrialRunner, Worker, failed
+from onward.compute.distributed.launch import from_slurm, usable_cores
+from onward.compute.signals import Signals, interactive
 from onward.core.errors import OnwardError, UsageError, not_among, whole_number
-from onward.loop.signals import Signals, interactive
-from onward.tools.sweep.ledger import Ledger
 from onward.tools.sweep.search import size
+from onward.tools.sweep.store import SweepStore
 from onward.writers.console import Console, show_values
 
 _SEARCHES = ("grid", "random", "tpe")
@@ -42,20 +42,20 @@ class Sweeping:
             raise UsageError("each trial is one process; start a sweep's workers as a job array, not as ranks")
         self._combinations, self._seeds = self._count(), self._seed_list()
         environments = self._environments()
-        self._ledger = ledger = Ledger(run_dir)
+        self._store = store = SweepStore(run_dir)
         self._console, self._signals = Console(self.progress), Signals()
         self._began, self._trial_progress = time.time(), self.progress and len(environments) <= 1
         with self._signals.installed():
-            with ledger.locked():
-                ledger.agree({"the search": self.search, "pruning": self.prune_trials, **self.space.plan()})
+            with store.locked():
+                store.agree({"the search": self.search, "pruning": self.prune_trials, **self.space.plan()})
             if environments:
-                self._oversee([Worker(ledger, each) for each in environments])
+                self._oversee([Worker(store, each) for each in environments])
             else:
-                self._work(Bench(self.space.recipe, ledger).train)
-            with ledger.locked():
-                rows = ledger.publish()
+                self._work(TrialRunner(self.space.recipe, store).train)
+            with store.locked():
+                rows = store.publish()
         if self._signals.reason is not None:
-            self._console.say(f"the sweep in {ledger.name} is paused; start it again to go on")
+            self._console.say(f"the sweep in {store.name} is paused; start it again to go on")
             if self._signals.code != 128 + signal.SIGINT or not interactive():
                 raise SystemExit(self._signals.code)
             return rows
@@ -114,12 +114,12 @@ class Sweeping:
             shift.result()
 
     def _work(self, train: Callable[[Job, Signals], Ending]) -> None:
-        ledger, signals, space = self._ledger, self._signals, self.space
+        store, signals, space = self._store, self._signals, self.space
         needs_score = self.prune_trials or self.search == "tpe"
         while signals.reason is None:
             ending, config = Ending(), None
-            with ledger.locked():  # which also keeps threads from sharing the recipe's parser
-                trial = ledger.take(self.search, space.axes, self._combinations, self._seeds, space.values)
+            with store.locked():  # which also keeps threads from sharing the recipe's parser
+                trial = store.take(self.search, space.axes, self._combinations, self._seeds, space.values)
                 if trial is None:
                     return
                 try:
@@ -127,27 +127,27 @@ class Sweeping:
                 except UsageError as error:
                     ending = failed(error)
             try:
-                with ledger.locked():
-                    ledger.publish()
+                with store.locked():
+                    store.publish()
                 self._console.say(f"{trial.name}: {show_values(trial.values | {'seed': trial.seed})}")
                 if config is not None:
                     job = Job(trial.number, config, self.prune_trials, needs_score, self._trial_progress, self._began)
                     ending = train(job, signals)
             finally:
-                with ledger.locked():
-                    ledger.release(trial.number, ending.failure)
-            with ledger.locked():
-                row = next(row for row in ledger.publish() if row["trial"] == trial.name)
+                with store.locked():
+                    store.release(trial.number, ending.failure)
+            with store.locked():
+                row = next(row for row in store.publish() if row["trial"] == trial.name)
             if ending.pause is not None:
                 signals.request("a pause", ending.pause)
             elif row["state"] == "failed":
-                Console(True).say(f"{trial.name} failed: {row['reason']} (see {ledger.failure(trial.number)})")
+                Console(True).say(f"{trial.name} failed: {row['reason']} (see {store.failure(trial.number)})")
             else:
                 score = "" if row["score"] is None else f": {row['monitor']} {row['score']:.4g}"
                 self._console.say(f"{trial.name} {row['state']}{score}")
 
     def _sum_up(self, rows: list[dict[str, Any]]) -> None:
-        name, states = self._ledger.name, [row["state"] for row in rows]
+        name, states = self._store.name, [row["state"] for row in rows]
         if set(states) == {"failed"}:
             raise OnwardError(
                 f"every trial failed, the first with {rows[0]['reason']}. To try them again, delete "

@@ -61,8 +61,8 @@ def train(
     """`stored` is the content of the file `options.config`."""
     # These import torch, which the help and the complaints above need not wait for.
     from onward.cli.recipe import Recipe
-    from onward.loop.resuming import ChangedSettingsError
-    from onward.loop.settings import to_yaml
+    from onward.core.describe import to_yaml
+    from onward.loop.resume import ChangedSettingsError
     from onward.store.folder import RunFolder
 
     with redirect_stdout(sys.stderr if options.print_config else sys.stdout):  # a module may print as it is imported

@@ -20,13 +20,13 @@ import torch
 
 from onward.cli.main import plain_warnings
 from onward.cli.recipe import Recipe
+from onward.compute.signals import TRY_AGAIN, Signals
 from onward.core.errors import UsageError
 from onward.hooks.stopping import TimeLimit
-from onward.loop.hook import Method
-from onward.loop.signals import TRY_AGAIN, Signals
+from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, active_run
-from onward.tools.sweep.ledger import Ledger
 from onward.tools.sweep.results import PRUNED, as_cost, trial_name
+from onward.tools.sweep.store import SweepStore
 
 # The worker's output is the user's, so its answers leave by a copy that is made before anything can print.
 _WORKER = (
@@ -60,11 +60,11 @@ def failed(error: BaseException) -> Ending:
     return Ending(f"{reason}\n\n{''.join(traceback.format_exception(error))}")
 
 
-class Bench:
+class TrialRunner:
     """Trains one trial after another in this process."""
 
-    def __init__(self, recipe: Recipe, ledger: Ledger) -> None:
-        self._recipe, self._ledger = recipe, ledger
+    def __init__(self, recipe: Recipe, store: SweepStore) -> None:
+        self._recipe, self._store = recipe, store
         self._trained: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
     def train(self, job: Job, signals: Signals) -> Ending:
@@ -75,8 +75,8 @@ class Bench:
             self._admit(trainer, job)
             if signals.reason is not None:
                 return Ending(pause=signals.code)
-            trainer.hooks.append(_Referee(self._ledger, job, signals))
-            result = trainer.fit(self._ledger.path / trial_name(job.number), progress=job.progress, config=config)
+            trainer.hooks.append(_TrialPruner(self._store, job, signals))
+            result = trainer.fit(self._store.path / trial_name(job.number), progress=job.progress, config=config)
         except SystemExit as exit:
             if isinstance(exit.code, int) and (exit.code == TRY_AGAIN or 128 < exit.code < 128 + signal.NSIG):
                 return Ending(pause=exit.code)
@@ -94,13 +94,13 @@ class Bench:
         self._trained.update(weights)
 
 
-class _Referee(Method):
+class _TrialPruner(BuiltinHook):
     """It has neither state nor settings, so the run is the same to `onward resume`, which goes without it."""
 
     priority = TimeLimit.priority - 1
 
-    def __init__(self, ledger: Ledger, job: Job, signals: Signals) -> None:
-        self._ledger, self._job, self._signals = ledger, job, signals
+    def __init__(self, store: SweepStore, job: Job, signals: Signals) -> None:
+        self._store, self._job, self._signals = store, job, signals
 
     def start(self, trainer: Trainer) -> None:
         if self._signals.heard is not None:  # just before `fit` began to listen
@@ -114,15 +114,15 @@ class _Referee(Method):
         validator = run.validator
         if self._job.prune and validator.score is not None:
             cost = as_cost(validator.score, validator.ranking.mode)
-            if self._ledger.is_weak(self._job.number, validator.validations[0].number, cost) and not run.ended:
+            if self._store.is_weak(self._job.number, validator.validations[0].number, cost) and not run.ended:
                 trainer.stop(PRUNED)
 
 
 class Worker:
-    """A `Bench` in another process, which a trial may crash. It starts when it is needed, and dies with this one."""
+    """A `TrialRunner` in another process, which a trial may crash. It starts on demand, and dies with this one."""
 
-    def __init__(self, ledger: Ledger, environment: Mapping[str, str]) -> None:
-        self._folder, self._environment = str(ledger.path), environment
+    def __init__(self, store: SweepStore, environment: Mapping[str, str]) -> None:
+        self._folder, self._environment = str(store.path), environment
         self._process: subprocess.Popen[str] | None = None
 
     def train(self, job: Job, signals: Signals) -> Ending:
@@ -182,10 +182,10 @@ def serve(answers: int) -> None:
         os._exit(1)  # the sweep was killed; as with any kill, the last checkpoint stands
 
     threading.Thread(target=listen, daemon=True).start()
-    signals, bench = Signals(), None
+    signals, runner = Signals(), None
     with signals.installed(), plain_warnings(), open(answers, "w") as out:
         for line in iter(jobs.get, ""):
             folder, fields = json.loads(line)
             job = Job(**fields)
-            bench = bench or Bench(Recipe(job.config["recipe"]), Ledger(folder))
-            print(json.dumps(asdict(bench.train(job, signals))), file=out, flush=True)
+            runner = runner or TrialRunner(Recipe(job.config["recipe"]), SweepStore(folder))
+            print(json.dumps(asdict(runner.train(job, signals))), file=out, flush=True)

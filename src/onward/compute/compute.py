@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from onward.compute.launch import local_gpu
-from onward.compute.replicas import Muting, copy_from_leader, copy_leaders_buffers
-from onward.compute.shards import is_sharded
-from onward.compute.world import current_world
+from onward.compute.distributed.ddp import IdleRankMask, broadcast_buffers, broadcast_tensors
+from onward.compute.distributed.launch import local_gpu
+from onward.compute.distributed.world import current_world
+from onward.compute.dtensor import is_sharded
 from onward.core.errors import UsageError, not_among
 
 if TYPE_CHECKING:
-    from onward.compute.sharding import Sharded
+    from onward.compute.distributed.fsdp import Sharded
 
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -101,7 +101,7 @@ class Runtime:
             self.device = _resolve(f"cuda:{local_gpu()}" if torch.cuda.is_available() else "cpu")
         else:
             self.device = _resolve(_available()[0])
-        self.muting: Muting = vars(model).get("_onward_muting") or Muting()
+        self.idle_mask: IdleRankMask = vars(model).get("_onward_idle_mask") or IdleRankMask()
         self.sharded: Sharded | None = None
         if self.world.size > 1:
             self._share(model, tensors)
@@ -109,8 +109,8 @@ class Runtime:
             model.to(self.device)
             accelerators = []
         if self.world.size > 1:  # a script need not have seeded its weights
-            copy_from_leader(() if self.sharded else model.parameters())
-            copy_leaders_buffers(model)
+            broadcast_tensors(() if self.sharded else model.parameters())
+            broadcast_buffers(model)
         self.dtype = _PRECISIONS.get(compute.precision or "")
         self.generators = [
             _generator(device) for device in {self.device, *accelerators} if device.type in ("cuda", "mps")
@@ -134,16 +134,16 @@ class Runtime:
             )
         by_user = any(map(is_sharded, tensors))
         if by_user or self.compute.shard:
-            from onward.compute import sharding  # FSDP takes a second to import
+            from onward.compute.distributed import fsdp  # FSDP takes a second to import
 
             if self.compute.precision == "fp16":
                 raise UsageError("shard=True cannot be combined with fp16; use bf16")
             if not by_user:
                 model.cpu()  # it may be on another process's GPU
-                copy_from_leader(model.parameters())
-                sharding.shard(model, self.device)
-            vars(model)["_onward_muting"] = self.muting  # an evaluation from a hook must share that of the run
-            self.sharded = sharding.Sharded(model, self.muting)
+                broadcast_tensors(model.parameters())
+                fsdp.shard(model, self.device)
+            vars(model)["_onward_idle_mask"] = self.idle_mask  # an evaluation from a hook must share that of the run
+            self.sharded = fsdp.Sharded(model, self.idle_mask)
 
     def scaler(self) -> torch.amp.GradScaler | None:
         return torch.amp.GradScaler(self.device.type) if self.dtype is torch.float16 else None

@@ -6,22 +6,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adagrad, Optimizer
 
-from onward.compute.shards import placed_like
+from onward.compute.dtensor import placed_like
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def outside(optimizer: Optimizer, model: nn.Module) -> list[Tensor]:
+def non_model_parameters(optimizer: Optimizer, model: nn.Module) -> list[Tensor]:
     """The parameters that it trains beside the model's, such as those of a loss."""
     own = {id(parameter) for parameter in model.parameters()}
     return [parameter for parameter in parameters_of(optimizer) if id(parameter) not in own]
 
 
 @torch.no_grad()
-def load_outside(optimizer: Optimizer, model: nn.Module, saved: list[Tensor]) -> None:
-    parameters = outside(optimizer, model)
+def load_non_model_parameters(optimizer: Optimizer, model: nn.Module, saved: list[Tensor]) -> None:
+    parameters = non_model_parameters(optimizer, model)
     if [each.shape for each in parameters] == [each.shape for each in saved]:
         for parameter, values in zip(parameters, saved, strict=True):
             parameter.copy_(values)
@@ -37,7 +37,7 @@ def take_over_shards(optimizer: Optimizer) -> None:
                     optimizer.state[new] = {key: placed_like(v, new) for key, v in optimizer.state.pop(old).items()}
 
 
-def forget_moments(optimizer: Optimizer, parameters: list[Tensor]) -> None:
+def reset_state(optimizer: Optimizer, parameters: list[Tensor]) -> None:
     """Returns these parameters' state to what a new optimizer has."""
     state = optimizer.state
     for parameter in parameters:

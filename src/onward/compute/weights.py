@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from onward.compute.shards import placed_like
+from onward.compute.dtensor import placed_like
 from onward.core.errors import UsageError
 from onward.core.nested import map_tensors
 
 
-def plain(name: str) -> str:
+def strip_compile_prefix(name: str) -> str:
     """A key as it would be without `torch.compile`."""
     return name.replace("_orig_mod.", "").removesuffix("_orig_mod").removesuffix(".")
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
-    return {plain(key): value for key, value in model.state_dict().items()}
+    return {strip_compile_prefix(key): value for key, value in model.state_dict().items()}
 
 
 def copy_of_weights(model: nn.Module) -> dict[str, Any]:
@@ -32,8 +32,8 @@ def copy_of_weights(model: nn.Module) -> dict[str, Any]:
 def load_into(model: nn.Module, weights: Mapping[str, Any], source: str = "the checkpoint") -> None:
     """Loads strictly. If the weights do not fit, it says how, and changes nothing."""
     current = model.state_dict(keep_vars=True)
-    keys = {plain(key): key for key in current}
-    given = {plain(key): value for key, value in weights.items()}
+    keys = {strip_compile_prefix(key): key for key in current}
+    given = {strip_compile_prefix(key): value for key, value in weights.items()}
     problems = [f"the model's {key} is missing" for key in keys if key not in given]
     problems += [f"the model has no {key}" for key in given if key not in keys]
     for key, value in given.items():
@@ -112,7 +112,7 @@ class SavedBuffers:
 
 
 @contextmanager
-def looking(model: nn.Module, *, flags_only: bool = False) -> Iterator[None]:
+def eval_mode(model: nn.Module, *, flags_only: bool = False) -> Iterator[None]:
     """Eval mode without gradients. Afterwards each submodule has its own mode and buffers again.
 
     An overridden `train` may do more than set flags, such as merge weights and so round them. With `flags_only` it is

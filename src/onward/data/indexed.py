@@ -13,14 +13,14 @@ from onward.core.nested import is_stateful
 from onward.core.seeding import reseed
 from onward.data import workers
 from onward.data.orders import Order, order_of
-from onward.data.source import ABSENT, Place, Reading, Source, set_epoch, with_last
+from onward.data.source import ABSENT, DataPosition, Reading, Source, set_epoch, with_last
 
 # The batch's indices, its seed, the epoch to tell the dataset, and whether it is the last.
-Ticket = tuple[Any, int, int | None, bool]
+BatchRequest = tuple[Any, int, int | None, bool]
 
 
 class Fetcher(stock.Dataset[Any]):
-    """Turns a ticket into a batch, in any process. Persistent workers see nothing but their tickets."""
+    """Turns a request into a batch, in any process. Persistent workers see nothing but their requests."""
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         self.seed = seed
@@ -32,8 +32,8 @@ class Fetcher(stock.Dataset[Any]):
         self.whole = default and _in_memory(self.dataset)
         self.stacks = default and not loader.num_workers  # a worker's collate writes into shared memory
 
-    def __getitem__(self, ticket: Ticket) -> tuple[Any, bool]:
-        indices, seed, epoch, last = ticket
+    def __getitem__(self, request: BatchRequest) -> tuple[Any, bool]:
+        indices, seed, epoch, last = request
         if self.whole:
             return _cut_batch(self.dataset, indices), last
         if epoch != self.epoch and epoch is not None:
@@ -91,31 +91,31 @@ class _ShowDataset:
         self.initialise(worker)
 
 
-class _Tickets:
+class _RequestSampler:
     """The sampler of the rebuilt loader, pointed at a new pass each time."""
 
-    current: Iterator[Ticket] = iter(())
+    current: Iterator[BatchRequest] = iter(())
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         return self.current
 
 
 class IndexedSource(Source):
-    """A DataLoader over a map-style dataset. Only indices are skipped on the way to a place."""
+    """A DataLoader over a map-style dataset. Only indices are skipped on the way to a position."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         loader = self.data
         self.order: Order = order_of(self)
         self._fetcher = Fetcher(loader, self.seed)
-        self._tickets = _Tickets()
+        self._requests = _RequestSampler()
         self._iterator: Iterator[Any] | None = None
         self._loader: DataLoader[Any] | None = None
         if loader.num_workers or (loader.pin_memory and torch.cuda.is_available()):
             self._loader = DataLoader(
                 self._fetcher,
                 batch_size=None,
-                sampler=self._tickets,
+                sampler=self._requests,
                 collate_fn=_unchanged,
                 worker_init_fn=_ShowDataset(loader.worker_init_fn),
                 persistent_workers=loader.persistent_workers,
@@ -131,45 +131,45 @@ class IndexedSource(Source):
             self.notices.warn(f"the {self.name} dataset has a state_dict, which cannot be saved from loader workers")
         return dataset if stateful and not self.data.num_workers else None
 
-    def state_dict(self, place: Place) -> Any:
-        return self.order.state_dict(place.batch)
+    def state_dict(self, position: DataPosition) -> Any:
+        return self.order.state_dict(position.batch)
 
     def load_state_dict(self, state: Any, *, alike: bool, live: bool) -> None:
         self.order.load_state_dict(state, alike=alike, live=live)
 
-    def prepare(self, place: Place) -> None:
-        self.order.prepare(place.epoch, place.batch)
+    def prepare(self, position: DataPosition) -> None:
+        self.order.prepare(position.epoch, position.batch)
 
     def batches(self) -> int:
         return self.order.batches()
 
-    def _tickets_from(self, place: Place) -> Iterator[Ticket]:
-        seeds = count(self.first_batch_seed(place) + place.batch)
-        epoch = None if self.repeatable else place.epoch
-        remaining = with_last(self.order.indices(place.epoch, place.batch))
+    def _requests_from(self, position: DataPosition) -> Iterator[BatchRequest]:
+        seeds = count(self.first_batch_seed(position) + position.batch)
+        epoch = None if self.repeatable else position.epoch
+        remaining = with_last(self.order.indices(position.epoch, position.batch))
         return ((indices, next(seeds), epoch, last) for indices, last in remaining)
 
-    def read(self, place: Place) -> Reading:
+    def read(self, position: DataPosition) -> Reading:
         with closing(self.order):
-            yield from self._fetch(self._tickets_from(place), place)
+            yield from self._fetch(self._requests_from(position), position)
 
-    def dealt(self, place: Place, mine: Callable[[int, Any], bool]) -> Reading:
+    def dealt(self, position: DataPosition, mine: Callable[[int, Any], bool]) -> Reading:
         """Another process's batches are not loaded here."""
-        numbered = enumerate(self._tickets_from(place), place.batch)
-        everyones, to_fetch = tee((ticket, mine(number, ticket[0])) for number, ticket in numbered)
-        fetched = self._fetch((ticket for ticket, own in to_fetch if own), place)
+        numbered = enumerate(self._requests_from(position), position.batch)
+        everyones, to_fetch = tee((request, mine(number, request[0])) for number, request in numbered)
+        fetched = self._fetch((request for request, own in to_fetch if own), position)
         with closing(self.order), closing(fetched):
-            for ticket, own in everyones:
-                yield next(fetched) if own else (ABSENT, ticket[3], None)
+            for request, own in everyones:
+                yield next(fetched) if own else (ABSENT, request[3], None)
 
-    def _fetch(self, tickets: Iterator[Ticket], place: Place) -> Reading:
+    def _fetch(self, requests: Iterator[BatchRequest], position: DataPosition) -> Reading:
         if self._loader is None:
-            self._fetcher.epoch = place.epoch  # the order tells the dataset of this process
-            for ticket in tickets:
-                yield *self._fetcher[ticket], None
+            self._fetcher.epoch = position.epoch  # the order tells the dataset of this process
+            for request in requests:
+                yield *self._fetcher[request], None
             return
-        self._tickets.current = tickets
-        self._loader.generator.manual_seed(self.order_seed(place.epoch))
+        self._requests.current = requests
+        self._loader.generator.manual_seed(self.order_seed(position.epoch))
         self._iterator = workers.start(self._loader)
         try:
             while (fetched := next(self._iterator, None)) is not None:

@@ -14,24 +14,24 @@ from onward.core.seeding import reseed
 from onward.data import workers
 from onward.data.feed import is_one_shot
 from onward.data.fingerprint import digest
-from onward.data.source import Place, Reading, Source, with_last
+from onward.data.source import DataPosition, Reading, Source, with_last
 
 
 class ListSource(Source):
-    def read(self, place: Place) -> Reading:
+    def read(self, position: DataPosition) -> Reading:
         length = self.length() or 0
-        for number in range(place.batch, length):
+        for number in range(position.batch, length):
             yield self.data[number], number == length - 1, None
 
 
 class _IteratedSource(Source):
-    def _seeded(self, data: Any, place: Place) -> Generator[Any, None, None]:
+    def _seeded(self, data: Any, position: DataPosition) -> Generator[Any, None, None]:
         """The batches that `iter(data)` gives, numbered from `place`, each made under its own seed."""
-        reseed(self.order_seed(place.epoch))
+        reseed(self.order_seed(position.epoch))
         iterator = workers.start(data)
-        seed = self.first_batch_seed(place)
+        seed = self.first_batch_seed(position)
         try:
-            for number in islice(count(), place.batch, self.limit):
+            for number in islice(count(), position.batch, self.limit):
                 reseed(seed + number)
                 try:
                     yield next(iterator)
@@ -44,7 +44,7 @@ class _IteratedSource(Source):
 class ReplaySource(_IteratedSource):
     """Any iterable. It cannot seek, so it is read again from the start of the epoch.
 
-    Its mark is a digest of the epoch's first batch, which tells whether the replay gives the same data.
+    Its `loader_state` is a digest of the epoch's first batch, which tells whether the replay gives the same data.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -71,33 +71,33 @@ class ReplaySource(_IteratedSource):
             **workers.worker_options(loader),
         )
 
-    def read(self, place: Place) -> Reading:
-        earlier = place.earlier if self.one_shot and self._fresh else 0
+    def read(self, position: DataPosition) -> Reading:
+        earlier = position.batches_before if self.one_shot and self._fresh else 0
         self._fresh = False
-        if earlier or place.batch:
+        if earlier or position.batch:
             self.notices.inform(
-                f"the {self.name} data cannot seek: replaying {earlier + place.batch} batches to reach its place"
+                f"the {self.name} data cannot seek: replaying {earlier + position.batch} batches to reach its position"
             )
         for number in range(earlier):  # a generator goes on from epoch to epoch
-            reseed(self.first_batch_seed(Place()) + number)
+            reseed(self.first_batch_seed(DataPosition()) + number)
             next(self.data, None)
-        self.set_epoch(place.epoch)
-        mark = None
-        with closing(self._seeded(self._rebuilt(), replace(place, batch=0))) as batches:
+        self.set_epoch(position.epoch)
+        loader_state = None
+        with closing(self._seeded(self._rebuilt(), replace(position, batch=0))) as batches:
             for number, (batch, last) in enumerate(with_last(batches)):
                 if number == 0 and not self.repeatable:
-                    mark = digest(batch)
-                    if place.batch and mark != place.mark:
+                    loader_state = digest(batch)
+                    if position.batch and loader_state != position.loader_state:
                         self.notices.warn(
                             f"the {self.name} data does not begin this epoch as it did before the restart, so "
                             "the run will not equal an unbroken one; seed the data and keep its number of workers"
                         )
-                if number >= place.batch:
-                    yield batch, last, mark
+                if number >= position.batch:
+                    yield batch, last, loader_state
 
 
 class StatefulSource(_IteratedSource):
-    """A loader with `state_dict` and `load_state_dict`. Its mark is that state, taken before reading ahead."""
+    """A loader with `state_dict` and `load_state_dict`. Its position holds that state, from before reading ahead."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -108,14 +108,14 @@ class StatefulSource(_IteratedSource):
     def _state(loader: Any) -> Any:
         return copy.deepcopy(loader.state_dict())
 
-    def read(self, place: Place) -> Reading:
+    def read(self, position: DataPosition) -> Reading:
         loader = copy.copy(self.data) if self.repeatable else self.data
         # Every pass begins by loading a state, so that the first after a restart is like any other.
-        loader.load_state_dict(copy.deepcopy(self._initial if place.mark is None else place.mark))
-        self.set_epoch(place.epoch)
+        loader.load_state_dict(copy.deepcopy(self._initial if position.loader_state is None else position.loader_state))
+        self.set_epoch(position.epoch)
         # A limit may have cut the last pass at the loader's very end. It then needs an empty pass to start anew.
-        for _ in range(2 if self.limit and not place.batch else 1):
-            with closing(self._seeded(loader, place)) as batches:
+        for _ in range(2 if self.limit and not position.batch else 1):
+            with closing(self._seeded(loader, position)) as batches:
                 marked = ((batch, None if self.repeatable else self._state(loader)) for batch in batches)
                 for (batch, state), last in with_last(marked):
                     yield batch, last, self._state(loader) if last and not self.repeatable else state

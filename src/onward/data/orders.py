@@ -148,7 +148,7 @@ def _plain_order(batches: Any) -> Sequence[int] | None:
 class _Replayed(Order):
     """A user's sampler. It may remember earlier epochs, as one that shuffles its own list does, so those are replayed.
 
-    Its `state_dict` may hold its place, which loading would count a second time, or what a hook has set. So an epoch is
+    Its `state_dict` may hold its position, which loading would count twice, or what a hook has set. So an epoch is
     replayed from the state that it began with, and then only what the replay does not bring about is loaded.
     """
 
@@ -233,7 +233,7 @@ class _Replayed(Order):
         saved, self._saved = self._saved, None
         if saved is None:
             return
-        if saved["of"] != self._setting():  # a place in it would be one among other batches
+        if saved["of"] != self._setting():  # a position in it would be one among other batches
             self._source.notices.warn(
                 f"the {self._source.name} sampler's saved state is not loaded, as the data, its batches or the number "
                 "of processes have changed; its indices are replayed from how the script made it"

@@ -7,31 +7,31 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from onward.compute.world import SOLO, World
+from onward.compute.distributed.world import SOLO, World
 from onward.core.errors import UsageError
 from onward.core.nested import is_stateful
 from onward.data.feed import Feed
 from onward.data.fingerprint import digest, fingerprint
 from onward.data.indexed import IndexedSource
 from onward.data.iterated import ListSource, ReplaySource, StatefulSource
-from onward.data.source import ABSENT, Notices, Place, Source
+from onward.data.source import ABSENT, DataPosition, Notices, Source
 from onward.data.workers import is_ordinary_loader
 
 
 @dataclass(slots=True)
-class Piece:
+class MicroBatch:
     """A batch, or a chunk of one.
 
     Attributes:
         batch: Still on the host.
-        serial: Counts the pieces of the whole run, to number their seeds.
-        fresh: Whether it starts a sequence, so that nothing is carried into it.
+        index: Counts the micro-batches of the whole run, to number their seeds.
+        starts_sequence: Whether it starts a sequence, so that nothing is carried into it.
         count: The default count of a chunk; None for a whole batch.
     """
 
     batch: Any
-    serial: int
-    fresh: bool
+    index: int
+    starts_sequence: bool
     count: float | None
 
 
@@ -58,14 +58,14 @@ class Reader:
     ) -> None:
         self.name, self.feed, self._world = name, feed, world
         self.source = _source_class(feed.data)(feed.data, name, seed, feed.limit, repeatable, notices)
-        self.place = Place()
+        self.position = DataPosition()
         self.chunk = 0  # chunks consumed of the current batch
         self.share_of_batch = 0.0
         self.own = True if world.size == 1 or feed.per_process else None
         self.spent = False
 
     def _compare(self, first: Any) -> None:
-        seen = self._world.gather((self.source.length(), digest(first), fingerprint(self.feed.data)))
+        seen = self._world.all_gather((self.source.length(), digest(first), fingerprint(self.feed.data)))
         self.own = any(each != seen[0] for each in seen)
         if self.own:
             self.source.notices.warn(
@@ -78,44 +78,46 @@ class Reader:
             self._compare(known)
         return bool(self.own or self.feed.chunking) or number % self._world.size == self._world.rank
 
-    def pieces(self, serial: int = 0) -> Generator[tuple[Piece, bool], None, None]:
-        """The rest of the pass, and whether each piece is its last. The place moves before each is given."""
-        place, chunking, rank, size = self.place, self.feed.chunking, self._world.rank, self._world.size
+    def microbatches(self, index: int = 0) -> Generator[tuple[MicroBatch, bool], None, None]:
+        """The rest of the pass, and whether each micro-batch is its last. The position moves before each is given."""
+        position, chunking, rank, size = self.position, self.feed.chunking, self._world.rank, self._world.size
         if self.spent:
             return
-        reading = self.source.read(replace(place)) if self.own else self.source.dealt(replace(place), self._mine)
+        reading = self.source.read(replace(position)) if self.own else self.source.dealt(replace(position), self._mine)
         with closing(reading):
-            for batch, last, mark in reading:
+            for batch, last, loader_state in reading:
                 if chunking is None:
-                    place.batch, place.mark = place.batch + 1, mark
-                    yield Piece(batch, serial * size + rank if self.own else serial, True, None), last
-                    serial += 1
+                    position.batch, position.loader_state = position.batch + 1, loader_state
+                    yield MicroBatch(batch, index * size + rank if self.own else index, True, None), last
+                    index += 1
                     continue
                 rows = batch if self.own else chunking.share(batch, rank, size)
                 for chunk, count, share in chunking.split(batch if rows is None else rows, self.chunk):
-                    fresh = self.chunk == 0 and not (chunking.contiguous and place.batch)
+                    starts_sequence = self.chunk == 0 and not (chunking.contiguous and position.batch)
                     if share < 1:
                         self.chunk, self.share_of_batch = self.chunk + 1, share
                     else:
                         self.chunk, self.share_of_batch = 0, 0.0
-                        place.batch, place.mark = place.batch + 1, mark
-                    piece = Piece(ABSENT if rows is None else chunk, serial * size + rank, fresh, count)
-                    yield piece, last and share == 1
-                    serial += 1
+                        position.batch, position.loader_state = position.batch + 1, loader_state
+                    microbatch = MicroBatch(
+                        ABSENT if rows is None else chunk, index * size + rank, starts_sequence, count
+                    )
+                    yield microbatch, last and share == 1
+                    index += 1
         if self.own is None:
             self._compare(None)
 
-    def whole_pass(self) -> Generator[Piece, None, None]:
+    def whole_pass(self) -> Generator[MicroBatch, None, None]:
         """This process's share of a repeatable set, from its start."""
-        self.place, self.chunk = Place(), 0
-        with closing(self.pieces()) as pieces:
-            yield from (piece for piece, _ in pieces if piece.batch is not ABSENT)
-        if not self.place.batch and (self._world.size == 1 or not self.own):
+        self.position, self.chunk = DataPosition(), 0
+        with closing(self.microbatches()) as microbatches:
+            yield from (microbatch for microbatch, _ in microbatches if microbatch.batch is not ABSENT)
+        if not self.position.batch and (self._world.size == 1 or not self.own):
             raise self.empty()
 
-    def check_alike(self, places: list[Any]) -> None:
+    def check_alike(self, positions: list[Any]) -> None:
         """With where each process stands in this set."""
-        if not self.own and any(place != places[0] for place in places):
+        if not self.own and any(position != positions[0] for position in positions):
             raise UsageError(
                 f"the {self.name} data began alike on all processes but does not end alike; "
                 "if each has its own share, say so with per_process(data)"
@@ -131,14 +133,14 @@ class Reader:
             return True
 
     def empty(self) -> UsageError:
-        if self.place.epoch and self.feed.limit:
+        if self.position.epoch and self.feed.limit:
             return UsageError(
-                f"the {self.name} data gave no batch in epoch {self.place.epoch + 1}: under limited, an iterator goes "
-                "on from epoch to epoch, and this one is spent; give a generator function, to start again in each"
+                f"the {self.name} data gave no batch in epoch {self.position.epoch + 1}: under limited, an iterator "
+                "goes on from epoch to epoch, and this one is spent; give a generator function, to start again in each"
             )
-        if self.place.epoch:
+        if self.position.epoch:
             return UsageError(
-                f"the {self.name} data gave no batch in epoch {self.place.epoch + 1}: a generator is spent after "
+                f"the {self.name} data gave no batch in epoch {self.position.epoch + 1}: a generator is spent after "
                 "one pass; give the function that makes it, a list or a DataLoader"
             )
         dropped = getattr(self.feed.data, "drop_last", False)

@@ -39,8 +39,8 @@ class StratifiedBatches(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         shuffled = torch.randperm(len(self._classes))
-        places = torch.randperm(self._class_count)[self._classes[shuffled]]
-        by_class = shuffled[places.argsort(stable=True)]
+        positions = torch.randperm(self._class_count)[self._classes[shuffled]]
+        by_class = shuffled[positions.argsort(stable=True)]
         # Dealt like cards: a class is one run of the pack, so each hand gets as many of it as any other, or one more.
         for hand in torch.randperm(len(self)).tolist():
             yield _shuffled(by_class[hand :: len(self)])

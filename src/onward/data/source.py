@@ -15,20 +15,27 @@ from onward.core.seeding import derive, reseed
 
 
 @dataclass(slots=True)
-class Place:
+class DataPosition:
     """Where a source stands.
 
     Attributes:
         epoch: Its own completed passes.
         batch: Batches consumed in this pass.
-        earlier: Batches consumed in earlier passes; it numbers the seeds.
-        mark: Whatever else this kind of source needs to go on from here.
+        batches_before: Batches consumed in earlier passes; it numbers the seeds.
+        loader_state: Whatever else this kind of source needs to go on from here.
     """
 
     epoch: int = 0
     batch: int = 0
-    earlier: int = 0
-    mark: Any = None
+    batches_before: int = 0
+    loader_state: Any = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "batch": self.batch, "earlier": self.batches_before, "mark": self.loader_state}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "DataPosition":
+        return cls(state["epoch"], state["batch"], state["earlier"], state["mark"])
 
 
 ABSENT: Any = object()  # stands for a batch that another process takes
@@ -49,7 +56,7 @@ QUIET = Notices(lambda _: None, lambda text: warnings.warn(text, OnwardWarning, 
 
 
 class Source(ABC):
-    """One set's batches. Their order and randomness depend on the seed and the place alone.
+    """One set's batches. Their order and randomness depend on the seed and the position alone.
 
     A `repeatable` source gives the same pass each time and leaves the data's own state alone, as evaluation
     needs.
@@ -59,25 +66,25 @@ class Source(ABC):
         self.data, self.name, self.seed, self.limit = data, name, seed, limit
         self.repeatable, self.notices = repeatable, notices
 
-    def dealt(self, place: Place, mine: Callable[[int, Any], bool]) -> Reading:
+    def dealt(self, position: DataPosition, mine: Callable[[int, Any], bool]) -> Reading:
         """As `read`, with ABSENT for each batch that is not `mine`, which gets its number and what is known of it."""
-        with closing(self.read(place)) as batches:
-            for number, (batch, last, mark) in enumerate(batches, place.batch):
-                yield batch if mine(number, batch) else ABSENT, last, mark
+        with closing(self.read(position)) as batches:
+            for number, (batch, last, loader_state) in enumerate(batches, position.batch):
+                yield batch if mine(number, batch) else ABSENT, last, loader_state
 
     @abstractmethod
-    def read(self, place: Place) -> Reading:
-        """The rest of the pass: each batch, whether it is the last, and the mark of the place after it."""
+    def read(self, position: DataPosition) -> Reading:
+        """The rest of the pass: each batch, whether it is the last, and the loader's state after it."""
 
     def close(self) -> None:  # noqa: B027
         """Ends any workers that were kept between passes."""
 
     def stateful_dataset(self) -> Any:
-        """A dataset whose `state_dict` belongs with the place, if there is one."""
+        """A dataset whose `state_dict` belongs with the position, if there is one."""
         return None
 
-    def state_dict(self, place: Place) -> Any:
-        """What it needs beside the place to go on with the pass, or None."""
+    def state_dict(self, position: DataPosition) -> Any:
+        """What it needs beside the position to go on with the pass, or None."""
         return None
 
     def load_state_dict(self, state: Any, *, alike: bool, live: bool) -> None:  # noqa: B027
@@ -88,7 +95,7 @@ class Source(ABC):
             live: The data's objects are those of that time, as the user has left them since.
         """
 
-    def prepare(self, place: Place) -> None:  # noqa: B027
+    def prepare(self, position: DataPosition) -> None:  # noqa: B027
         """After a restart, once the hooks have done to the data what they had done before."""
 
     def batches(self) -> int:
@@ -103,8 +110,8 @@ class Source(ABC):
     def order_seed(self, epoch: int) -> int:
         return derive(self.seed, "order", epoch)
 
-    def first_batch_seed(self, place: Place) -> int:
-        return derive(self.seed, "load") + place.earlier
+    def first_batch_seed(self, position: DataPosition) -> int:
+        return derive(self.seed, "load") + position.batches_before
 
     def set_epoch(self, epoch: int) -> None:
         if not self.repeatable:

@@ -1,16 +1,15 @@
-"""The stream of batches that a run consumes, and its place in them."""
+"""The stream of batches that a run consumes, and its position in them."""
 
 import math
 from collections.abc import Collection, Generator
-from dataclasses import asdict
 from typing import Any
 
-from onward.compute.world import World
+from onward.compute.distributed.world import World
 from onward.core.errors import UsageError
 from onward.core.seeding import derive
 from onward.data.feed import Feed
-from onward.data.reader import Piece, Reader
-from onward.data.source import ABSENT, Notices, Place
+from onward.data.reader import MicroBatch, Reader
+from onward.data.source import ABSENT, DataPosition, Notices
 
 
 class Stream:
@@ -20,7 +19,7 @@ class Stream:
         split: The set that the last group came from.
         epochs: Epochs consumed, with the share of the current one if every set has a length.
         batches: How many a step takes over all processes. Of a chunked set it takes `accumulate` chunks.
-        rounds: The most pieces that any process has in the last group.
+        rounds: The most micro-batches that any process has in the last group.
     """
 
     def __init__(self, feeds: dict[str, Feed], seed: int, accumulate: int, notices: Notices, world: World) -> None:
@@ -34,9 +33,9 @@ class Stream:
         self.deals_batches = not all(feed.chunking for feed in feeds.values())
         self.batches = accumulate * (world.size if self.deals_batches else 1)
         self.rounds = 0
-        self.epoch = self.serial = 0
+        self.epoch = self.index = 0
         self.epochs = 0.0
-        self._pieces: Generator[tuple[Piece, bool], None, None] | None = None
+        self._microbatches: Generator[tuple[MicroBatch, bool], None, None] | None = None
         self._begin_epoch()
         self.reader = self._waiting[0]
         self.split = self.reader.name
@@ -72,15 +71,15 @@ class Stream:
         steps = sum((self._steps_of([reader]) or 0) * (whole // reader.feed.period) for reader in self.readers)
         return steps + math.ceil((epochs - whole) * (self._steps_of(self._due(whole)) or 0) - 1e-9)
 
-    def take(self) -> list[Piece]:
-        """This process's pieces of the next step. A group never spans two sets or epochs."""
+    def take(self) -> list[MicroBatch]:
+        """This process's micro-batches of the next step. A group never spans two sets or epochs."""
         reader = self.reader = self._waiting[0]
-        starting = self._pieces is None
-        pieces = self._pieces = self._pieces or reader.pieces(self.serial)
-        group: list[Piece] = []
+        starting = self._microbatches is None
+        microbatches = self._microbatches = self._microbatches or reader.microbatches(self.index)
+        group: list[MicroBatch] = []
         last = True
-        for piece, last in pieces:
-            group.append(piece)
+        for microbatch, last in microbatches:
+            group.append(microbatch)
             if last or len(group) == self._group_size(reader):
                 break
         if starting:
@@ -88,17 +87,17 @@ class Stream:
             self._steps_in_epoch = self._steps_of(due)
             self._steps_before = self._steps_of(due[: due.index(reader)]) or 0
         if self._steps_in_epoch:
-            done = reader.place.batch + reader.share_of_batch
+            done = reader.position.batch + reader.share_of_batch
             steps = self._steps_before + (done if reader.feed.chunking else math.ceil(done / self._group_size(reader)))
             self.epochs = self.epoch + min(steps / self._steps_in_epoch, 0.999999)  # a length may be too low
-        self.serial += len(group)
-        self.rounds, started = len(group), reader.place.batch > 0
+        self.index += len(group)
+        self.rounds, started = len(group), reader.position.batch > 0
         if self._world.size > 1:
             group, last, started = self._dealt(reader, group, last)
         if not self.rounds:
             if not started:
                 raise reader.empty()
-            self.notices.warn(f"the {reader.name} data now ends before the place where the run had stopped")
+            self.notices.warn(f"the {reader.name} data now ends before the position where the run had stopped")
             self._end_pass(reader)
             return self.take()
         self.split = reader.name
@@ -106,22 +105,22 @@ class Stream:
             self._end_pass(reader)
         return group
 
-    def _dealt(self, reader: Reader, group: list[Piece], last: bool) -> tuple[list[Piece], bool, bool]:
+    def _dealt(self, reader: Reader, group: list[MicroBatch], last: bool) -> tuple[list[MicroBatch], bool, bool]:
         """This process's part of the group, whether the set has ended for all, and whether it gave any a batch."""
-        started = reader.place.batch > 0
+        started = reader.position.batch > 0
         if not reader.own:
             self.rounds = len(group) if reader.feed.chunking else math.ceil(len(group) / self._world.size)
-            return [piece for piece in group if piece.batch is not ABSENT], last, started
+            return [microbatch for microbatch in group if microbatch.batch is not ABSENT], last, started
         reader.spent = last
-        states = self._world.gather((len(group), self.serial, last, started, math.inf if last else self.epochs))
-        rounds, serials, lasts, starts, epochs = zip(*states, strict=True)
+        states = self._world.all_gather((len(group), self.index, last, started, math.inf if last else self.epochs))
+        rounds, indices, lasts, starts, epochs = zip(*states, strict=True)
         self.rounds, self.epochs = max(rounds), min(epochs)
         if all(lasts):
-            self.serial, self.epochs = max(serials), float(self.epoch)
+            self.index, self.epochs = max(indices), float(self.epoch)
         return group, all(lasts), any(starts)
 
     def tied_to_processes(self, state: dict[str, Any], processes: int) -> str | None:
-        """What each of that many processes had of its own at this saved place, and no other number can take up."""
+        """What each of that many processes had of its own at this saved position, and no other number can take up."""
         for reader in self.readers:
             saved, chunking = state["sets"].get(reader.name), reader.feed.chunking
             if saved and chunking and (saved["chunk"] or (saved["batch"] and chunking.contiguous)):
@@ -131,13 +130,15 @@ class Stream:
                 and (saved["batch"] or saved["spent"])
                 and (reader.feed.per_process or (saved["own"] and processes > 1))
             ):
-                return f"a place in its own {reader.name} data"
+                return f"a position in its own {reader.name} data"
         return None
 
     def _end_pass(self, reader: Reader) -> None:
         self._close_pass()
-        place = reader.place
-        reader.place = Place(place.epoch + 1, 0, place.earlier + place.batch, place.mark)
+        position = reader.position
+        reader.position = DataPosition(
+            position.epoch + 1, 0, position.batches_before + position.batch, position.loader_state
+        )
         reader.chunk, reader.share_of_batch, reader.spent = 0, 0.0, False
         del self._waiting[0]
         if not self._waiting:
@@ -146,13 +147,13 @@ class Stream:
             self._begin_epoch()
 
     def _close_pass(self) -> None:
-        if self._pieces is not None:
-            self._pieces.close()
-            self._pieces = None
+        if self._microbatches is not None:
+            self._microbatches.close()
+            self._microbatches = None
 
     def prepare(self) -> None:
         for reader in self.readers:
-            reader.source.prepare(reader.place)
+            reader.source.prepare(reader.position)
 
     def close(self) -> None:
         self._close_pass()
@@ -162,7 +163,7 @@ class Stream:
     def state_dict(self) -> dict[str, Any]:
         return {
             "epochs": self.epochs,
-            "serial": self.serial,
+            "serial": self.index,
             "split": self.split,
             "waiting": [reader.name for reader in self._waiting],
             "datasets": {
@@ -170,9 +171,14 @@ class Stream:
                 for reader in self.readers
                 if (dataset := reader.source.stateful_dataset()) is not None
             },
-            "sources": {reader.name: reader.source.state_dict(reader.place) for reader in self.readers},
+            "sources": {reader.name: reader.source.state_dict(reader.position) for reader in self.readers},
             "sets": {
-                reader.name: {**asdict(reader.place), "chunk": reader.chunk, "own": reader.own, "spent": reader.spent}
+                reader.name: {
+                    **reader.position.state_dict(),
+                    "chunk": reader.chunk,
+                    "own": reader.own,
+                    "spent": reader.spent,
+                }
                 for reader in self.readers
             },
         }
@@ -181,7 +187,7 @@ class Stream:
         self, state: dict[str, Any], changed: Collection[str], *, same_processes: bool, live: bool
     ) -> None:
         """`changed` names the settings that differ from the checkpoint's."""
-        self.epochs, self.serial, self.split = state["epochs"], state["serial"], state["split"]
+        self.epochs, self.index, self.split = state["epochs"], state["serial"], state["split"]
         self.epoch = int(self.epochs)
         self._begin_epoch()
         self._waiting = [reader for reader in self._waiting if reader.name in state["waiting"]] or self._waiting
@@ -191,8 +197,10 @@ class Stream:
                 reader.chunk, own, spent = saved.pop("chunk"), saved.pop("own"), saved.pop("spent")
                 if same_processes:
                     reader.own, reader.spent = reader.own or own, spent
-                reader.place = place = Place(**saved)
-                reader.source.set_epoch(place.epoch if place.batch or reader.chunk else max(place.epoch - 1, 0))
+                reader.position = position = DataPosition.from_state_dict(saved)
+                reader.source.set_epoch(
+                    position.epoch if position.batch or reader.chunk else max(position.epoch - 1, 0)
+                )
             if (own_state := state.get("sources", {}).get(reader.name)) is not None:
                 alike = same_processes and not any(name.startswith(reader.name + ".") for name in changed)
                 reader.source.load_state_dict(own_state, alike=alike, live=live)

@@ -10,9 +10,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-PAUSE_SIGNALS = tuple(
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
-)
+from onward.compute.signals import PAUSE_SIGNALS
+
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")
 
 

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from onward.core.clock import Clock
 from onward.core.errors import UsageError, not_among
 from onward.core.schedules import Curve, Schedule
-from onward.loop.hook import Method
-from onward.loop.objective import Objective
-from onward.loop.run import Run
+from onward.loop.hook import BuiltinHook
+from onward.loop.loop import Run
 from onward.loop.trainer import Trainer, active_run
+from onward.step.objective import Objective
 
 Slot = tuple[Callable[[], Any], Callable[[float], None]]  # how to read a number, and how to write it
 
 
-class Anneal(Method):
+class Anneal(BuiltinHook):
     """Sets `value = base x schedule`, where the base is the value that the run began with.
 
     Args:
@@ -119,13 +119,11 @@ class Anneal(Method):
 
     def _warn_of_traps(self, run: Run, kind: str) -> None:
         if not any(self._bases):
-            run.journal.warn(
-                f"Anneal's target {self.target!r} starts at 0, which no factor can change; give it a base="
-            )
+            run.logger.warn(f"Anneal's target {self.target!r} starts at 0, which no factor can change; give it a base=")
         monitor = run.validator.monitor
         totals = ["loss", *(f"{name}/loss" for name in run.trainer.objectives if self.objective in (None, name))]
         if kind == "weights" and monitor and monitor.metric in totals and not run.trainer.validations[0].review:
-            run.journal.warn(
+            run.logger.warn(
                 f"the monitored loss holds the annealed {self.target!r}, so its validations cannot be compared; "
                 "monitor a term, such as 'loss/NAME', or a metric"
             )

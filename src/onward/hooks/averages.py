@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.compute.shards import placed_like
-from onward.compute.weights import plain, weights_of
+from onward.compute.dtensor import placed_like
+from onward.compute.weights import strip_compile_prefix, weights_of
 from onward.core.durations import Duration, duration, interval
 from onward.core.errors import UsageError, number_between
 from onward.hooks.batch_norm import BatchNormRefresh
@@ -47,7 +47,11 @@ class _RunningAverage(Average):
         updaters = active_run(trainer).updaters
         if (groups := sum(len(updater.optimizer.param_groups) for updater in updaters)) != self._groups:
             trained = {id(parameter) for updater in updaters for parameter in updater.parameters()}
-            self._live = {plain(name): each for name, each in trainer.model.named_parameters() if id(each) in trained}
+            self._live = {
+                strip_compile_prefix(name): each
+                for name, each in trainer.model.named_parameters()
+                if id(each) in trained
+            }
             self._groups = groups
 
     def after_step(self, trainer: Trainer) -> None:
@@ -77,7 +81,7 @@ class _RunningAverage(Average):
         weights = weights_of(trainer.model)
         for name, parameter in trainer.model.named_parameters(remove_duplicate=False):  # tied ones too
             if id(parameter) in averaged:
-                weights[plain(name)] = averaged[id(parameter)]
+                weights[strip_compile_prefix(name)] = averaged[id(parameter)]
         for hook in active_run(trainer).hooks.methods:
             weights = hook.constrain(weights)
         if scored and self._refresh is not None:

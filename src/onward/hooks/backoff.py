@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from onward.compute.optimizers import forget_moments
+from onward.compute.optimizers import reset_state
 from onward.core.errors import number_between, whole_number
-from onward.loop.hook import Method
+from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, active_run
 
 
-class BackOff(Method):
+class BackOff(BuiltinHook):
     """At the `patience`-th validation in a row without a better score: back to the best, with the rates cut.
 
     It restores the weights, buffers, optimizer state and averages. The step, the data, the schedules and the
@@ -62,7 +62,7 @@ class BackOff(Method):
         for updater in run.updaters:
             updater.rates.factor *= self.factor
             if self.reset_optimizer:
-                forget_moments(updater.optimizer, updater.parameters())
+                reset_state(updater.optimizer, updater.parameters())
         ranking.misses = 0
         self._taken += 1
         trainer.event("back_off", to_step=best and best.step, factor=run.rates[0].factor, number=self._taken)

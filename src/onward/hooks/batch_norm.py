@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from onward.compute.weights import plain, swapped
-from onward.compute.world import on_host
+from onward.compute.distributed.world import on_host
+from onward.compute.weights import strip_compile_prefix, swapped
 from onward.core.review import Context
 from onward.core.seeding import derive, reseed
 from onward.data.reader import Reader
-from onward.loop.lockstep import to_look_at
-from onward.loop.reviewer import Reviewer, looking_with
-from onward.loop.run import Run
+from onward.data.uneven import padded_batches
+from onward.loop.loop import Run
+from onward.step.forward import ForwardPass, eval_mode_with_reviews
 
 
 class BatchNormRefresh:
@@ -39,19 +39,19 @@ class BatchNormRefresh:
         names: dict[_BatchNorm, list[str]] = {}
         for name, module in run.model.named_modules(remove_duplicate=False):
             if isinstance(module, _BatchNorm) and module.training and module.track_running_stats:
-                names.setdefault(module, []).append(plain(name) and plain(name) + ".")
+                names.setdefault(module, []).append(strip_compile_prefix(name) and strip_compile_prefix(name) + ".")
         if not names:
             return {}
         sums: dict[int, list[Any]] = {}
         reviews = [each.review for each in run.trainer.objectives.values()]
-        with swapped(run.model, weights), looking_with(run.model, reviews), ExitStack() as stack:
+        with swapped(run.model, weights), eval_mode_with_reviews(run.model, reviews), ExitStack() as stack:
             for number, layer in enumerate(names):
                 layer.training = True
                 stack.enter_context(layer.register_forward_pre_hook(partial(self._measure, sums, number)))
             self._review_all()
         run.signals.interrupt()
         totals: dict[int, list[Any]] = {}
-        for some in run.world.gather(on_host(sums)):
+        for some in run.world.all_gather(on_host(sums)):
             for number, values in some.items():
                 _add(totals, number, values)
         prefixes = list(names.values())
@@ -64,14 +64,14 @@ class BatchNormRefresh:
 
     def _review_all(self) -> None:
         run = self._run
-        reviewers = [Reviewer(run.model, each.review, run.runtime) for each in run.trainer.objectives.values()]
+        reviewers = [ForwardPass(run.model, each.review, run.runtime) for each in run.trainer.objectives.values()]
         for reader in self._readers:
-            with closing(reader.source), closing(reader.whole_pass()) as pieces:
-                for piece, self._counts in to_look_at(pieces, run.runtime, run.signals.urgent):
+            with closing(reader.source), closing(reader.whole_pass()) as microbatches:
+                for microbatch, self._counts in padded_batches(microbatches, run.runtime, run.signals.urgent):
                     for reviewer in reviewers:
-                        reseed(self._seed + piece.serial, run.runtime.generators)
+                        reseed(self._seed + microbatch.index, run.runtime.generators)
                         context = Context(False, run.clock.step, run.clock.epoch, split=reader.name)
-                        reviewer.call(reviewer.fetch(piece), piece, context)
+                        reviewer.call(reviewer.fetch(microbatch), microbatch, context)
 
     def _measure(self, sums: dict[int, list[Any]], number: int, layer: object, inputs: tuple[Tensor, ...]) -> None:
         if self._counts:

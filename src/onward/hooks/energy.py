@@ -8,8 +8,8 @@ from onward.core.durations import Duration, wall_time
 from onward.core.errors import UsageError, not_among
 from onward.loop.hook import Hook
 from onward.loop.trainer import Trainer, active_run
-from onward.writers.journal import TIMINGS
 from onward.writers.lines import parse_lines
+from onward.writers.logger import TIMINGS
 
 
 def _offline_tracker(country: str, region: str | None) -> Any:
@@ -82,14 +82,14 @@ class Energy(Hook):
     def close(self, trainer: Trainer) -> None:
         self._write(trainer, self._tracker.stop())
         self._tracker = None
-        active_run(trainer).journal.inform(f"energy so far: {self.kwh:.3g} kWh, {self.kg_co2:.3g} kg of CO2 equivalent")
+        active_run(trainer).logger.inform(f"energy so far: {self.kwh:.3g} kWh, {self.kg_co2:.3g} kg of CO2 equivalent")
 
     def _write(self, trainer: Trainer, emissions: float | None) -> None:
-        journal = active_run(trainer).journal
+        logger = active_run(trainer).logger
         self._due = time.monotonic() + self._gap
         if emissions is None:  # codecarbon logs its errors, and raises none
-            journal.warn("codecarbon could not measure the energy, so the sums in timings.jsonl are too low")
+            logger.warn("codecarbon could not measure the energy, so the sums in timings.jsonl are too low")
             return
         self.kwh = self._earlier[0] + float(self._tracker._total_energy.kWh)  # it has no public reading in mid-run
         self.kg_co2 = self._earlier[1] + float(emissions)
-        journal.time(trainer.step, {"event": "energy", "kwh": self.kwh, "kg_co2": self.kg_co2})
+        logger.time(trainer.step, {"event": "energy", "kwh": self.kwh, "kg_co2": self.kg_co2})

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward.compute.weights import looking, plain
+from onward.compute.weights import eval_mode, strip_compile_prefix
 from onward.core.nested import map_tensors, tensors_in
 from onward.core.seeding import preserved_randomness
 from onward.loop.hook import Hook
@@ -39,7 +39,7 @@ class ModelGraph(Hook):
         for name, module in trainer.model.named_modules():
             # A hook inside a compiled module would change what is compiled.
             if "_orig_mod" not in name and not isinstance(module, torch.jit.ScriptModule):
-                enter = partial(self._enter, plain(name) or "model")
+                enter = partial(self._enter, strip_compile_prefix(name) or "model")
                 self._handles.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
                 self._handles.enter_context(module.register_forward_hook(self._leave, always_call=True))
 
@@ -58,7 +58,7 @@ class ModelGraph(Hook):
         calls, run = self._calls, active_run(trainer)
         self.close(trainer)
         if not calls:
-            run.journal.warn("the model's graph is not logged, as the review called no module that can be watched")
+            run.logger.warn("the model's graph is not logged, as the review called no module that can be watched")
             return
         try:
             with _undisturbed(trainer.model), preserved_randomness(run.runtime.generators):
@@ -69,7 +69,7 @@ class ModelGraph(Hook):
                     writer.write_graph(traced, inputs)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
-            run.journal.warn(f"the model's graph is not logged, as it cannot be traced: {reason}")
+            run.logger.warn(f"the model's graph is not logged, as it cannot be traced: {reason}")
 
     def close(self, trainer: Trainer) -> None:
         self._handles.close()
@@ -77,7 +77,7 @@ class ModelGraph(Hook):
 
 
 def _graph_writers(trainer: Trainer) -> list[Any]:
-    return [writer for writer in active_run(trainer).journal.writers if hasattr(writer, "write_graph")]
+    return [writer for writer in active_run(trainer).logger.writers if hasattr(writer, "write_graph")]
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def _undisturbed(model: nn.Module) -> Iterator[None]:
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:
         with (
-            looking(model),
+            eval_mode(model),
             torch.compiler.set_stance("force_eager"),
             warnings.catch_warnings(action="ignore"),
             redirect_stdout(io.StringIO()),

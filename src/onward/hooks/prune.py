@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.compute.shards import is_sharded, local, placed_like
-from onward.compute.weights import plain
+from onward.compute.dtensor import is_sharded, local, placed_like
+from onward.compute.weights import strip_compile_prefix
 from onward.core.durations import Duration, interval, share_between, single_span
 from onward.core.errors import UsageError, not_among, number_between, whole_number
 from onward.hooks.smallest import all_but_smallest, all_but_smallest_shared
-from onward.loop.hook import Method
-from onward.loop.objective import Objective
-from onward.loop.run import Run
+from onward.loop.hook import BuiltinHook
+from onward.loop.loop import Run
 from onward.loop.trainer import Trainer, active_run
+from onward.step.objective import Objective
 
 RAMPS: dict[str, Callable[[float], float]] = {
     "linear": lambda u: u,
@@ -26,7 +26,7 @@ RAMPS: dict[str, Callable[[float], float]] = {
 }
 
 
-class Prune(Method):
+class Prune(BuiltinHook):
     """Zeroes the smallest weights, more of them as the ramp rises, and holds them at zero (Zhu and Gupta, 2017).
 
     Of n prunable weights, round(p x n) are removed at sparsity p. The model is not reparametrised: saved weights,
@@ -79,7 +79,9 @@ class Prune(Method):
         self.every = None if every is None else interval(every, "Prune's every")
 
     def _chosen(self, trainer: Trainer) -> dict[str, Tensor]:
-        weights: dict[str, Tensor] = {plain(name): p for name, p in trainer.model.named_parameters() if p.ndim >= 2}
+        weights: dict[str, Tensor] = {
+            strip_compile_prefix(name): p for name, p in trainer.model.named_parameters() if p.ndim >= 2
+        }
         if self.parameters is None:
             return weights
         chosen = set()
@@ -105,14 +107,14 @@ class Prune(Method):
         self._target = self.sparsity or (self._total - (self.remaining or self._total)) / self._prunable
         owners = {id(weight): name for name, weight in self._weights.items()}
         everything = trainer.model.named_parameters(remove_duplicate=False)
-        self._keys = {plain(key): owners[id(each)] for key, each in everything if id(each) in owners}
+        self._keys = {strip_compile_prefix(key): owners[id(each)] for key, each in everything if id(each) in owners}
         self.load_state_dict({"masks": {}, "level": 0.0, "removed": 0, "done": False})
 
     def _warn_of_untrained(self, run: Run) -> None:
         trained = {id(each) for each in run.parameters() if each.requires_grad}
         idle = [name for name, weight in self._weights.items() if id(weight) not in trained]
         if idle and self.parameters is None:
-            run.journal.warn(
+            run.logger.warn(
                 f"Prune also removes weights that are not trained, such as those of {idle[0]}; "
                 "name what it is to prune with parameters=[...], or all with '*'"
             )

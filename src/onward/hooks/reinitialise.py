@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from onward.compute.optimizers import forget_moments
-from onward.compute.weights import plain
+from onward.compute.optimizers import reset_state
+from onward.compute.weights import strip_compile_prefix
 from onward.core.durations import Duration, interval
 from onward.core.errors import UsageError, not_among
-from onward.loop.hook import Method
+from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, active_run
 
 
@@ -17,7 +17,7 @@ def _reset_of(module: nn.Module) -> object:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
-class Reinitialise(Method):
+class Reinitialise(BuiltinHook):
     """Calls `reset_parameters` on the named modules and all within them, and clears their optimizer state.
 
     It acts before the step that follows each interval, so validations and checkpoints see the trained weights.
@@ -31,7 +31,7 @@ class Reinitialise(Method):
         self.name = "reinitialise:" + ",".join(map(str, self.modules))
 
     def bind(self, trainer: Trainer) -> None:
-        named = {plain(name): module for name, module in trainer.model.named_modules()}
+        named = {strip_compile_prefix(name): module for name, module in trainer.model.named_modules()}
         self._chosen = []
         for name in self.modules:
             if name not in named:
@@ -51,7 +51,5 @@ class Reinitialise(Method):
         for enforce in run.hooks.enforce:
             enforce()
         for updater in run.updaters:
-            forget_moments(
-                updater.optimizer, [parameter for chosen in self._chosen for parameter in chosen.parameters()]
-            )
+            reset_state(updater.optimizer, [parameter for chosen in self._chosen for parameter in chosen.parameters()])
         trainer.event("reinitialise", modules=self.modules)

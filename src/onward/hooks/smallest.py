@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onward.compute.world import World
+from onward.compute.distributed.world import World
 
 
 def all_but_smallest(sizes: list[Tensor], count: int) -> list[Tensor]:
@@ -29,13 +29,13 @@ def all_but_smallest_shared(sizes: list[Tensor], count: int, world: World) -> li
     low, high = -1, torch.iinfo(bits[0].dtype).max
 
     def number_up_to(value: int) -> int:
-        return sum(world.gather(int(sum((each <= value).sum() for each in bits))))
+        return sum(world.all_gather(int(sum((each <= value).sum() for each in bits))))
 
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if number_up_to(middle) >= count else (middle + 1, high)
     left = count - number_up_to(low - 1)
-    ties = world.gather([int((each == low).sum()) for each in bits])
+    ties = world.all_gather([int((each == low).sum()) for each in bits])
     kept = []
     for index, each in enumerate(bits):
         own_turn = left - sum(counts[index] for counts in ties[: world.rank])

@@ -7,14 +7,14 @@ from typing import Any
 
 from onward.core.durations import Duration, Seconds, single_span, wall_time
 from onward.core.errors import UsageError, number_between, whole_number
-from onward.loop.hook import Method
+from onward.evaluation.validator import Validator
+from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, active_run
-from onward.loop.validator import Validator
 
 Scores = Mapping[str, Mapping[str, float]]
 
 
-class StopRule(Method):
+class StopRule(BuiltinHook):
     priority = -20  # after every hook that could change its verdict
     only_stops = True
 

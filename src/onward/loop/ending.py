@@ -8,12 +8,12 @@ from typing import Any
 
 from onward.compute.weights import swapped
 from onward.core.ranking import Best
-from onward.loop.evaluator import Evaluator
-from onward.loop.run import Run
-from onward.loop.scoring import tested
-from onward.loop.state import clock_of
+from onward.evaluation.evaluator import Evaluator
+from onward.evaluation.scoring import tested
+from onward.evaluation.validator import show_hooks
+from onward.loop.checkpointer import clock_of
+from onward.loop.loop import Run
 from onward.loop.surroundings import surroundings_of
-from onward.loop.validator import show_hooks
 from onward.store.weights import averages_in, weights_in
 from onward.writers.tables import write_tables
 from onward.writers.writer import Record
@@ -46,7 +46,7 @@ def close_records(run: Run) -> Best | None:
     best = validator.ranking.best
     if due := [validation for validation in validator.validations if validation.step != run.clock.step]:
         validator.validate(due)
-        run.stopwatch.lap("validation")
+        run.timer.lap("validation")
         if validator.score is not None and validator.ranking.place(validator.score) == 0:
             best = validator.entry()
     run.flush()
@@ -59,8 +59,8 @@ def final_test(run: Run, evaluator: Evaluator, best: Best | None) -> tuple[dict[
     Afterwards the model holds the last weights again.
     """
     if best is None:
-        run.journal.inform("no validation was ranked, so the test uses the last weights")
-    saved, folder = run.folder.shelf.open(best.step if best else run.clock.step), run.folder.path
+        run.logger.inform("no validation was ranked, so the test uses the last weights")
+    saved, folder = run.folder.checkpoints.open(best.step if best else run.clock.step), run.folder.path
     clock, watch = clock_of(saved, run.clock.horizon), partial(show_hooks, run)
     scores: dict[str, float] = {}
     tables: list[str] = []
@@ -71,7 +71,7 @@ def final_test(run: Run, evaluator: Evaluator, best: Best | None) -> tuple[dict[
                 sets = tested(evaluator, "test", average, clock, watch=watch, signals=run.signals)
                 for split, prefix, (values, media) in sets:
                     line = values | {"checkpoint": saved.step}
-                    run.journal.write(Record(run.clock.step, run.clock.epoch, split, line, media))
+                    run.logger.write(Record(run.clock.step, run.clock.epoch, split, line, media))
                     scores |= {prefix + metric: value for metric, value in values.items()}
                     if folder is not None:
                         tables += [each.relative_to(folder).as_posix() for each in write_tables(folder / split, media)]

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from onward.compute.distributed.world import is_from_peer
 from onward.compute.weights import weights_of
-from onward.compute.world import is_from_peer
 from onward.core.errors import NonFiniteError, OnwardError
-from onward.loop.evaluator import Evaluator
-from onward.loop.run import Run
+from onward.evaluation.evaluator import Evaluator
+from onward.loop.loop import Run
 from onward.store.failure import write_failure
 
 
@@ -32,4 +32,4 @@ def keep_evidence(run: Run, test: Evaluator | None, error: Exception, folder: Pa
     if evidence or not isinstance(error, OnwardError):
         evidence["weights"] = weights_of(run.model)
         evidence["gradients"] = {name: each.grad for name, each in run.model.named_parameters()}
-    write_failure(folder / ("failure" if run.world.leads else f"failure-rank-{run.world.rank}"), error, evidence)
+    write_failure(folder / ("failure" if run.world.is_main else f"failure-rank-{run.world.rank}"), error, evidence)

@@ -14,8 +14,8 @@ from onward.core.errors import UsageError
 from onward.core.review import Context
 from onward.core.seeding import derive, reseed
 from onward.data.reader import Reader
-from onward.loop.reviewer import Reviewer, looking_with
-from onward.loop.run import Run
+from onward.loop.loop import Run
+from onward.step.forward import ForwardPass, eval_mode_with_reviews
 from onward.store.weights import best_or_last, find_checkpoint, load_weights, weights_in
 
 Start = Mapping[str, Any] | str | os.PathLike[str]
@@ -34,7 +34,7 @@ def warm_start(run: Run, start: Start) -> dict[str, Any]:
     is_run = not (Path(start) / "manifest.json").exists()
     saved = find_checkpoint(start, best_or_last(start) if is_run else "last")
     load_into(run.model, weights_in(saved, False, scored=is_run, place=run.state.staging), str(start))
-    run.journal.inform(f"starting from the weights of step {saved.step} of {start}")
+    run.logger.inform(f"starting from the weights of step {saved.step} of {start}")
     names = {hook.name for hook in run.hooks.averages}
     return {name: state for name, state in run.state.read(saved, "hooks").items() if name in names}
 
@@ -49,10 +49,10 @@ def dry_run(run: Run) -> None:
     """Reviews one training batch with every objective, and leaves no trace."""
     own = run.stream.readers[0]
     reader = Reader(own.name, own.feed, run.seed, run.notices, repeatable=True)
-    looking = looking_with(run.model, [each.objective.review for each in run.learners])
-    with closing(reader.source), closing(reader.whole_pass()) as pieces, looking, torch.enable_grad():
-        piece = next(pieces)
+    eval_mode = eval_mode_with_reviews(run.model, [each.objective.review for each in run.learners])
+    with closing(reader.source), closing(reader.whole_pass()) as microbatches, eval_mode, torch.enable_grad():
+        microbatch = next(microbatches)
         reseed(derive(run.seed, "dry run"), run.runtime.generators)
         for learner in run.learners:
-            reviewer = Reviewer(run.model, learner.objective.review, run.runtime)
-            reviewer.call(reviewer.fetch(piece), piece, Context(training=True, split=own.name))
+            reviewer = ForwardPass(run.model, learner.objective.review, run.runtime)
+            reviewer.call(reviewer.fetch(microbatch), microbatch, Context(training=True, split=own.name))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from onward.core.clock import Clock
 from onward.core.errors import UsageError, not_among
 from onward.core.review import Review
-from onward.loop.objective import Objective
+from onward.step.objective import Objective
 
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
@@ -68,7 +68,7 @@ class Hook:
         return {}
 
 
-class Method(Hook):
+class BuiltinHook(Hook):
     """A built-in hook. These also tell the loop what it needs to know to combine them.
 
     Attributes:
@@ -113,7 +113,7 @@ class Method(Hook):
         yield
 
 
-class Average(Method):
+class Average(BuiltinHook):
     """A built-in hook with weights of its own, which are validated, saved and tested beside the live ones."""
 
     rewinds = True
@@ -136,8 +136,8 @@ def _by_priority(hooks: Sequence[Hook]) -> list[Hook]:
     return sorted(hooks, key=lambda hook: -getattr(hook, "priority", 0))
 
 
-def methods_among(hooks: Sequence[Hook]) -> list[Method]:
-    return [hook for hook in _by_priority(hooks) if isinstance(hook, Method)]
+def builtin_hooks(hooks: Sequence[Hook]) -> list[BuiltinHook]:
+    return [hook for hook in _by_priority(hooks) if isinstance(hook, BuiltinHook)]
 
 
 class Hooks:
@@ -163,11 +163,11 @@ class Hooks:
         self.before_step, self.after_batch, self.before_update, self.after_step, self.after_validation = (
             [method for hook in self.all if (method := _override(hook, event))] for event in EVENTS[1:-1]
         )
-        self.methods = methods_among(hooks)
-        self.enforce = [hook.enforce for hook in self.methods if type(hook).enforce is not Method.enforce]
+        self.methods = builtin_hooks(hooks)
+        self.enforce = [hook.enforce for hook in self.methods if type(hook).enforce is not BuiltinHook.enforce]
         self.averages = [hook for hook in self.methods if isinstance(hook, Average)]
         self.may_change_scored_weights = any(
-            _override(hook, "after_validation") for hook in self.all if not isinstance(hook, Method)
+            _override(hook, "after_validation") for hook in self.all if not isinstance(hook, BuiltinHook)
         )
         self.named: dict[str, Hook] = {}
         for hook in self.all:
@@ -195,11 +195,11 @@ class Hooks:
 
     def state_dict(self, *, only_users: bool = False) -> dict[str, Any]:
         """A user's hook may have another state on each process; a built-in one has the same on all."""
-        named = {name: hook for name, hook in self.named.items() if not (only_users and isinstance(hook, Method))}
+        named = {name: hook for name, hook in self.named.items() if not (only_users and isinstance(hook, BuiltinHook))}
         return {name: method() for name, hook in named.items() if (method := _override(hook, "state_dict"))}
 
     def load_state_dict(self, states: Mapping[str, Any], *, rewinding: bool = False) -> None:
         for name, hook in self.named.items():
-            wanted = not rewinding or (isinstance(hook, Method) and hook.rewinds)
+            wanted = not rewinding or (isinstance(hook, BuiltinHook) and hook.rewinds)
             if wanted and name in states and (load := _override(hook, "load_state_dict")):
                 load(states[name])

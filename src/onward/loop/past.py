@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from onward.core.clock import Clock
 from onward.core.ranking import Best
-from onward.loop.settings import Declared
+from onward.core.settings import Declared
 from onward.store.folder import Folder, MemoryFolder
 
 

@@ -12,27 +12,27 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from onward.compute.optimizers import load_outside, outside
-from onward.compute.shards import mesh_of
-from onward.compute.world import current_world
+from onward.compute.distributed.world import current_world
+from onward.compute.dtensor import mesh_of
+from onward.compute.optimizers import load_non_model_parameters, non_model_parameters
 from onward.core.clock import Clock
 from onward.core.errors import OnwardWarning
 from onward.core.nested import is_stateful, map_leaves
-from onward.loop.hook import methods_among
-from onward.loop.state import own_states
-from onward.loop.updater import labelled
+from onward.loop.checkpointer import own_states
+from onward.loop.hook import builtin_hooks
+from onward.step.optimizer import labelled
+from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.codec import Placement
-from onward.store.shelf import Saved
 
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
 
 
 @contextmanager
-def surroundings_of(saved: Saved, trainer: Trainer, clock: Clock) -> Iterator[None]:
+def surroundings_of(saved: AnyCheckpoint, trainer: Trainer, clock: Clock) -> Iterator[None]:
     """For a while, they are as they were at that checkpoint, whose time is `clock`."""
     with ExitStack() as stack:
-        for hook in methods_among(trainer.hooks):
+        for hook in builtin_hooks(trainer.hooks):
             stack.enter_context(hook.held_at(trainer, clock))
         for load, own, stored in _states(saved, trainer):
             stack.callback(load, own)
@@ -40,9 +40,9 @@ def surroundings_of(saved: Saved, trainer: Trainer, clock: Clock) -> Iterator[No
         yield
 
 
-def adopt_surroundings(saved: Saved, trainer: Trainer, clock: Clock) -> None:
+def adopt_surroundings(saved: AnyCheckpoint, trainer: Trainer, clock: Clock) -> None:
     """The same for good, in a trainer that has just been built."""
-    methods = methods_among(trainer.hooks)
+    methods = builtin_hooks(trainer.hooks)
     for hook in methods:
         hook.bind(trainer)
     for hook in methods:
@@ -51,7 +51,7 @@ def adopt_surroundings(saved: Saved, trainer: Trainer, clock: Clock) -> None:
         load(stored)
 
 
-def _states(saved: Saved, trainer: Trainer) -> list[tuple[Callable[[Any], object], Any, Any]]:
+def _states(saved: AnyCheckpoint, trainer: Trainer) -> list[tuple[Callable[[Any], object], Any, Any]]:
     """For each holder of such state: how to load it, a copy of what it has, and what the checkpoint has."""
     device = next((each.device for each in trainer.model.parameters()), "cpu")
     mesh = mesh_of(trainer.model)
@@ -63,9 +63,9 @@ def _states(saved: Saved, trainer: Trainer) -> list[tuple[Callable[[Any], object
         if is_stateful(review) and (stored := loop()["objectives"].get(name, {}).get("review")) is not None:
             states.append((partial(_load_review, review), map_leaves(_copied, review.state_dict()), stored))
         for key, optimizer in objective.optimizers.items():
-            if own := [each.detach().clone() for each in outside(optimizer, trainer.model)]:
+            if own := [each.detach().clone() for each in non_model_parameters(optimizer, trainer.model)]:
                 stored = optimizers().get(labelled(name, "optimizer", key), {}).get("outside", [])
-                states.append((partial(load_outside, optimizer, trainer.model), own, stored))
+                states.append((partial(load_non_model_parameters, optimizer, trainer.model), own, stored))
     return states
 
 

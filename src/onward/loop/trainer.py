@@ -12,27 +12,28 @@ from torch import Tensor, nn
 
 from onward.compute.compute import Compute
 from onward.core.clock import Clock
+from onward.core.describe import described
 from onward.core.durations import Duration, Percent, Steps, duration, interval
 from onward.core.errors import UsageError, whole_number
 from onward.core.ranking import Best
+from onward.core.settings import declared_for
 from onward.data.feed import Data
-from onward.loop.chosen_weights import whole_weights
+from onward.evaluation.predict import Predict, PredictFunction, Predictions, as_predict, predict
+from onward.evaluation.scoring import Sets, evaluate
+from onward.evaluation.validate import Validate
 from onward.loop.ending import Result
 from onward.loop.first_weights import Start
-from onward.loop.fitting import fit
+from onward.loop.fit import fit
 from onward.loop.hook import Hook, Hooks
 from onward.loop.keep import Keep, as_keep
-from onward.loop.metrics import check_name
-from onward.loop.objective import Objective
-from onward.loop.opening import Request
+from onward.loop.load import whole_weights
+from onward.loop.loop import Run
 from onward.loop.past import Past
-from onward.loop.prediction import Predict, PredictFunction, Predictions, as_predict, predict
-from onward.loop.recovery import Rollback, Skip, as_recovery
-from onward.loop.resuming import ChangedSettingsError
-from onward.loop.run import Run
-from onward.loop.scoring import Sets, evaluate
-from onward.loop.settings import declared_for, described
-from onward.loop.validate import Validate
+from onward.loop.resume import ChangedSettingsError
+from onward.loop.start import Request
+from onward.metrics.scorer import check_name
+from onward.step.objective import Objective
+from onward.step.recovery import Rollback, Skip, as_recovery
 from onward.store.folder import MemoryFolder, RunFolder
 from onward.writers.predictions import PredictionWriter
 from onward.writers.writer import Writer

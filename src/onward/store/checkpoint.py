@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from onward.compute.world import World
+from onward.compute.distributed.world import World
 from onward.core.errors import StoreError
 from onward.store import codec
 from onward.store.files import FORMAT, PARTIAL, check_format, checksum, sync, writing
@@ -24,12 +24,12 @@ class DamagedError(StoreError):
 
 
 @dataclass
-class Snapshot:
+class MemoryCheckpoint:
     """A checkpoint in memory.
 
     Attributes:
         step: Its name.
-        about: Plain facts that can be read without its tensors. The shelf looks at two: `needs`, the steps
+        about: Plain facts that can be read without its tensors. The checkpoint store looks at two: `needs`, the steps
             that it refers to, and `permanent`.
         trees: Each part, encoded.
         tensors: Each part's tensors, on the CPU.
@@ -53,7 +53,7 @@ def _seal(manifest: dict[str, Any]) -> str:
 
 
 class Checkpoint:
-    """A checkpoint on disk, with the attributes of a `Snapshot`. Each file is verified before it is used."""
+    """A checkpoint on disk, with the attributes of a `MemoryCheckpoint`. Each file is verified before it is used."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -105,7 +105,7 @@ class Checkpoint:
         return codec.decode(self.trees[part], fetch, place)
 
 
-def write(snapshot: Snapshot, path: Path, world: World) -> None:
+def write(snapshot: MemoryCheckpoint, path: Path, world: World) -> None:
     """Each process writes its tensors under another name; one rename then makes them all the checkpoint."""
     partial = path.with_name(PARTIAL + path.name)
     try:
@@ -117,17 +117,17 @@ def write(snapshot: Snapshot, path: Path, world: World) -> None:
                 file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
                 sync(file)
                 files[file.name] = checksum(file)
-            written = world.gather((files, snapshot.trees))
-            if world.leads:
+            written = world.all_gather((files, snapshot.trees))
+            if world.is_main:
                 trees = {part: tree for _, some in written for part, tree in some.items()}
                 files = {name: sha for some, _ in written for name, sha in some.items()}
                 _seal_and_rename(replace(snapshot, trees=trees), files, partial, path)
     finally:
-        if world.leads:
+        if world.is_main:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def _seal_and_rename(snapshot: Snapshot, files: dict[str, str], partial: Path, path: Path) -> None:
+def _seal_and_rename(snapshot: MemoryCheckpoint, files: dict[str, str], partial: Path, path: Path) -> None:
     if missing := [name for name in files if not (partial / name).exists()]:
         raise OSError(f"another process wrote {missing[0]} to a folder that is not this one; use a shared file system")
     state, manifest_file = partial / "state.json", partial / "manifest.json"

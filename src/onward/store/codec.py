@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward.compute.shards import from_rows, is_sharded, local, rows_of
+from onward.compute.dtensor import from_rows, is_sharded, local, rows_of
 from onward.core.errors import UsageError
 from onward.core.nested import children, is_record
 

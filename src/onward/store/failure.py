@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward.compute.shards import local
+from onward.compute.dtensor import local
 from onward.core.nested import children
 
 _EVIDENCE = ("batch", "review", "outputs", "weights", "gradients")
@@ -38,7 +38,7 @@ def storable(value: Any, depth: int = 0) -> Any:
 
 
 def write_failure(folder: Path, error: BaseException, evidence: Mapping[str, Any]) -> None:
-    """The traceback, and a `NAME.pt` for each piece of evidence, in place of those of an earlier failure."""
+    """The traceback, and a `NAME.pt` for each micro-batch of evidence, in place of those of an earlier failure."""
     folder.mkdir(exist_ok=True)
     for name in _EVIDENCE:
         (folder / f"{name}.pt").unlink(missing_ok=True)

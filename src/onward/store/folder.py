@@ -16,7 +16,7 @@ from onward.core.errors import StoreError, UsageError
 from onward.store.files import FORMAT, PARTIAL, check_format, sync, to_json, write_text, writing
 
 if TYPE_CHECKING:
-    from onward.store.shelf import Shelf
+    from onward.store.checkpoint_store import CheckpointStore
 
 LOCK = ".lock"
 _CLUTTER = {
@@ -52,10 +52,12 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()  # user code may change the directory
 
     @cached_property
-    def shelf(self) -> Shelf:
-        from onward.store.shelf import Shelf  # it imports torch, which `onward status` need not wait for
+    def checkpoints(self) -> CheckpointStore:
+        from onward.store.checkpoint_store import (
+            CheckpointStore,  # it imports torch, which `onward status` need not wait for
+        )
 
-        return Shelf(self.path / "checkpoints")
+        return CheckpointStore(self.path / "checkpoints")
 
     def read_info(self) -> dict[str, Any] | None:
         """The content of run.json, or None where a run may begin. Any other folder is refused."""
@@ -137,16 +139,16 @@ class _Log(io.BytesIO):
 class MemoryFolder:
     """What a `RunFolder` would hold, kept by the trainer between calls of `fit`.
 
-    Around a run folder's shelf, it serves the processes that save checkpoints but write no records.
+    Around a run folder's checkpoint store, it serves the processes that save checkpoints but write no records.
     """
 
     name = "memory"
     path = None
 
-    def __init__(self, shelf: Shelf | None = None) -> None:
-        from onward.store.shelf import MemoryShelf
+    def __init__(self, checkpoints: CheckpointStore | None = None) -> None:
+        from onward.store.checkpoint_store import MemoryCheckpointStore
 
-        self.shelf = shelf or MemoryShelf()
+        self.checkpoints = checkpoints or MemoryCheckpointStore()
         self._info: dict[str, Any] | None = None
         self._logs: dict[str, _Log] = {}
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.compute.world import World
+from onward.compute.distributed.world import World
 from onward.core.errors import NonFiniteError
 from onward.core.meters import read
-from onward.store.checkpoint import Snapshot
+from onward.store.checkpoint import MemoryCheckpoint
+from onward.store.checkpoint_store import CheckpointStore, MemoryCheckpointStore
 from onward.store.codec import SHARD, encoded
-from onward.store.shelf import MemoryShelf, Shelf
 
 
 def own_part(rank: int) -> str:
-    """The part that holds what a process other than the leader has of its own."""
+    """The part that holds what a process other than the main process has of its own."""
     return f"rank-{rank}"
 
 
@@ -43,13 +43,15 @@ class Saver:
     """Training waits for a copy of its state, and for nothing else unless the last save is still going on.
 
     Args:
-        shelf: Where the checkpoints go.
-        world: All its processes save together. What they share is written by the leader alone.
+        checkpoints: Where the checkpoints go.
+        world: All its processes save together. What they share is written by the main process alone.
         before_commit: Runs in the background first; it puts the logs that the checkpoint counts on the disk.
     """
 
-    def __init__(self, shelf: Shelf | MemoryShelf, world: World, before_commit: Callable[[], None]) -> None:
-        self.shelf, self._world, self._before_commit = shelf, world.background, before_commit
+    def __init__(
+        self, checkpoints: CheckpointStore | MemoryCheckpointStore, world: World, before_commit: Callable[[], None]
+    ) -> None:
+        self.checkpoints, self._world, self._before_commit = checkpoints, world.background, before_commit
         self._buffer: dict[tuple[str, str], Tensor] = {}
         self._thread = ThreadPoolExecutor(1, "onward-saver")
         self._job: Future[None] | None = None
@@ -66,21 +68,21 @@ class Saver:
         """Nothing is committed if a part in `scan` has a non-finite tensor whose "part/name" is not allowed."""
         self.wait()
         trees, tensors = encoded(parts)
-        if not (self._world.leads or self.shelf.keeps_snapshots):
+        if not (self._world.is_main or self.checkpoints.in_memory):
             own = own_part(self._world.rank)
             trees = {own: trees[own]}
-        snapshot = Snapshot(step, about, trees, self._copy(self._own(tensors)))
+        snapshot = MemoryCheckpoint(step, about, trees, self._copy(self._own(tensors)))
         self._job = self._thread.submit(self._commit, snapshot, scan, allow)
 
     def _own(self, tensors: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
         """Those that this process writes."""
-        if self._world.leads or self.shelf.keeps_snapshots:
+        if self._world.is_main or self.checkpoints.in_memory:
             return tensors
         return {part: each for part, each in tensors.items() if part == own_part(self._world.rank) or SHARD in part}
 
     def reserve(self, parts: Mapping[str, Any]) -> None:
         """Makes the buffer for these parts in the background: fresh memory would stall the first save threefold."""
-        if self.shelf.keeps_snapshots:
+        if self.checkpoints.in_memory:
             return
         self.wait()
         own = self._own(encoded(parts)[1])
@@ -102,25 +104,25 @@ class Saver:
                 copies[part][name] = copy.copy_(tensor, non_blocking=tensor.is_cuda)
                 if tensor.is_cuda:
                     streams.add(torch.cuda.current_stream(tensor.device))
-                if not self.shelf.keeps_snapshots:
+                if not self.checkpoints.in_memory:
                     self._buffer[part, name] = copy
         for stream in streams:
             stream.synchronize()
         return copies
 
-    def _commit(self, snapshot: Snapshot, scan: Collection[str], allow: Collection[str]) -> None:
+    def _commit(self, snapshot: MemoryCheckpoint, scan: Collection[str], allow: Collection[str]) -> None:
         world = self._world
         with world.failing_together():
             named = [(name, tensor) for name, tensor in by_name(snapshot.tensors, scan) if name not in allow]
-            if bad := [name for names in world.gather(non_finite(named)) for name in names]:
+            if bad := [name for names in world.all_gather(non_finite(named)) for name in names]:
                 raise NonFiniteError(
                     f"{', '.join(bad[:3])}{' and more' * (len(bad) > 3)} became non-finite at or before step "
                     f"{snapshot.step}, which was not saved",
                     snapshot.step,
                 )
             self._before_commit()
-            self.shelf.commit(snapshot, world)
-            world.gather(None)  # no process may read it, or exit, before it is committed
+            self.checkpoints.commit(snapshot, world)
+            world.barrier()  # no process may read it, or exit, before it is committed
 
     def poll(self) -> None:
         """Raises the error of a save that has failed."""

@@ -9,28 +9,28 @@ from torch import Tensor
 
 from onward.core.errors import OnwardWarning, StoreError, UsageError, not_among
 from onward.store.checkpoint import Checkpoint
+from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.codec import ON_CPU, Placement
 from onward.store.folder import RunFolder, refuse_url
-from onward.store.shelf import Saved
 from onward.store.weights_file import read_file
 
 AVERAGE = "average-"  # the prefix of the parts that hold averaged weights
 
 
-def find_checkpoint(path: str | os.PathLike[str], which: str | int = "best") -> Saved:
+def find_checkpoint(path: str | os.PathLike[str], which: str | int = "best") -> AnyCheckpoint:
     """`path` is a run folder, or the folder of one checkpoint."""
     if (Path(path).expanduser() / "manifest.json").is_file():
         return Checkpoint(Path(path).expanduser())
     folder = RunFolder(path)
     info = folder.require_info()
     if not isinstance(which, bool) and str(which).isdecimal():
-        return folder.shelf.open(int(which))
+        return folder.checkpoints.open(int(which))
     if which not in ("best", "last"):
         raise UsageError(f"checkpoint must be 'best', 'last' or a step, not {which!r}")
-    newest = folder.shelf.newest(verify=which == "last")
+    newest = folder.checkpoints.newest(verify=which == "last")
     if newest is None:
         raise StoreError(f"{folder.name} has no checkpoint yet")
-    for reason in folder.shelf.damaged.values():
+    for reason in folder.checkpoints.damaged.values():
         warnings.warn(f"{reason}; going by step {newest.step}", OnwardWarning, stacklevel=3)
     if which == "last":
         return newest
@@ -41,7 +41,7 @@ def find_checkpoint(path: str | os.PathLike[str], which: str | int = "best") -> 
             f"{folder.name} has no best checkpoint, as no validation has been ranked with a finite score; "
             "ask for the checkpoint 'last'"
         )
-    return folder.shelf.open(best["step"])
+    return folder.checkpoints.open(best["step"])
 
 
 def best_or_last(path: str | os.PathLike[str]) -> str:
@@ -50,7 +50,7 @@ def best_or_last(path: str | os.PathLike[str]) -> str:
     info = folder.require_info()
     if info["status"] == "finished":
         return "best" if info["result"]["best"] else "last"
-    newest = folder.shelf.newest(verify=False)
+    newest = folder.checkpoints.newest(verify=False)
     return "best" if newest and newest.about["best"] else "last"
 
 
@@ -62,11 +62,13 @@ def named_or_best(path: str | os.PathLike[str], checkpoint: str | int | None) ->
     return which
 
 
-def averages_in(saved: Saved) -> list[str]:
+def averages_in(saved: AnyCheckpoint) -> list[str]:
     return [part.removeprefix(AVERAGE) for part in saved.trees if part.startswith(AVERAGE)]
 
 
-def weights_in(saved: Saved, average: bool | str | None, *, scored: bool, place: Placement = ON_CPU) -> dict[str, Any]:
+def weights_in(
+    saved: AnyCheckpoint, average: bool | str | None, *, scored: bool, place: Placement = ON_CPU
+) -> dict[str, Any]:
     """With `scored`, the weights that validation saw: a hook may have changed the model after that."""
     names = averages_in(saved)
     if average is None and scored:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from onward.compute.weights import plain
+from onward.compute.weights import strip_compile_prefix
 from onward.core.errors import OnwardWarning, StoreError, UsageError
 from onward.core.nested import leaves
 from onward.core.version import __version__
@@ -142,7 +142,10 @@ def _weights_in(content: Any, path: Path, average: bool | str | None) -> dict[st
 
 def _plain(weights: dict[str, Any]) -> dict[str, Any]:
     """Without what DataParallel, AveragedModel and torch.compile add, and with pruning masks applied."""
-    weights = {plain(key): value.detach() if isinstance(value, Tensor) else value for key, value in weights.items()}
+    weights = {
+        strip_compile_prefix(key): value.detach() if isinstance(value, Tensor) else value
+        for key, value in weights.items()
+    }
     while (keys := weights.keys() - {"n_averaged"}) and all(key.startswith("module.") for key in keys):
         weights = {key.removeprefix("module."): value for key, value in weights.items() if key in keys}
     weights.pop("n_averaged", None)

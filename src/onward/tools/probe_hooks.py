@@ -41,7 +41,7 @@ class ReceptiveField(Hook):
             return
         run, field, name = active_run(trainer), self._measure(trainer), self.layer or "model"
         picture = {f"receptive_field/{name}": Image(pixels_of(field))}
-        run.journal.write(Record(trainer.step, trainer.epoch, "train", {}, picture))
+        run.logger.write(Record(trainer.step, trainer.epoch, "train", {}, picture))
         if run.folder.path is not None:
             path = run.folder.path / "receptive_field" / (re.sub(r"[^\w.-]", "_", name) + ".png")
             draw(field, path)
@@ -79,7 +79,7 @@ class Latency(Hook):
         options: dict[str, Any] = {"precision": trainer.compute.precision} | self.options
         timing = latency(trainer.model, self._batch, **options)
         values = {f"{self.name}/{key}": float(f"{value:.5g}") for key, value in asdict(timing).items()}
-        active_run(trainer).journal.time(trainer.step, values)
+        active_run(trainer).logger.time(trainer.step, values)
 
 
 def _built(inputs: Any) -> Any:

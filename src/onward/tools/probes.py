@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.compute.compute import Compute, Runtime
-from onward.compute.weights import looking, plain
+from onward.compute.weights import eval_mode, strip_compile_prefix
 from onward.core.errors import UsageError, not_among, whole_number
 from onward.core.nested import batch_size, is_array, leaves, map_tensors
 from onward.core.seeding import preserved_randomness, reseed
@@ -35,7 +35,7 @@ def _probing(model: nn.Module, precision: str | None = None) -> Iterator[Runtime
     """The model where it is, in eval mode and under a fixed seed."""
     first = next(chain(model.parameters(), model.buffers()), torch.zeros(0))
     runtime = Runtime(Compute(first.device, precision), model)
-    with preserved_randomness(runtime.generators), looking(model):
+    with preserved_randomness(runtime.generators), eval_mode(model):
         reseed(0, runtime.generators)
         yield runtime
 
@@ -99,7 +99,9 @@ def receptive_field(
 def find_layer(model: nn.Module, layer: str | nn.Module) -> nn.Module:
     if isinstance(layer, nn.Module):
         return layer
-    named: dict[str, nn.Module] = {plain(name): module for name, module in model.named_modules(remove_duplicate=False)}
+    named: dict[str, nn.Module] = {
+        strip_compile_prefix(name): module for name, module in model.named_modules(remove_duplicate=False)
+    }
     if layer not in named:
         raise not_among("layer", layer, "the model's modules", filter(None, named))
     return named[layer]

@@ -11,17 +11,17 @@ import torch
 from torch.profiler import ProfilerActivity
 from torch.utils.data import DataLoader
 
-from onward.compute.launch import usable_cores
+from onward.compute.distributed.launch import usable_cores
 from onward.core.errors import UsageError, whole_number
-from onward.loop.opening import Request
-from onward.loop.plan import planned_steps
-from onward.loop.run import Run
-from onward.loop.stopwatch import Stopwatch
+from onward.loop.checks import planned_steps
+from onward.loop.loop import Run
+from onward.loop.start import Request
 from onward.loop.trainer import Trainer
+from onward.metrics.timer import Timer
 from onward.store.files import atomically, writing
 from onward.store.folder import MemoryFolder
-from onward.tools.aside import running, set_aside
 from onward.tools.profile_report import Operator, Profile, Setup
+from onward.tools.sandbox import running, set_aside
 
 _WARM_UP, _TRACED = 3, 5
 _TIMED, _SECONDS = 50, 10.0  # unless a number of steps is given, whichever comes first
@@ -63,7 +63,7 @@ def _waiter(device: torch.device) -> Callable[[], None]:
     return (lambda: None) if device.type == "cpu" else lambda: torch.accelerator.synchronize(device)
 
 
-class _Waiting(Stopwatch):
+class _Waiting(Timer):
     """Waits for an accelerator at each phase's end."""
 
     def __init__(self, device: torch.device) -> None:
@@ -81,13 +81,13 @@ class _Waiting(Stopwatch):
 
 def _time(run: Run, most: int, seconds: float) -> tuple[int, dict[str, float]]:
     """The steps taken, and the seconds a step of each phase."""
-    usual, watch = run.stopwatch, _Waiting(run.runtime.device)
-    run.stopwatch, steps = watch, 0
+    usual, watch = run.timer, _Waiting(run.runtime.device)
+    run.timer, steps = watch, 0
     while steps < most and watch.seconds() < seconds:
         _step(run)
         steps += 1
     watch.lap("other")
-    run.stopwatch = usual
+    run.timer = usual
     return steps, {phase: total / steps for phase, total in watch.totals.items()}
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from onward.core.errors import UsageError, number_between, whole_number
-from onward.loop.opening import Request
-from onward.loop.run import Run
+from onward.loop.loop import Run
+from onward.loop.start import Request
 from onward.loop.trainer import Trainer
 from onward.store.files import atomically, writing
 from onward.store.folder import MemoryFolder
-from onward.tools.aside import borrowed, running
+from onward.tools.sandbox import running, sandboxed
 
 _WINDOW = 5  # steps that are averaged, against the noise of single batches
 _LEAST_STEPS = 2 * _WINDOW
@@ -89,7 +89,7 @@ def find_rate(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps:
     rates = np.geomspace(low, number_between("high", high, low, math.inf), whole_number("steps", steps, _LEAST_STEPS))
     if len(trainer.objectives) > 1:
         raise UsageError("find_rate follows one loss, but this trainer has several objectives; sweep their rates")
-    with borrowed(trainer, "find_rate") as untouched:
+    with sandboxed(trainer, "find_rate") as untouched:
         if spent := [each.path for each in untouched.iterators if each.in_data]:
             raise UsageError(
                 f"find_rate would use up {spent[0]}, an iterator; give the data as a function that builds it"

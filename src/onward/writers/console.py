@@ -7,14 +7,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from onward.compute.signals import in_notebook
 from onward.writers.writer import Record
 
 _QUIET_SECONDS = 10  # the least gap between two training lines where there is no bar
-
-
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def show_values(values: Mapping[str, Any]) -> str:

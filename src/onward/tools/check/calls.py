@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward.compute.weights import plain
+from onward.compute.weights import strip_compile_prefix
 from onward.core.nested import map_tensors
-from onward.loop.run import Run
+from onward.loop.loop import Run
 
 
 @dataclass
@@ -35,7 +35,7 @@ def copied(tree: Any) -> Any:
 @contextmanager
 def watching(run: Run, *, inner: bool = True) -> Iterator[list[Call]]:
     """The calls in the order in which they end, so the innermost first. Without `inner`, the review's own only."""
-    paths = {module: plain(name) for name, module in run.model.named_modules(prefix="model")}
+    paths = {module: strip_compile_prefix(name) for name, module in run.model.named_modules(prefix="model")}
     generators = [torch.default_generator, *run.runtime.generators]
     calls: list[Call] = []
     begun: list[tuple[Call, list[Tensor]] | None] = []

@@ -10,11 +10,10 @@ from torch.nn.parameter import is_lazy
 
 from onward.core.errors import UsageError, not_among
 from onward.core.seeding import preserved_randomness
-from onward.loop.opening import Request
-from onward.loop.run import Run
+from onward.loop.loop import Run
+from onward.loop.start import Request
 from onward.loop.trainer import Trainer
 from onward.store.folder import MemoryFolder
-from onward.tools.aside import borrowed, running
 from onward.tools.check import resume
 from onward.tools.check.failures import failure, warned
 from onward.tools.check.leaks import leaking_samples
@@ -23,8 +22,9 @@ from onward.tools.check.randomness import unseeded_data, unsteady_evaluation
 from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import KINDS, CheckReport, Finding, counted
 from onward.tools.check.stage import Stage, given_sets
-from onward.tools.pristine import Pristine
-from onward.tools.reach import Reach
+from onward.tools.object_snapshot import ObjectSnapshot
+from onward.tools.object_walker import ObjectWalker
+from onward.tools.sandbox import running, sandboxed
 
 
 def check(trainer: Trainer, *, ignore: Collection[str] = ()) -> CheckReport:
@@ -33,7 +33,7 @@ def check(trainer: Trainer, *, ignore: Collection[str] = ()) -> CheckReport:
     for kind in ignore:
         if kind not in KINDS:
             raise not_among("ignore", kind, "the kinds of findings", KINDS)
-    with borrowed(trainer, "check") as untouched:
+    with sandboxed(trainer, "check") as untouched:
         findings = _iterators(trainer, untouched)
         scope = "nothing was rehearsed, as that would have moved the iterator on"
         if not findings:
@@ -48,7 +48,7 @@ def check(trainer: Trainer, *, ignore: Collection[str] = ()) -> CheckReport:
     return CheckReport(tuple(sorted(kept, key=lambda finding: not finding.fault)), scope)
 
 
-def _iterators(trainer: Trainer, untouched: Pristine) -> list[Finding]:
+def _iterators(trainer: Trainer, untouched: ObjectSnapshot) -> list[Finding]:
     if any(each.value is data for each in untouched.iterators for data in given_sets(trainer.data)):
         raise UsageError("a check would spend the training data, which is an iterator; give a function that builds it")
     return [
@@ -61,7 +61,7 @@ def _iterators(trainer: Trainer, untouched: Pristine) -> list[Finding]:
     ]
 
 
-def _rehearse(trainer: Trainer, untouched: Pristine, findings: list[Finding]) -> str:
+def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Finding]) -> str:
     """Adds to `findings`, and says how far it came."""
     notes = Notes()
     try:
@@ -71,18 +71,18 @@ def _rehearse(trainer: Trainer, untouched: Pristine, findings: list[Finding]) ->
         try:
             straight.perform()
         except Exception as error:
-            if (finding := failure(error, trainer, notes)).fault or straight.itinerary is None:
+            if (finding := failure(error, trainer, notes)).fault or straight.plan is None:
                 raise
             findings.append(finding)  # the leaps may be to blame, so the rest is checked on the steps before it
-            straight = Rehearsal(stage, replace(straight.itinerary, steps=notes.steps[:-1]))
+            straight = Rehearsal(stage, replace(straight.plan, steps=notes.steps[:-1]))
             notes = straight.notes
             straight.perform()
     except Exception as error:
         findings.append(failure(error, trainer, notes))
         return "the rehearsal ended there, so check again once that is mended"
     scope = f"rehearsed {counted(len(notes.steps), 'step')} of the first {max(notes.steps, default=0)}"
-    findings += idle_parameters(trainer, stage.pristine.parameters, notes)
-    parameters = [each for each in stage.pristine.parameters.values() if not is_lazy(each)]
+    findings += idle_parameters(trainer, stage.snapshot.parameters, notes)
+    parameters = [each for each in stage.snapshot.parameters.values() if not is_lazy(each)]
     trained = {id(each): each.detach().to("cpu", copy=True) for each in parameters if id(each) in notes.trained}
     try:
         stage.reset()
@@ -91,13 +91,13 @@ def _rehearse(trainer: Trainer, untouched: Pristine, findings: list[Finding]) ->
     except Exception as error:
         findings.append(failure(error, trainer, Notes()))
     trained.clear()
-    stage.pristine.restore()
-    findings += (unseeded := list(unseeded_data(stage.feeds, Reach(trainer))))
+    stage.snapshot.restore()
+    findings += (unseeded := list(unseeded_data(stage.feeds, ObjectWalker(trainer))))
 
-    broken = Rehearsal(stage, straight.itinerary, pausing=True)
+    broken = Rehearsal(stage, straight.plan, pausing=True)
     try:
         broken.perform()
-        findings += resume.compare(notes, broken, Rehearsal(stage, straight.itinerary), bool(unseeded))
+        findings += resume.compare(notes, broken, Rehearsal(stage, straight.plan), bool(unseeded))
     except Exception as error:
         findings.append(failure(error, trainer, broken.notes, resumed=bool(broken.pauses)))
     return f"{scope}, straight on and with {counted(len(broken.pauses), 'resume')}"
@@ -106,11 +106,11 @@ def _rehearse(trainer: Trainer, untouched: Pristine, findings: list[Finding]) ->
 def _probes(run: Run, trained: dict[int, Tensor], notes: Notes) -> Iterator[Finding]:
     for before_step in run.hooks.before_step:
         before_step(run.trainer)
-    pieces = run.stream.take()[:1]
+    microbatches = run.stream.take()[:1]
     if not run.stream.epoch:
-        pieces += run.stream.take()[:1]
-    yield from stray_backward(run, pieces[0])
-    yield from unchanged_losses(run, pieces, trained, notes)
+        microbatches += run.stream.take()[:1]
+    yield from stray_backward(run, microbatches[0])
+    yield from unchanged_losses(run, microbatches, trained, notes)
     # With the trained weights: a layer that starts at zero would hide what comes before it.
     yield from unsteady_evaluation(run)
-    yield from leaking_samples(run, pieces[0])
+    yield from leaking_samples(run, microbatches[0])

@@ -38,7 +38,7 @@ def failure(error: Exception, trainer: Trainer, notes: Notes, *, resumed: bool =
         kind, who = "hook", f"the hook {hooks[0]}"
     elif isinstance(error, OnwardError) and "monitor" in str(error):
         kind, who = "monitor", "validation"
-    elif {"onward.loop.reviewer", "onward.loop.gradients"} & modules:
+    elif {"onward.step.forward", "onward.step.accumulation"} & modules:
         kind, who = "review", "the review"
     elif any(name.startswith("onward.data.") for name in modules):
         kind, who = "data", "the data"

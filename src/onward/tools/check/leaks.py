@@ -12,28 +12,28 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from onward.compute.weights import looking
+from onward.compute.weights import eval_mode
 from onward.core.nested import batch_size, is_array, leaves
 from onward.core.review import Context
 from onward.core.seeding import reseed
-from onward.data.reader import Piece
-from onward.loop.run import Run
+from onward.data.reader import MicroBatch
+from onward.loop.loop import Run
 from onward.tools.check.calls import Call, copied, watching
 from onward.tools.check.report import Finding
 
 _MOST_CALLS = 8  # of one review, which may call a cell for each frame
 
 
-def _samples(run: Run, piece: Piece) -> int:
+def _samples(run: Run, microbatch: MicroBatch) -> int:
     feed = next(reader.feed for reader in run.stream.readers if reader.name == run.stream.split)
-    shape: Any = next((leaf.shape for leaf in leaves(piece.batch) if is_array(leaf) and leaf.ndim), ())
+    shape: Any = next((leaf.shape for leaf in leaves(microbatch.batch) if is_array(leaf) and leaf.ndim), ())
     time_first = feed.chunking is not None and feed.chunking.dim == 0
     if len(shape) > 1 and time_first:
         return int(shape[1])
     loader = feed.data
     if isinstance(loader, DataLoader) and loader.collate_fn is not default_collate and loader.batch_size in shape[1:2]:
         return int(shape[1])  # as pad_sequence gives it
-    return batch_size(piece.batch)
+    return batch_size(microbatch.batch)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -84,29 +84,29 @@ def _leaks(run: Run, call: Call, size: int) -> bool:
         return False
 
 
-def _calls(run: Run, piece: Piece, *, inner: bool) -> list[Call]:
+def _calls(run: Run, microbatch: MicroBatch, *, inner: bool) -> list[Call]:
     calls: list[Call] = []
     for learner in run.learners:
         reviewer = learner.reviewer
         reseed(0, run.runtime.generators)
         # A review that cannot do with eval mode has usually called the model by the time that it fails.
         with watching(run, inner=inner) as made, torch.enable_grad(), suppress(Exception):
-            reviewer.call(reviewer.fetch(piece), piece, Context(training=True, split=run.stream.split))
+            reviewer.call(reviewer.fetch(microbatch), microbatch, Context(training=True, split=run.stream.split))
         calls += made if inner else made[:_MOST_CALLS]
     return calls
 
 
-def leaking_samples(run: Run, piece: Piece) -> Iterator[Finding]:
-    size = _samples(run, piece)
+def leaking_samples(run: Run, microbatch: MicroBatch) -> Iterator[Finding]:
+    size = _samples(run, microbatch)
     if size < 2:
         return
-    with looking(run.model):
-        calls = _calls(run, piece, inner=False)
+    with eval_mode(run.model):
+        calls = _calls(run, microbatch, inner=False)
         run.model.eval()  # whatever the review has set
         outer = next((call for call in calls if _leaks(run, call, size)), None)
         if outer is None:
             return
-        within = [call for call in _calls(run, piece, inner=True) if call.path.startswith(outer.path + ".")]
+        within = [call for call in _calls(run, microbatch, inner=True) if call.path.startswith(outer.path + ".")]
         run.model.eval()
         culprit = next((call for call in within if _leaks(run, call, size)), outer)
     yield Finding(

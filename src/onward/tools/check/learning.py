@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from onward.compute.optimizers import parameters_of
-from onward.compute.weights import SavedBuffers, plain
+from onward.compute.weights import SavedBuffers, strip_compile_prefix
 from onward.core.review import Context
 from onward.core.seeding import reseed
-from onward.data.reader import Piece
-from onward.loop.learner import Learner
-from onward.loop.run import Run
+from onward.data.reader import MicroBatch
+from onward.loop.loop import Run
 from onward.loop.trainer import Trainer
-from onward.loop.window import Window
+from onward.metrics.window import Window
+from onward.step.train_step import Learner
 from onward.tools.check.rehearsal import Notes
 from onward.tools.check.report import Finding, listed
 
@@ -22,7 +22,7 @@ def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: N
     """Judged right after a rehearsal, while a parameter that no optimizer clears still has its gradient."""
     optimizers = [each for objective in trainer.objectives.values() for each in objective.optimizers.values()]
     optimized = {id(each) for one in optimizers for each in parameters_of(one)}
-    paths = {id(each): plain(path) for path, each in parameters.items()}
+    paths = {id(each): strip_compile_prefix(path) for path, each in parameters.items()}
     if unreached := [path for key, path in paths.items() if key in notes.trained and key not in notes.gradients]:
         yield Finding(
             "gradient",
@@ -36,7 +36,7 @@ def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: N
         advice = "Look for a factor of zero, a dead or saturated activation, or a step such as round or sign."
         yield Finding("gradient", f"the gradient of {listed(flat)} was always zero", advice, fault=False)
 
-    left_out = [(plain(path), each) for path, each in parameters.items() if id(each) not in optimized]
+    left_out = [(strip_compile_prefix(path), each) for path, each in parameters.items() if id(each) not in optimized]
     fed = [path for path, each in left_out if each.requires_grad and each.grad is not None]
     advice = (
         "Give them to an optimizer, made after the last change to the model; layers in a plain list or dict belong "
@@ -47,11 +47,11 @@ def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: N
             yield Finding("optimizer", f"no optimizer holds {listed(names)}, which the loss uses", advice, in_model)
 
 
-def stray_backward(run: Run, piece: Piece) -> Iterator[Finding]:
+def stray_backward(run: Run, microbatch: MicroBatch) -> Iterator[Finding]:
     for learner in run.learners:
         for updater in learner.updaters:
             updater.zero_grad()
-        _losses(run, learner, [piece])
+        _losses(run, learner, [microbatch])
         if any(each.grad is not None and each.grad.to_dense().any() for each in learner.parameters()):
             yield Finding(
                 "gradient",
@@ -62,13 +62,13 @@ def stray_backward(run: Run, piece: Piece) -> Iterator[Finding]:
             )
 
 
-def _losses(run: Run, learner: Learner, pieces: list[Piece]) -> list[float]:
+def _losses(run: Run, learner: Learner, microbatches: list[MicroBatch]) -> list[float]:
     buffers, reviewer = SavedBuffers(run.model), learner.reviewer
     reviewer.carry, losses = None, []
-    for piece in pieces:
-        reseed(piece.serial, run.runtime.generators)
-        review = reviewer.call(reviewer.fetch(piece), piece, Context(training=True, split=run.stream.split))
-        losses += [float(loss.detach()) for _, loss, _ in reviewer.book(review, piece, Window(), 1) or ()]
+    for microbatch in microbatches:
+        reseed(microbatch.index, run.runtime.generators)
+        review = reviewer.call(reviewer.fetch(microbatch), microbatch, Context(training=True, split=run.stream.split))
+        losses += [float(loss.detach()) for _, loss, _ in reviewer.book(review, microbatch, Window(), 1) or ()]
     buffers.restore()
     return losses
 
@@ -85,15 +85,17 @@ def _exchange(parameters: list[Tensor], others: dict[int, Tensor]) -> bool:
     return moved
 
 
-def unchanged_losses(run: Run, pieces: list[Piece], trained: dict[int, Tensor], notes: Notes) -> Iterator[Finding]:
+def unchanged_losses(
+    run: Run, microbatches: list[MicroBatch], trained: dict[int, Tensor], notes: Notes
+) -> Iterator[Finding]:
     """Reviews the same batches alike with the first weights and with the `trained` ones, which it leaves in place."""
     for learner in run.learners:
         parameters = [each for each in learner.parameters() if id(each) in trained]
         if learner.every is not None and not any(id(each) in notes.trained for each in parameters):
             continue
-        before = _losses(run, learner, pieces)
+        before = _losses(run, learner, microbatches)
         moved = _exchange(parameters, trained)
-        after = _losses(run, learner, pieces)
+        after = _losses(run, learner, microbatches)
         _exchange(parameters, trained)
         if before and before == after:
             yield Finding(

@@ -13,24 +13,24 @@ from onward.core.clock import Clock
 from onward.core.nested import leaves
 from onward.core.seeding import reseed
 from onward.data.feed import Feed
-from onward.loop.run import Run
-from onward.loop.scoring import plan_for
+from onward.evaluation.scoring import plan_for
+from onward.loop.loop import Run
 from onward.tools.check.calls import Call, watching
-from onward.tools.check.marks import Marks, differing, marks_of, marks_of_objects, outermost
+from onward.tools.check.digests import Digests, differing, digests_of, digests_of_objects, outermost
 from onward.tools.check.report import Finding, listed
-from onward.tools.reach import Reach
+from onward.tools.object_walker import ObjectWalker
 
 
-def _fetch(loader: DataLoader[Any], indices: Any) -> Marks:
+def _fetch(loader: DataLoader[Any], indices: Any) -> Digests:
     reseed(0)
     dataset = loader.dataset
     if loader.batch_sampler is None:
-        return marks_of(loader.collate_fn(dataset[indices]))
+        return digests_of(loader.collate_fn(dataset[indices]))
     fetch_many = getattr(dataset, "__getitems__", None)
-    return marks_of(loader.collate_fn(fetch_many(indices) if fetch_many else [dataset[index] for index in indices]))
+    return digests_of(loader.collate_fn(fetch_many(indices) if fetch_many else [dataset[index] for index in indices]))
 
 
-def unseeded_data(feeds: Mapping[str, Feed], reach: Reach) -> Iterator[Finding]:
+def unseeded_data(feeds: Mapping[str, Feed], reach: ObjectWalker) -> Iterator[Finding]:
     """Fetches batches twice under one seed, in this process: each new worker would hide it behind a fresh copy."""
     for name, feed in feeds.items():
         loader = feed.data
@@ -41,12 +41,12 @@ def unseeded_data(feeds: Mapping[str, Feed], reach: Reach) -> Iterator[Finding]:
         try:
             batches = list(islice(loader.sampler if loader.batch_sampler is None else loader.batch_sampler, 2))
             first = [_fetch(loader, indices) for indices in batches]
-            before = marks_of_objects(reach)
+            before = digests_of_objects(reach)
             if first == [_fetch(loader, indices) for indices in batches]:
                 continue
         except Exception:  # it may work in a worker only; the rehearsal tells if it does not work at all
             continue
-        after = marks_of_objects(reach)
+        after = digests_of_objects(reach)
         changed = outermost(differing(before[1] | before[0], after[1] | after[0]))
         yield Finding(
             "data",
@@ -80,7 +80,7 @@ def unsteady_evaluation(run: Run) -> Iterator[Finding]:
     for plan in plans:
         with closing(run.evaluator(plan, "val")) as evaluator:
             name = next(iter(evaluator.readers))
-            first, second = (marks_of(evaluator.score(name, name, Clock())[0]) for _ in range(2))
+            first, second = (digests_of(evaluator.score(name, name, Clock())[0]) for _ in range(2))
             with watching(run) as calls, _DropoutSpy() as dropout:
                 evaluator.rehearse(name)
         drawing = [call.path for call in calls if call.drew and _has_signal(call)]

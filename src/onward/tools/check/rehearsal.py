@@ -1,25 +1,25 @@
-"""Takes the real loop through an itinerary, and notes its state on the way."""
+"""Takes the real loop through a plan, and notes its state on the way."""
 
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from onward.compute.optimizers import parameters_of
+from onward.compute.signals import TRY_AGAIN
 from onward.core.clock import Clock
 from onward.core.durations import Steps
-from onward.data.reader import Piece
-from onward.loop.fitting import fit
-from onward.loop.objective import Objective
-from onward.loop.opening import Request
-from onward.loop.run import Run
-from onward.loop.signals import TRY_AGAIN
-from onward.loop.stopwatch import Stopwatch
+from onward.data.reader import MicroBatch
+from onward.loop.fit import fit
+from onward.loop.loop import Run
+from onward.loop.start import Request
 from onward.loop.trainer import Trainer
+from onward.metrics.timer import Timer
+from onward.step.objective import Objective
 from onward.store.folder import MemoryFolder
-from onward.tools.check.itinerary import PACE, Itinerary, clock_at, plan
-from onward.tools.check.marks import Marks, marks_of, marks_of_objects
+from onward.tools.check.digests import Digests, digests_of, digests_of_objects
+from onward.tools.check.plan import PACE, CheckPlan, clock_at, make_plan
 from onward.tools.check.stage import Stage
-from onward.tools.reach import Reach
+from onward.tools.object_walker import ObjectWalker
 from onward.writers.writer import Record, Writer
 
 _STEPS_A_PASS = 4  # after which the data begins its next epoch
@@ -31,15 +31,15 @@ class Notes:
 
     Attributes:
         steps: Those that were begun.
-        trace: In the order of the run: when, what kind of thing, and its marks.
-        objects: By completed step, the marks of the user's objects: those outside the data, and those within.
+        trace: In the order of the run: when, what kind of thing, and its digests.
+        objects: By completed step, the digests of the user's objects: those outside the data, and those within.
         gradients: For the id of each parameter that had one, whether it was ever other than zero.
         trained: The ids of the parameters of the objectives that took part.
     """
 
     steps: list[int] = field(default_factory=list)
-    trace: list[tuple[int, str, Marks]] = field(default_factory=list)
-    objects: dict[int, tuple[Marks, Marks]] = field(default_factory=dict)
+    trace: list[tuple[int, str, Digests]] = field(default_factory=list)
+    objects: dict[int, tuple[Digests, Digests]] = field(default_factory=dict)
     gradients: dict[int, bool] = field(default_factory=dict)
     trained: set[int] = field(default_factory=set)
 
@@ -61,13 +61,13 @@ class Rehearsal(Writer):
     """One way through the run. The clock reads as the real run's would, while the data goes round in short passes.
 
     Attributes:
-        itinerary: Made at the first start unless given.
+        plan: Made at the first start unless given.
         pauses: The steps after which it was paused and resumed.
     """
 
-    def __init__(self, stage: Stage, itinerary: Itinerary | None = None, *, pausing: bool = False) -> None:
-        self.stage, self.itinerary, self.pausing = stage, itinerary, pausing
-        self.reach = Reach(stage.trainer)
+    def __init__(self, stage: Stage, plan: CheckPlan | None = None, *, pausing: bool = False) -> None:
+        self.stage, self.plan, self.pausing = stage, plan, pausing
+        self.reach = ObjectWalker(stage.trainer)
         self.notes = Notes()
         self.pauses: list[int] = []
 
@@ -87,10 +87,10 @@ class Rehearsal(Writer):
             return self.notes
 
     def write(self, record: Record) -> None:
-        self.notes.trace.append((record.step, "log", marks_of(record.values, record.split)))
+        self.notes.trace.append((record.step, "log", digests_of(record.values, record.split)))
 
 
-class _Paced(Stopwatch):
+class _Paced(Timer):
     def __init__(self, notes: Notes) -> None:
         super().__init__()
         self._notes = notes
@@ -100,12 +100,12 @@ class _Paced(Stopwatch):
 
 
 class _Leaping(Run):
-    """The loop, with a clock that leaps from one step of the itinerary to the next."""
+    """The loop, with a clock that leaps from one step of the plan to the next."""
 
     def __init__(self, rehearsal: Rehearsal, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._rehearsal, self._notes = rehearsal, rehearsal.notes
-        self.stopwatch = _Paced(self._notes)
+        self.timer = _Paced(self._notes)
         self.hooks.before_update.append(self._note_gradients)
         most = _STEPS_A_PASS * self.trainer.accumulate
         for reader in self.stream.readers:
@@ -113,29 +113,29 @@ class _Leaping(Run):
 
     def train(self) -> None:
         rehearsal = self._rehearsal
-        self._itinerary = rehearsal.itinerary = rehearsal.itinerary or plan(self.trainer, rehearsal.stage.epoch)
+        self._plan = rehearsal.plan = rehearsal.plan or make_plan(self.trainer, rehearsal.stage.epoch)
         super().train()
         if self.ended:
             self._note_state()
 
     def step(self) -> None:
-        notes, steps = self._notes, self._itinerary.steps
+        notes, steps = self._notes, self._plan.steps
         done = len(notes.steps)
         self._note_state()
         if _breaks(steps, done) or _breaks(steps, done - 1):
-            notes.objects[notes.step] = marks_of_objects(self._rehearsal.reach)
+            notes.objects[notes.step] = digests_of_objects(self._rehearsal.reach)
         notes.steps.append(steps[done])
-        self.clock = clock_at(notes.step - 1, self._itinerary.epoch, self.clock.horizon)
+        self.clock = clock_at(notes.step - 1, self._plan.epoch, self.clock.horizon)
         super().step()
         if done + 1 == len(steps) and not self.ended:
-            self.trainer.until = Steps(notes.step)  # an itinerary that was cut short
+            self.trainer.until = Steps(notes.step)  # a plan that was cut short
         elif self._rehearsal.pausing and _breaks(steps, done + 1):
             self.signals.request("a rehearsed pause")
 
-    def take(self) -> tuple[list[Piece], Clock]:
+    def take(self) -> tuple[list[MicroBatch], Clock]:
         group, after = super().take()
-        self._notes.trace.append((after.step, "batch", marks_of([each.batch for each in group], self.stream.split)))
-        return group, clock_at(after.step, self._itinerary.epoch, after.horizon)
+        self._notes.trace.append((after.step, "batch", digests_of([each.batch for each in group], self.stream.split)))
+        return group, clock_at(after.step, self._plan.epoch, after.horizon)
 
     def stop(self, reason: str) -> None:
         """A few batches are no ground for a stop rule."""
@@ -147,7 +147,7 @@ class _Leaping(Run):
         parts |= {"carry": {name or "review": each["carry"] for name, each in loop["objectives"].items()}}
         parts |= {"logged": {split: [each["sums"], each["last"]] for split, each in loop["windows"].items()}}
         ordered = {"hooks": parts["hooks"], **parts}  # a hook's state is more often a cause than an effect
-        self._notes.trace.append((self._notes.step, "state", {k[1:]: v for k, v in marks_of(ordered).items()}))
+        self._notes.trace.append((self._notes.step, "state", {k[1:]: v for k, v in digests_of(ordered).items()}))
 
     def _note_gradients(self, trainer: Trainer, objective: Objective) -> None:
         notes = self._notes

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from onward.tools.check.marks import Marks, differing, outermost
+from onward.tools.check.digests import Digests, differing, outermost
 from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import Finding, listed
 
@@ -51,7 +51,7 @@ def _lost(straight: Notes, resumed: Notes, pause: int, in_data: bool) -> tuple[l
     return lost, [path for path in lost if path in later]
 
 
-def _with_values(paths: list[str], ours: Marks, theirs: Marks) -> str:
+def _with_values(paths: list[str], ours: Digests, theirs: Digests) -> str:
     shown = []
     for path in outermost(paths):
         values = ours.get(path, "unset"), theirs.get(path, "unset")
@@ -112,8 +112,8 @@ def _inexact(straight: Notes, broken: Rehearsal, first: _Difference, timers: set
     for where in (True, False) if in_data else (False,):
         lost, lasting = _lost(straight, resumed, pause, where)
         if paths := [path for path in dict.fromkeys([*lasting, *lost]) if path not in timers]:
-            marks = straight.objects[pause][where], resumed.objects[pause][where]
-            problem += f". The checkpoint does not bring back {_with_values(paths, *marks)}"
+            digests = straight.objects[pause][where], resumed.objects[pause][where]
+            problem += f". The checkpoint does not bring back {_with_values(paths, *digests)}"
             break
     advice = _SAVE_IT
     if in_data:

@@ -13,11 +13,11 @@ from torch.utils.data import RandomSampler
 from onward.core.errors import OnwardWarning
 from onward.data.feed import Feed, as_feed, is_builder, named_feeds
 from onward.data.source import parts_of
-from onward.loop.metrics import Costly
+from onward.evaluation.validate import Validate
 from onward.loop.trainer import Trainer
-from onward.loop.validate import Validate
-from onward.tools.aside import NEVER, forget_fits
-from onward.tools.pristine import Pristine
+from onward.metrics.scorer import Costly
+from onward.tools.object_snapshot import ObjectSnapshot
+from onward.tools.sandbox import NEVER, forget_fits
 
 _SCORED_BATCHES = 2
 _MANY_SAMPLES = 50_000
@@ -36,7 +36,7 @@ class Stage:
         epoch: The steps in an epoch of the real run, as far as they can be known.
     """
 
-    def __init__(self, trainer: Trainer, untouched: Pristine) -> None:
+    def __init__(self, trainer: Trainer, untouched: ObjectSnapshot) -> None:
         self.trainer = trainer
         if trainer.seed is None:  # or each rehearsal would take whatever seed the one before it has left
             trainer.seed = torch.initial_seed()
@@ -55,9 +55,9 @@ class Stage:
                 if type(part) is RandomSampler and len(part) > _MANY_SAMPLES:
                     part.replacement = True  # or each pass would begin by shuffling every index
         trainer.save_every = NEVER
-        self.pristine = Pristine(trainer, untouched)
+        self.snapshot = ObjectSnapshot(trainer, untouched)
         regular = [feed for feed in training.values() if feed.period == 1]
-        self.epoch = max(1, sum(math.ceil(_pieces(feed) / trainer.accumulate) for feed in regular))
+        self.epoch = max(1, sum(math.ceil(_microbatches(feed) / trainer.accumulate) for feed in regular))
 
     def _short_sets(self, data: Any, single: str) -> dict[str, Feed]:
         feeds = named_feeds(data, single)
@@ -73,13 +73,13 @@ class Stage:
 
     def reset(self) -> None:
         """Leaves the trainer as a new process would have it."""
-        self.pristine.restore()
-        for parameter in self.pristine.parameters.values():
+        self.snapshot.restore()
+        for parameter in self.snapshot.parameters.values():
             parameter.grad = None  # one that earlier training has left would pass for the rehearsal's own
         forget_fits(self.trainer)
 
 
-def _pieces(feed: Feed) -> int:
+def _microbatches(feed: Feed) -> int:
     try:
         batches = min(len(feed.data), feed.limit or math.inf)  # type: ignore[arg-type]
     except (TypeError, NotImplementedError):

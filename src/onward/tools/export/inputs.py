@@ -14,11 +14,11 @@ from onward.core.nested import map_tensors, tensors_in
 from onward.core.review import Context
 from onward.core.seeding import reseed
 from onward.data.feed import named_feeds
-from onward.data.reader import Piece, Reader
+from onward.data.reader import MicroBatch, Reader
 from onward.data.source import QUIET
-from onward.loop.reviewer import Reviewer
-from onward.loop.scoring import plan_for
+from onward.evaluation.scoring import plan_for
 from onward.loop.trainer import Trainer
+from onward.step.forward import ForwardPass
 from onward.tools.export.delivery import Shape
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -36,22 +36,24 @@ def real_calls(trainer: Trainer, module: nn.Module, runtime: Runtime, clock: Clo
 
     plan = trainer.validations[0] if trainer.validations else plan_for(trainer, trainer.test or trainer.data)
     reviews = [plan.review] if plan.review else [each.review for each in trainer.objectives.values()]
-    reviewers = [Reviewer(trainer.model, review, runtime) for review in reviews]
+    reviewers = [ForwardPass(trainer.model, review, runtime) for review in reviews]
     name, feed = next(iter(named_feeds(plan.data, "val").items()))
     reader = Reader(name, feed, seed, QUIET, repeatable=True)
 
-    def review(piece: Piece, *, snapshot: bool) -> None:
-        reseed(seed + piece.serial, runtime.generators)
+    def review(microbatch: MicroBatch, *, snapshot: bool) -> None:
+        reseed(seed + microbatch.index, runtime.generators)
         for reviewer in reviewers:
             context = Context(False, clock.step, clock.epoch, snapshot=snapshot, split=name)
-            reviewer.call(reviewer.fetch(piece), piece, context)
+            reviewer.call(reviewer.fetch(microbatch), microbatch, context)
 
     with closing(reader.source), closing(reader.whole_pass()) as whole:
-        pieces = list(islice(whole, BATCHES))
-    review(pieces[0], snapshot=True)  # unwatched: a review may prepare itself there, or call the model for its media
+        microbatches = list(islice(whole, BATCHES))
+    review(
+        microbatches[0], snapshot=True
+    )  # unwatched: a review may prepare itself there, or call the model for its media
     with module.register_forward_pre_hook(note, with_kwargs=True, prepend=True):
-        for piece in pieces:
-            review(piece, snapshot=False)
+        for microbatch in microbatches:
+            review(microbatch, snapshot=False)
     return calls
 
 

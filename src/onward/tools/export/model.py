@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from onward.compute.compute import Runtime
-from onward.compute.weights import looking, plain
+from onward.compute.weights import eval_mode, strip_compile_prefix
 from onward.core.errors import OnwardError, OnwardWarning, UsageError, not_among
 from onward.core.nested import tensors_in
 from onward.core.seeding import preserved_randomness
-from onward.loop.chosen_weights import chosen_weights
+from onward.loop.load import chosen_weights
 from onward.loop.trainer import Trainer
-from onward.tools.aside import require_one_process
 from onward.tools.export import inputs
 from onward.tools.export.delivery import Export, Shape, delivered, in_words
 from onward.tools.export.formats import as_onnx, as_pt2
 from onward.tools.export.inputs import Call, Size, outputs_of
+from onward.tools.sandbox import require_one_process
 
 _TOLERANCE = 1e-4  # of each output's largest value; dtypes with fewer digits get more
 
@@ -46,7 +46,9 @@ def export_model(
     if path.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UsageError("exporting to ONNX needs onnx, onnxscript and onnxruntime: pip install 'onward[onnx]'")
     require_one_process("export")
-    modules = {plain(name): module for name, module in trainer.model.named_modules()}  # the inner, if compiled
+    modules = {
+        strip_compile_prefix(name): module for name, module in trainer.model.named_modules()
+    }  # the inner, if compiled
     if (submodule or "") not in modules:
         raise not_among("submodule", submodule, "the model's submodules", filter(None, modules))
     module = modules[submodule or ""]
@@ -54,7 +56,7 @@ def export_model(
     with (
         preserved_randomness(runtime.generators),
         chosen_weights(trainer, run, checkpoint, average) as (clock, seed),
-        looking(trainer.model),
+        eval_mode(trainer.model),
         torch.compiler.set_stance("force_eager"),
     ):
         calls = inputs.real_calls(trainer, module, runtime, clock, seed)

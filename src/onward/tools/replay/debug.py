@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward.compute.weights import plain
+from onward.compute.weights import strip_compile_prefix
 from onward.core.errors import NonFiniteError
 from onward.core.nested import tensors_in
 from onward.core.review import Review
-from onward.data.reader import Piece
-from onward.loop.reviewer import Term
-from onward.loop.run import Run
+from onward.data.reader import MicroBatch
+from onward.loop.loop import Run
+from onward.step.forward import Term
 
 _REVIEW = "the review function"
 
@@ -30,7 +30,9 @@ def debug_step(run: Run) -> tuple[str | None, bool]:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, module in run.model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                label = f"{f'the module {plain(name)!r}' if plain(name) else 'the model'} ({type(module).__name__})"
+                path = strip_compile_prefix(name)
+                label = f"the module {path!r}" if path else "the model"
+                label += f" ({type(module).__name__})"
                 stack.enter_context(module.register_forward_pre_hook(partial(watch.enter, label), with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(watch.leave, always_call=True))
         for learner in run.learners:
@@ -100,14 +102,14 @@ class _Watch:
         elif output is not None and (given or not before):
             self.suspect = None  # it went no further, as the -inf of an attention mask does not
 
-    def book(self, book: Callable[..., list[Term] | None], review: Review, piece: Piece, *rest: Any) -> Any:
-        terms = book(review, piece, *rest)
+    def book(self, book: Callable[..., list[Term] | None], review: Review, microbatch: MicroBatch, *rest: Any) -> Any:
+        terms = book(review, microbatch, *rest)
         losses = [loss for _, loss, _ in terms or ()]
         self._claim(losses, _REVIEW)
         if not self.forward and (fault := _spoiled(losses)):
             names = [f" {name!r}" for name, loss in (review.losses or {}).items() if _spoiled(loss)]
             self.forward = self.suspect or f"{_REVIEW} made {fault} of the loss{''.join(names[:1])}; no module gave any"
-            if (self._from_outside or not self.suspect) and (held := _spoiled(piece.batch)):
+            if (self._from_outside or not self.suspect) and (held := _spoiled(microbatch.batch)):
                 self.forward = f"the batch holds {held}, and {self.forward}"
         self.suspect = None
         return terms

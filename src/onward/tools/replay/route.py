@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from onward.core.clock import Clock
 from onward.core.durations import Duration
 from onward.core.errors import StoreError, UsageError
-from onward.store.checkpoint import Checkpoint, Snapshot
+from onward.store.checkpoint import Checkpoint, MemoryCheckpoint
+from onward.store.checkpoint_store import AnyCheckpoint, MemoryCheckpointStore
 from onward.store.folder import RunFolder
-from onward.store.shelf import MemoryShelf, Saved
-from onward.writers.journal import METRICS, TIMINGS
 from onward.writers.lines import parse_lines
+from onward.writers.logger import METRICS, TIMINGS
 
 Line = dict[str, Any]
 
@@ -41,7 +41,7 @@ class Route:
         self.info = self.folder.require_info()
         if self.info["status"] == "finished" and step > (last := self.info["result"]["step"]):
             raise self.refusal(f"it ended at step {last}")
-        kept = [each for each in self.folder.shelf.steps() if each < step]
+        kept = [each for each in self.folder.checkpoints.steps() if each < step]
         log, lines = self._read(METRICS)
         self._events = [line for line in lines if line["split"] == "event"]
         self.start, self.checkpoints = self._nearest_usable(kept)
@@ -78,7 +78,7 @@ class Route:
         targets = {line.get("to_step") for line in ways_back if start < line["step"] <= end}
         return {target for target in targets if target is not None and target < start}
 
-    def _nearest_usable(self, kept: list[int]) -> tuple[int, dict[int, Snapshot]]:
+    def _nearest_usable(self, kept: list[int]) -> tuple[int, dict[int, MemoryCheckpoint]]:
         for start in reversed(kept):
             wanted = {start} | self._returns(start, self.step - 1)
             if not wanted <= set(kept) or not (found := self._load(wanted)):
@@ -92,14 +92,16 @@ class Route:
             return start, found
         raise StoreError(f"{self.folder.name} has no sound checkpoint from which step {self.step} can be reached")
 
-    def _load(self, steps: set[int]) -> dict[int, Snapshot] | None:
+    def _load(self, steps: set[int]) -> dict[int, MemoryCheckpoint] | None:
         """None if one is gone or damaged."""
         found = {}
         try:
             for step in steps:
-                saved = self.folder.shelf.open(step)
+                saved = self.folder.checkpoints.open(step)
                 files = saved.path.glob("*.safetensors") if isinstance(saved, Checkpoint) else ()
-                found[step] = Snapshot(step, saved.about, saved.trees, {file.stem: load_file(file) for file in files})
+                found[step] = MemoryCheckpoint(
+                    step, saved.about, saved.trees, {file.stem: load_file(file) for file in files}
+                )
                 saved.verify()  # last, so that it also tells of a deletion in the meantime
         except (StoreError, SafetensorError, OSError):
             return None
@@ -123,7 +125,7 @@ class Route:
                 yield line["step"], f"it ran out of memory at step {line['step']}, and split its batches from there on"
 
 
-class Borrowed(MemoryShelf):
+class Borrowed(MemoryCheckpointStore):
     """Begins with a route's checkpoints. What the replay saves stays in memory."""
 
     def __init__(self, route: Route) -> None:
@@ -134,7 +136,7 @@ class Borrowed(MemoryShelf):
             step: replace(saved, about=saved.about | {"metrics_bytes": 0}) for step, saved in route.checkpoints.items()
         }
 
-    def open(self, step: int) -> Saved:
+    def open(self, step: int) -> AnyCheckpoint:
         if step not in self._snapshots:
             raise self._route.refusal(f"the replay goes back to step {step}, and the run's log does not")
         return self._snapshots[step]

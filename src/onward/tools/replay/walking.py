@@ -7,34 +7,34 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
+from onward.compute.distributed.world import on_host
 from onward.compute.weights import weights_of
-from onward.compute.world import on_host
 from onward.core.clock import Clock
 from onward.core.durations import Duration, duration
 from onward.core.errors import NonFiniteError, OnwardError, OnwardWarning
-from onward.data.reader import Piece
-from onward.loop.opening import Request
-from onward.loop.resuming import ChangedSettingsError
-from onward.loop.run import Run
+from onward.data.reader import MicroBatch
+from onward.loop.loop import Run
+from onward.loop.resume import ChangedSettingsError
+from onward.loop.start import Request
 from onward.loop.trainer import Trainer
 from onward.store.environment import differences, environment
 from onward.store.files import strict
 from onward.store.folder import MemoryFolder
-from onward.tools.aside import NEVER, borrowed, running
 from onward.tools.replay.debug import debug_step
 from onward.tools.replay.result import Replay
 from onward.tools.replay.route import AtSteps, Borrowed, Line, Route, is_training
 from onward.tools.replay.wall_time import ruled_by_wall_time
+from onward.tools.sandbox import NEVER, running, sandboxed
 from onward.writers.writer import Record, Writer
 
 
 def walk(trainer: Trainer, route: Route, *, debug: bool, inexact: bool) -> Replay:
     """The trainer is left as it was."""
     folder, log = MemoryFolder(), _Log()
-    folder.shelf = Borrowed(route)
+    folder.checkpoints = Borrowed(route)
     folder.write_info(route.info | {"status": "running", "settings": route.settings})
     request = Request(folder, [log], loop=partial(_Walker, route, log, trainer.log_every, debug, inexact))
-    with borrowed(trainer, "replay"):
+    with sandboxed(trainer, "replay"):
         limit = duration(route.info["until"])
         trainer.until, trainer.save_every = NEVER if limit.timed else limit, NEVER
         # A rollback at a log step leaves no training line there.
@@ -82,7 +82,7 @@ class _Walker(Run):
         self._route, self._log_every, self._debug, self._inexact = route, log_every, debug, inexact
         self._log, self.result = log, Replay(route.step, route.start)
         self.spoiled: tuple[int, str] | None = None
-        self._group: list[Piece] = []
+        self._group: list[MicroBatch] = []
         self._logged: defaultdict[int, list[Line]] = defaultdict(list)
         for line in route.lines:
             self._logged[line["step"]].append(line)
@@ -91,7 +91,7 @@ class _Walker(Run):
     def stop(self, reason: str) -> None:
         """The run did go on, whatever a rule that reads the clock says now."""
 
-    def take(self) -> tuple[list[Piece], Clock]:
+    def take(self) -> tuple[list[MicroBatch], Clock]:
         group, after = super().take()
         self._group = group
         return group, after
@@ -141,8 +141,10 @@ class _Walker(Run):
             return
         result.weights = on_host(weights_of(self.model))
         result.optimizers = {updater.label: on_host(updater.optimizer.state_dict()) for updater in self.updaters}
-        result.batches = [on_host(piece.batch) for piece in self._group]
-        carried = [each for each in self.learners if each.reviewer.carry is not None and not self._group[0].fresh]
+        result.batches = [on_host(microbatch.batch) for microbatch in self._group]
+        carried = [
+            each for each in self.learners if each.reviewer.carry is not None and not self._group[0].starts_sequence
+        ]
         result.carry = {each.name: on_host(each.reviewer.carry) for each in carried}
         if route.end < route.step and (not self._debug or self.spoiled):  # nothing is to be learnt from the step
             raise _Arrived

@@ -7,7 +7,7 @@ from onward.core.durations import Duration, Percent
 from onward.core.schedules import Curve
 from onward.hooks.anneal import Anneal
 from onward.hooks.stopping import StopRule
-from onward.loop.run import Run
+from onward.loop.loop import Run
 
 _READINGS = [0.0, *(3.0**power for power in range(-6, 16))]  # of the wall clock: from a millisecond to months
 

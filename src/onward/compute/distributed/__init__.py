@@ -1,0 +1,1 @@
+"""Distributed training: launching, collectives, DDP and FSDP."""

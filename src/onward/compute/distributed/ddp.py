@@ -1,0 +1,83 @@
+"""Keeps the copies of a model alike: by DDP for gradients, and by broadcast for the rest."""
+
+from collections.abc import Iterable
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from onward.compute.distributed.world import current_world
+from onward.compute.weights import state_buffers
+
+_BROADCAST_BYTES = 2**26
+
+
+def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
+    """What is on the host goes over gloo, which a group that the user has made may lack."""
+    listed = [tensor.detach() for tensor in tensors]
+    for on_host, group in ((True, current_world().group), (False, dist.group.WORLD)):
+        if some := [tensor for tensor in listed if tensor.is_cpu == on_host]:
+            dist._broadcast_coalesced(group, some, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined, arg-type]
+
+
+def broadcast_buffers(model: nn.Module) -> None:
+    if not (held := list(state_buffers(model))):
+        return
+    shapes = [tuple(buffer.shape) for _, _, buffer in held]
+    world = current_world()
+    if len(set(world.all_gather(hash(tuple(shapes))))) > 1:  # one may grow, as a memory bank does
+        for (module, name, buffer), shape in zip(held, world.broadcast(shapes), strict=True):
+            module._buffers[name] = buffer if buffer.shape == shape else buffer.new_empty(shape)
+    broadcast_tensors(buffer for _, _, buffer in state_buffers(model))
+
+
+class _Through(nn.Module):
+    """What DDP wraps in place of the user's model. DDP finds the parameters in the graph of the loss."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        super().__init__()
+        self.trained = nn.ParameterList(parameters)
+        self.anchor = nn.Parameter(parameters[0].new_zeros(()))  # gives a process without a loss a backward pass
+        if parameters[0].is_cpu:  # DDP warns if it looks for one in vain; on a GPU, finding one makes it wait
+            self.unused = nn.Parameter(parameters[0].new_zeros(()))
+
+    def forward(self, loss: Tensor | None) -> Tensor:
+        return self.anchor * 0 if loss is None else loss + (self.anchor * 0).to(loss)
+
+
+class Reducer:
+    """Averages gradients over the processes, bucket by bucket while the step's last backward pass goes on.
+
+    Looking for unused parameters also keeps DDP from rebuilding its buckets after the first pass, which would
+    make a resumed run add in another order.
+    """
+
+    def __init__(self) -> None:
+        self._identities: list[int] = []
+        self._ddp: DistributedDataParallel | None = None
+
+    def watch(self, parameters: list[Tensor]) -> None:
+        """Before a step's first backward pass. A hook may have frozen or thawed some since the last."""
+        trainable = {id(each): each for each in parameters if each.requires_grad}
+        if list(trainable) != self._identities:
+            self._ddp, self._identities = None, list(trainable)  # the old one takes its autograd hooks with it
+            if trainable:
+                through = _Through(list(trainable.values()))
+                self._ddp = DistributedDataParallel(through, find_unused_parameters=True, init_sync=False)
+
+    def reducing(self, loss: Tensor | None) -> Tensor:
+        """A loss whose backward pass ends with all gradients averaged, those of earlier passes too."""
+        assert self._ddp is not None  # a loss with a gradient has been seen, so something is trainable
+        wrapped: Tensor = self._ddp(loss)
+        return wrapped
+
+
+class IdleRankMask:
+    """Where forward and backward passes communicate, a process without a batch that counts must still run them.
+
+    Attributes:
+        forward: Its batch is another process's, and is to add nothing to shared statistics.
+        backward: Its gradients, which may be NaN, are to count as zero.
+    """
+
+    forward = backward = False

@@ -1,0 +1,122 @@
+"""The processes of a run, and how they agree. One process is a world of one."""
+
+import pickle
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from onward.compute.distributed.launch import join_group
+from onward.core.errors import OnwardError
+from onward.core.nested import map_tensors
+
+T = TypeVar("T")
+
+_FIRST_MESSAGE = 256  # bytes; what a step exchanges fits, and so takes a single round
+_PATIENCE = timedelta(hours=12)  # one process may be busy for long; a dead one closes its sockets
+_LAST_WORDS = timedelta(seconds=3)
+
+
+class PeerError(OnwardError):
+    """Another process has failed."""
+
+
+@dataclass(frozen=True)
+class _Failure:
+    message: str
+
+
+def is_from_peer(error: BaseException) -> bool:
+    lost = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+    return lost or isinstance(error, PeerError)
+
+
+class World:
+    """Exchanges Python values over gloo, on the host, so that agreeing never waits for an accelerator.
+
+    Every process must make the same calls in the same order.
+
+    Attributes:
+        is_main: Whether this is the process that writes the records.
+        background: The same processes, for the thread that writes checkpoints.
+    """
+
+    def __init__(self, group: Any = None, background: "World | None" = None) -> None:
+        self.group = group
+        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(), dist.get_world_size())
+        self.is_main = self.rank == 0
+        self.background = background or self
+        self._sent = bytearray(_FIRST_MESSAGE)
+        self._received = bytearray(_FIRST_MESSAGE * self.size)
+        self._outbox = torch.frombuffer(self._sent, dtype=torch.uint8)
+        self._inbox = list(torch.frombuffer(self._received, dtype=torch.uint8).chunk(self.size))
+
+    def all_gather(self, value: T, timeout: timedelta = _PATIENCE) -> list[T]:
+        """Every process's value, by rank. Tensors must be on the CPU: see `on_host`."""
+        if self.size == 1:
+            return [value]
+        message = pickle.dumps(value)
+        first = (len(message).to_bytes(8, "little") + message[: _FIRST_MESSAGE - 8]).ljust(_FIRST_MESSAGE)
+        self._sent[:] = first
+        self.group.allgather([self._inbox], [self._outbox]).wait(timeout)
+        firsts = [self._received[start : start + _FIRST_MESSAGE] for start in range(0, len(self._received), len(first))]
+        longest = max(int.from_bytes(each[:8], "little") for each in firsts)
+        if longest <= _FIRST_MESSAGE - 8:
+            values = [pickle.loads(each[8:]) for each in firsts]
+        else:
+            own = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
+            wholes = [torch.empty_like(own) for _ in range(self.size)]
+            self.group.allgather([wholes], [own]).wait(timeout)
+            values = [pickle.loads(each.numpy().data) for each in wholes]
+        for each in values:
+            if isinstance(each, _Failure) and not isinstance(value, _Failure):
+                raise PeerError(each.message)
+        return values
+
+    def barrier(self) -> None:
+        self.all_gather(None)
+
+    def broadcast(self, value: T) -> T:
+        """The main process's value."""
+        return self.all_gather(value if self.is_main else None)[0]  # type: ignore[return-value]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An exception here takes the place of this process's next exchange, and so ends the others too."""
+        try:
+            yield
+        except Exception as error:
+            if self.size == 1:
+                raise
+            if not is_from_peer(error):
+                with suppress(RuntimeError):  # those that wait for its gradients learn of it when it exits
+                    self.all_gather(_Failure(f"rank {self.rank} failed: {type(error).__name__}: {error}"), _LAST_WORDS)
+                raise
+            time.sleep(0.5)  # a launcher reports the first process that ends, which should be the one at fault
+            if isinstance(error, PeerError):
+                raise
+            raise PeerError(f"rank {self.rank} has lost contact with another process, which tells why") from None
+
+
+SOLO = World()
+
+
+def on_host(value: T) -> T:
+    copied: T = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+    return copied
+
+
+@lru_cache(maxsize=1)
+def _world_of(default_group: object) -> World:
+    background, main = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
+    return World(main, World(background))
+
+
+def current_world() -> World:
+    return _world_of(dist.group.WORLD) if join_group() else SOLO

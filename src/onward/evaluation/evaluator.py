@@ -1,0 +1,181 @@
+"""Scores a model on whole sets, and leaves no trace on it."""
+
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from onward.compute.compute import Runtime
+from onward.compute.distributed.world import on_host
+from onward.compute.signals import Signals
+from onward.core.clock import Clock
+from onward.core.errors import UsageError
+from onward.core.meters import MOST_PENDING
+from onward.core.review import Context, Review
+from onward.core.seeding import derive, reseed
+from onward.data.feed import named_feeds
+from onward.data.microbatch import is_out_of_memory, smaller_limit, split_batch
+from onward.data.reader import MicroBatch, Reader
+from onward.data.source import Notices
+from onward.data.uneven import padded_batches
+from onward.evaluation.validate import Validate
+from onward.metrics.scorer import Scorer
+from onward.metrics.window import Window, split_media
+from onward.step.forward import ForwardPass, eval_mode_with_reviews
+from onward.step.objective import Objective
+
+Scores = tuple[dict[str, float], dict[str, Any]]  # numbers and media
+Watcher = Callable[[Any, Review, str], None]
+
+
+class Evaluator:
+    """The sets of one `Validate`. Each pass has the same randomness, so equal weights get equal scores."""
+
+    def __init__(
+        self,
+        validate: Validate,
+        single: str,
+        model: nn.Module,
+        objectives: Mapping[str, Objective],
+        runtime: Runtime,
+        seed: int,
+        notices: Notices,
+    ) -> None:
+        self.validate, self._model, self.runtime = validate, model, runtime
+        self._seed = derive(seed, "evaluate")
+        self._limit: int | None = None  # the most samples that fit the device at once
+        self._source: ForwardPass | None = None  # of the metrics' outputs
+        self.evidence: dict[str, Any] = {}
+        self.readers = {
+            name: Reader(name, feed, self._seed, notices, repeatable=True, world=runtime.world)
+            for name, feed in named_feeds(validate.data, single).items()
+        }
+        for name, reader in self.readers.items():
+            if reader.drops_samples():
+                notices.warn(f"the {name} loader has drop_last=True, so its last samples are not scored")
+        if validate.review is not None:
+            self._reviewers = [ForwardPass(model, validate.review, runtime)]
+        else:
+            self._reviewers = [
+                ForwardPass(model, objective.review, runtime, objective.weights, name and name + "/")
+                for name, objective in objectives.items()
+            ]
+
+    def _eval_mode(self) -> AbstractContextManager[None]:
+        return eval_mode_with_reviews(self._model, [each.review for each in self._reviewers])
+
+    def _review(
+        self, name: str, context: Context, window: Window, watch: Watcher | None, cut: Callable[[], bool]
+    ) -> Generator[tuple[int, Any], None, None]:
+        """Reviews this process's share of the set. Gives the number and output of each micro-batch that counts."""
+        with closing(self.readers[name].whole_pass()) as microbatches:
+            for microbatch, own in padded_batches(microbatches, self.runtime, cut):
+                for number, reviewer in enumerate(self._reviewers):
+                    waiting = split_batch(microbatch, self._limit)
+                    while waiting:
+                        part = waiting.pop(0)
+                        reseed(self._seed + part.index * len(self._reviewers) + number, self.runtime.generators)
+                        batch, review = self._call(reviewer, part, replace(context, snapshot=window.fresh))
+                        if review is None:
+                            waiting = [half for each in (part, *waiting) for half in split_batch(each, self._limit)]
+                        elif own and reviewer.book(review, part, window, None) is not None:
+                            if watch is not None:
+                                watch(batch, review, context.split)
+                            self._check_one_source(reviewer, review)
+                            yield microbatch.index, review.output
+                        del batch, review
+                window.fresh = False
+                if len(window.meters.pending) > MOST_PENDING:
+                    window.drain()
+
+    def _check_one_source(self, reviewer: ForwardPass, review: Review) -> None:
+        if review.output is not None and self.validate.metrics:
+            self._source = self._source or reviewer
+            if self._source is not reviewer:
+                raise UsageError(
+                    "several objectives give an output, so the metrics would count each sample twice; "
+                    "let one give it, or pass Validate(review=...)"
+                )
+
+    def _call(self, reviewer: ForwardPass, microbatch: MicroBatch, context: Context) -> tuple[Any, Review | None]:
+        """Gives no review if memory ran out and a lower limit on samples is now set."""
+        try:
+            batch = reviewer.fetch(microbatch)
+            return batch, reviewer.call(batch, microbatch, context)
+        except Exception as error:
+            if (
+                is_out_of_memory(error)
+                and not self.runtime.sharded
+                and (limit := smaller_limit(microbatch, self._limit))
+            ):
+                self._limit = limit
+                return None, None
+            self.evidence = {"batch": microbatch.batch}
+            raise
+
+    def _feed(self, outputs: Iterable[tuple[int, Any]], scorer: Scorer, signals: Signals | None) -> bool:
+        """Gives every process's outputs to the scorer, in the order of the set. Tells whether there were any."""
+        world, counted = self.runtime.world, False
+        if world.size > 1:
+            own = [(index, on_host(output) if scorer.metrics else None) for index, output in outputs]
+            if signals is not None:
+                signals.interrupt()
+            outputs = sorted(chain.from_iterable(world.all_gather(own)), key=lambda pair: pair[0])
+        for _, output in outputs:
+            scorer.add(output)
+            counted = True
+            del output
+        if signals is not None:
+            signals.interrupt()
+        return counted
+
+    def score(
+        self,
+        name: str,
+        split: str,
+        clock: Clock,
+        *,
+        number: int = 0,
+        watch: Watcher | None = None,
+        signals: Signals | None = None,
+    ) -> Scores:
+        """`number` counts validations, for costly metrics. A signal cuts it short, with `Interrupted`."""
+        world, reader, window = self.runtime.world, self.readers[name], Window()
+        scorer = Scorer({key: each for key, each in self.validate.metrics.items() if number % each.every == 0})
+        context = Context(False, clock.step, clock.epoch, split=split)
+        with self._eval_mode():  # a metric may call the model too, as a probe of its features does
+            with closing(self._review(name, context, window, watch, signals.urgent if signals else bool)) as outputs:
+                counted = self._feed(outputs, scorer, signals)
+            reader.check_alike(world.all_gather(reader.position.batch))
+            if not counted:
+                raise UsageError(f"every batch of the {name} data has a count of 0, so there is nothing to score")
+            values, media = window.joined(world).summary()
+            results = scorer.results()
+        if clash := results.keys() & values.keys():
+            raise UsageError(f"{min(clash)!r} is the name of both a scalar of the review and a metric; rename one")
+        whole_values, whole_media = split_media(results, {})
+        return world.broadcast(values | whole_values), media | whole_media
+
+    def rehearse(self, name: str) -> tuple[list[str], bool]:
+        """Reviews one batch. Gives the names that a validation would log, and whether the list is complete."""
+        window, scorer = Window(), Scorer(self.validate.metrics)
+        seen: list[tuple[int, Any]] = []
+        with self._eval_mode():
+            with closing(self._review(name, Context(split=name), window, None, lambda: bool(seen))) as outputs:
+                for pair in outputs:
+                    seen.append(pair)
+            self._feed(seen, scorer, None)
+            names = list(window.joined(self.runtime.world).summary()[0])
+            try:
+                return names + list(split_media(scorer.results(), {})[0]), True
+            except UsageError:
+                raise
+            except Exception:  # one batch may be too little for a metric, as one class is for an AUC
+                return names + list(self.validate.metrics), False
+
+    def close(self) -> None:
+        for reader in self.readers.values():
+            reader.source.close()

@@ -1,0 +1,252 @@
+"""Outputs for unlabelled data: every sample once, in order, with its id."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import KW_ONLY, dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor, nn
+
+from onward.compute.compute import Runtime
+from onward.compute.distributed.world import SOLO
+from onward.compute.weights import eval_mode
+from onward.core.clock import Clock
+from onward.core.errors import UsageError
+from onward.core.nested import batch_size, children, is_array, leaves
+from onward.core.review import Context, Review
+from onward.core.seeding import derive, preserved_randomness, reseed
+from onward.data.feed import Data, Feed, as_feed
+from onward.data.fields import Field, field_of
+from onward.data.ordered import in_order
+from onward.data.reader import MicroBatch, Reader
+from onward.data.source import QUIET
+from onward.data.uneven import padding_batch
+from onward.loop.load import chosen_weights
+from onward.metrics.outputs import as_host_tensors, by_sample, joined_batches, joined_chunks
+from onward.step.forward import ForwardPass
+from onward.tasks.base import Task
+from onward.tasks.standard import Binary, MultiClass, MultiLabel
+from onward.writers.delivery import checked, deliver, destination
+from onward.writers.predictions import ClassTable, LabelSetTable, PredictionWriter, ValueTable
+from onward.writers.tensors import TensorFile
+
+if TYPE_CHECKING:
+    from onward.loop.trainer import Trainer
+
+PredictFunction = Callable[[Any, Any, Context], Any]
+
+
+@dataclass(frozen=True)
+class Predict:
+    """How to get outputs from unlabelled batches.
+
+    Attributes:
+        function: `function(model, batch, ctx)` gives outputs with a row for each sample, or a
+            `Review(output=..., carry=...)`. By default a ready review gives probabilities or values; with any
+            other, the model is called on the batch's first field.
+        ids: The position or key of the samples' ids in a batch, or a function of the batch. By default a field
+            named "id" or "ids", or else each sample's index.
+        data: A function that builds batches from a path, as `onward predict --data PATH` needs.
+        writer: The writer for tables, where `predict` is given none.
+        join: How the outputs of chunks become a sequence's: their time axis, or "last" for the last chunk's.
+            By default the axis that was chunked.
+    """
+
+    function: PredictFunction | None = None
+    _: KW_ONLY
+    ids: Field | None = None
+    data: Callable[[Path], Data] | None = None
+    writer: PredictionWriter | None = None
+    join: int | str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("function", "data", "writer"):
+            if not ((value := getattr(self, name)) is None or callable(value)):
+                raise UsageError(f"Predict's {name} must be a function, not {value!r}")
+        if self.join not in (None, "last") and not isinstance(self.join, int):
+            raise UsageError(f"Predict's join must be an axis or 'last', not {self.join!r}")
+        try:
+            inspect.signature(self.function or _call_model).bind(None, None, None)
+        except TypeError:
+            raise UsageError("the predict function must take (model, batch, ctx)") from None
+
+
+class Predictions(NamedTuple):
+    """Each sample's id, and the outputs of the whole set, joined on the CPU."""
+
+    ids: list[Any]
+    outputs: Any
+
+
+def as_predict(given: Predict | PredictFunction | None) -> Predict:
+    return given if isinstance(given, Predict) else Predict(given)
+
+
+def predict(
+    trainer: Trainer,
+    data: Data | str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    writer: PredictionWriter | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    checkpoint: str | int | None = None,
+    average: bool | str | None = None,
+) -> Predictions | None:
+    """What `Trainer.predict` does."""
+    plan = trainer._predict
+    if out is None and writer is not None:
+        raise UsageError("a writer needs a path to write to; give predict an `out`")
+    if out is not None:
+        path = destination(out, data)
+        writer = checked(writer or default_writer(trainer, path))
+    runtime = Runtime(trainer.compute, trainer.model)
+    with ExitStack() as stack:
+        stack.enter_context(runtime.world.failing_together())
+        stack.enter_context(runtime.applied())
+        stack.enter_context(preserved_randomness(runtime.generators))
+        clock, seed = stack.enter_context(chosen_weights(trainer, run_dir, checkpoint, average))
+        stack.enter_context(eval_mode(trainer.model))
+        reseed(seed := derive(seed, "predict"), runtime.generators)
+        task = _task_of(trainer)
+        function = plan.function or (task.predict if task else _call_model)
+        predictor = _Predictor(trainer.model, function, plan, runtime, _feed(plan, data), clock, seed)
+        batches = stack.enter_context(closing(predictor.walk()))
+        if writer is None:
+            ids, outputs = zip(*batches, strict=True)
+            return Predictions([each for some in ids for each in some], joined_batches(list(outputs)))
+        if runtime.world.is_main:
+            deliver(writer, path, batches)
+        else:
+            deque(batches, maxlen=0)
+        runtime.world.barrier()  # the file is there for every process
+        return None
+
+
+class _Predictor:
+    def __init__(
+        self,
+        model: nn.Module,
+        function: PredictFunction,
+        plan: Predict,
+        runtime: Runtime,
+        feed: Feed,
+        clock: Clock,
+        seed: int,
+    ) -> None:
+        def review(model: nn.Module, batch: Any, ctx: Context) -> Review:
+            result = function(model, batch, ctx)
+            return result if isinstance(result, Review) else Review(output=result)
+
+        self._reviewer = ForwardPass(model, review, runtime)
+        self._plan, self._feed, self._clock, self._seed = plan, feed, clock, seed
+
+    def walk(self) -> Generator[tuple[list[Any], Any], None, None]:
+        """The ids and outputs of each batch. Processes take batches in turn, and all get all the outputs."""
+        data, indices = in_order(self._feed.data)
+        runtime, chunking = self._reviewer.runtime, self._feed.chunking
+        # A state that passes from batch to batch, or a sharded model on sequences of any length, needs one order.
+        world = SOLO if chunking and (chunking.contiguous or runtime.sharded) else runtime.world
+        feed = Feed(data, self._feed.limit, per_process=self._feed.per_process)
+        reader = Reader("prediction", feed, self._seed, QUIET, repeatable=True, world=world)
+        empty = True
+        with closing(reader.source), closing(reader.whole_pass()) as microbatches:
+            while True:
+                own = next(microbatches, None)
+                if runtime.sharded and (spare := padding_batch(own, world)) and own is None:
+                    self._call(spare.batch, spare.index, 0, fresh=True)
+                result = None if own is None else self._predict(own)
+                if result and reader.own and isinstance(result[0], int) and not isinstance(indices, count):
+                    result = list(islice(indices, result[0])), result[1]  # its own sampler's, which others lack
+                done = [each for each in world.all_gather(result) if each is not None]
+                if not done:
+                    break
+                for ids, outputs in done:
+                    if ids := list(islice(indices, ids)) if isinstance(ids, int) else ids:
+                        empty = False
+                        yield ids, outputs
+        if empty:
+            raise UsageError("the prediction data is empty: its batches hold no sample")
+
+    def _predict(self, microbatch: MicroBatch) -> tuple[list[Any] | int, Any]:
+        ids = self._ids(microbatch.batch)
+        samples = ids if isinstance(ids, int) else len(ids)
+        return ids, samples and by_sample(self._outputs(microbatch, samples), samples)
+
+    def _ids(self, batch: Any) -> list[Any] | int:
+        """Without ids, the number of samples."""
+        field = self._plan.ids
+        if field is None and not isinstance(batch, list):
+            field = next((name for name in ("id", "ids") if name in (children(batch) or ())), None)
+        if field is None:
+            chunking = self._feed.chunking
+            if chunking is None or chunking.dim != 0:
+                return batch_size(batch)
+            return int(next((leaf.shape[1] for leaf in leaves(batch) if is_array(leaf) and leaf.ndim > 1), 1))
+        ids = field_of(batch, field, "ids")
+        listed = ids.tolist() if is_array(ids) else ids
+        if not isinstance(listed, list | tuple | range) or any(isinstance(each, list | Tensor) for each in listed):
+            raise UsageError("the ids of a batch must be a list or vector with one name or number for each sample")
+        return list(listed)
+
+    def _outputs(self, microbatch: MicroBatch, samples: int) -> Any:
+        batch, chunking = microbatch.batch, self._feed.chunking
+        if chunking is None:
+            return self._call(batch, microbatch.index, 0, fresh=True)
+        outputs, lengths = [], []
+        for number, (chunk, size, _) in enumerate(chunking.split(batch)):
+            outputs.append(self._call(chunk, microbatch.index, number, fresh=number == 0 and not chunking.contiguous))
+            lengths.append(int(size) // samples)
+            if self._plan.join == "last":
+                del outputs[:-1]
+        return joined_chunks(outputs, lengths, chunking.dim, self._plan.join)
+
+    def _call(self, batch: Any, index: int, chunk: int, *, fresh: bool) -> Any:
+        reviewer, microbatch = self._reviewer, MicroBatch(batch, index, fresh, None)
+        reseed(derive(self._seed, chunk) + index, reviewer.runtime.generators)
+        context = Context(False, self._clock.step, self._clock.epoch, split="predict")
+        output = reviewer.call(reviewer.fetch(microbatch), microbatch, context).output
+        if output is None:
+            raise UsageError("the predict function gave no output; return the outputs, or Review(output=...)")
+        return as_host_tensors(output)
+
+
+def _call_model(model: nn.Module, batch: Any, ctx: Context) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**{key: value for key, value in batch.items() if key not in ("id", "ids")})
+    return model(batch[0] if isinstance(batch, list | tuple) else batch)
+
+
+def _task_of(trainer: Trainer) -> Task | None:
+    return next((each.review for each in trainer.objectives.values() if isinstance(each.review, Task)), None)
+
+
+def _feed(plan: Predict, data: Data | str | os.PathLike[str]) -> Feed:
+    if isinstance(data, str | os.PathLike):
+        if plan.data is None:
+            raise UsageError(
+                f"this trainer cannot read {os.fspath(data)}; give it predict=Predict(data=...), "
+                "a function that builds batches from a path"
+            )
+        data = plan.data(Path(data).expanduser())
+    return as_feed(data).built("prediction")
+
+
+def default_writer(trainer: Trainer, path: Path) -> PredictionWriter:
+    """By the file's ending, the trainer's own writer, or the task."""
+    plan, task, ending = trainer._predict, _task_of(trainer), path.suffix.lower()
+    if ending == ".npz":
+        return TensorFile()
+    if plan.writer is not None:
+        return plan.writer
+    if ending not in (".csv", ".tsv", ".tab"):
+        raise UsageError(f"there is no writer for {path.name}; end its name in .csv, .tsv or .npz, or give a writer")
+    if plan.function is None and isinstance(task, Binary):
+        return (LabelSetTable if isinstance(task, MultiLabel) else ClassTable)(threshold=task.threshold)
+    return ClassTable() if plan.function is None and isinstance(task, MultiClass) else ValueTable()

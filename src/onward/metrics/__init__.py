@@ -1,0 +1,1 @@
+"""What is logged: means over a window, whole-set metrics, and timings."""

@@ -1,0 +1,1 @@
+"""The training step: forward, backward, gradient accumulation, clipping and the optimizer's update."""

@@ -1,0 +1,99 @@
+"""Accumulates, measures and clips gradients."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from onward.compute.dtensor import whole
+from onward.core.errors import UsageError
+from onward.step.forward import Term, total_of
+
+
+def gradient_norm(parameters: list[Tensor]) -> Tensor:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if not gradients:
+        return torch.zeros((), device=parameters[0].device if parameters else None)
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    return whole(torch.nn.utils.get_total_norm(dense))
+
+
+@dataclass(slots=True)
+class _Pool:
+    """The gradients that share one count. Until the group's total is known, `expected` stands in for it."""
+
+    expected: float
+    total: float = 0.0
+    gradients: list[Tensor | None] | None = None
+
+
+class Accumulation:
+    """Builds the gradient of one joined batch from a group of batches, weighting each by its count.
+
+    With equal counts each loss is divided by the size of the group and nothing else is done, just as in a
+    hand-written loop. Terms with counts of their own need a backward pass and a set of gradients each, since
+    their final weights are not known before the last batch.
+    """
+
+    def __init__(self, parameters: list[Tensor], size: int, scaler: torch.amp.GradScaler | None) -> None:
+        self._parameters, self._size, self._scaler = parameters, size, scaler
+        self._pools: dict[str | None, _Pool] = {}
+        self._active: _Pool | None = None
+        self.any = False
+
+    @property
+    def pools(self) -> int:
+        return len(self._pools) if self._size > 1 else 1
+
+    def expect(self, counts: Mapping[str | None, float]) -> None:
+        """Before each `add`: the terms' counts, as a mean over the processes, whose gradients are averaged."""
+        self.any = True
+        for name, count in counts.items():
+            self._pools.setdefault(name, _Pool(count * self._size)).total += count
+
+    def add_alone(self, review: object, terms: list[Term] | None) -> None:
+        if terms:
+            if self._size > 1:
+                self.expect({name: count for name, _, count in terms})
+            self.any = True
+            self.add(terms)
+
+    def add(self, terms: list[Term], wrap: Callable[[Tensor], Tensor] | None = None) -> None:
+        trained = [term for term in terms if term[1].requires_grad]
+        if not trained:
+            raise UsageError(
+                "the loss has no gradient: it depends on no trainable parameter, or was computed under no_grad "
+                "or after detach() or item()"
+            )
+        if self._pools:
+            trained = [(name, loss / (self._pools[name].expected / count), count) for name, loss, count in trained]
+        passes = [(None, total_of(trained), 0)] if self._size == 1 else trained
+        for number, (name, loss, _) in enumerate(passes, 1):
+            if self._size > 1:
+                self._activate(self._pools[name])
+            loss = loss if self._scaler is None else self._scaler.scale(loss)
+            (loss if wrap is None else wrap(loss)).backward(retain_graph=number < len(passes))
+
+    def _activate(self, pool: _Pool) -> None:
+        if self._active is not None and self._active is not pool:
+            self._active.gradients = [parameter.grad for parameter in self._parameters]
+            for index, parameter in enumerate(self._parameters):
+                parameter.grad = pool.gradients[index] if pool.gradients else None
+            pool.gradients = None
+        self._active = pool
+
+    def finish(self) -> None:
+        """Puts the true totals in the place of the expected ones. A second call does nothing."""
+        pools, self._pools = self._pools, {}
+        if not pools or self._size == 1:
+            return
+        active = self._active or next(iter(pools.values()))  # a process without a batch may have others' gradients
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        if active.expected != active.total and gradients:
+            torch._foreach_mul_(gradients, active.expected / active.total)
+        for pool in pools.values():
+            for parameter, gradient in zip(self._parameters, pool.gradients or (), strict=False):
+                if gradient is not None:
+                    gradient.mul_(pool.expected / pool.total)
+                    parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)

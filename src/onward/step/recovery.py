@@ -1,0 +1,200 @@
+"""What to do about a bad step: raise, skip it, or roll back."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from onward.core.durations import Duration, Steps, interval
+from onward.core.errors import NonFiniteError, UsageError, not_among, number_between, whole_number
+from onward.core.meters import PART, Meters
+
+if TYPE_CHECKING:
+    from onward.loop.loop import Run
+
+_REFERENCE_CHECKS = 10  # a spike is judged against this many of the checks before it
+
+
+class Skip:
+    """Leaves out an update whose loss, gradient or buffers are not finite. It costs one device read a step.
+
+    Args:
+        times: How many updates in a row may be skipped before the run fails.
+    """
+
+    def __init__(self, times: int = 10) -> None:
+        self.times = whole_number("Skip's times", times)
+
+    def __repr__(self) -> str:
+        return "Skip"
+
+
+class Rollback:
+    """On a non-finite value or a loss spike, returns to the last anchor checkpoint and goes on with new batches.
+
+    Args:
+        every: The steps between anchors.
+        times: How many rollbacks a run may take before it fails.
+        spike: Roll back when the mean loss since the last check is this many times that of the ten checks
+            before it. By default only non-finite values count.
+        check: The steps between checks. Each costs one device read.
+    """
+
+    def __init__(
+        self,
+        every: str | Duration = "500 steps",
+        times: int = 3,
+        *,
+        spike: float | None = None,
+        check: str | Duration = "10 steps",
+    ) -> None:
+        self.every, self.check = interval(every, "Rollback's every"), interval(check, "Rollback's check")
+        if not isinstance(self.every, Steps) or not isinstance(self.check, Steps):
+            raise UsageError("Rollback's every and check must be numbers of steps, such as '500 steps'")
+        self.times = whole_number("Rollback's times", times)
+        self.spike = None if spike is None else number_between("Rollback's spike", spike, 1, math.inf)
+
+    def __repr__(self) -> str:
+        return f"Rollback(every={self.every}, spike={self.spike}, check={self.check})"
+
+
+def as_recovery(recover: object) -> Skip | Rollback | None:
+    if recover is None or isinstance(recover, Skip | Rollback):
+        return recover
+    choices: dict[str, Skip | Rollback | None] = {"raise": None, "skip": Skip(), "rollback": Rollback()}
+    if not isinstance(recover, str) or recover not in choices:
+        raise not_among("recover", recover, "the ways to recover", choices)
+    return choices[recover]
+
+
+class Recovery:
+    """The finiteness check.
+
+    Under `Rollback` it acts at fixed steps only. A timed save that comes upon trouble is passed over instead,
+    so the course of the run does not depend on when such saves fall.
+
+    Attributes:
+        anchor: The step that a rollback returns to.
+        skipped: For each objective, the updates skipped in a row.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._rule = run, run.trainer.recover
+        self.skips = isinstance(self._rule, Skip)
+        self.rollback = self._rule if isinstance(self._rule, Rollback) else None
+        self.anchor: int | None = None
+        self.skipped: dict[str, int] = {}
+        self._rollbacks = 0
+        self._recent = Meters()
+        self._reference: dict[str, list[float]] = {}
+
+    def count_skip(self, objective: str, bad: str) -> None:
+        self.skipped[objective] = count = self.skipped.get(objective, 0) + 1
+        if self._rule is not None and count > self._rule.times:
+            raise NonFiniteError(
+                f"{bad} is not finite at step {self._run.clock.step + 1}, after {count - 1} skipped updates in a row",
+                self._run.clock.step + 1,
+            )
+
+    def drain(self) -> None:
+        for window in self._run.windows.values():
+            if self.rollback is not None and self.rollback.spike:
+                self._recent.pending += [row for row in window.meters.pending if _is_total(row[0])]
+            window.drain()
+        self._recent.drain()
+
+    def _bad_loss(self) -> tuple[int, str] | None:
+        self.drain()
+        bad = min(filter(None, (window.meters.first_bad for window in self._run.windows.values())), default=None)
+        return min(filter(None, self._run.world.all_gather(bad)), default=None)
+
+    def check(self, *, reading: bool, scoring: bool) -> bool:
+        """Raises or rolls back. Gives whether this step is to be saved as an anchor.
+
+        Args:
+            reading: The meters are about to be read.
+            scoring: The weights are about to be validated, or the run to end.
+        """
+        rule, clock = self.rollback, self._run.clock
+        if rule is None:
+            if reading or scoring:
+                self.fit_to_save()
+            return False
+        anchoring = rule.every.due(clock)
+        judging = anchoring or rule.check.due(clock)
+        if not (reading or scoring or judging):
+            return False
+        if bad := self._bad_loss():
+            self._roll_back(rule, f"non-finite {bad[1]} at step {bad[0]}", bad[0])
+        elif (anchoring or scoring) and (tensors := self._run.state.non_finite()):
+            self._roll_back(rule, f"non-finite {tensors[0]}")
+        elif judging and rule.spike and (spike := self._spike(rule.spike)):
+            self._roll_back(rule, spike)
+        if anchoring:
+            self.anchor = clock.step
+        return anchoring
+
+    def fit_to_save(self) -> bool:
+        bad = self._bad_loss()
+        if self.rollback is not None:
+            return not bad and not self._run.state.non_finite()
+        if bad:
+            raise NonFiniteError(
+                f"{bad[1]} is not finite at step {bad[0]}; no checkpoint holds that step. "
+                "Lower the rate, or give the Trainer recover='skip' or recover='rollback'",
+                bad[0],
+            )
+        return True
+
+    def _spike(self, factor: float) -> str | None:
+        joined = Meters()
+        for sums in self._run.world.all_gather(self._recent.sums):
+            joined.merge(sums)
+        means, self._recent = joined.means(), Meters()
+        for name, mean in means.items():
+            if before := self._reference.get(name):
+                usual = sum(before) / len(before)
+                if mean > usual + (factor - 1) * abs(usual):
+                    return f"{name} spiked from {usual:.4g} to {mean:.4g}"
+        for name, mean in means.items():
+            self._reference[name] = [*self._reference.get(name, []), mean][-_REFERENCE_CHECKS:]
+        return None
+
+    def _roll_back(self, rule: Rollback, reason: str, step: int | None = None) -> None:
+        run = self._run
+        if self._rollbacks >= rule.times or self.anchor is None:
+            raise NonFiniteError(
+                f"{reason} (seen at step {run.clock.step}), after {self._rollbacks} rollbacks", step or run.clock.step
+            )
+        self._rollbacks += 1
+        run.state.rewind(self.anchor)
+        run.windows.clear()
+        # The anchor's losses may be well above those of the last checks, which would look like a spike.
+        self._recent, self._reference = Meters(), {}
+        for learner in run.learners:
+            learner.reviewer.carry = None
+        if run.ended:
+            run.logger.warn(f"the run ends with the weights of step {self.anchor}, after a rollback for {reason}")
+        run.event("rollback", {"to_step": self.anchor, "reason": reason, "number": self._rollbacks})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "anchor": self.anchor,
+            "skipped": self.skipped,
+            "rollbacks": self._rollbacks,
+            "recent": self._recent.sums,
+            "reference": self._reference,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.anchor = state["anchor"] if self.rollback else None
+        self.skipped, self._rollbacks = state["skipped"], state["rollbacks"]
+        self._reference = state["reference"]
+
+    def merge(self, state: dict[str, Any]) -> None:
+        """Takes over the losses that a process has seen since the last check."""
+        self._recent.merge(state["recent"])
+
+
+def _is_total(name: str) -> bool:
+    return name.partition(PART)[0].rpartition("/")[2] == "loss"

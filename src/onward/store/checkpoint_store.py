@@ -1,0 +1,128 @@
+"""A run's checkpoints: finding the newest sound one, adding one, and deciding which to keep."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+
+from onward.compute.distributed.world import World
+from onward.core.errors import StoreError
+from onward.store import checkpoint
+from onward.store.checkpoint import Checkpoint, DamagedError, MemoryCheckpoint
+from onward.store.files import PARTIAL, writing
+
+AnyCheckpoint = Checkpoint | MemoryCheckpoint
+
+
+class CheckpointStore:
+    """Keeps the newest, one fallback, whatever those two need, and the permanent ones."""
+
+    in_memory = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damaged: dict[int, str] = {}
+        self._permanent: set[int] = set()
+
+    def _path(self, step: int) -> Path:
+        return self.path / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def open(self, step: int) -> AnyCheckpoint:
+        if not self._path(step).is_dir():
+            kept = ", ".join(map(str, self.steps())) or "none"
+            raise StoreError(f"{self.path.parent} has no checkpoint of step {step}; the steps kept are: {kept}")
+        return Checkpoint(self._path(step))
+
+    def newest(self, *, verify: bool = True) -> AnyCheckpoint | None:
+        """The newest sound checkpoint. Newer ones are listed in `damaged`; nothing is changed yet."""
+        for step in reversed(self.steps()):
+            try:
+                found = self.open(step)
+                if verify:
+                    found.verify()
+            except DamagedError as error:
+                self.damaged[step] = str(error)
+            else:
+                return found
+        if self.damaged:
+            raise StoreError(f"no sound checkpoint is left: {'; '.join(self.damaged.values())}")
+        return None
+
+    def unsound(self, steps: Iterable[int]) -> list[int]:
+        """Those of `steps` that are gone or damaged; the latter are added to `damaged`."""
+        present = self.steps()
+        for step in set(steps) & set(present):
+            try:
+                self.open(step).verify()
+            except DamagedError as error:
+                self.damaged[step] = str(error)
+        return [step for step in steps if step in self.damaged or step not in present]
+
+    def tidy(self) -> list[str]:
+        """Removes what a kill left half done, and sets damaged checkpoints aside. Says what was set aside."""
+        for leftover in self.path.glob(PARTIAL + "*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        notes = []
+        for step, reason in self.damaged.items():
+            path = self._path(step)
+            names = (path.with_name(f"damaged-{number}-{path.name}") for number in count(1))
+            aside = next(name for name in names if not name.exists())
+            with writing(aside):
+                path.rename(aside)
+            notes.append(f"{reason}; it is set aside as {aside.name}")
+        self.damaged = {}
+        return notes
+
+    def commit(self, snapshot: MemoryCheckpoint, world: World) -> None:
+        checkpoint.write(snapshot, self._path(snapshot.step), world)
+        if world.is_main:
+            self.prune()
+
+    def prune(self) -> None:
+        steps = self.steps()
+        try:
+            needed = {step for recent in steps[-2:] for step in self.open(recent).about["needs"]}
+        except DamagedError:
+            return  # what it needs is unknown, so all stay until it is no longer recent
+        for step in set(steps[:-2]) - needed - self._permanent:
+            try:
+                permanent = self.open(step).about["permanent"]
+            except DamagedError:
+                permanent = True
+            if permanent:
+                self._permanent.add(step)
+            else:
+                checkpoint.delete(self._path(step))
+
+
+class MemoryCheckpointStore:
+    """The checkpoint store of a run without a folder: the newest snapshot, and those that it needs."""
+
+    in_memory = True
+
+    def __init__(self) -> None:
+        self._snapshots: dict[int, MemoryCheckpoint] = {}
+
+    def open(self, step: int) -> AnyCheckpoint:
+        return self._snapshots[step]
+
+    def newest(self) -> AnyCheckpoint | None:
+        return self._snapshots[max(self._snapshots)] if self._snapshots else None
+
+    def unsound(self, steps: Iterable[int]) -> list[int]:
+        return []
+
+    def tidy(self) -> list[str]:
+        return []
+
+    def prune(self) -> None:
+        """`commit` leaves nothing to do."""
+
+    def commit(self, snapshot: MemoryCheckpoint, world: World) -> None:
+        needed = {step: kept for step, kept in self._snapshots.items() if step in snapshot.about["needs"]}
+        self._snapshots = needed | {snapshot.step: snapshot}

@@ -1,0 +1,1 @@
+"""Ready review functions for classification and regression, with mixup."""

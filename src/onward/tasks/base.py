@@ -1,0 +1,170 @@
+"""What the ready review functions have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onward.core.describe import described
+from onward.core.errors import UsageError
+from onward.core.review import Context, Review
+from onward.data.fields import Field, field_of
+from onward.metrics.scorer import check_name
+from onward.tasks.criteria import Criterion
+from onward.tasks.mixup import Mixed, Mixup
+
+BatchMetric = Callable[[Tensor, Tensor], Any]
+
+
+class Task(ABC):
+    """A review function that runs the model on a batch's inputs and compares the result with its targets.
+
+    Args:
+        criterion: Any `criterion(outputs, targets)`: a loss module or a function.
+        mixup: A `Mixup`, applied in training.
+        metrics: More values to log, by name: functions of a batch's `(predictions, targets)` that give a value
+            for each sample, or their mean. What is not a mean, such as an F1 score, belongs in `Validate`.
+        inputs: The position or key of the inputs in a batch. The model gets them as one argument.
+        targets: The position or key of the targets.
+        carry: The model is called as `model(inputs, state)` and returns `(outputs, state)`, for `chunked` data.
+    """
+
+    _logs: tuple[str, ...]
+    _default: Criterion
+
+    def __init__(
+        self,
+        criterion: Criterion | None = None,
+        *,
+        mixup: Mixup | None = None,
+        metrics: Mapping[str, BatchMetric] | None = None,
+        inputs: Field = 0,
+        targets: Field = 1,
+        carry: bool = False,
+    ) -> None:
+        name = type(self).__name__
+        if isinstance(criterion, type) or not (criterion is None or callable(criterion)):
+            raise UsageError(f"{name}'s criterion must be a function or an instance of a loss, not {criterion!r}")
+        if not isinstance(mixup, Mixup | None):
+            raise UsageError(f"{name}'s mixup must be onward.Mixup(alpha), not {mixup!r}")
+        if not isinstance(metrics, Mapping | None):
+            raise UsageError(f"{name}'s metrics must be a dict of functions by name, not {metrics!r}")
+        for key, metric in (metrics or {}).items():
+            check_name(key)
+            if key in self._logs:
+                raise UsageError(f"{name} logs {key!r} itself; choose another name")
+            if hasattr(metric, "compute") or not callable(metric):
+                raise UsageError(
+                    f"{name}'s metric {key!r} must be a function of (predictions, targets); "
+                    "a metric over the whole set goes into Validate(metrics=...)"
+                )
+        self.criterion = type(self)._default if criterion is None else criterion
+        self.mixup, self.metrics = mixup, dict(metrics or {})
+        self.inputs, self.targets, self.carry = inputs, targets, carry
+
+    def __call__(self, model: nn.Module, batch: Any, ctx: Context) -> Review:
+        inputs, targets = field_of(batch, self.inputs, "inputs"), field_of(batch, self.targets, "targets")
+        if not isinstance(targets, Tensor) or not targets.ndim:
+            found = "a single number" if isinstance(targets, Tensor) else f"of type {type(targets).__name__}"
+            raise UsageError(f"the targets are {found}; they must be a tensor of numbers with a row for each sample")
+        state, pairing = ctx.carry if self.carry and ctx.carry is not None else (None, None)
+        # A carried state has seen one blend of sequences, so the later chunks must keep to it.
+        mixed = Mixed(inputs, None) if self.mixup is None else self.mixup(inputs, ctx, pairing)
+        outputs, state = self._forward(model, mixed.inputs, state)
+        outputs, targets = self._aligned(outputs, targets.to(outputs.device))
+        kind = outputs.device.type  # the loss is in full precision already, and CUDA's autocast refuses BCELoss
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+            loss, count = mixed.loss_and_count(self._criterion_for(outputs), outputs, self._smoothed(targets))
+        with torch.no_grad():
+            predictions = self._predictions(widened(outputs.detach()))
+        compared = self._compared(predictions, targets)
+        scalars = self._scalars(*compared) | {name: metric(*compared) for name, metric in self.metrics.items()}
+        carry = (state, mixed.pairing) if self.carry else None
+        return Review(loss=loss, scalars=scalars, count=count, carry=carry, output=compared)
+
+    def predict(self, model: nn.Module, batch: Any, ctx: Context) -> Review:
+        """Probabilities, or a regression's values, for a batch that needs no targets."""
+        inputs = batch if isinstance(batch, Tensor) else field_of(batch, self.inputs, "inputs")
+        outputs, state = self._forward(model, inputs, ctx.carry)
+        return Review(output=self._predictions_as_given(widened(outputs)), carry=state)
+
+    def settings(self) -> dict[str, Any]:
+        """What a resumed run must share with its first start."""
+        own = {name: value for name, value in vars(self).items() if name not in ("criterion", "mixup", "metrics")}
+        mixup = self.mixup and self.mixup.settings()
+        return {"task": type(self).__name__, "criterion": _description(self.criterion), "mixup": mixup, **own}
+
+    def _forward(self, model: nn.Module, inputs: Any, state: Any) -> tuple[Tensor, Any]:
+        result = model(inputs, state) if self.carry else (model(inputs), None)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise UsageError("with carry=True, the model must return (outputs, state)")
+        outputs = getattr(result[0], "logits", result[0])
+        if not isinstance(outputs, Tensor):
+            raise UsageError(
+                f"the model returned a {type(outputs).__name__}, but {type(self).__name__} needs a tensor; "
+                "give carry=True if it returns (outputs, state), or write a review of your own"
+            )
+        return outputs, result[1]
+
+    def _criterion_for(self, outputs: Tensor) -> Criterion:
+        """The criterion, with its class weights on the device of the outputs."""
+        criterion = self.criterion
+        if isinstance(criterion, nn.Module):
+            if any(each.device != outputs.device for each in chain(criterion.parameters(), criterion.buffers())):
+                criterion.to(outputs.device)
+        elif isinstance(criterion, partial):
+            for key, value in criterion.keywords.items():
+                if isinstance(value, Tensor):
+                    criterion.keywords[key] = value.to(outputs.device)
+        return criterion
+
+    def _aligned(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Both in one shape, since a criterion would broadcast (N, 1) against (N,) into N x N pairs."""
+        if [size for size in outputs.shape if size != 1] == [size for size in targets.shape if size != 1]:
+            outputs = outputs.reshape(targets.shape)
+        if outputs.shape != targets.shape:
+            raise UsageError(
+                f"the model's outputs have the shape {tuple(outputs.shape)} and the targets {tuple(targets.shape)}; "
+                f"{type(self).__name__} needs one target for each output"
+            )
+        outputs = widened(outputs)
+        return outputs, targets.to(outputs.dtype)
+
+    def _smoothed(self, targets: Tensor) -> Tensor:
+        return targets
+
+    def _predictions(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def _predictions_as_given(self, outputs: Tensor) -> Tensor:
+        return self._predictions(torch.atleast_1d(outputs))
+
+    def _compared(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return predictions, targets
+
+    @abstractmethod
+    def _scalars(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]: ...
+
+
+def widened(outputs: Tensor) -> Tensor:
+    """Half precision would round targets and probabilities."""
+    return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
+
+
+def _description(criterion: Any) -> Any:
+    """A criterion's name and plain settings."""
+    if isinstance(criterion, partial):
+        return _description(criterion.func) | described(criterion.keywords)
+    if not isinstance(criterion, nn.Module):
+        return {"name": getattr(criterion, "__name__", type(criterion).__name__)}
+    plain = {key: value for key, value in vars(criterion).items() if isinstance(value, int | float | str)}
+    plain = {key: value for key, value in plain.items() if key[0] != "_" and key != "training"}
+    # A user's buffers may be running statistics, which change; torch's own are settings.
+    weights = {key: getattr(criterion, key, None) for key in ("weight", "pos_weight")}
+    fixed = {key: value for key, value in weights.items() if type(value) is Tensor}
+    return {"name": type(criterion).__name__} | described(plain | fixed)

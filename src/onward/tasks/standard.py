@@ -1,0 +1,166 @@
+"""Ready review functions for the usual tasks."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from onward.core.errors import UsageError, number_between
+from onward.tasks.base import Task, widened
+from onward.tasks.criteria import IGNORED, Criterion, may_ignore, option, weighs_targets
+
+
+class MultiClass(Task):
+    """One class for each sample, or for each position of a sequence. Logs `accuracy`.
+
+    The model gives logits, and the targets are class indices or probabilities. The default criterion is the
+    cross-entropy. The output is (probabilities, class indices), of the shapes (M, classes) and (M,), without the
+    ignored targets.
+
+    Args:
+        dim: The axis of the classes in the model's outputs: -1 for (batch, time, classes).
+    """
+
+    _logs = ("accuracy",)
+    _default = staticmethod(functional.cross_entropy)
+
+    def __init__(self, criterion: Criterion | None = None, *, dim: int = 1, **options: Any) -> None:
+        super().__init__(criterion, **options)
+        self.dim = dim
+
+    def _aligned(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        given = f"the model's outputs have the shape {tuple(outputs.shape)} and the targets {tuple(targets.shape)}"
+        if not 0 < abs(self.dim) < outputs.ndim or outputs.shape[self.dim] < 2:
+            raise UsageError(f"{given}; MultiClass needs two or more classes along dim {self.dim}; for one, use Binary")
+        soft = targets.shape == outputs.shape
+        outputs = widened(outputs).movedim(self.dim, 1)
+        if soft:
+            return outputs, targets.movedim(self.dim, 1).to(outputs.dtype)
+        shape = outputs.shape[:1] + outputs.shape[2:]
+        if targets.shape not in (shape, (*shape, 1), (shape[0], 1, *shape[1:])):
+            raise UsageError(
+                f"{given}; with the classes along dim {self.dim}, MultiClass needs indices of the shape "
+                f"{tuple(shape)}, or probabilities shaped like the outputs"
+            )
+        if targets.is_floating_point():
+            raise UsageError(f"the class indices are of type {targets.dtype}; convert them with .long()")
+        targets, classes = targets.reshape(shape).long(), outputs.shape[1]
+        ignored = option(self.criterion, "ignore_index", IGNORED)
+        # A criterion that is not torch's may hide an ignore_index of its own.
+        if targets.is_cpu and weighs_targets(self.criterion):
+            wrong = targets[((targets < 0) | (targets >= classes)) & (targets != ignored)]
+            if len(wrong):
+                raise UsageError(
+                    f"a target has the class index {wrong[0]}, but the model has the classes 0 to {classes - 1}, "
+                    f"and the criterion ignores only {ignored}"
+                )
+        return outputs, targets
+
+    def _predictions(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(1)
+
+    def _predictions_as_given(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(self.dim)
+
+    def _compared(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        predictions = predictions.movedim(1, -1).flatten(0, -2)
+        if targets.is_floating_point():
+            return predictions, targets.argmax(1).flatten()
+        if not may_ignore(self.criterion, targets):
+            return predictions, targets
+        kept = targets.flatten() != option(self.criterion, "ignore_index", IGNORED)
+        return predictions[kept], targets.flatten()[kept]
+
+    def _scalars(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]:
+        return {"accuracy": predictions.argmax(1) == targets}
+
+
+class Binary(Task):
+    """Yes or no for each output. Logs `accuracy`.
+
+    Targets lie from 0 to 1, and count as yes from 0.5 on. The default criterion is the binary cross-entropy. The
+    output is (probabilities, targets as 0 or 1).
+
+    Args:
+        threshold: The probability from which a prediction counts as yes.
+        logits: False if the model ends in a sigmoid and gives probabilities.
+        smoothing: Moves the targets of the loss towards 0.5: 0.1 makes them 0.05 and 0.95.
+    """
+
+    _logs: tuple[str, ...] = ("accuracy",)
+    _default = staticmethod(functional.binary_cross_entropy_with_logits)
+
+    def __init__(
+        self,
+        criterion: Criterion | None = None,
+        *,
+        threshold: float = 0.5,
+        logits: bool = True,
+        smoothing: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(functional.binary_cross_entropy if criterion is None and not logits else criterion, **options)
+        self.threshold = number_between("threshold", threshold, 0, 1)
+        self.logits = logits
+        self.smoothing = number_between("smoothing", smoothing, 0, 1, closed=True)
+        of_logits = (
+            isinstance(criterion, nn.BCEWithLogitsLoss) or criterion is functional.binary_cross_entropy_with_logits
+        )
+        of_probabilities = isinstance(criterion, nn.BCELoss) or criterion is functional.binary_cross_entropy
+        if of_probabilities if logits else of_logits:
+            wanted = "logits" if of_logits else "probabilities"
+            raise UsageError(f"this criterion takes {wanted}; give logits={of_logits} if the model returns those")
+
+    def _aligned(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, targets = super()._aligned(outputs, targets)
+        if _outside_0_to_1(targets):
+            found = f"{targets.min():g} to {targets.max():g}"
+            raise UsageError(f"{type(self).__name__} needs targets from 0 to 1, but these reach from {found}")
+        if not self.logits and _outside_0_to_1(outputs):
+            raise UsageError("the model's outputs are no probabilities; give logits=True if they are logits")
+        return outputs, targets
+
+    def _smoothed(self, targets: Tensor) -> Tensor:
+        return targets * (1 - self.smoothing) + self.smoothing / 2 if self.smoothing else targets
+
+    def _predictions(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid() if self.logits else outputs
+
+    def _compared(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return predictions, (targets >= 0.5).long()
+
+    def _scalars(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]:
+        return {"accuracy": (predictions >= self.threshold) == targets}
+
+
+class MultiLabel(Binary):
+    """Any number of labels for each sample, as a row of 0s and 1s on the last axis. It takes `Binary`'s options.
+
+    Logs `accuracy`, the share of samples whose whole set is right, and `label_accuracy`, that of single decisions.
+    """
+
+    _logs = ("accuracy", "label_accuracy")
+
+    def _aligned(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, targets = super()._aligned(outputs, targets)
+        return (outputs[:, None], targets[:, None]) if outputs.ndim == 1 else (outputs, targets)
+
+    def _scalars(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]:
+        right = (predictions >= self.threshold) == targets
+        return {"accuracy": right.all(-1), "label_accuracy": right}
+
+
+class Regression(Task):
+    """Numbers. Logs `mae` and `mse`. The default criterion is the mean squared error."""
+
+    _logs = ("mae", "mse")
+    _default = staticmethod(functional.mse_loss)
+
+    def _scalars(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]:
+        errors = (predictions - targets).abs()
+        return {"mae": errors, "mse": errors.square()}
+
+
+def _outside_0_to_1(values: Tensor) -> bool:
+    """On an accelerator it does not look, as every step would have to wait for the answer."""
+    return values.is_cpu and bool(((values < 0) | (values > 1)).any())

@@ -1,0 +1,84 @@
+"""Short stand-ins for values, so that two rehearsals can be compared without keeping their tensors."""
+
+import math
+import zlib
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from onward.core.nested import children
+from onward.tools.object_snapshot import generator_state
+from onward.tools.object_walker import GENERATORS, PLAIN, ObjectWalker
+
+Digests = dict[str, str]
+_LARGE = 2**18  # elements
+_INFERRED = (".num_features", ".in_features", ".in_channels")  # lazy modules set these from a batch, but not on loading
+
+
+def _of_tensor(tensor: Tensor) -> str:
+    if is_lazy(tensor) or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        return "a tensor"
+    tensor = tensor.detach().to_dense()
+    if tensor.numel() == 1:
+        return repr(tensor.item())
+    raw = tensor.resolve_conj().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    if tensor.numel() > _LARGE and len(raw) % 8 == 0:  # summed where it lies
+        checksum = int(raw.view(torch.int64).sum()) % 0xFFFF_FFFB
+    else:
+        checksum = zlib.crc32(raw.cpu().numpy().data)
+    return f"#{checksum:08x}"
+
+
+def digest(value: Any) -> str:
+    """A number or text as it is written, and a checksum after "#" for all that is larger."""
+    if isinstance(value, Tensor):
+        return _of_tensor(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return f"#{zlib.crc32(value.tobytes()):08x}"
+    if isinstance(value, PLAIN):
+        text = repr(value)
+    elif isinstance(value, GENERATORS):
+        return f"#{zlib.crc32(repr(digests_of(generator_state(value))).encode()):08x}"
+    else:
+        return f"a {type(value).__name__}"
+    return text if len(text) < 40 else f"#{zlib.crc32(text.encode(errors='replace')):08x}"
+
+
+def digests_of(tree: Any, path: str = "") -> Digests:
+    """The digest of each leaf, by its path."""
+    items = None if isinstance(tree, Tensor) else children(list(tree) if isinstance(tree, deque) else tree)
+    if items is None:
+        return {path: digest(tree)}
+    return {name: each for key, item in items.items() for name, each in digests_of(item, f"{path}/{key}").items()}
+
+
+def digests_of_objects(reach: ObjectWalker) -> tuple[Digests, Digests]:
+    """What the user's objects hold, in a `state_dict` or not: those outside the data, and those within."""
+    both: tuple[Digests, Digests] = {}, {}
+    for reached in reach.walk(empty=False):
+        path, value, digests = reached.path, reached.value, both[reached.in_data]
+        if not (reached.own or isinstance(value, (*GENERATORS, nn.Parameter))) or path.endswith(_INFERRED):
+            continue
+        if isinstance(value, nn.Parameter):
+            digests[path + ".requires_grad"] = digest(value.requires_grad)
+        elif isinstance(value, list | dict | set | deque):
+            digests[path] = f"{len(value)} long"
+        elif isinstance(value, Tensor | np.ndarray):
+            if (isinstance(value, Tensor) and is_lazy(value)) or math.prod(value.shape) <= _LARGE:
+                digests[path] = digest(value)
+        elif isinstance(value, (*PLAIN, *GENERATORS)):
+            digests[path] = digest(value)
+    return both
+
+
+def differing(first: Digests, second: Digests) -> list[str]:
+    return [name for name in first | second if first.get(name) != second.get(name)]
+
+
+def outermost(paths: list[str]) -> list[str]:
+    """Each container once, in place of its items."""
+    return list(dict.fromkeys(path.partition("[")[0] for path in paths))

@@ -1,0 +1,183 @@
+"""A sweep's folder, which its workers share.
+
+Every lock is one that the system frees when its process dies, and every change is one line of Optuna's journal or
+one atomic file. A trial that has not ended, and whose lock is free, is there for any worker to take.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import filelock
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from onward.core.errors import StoreError, UsageError
+from onward.store.files import write_text, writing
+from onward.store.folder import RunFolder
+from onward.tools.sweep.results import Outcome, Trial, of_finished_run, rows_of, trial_name, write_results
+from onward.tools.sweep.search import Axes, propose
+from onward.writers.lines import Lines
+
+_JOURNAL, _RESULTS = "optuna.log", "results.csv"
+_STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+
+
+class SweepStore:
+    """The trials of a sweep. All but the constructor, `failure` and `is_weak` are for use within `locked`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder(path)
+        self.name, self.path = self._folder.name, self._folder.path
+        with writing(self.name):
+            self.path.mkdir(parents=True, exist_ok=True)
+            foreign = [each for each in ("run.json", _RESULTS, trial_name(0)) if (self.path / each).exists()]
+            if foreign and not (self.path / _JOURNAL).exists():
+                raise StoreError(f"{self.name} holds {foreign[0]} but no sweep; choose a new or empty folder")
+            for name in (".locks", "failures"):
+                (self.path / name).mkdir(exist_ok=True)
+        self._lock = filelock.FileLock(self.path / ".locks" / "sweep")
+        self._claims: dict[int, filelock.BaseFileLock] = {}
+        with self.locked():
+            # Optuna's own lock is a file that outlives a kill.
+            backend = JournalFileBackend(str(self.path / _JOURNAL), cast(Any, self._lock))
+            try:
+                self._storage = JournalStorage(backend)
+            except (ValueError, KeyError) as error:
+                raise StoreError(f"{self.path / _JOURNAL} is damaged ({error}); its trials are still runs") from None
+            opening = optuna.load_study if self._storage.get_all_studies() else optuna.create_study
+            self._study: optuna.Study = opening(storage=self._storage, study_name="sweep")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with writing(self.name), self._lock:
+            Lines(self._folder, _JOURNAL).close()  # drops a line that a kill has torn
+            verbosity = optuna.logging.get_verbosity()
+            optuna.logging.set_verbosity(optuna.logging.ERROR)
+            try:
+                yield
+            finally:
+                optuna.logging.set_verbosity(verbosity)
+
+    def agree(self, plan: Mapping[str, Any]) -> None:
+        """Stores what defines the sweep, or refuses what differs from that."""
+        before = self._study.user_attrs.get("plan")
+        if before is None:
+            self._study.set_user_attr("plan", plan)
+        elif changed := [name for name in {**before, **plan} if before.get(name) != plan.get(name)]:
+            told = [
+                f"{name} was {before.get(name, 'unset')!s:.100} and is now {plan.get(name, 'unset')!s:.100}"
+                for name in changed[:4]
+            ]
+            raise UsageError(
+                f"the sweep in {self.name} has other settings: {'; '.join(told)}. Its trials would not be "
+                "comparable; use another folder"
+            )
+
+    def _records(self) -> list[FrozenTrial]:
+        return self._study.get_trials(deepcopy=False)
+
+    def failure(self, number: int) -> Path:
+        """While this file exists, the trial is not tried again. Its first line is the reason."""
+        return self.path / "failures" / f"{trial_name(number)}.txt"
+
+    def trials(self) -> list[Trial]:
+        """Also tells the study of the trials that have ended since it last heard, whoever ran them.
+
+        A failed one stays open, since it may be tried again.
+        """
+        trials = []
+        for record in self._records():
+            notes, outcome = record.user_attrs, self._outcome(record)
+            if record.state == TrialState.RUNNING and outcome.state in _STATES:
+                self._storage.set_trial_user_attr(record._trial_id, "outcome", asdict(outcome))
+                value = outcome.cost if outcome.state == "finished" else None
+                self._study.tell(record.number, value, _STATES[outcome.state])
+            trials.append(
+                Trial(record.number, notes["combination"], notes["seed"], record.params, notes["values"], outcome)
+            )
+        return trials
+
+    def _outcome(self, record: FrozenTrial) -> Outcome:
+        if "outcome" in record.user_attrs:  # it stands even if the folder is deleted, or the run extended
+            return Outcome(**record.user_attrs["outcome"])
+        try:
+            info = RunFolder(self.path / trial_name(record.number)).read_info()
+        except StoreError:  # its own `fit` will say so, and the others go on
+            info = None
+        if info and info["status"] == "finished":
+            return of_finished_run(info)
+        try:
+            told = self.failure(record.number).read_text(encoding="utf-8", errors="replace")
+        except FileNotFoundError:
+            return Outcome("unfinished")
+        return Outcome("failed", told.partition("\n")[0])
+
+    def take(
+        self,
+        search: str,
+        axes: Axes,
+        combinations: int,
+        seeds: Sequence[int],
+        values_of: Callable[[dict[str, Any], int], dict[str, Any]],
+    ) -> Trial | None:
+        """Claims an unfinished trial that nobody runs, or else a new one. None if there is neither."""
+        trials = self.trials()
+        for trial in trials:
+            if trial.outcome.state == "unfinished" and self._claim(trial.number):
+                return trial
+        begun = {(trial.combination, trial.seed) for trial in trials}
+        missing = ((number, seed) for number in range(combinations) for seed in seeds if (number, seed) not in begun)
+        if (wanted := next(missing, None)) is None:
+            return None
+        combination, seed = wanted
+        params = next((trial.params for trial in trials if trial.combination == combination), None)
+        if params is None:
+            params = propose(search, axes, combination, seeds[0], self._records())
+        notes = {"combination": combination, "seed": seed, "values": values_of(params, seed)}
+        record = create_trial(state=TrialState.RUNNING, params=params, distributions=dict(axes), user_attrs=notes)
+        self._study.add_trial(record)
+        return self.take(search, axes, combinations, seeds, values_of)
+
+    def _claim(self, number: int) -> bool:
+        claim = filelock.FileLock(self.path / ".locks" / trial_name(number), timeout=0, thread_local=False)
+        if number in self._claims:
+            return False
+        try:
+            claim.acquire()
+            if (folder := RunFolder(self.path / trial_name(number))).path.is_dir():
+                with folder.locked():  # `onward resume` may be at work in it
+                    pass
+        except (filelock.Timeout, StoreError):
+            claim.release()
+            return False
+        self._claims[number] = claim
+        return True
+
+    def release(self, number: int, failure: str | None) -> None:
+        try:
+            if failure is not None:
+                write_text(self.failure(number), failure)
+        finally:
+            self._claims.pop(number).release()
+
+    def publish(self) -> list[dict[str, Any]]:
+        """Writes results.csv, and gives its rows."""
+        if rows := rows_of(self.trials()):
+            write_results(self.path / _RESULTS, rows)
+        return rows
+
+    def is_weak(self, number: int, validation: int, cost: float) -> bool:
+        """Notes a trial's score at its n-th validation, and judges it by the median rule."""
+        with self.locked():
+            record = copy(self._records()[number])
+            self._storage.set_trial_intermediate_value(record._trial_id, validation, cost)
+            # A resumed trial may have got further before it was killed.
+            earlier = {at: value for at, value in record.intermediate_values.items() if at < validation}
+            record.intermediate_values = earlier | {validation: cost}
+            return optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2).prune(self._study, record)
