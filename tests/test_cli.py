@@ -16,8 +16,9 @@ from processes import run
 from support import assert_same_run, assert_same_weights, folder_content, lines
 
 import onward
-from onward.cli.flags import RESERVED, CommandParser
 from onward.cli.main import COMMANDS, main
+from onward.cli.parser import CommandParser
+from onward.config.flags import RESERVED
 
 # ruff: noqa: F811
 

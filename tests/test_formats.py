@@ -12,7 +12,7 @@ from torch import nn
 
 import onward
 from onward import Objective, Review, Trainer, Validate
-from onward.cli.recipe import Recipe
+from onward.config.recipe import Recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

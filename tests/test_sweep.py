@@ -298,7 +298,7 @@ def limited(lr: float = 0.1) -> Trainer:
 
 def test_a_limit_on_the_job_counts_from_the_start_of_the_sweep(monkeypatch):
     clock = types.SimpleNamespace(time=lambda: time.time() + (4000 if len(starts()) > 1 else 0))
-    monkeypatch.setattr("onward.cli.trial.time", clock)
+    monkeypatch.setattr("onward.tools.sweep.trial.time", clock)
     with pytest.raises(SystemExit, match="75"):
         sweep(limited, "s", {"lr": [1, 2, 3]}, progress=False)
     assert column(in_order(table()), "state") == ["finished", "unfinished"]

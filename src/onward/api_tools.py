@@ -1,15 +1,15 @@
 """The public names of the tools, which a script that only trains never waits for."""
 
-from onward.cli.export import export
-from onward.cli.load import load
-from onward.cli.replay import replay
-from onward.cli.sweep import sweep
 from onward.tools.check import CheckReport, Finding
-from onward.tools.export import Export
+from onward.tools.export.api import export
+from onward.tools.export.delivery import Export
+from onward.tools.load import load
 from onward.tools.probe_hooks import Latency, ReceptiveField
 from onward.tools.probes import Timing, latency, receptive_field
 from onward.tools.rate_finder import RateCurve, find_rate
 from onward.tools.replay import Replay
+from onward.tools.replay.api import replay
+from onward.tools.sweep.api import sweep
 
 __all__ = [
     "CheckReport",

@@ -3,8 +3,9 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from onward.cli.flags import CommandParser, Flags
+from onward.cli.parser import CommandParser
 from onward.cli.train import add_recipe_options, chosen_recipe
+from onward.config.flags import Flags
 
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
@@ -34,7 +35,9 @@ def trainer_or_help(parser: CommandParser, options: argparse.Namespace, flags: F
         parser.show_help()
         return None
 
-    from onward.cli.recipe import Recipe  # it imports torch, which the help and the complaints above need not wait for
+    from onward.config.recipe import (
+        Recipe,  # it imports torch, which the help and the complaints above need not wait for
+    )
 
     recipe = Recipe(name)
     if options.help:

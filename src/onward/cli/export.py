@@ -1,19 +1,11 @@
-"""`onward export`, and `onward.export`."""
+"""`onward export`."""
 
-from __future__ import annotations
-
-import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from onward.cli.flags import CommandParser, option, output_path
-from onward.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from onward.loop.trainer import Trainer
-    from onward.tools.export import Export
+from onward.cli.parser import CommandParser
+from onward.config.flags import option
 
 
 def main(arguments: list[str]) -> int:
@@ -40,11 +32,13 @@ def main(arguments: list[str]) -> int:
     if options.run is None:
         parser.error("name a run folder, before the options")
     out = f"{Path(options.run).resolve().name}.safetensors" if options.out is None else options.out
-    if flags and _ending(out) == ".safetensors":
+
+    # These import torch, which the help and the complaints above need not wait for.
+    from onward.tools.export.api import export, export_format
+    from onward.tools.restore import rebuilt
+
+    if flags and export_format(out) == ".safetensors":
         parser.error(f"{option(flags[0][0])} is no option for exporting weights")
-
-    from onward.cli.restore import rebuilt  # it imports torch
-
     with redirect_stdout(sys.stderr):  # what a recipe prints
         result = export(
             options.run,
@@ -57,49 +51,3 @@ def main(arguments: list[str]) -> int:
         )
     print(result)
     return 0
-
-
-def export(
-    run_dir: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    *,
-    trainer: Trainer | None = None,
-    checkpoint: str | int | None = None,
-    average: bool | str | None = None,
-    half: bool | str = False,
-    submodule: str | None = None,
-) -> Export:
-    """Writes a checkpoint's weights, or its model with the outputs verified. The file appears whole or not at all.
-
-    Args:
-        run_dir: The run folder.
-        out: A .safetensors file for the weights, or a .pt2 (torch.export) or .onnx file for the model.
-        trainer: For the model, a script's own trainer. By default the recipe that the folder names is imported
-            and called. The weights need neither.
-        checkpoint: "best", "last" or a step. By default the best; if none was ranked, the last, with a warning.
-        average: As in `load_weights`.
-        half: True or "fp16", or "bf16", for weights in half precision.
-        submodule: A dotted name, for that part of the model alone.
-    """
-    from onward.cli.restore import rebuilt
-    from onward.store.weights import named_or_best
-    from onward.tools.export import export_model, export_weights
-
-    run, out = os.fspath(run_dir), os.fspath(out)
-    path, is_model = output_path(out, run), _ending(out) != ".safetensors"
-    if is_model and half:
-        raise UsageError("half precision is for weights in a .safetensors file; a model is exported in its own dtype")
-    which = named_or_best(run, checkpoint)
-    if not is_model:
-        return export_weights(run, path, which, average, submodule, half)
-    trainer = (
-        trainer or rebuilt(run, instead=f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)")[0]
-    )
-    return export_model(trainer, run, path, which, average, submodule)
-
-
-def _ending(out: str) -> str:
-    ending = Path(out).suffix.lower()
-    if ending not in (".safetensors", ".pt2", ".onnx") or Path(out).expanduser().is_dir():
-        raise UsageError(f"cannot export to {out}; name a file that ends in .safetensors, .pt2 or .onnx")
-    return ending

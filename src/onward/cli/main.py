@@ -6,13 +6,12 @@ import os
 import select
 import signal
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
 
-from onward.core.errors import OnwardError, OnwardWarning, UsageError, not_among
+from onward.core.errors import OnwardError, UsageError, not_among
 from onward.core.version import __version__
+from onward.writers.plain_warnings import plain_warnings
 
 COMMANDS = {
     "train": "Train a recipe; the same command again goes on with the run.",
@@ -82,21 +81,3 @@ def _help() -> str:
         f"commands:\n{rows}\n\n"
         "`onward COMMAND --help` lists a command's options. For a first run: onward train digits"
     )
-
-
-@contextmanager
-def plain_warnings() -> Iterator[None]:
-    """A warning of onward's is about the run, not about a line of source."""
-    usual = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
-        if issubclass(category, OnwardWarning):
-            print(f"onward: warning: {message}", file=sys.stderr)
-        else:
-            usual(message, category, *where, **more)
-
-    warnings.showwarning = show
-    try:
-        yield
-    finally:
-        warnings.showwarning = usual

@@ -9,8 +9,9 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onward.cli.flags import CommandParser, output_path
+from onward.cli.parser import CommandParser
 from onward.core.errors import UsageError
+from onward.tools.output_path import output_path
 
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
@@ -35,9 +36,9 @@ def main(arguments: list[str]) -> int:
     if options.run is None:
         return parser.show_help() if options.help else parser.error("name a run folder")
 
-    from onward.cli.recipe import Recipe
-    from onward.cli.restore import restore, stored_config
+    from onward.config.recipe import Recipe
     from onward.evaluation.predict import predict
+    from onward.tools.restore import restore, stored_config
 
     if options.help:
         title, settings = Recipe(stored_config(options.run)[0]).help()

@@ -1,7 +1,7 @@
 """`onward profile`."""
 
 from onward.cli.check import trainer_or_help
-from onward.cli.flags import CommandParser
+from onward.cli.parser import CommandParser
 from onward.cli.train import add_recipe_options
 
 

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from onward.cli.flags import CommandParser
+from onward.cli.parser import CommandParser
 from onward.tools.report import write_report
 from onward.tools.status import printable
 

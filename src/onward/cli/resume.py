@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from onward.cli.flags import CommandParser
+from onward.cli.parser import CommandParser
 from onward.cli.train import add_training_options, train
 from onward.core.errors import UsageError
 
@@ -21,8 +21,8 @@ def main(arguments: list[str]) -> int:
     if options.run_dir is None:
         return parser.show_help() if options.help else parser.error("name a run folder")
 
-    from onward.cli.restore import stored_config
     from onward.store.folder import RunFolder
+    from onward.tools.restore import stored_config
 
     name, stored = stored_config(options.run_dir)
     if not RunFolder(options.run_dir).checkpoints.steps():  # it would begin afresh, and without its --start-from

@@ -1,19 +1,8 @@
-"""`onward sweep` and `onward.sweep`."""
+"""`onward sweep`."""
 
-import importlib.util
-import os
-import sys
-import traceback
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
-from onward.cli.config_file import read_config
-from onward.cli.flags import CommandParser, Flags
+from onward.cli.parser import CommandParser
 from onward.cli.train import add_recipe_options, chosen_recipe
-from onward.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from onward.cli.space import Space
+from onward.tools.sweep.api import open_space
 
 
 def main(arguments: list[str]) -> int:
@@ -40,101 +29,15 @@ def main(arguments: list[str]) -> int:
     if name is None:
         return parser.show_help()
     if options.help:
-        from onward.cli.recipe import Recipe
+        from onward.config.recipe import Recipe
 
         return parser.show_help(*Recipe(name).help())
     if options.run_dir is None or options.space is None:
         parser.error("a sweep needs --run-dir DIR and --space FILE")
-    space = _open_space(name, options.space, stored, str(options.config), flags)
-    from onward.cli.sweeping import Sweeping
+    space = open_space(name, options.space, stored, str(options.config), flags)
+    from onward.tools.sweep.sweeping import Sweeping
 
     gpus = [] if options.gpus is None else [each.strip() for each in options.gpus.split(",")]
     how = (options.search, options.trials, options.seeds, options.prune_trials, options.parallel)
     Sweeping(space, *how, gpus, progress=not options.quiet).run(options.run_dir)
     return 0
-
-
-def sweep(
-    recipe: str | Callable[..., Any],
-    run_dir: str | os.PathLike[str],
-    space: Mapping[str, Any] | str | os.PathLike[str],
-    *,
-    settings: Mapping[str, Any] | None = None,
-    search: str = "grid",
-    trials: int | None = None,
-    seeds: int = 1,
-    prune_trials: bool = False,
-    parallel: int | None = None,
-    gpus: Sequence[int] = (),
-    progress: bool = True,
-) -> list[dict[str, Any]]:
-    """Trains a recipe with many settings, or goes on doing so. Gives the rows of results.csv, the best first.
-
-    On a signal it saves the running trials and exits the process, as `fit` does.
-
-    Args:
-        recipe: A recipe's name, or a typed function at the top level of a module that returns a Trainer.
-        run_dir: The folder of the sweep, with a run folder in it for each trial.
-        space: What varies, or a file of that. By setting: a list, {"uniform": [low, high]},
-            {"log_uniform": [low, high]}, or a function that derives the value from the trial's other settings.
-        settings: What all trials share.
-        search: "grid", "random" or "tpe".
-        trials: How many combinations a random or TPE search tries. Raise it to go on.
-        seeds: How many seeds each combination is trained with. Raise it to add more.
-        prune_trials: Stop those whose best score is worse than the median of the finished ones at the same validation.
-        parallel: Worker processes; by default 1, or one for each of `gpus`. With 0 this process trains, as it does
-            by default for a recipe that is defined in a notebook.
-        gpus: The numbers of the GPUs to spread the trials over.
-        progress: Whether to say what is going on.
-    """
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__onward_recipe__"):
-            raise UsageError(
-                f'{frame.f_code.co_filename} is imported for its recipe; call sweep under `if __name__ == "__main__":`'
-            )
-    if not isinstance(space, Mapping | str | os.PathLike):
-        raise UsageError(f"the space must be a dict of settings and their values, or a file, not {space!r:.80}")
-    if not isinstance(settings, Mapping | None):
-        raise UsageError(f"settings must be a dict of the recipe's settings, not {settings!r:.80}")
-    opened = _open_space(_name_of(recipe), space, settings or {}, "the shared settings", ())
-    from onward.cli.sweeping import Sweeping
-
-    return Sweeping(opened, search, trials, seeds, prune_trials, parallel, gpus, progress).run(run_dir)
-
-
-def _name_of(recipe: str | Callable[..., Any]) -> str:
-    """The name by which workers, `onward resume` and `onward.load` will find it."""
-    if isinstance(recipe, str):
-        return recipe
-    module, name = sys.modules.get(getattr(recipe, "__module__", "")), getattr(recipe, "__name__", "")
-    if module is None or getattr(module, name, None) is not recipe:
-        raise UsageError(
-            f"a recipe must be a function at the top level of a module, so that its runs can name it, unlike "
-            f"{recipe!r:.80}; pass what it needs as settings"
-        )
-    if module.__name__.startswith("onward.recipes."):
-        return name
-    if module.__spec__ is not None:  # also for `python -m package.script`
-        return f"{module.__spec__.name}:{name}"
-    file = getattr(module, "__file__", None) or ""
-    return f"{file if file.endswith('.py') else module.__name__}:{name}"
-
-
-def _open_space(
-    recipe: str, space: Mapping[str, Any] | str | os.PathLike[str], shared: Mapping[str, Any], origin: str, flags: Flags
-) -> "Space":
-    given, source = (space, "the space") if isinstance(space, Mapping) else (_read_space(space), os.fspath(space))
-    if importlib.util.find_spec("optuna") is None:
-        raise UsageError("a sweep needs Optuna: pip install 'onward[sweep]'")
-    from onward.cli.recipe import Recipe
-    from onward.cli.space import Space
-
-    return Space(given, source, Recipe(recipe), (shared, origin, flags))
-
-
-def _read_space(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        return read_config(os.fspath(path))
-    except UsageError as error:
-        message = str(error).replace("the config ", "the space ", 1).replace("`epochs: 10`", "`lr: [1e-3, 1e-2]`")
-        raise UsageError(message.removesuffix("; leave --config out to use the defaults")) from None

@@ -4,9 +4,10 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from onward.cli.flags import CommandParser, output_path
+from onward.cli.parser import CommandParser
 from onward.core.errors import UsageError
 from onward.store.files import to_json, write_text, writing
+from onward.tools.output_path import output_path
 
 
 def main(arguments: list[str]) -> int:
@@ -23,9 +24,9 @@ def main(arguments: list[str]) -> int:
     if options.run is None:
         return parser.show_help() if options.help else parser.error("name a run folder")
 
-    from onward.cli.recipe import Recipe
-    from onward.cli.restore import restore, stored_config
-    from onward.cli.scoring import score
+    from onward.config.recipe import Recipe
+    from onward.tools.restore import restore, stored_config
+    from onward.tools.scoring import score
 
     name, stored = stored_config(options.run)
     if options.help:

@@ -7,11 +7,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from onward.cli.config_file import read_config
-from onward.cli.flags import CommandParser, Flags
-from onward.cli.hints import typed
-from onward.cli.importing import FORMS
 from onward.cli.launcher import is_launcher, launch
+from onward.cli.parser import CommandParser
+from onward.config.file import read_config
+from onward.config.flags import Flags
+from onward.config.hints import typed
+from onward.config.importing import FORMS
 from onward.core.errors import UsageError
 
 
@@ -60,7 +61,7 @@ def train(
 ) -> int:
     """`stored` is the content of the file `options.config`."""
     # These import torch, which the help and the complaints above need not wait for.
-    from onward.cli.recipe import Recipe
+    from onward.config.recipe import Recipe
     from onward.core.describe import to_yaml
     from onward.loop.resume import ChangedSettingsError
     from onward.store.folder import RunFolder

@@ -1,1 +1,1 @@
-"""What a sweep needs apart from recipes: its shared record, the choice of settings, and the table of results."""
+"""Hyperparameter search: the space, the choice of settings, the workers, and the table of results."""

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from optuna.distributions import CategoricalDistribution
 
-from onward.cli.space import Space
-from onward.cli.trial import Ending, Job, TrialRunner, Worker, failed
 from onward.compute.distributed.launch import from_slurm, usable_cores
 from onward.compute.signals import Signals, interactive
 from onward.core.errors import OnwardError, UsageError, not_among, whole_number
 from onward.tools.sweep.search import size
+from onward.tools.sweep.space import Space
 from onward.tools.sweep.store import SweepStore
+from onward.tools.sweep.trial import Ending, Job, TrialRunner, Worker, failed
 from onward.writers.console import Console, show_values
 
 _SEARCHES = ("grid", "random", "tpe")

@@ -18,10 +18,10 @@ import torch
 from jsonargparse import Namespace
 from jsonargparse.typing import register_type
 
-from onward.cli.config_file import Bare, parse
-from onward.cli.flags import RESERVED, Flags, option
-from onward.cli.hints import alternatives, is_plain_list, only_lists, placeholder, takes_text, typed
-from onward.cli.importing import import_recipe, search_working_directory
+from onward.config.file import Bare, parse
+from onward.config.flags import RESERVED, Flags, option
+from onward.config.hints import alternatives, is_plain_list, only_lists, placeholder, takes_text, typed
+from onward.config.importing import import_recipe, search_working_directory
 from onward.core.describe import described
 from onward.core.errors import UsageError, not_among, whole_number
 from onward.loop.trainer import Trainer

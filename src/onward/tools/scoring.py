@@ -3,10 +3,10 @@
 import warnings
 from pathlib import Path
 
-from onward.cli.restore import Restored
 from onward.core.errors import OnwardWarning, UsageError
 from onward.evaluation.scoring import evaluating, plan_for, tested
 from onward.store.weights import averages_in
+from onward.tools.restore import Restored
 from onward.writers.tables import write_tables
 
 

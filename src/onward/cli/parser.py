@@ -2,18 +2,10 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NoReturn
 
+from onward.config.flags import Flags, option
 from onward.core.errors import UsageError
-
-Flags = Sequence[tuple[str, str | None]]  # each setting's name, with underscores, and its text; None if it had none
-
-# The options of all the commands that take settings, and the config key that names the recipe.
-RESERVED = frozenset(
-    {"recipe", "help", "version", "quiet", "config", "print_config", "run_dir", "accept_changes", "start_from"}
-    | {"checkpoint", "average", "ignore_findings", "output", "out", "probabilities", "processes", "timed_steps"}
-)
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -67,14 +59,3 @@ class CommandParser(argparse.ArgumentParser):
             group.add_argument(option(name), metavar=placeholder, help=description.replace("%", "%%"))
         self.print_help()
         return 0
-
-
-def option(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def output_path(given: str, run: str) -> Path:
-    path = Path(given).expanduser().resolve()
-    if path.is_relative_to(Path(run).expanduser().resolve()):
-        raise UsageError(f"--out {given} is inside the run folder, which holds the run's own records only")
-    return path

@@ -18,20 +18,20 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from onward.cli.main import plain_warnings
-from onward.cli.recipe import Recipe
 from onward.compute.signals import TRY_AGAIN, Signals
+from onward.config.recipe import Recipe
 from onward.core.errors import UsageError
 from onward.hooks.stopping import TimeLimit
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, active_run
 from onward.tools.sweep.results import PRUNED, as_cost, trial_name
 from onward.tools.sweep.store import SweepStore
+from onward.writers.plain_warnings import plain_warnings
 
 # The worker's output is the user's, so its answers leave by a copy that is made before anything can print.
 _WORKER = (
     "import json, os, sys; answers = os.dup(1); os.dup2(2, 1); sys.path[:], sys.argv[:] = json.loads(sys.argv[1]); "
-    "from onward.cli.trial import serve; serve(answers)"
+    "from onward.tools.sweep.trial import serve; serve(answers)"
 )
 
 

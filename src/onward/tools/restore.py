@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from onward.cli.config_file import read_config
-from onward.cli.flags import Flags, option
-from onward.cli.hints import typed
-from onward.cli.recipe import Recipe
 from onward.compute.weights import as_in_training, load_into
+from onward.config.file import read_config
+from onward.config.flags import Flags, option
+from onward.config.hints import typed
+from onward.config.recipe import Recipe
 from onward.core.durations import duration
 from onward.core.errors import OnwardWarning, UsageError
 from onward.core.seeding import preserved_randomness

@@ -9,7 +9,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from onward.cli.config_file import Bare
+from onward.config.file import Bare
 
 _TRUTH = {"yes": True, "on": True, "1": True, "no": False, "off": False, "0": False}
 

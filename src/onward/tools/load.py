@@ -19,6 +19,6 @@ def load(
         average: True, or a hook's name, for that checkpoint's average; False for the live weights. By default
             the live weights, unless the best was chosen by the score of an average.
     """
-    from onward.cli.restore import restore  # jsonargparse is of no use to a training script
+    from onward.tools.restore import restore  # jsonargparse is of no use to a training script
 
     return restore(run_dir, checkpoint, average=average).trainer.model

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from onward.cli.config_file import Bare
-from onward.cli.flags import Flags, option
-from onward.cli.hints import only_lists, placeholder
-from onward.cli.recipe import Recipe
+from onward.config.file import Bare
+from onward.config.flags import Flags, option
+from onward.config.hints import only_lists, placeholder
+from onward.config.recipe import Recipe
 from onward.core.describe import described, flat
 from onward.core.errors import UsageError
 from onward.core.settings import FREE

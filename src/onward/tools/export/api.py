@@ -1,0 +1,57 @@
+"""`onward.export`."""
+
+import os
+from pathlib import Path
+
+from onward.core.errors import UsageError
+from onward.loop.trainer import Trainer
+from onward.store.weights import named_or_best
+from onward.tools.export.delivery import Export
+from onward.tools.export.model import export_model
+from onward.tools.export.weights import export_weights
+from onward.tools.output_path import output_path
+
+
+def export(
+    run_dir: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    trainer: Trainer | None = None,
+    checkpoint: str | int | None = None,
+    average: bool | str | None = None,
+    half: bool | str = False,
+    submodule: str | None = None,
+) -> Export:
+    """Writes a checkpoint's weights, or its model with the outputs verified. The file appears whole or not at all.
+
+    Args:
+        run_dir: The run folder.
+        out: A .safetensors file for the weights, or a .pt2 (torch.export) or .onnx file for the model.
+        trainer: For the model, a script's own trainer. By default the recipe that the folder names is imported
+            and called. The weights need neither.
+        checkpoint: "best", "last" or a step. By default the best; if none was ranked, the last, with a warning.
+        average: As in `load_weights`.
+        half: True or "fp16", or "bf16", for weights in half precision.
+        submodule: A dotted name, for that part of the model alone.
+    """
+    from onward.tools.restore import rebuilt  # jsonargparse is of no use to a training script
+
+    run, out = os.fspath(run_dir), os.fspath(out)
+    path, is_model = output_path(out, run), export_format(out) != ".safetensors"
+    if is_model and half:
+        raise UsageError("half precision is for weights in a .safetensors file; a model is exported in its own dtype")
+    which = named_or_best(run, checkpoint)
+    if not is_model:
+        return export_weights(run, path, which, average, submodule, half)
+    trainer = (
+        trainer or rebuilt(run, instead=f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)")[0]
+    )
+    return export_model(trainer, run, path, which, average, submodule)
+
+
+def export_format(out: str) -> str:
+    """The ending of the file's name, which says what to write."""
+    ending = Path(out).suffix.lower()
+    if ending not in (".safetensors", ".pt2", ".onnx") or Path(out).expanduser().is_dir():
+        raise UsageError(f"cannot export to {out}; name a file that ends in .safetensors, .pt2 or .onnx")
+    return ending

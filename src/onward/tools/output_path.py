@@ -1,0 +1,12 @@
+"""Keeps what a tool writes out of the run folder that it reads."""
+
+from pathlib import Path
+
+from onward.core.errors import UsageError
+
+
+def output_path(given: str, run: str) -> Path:
+    path = Path(given).expanduser().resolve()
+    if path.is_relative_to(Path(run).expanduser().resolve()):
+        raise UsageError(f"--out {given} is inside the run folder, which holds the run's own records only")
+    return path

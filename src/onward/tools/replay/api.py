@@ -1,0 +1,41 @@
+"""`onward.replay`."""
+
+import os
+
+from onward.core.errors import whole_number
+from onward.loop.trainer import Trainer
+from onward.tools.output_path import output_path
+from onward.tools.replay import Replay, Route, check_folder, walk, write_folder
+
+
+def replay(
+    run_dir: str | os.PathLike[str],
+    step: int,
+    *,
+    trainer: Trainer | None = None,
+    out: str | os.PathLike[str] | None = None,
+    debug: bool = False,
+    inexact: bool = False,
+) -> Replay:
+    """The weights, optimizer state and batches from just before a step. The run and the trainer stay as they are.
+
+    Args:
+        run_dir: The run folder. The run may be in progress.
+        step: The update, as in "loss is not finite at step 53". The first is 1.
+        trainer: A script's own trainer. By default the recipe that the folder names is imported and called.
+        out: A folder to write them to.
+        debug: Take that step under anomaly detection, and find where its first non-finite value comes from.
+        inexact: Warn, rather than fail, where the replay differs from the run's log.
+    """
+    from onward.tools.restore import rebuilt  # jsonargparse is of no use to a training script
+
+    run = os.fspath(run_dir)
+    folder = None if out is None else output_path(os.fspath(out), run)
+    if folder is not None:
+        check_folder(folder)
+    route = Route(run, whole_number("the step", step))
+    trainer = trainer or rebuilt(run, instead=f"in its script, call onward.replay({run!r}, {step}, trainer=trainer)")[0]
+    result = walk(trainer, route, debug=debug, inexact=inexact)
+    if folder is not None:
+        write_folder(result, folder)
+    return result

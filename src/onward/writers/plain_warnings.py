@@ -1,0 +1,27 @@
+"""Prints onward's warnings as single lines, for the command line and the workers of a sweep."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from onward.core.errors import OnwardWarning
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """A warning of onward's is about the run, not about a line of source."""
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, OnwardWarning):
+            print(f"onward: warning: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *where, **more)
+
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
