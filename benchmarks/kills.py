@@ -2,7 +2,7 @@
 
     python benchmarks/kills.py [--kills 1000] [--processes 1]
 
-The jobs of tests/crashing.py take turns. Half of the kills fall at a random time, half just before a random
+The jobs of tests/support/crashing.py take turns. Half of the kills fall at a random time, half just before a random
 change to a file. Weights, optimizer state, averages and metrics.jsonl are compared byte for byte.
 """
 
@@ -13,12 +13,11 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 
 def main():
-    import crashing
-    from support import outcome
+    from tests.support import crashing, outcome
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=1000)

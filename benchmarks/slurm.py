@@ -14,8 +14,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import checkpoint_steps, lines, outcome
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support import checkpoint_steps, lines, outcome
 
 CONFIG = """\
 ClusterName=onward

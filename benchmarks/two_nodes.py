@@ -11,9 +11,9 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from processes import wait_until
-from support import checkpoint_steps, lines, outcome
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support import checkpoint_steps, lines, outcome
+from tests.support.processes import wait_until
 
 NAMES = [f"onward-{os.getpid()}-{node}" for node in range(2)]
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]  # they exist only inside the two namespaces

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)
 
 

@@ -1,0 +1,280 @@
+"""What a run writes and shows."""
+
+import gc
+import io
+import json
+import logging
+import threading
+import wave
+import weakref
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from matplotlib.figure import Figure
+from tensorboard.util.tensor_util import make_ndarray
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
+
+import onward
+from onward import Audio, Histogram, Image, Last, Review, Validate
+from tests.support import (
+    Noisy,
+    assert_same_weights,
+    classifier,
+    classify,
+    column,
+    fit_with_crashes,
+    lines,
+    network,
+    walker,
+)
+from tests.support import tensorboard_events as events_of
+
+ONE = [torch.ones(1)]
+
+
+def in_tensorboard(run_dir, tag):
+    return [(event.step, make_ndarray(event.tensor_proto)) for event in events_of(run_dir).Tensors(tag)]
+
+
+def test_the_folder_and_its_files(run_dir):
+    result = classifier(test=DataLoader(Noisy(), 8)).fit(run_dir, config={"width": 8, "name": "né"})
+    names = {"checkpoints", "config.yaml", "log.txt", "metrics.jsonl", "run.json", "tensorboard", "timings.jsonl"}
+    assert {path.name for path in run_dir.glob("[!.]*")} == names
+    assert (run_dir / "config.yaml").read_text(encoding="utf-8") == "width: 8\nname: né\n"
+    info = json.loads((run_dir / "run.json").read_text(encoding="utf-8"))
+    assert (info["format"], info["status"], info["reason"]) == (1, "finished", "reached 3 epochs")
+    assert (info["versions"]["torch"], info["hardware"]["device"], "git" in info) == (torch.__version__, "cpu", True)
+    assert info["parameters"] == {"trainable": 74, "frozen": 0, "non_zero": 66}
+    assert lines(run_dir) == result.history
+    assert list(result.history[0]) == ["step", "epoch", "split", "loss", "accuracy", "lr", "grad_norm"]
+    for line in lines(run_dir, "val") + lines(run_dir, "test"):
+        assert (line["step"], np.float32(line["loss"])) in in_tensorboard(run_dir, f"{line['split']}/loss")
+
+
+def test_timings_hold_the_shares_of_the_phases(run_dir):
+    classifier(log_every=50).fit(run_dir)
+    (line,) = [line for line in lines(run_dir, name="timings.jsonl") if "event" not in line]
+    shares = [line[phase] for phase in ("loading", "transfer", "forward", "backward", "update", "validation", "saving")]
+    assert min(shares) > 0 and sum(shares) + line["other"] == pytest.approx(1, abs=1e-3)
+    training = line["seconds"] * (1 - line["validation"] - line["saving"])
+    assert line["samples_per_second"] * training == pytest.approx(120, rel=0.1)
+
+
+def test_non_finite_values_are_null(run_dir):
+    walker("1 step", review=lambda m, *_: Review(m.w + 0, scalars={"a": torch.inf, "b": torch.nan})).fit(run_dir)
+    assert '"a": null, "b": null' in (run_dir / "metrics.jsonl").read_text()
+
+
+def test_without_a_folder_nothing_is_written_and_a_higher_limit_goes_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer, long = classifier("7 steps", test=DataLoader(Noisy(), 8)), classifier(test=DataLoader(Noisy(), 8))
+    assert trainer.fit().step == 7
+    trainer.until = "3 epochs"
+    assert trainer.fit() == long.fit()
+    assert_same_weights(trainer.model.state_dict(), long.model.state_dict())
+    assert not any(tmp_path.iterdir())
+
+
+def test_plain_lines_without_a_terminal_and_the_root_logger_is_left_alone(capsys, caplog):
+    root = logging.getLogger()
+    before = (list(root.handlers), root.level)
+    walker("1 epoch", validate=Validate(ONE)).fit()
+    out, err = capsys.readouterr()
+    assert "step 2  epoch 1  val: loss -2\n" in err and "\r" not in err and out == ""
+    assert (list(root.handlers), root.level, caplog.records) == (*before, [])
+    walker("1 epoch").fit(progress=False)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_another_tracker_gets_each_record_and_is_told_what_is_void(run_dir):
+    class Tracker(onward.Writer):
+        records, closed = (), 0
+
+        def start(self, step):
+            self.records = [record for record in self.records if record.step < step]
+
+        def write(self, record):
+            self.records.append(record)
+
+        def close(self):
+            self.closed += 1
+
+    tracker = Tracker()
+    for until in ("3 steps", "6 steps"):
+        result = walker(until, validate=Validate(ONE), test=ONE).fit(run_dir, writers=[tracker])
+    assert [{"step": r.step, "epoch": r.epoch, "split": r.split, **r.values} for r in tracker.records] == result.history
+    assert tracker.closed == 2
+    steps = [[step for step, _ in in_tensorboard(run_dir, tag)] for tag in ("train/loss", "val/loss", "test/loss")]
+    assert steps == [[1, 2, 3, 4, 5, 6], [2, 4, 6], [6]]
+
+
+def test_media_are_built_once_a_window_and_read_back_by_tensorboard(run_dir):
+    snapshots = []
+
+    def review(model, batch, ctx):
+        media = {"values": Histogram(torch.tensor([ctx.step, -2, torch.nan]))}
+        if ctx.snapshot:
+            snapshots.append((ctx.split, ctx.step))
+            figure = Figure((2, 1), dpi=10)
+            picture = Image(torch.tensor([[-3.0, 1.0]]), normalize=True)
+            media |= {
+                "picture": picture,
+                "sound": Audio(torch.tensor([0, 4.0]), 8000),
+                "figure": figure,
+                "text": "<b>*",
+            }
+        return Review(model.w + 0, scalars={"values": 1, "latest": Last(ctx.step)}, media=media)
+
+    def make():
+        return walker(
+            "6 steps", ONE * 4, review=review, log_every=3, accumulate=2, validate=Validate(ONE * 2, every="6 steps")
+        )
+
+    fit_with_crashes(make, run_dir, [2])
+    assert snapshots[1:] == [("train", 0), ("train", 3), ("val", 6)]
+    assert [line["latest"] for line in lines(run_dir)] == [2, 6, 5]
+    assert [step for step, _ in in_tensorboard(run_dir, "train/picture")] == [1, 4]
+
+    def first(tag):
+        return in_tensorboard(run_dir, tag)[0][1]
+
+    assert np.array(PIL.Image.open(io.BytesIO(first("val/picture")[2])))[0, :, 0].tolist() == [0, 255]
+    assert PIL.Image.open(io.BytesIO(first("val/figure")[2])).size == (20, 10)
+    with wave.open(io.BytesIO(first("val/sound")[0])) as sound:
+        assert (sound.getframerate(), np.frombuffer(sound.readframes(9), "<i2").tolist()) == (8000, [0, 32767])
+    assert first("val/text/text_summary")[0] == b"    <b>*\n"
+    buckets = [(low, high, count) for low, high, count in first("train/values/histogram") if count]
+    assert [count for _, _, count in buckets] == [6, 2, 2, 2]
+    assert all(low <= value <= high for (low, high, _), value in zip(buckets, [-2, 0, 1, 2], strict=True))
+
+
+def test_gradient_norms_have_a_histogram(run_dir):
+    walker("3 steps", [torch.full((1,), value) for value in (1.0, 2, 6)], objective={"clip": 1}, log_every=3).fit(
+        run_dir
+    )
+    ((_, buckets),) = in_tensorboard(run_dir, "train/grad_norm/histogram")
+    assert (lines(run_dir)[0]["grad_norm"], buckets[0, 0], buckets[-1, 1], buckets[:, 2].sum()) == (3, 1, 6, 3)
+
+
+def test_the_tables_of_the_test_are_saved_as_text(run_dir):
+    metrics = {"scores": lambda _: {"classes": onward.Table(["name", "f1"], [["=1+1", -0.5]])}}
+    review = lambda model, batch, ctx: Review(model.w + 0, output=batch)  # noqa: E731
+    walker("1 step", review=review, test=Validate(ONE, metrics=metrics)).fit(run_dir)
+    assert (run_dir / "test" / "classes.csv").read_text() == "name,f1\n'=1+1,-0.5\n"
+    walker("2 steps", review=review).fit(run_dir)
+    assert not (run_dir / "test").exists()
+
+
+class Gate(nn.Module):
+    def __init__(self, level):
+        super().__init__()
+        self.level = level
+
+    def forward(self, x):
+        onward.log(self, "input", x.mean() + self.level)
+        return x
+
+    def onward_log(self):
+        return {"level": self.level}
+
+
+def test_submodules_report_to_their_own_trainer_only():
+    results, together = {}, threading.Barrier(2)
+
+    def review(model, batch, ctx):
+        together.wait(60)
+        return Review(model.w * model.block(batch).mean())
+
+    def fit(level):
+        trainer = walker("1 epoch", [torch.zeros(1), torch.full((3,), 4.0)], review=review, log_every=2)
+        trainer.model.block = nn.Sequential(Gate(level))
+        results[level] = trainer.fit(progress=False).history[0]
+
+    threads = [threading.Thread(target=fit, args=(level,)) for level in (10, 20)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [(results[n]["block.0/input"], results[n]["block.0/level"]) for n in (10, 20)] == [(13, 10), (23, 20)]
+    assert Gate(0)(torch.ones(1)) == 1  # outside a trainer it does nothing
+
+
+def test_hooks_run_in_a_fixed_order_and_can_log_and_stop():
+    calls = []
+
+    class Trace(onward.Hook):
+        def __getattribute__(self, name):
+            if name in (
+                "start",
+                "before_step",
+                "after_batch",
+                "before_update",
+                "after_step",
+                "after_validation",
+                "close",
+            ):
+                return lambda trainer, *_: calls.append(f"{name} {trainer.step}")
+            return super().__getattribute__(name)
+
+    class AtEpochEnd:  # it need not be a subclass
+        priority = 1
+
+        def after_step(self, trainer):
+            trainer.log("ended", trainer.epoch_ended)
+            if trainer.epoch_ended:
+                calls.append("first")
+                trainer.event("milestone", weight=trainer.model.w)
+                trainer.stop("enough")
+
+    result = walker("9 steps", hooks=[Trace(), AtEpochEnd()], validate=Validate(ONE)).fit()
+    assert ", ".join(calls) == (
+        "start 0, before_step 0, after_batch 0, before_update 0, after_step 1, before_step 1, after_batch 1, "
+        "before_update 1, first, after_step 2, after_batch 2, after_validation 2, close 2"
+    )
+    assert (result.reason, column(result, "ended"), column(result, "weight", "event")) == ("enough", [0, 1], [-2])
+
+
+def test_no_output_outlives_its_batch():
+    alive = []
+
+    def review(model, batch, ctx):
+        assert not any(reference() for reference in alive)
+        logits = model(batch[0])
+        result = Review(logits.mean(), scalars={"each": logits}, output=logits)
+        alive.extend([weakref.ref(logits), weakref.ref(result.loss)])
+        return result
+
+    gc.disable()
+    try:
+        assert classifier(review=review, accumulate=2).fit().step == 9
+    finally:
+        gc.enable()
+
+
+def test_the_step_never_reads_from_the_device(monkeypatch):
+    reads = []
+
+    class CountReads(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
+                reads.append(trainer.step)
+            return function(*args, **kwargs or {})
+
+    def review(model, batch, ctx):
+        result = classify(model, batch, ctx)
+        return Review(losses={"a": result.loss}, scalars=result.scalars, media={"h": Histogram(batch[0])})
+
+    real = torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: (reads.append(trainer.step), real(tensor))[1])
+    model = network()
+    objective = onward.Objective(review, torch.optim.SGD(model.parameters(), 0.1), clip=1, schedule=onward.Cosine())
+    hooks = [onward.EMA(), onward.Prune(0.5, end="50 %"), onward.Anneal("model.3.p", onward.Linear())]
+    options = {"until": "20 steps", "accumulate": 2, "log_every": 10, "compute": onward.Compute("cpu")}
+    trainer = onward.Trainer(model, objective, list(DataLoader(Noisy(), 8)), hooks=hooks, **options)
+    with CountReads():
+        trainer.fit()
+    assert set(reads) == {0, 10, 20}
