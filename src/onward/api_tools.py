@@ -2,7 +2,7 @@
 
 from onward.tools.check import CheckReport, Finding
 from onward.tools.export.api import export
-from onward.tools.export.delivery import Export
+from onward.tools.export.result import Export
 from onward.tools.load import load
 from onward.tools.probe_hooks import Latency, ReceptiveField
 from onward.tools.probes import Timing, latency, receptive_field

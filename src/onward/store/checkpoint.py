@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +15,7 @@ from torch import Tensor
 from onward.compute.distributed.world import World
 from onward.core.errors import StoreError
 from onward.store import codec
-from onward.store.files import FORMAT, PARTIAL, check_format, checksum, sync, writing
+from onward.store.files import FORMAT, PARTIAL, check_format, checksum, commit, sync, withdraw, writing
 
 
 class DamagedError(StoreError):
@@ -136,13 +135,9 @@ def _seal_and_rename(snapshot: MemoryCheckpoint, files: dict[str, str], partial:
     manifest = {"format": FORMAT, "step": snapshot.step, "about": snapshot.about, "files": files}
     manifest = json.loads(json.dumps(manifest))
     manifest_file.write_text(json.dumps(manifest | {"sha256": _seal(manifest)}, indent=2))
-    for each in (state, manifest_file, partial):
-        sync(each)
-    replaced = _withdraw(path) if path.exists() else None
-    partial.rename(path)
-    sync(path.parent)
-    if replaced:
-        shutil.rmtree(replaced, ignore_errors=True)
+    sync(state)
+    sync(manifest_file)
+    commit(partial, path)
 
 
 def _write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -152,11 +147,7 @@ def _write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         raise OSError(str(error)) from error
 
 
-def _withdraw(path: Path) -> Path:
-    return path.rename(path.with_name(f"{PARTIAL}old-{os.getpid()}-{path.name}"))
-
-
 def delete(path: Path) -> None:
     """Renames first, so that a kill cannot leave half a checkpoint under its own name."""
     with writing(path):
-        shutil.rmtree(_withdraw(path), ignore_errors=True)
+        shutil.rmtree(withdraw(path), ignore_errors=True)

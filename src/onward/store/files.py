@@ -4,6 +4,8 @@ import hashlib
 import json
 import math
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -48,6 +50,24 @@ def writing(path: object) -> Iterator[None]:
         raise StoreError(f"could not write {path}: {error.strerror or error}") from error
 
 
+def commit(partial: Path, path: Path) -> None:
+    """Renames a finished file or folder to `path`, in place of what is there, and waits until that is on the disk.
+
+    The files inside a folder must be synced already, since other machines may have written them.
+    """
+    sync(partial)
+    replaced = withdraw(path) if partial.is_dir() and path.exists() else None  # no rename replaces a full folder
+    partial.replace(path)
+    sync(path.parent)
+    if replaced:
+        shutil.rmtree(replaced, ignore_errors=True)
+
+
+def withdraw(path: Path) -> Path:
+    """Gives a folder a partial name, so that a kill while it is deleted cannot leave half of it under its own."""
+    return path.rename(path.with_name(f"{PARTIAL}old-{os.getpid()}-{path.name}"))
+
+
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Gives a path to write to, which takes the place of `path` if the block succeeds."""
@@ -55,12 +75,24 @@ def atomically(path: Path) -> Iterator[Path]:
     try:
         yield partial
         with writing(path):
-            sync(partial)
-            partial.replace(path)
-            sync(path.parent)
+            commit(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """As `atomically`, for a file or a folder, but it is written under its own name in a scratch folder.
+
+    What the block writes beside it arrives first: ONNX puts large weights into a second file, named after the model's.
+    """
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as scratch:
+            yield Path(scratch, path.name)
+            for partial in sorted(Path(scratch).iterdir(), key=lambda entry: entry.name == path.name):
+                commit(partial, path.with_name(partial.name))
 
 
 def write_text(path: Path, text: str) -> None:

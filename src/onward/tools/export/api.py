@@ -6,8 +6,8 @@ from pathlib import Path
 from onward.core.errors import UsageError
 from onward.loop.trainer import Trainer
 from onward.store.weights import named_or_best
-from onward.tools.export.delivery import Export
 from onward.tools.export.model import export_model
+from onward.tools.export.result import Export
 from onward.tools.export.weights import export_weights
 from onward.tools.output_path import output_path
 

@@ -19,7 +19,7 @@ from onward.data.source import QUIET
 from onward.evaluation.scoring import plan_for
 from onward.loop.trainer import Trainer
 from onward.step.forward import ForwardPass
-from onward.tools.export.delivery import Shape
+from onward.tools.export.result import Shape
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Size = list[tuple[int, int]]  # the places that share it: the number of a call's tensor, and one of its axes

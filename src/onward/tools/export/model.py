@@ -21,10 +21,11 @@ from onward.core.nested import tensors_in
 from onward.core.seeding import preserved_randomness
 from onward.loop.load import chosen_weights
 from onward.loop.trainer import Trainer
+from onward.store.files import staged
 from onward.tools.export import inputs
-from onward.tools.export.delivery import Export, Shape, delivered, in_words
 from onward.tools.export.formats import as_onnx, as_pt2
 from onward.tools.export.inputs import Call, Size, outputs_of
+from onward.tools.export.result import Export, Shape, in_words
 from onward.tools.sandbox import require_one_process
 
 _TOLERANCE = 1e-4  # of each output's largest value; dtypes with fewer digits get more
@@ -94,7 +95,7 @@ def _write_verified(module: nn.Module, calls: list[Call], path: Path) -> tuple[f
 
 
 def _attempt(module: nn.Module, example: Call, free: list[Size], calls: list[Call], path: Path) -> float:
-    with delivered(path) as partial, _quietly():
+    with staged(path) as partial, _quietly():
         trials = [call for call in calls if inputs.form(call, free) == inputs.form(example, free)][: inputs.BATCHES]
         for size in free:
             trials += inputs.variations(module, example, size, is_batch=size is free[0])

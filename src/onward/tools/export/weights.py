@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from onward.core.errors import UsageError, not_among
+from onward.store.files import staged
 from onward.store.weights import find_checkpoint, part_of, weights_in
 from onward.store.weights_file import write_file
-from onward.tools.export.delivery import Export, delivered
+from onward.tools.export.result import Export
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -30,7 +31,7 @@ def export_weights(
     weights = part_of(weights_in(saved, average, scored=checkpoint == "best"), submodule)
     if precision:
         weights = {key: _narrowed(key, value, precision) for key, value in weights.items()}
-    with delivered(path) as partial:
+    with staged(path) as partial:
         write_file(weights, partial, step=str(saved.step))
     return Export(path, saved.step)
 

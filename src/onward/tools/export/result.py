@@ -1,12 +1,7 @@
-"""How an exported file arrives, and what is said of it."""
+"""What an export gives."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-from onward.store.files import PARTIAL, sync, writing
 
 Shape = tuple[int | None, ...]
 
@@ -36,16 +31,3 @@ class Export:
 
 def in_words(shapes: tuple[Shape, ...]) -> str:
     return ", ".join(str(list(shape)).replace("None", "any") for shape in shapes) or "no tensors"
-
-
-@contextmanager
-def delivered(path: Path) -> Iterator[Path]:
-    """As `atomically`, but under the file's own name: ONNX puts large weights into a second file, named after it."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as scratch:
-            yield Path(scratch, path.name)
-            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == path.name):
-                sync(file)
-                file.replace(path.with_name(file.name))
-        sync(path.parent)
