@@ -7,6 +7,7 @@ from typing import Any
 
 from onward.core.errors import UsageError, not_among
 from onward.core.nested import children, is_array, leaves, map_leaves, rebuild
+from onward.data.rows import take_rows
 
 
 @dataclass(frozen=True)
@@ -41,17 +42,16 @@ class Chunking:
         _, length, axis, sequences = self._measure(batch)
         first, last = (-(-sequences * number // size) for number in (rank, rank + 1))
 
-        def rows(tree: Any) -> Any:
-            if is_array(tree):
-                if axis and tree.shape[:2] == (length, sequences):
-                    return tree[:, first:last]
-                return tree[first:last] if tree.shape[:1] == (sequences,) and sequences > 1 else tree
-            items = children(tree)
-            if type(tree) in (list, tuple) and len(tree) == sequences and not any(map(is_array, leaves(tree))):
-                return tree[first:last]
-            return tree if items is None else rebuild(tree, {key: rows(item) for key, item in items.items()})
+        def sample_axis(part: Any) -> int | None:
+            if is_array(part):
+                if axis and part.shape[:2] == (length, sequences):
+                    return 1
+                return 0 if part.shape[:1] == (sequences,) and sequences > 1 else None
+            if type(part) in (list, tuple) and len(part) == sequences and not any(map(is_array, leaves(part))):
+                return 0
+            return None
 
-        return rows(batch) if last > first else None
+        return take_rows(batch, slice(first, last), sample_axis) if last > first else None
 
     def split(self, batch: Any, start: int = 0) -> Iterator[tuple[Any, float, float]]:
         """From chunk number `start` on: each chunk, its default count, and the share of the batch done."""

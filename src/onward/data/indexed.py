@@ -112,15 +112,15 @@ class IndexedSource(Source):
         self._iterator: Iterator[Any] | None = None
         self._loader: DataLoader[Any] | None = None
         if loader.num_workers or (loader.pin_memory and torch.cuda.is_available()):
-            self._loader = DataLoader(
-                self._fetcher,
+            self._loader = workers.rebuild_loader(
+                loader,
+                dataset=self._fetcher,
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,
                 worker_init_fn=_ShowDataset(loader.worker_init_fn),
                 persistent_workers=loader.persistent_workers,
                 generator=torch.Generator(),  # iter() would draw from the global one
-                **workers.worker_options(loader),
             )
 
     def stateful_dataset(self) -> Any:

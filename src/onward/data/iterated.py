@@ -61,14 +61,9 @@ class ReplaySource(_IteratedSource):
         loader = self.data
         if type(loader) is not DataLoader:
             return loader
-        # New workers and no generator of its own: both would carry random state from epoch to epoch.
-        return DataLoader(
-            loader.dataset,
-            batch_size=loader.batch_size,
-            drop_last=loader.drop_last,
-            collate_fn=loader.collate_fn,
-            worker_init_fn=workers.Shielded(loader.worker_init_fn),
-            **workers.worker_options(loader),
+        initialise = workers.Shielded(loader.worker_init_fn)
+        return workers.rebuild_loader(
+            loader, batch_size=loader.batch_size, drop_last=loader.drop_last, worker_init_fn=initialise
         )
 
     def read(self, position: DataPosition) -> Reading:

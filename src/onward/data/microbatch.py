@@ -1,12 +1,14 @@
 """Cuts a batch that is too large for the device into smaller ones."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from onward.core.nested import batch_size, children, is_array, rebuild
+from onward.core.nested import batch_size, children, is_array
 from onward.data.reader import MicroBatch
+from onward.data.rows import take_rows
 
 _APART = 0x9E37_79B1  # between the seeds of a batch's parts
 
@@ -16,20 +18,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in elsewhere)
 
 
-def _rows(tree: Any, size: int, span: slice) -> Any:
-    """Raises ValueError unless every field plainly has one entry for each sample, or is a single value."""
-    if is_array(tree) and tree.ndim:
-        if len(tree) != size:
+def _sample_axis(size: int, part: Any) -> int | None:
+    """Raises ValueError unless the part plainly has one entry for each sample, or is a container or a single value."""
+    if is_array(part) and part.ndim:
+        if len(part) != size:
             raise ValueError
-        return tree[span]
-    items = children(tree)
-    if items is None:
-        if not (tree is None or is_array(tree) or isinstance(tree, str | int | float)):
-            raise ValueError
-        return tree
-    if type(tree) in (list, tuple) and len(tree) == size and all(isinstance(each, str | int | float) for each in tree):
-        return tree[span]
-    return rebuild(tree, {key: _rows(item, size, span) for key, item in items.items()})
+        return 0
+    if type(part) in (list, tuple) and len(part) == size and all(isinstance(item, str | int | float) for item in part):
+        return 0
+    is_single_value = part is None or is_array(part) or isinstance(part, str | int | float)
+    if not is_single_value and children(part) is None:
+        raise ValueError
+    return None
 
 
 def smaller_limit(microbatch: MicroBatch, limit: int | None) -> int | None:
@@ -47,7 +47,7 @@ def split_batch(microbatch: MicroBatch, limit: int | None) -> list[MicroBatch]:
         return [
             replace(
                 microbatch,
-                batch=_rows(microbatch.batch, size, slice(first, first + limit)),
+                batch=take_rows(microbatch.batch, slice(first, first + limit), partial(_sample_axis, size)),
                 index=microbatch.index + first * _APART,
             )
             for first in range(0, size, limit)

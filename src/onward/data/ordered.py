@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from onward.core.errors import UsageError
 from onward.data.samplers import StratifiedBatches
-from onward.data.workers import is_ordinary_loader, worker_options
+from onward.data.workers import is_ordinary_loader, rebuild_loader
 
 _OVER_THE_WHOLE_SET = (
     stock.SequentialSampler,
@@ -32,22 +32,22 @@ def in_order(data: Any) -> tuple[Any, Iterator[int]]:
     batching: Any = data.batch_sampler
     if not is_ordinary_loader(data):
         return _checked_subclass(data), count()
-    options = {"collate_fn": data.collate_fn, "worker_init_fn": data.worker_init_fn, **worker_options(data)}
     if isinstance(data.dataset, IterableDataset):
-        options["num_workers"] = min(data.num_workers, 1)  # several would take turns, or each give all samples
-        return DataLoader(data.dataset, data.batch_size, **options), count()
+        workers = min(data.num_workers, 1)  # several would take turns, or each give all samples
+        return rebuild_loader(data, batch_size=data.batch_size, num_workers=workers), count()
     if batching is None and type(data.sampler) is stock.BatchSampler:  # the dataset cuts whole batches itself
         inner, indices = _in_order(data.sampler.sampler, data.dataset)
         batches = stock.BatchSampler(inner, data.sampler.batch_size, drop_last=False)
-        return DataLoader(data.dataset, None, sampler=batches, **options), indices
+        return rebuild_loader(data, batch_size=None, sampler=batches), indices
     if batching is None:  # each item is a batch
-        return DataLoader(data.dataset, None, sampler=_in_order(data.sampler, data.dataset)[0], **options), count()
+        sampler, _ = _in_order(data.sampler, data.dataset)
+        return rebuild_loader(data, batch_size=None, sampler=sampler), count()
     if type(batching) is stock.BatchSampler:
         sampler, indices = _in_order(batching.sampler, data.dataset)
-        return DataLoader(data.dataset, batching.batch_size, sampler=sampler, **options), indices
+        return rebuild_loader(data, batch_size=batching.batch_size, sampler=sampler), indices
     if type(batching) is StratifiedBatches:
-        return DataLoader(data.dataset, batching.batch_size, **options), count()
-    return DataLoader(data.dataset, batch_sampler=_Watched(batching, data.dataset), **options), count()
+        return rebuild_loader(data, batch_size=batching.batch_size), count()
+    return rebuild_loader(data, batch_sampler=_Watched(batching, data.dataset)), count()
 
 
 def _in_order(sampler: Any, dataset: Any) -> tuple[Any, Iterator[int]]:

@@ -13,6 +13,16 @@ from torch.utils.data import DataLoader
 from onward.compute.signals import PAUSE_SIGNALS
 
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")
+_HOW_IT_LOADS = (
+    "dataset",
+    "collate_fn",
+    "worker_init_fn",
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "multiprocessing_context",
+    "prefetch_factor",
+)
 
 
 def start(data: Any) -> Iterator[Any]:
@@ -66,7 +76,11 @@ def is_ordinary_loader(data: Any) -> bool:
     return isinstance(data, DataLoader) and all(getattr(type(data), m) is getattr(DataLoader, m) for m in methods)
 
 
-def worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
-    """What a rebuilt loader takes over from the user's."""
-    names = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
-    return {name: getattr(loader, name) for name in names}
+def rebuild_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """A new DataLoader that loads as the user's does, but for `changes` to its arguments.
+
+    The caller says which samples make a batch. Neither the user's samplers nor their generator or persistent workers
+    are taken over, as each carries state from one epoch to the next.
+    """
+    arguments = {name: getattr(loader, name) for name in _HOW_IT_LOADS}
+    return DataLoader(**(arguments | changes))
