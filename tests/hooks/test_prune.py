@@ -6,8 +6,25 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import onward
-from onward import Objective, Prune, Review, Trainer, UsageError, Validate, load_weights
-from tests.support import CPU, Noisy, assert_resumes_exactly, classifier, column, lines, network
+from onward import (
+    Objective,
+    OnwardWarning,
+    Prune,
+    Review,
+    Trainer,
+    UsageError,
+    Validate,
+    load_weights,
+)
+from tests.support import (
+    CPU,
+    Noisy,
+    assert_resumes_exactly,
+    classifier,
+    column,
+    lines,
+    network,
+)
 
 ONE = [torch.ones(1)]
 
@@ -98,3 +115,20 @@ def test_removed_weights_are_zero_in_every_forward_pass():
     trainer.model[0].register_forward_pre_hook(lambda layer, _: seen.append(int((layer.weight == 0).sum())))
     trainer.fit()
     assert set(seen[2:]) == {16}
+
+
+def test_pruning_a_frozen_part_has_to_be_asked_for():
+    def fit(**options):
+        model = network()
+        model[0].requires_grad_(False)
+        return classifier(model=model, hooks=[onward.Prune(0.5, **options)]).fit(progress=False)
+
+    with pytest.warns(OnwardWarning, match=r"not trained, such as those of 0\.weight"):
+        fit()
+    assert column(fit(parameters="*"), "sparsity")[-1] == 0.5
+
+
+def test_pruning_that_is_added_later_is_not_beaten_by_a_dense_best(run_dir):
+    classifier("1 epoch").fit(run_dir)
+    classifier(hooks=[onward.Prune(1, "1 epoch", "2 epochs")]).fit(run_dir, accept_changes=True)
+    assert not load_weights(run_dir)["0.weight"].any()

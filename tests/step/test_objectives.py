@@ -9,7 +9,7 @@ from torch import nn
 
 import onward
 from onward import Objective, Review, Trainer, UsageError, Validate
-from tests.support import CPU, assert_resumes_exactly, assert_same_weights, classifier, column, lines, network, walker
+from tests.support import CPU, assert_resumes_exactly, assert_same_weights, column, lines, network, walker
 
 ONE = [torch.ones(1)]
 
@@ -120,27 +120,6 @@ def test_losses_on_different_devices_add_up():
     )
     assert column(Trainer(model, objective, ONE, until="1 step").fit(), "loss") == [3]
     assert [(each.device.type, each.item()) for each in model] == [("cpu", -1), ("cuda", -1)]
-
-
-def test_reinitialising_a_module_and_its_optimizer_state(tmp_path):
-    class Watch(onward.Hook):
-        priority = -1
-
-        def before_step(self, trainer):
-            state = trainer.objectives[""].optimizer.state
-            seen[trainer.step] = (trainer.model[4].weight.abs().max().item(), len(state))
-
-    def make():
-        trainer = classifier("6 steps", hooks=[onward.Reinitialise("4", every="2 steps"), Watch()])
-        trainer.model[4].weight.data.fill_(5)
-        return trainer
-
-    seen = {}
-    assert_resumes_exactly(make, tmp_path, [2, 3])
-    assert seen[1][0] > 4 and seen[2][0] < 0.5
-    assert [size for _, size in seen.values()] == [0, 6, 4, 6, 4, 6]
-    with pytest.raises(UsageError, match="'head' is not among the model's modules"):
-        classifier(hooks=[onward.Reinitialise("head", every="1 step")]).fit()
 
 
 def test_named_training_sets_take_turns_with_logs_of_their_own(tmp_path):

@@ -3,24 +3,51 @@
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LinearLR, MultiStepLR, OneCycleLR, ReduceLROnPlateau, SequentialLR, StepLR
+from torch.optim.lr_scheduler import (
+    LambdaLR,
+    LinearLR,
+    MultiStepLR,
+    OneCycleLR,
+    ReduceLROnPlateau,
+    SequentialLR,
+    StepLR,
+)
+from torch.utils.data import DataLoader
 
 import onward
-from onward import Anneal, Clock, Cosine, Linear, Objective, Piecewise, Review, Trainer, UsageError, Validate, Warmup
+from onward import (
+    Anneal,
+    Clock,
+    Cosine,
+    Linear,
+    Objective,
+    OnwardWarning,
+    Piecewise,
+    Review,
+    Trainer,
+    UsageError,
+    Validate,
+    Warmup,
+)
 from tests.support import (
     CPU,
+    Noisy,
     Weight,
     assert_resumes_exactly,
     classifier,
+    classify,
     column,
     fit_with_crashes,
     lines,
+    network,
     slope,
     walker,
 )
 
 ONE = [torch.ones(1)]
+
 TENT = Piecewise({"0 steps": 0, "5 steps": 1, "10 steps": 0})
+
 TENT_VALUES = [0, 0.02, 0.04, 0.06, 0.08, 0.1, 0.08, 0.06, 0.04, 0.02, 0, 0]
 
 
@@ -274,3 +301,44 @@ def test_annealing_that_would_mislead_gets_a_warning(target, message):
     options = {"review": lambda model, *_: Review(losses={"a": model.w + 0}), "objective": {"weights": {"a": 1}}}
     with pytest.warns(onward.OnwardWarning, match=message):
         walker("1 step", hooks=[Anneal(target, Linear())], validate=Validate(ONE), **options).fit()
+
+
+def test_a_scheduler_that_nothing_steps_gets_a_warning():
+    trainer = walker("2 steps")
+    LambdaLR(trainer.objectives[""].optimizer, lambda step: step / 100)
+    with pytest.warns(OnwardWarning, match="a scheduler was made for the SGD, but onward does not step it"):
+        trainer.fit(progress=False)
+
+
+def test_a_later_phase_may_go_on_without_the_scheduler():
+    model, data = network(), DataLoader(Noisy(), 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for schedule in (onward.Stepped(LambdaLR(optimizer, lambda step: min(1, step / 2))), None):
+        trainer = Trainer(model, Objective(classify, optimizer, schedule=schedule), data, until="3 steps", compute=CPU)
+        assert column(trainer.fit(progress=False), "lr") == [0.5]
+
+
+def test_a_changed_warm_up_is_not_taken_for_a_changed_rate(tmp_path):
+    def make(length):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        schedule = onward.Stepped(LambdaLR(optimizer, lambda step: min(1, (step + 1) / length)))
+        objective = Objective(classify, optimizer, schedule=schedule)
+        return Trainer(model, objective, DataLoader(Noisy(), 8), until="2 steps", compute=CPU)
+
+    make(10).fit(tmp_path, progress=False)
+    with pytest.raises(UsageError, match=r"lr at the start of its schedule was 0\.05 and is now 0\.025"):
+        make(20).fit(tmp_path, progress=False)
+
+
+def test_a_schedule_of_ones_own_that_holds_an_object_resumes(tmp_path):
+    class Own(onward.Schedule):
+        def __init__(self):
+            self.helper = object()
+
+        def __call__(self, clock):
+            return 0.5
+
+    first, second = Own(), Own()
+    walker("1 step", objective={"schedule": first}).fit(tmp_path, progress=False)
+    assert walker("2 steps", objective={"schedule": second}).fit(tmp_path, progress=False).step == 2

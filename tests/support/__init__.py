@@ -70,6 +70,17 @@ def walker(until, data=None, *, lr=1.0, review=slope, objective=None, **options)
     return Trainer(model, objective, data, until=until, **{"log_every": 1, "compute": CPU} | options)
 
 
+def scripted(scores, until=None, **options):
+    """A walker that is validated after each step, with the given scores and then always 9."""
+
+    def review(model, batch, ctx):
+        score = scores[ctx.step - 1] if 0 < ctx.step <= len(scores) else 9
+        return Review(loss=model.w + 0 if ctx.training else torch.tensor(float(score)), scalars={"w": model.w})
+
+    options.setdefault("validate", Validate([torch.ones(1)], every="1 step"))
+    return walker(until or f"{len(scores)} steps", review=review, **options)
+
+
 class Crash(Exception):
     pass
 

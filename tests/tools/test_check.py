@@ -11,7 +11,13 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Hook, Objective, Review, Trainer, UsageError, Validate
-from tests.support import CPU, Noisy, classifier, classify, network
+from tests.support import (
+    CPU,
+    Noisy,
+    classifier,
+    classify,
+    network,
+)
 
 
 def fault(trainer, kind, *words):
@@ -361,3 +367,14 @@ def test_one_long_sequence_is_rehearsed_by_its_chunks():
     data = onward.chunked([torch.randn(3, 400, 4)], 2)
     trainer = classifier("1 epoch", data=data, review=review, validate=None, hooks=[Decay()])
     assert "of the first 200," in fault(trainer, "resume", "hooks.decay.calls").scope
+
+
+def test_the_check_finds_a_leftover_backward():
+    def review(model, batch, ctx):
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        if ctx.training:
+            loss.backward(retain_graph=True)
+        return Review(loss)
+
+    (finding,) = classifier(review=review).check().findings
+    assert "leaves gradients of its own" in finding.problem

@@ -19,16 +19,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import onward
-from onward import Audio, Histogram, Image, Last, Review, Validate
+from onward import Audio, Histogram, Image, Last, Review, UsageError, Validate
 from tests.support import (
     Noisy,
     assert_same_weights,
     classifier,
     classify,
-    column,
     fit_with_crashes,
     lines,
     network,
+    slope,
     walker,
 )
 from tests.support import tensorboard_events as events_of
@@ -203,41 +203,6 @@ def test_submodules_report_to_their_own_trainer_only():
     assert Gate(0)(torch.ones(1)) == 1  # outside a trainer it does nothing
 
 
-def test_hooks_run_in_a_fixed_order_and_can_log_and_stop():
-    calls = []
-
-    class Trace(onward.Hook):
-        def __getattribute__(self, name):
-            if name in (
-                "start",
-                "before_step",
-                "after_batch",
-                "before_update",
-                "after_step",
-                "after_validation",
-                "close",
-            ):
-                return lambda trainer, *_: calls.append(f"{name} {trainer.step}")
-            return super().__getattribute__(name)
-
-    class AtEpochEnd:  # it need not be a subclass
-        priority = 1
-
-        def after_step(self, trainer):
-            trainer.log("ended", trainer.epoch_ended)
-            if trainer.epoch_ended:
-                calls.append("first")
-                trainer.event("milestone", weight=trainer.model.w)
-                trainer.stop("enough")
-
-    result = walker("9 steps", hooks=[Trace(), AtEpochEnd()], validate=Validate(ONE)).fit()
-    assert ", ".join(calls) == (
-        "start 0, before_step 0, after_batch 0, before_update 0, after_step 1, before_step 1, after_batch 1, "
-        "before_update 1, first, after_step 2, after_batch 2, after_validation 2, close 2"
-    )
-    assert (result.reason, column(result, "ended"), column(result, "weight", "event")) == ("enough", [0, 1], [-2])
-
-
 def test_no_output_outlives_its_batch():
     alive = []
 
@@ -278,3 +243,11 @@ def test_the_step_never_reads_from_the_device(monkeypatch):
     with CountReads():
         trainer.fit()
     assert set(reads) == {0, 10, 20}
+
+
+def test_a_bare_tensor_is_refused_as_media():
+    def review(model, batch, ctx):
+        return Review(slope(model, batch, ctx).loss, media={"picture": torch.zeros(3, 3)})
+
+    with pytest.raises(UsageError, match="'picture' is a bare array; wrap it in Image"):
+        walker("1 step", review=review).fit(progress=False)

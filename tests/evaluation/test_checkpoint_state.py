@@ -1,14 +1,13 @@
-"""A checkpoint is scored and used with all that belonged to it, and users' own files beside it stay."""
+"""A checkpoint is scored and used with all the state that belonged to it."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 
 import onward
-from onward import Compute, Objective, OnwardWarning, Review, StoreError, Table, Trainer, UsageError, Validate
-from tests.support import CPU, Crash, CrashAt, assert_same_weights, classifier, slope, walker
+from onward import Compute, Objective, OnwardWarning, Review, Trainer, UsageError, Validate
+from tests.support import CPU, assert_same_weights, classifier
 from tests.support.cli import cli  # noqa: F401
 from tests.support.processes import run_ranks
 
@@ -71,44 +70,6 @@ def test_a_run_in_memory_gives_the_weights_that_a_folder_would(tmp_path, choice)
     assert result.best.step < result.step
     assert_same_weights(in_memory.weights(**choice), onward.load_weights(tmp_path, **choice))
     assert_same_weights(on_disk.weights(**choice), onward.load_weights(tmp_path, **choice))
-
-
-def test_evaluate_scores_every_validation():
-    validate = [Validate([torch.ones(1)]), Validate({"watch": [torch.full((1,), 3.0)]}, every="5 epochs")]
-    trainer = walker("2 steps", validate=validate)
-    trainer.fit(progress=False)
-    assert trainer.evaluate() == {"loss": -2, "watch/loss": -6}
-
-
-def test_going_on_removes_the_old_tests_tables_and_nothing_else(tmp_path):
-    def review(model, batch, ctx):
-        return Review(slope(model, batch, ctx).loss, media={"at": Table(["step"], [[ctx.step]])})
-
-    def make(until, *hooks):
-        return walker(until, review=review, test={"a": [torch.ones(1)], "b": [torch.ones(1)]}, hooks=hooks)
-
-    def files(folder):
-        return sorted(path.relative_to(tmp_path).as_posix() for path in Path(tmp_path, folder).rglob("*"))
-
-    make("2 steps").fit(tmp_path, progress=False)
-    (tmp_path / "test/a/notes.csv").write_text("mine")
-    (tmp_path / "failure").mkdir()
-    (tmp_path / "failure/debug.ipynb").write_text("mine")
-    (tmp_path / "failure/batch.pt").write_text("of an earlier failure")
-    with pytest.raises(Crash):
-        make("4 steps", CrashAt(3)).fit(tmp_path, progress=False)
-    assert files("test") == ["test/a", "test/a/notes.csv"]
-    assert files("failure") == [
-        f"failure/{each}" for each in ("debug.ipynb", "gradients.pt", "traceback.txt", "weights.pt")
-    ]
-    make("4 steps").fit(tmp_path, progress=False)
-    assert (tmp_path / "test/b/at.csv").read_text().split() == ["step", "4"]
-
-
-def test_a_folder_that_could_never_be_read_back_is_refused(tmp_path):
-    with pytest.raises(StoreError, match="not valid UTF-8"):
-        walker("1 step").fit(tmp_path / "bad\udcff")
-    assert not list(tmp_path.iterdir())
 
 
 class Holding(torch.nn.Module):

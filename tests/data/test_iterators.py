@@ -1,0 +1,78 @@
+"""Data that is empty, endless, or can be read only once."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import onward
+from onward import (
+    UsageError,
+    Validate,
+)
+from tests.support import (
+    Noisy,
+    assert_resumes_exactly,
+    classifier,
+    column,
+    walker,
+)
+
+ONE = [torch.ones(1)]
+
+
+def test_an_empty_loader_is_an_error():
+    with pytest.raises(UsageError, match="train data is empty"):
+        walker("5 steps", []).fit()
+    with pytest.raises(UsageError, match="drop_last"):
+        walker("5 steps", DataLoader(torch.ones(3), 4, drop_last=True)).fit()
+    with pytest.raises(UsageError, match="val data is empty"):
+        walker("5 steps", validate=Validate([])).fit()
+
+
+def test_a_spent_generator_is_an_error():
+    with pytest.raises(UsageError, match="no batch in epoch 2: a generator is spent"):
+        walker("5 steps", (torch.ones(1) for _ in range(2))).fit()
+    with pytest.raises(UsageError, match="val data is a generator"):
+        walker("5 steps", validate=Validate(torch.ones(1) for _ in range(2))).fit()
+
+
+def test_a_function_that_gives_an_iterator_is_called_for_each_pass(tmp_path):
+    def make():
+        first, second = (DataLoader(Noisy(), 4, shuffle=True) for _ in range(2))
+
+        def pairs():
+            return (
+                [torch.cat(fields) for fields in zip(*pair, strict=True)] for pair in zip(first, second, strict=True)
+            )
+
+        return classifier("2 epochs", data=pairs, validate=Validate(pairs))
+
+    assert_resumes_exactly(make, tmp_path, [4, 13])
+    assert make().fit(progress=False).step == 20
+
+
+def test_a_limited_iterator_goes_on_from_epoch_to_epoch():
+    data = onward.limited(lambda: map(torch.tensor, itertools.count(1.0)), 2)
+    trainer = walker("2 epochs", data)
+    trainer.fit(progress=False)
+    assert trainer.model.w == -(1 + 2 + 3 + 4)
+
+
+def test_endless_data_under_validation_by_epoch_is_pointed_out(capsys):
+    walker("4 steps", lambda: itertools.repeat(torch.ones(1)), validate=Validate([torch.ones(1)])).fit()
+    assert "if it never ends, give Validate an interval in steps" in capsys.readouterr().err
+
+
+def test_a_limited_function_that_gives_an_iterator_validates():
+    validate = Validate(onward.limited(lambda: map(torch.tensor, itertools.count(1.0)), 3))
+    assert column(walker("2 epochs", validate=validate).fit(progress=False), "loss", "val") == [-4, -8]
+
+
+def test_a_generator_that_is_under_way_is_not_replayed():
+    trainer = walker("2 steps", (ONE[0] for _ in range(9)))
+    trainer.fit()
+    trainer.until = "4 steps"
+    with pytest.raises(UsageError, match="an earlier fit has read from"):
+        trainer.fit()
