@@ -1,6 +1,7 @@
 """The crash harness: real processes, killed with SIGKILL and started again until their run is done.
 
-Every feature that has state belongs in one of the jobs here.
+Every feature that has state belongs in one of the jobs here. benchmarks/same_bytes.py also runs the jobs under earlier
+commits, so they and the imports at the top of this file use public names only.
 """
 
 import os
@@ -20,7 +21,6 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 import onward
 from onward import Objective, Review, Trainer, Validate
-from onward.compute.distributed.world import current_world
 from tests.support import Noisy, classifier, classify, network, processes
 
 
@@ -207,6 +207,8 @@ _FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.ch
 
 def train(job, run_dir, kill_after=None, kill_at_operation=None, victim=0):
     """Runs in the child. It kills itself after some seconds of `fit`, or before its n-th change to a file."""
+    from onward.compute.distributed.world import current_world
+
     trainer, process, operations = JOBS[job](), os.getpid(), []
     rank = int(os.environ.get("RANK", 0))
     if rank != victim:
