@@ -77,7 +77,7 @@ def test_a_samplers_own_state(tmp_path, workers, stops):
         return steered(DataLoader(Noisy(), 8, sampler=sampler, num_workers=workers), At(sampler.harder, 2, 5, 7, 13))
 
     assert_resumes_exactly(make, tmp_path, stops)
-    assert workers or make().check().ok
+    assert make().check().ok
 
 
 def test_another_split_by_sampler_is_pointed_out(tmp_path):

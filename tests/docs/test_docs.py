@@ -53,6 +53,6 @@ def test_links_lead_somewhere():
     assert {page.name for page in PAGES[1:]} <= {Path(link).name for page, link in links if page == PAGES[0]}
 
 
-def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+def test_every_public_name_is_on_a_page_besides_the_reference():
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "reference.md")
     assert [name for name in onward.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []

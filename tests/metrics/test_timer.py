@@ -1,31 +1,54 @@
-"""The shares of a step's phases, on a device that is faked."""
+"""The shares of a step's phases, on a CUDA device that is faked."""
 
+import pytest
 import torch
 
 from onward.metrics.timer import CudaTimer
 
 
-def test_device_timings_follow_the_events_and_wait_only_at_a_report(monkeypatch):
-    class Event:
-        now, waits = 0, 0
+class Device:
+    """Its events happen `lag` milliseconds of work after the host has recorded them, unless the host waits."""
 
-        def __init__(self, enable_timing):
-            self.time = Event.now
+    def __init__(self, lag):
+        self.lag, self.queued, self.done, self.waits, self.reads = lag, 0, -lag, 0, 0
 
-        record = query = lambda *_: True
+    def work(self, milliseconds):
+        self.queued += milliseconds
+        self.done = max(self.done, self.queued - self.lag)
 
-        def synchronize(self):
-            Event.waits += 1
 
-        def elapsed_time(self, later):
-            return later.time - self.time
+class Event:
+    def __init__(self, device):
+        self.device = device
 
-    monkeypatch.setattr(torch.cuda, "Event", Event)
+    def record(self, stream):
+        self.time = self.device.queued
+
+    def query(self):
+        return self.time <= self.device.done
+
+    def synchronize(self):
+        self.device.waits += 1
+        self.device.done = max(self.device.done, self.time)
+
+    def elapsed_time(self, later):
+        if not (self.query() and later.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        self.device.reads += 1
+        return later.time - self.time
+
+
+@pytest.mark.parametrize(("lag", "any_done"), [(0, True), (3000, True), (9000, False)])
+def test_device_timings_follow_the_events_and_wait_only_at_a_report(monkeypatch, lag, any_done):
+    device = Device(lag)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: Event(device))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
-    stopwatch = CudaTimer(torch.device("cuda"))
+    timer = CudaTimer(torch.device("cuda"))
     for phase, milliseconds in [("forward", 1), ("backward", 3)] * 1000:
-        Event.now += milliseconds
-        stopwatch.lap(phase)
-    stopwatch.samples, waits = 8, Event.waits
-    report = stopwatch.report()
-    assert (waits, report["forward"], report["backward"], report["samples_per_second"]) == (0, 0.25, 0.75, 2)
+        device.work(milliseconds)
+        timer.lap(phase)
+    assert device.waits == 0
+    assert (device.reads > 0) == any_done  # events that have happened do not pile up until the report
+    timer.samples = 8
+    report = timer.report()
+    assert (device.waits, report["forward"], report["backward"], report["samples_per_second"]) == (1, 0.25, 0.75, 2)

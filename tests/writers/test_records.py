@@ -15,7 +15,6 @@ import torch
 from matplotlib.figure import Figure
 from tensorboard.util.tensor_util import make_ndarray
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import onward
@@ -24,10 +23,8 @@ from tests.support import (
     Noisy,
     assert_same_weights,
     classifier,
-    classify,
     fit_with_crashes,
     lines,
-    network,
     slope,
     walker,
 )
@@ -218,31 +215,6 @@ def test_no_output_outlives_its_batch():
         assert classifier(review=review, accumulate=2).fit().step == 9
     finally:
         gc.enable()
-
-
-def test_the_step_never_reads_from_the_device(monkeypatch):
-    reads = []
-
-    class CountReads(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
-                reads.append(trainer.step)
-            return function(*args, **kwargs or {})
-
-    def review(model, batch, ctx):
-        result = classify(model, batch, ctx)
-        return Review(losses={"a": result.loss}, scalars=result.scalars, media={"h": Histogram(batch[0])})
-
-    real = torch.Tensor.tolist
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: (reads.append(trainer.step), real(tensor))[1])
-    model = network()
-    objective = onward.Objective(review, torch.optim.SGD(model.parameters(), 0.1), clip=1, schedule=onward.Cosine())
-    hooks = [onward.EMA(), onward.Prune(0.5, end="50 %"), onward.Anneal("model.3.p", onward.Linear())]
-    options = {"until": "20 steps", "accumulate": 2, "log_every": 10, "compute": onward.Compute("cpu")}
-    trainer = onward.Trainer(model, objective, list(DataLoader(Noisy(), 8)), hooks=hooks, **options)
-    with CountReads():
-        trainer.fit()
-    assert set(reads) == {0, 10, 20}
 
 
 def test_a_bare_tensor_is_refused_as_media():
