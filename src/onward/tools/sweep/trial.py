@@ -68,8 +68,7 @@ class TrialRunner:
         self._trained: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
     def train(self, job: Job, signals: Signals) -> Ending:
-        if torch.cuda.is_initialized():
-            gc.collect()  # the last trainer is in cycles, which hold its memory
+        gc.collect()  # a recipe's own cycles may hold the last trial's model and data
         try:
             trainer, config = self._recipe.build(job.config)
             self._admit(trainer, job)
