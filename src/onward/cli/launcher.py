@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -49,8 +50,12 @@ def launch(processes: int, arguments: list[str]) -> int:
     else:  # torch 2.9 handles only its own choice of signals, but in a way that serves for any
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, _terminate_process_handler)
-    parsed = torchrun.parse_args([*options, "--module", "onward"])
-    parsed.training_script_args = arguments  # torchrun's parser would take some of them for its own
+    python_options = ["-u"]
+    if not {"", os.getcwd()} & set(sys.path):
+        python_options.append("-P")  # the workers search the working directory only if this process does
+    parsed = torchrun.parse_args([*options, "--no-python", os.environ.get("PYTHON_EXEC", sys.executable)])
+    # torchrun's parser would take some of these for its own.
+    parsed.training_script_args = [*python_options, "-m", "onward", *arguments]
     try:
         torchrun.run(parsed)
     except SignalException as error:

@@ -39,7 +39,7 @@ def import_recipe(name: str) -> tuple[str, Callable[..., Any]]:
 
 
 def search_working_directory() -> None:
-    """`python -m onward` finds modules there, so `onward` does too."""
+    """Only for code that the user has named: the directory may be a received run folder, with any module in it."""
     if not {"", os.getcwd()} & set(sys.path):
         sys.path.insert(0, os.getcwd())
 

@@ -21,7 +21,7 @@ from jsonargparse.typing import register_type
 from onward.config.file import Bare, parse
 from onward.config.flags import RESERVED, Flags, option
 from onward.config.hints import alternatives, is_plain_list, only_lists, placeholder, takes_text, typed
-from onward.config.importing import import_recipe, search_working_directory
+from onward.config.importing import BUILT_IN, import_recipe, search_working_directory
 from onward.core.describe import described
 from onward.core.errors import UsageError, not_among, whole_number
 from onward.loop.trainer import Trainer
@@ -80,7 +80,8 @@ class Recipe:
         _seed_everything(0)  # a module may draw its data as it is imported
         self.name, self._function = import_recipe(name)
         self.title = self.name.rpartition(":")[2]
-        search_working_directory()  # for class paths
+        if name not in BUILT_IN:
+            search_working_directory()  # for class paths
         self._parser = jsonargparse.ArgumentParser(exit_on_error=False, add_help=False, parser_mode="onward")
         parameters = inspect.signature(self._function).parameters
         self._refuse_reserved(parameters)

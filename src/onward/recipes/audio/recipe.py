@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import os
 import pkgutil
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -184,6 +186,8 @@ def _writer(encoding: Encoding, separators: str) -> Any:
 
 
 def _imported(class_path: str) -> Any:
+    if not {"", os.getcwd()} & set(sys.path):
+        sys.path.insert(0, os.getcwd())  # as for a recipe of the user's
     try:
         found = pkgutil.resolve_name(class_path)
     except (ImportError, AttributeError, ValueError) as error:

@@ -141,7 +141,7 @@ class Worker:
 
     def _ask(self, line: str) -> str:
         process = self._process = self._process or subprocess.Popen(
-            [sys.executable, "-u", "-X", "faulthandler", "-c", _WORKER, json.dumps([sys.path, sys.argv], default=str)],
+            [sys.executable, "-uP", "-X", "faulthandler", "-c", _WORKER, json.dumps([sys.path, sys.argv], default=str)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
