@@ -34,6 +34,15 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, content, encoding, n
     assert read_text(tmp_path / "file") == content
 
 
+@pytest.mark.parametrize("header", ["", "path,label\n"])
+@pytest.mark.parametrize("labels", ["猫 鳥 車", "门铃 猫", "قطة مطر", "кошка дождь", "½ → °C", "… — “so”"])
+def test_a_table_of_short_labels_is_not_taken_for_windows_1252(tmp_path, labels, header):
+    rows = [f"{label}/{label}_{number:03}.wav,{label}\n" for number in range(100) for label in labels.split()]
+    content = header + "".join(rows)
+    (tmp_path / "file").write_bytes(content.encode("utf-8"))
+    assert read_text(tmp_path / "file") == content
+
+
 @pytest.mark.parametrize(
     ("content", "message"), [(None, "cannot read"), (b"", "0 characters"), (b"short", "too few"), (b"a\0b", "not text")]
 )
