@@ -117,9 +117,9 @@ BAD_FILES = {
     "syntax": ("count: 1\nname: [a\nlr: 1", "line 3 ('lr: 1')"),
     "two documents": ("count: 1\n---\ncount: 2", "second document"),
     "python tag": ("name: !!python/name:math.pi", "the tag !!python/name"),
-    "latin-1": (b"count: 1\nname: caf\xe9", "line 2", "UTF-8"),
+    "latin-1": (b"count: 1\nname: caf\xe9", "bad.yaml", "UTF-8"),
+    "latin-1 of an odd length": (b"count: 1\nname: caf\xe9e", "bad.yaml", "UTF-8"),
     "binary": (b"count: 1\x01", "bad.yaml", "character"),
-    "large": ("#" * 2**20 + "\n", "1 MiB"),
     "deep JSON": ("[" * 500_000, "nested"),
     "deep valid JSON": ('{"a":' * 40 + "1" + "}" * 40, "nested"),
     "deep YAML": ("extra: " + "[" * 500_000, "nest"),
@@ -139,6 +139,19 @@ def test_a_bad_config_is_refused(cli, case):
     Path("bad.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
     cli("train", KINDS, "--config", "bad.yaml").refused(*words)
     assert not Path("runs").exists()
+
+
+def test_a_long_list_is_no_reason_to_refuse_a_config(cli):
+    names = [f"name{number:020}" for number in range(100_001)]
+    Path("long.json").write_text(json.dumps({"names": names}))
+    assert cli("train", KINDS, "--config", "long.json").status == 0
+    assert received["names"] == names
+
+
+def test_a_file_that_is_far_too_large_for_a_config_is_not_read(cli):
+    with open("model.pt", "wb") as file:
+        file.truncate(65 << 20)
+    cli("train", KINDS, "--config", "model.pt").refused("larger than 64 MiB")
 
 
 def test_a_json_file_is_judged_as_json(cli):

@@ -37,8 +37,9 @@ def main(arguments: list[str]) -> int:
         return parser.show_help() if options.help else parser.error("name a run folder")
 
     from onward.config.recipe import Recipe
+    from onward.config.stored import stored_config
     from onward.evaluation.predict import predict
-    from onward.tools.restore import restore, stored_config
+    from onward.tools.restore import restore
 
     if options.help:
         title, settings = Recipe(stored_config(options.run)[0]).help()

@@ -21,8 +21,8 @@ def main(arguments: list[str]) -> int:
     if options.run_dir is None:
         return parser.show_help() if options.help else parser.error("name a run folder")
 
+    from onward.config.stored import stored_config
     from onward.store.folder import RunFolder
-    from onward.tools.restore import stored_config
 
     name, stored = stored_config(options.run_dir)
     if not RunFolder(options.run_dir).checkpoints.steps():  # it would begin afresh, and without its --start-from

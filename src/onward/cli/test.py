@@ -25,7 +25,8 @@ def main(arguments: list[str]) -> int:
         return parser.show_help() if options.help else parser.error("name a run folder")
 
     from onward.config.recipe import Recipe
-    from onward.tools.restore import restore, stored_config
+    from onward.config.stored import stored_config
+    from onward.tools.restore import restore
     from onward.tools.scoring import score
 
     name, stored = stored_config(options.run)

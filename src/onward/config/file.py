@@ -1,7 +1,9 @@
 """Reads YAML and JSON configs, strictly and within bounds."""
 
 import json
+import math
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +13,13 @@ import yaml
 
 from onward.core.errors import UsageError
 
-_MOST_BYTES = 1 << 20
+# The limits are for what users give, where a wrong path may name a checkpoint. A run's own config has none.
+_MOST_BYTES = 64 << 20
 _MOST_LEVELS = 32
-_MOST_VALUES = 100_000  # counted with the aliases expanded
+_MOST_EXPANDED = 100_000  # values that aliases may make of a short file
+
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be"]
+_MARKED_ENCODINGS = ["utf_8", "utf_16"]  # this UTF-16 needs a byte order mark, so no file can be taken for the other
 
 _WORDS = dict.fromkeys(("", "~", "null", "Null", "NULL")) | {
     spelling: word == "true" for word in ("true", "false") for spelling in (word, word.title(), word.upper())
@@ -41,30 +47,51 @@ class Bare:
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
-    """The settings in a file, with each unquoted scalar as a `Bare`."""
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"could not read the config {path}: {error.strerror}") from None
+    """The settings in a file of the user's, with each unquoted scalar as a `Bare`."""
+    content = _read(path, _MOST_BYTES + 1)
     if len(content) > _MOST_BYTES:
-        raise UsageError(f"the config {path} is larger than 1 MiB; keep data in files of its own, and name those")
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content[: error.start].count(b"\n") + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+        raise UsageError(f"the config {path} is larger than 64 MiB; keep data in files of its own, and name those")
+    text = _decoded(content, path, _ENCODINGS)
     if not text.strip():  # as a failed export leaves it
         raise UsageError(f"the config {path} is empty; leave --config out to use the defaults")
-    tree = parse(text, str(path))
+    return _settings(parse(text, str(path)), path)
+
+
+def read_own_config(path: Path) -> tuple[dict[str, Any], str]:
+    """The settings and the text of a run's config.yaml, which is as large and as deep as its recipe made it."""
+    text = _decoded(_read(path), path, _MARKED_ENCODINGS)
+    return _settings(parse(text, str(path), most_levels=sys.getrecursionlimit()), path), text
+
+
+def _read(path: str | Path, size: int = -1) -> bytes:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise UsageError(f"could not read the config {path}: {error.strerror}") from None
+
+
+def _decoded(content: bytes, path: str | Path, encodings: list[str]) -> str:
+    from charset_normalizer import from_bytes  # `--help` need not wait for it
+
+    # Any finite threshold would refuse some configs for looking too little like prose.
+    match = from_bytes(content, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False).best()
+    if match is None:
+        raise UsageError(f"the config {path} is not text in UTF-8 or UTF-16; save it as UTF-8")
+    return str(match)
+
+
+def _settings(tree: Any, path: str | Path) -> dict[str, Any]:
     if isinstance(tree, Bare) and tree.value() is None:
         return {}
     if not isinstance(tree, dict):
-        raise UsageError(f"the config {path} must map names to values, as in `epochs: 10`")
+        raise UsageError(f"the config {path} must map names to values, as in `epochs: 10`, in UTF-8 or UTF-16 text")
     return tree
 
 
-def parse(text: str, where: str) -> Any:
+def parse(text: str, where: str, most_levels: int = _MOST_LEVELS) -> Any:
+    """The tree of a JSON or YAML text. `where` names the text in errors."""
+    most_values = max(_MOST_EXPANDED, len(text))  # only aliases give more values than there are characters
     problem: str | None
     line: int | None
     try:
@@ -74,8 +101,8 @@ def parse(text: str, where: str) -> Any:
         except json.JSONDecodeError:
             if where.lower().endswith(".json"):
                 raise
-            tree = _Composer(text).document()
-        return _bounded(tree)
+            tree = _Composer(text, most_levels, most_values).document()
+        return _bounded(tree, most_levels, most_values)
     except json.JSONDecodeError as error:
         problem, line = f"this is not valid JSON: {error.msg}", error.lineno
     except RecursionError:
@@ -100,7 +127,7 @@ def _too_deep() -> yaml.MarkedYAMLError:
 
 
 def _too_many() -> yaml.MarkedYAMLError:
-    return _refusal(f"it holds more than {_MOST_VALUES:,} values, with any aliases expanded")
+    return _refusal(f"its aliases expand to more than {_MOST_EXPANDED:,} values")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -112,13 +139,13 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _bounded(tree: Any) -> Any:
+def _bounded(tree: Any, most_levels: int, most_values: int) -> Any:
     """Aliases share their objects, so a tree that was small to build may be vast to walk."""
     level, count = [tree], 0
-    for _ in range(_MOST_LEVELS + 1):
+    for _ in range(most_levels + 1):
         holders = [each for each in level if isinstance(each, dict | list)]
         count += sum(map(len, holders))
-        if count > _MOST_VALUES:
+        if count > most_values:
             raise _too_many()
         if not holders:
             return tree
@@ -129,8 +156,11 @@ def _bounded(tree: Any) -> Any:
 class _Composer:
     """Builds a tree from YAML's events. PyYAML's own loaders drop repeated keys and the spelling of scalars."""
 
-    def __init__(self, text: str) -> None:
-        self._events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    def __init__(self, text: str, most_levels: int, most_values: int) -> None:
+        # The fast parser refuses these escapes, which PyYAML writes for a file name that is not valid UTF-8.
+        fast = yaml.__with_libyaml__ and not re.search(r"\\uD[89A-F]", text)
+        self._events: Iterator[Any] = yaml.parse(text, yaml.CSafeLoader if fast else yaml.SafeLoader)
+        self._most_levels, self._most_values = most_levels, most_values
         self._anchors: dict[str, Any] = {}
         self._count = 0
 
@@ -139,19 +169,20 @@ class _Composer:
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
                 tree = self._node(event, 0)
-                trees += [] if tree == Bare("") else [tree]
+                if tree != Bare(""):
+                    trees.append(tree)
                 if len(trees) > 1:
                     raise _refusal("a second document begins here; a config is one", event)
         return trees[0] if trees else Bare("")
 
     def _spend(self, values: int) -> None:
         self._count += values
-        if self._count > 2 * _MOST_VALUES:  # keys count here too
+        if self._count > 2 * self._most_values:  # keys count here too
             raise _too_many()
 
     def _node(self, event: Any, depth: int) -> Any:
         self._spend(1)
-        if depth > _MOST_LEVELS:
+        if depth > self._most_levels:
             raise _too_deep()
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:

@@ -22,6 +22,7 @@ from onward.config.file import Bare, parse
 from onward.config.flags import RESERVED, Flags, option
 from onward.config.hints import alternatives, is_plain_list, only_lists, placeholder, takes_text, typed
 from onward.config.importing import BUILT_IN, import_recipe, search_working_directory
+from onward.config.stored import with_lost_settings
 from onward.core.describe import described
 from onward.core.errors import UsageError, not_among, whole_number
 from onward.loop.trainer import Trainer
@@ -120,6 +121,8 @@ class Recipe:
 
         Required settings that are named in `later` may be missing.
         """
+        unset = {_owner(name) for name in self._actions} - {name for name, _ in flags}
+        stored = with_lost_settings(stored, unset, source)
         changes: dict[str, list[_Change]] = {}
         for name, value in self._leaves({key: value for key, value in stored.items() if key != "recipe"}):
             if name in changes:

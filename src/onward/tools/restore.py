@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from onward.compute.weights import as_in_training, load_into
-from onward.config.file import read_config
 from onward.config.flags import Flags, option
-from onward.config.hints import typed
 from onward.config.recipe import Recipe
+from onward.config.stored import RUN_THE_SCRIPT, stored_config
 from onward.core.durations import duration
-from onward.core.errors import OnwardWarning, UsageError
+from onward.core.errors import OnwardWarning
 from onward.core.seeding import preserved_randomness
 from onward.loop.checkpointer import clock_of
 from onward.loop.surroundings import adopt_surroundings
@@ -23,22 +22,9 @@ from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.folder import RunFolder
 from onward.store.weights import find_checkpoint, named_or_best, weights_in
 
-_RUN_THE_SCRIPT = "run its script again, or read its weights with onward.load_weights"
-
-
-def stored_config(run: str | os.PathLike[str], instead: str = _RUN_THE_SCRIPT) -> tuple[str, dict[str, Any]]:
-    """The name of a run's recipe, and its config as `Recipe.resolve` takes it. `instead` advises a script's user."""
-    folder = RunFolder(run)
-    folder.require_info()
-    stored = read_config(folder.path / "config.yaml") if (folder.path / "config.yaml").exists() else {}
-    name = typed(stored.get("recipe"), str)
-    if not isinstance(name, str):
-        raise UsageError(f"{folder.name} names no recipe, as `onward train` did not make it; {instead}")
-    return name, stored
-
 
 def rebuilt(
-    run: str | os.PathLike[str], flags: Flags = (), instead: str = _RUN_THE_SCRIPT
+    run: str | os.PathLike[str], flags: Flags = (), instead: str = RUN_THE_SCRIPT
 ) -> tuple[Trainer, dict[str, Any]]:
     """The run's trainer as its recipe builds it, and its config."""
     name, stored = stored_config(run, instead)

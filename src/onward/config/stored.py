@@ -1,0 +1,106 @@
+"""The settings of a run: its config.yaml, which users may edit, made whole by the record in run.json."""
+
+import os
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onward.config.file import read_own_config
+from onward.config.flags import option
+from onward.config.hints import typed
+from onward.core.describe import flat, to_yaml
+from onward.core.errors import OnwardWarning, UsageError
+from onward.store.folder import RunFolder
+
+RUN_THE_SCRIPT = "run its script again, or read its weights with onward.load_weights"
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Stands for a setting that config.yaml has lost in whole or in part, and holds the value in run.json."""
+
+    value: Any
+
+
+def stored_config(run: str | os.PathLike[str], instead: str = RUN_THE_SCRIPT) -> tuple[str, dict[str, Any]]:
+    """The name of a run's recipe, and its config as `Recipe.resolve` takes it. `instead` advises a script's user."""
+    folder = RunFolder(run)
+    settings = folder.require_info().get("settings", {})
+    recorded = _recorded_config(settings)
+    file = folder.path / "config.yaml"
+    try:
+        stored, text = read_own_config(file) if file.exists() else ({}, "")
+    except UsageError as error:
+        if "recipe" not in recorded:
+            raise
+        raise UsageError(f"{error}. Mend the file, or delete it to use the settings in run.json") from None
+    last = next(reversed(stored), "")
+    if last in recorded and (_ends_within(text, last, recorded[last]) or _lacks_last_keys(stored, last, settings)):
+        del stored[last]
+    stored |= {key: Lost(value) for key, value in recorded.items() if key not in stored}
+    given = stored.get("recipe")
+    name = given.value if isinstance(given, Lost) else typed(given, str)
+    if not isinstance(name, str):
+        raise UsageError(f"{folder.name} names no recipe, as `onward train` did not make it; {instead}")
+    return name, stored
+
+
+def with_lost_settings(stored: Mapping[str, Any], wanted: Collection[str], source: str) -> dict[str, Any]:
+    """Puts back the lost settings that are `wanted`. The others may be gone because the recipe no longer has them."""
+    lost = {key: value.value for key, value in stored.items() if isinstance(value, Lost) and key in wanted}
+    for key, value in lost.items():
+        if _may_have_dotted_keys(value):
+            raise UsageError(
+                f"{source} has lost the setting {key}; put it back, or give {option(key)}. The run's run.json lists "
+                f"its values as config.{key}.*"
+            )
+    if lost:
+        warnings.warn(
+            f"{source} has lost {', '.join(lost)}, so the values in the run's run.json are used",
+            OnwardWarning,
+            stacklevel=1,
+        )
+    return {key: value for key, value in stored.items() if not isinstance(value, Lost)} | lost
+
+
+def _recorded_config(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The config that run.json holds under dotted names, nested again."""
+    config: dict[str, Any] = {}
+    for name, value in settings.items():
+        if name.startswith("config."):
+            _insert(config, name.removeprefix("config."), value)
+    return config
+
+
+def _insert(mapping: dict[str, Any], name: str, value: Any) -> None:
+    key, dot, rest = name.partition(".")
+    if dot and isinstance(mapping.setdefault(key, {}), dict):
+        _insert(mapping[key], rest, value)
+    else:
+        mapping.setdefault(name, value)  # "a" after "a.b" must not hide that there was a dotted key
+
+
+def _may_have_dotted_keys(value: Any) -> bool:
+    """run.json has one name for {"a.b": 1} and for {"a": {"b": 1}}. Only an object's arguments are surely nested."""
+    if not isinstance(value, dict):
+        return False
+    if "class_path" in value:
+        return any(map(_may_have_dotted_keys, value.get("init_args", {}).values())) or "dict_kwargs" in value
+    return any(
+        isinstance(item, dict) and ("class_path" not in item or _may_have_dotted_keys(item)) for item in value.values()
+    )
+
+
+def _ends_within(text: str, key: str, value: Any) -> bool:
+    """Whether the file stops part of the way through this setting, as onward wrote it."""
+    written = to_yaml({key: value}).rstrip("\n")
+    rest = f"{key}:" + f"\n{text}".rpartition(f"\n{key}:")[2]
+    return rest != written and written.startswith(rest)
+
+
+def _lacks_last_keys(stored: Mapping[str, Any], key: str, settings: Mapping[str, Any]) -> bool:
+    """The same for a mapping with dots in its keys, such as a vocabulary, whose text cannot be written again."""
+    present = list(flat("config.", {key: stored[key]}))
+    recorded = [name for name in settings if name.startswith(f"config.{key}.")]
+    return len(present) < len(recorded) and present == recorded[: len(present)]
