@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -113,7 +114,8 @@ def write(snapshot: MemoryCheckpoint, path: Path, world: World) -> None:
             files = {}
             for part, tensors in snapshot.tensors.items():
                 _write_tensors(tensors, file := partial / f"{part}.safetensors")
-                file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
+                with suppress(OSError):  # CIFS and FUSE mounts may refuse, as they fix the modes themselves
+                    file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
                 sync(file)
                 files[file.name] = checksum(file)
             written = world.all_gather((files, snapshot.trees))
