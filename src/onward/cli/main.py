@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from onward.compute.streams import reserve_standard_descriptors
 from onward.core.errors import OnwardError, UsageError, not_among
 from onward.core.version import __version__
 from onward.writers.plain_warnings import plain_warnings
@@ -30,13 +31,15 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status. Only an exception from the user's own code leaves with its traceback."""
+    reserve_standard_descriptors()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        with suppress(OSError):  # a run's name need not fit the terminal's encoding
+        with suppress(OSError, ValueError):  # a run's name need not fit the terminal's encoding
             sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with plain_warnings():
             status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-        sys.stdout.flush()
+        if sys.stdout is not None and not sys.stdout.closed:
+            sys.stdout.flush()
         return status
     except BrokenPipeError:
         if not _reader_is_gone():

@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from onward.compute.signals import PAUSE_SIGNALS
+from onward.compute.streams import flush_streams
 
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")
 _HOW_IT_LOADS = (
@@ -29,6 +30,7 @@ def start(data: Any) -> Iterator[Any]:
     """`iter(data)`. A DataLoader's workers are born with the pause signals blocked, so none can hit early."""
     if not (_CAN_BLOCK and isinstance(data, DataLoader) and data.num_workers):
         return iter(data)  # type: ignore[no-any-return]
+    flush_streams()  # multiprocessing flushes them before it forks, and would raise on a broken pipe
     before = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
     try:
         return iter(data)

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from onward.compute.streams import reserve_standard_descriptors
 from onward.core.errors import StoreError, UsageError
 from onward.store.files import FORMAT, PARTIAL, check_format, sync, to_json, write_text, writing
 
@@ -116,6 +117,7 @@ class RunFolder:
 
         if re.search("[\ud800-\udfff]", str(self.path)):  # safetensors could write there, but never read
             raise StoreError(f"the path {str(self.path)!a} is not valid UTF-8; choose another run folder")
+        reserve_standard_descriptors()
         lock = filelock.FileLock(self.path / LOCK, timeout=1)  # `onward status` holds it for an instant
         with writing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)

@@ -4,10 +4,10 @@ import sys
 import textwrap
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from onward.compute.signals import in_notebook
+from onward.compute.streams import ignoring_console_errors
 from onward.writers.writer import Record
 
 _QUIET_SECONDS = 10  # the least gap between two training lines where there is no bar
@@ -30,7 +30,7 @@ def show_text(text: str) -> str:
 
 
 class Console:
-    """Writes to standard error, or nothing at all if it is not `enabled`."""
+    """Writes to standard error, or nothing at all if it is not `enabled`. A lost console is no error."""
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
@@ -38,19 +38,23 @@ class Console:
         self._last_training_line = -float("inf")
 
     def start_bar(self, step: int, total: int | None) -> None:
-        if self._enabled and (in_notebook() or (sys.stderr is not None and sys.stderr.isatty())):
-            from tqdm.auto import tqdm
+        with ignoring_console_errors():
+            if self._enabled and (in_notebook() or (sys.stderr is not None and sys.stderr.isatty())):
+                from tqdm.auto import tqdm
 
-            self._bar = tqdm(initial=step, total=total, unit="step", dynamic_ncols=True, smoothing=0.05)
+                self._bar = tqdm(initial=step, total=total, unit="step", dynamic_ncols=True, smoothing=0.05)
 
     def advance(self) -> None:
         if self._bar is not None:
-            self._bar.update()
+            try:
+                self._bar.update()
+            except (OSError, ValueError):
+                self.close_bar()
 
     def say(self, text: str) -> None:
-        if not self._enabled:
+        if not self._enabled or sys.stderr is None:  # print would take standard output instead
             return
-        with suppress(OSError):  # a closed pipe or a lost terminal is no reason to lose a run
+        with ignoring_console_errors():
             if self._bar is not None:
                 self._bar.write(text, file=sys.stderr)
             else:
@@ -68,5 +72,6 @@ class Console:
 
     def close_bar(self) -> None:
         bar, self._bar = self._bar, None
-        if bar is not None:
-            bar.close()
+        with ignoring_console_errors():
+            if bar is not None:
+                bar.close()

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from datetime import datetime
 from typing import Any
 
+from onward.compute.streams import flush_streams, ignoring_console_errors
 from onward.core.errors import OnwardWarning, UsageError
 from onward.store.folder import Folder
 from onward.writers.console import Console, show_record, show_text
@@ -115,7 +116,8 @@ class RunLogger:
         if text not in self._warned and not self._silent:
             self._warned.add(text)
             self.note(f"warning: {text}")
-            warnings.warn(text, OnwardWarning, stacklevel=2)
+            with ignoring_console_errors():
+                warnings.warn(text, OnwardWarning, stacklevel=2)
 
     def sync(self) -> None:
         self._folder.sync(METRICS)
@@ -124,3 +126,4 @@ class RunLogger:
         self.console.close_bar()
         self._log = None
         self._open.close()
+        flush_streams()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from onward.compute.streams import ignoring_console_errors
 from onward.core.errors import OnwardWarning
 
 
@@ -16,7 +17,9 @@ def plain_warnings() -> Iterator[None]:
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if issubclass(category, OnwardWarning):
-            print(f"onward: warning: {message}", file=sys.stderr)
+            if sys.stderr is not None:
+                with ignoring_console_errors():
+                    print(f"onward: warning: {message}", file=sys.stderr)
         else:
             usual(message, category, *where, **more)
 
