@@ -1,8 +1,7 @@
 """A run's checkpoints: finding the newest sound one, adding one, and deciding which to keep."""
 
 import re
-import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from onward.compute.distributed.world import World
 from onward.core.errors import StoreError
 from onward.store import checkpoint
 from onward.store.checkpoint import Checkpoint, DamagedError, MemoryCheckpoint
-from onward.store.files import PARTIAL, writing
+from onward.store.files import writing
 
 AnyCheckpoint = Checkpoint | MemoryCheckpoint
 
@@ -20,8 +19,9 @@ class CheckpointStore:
 
     in_memory = False
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, check_owner: Callable[[], None] = lambda: None) -> None:
         self.path = path
+        self._check_owner = check_owner
         self.damaged: dict[int, str] = {}
         self._permanent: set[int] = set()
 
@@ -64,9 +64,7 @@ class CheckpointStore:
         return [step for step in steps if step in self.damaged or step not in present]
 
     def tidy(self) -> list[str]:
-        """Removes what a kill left half done, and sets damaged checkpoints aside. Says what was set aside."""
-        for leftover in self.path.glob(PARTIAL + "*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        """Sets damaged checkpoints aside, and returns a note on each."""
         notes = []
         for step, reason in self.damaged.items():
             path = self._path(step)
@@ -79,8 +77,11 @@ class CheckpointStore:
         return notes
 
     def commit(self, snapshot: MemoryCheckpoint, world: World) -> None:
+        self._check_owner()
+        world.barrier()  # only the main process can tell whether the folder is still this run's
         checkpoint.write(snapshot, self._path(snapshot.step), world)
         if world.is_main:
+            self._check_owner()  # a large checkpoint takes minutes to write
             self.prune()
 
     def prune(self) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from onward.core.errors import StoreError
 
 FORMAT = 1
+INFO, LOCK = "run.json", ".lock"
 PARTIAL = ".partial-"  # the prefix of whatever is not complete yet, or is on its way out
 
 
@@ -66,6 +67,17 @@ def commit(partial: Path, path: Path) -> None:
 def withdraw(path: Path) -> Path:
     """Gives a folder a partial name, so that a kill while it is deleted cannot leave half of it under its own."""
     return path.rename(path.with_name(f"{PARTIAL}old-{os.getpid()}-{path.name}"))
+
+
+def remove_partials(folder: Path) -> None:
+    """Removes what a kill has left half written in this folder. A prediction may be at work beside its lock."""
+    names = {path.name for path in folder.glob(PARTIAL + "*")}
+    for name in names:
+        if name.endswith(".lock") or f"{name}.lock" in names:
+            continue
+        shutil.rmtree(folder / name, ignore_errors=True)
+        with suppress(OSError):
+            (folder / name).unlink()
 
 
 @contextmanager

@@ -7,22 +7,32 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from onward.compute.streams import reserve_standard_descriptors
 from onward.core.errors import StoreError, UsageError
-from onward.store.files import FORMAT, PARTIAL, check_format, sync, to_json, write_text, writing
+from onward.store.files import (
+    FORMAT,
+    INFO,
+    LOCK,
+    PARTIAL,
+    check_format,
+    remove_partials,
+    sync,
+    to_json,
+    write_text,
+    writing,
+)
+from onward.store.lock import FolderLock
 
 if TYPE_CHECKING:
     from onward.store.checkpoint_store import CheckpointStore
 
-LOCK = ".lock"
 _CLUTTER = {
     LOCK,
-    PARTIAL + "run.json",
+    PARTIAL + INFO,
     ".DS_Store",
     "Thumbs.db",
     "desktop.ini",
@@ -51,14 +61,14 @@ class RunFolder:
         self.name = os.fspath(path)
         refuse_url(self.name)
         self.path = Path(path).expanduser().absolute()  # user code may change the directory
+        self._lock = FolderLock(self.path, self.name)
 
     @cached_property
     def checkpoints(self) -> CheckpointStore:
-        from onward.store.checkpoint_store import (
-            CheckpointStore,  # it imports torch, which `onward status` need not wait for
-        )
+        # It imports torch, which `onward status` need not wait for.
+        from onward.store.checkpoint_store import CheckpointStore
 
-        return CheckpointStore(self.path / "checkpoints")
+        return CheckpointStore(self.path / "checkpoints", self._lock.check)
 
     def read_info(self) -> dict[str, Any] | None:
         """The content of run.json, or None where a run may begin. Any other folder is refused."""
@@ -93,9 +103,19 @@ class RunFolder:
         return info
 
     def write_info(self, info: dict[str, Any]) -> None:
-        self.write("run.json", to_json({"format": FORMAT} | info))
+        """The first call under the lock takes the folder over from any earlier trainer."""
+        if not self._lock.has_written_info:
+            self.check_owner()
+            remove_partials(self.path)  # first, as they may be what fills the disk
+            remove_partials(self.path / "checkpoints")
+        self._lock.write_info({"format": FORMAT} | info)
+
+    def check_owner(self) -> None:
+        """Raises `FolderLostError` if the folder that was locked is gone, or has become another trainer's."""
+        self._lock.check()
 
     def write(self, name: str, text: str) -> None:
+        self.check_owner()
         write_text(self.path / name, text)
 
     def read(self, name: str) -> bytes:
@@ -107,30 +127,13 @@ class RunFolder:
             return (self.path / name).open("a+b", buffering=0)
 
     def sync(self, name: str) -> None:
+        self._lock.renew()
         with writing(self.path / name):
             sync(self.path / name)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         """Makes the folder and holds it. The system frees the lock of a process that is killed."""
-        import filelock  # it takes as long to import as the rest of onward
-
-        if re.search("[\ud800-\udfff]", str(self.path)):  # safetensors could write there, but never read
-            raise StoreError(f"the path {str(self.path)!a} is not valid UTF-8; choose another run folder")
-        reserve_standard_descriptors()
-        lock = filelock.FileLock(self.path / LOCK, timeout=1)  # `onward status` holds it for an instant
-        with writing(self.name):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise StoreError(
-                    f"another trainer is running in {self.name}; stop it, or choose another folder"
-                ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+        return self._lock.held()
 
 
 class _Log(io.BytesIO):
@@ -171,6 +174,9 @@ class MemoryFolder:
 
     def sync(self, name: str) -> None:
         """There is no disk to wait for."""
+
+    def check_owner(self) -> None:
+        """No other trainer can take it."""
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -17,7 +17,8 @@ from onward.core.clock import Clock
 from onward.core.durations import AnyOf, duration
 from onward.core.errors import OnwardError
 from onward.core.ranking import Best
-from onward.store.folder import LOCK, RunFolder
+from onward.store.files import LOCK
+from onward.store.folder import RunFolder
 
 UNREADABLE = "unreadable"
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)  # from JSON of the wrong shape
