@@ -20,10 +20,8 @@ from onward.store.files import (
     PARTIAL,
     check_format,
     remove_partials,
-    sync,
     to_json,
     write_text,
-    writing,
 )
 from onward.store.lock import FolderLock
 
@@ -119,17 +117,21 @@ class RunFolder:
         write_text(self.path / name, text)
 
     def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def open(self, name: str) -> BinaryIO:
+        """Opens a file for reading. One that does not exist is empty."""
         path = self.path / name
-        return path.read_bytes() if path.exists() else b""
+        return path.open("rb") if path.is_file() else io.BytesIO()
 
     def open_log(self, name: str) -> BinaryIO:
-        with writing(self.path / name):
-            return (self.path / name).open("a+b", buffering=0)
+        """Opens a file for reading and for unbuffered appending."""
+        return (self.path / name).open("a+b", buffering=0)
 
-    def sync(self, name: str) -> None:
+    def renew_lock(self) -> None:
+        """As `check_owner`, and then puts back a lock file or a run.json that has been lost."""
         self._lock.renew()
-        with writing(self.path / name):
-            sync(self.path / name)
 
     def locked(self) -> AbstractContextManager[None]:
         """Makes the folder and holds it. The system frees the lock of a process that is killed."""
@@ -169,11 +171,14 @@ class MemoryFolder:
     def read(self, name: str) -> bytes:
         return self._logs.get(name, _Log()).getvalue()
 
+    def open(self, name: str) -> BinaryIO:
+        return io.BytesIO(self.read(name))
+
     def open_log(self, name: str) -> BinaryIO:
         return self._logs.setdefault(name, _Log())
 
-    def sync(self, name: str) -> None:
-        """There is no disk to wait for."""
+    def renew_lock(self) -> None:
+        """There is none."""
 
     def check_owner(self) -> None:
         """No other trainer can take it."""

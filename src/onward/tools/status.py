@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,15 @@ from onward.core.clock import Clock
 from onward.core.durations import AnyOf, duration
 from onward.core.errors import OnwardError
 from onward.core.ranking import Best
-from onward.store.files import LOCK
+from onward.store.files import INFO, LOCK
 from onward.store.folder import RunFolder
+from onward.store.jsonl import METRICS, TIMINGS, parse_line, read_backwards
 
 UNREADABLE = "unreadable"
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)  # from JSON of the wrong shape
 _DEPTH = 4  # of the search for runs: enough for a folder of sweeps, of trials, of seeds
 _REASON = 100  # characters
-_TAIL = 2**18  # bytes at the end of a log that are searched for its last line
+_TAIL = 1000  # lines at the end of a log that are searched for the last one with a value
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def _runs_in(path: str, depth: int) -> Iterator[str]:
     except OSError:
         yield path  # its row gives the reason
         return
-    if any(entry.name in ("run.json", "timings.jsonl") for entry in entries):
+    if any(entry.name in (INFO, TIMINGS) for entry in entries):
         yield path
     elif depth:
         # Links come last, so that a run goes by its own name and not by `latest`.
@@ -99,19 +101,17 @@ def _status(folder: RunFolder) -> Status:
             info |= found
     saved = _newest_manifest(folder.path)
     result = info["result"] or {}
-    logged = _last_line(folder.path / "metrics.jsonl", "step", "epoch")
+    logged = _last_line(folder, METRICS, "step", "epoch")
     stored = saved.get("clock", {})
     clock = Clock(
         max(int(each.get("step", 0)) for each in (result, logged, stored)),
         max(result.get("epoch", 0), logged.get("epoch", 0), stored.get("epochs", 0)),
-        max(_last_line(folder.path / "timings.jsonl", "seconds").get("seconds", 0.0), saved.get("seconds", 0.0)),
+        max(_last_line(folder, TIMINGS, "seconds").get("seconds", 0.0), saved.get("seconds", 0.0)),
     )
     until = duration(info["until"])
     progress = max(limit.progress(clock) for limit in (until.parts if isinstance(until, AnyOf) else [until]))
     best = (result or saved).get("best")
-    written = max(
-        file.stat().st_mtime for name in ("run.json", "timings.jsonl") if (file := folder.path / name).exists()
-    )
+    written = max(file.stat().st_mtime for name in (INFO, TIMINGS) if (file := folder.path / name).exists())
     return Status(
         run=folder.name,
         state=str(info["status"]),
@@ -158,13 +158,12 @@ def _newest_manifest(run: Path) -> dict[str, Any]:
     return {}
 
 
-def _last_line(log: Path, *keys: str) -> dict[str, float]:
-    """The values of the last complete line that has a number for each key."""
-    with suppress(FileNotFoundError), log.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
-        for text in reversed(file.read().split(b"\n")[:-1]):
+def _last_line(folder: RunFolder, name: str, *keys: str) -> dict[str, float]:
+    """The values of the last sound line that has a number for each key."""
+    with folder.open(name) as file:
+        for _, text in islice(read_backwards(file), _TAIL):
+            line = parse_line(text) or {}
             with suppress(*MALFORMED):
-                line = json.loads(text)
                 if all(math.isfinite(line[key]) for key in keys):
                     return {key: line[key] for key in keys}
     return {}

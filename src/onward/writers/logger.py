@@ -1,19 +1,22 @@
 """Everything that a run says, on its way to the files, the console and the user's writers."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from onward.compute.streams import flush_streams, ignoring_console_errors
-from onward.core.errors import OnwardWarning, UsageError
+from onward.core.errors import OnwardWarning, StoreError, UsageError
 from onward.store.folder import Folder
+from onward.store.jsonl import METRICS as METRICS
+from onward.store.jsonl import TIMINGS as TIMINGS
+from onward.store.jsonl import Line, count_damaged, describe_damage, read_lines
 from onward.writers.console import Console, show_record, show_text
-from onward.writers.lines import Lines, parse_lines
+from onward.writers.log_file import LogFile, json_line
+from onward.writers.resumed_log import end_of_step, is_as_saved, last_lines
 from onward.writers.writer import Record, Writer
-
-METRICS, TIMINGS = "metrics.jsonl", "timings.jsonl"
 
 
 def now() -> str:
@@ -23,7 +26,8 @@ def now() -> str:
 class RunLogger:
     """It touches no file before `open`, so a run that is refused changes nothing.
 
-    Of several processes, all but the main process are `silent`.
+    Of several processes, all but the main process are `silent`. A log that cannot be written gets a warning, and the
+    run goes on.
     """
 
     def __init__(
@@ -37,44 +41,68 @@ class RunLogger:
         self._silent = silent
         self._folder = folder
         self._open = ExitStack()
-        self._log: Lines | None = None
+        self._log: LogFile | None = None
         self._early: list[Callable[[], None]] = []  # what was said before `open`
         self._warned: set[str] = set()
 
     def open(self, step: int | None, size: int) -> None:
         """Goes on after the checkpoint of `step`, when metrics.jsonl had `size` bytes; None is a new run."""
-        self._metrics, self._timings, self._log = (self._lines(name) for name in (METRICS, TIMINGS, "log.txt"))
-        if self._metrics.size < size:
-            self.warn(f"{METRICS} is shorter than it was at step {step}; the missing lines stay missing")
-        dropped = self._metrics.cut(size)
+        self._metrics, self._timings, self._log = (self._log_file(name) for name in (METRICS, TIMINGS, "log.txt"))
+        dropped = []
+        if step is None:
+            self._metrics.cut(0)
+        elif not self._silent:
+            dropped = self._cut_metrics(step, size)
         if self._folder.path is not None:
             from onward.writers.tensorboard import TensorBoard  # it takes a fifth of a second to import
 
-            self.writers.insert(0, TensorBoard(self._folder.path / "tensorboard"))
+            self.writers.insert(0, TensorBoard(self._folder.path / "tensorboard", self.warn))
         first = 0 if step is None else step + 1
         standing = []
-        if step is not None and dropped.startswith(b'{"step": %d,' % step):
+        if step is not None and dropped and dropped[0]["step"] == step:
             # Closing lines of this very step are void. Writers drop whole steps, so the rest is sent again.
-            first, standing = step, [line for line in self.history() if line["step"] == step]
+            first, standing = step, last_lines(self._metrics.file, step)
         for writer in self.writers:
             self._open.callback(getattr(writer, "close", lambda: None))
             getattr(writer, "start", lambda _: None)(first)
             for line in map(dict, standing):
-                writer.write(Record(line.pop("step"), line.pop("epoch"), line.pop("split"), line))
-        for say in self._early:
+                if "epoch" in line and "split" in line:
+                    writer.write(Record(line.pop("step"), line.pop("epoch"), line.pop("split"), line))
+        early, self._early = self._early, []
+        for say in early:
             say()
 
-    def _lines(self, name: str) -> Lines:
-        lines = Lines(self._folder, name)
-        self._open.callback(lines.close)
-        return lines
+    def _log_file(self, name: str) -> LogFile:
+        file = LogFile(self._folder, name, self.warn)
+        self._open.callback(file.close)
+        return file
+
+    def _cut_metrics(self, step: int, size: int) -> list[Line]:
+        """Drops the lines beyond the checkpoint, and returns the first of them."""
+        file, dropped = self._metrics.file, []
+        with self.going_on_without(f"the earlier lines of {METRICS}"):
+            if not is_as_saved(file, step, size):
+                size, saved_size = end_of_step(file, step), size
+                if size < saved_size:
+                    self.warn(f"{METRICS} is shorter than it was at step {step}; the missing lines stay missing")
+                else:
+                    self.warn(f"{METRICS} was changed after step {step} was saved; its lines up to that step stay")
+            dropped = list(islice(read_lines(file, size), 1))
+            self._metrics.cut(size)
+            if damaged := count_damaged(self._metrics.file):
+                self.warn(describe_damage(damaged))
+        return dropped
 
     @property
     def size(self) -> int:
         return self._metrics.size
 
-    def history(self) -> list[dict[str, Any]]:
-        return parse_lines(self._folder.read(METRICS))
+    def history(self) -> list[Line]:
+        with self.going_on_without(f"the lines of {METRICS}"), self._folder.open(METRICS) as file:
+            if damaged := count_damaged(file):
+                self.warn(describe_damage(damaged))
+            return list(read_lines(file))
+        return []
 
     def write(self, record: Record) -> None:
         if self._silent:
@@ -83,7 +111,8 @@ class RunLogger:
             self._early.append(lambda: self.write(record))
             return
         if record.values:
-            self._metrics.add_json({"step": record.step, "epoch": record.epoch, "split": record.split, **record.values})
+            line = {"step": record.step, "epoch": record.epoch, "split": record.split, **record.values}
+            self._metrics.add(json_line(line))
             self.console.write(record)
             if record.split.partition("/")[0] != "train":
                 self.note(show_record(record))
@@ -100,7 +129,7 @@ class RunLogger:
         if self._log is None:
             self._early.append(lambda: self.time(step, values))
         else:
-            self._timings.add_json({"step": step, "time": now(), **values})
+            self._timings.add(json_line({"step": step, "time": now(), **values}))
 
     def note(self, text: str) -> None:
         if self._log is None:
@@ -119,11 +148,27 @@ class RunLogger:
             with ignoring_console_errors():
                 warnings.warn(text, OnwardWarning, stacklevel=2)
 
+    @contextmanager
+    def going_on_without(self, what: str) -> Iterator[None]:
+        """Surrounds the use of a file that the run does not depend on, and turns its failure into a warning."""
+        self._folder.check_owner()
+        try:
+            yield
+        except (OSError, StoreError) as error:
+            self._folder.check_owner()
+            self.warn(f"{error}; the run goes on without {what}")
+
     def sync(self) -> None:
-        self._folder.sync(METRICS)
+        """Puts the logs on the disk. It raises only if the folder is no longer this trainer's."""
+        self._folder.renew_lock()
+        if self._log is not None:
+            self._metrics.sync()
+            self._timings.catch_up()
+            self._log.catch_up()
 
     def close(self) -> None:
         self.console.close_bar()
         self._log = None
         self._open.close()
+        self.writers = []  # TensorBoard's refers to this logger, and a cycle would keep the others in memory
         flush_streams()

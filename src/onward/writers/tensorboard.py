@@ -5,6 +5,8 @@ import json
 import re
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from onward.core.media import Audio, Buckets, Image, Table, is_figure
-from onward.store.files import strict, writing
+from onward.store.files import strict
 from onward.writers.writer import Record, Writer
 
 
@@ -25,27 +27,38 @@ class TensorBoard(Writer):
     """One file for each start of the run.
 
     It writes in the caller's thread, so nothing is in flight at a kill or a fork, and it numbers its files:
-    readers go by name, and the usual names, made of the time and the process id, can sort wrongly.
+    readers go by name, and the usual names, made of the time and the process id, can sort wrongly. After a failed
+    write it warns and writes no more, since readers stop at a torn record.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self._path, self._warn = path, warn
         self._file: io.FileIO | None = None
 
     def start(self, step: int) -> None:
         names = (re.fullmatch(r"events\.out\.tfevents\.(\d+)\.onward", file.name) for file in self._path.glob("*"))
         number = max((int(name[1]) for name in names if name), default=0) + 1
-        with writing(self._path):
+        try:
             self._path.mkdir(exist_ok=True)
             self._file = io.FileIO(self._path / f"events.out.tfevents.{number:010d}.onward", "w")
+        except OSError as error:
+            self._give_up(error)
         self._add(file_version="brain.Event:2")
         # Readers drop what they hold from the step of a start on, but they ignore the first start they meet.
         self._add(step=0 if number == 1 else step, session_log=SessionLog(status=SessionLog.START))
         self._add(step=step, session_log=SessionLog(status=SessionLog.START))
 
     def _add(self, **fields: Any) -> None:
-        with writing(self._path):
+        if self._file is None:
+            return
+        try:
             RecordWriter(self._file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        except OSError as error:
+            self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        self.close()
+        self._warn(f"could not write {self._path}: {error.strerror}; the run goes on without TensorBoard events")
 
     def write(self, record: Record) -> None:
         if record.split == "event":
@@ -65,8 +78,10 @@ class TensorBoard(Writer):
         self._add(graph_def=graph(model, inputs, use_strict_trace=False)[0].SerializeToString())
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(OSError):  # a network file system reports a failed write only now
+                file.close()
 
 
 def _values(tag: str, item: Any) -> list[Any]:

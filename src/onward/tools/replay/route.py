@@ -1,6 +1,6 @@
 """Finds the way to a step of a run: where to start, what was logged on the way, and whether it can be gone again."""
 
-import json
+import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,8 +15,7 @@ from onward.core.errors import StoreError, UsageError
 from onward.store.checkpoint import Checkpoint, MemoryCheckpoint
 from onward.store.checkpoint_store import AnyCheckpoint, MemoryCheckpointStore
 from onward.store.folder import RunFolder
-from onward.writers.lines import parse_lines
-from onward.writers.logger import METRICS, TIMINGS
+from onward.store.jsonl import METRICS, TIMINGS, count_damaged, read_lines
 
 Line = dict[str, Any]
 
@@ -45,7 +44,8 @@ class Route:
         log, lines = self._read(METRICS)
         self._events = [line for line in lines if line["split"] == "event"]
         self.start, self.checkpoints = self._nearest_usable(kept)
-        if len(log) < self.checkpoints[self.start].about["metrics_bytes"]:
+        size = self.checkpoints[self.start].about["metrics_bytes"]
+        if len(log) < size or count_damaged(io.BytesIO(log), size):
             raise StoreError(f"{METRICS} in {self.folder.name} has lost lines, so a replay cannot be confirmed")
         self.lines = [line for line in lines if line["step"] >= self.start]
         self.end = next((line["step"] for line in self.lines if line["step"] >= step and is_training(line)), step - 1)
@@ -68,8 +68,8 @@ class Route:
     def _read(self, name: str) -> tuple[bytes, list[Line]]:
         try:
             content = self.folder.read(name)
-            return content, parse_lines(content)
-        except (OSError, json.JSONDecodeError, UnicodeError) as error:
+            return content, list(read_lines(io.BytesIO(content)))
+        except OSError as error:
             raise StoreError(f"could not read {name} in {self.folder.name}: {error}") from None
 
     def _returns(self, start: int, end: int) -> set[int]:

@@ -1,6 +1,5 @@
 """What a run's logs say, read a line at a time."""
 
-import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.store.folder import RunFolder
+from onward.store.jsonl import METRICS, TIMINGS, read_lines
 from onward.tools.report.curve import Curve
 from onward.tools.status import MALFORMED, Status
 
@@ -49,23 +49,17 @@ class History:
         self.damaged: Counter[str] = Counter()
         self._step, self._seconds = 0, 0.0
         self._ending: str | None = None  # how the attempt so far would have ended, if a start came next
-        self._read("metrics.jsonl", self._take_metrics)
-        self._read("timings.jsonl", self._take_timings)
+        self._read(METRICS, self._take_metrics)
+        self._read(TIMINGS, self._take_timings)
         self.events.sort(key=lambda event: event.step)
 
     def _read(self, name: str, take: Callable[[int, dict[str, Any]], None]) -> None:
-        if not (log := self._folder.path / name).exists():
-            return
-        with log.open(encoding="utf-8-sig", errors="replace", newline="\n") as file:
-            for text in file:
+        with self._folder.open(name) as file:
+            for line in read_lines(file, on_damage=lambda: self.damaged.update([name])):
                 try:
-                    line = json.loads(text)
-                    take(int(line.pop("step")), line)
+                    take(line.pop("step"), line)
                 except MALFORMED:
-                    if not text.endswith("\n"):  # torn by a kill, or being written just now
-                        return
-                    if text.strip():
-                        self.damaged[name] += 1
+                    self.damaged[name] += 1
 
     def _take_metrics(self, step: int, line: dict[str, Any]) -> None:
         split = str(line.pop("split"))

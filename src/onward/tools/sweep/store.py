@@ -22,7 +22,7 @@ from onward.store.files import write_text, writing
 from onward.store.folder import RunFolder
 from onward.tools.sweep.results import Outcome, Trial, of_finished_run, rows_of, trial_name, write_results
 from onward.tools.sweep.search import Axes, propose
-from onward.writers.lines import Lines
+from onward.writers.log_file import drop_torn_line
 
 _JOURNAL, _RESULTS = "optuna.log", "results.csv"
 _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
@@ -56,7 +56,8 @@ class SweepStore:
     @contextmanager
     def locked(self) -> Iterator[None]:
         with writing(self.name), self._lock:
-            Lines(self._folder, _JOURNAL).close()  # drops a line that a kill has torn
+            with self._folder.open_log(_JOURNAL) as journal:
+                drop_torn_line(journal)
             verbosity = optuna.logging.get_verbosity()
             optuna.logging.set_verbosity(optuna.logging.ERROR)
             try:
