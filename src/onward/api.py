@@ -23,11 +23,11 @@ from onward.hooks.reinitialise import Reinitialise
 from onward.hooks.stopping import EarlyStop, GiveUp, MinRate, NoImprovement, Target, TimeLimit
 from onward.loop.ending import Result
 from onward.loop.hook import Hook
-from onward.loop.keep import Keep
 from onward.loop.trainer import Trainer
 from onward.metrics.scorer import Costly
 from onward.step.objective import Objective, Stepped
 from onward.step.recovery import Rollback, Skip
+from onward.store.keep import Keep
 from onward.store.weights import load_weights
 from onward.tasks.mixup import Mixup
 from onward.tasks.standard import Binary, MultiClass, MultiLabel, Regression

@@ -38,7 +38,6 @@ def main(arguments: list[str]) -> int:
 
     from onward.config.recipe import Recipe
     from onward.config.stored import stored_config
-    from onward.evaluation.predict import predict
     from onward.tools.restore import restore
 
     if options.help:
@@ -53,7 +52,7 @@ def main(arguments: list[str]) -> int:
             path = out or Path(scratch, "predictions" if trainer._predict.writer else "predictions.csv")
             _refuse_other_formats(trainer, path)
             writer = _probabilities(trainer, path) if options.probabilities else None
-            predict(trainer, options.data or _test_data(trainer), path, writer=writer)
+            trainer.predict(options.data or _test_data(trainer), path, writer=writer)
         if out is None:
             _print(path)
         else:
@@ -63,7 +62,7 @@ def main(arguments: list[str]) -> int:
 
 def _test_data(trainer: Trainer) -> Any:
     from onward.data.feed import named_feeds
-    from onward.evaluation.scoring import plan_for
+    from onward.loop.experiment import plan_for
 
     if trainer.test is None:
         raise UsageError("the recipe has no test data; say what to predict with --data")
@@ -86,7 +85,7 @@ def _probabilities(trainer: Trainer, path: Path) -> PredictionWriter:
     from onward.evaluation.predict import default_writer
     from onward.writers.predictions import ProbabilityTable, ValueTable
 
-    usual = default_writer(trainer, path)
+    usual = default_writer(trainer._predict, trainer.objectives, path)
     if not isinstance(usual, ValueTable):
         raise UsageError("--probabilities is for a .csv or .tsv file, and a recipe that writes a table of classes")
     return ProbabilityTable(usual.names, id_column=usual.id_column)

@@ -15,6 +15,7 @@ from onward.compute.distributed.launch import local_gpu
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import is_sharded
 from onward.core.errors import UsageError, not_among
+from onward.core.seeding import preserved_randomness
 
 if TYPE_CHECKING:
     from onward.compute.distributed.fsdp import Sharded
@@ -150,8 +151,9 @@ class Runtime:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Sets torch's process-wide switches and compiles the model, and undoes both afterwards."""
+        """Sets torch's process-wide switches and compiles the model. Afterwards they, and the generators, are back."""
         with ExitStack() as undo:
+            undo.enter_context(preserved_randomness(self.generators))
             if self.compute.deterministic:
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 enabled = torch.are_deterministic_algorithms_enabled()
@@ -169,6 +171,14 @@ class Runtime:
                     # A kernel for each shape. Left to adapt, torch would choose by the shapes that it met before.
                     module.compile(mode=None if self.compute.compile is True else self.compute.compile, dynamic=False)
             yield
+
+
+@contextmanager
+def activated(compute: Compute, model: nn.Module) -> Iterator[Runtime]:
+    """A runtime for work outside a run, or within one and unknown to it."""
+    runtime = Runtime(compute, model)
+    with runtime.world.failing_together(), runtime.applied():
+        yield runtime
 
 
 def _outermost_callable(module: nn.Module) -> Iterator[nn.Module]:

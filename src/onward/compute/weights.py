@@ -20,6 +20,12 @@ def strip_compile_prefix(name: str) -> str:
     return name.replace("_orig_mod.", "").removesuffix("_orig_mod").removesuffix(".")
 
 
+def module_prefixes(model: nn.Module) -> dict[nn.Module, str]:
+    """What goes before the names that each module logs, as in "encoder.0/"."""
+    names = {module: strip_compile_prefix(name) for name, module in model.named_modules()}
+    return {module: name + "/" if name else "" for module, name in names.items()}
+
+
 def weights_of(model: nn.Module) -> dict[str, Any]:
     return {strip_compile_prefix(key): value for key, value in model.state_dict().items()}
 

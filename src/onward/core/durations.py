@@ -267,6 +267,11 @@ def interval(value: object, name: str) -> Duration:
     return parsed
 
 
+def steps_or_interval(value: object, name: str) -> Duration:
+    """An interval, for which a bare number counts steps."""
+    return interval(Steps(value) if isinstance(value, int) else value, name)
+
+
 def single_span(value: object, name: str) -> Span:
     """A duration that marks one place in the run."""
     parsed = duration(value, name)

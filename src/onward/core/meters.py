@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,25 +25,34 @@ def read(values: Iterable[Tensor | float]) -> list[float]:
     return numbers
 
 
+class Row(NamedTuple):
+    """Adds `value * factor` to the total of its name, and `count` to the count. A `step` says it must be finite."""
+
+    name: str
+    value: Tensor | float
+    factor: float
+    count: float  # type: ignore[assignment]
+    step: int | None = None
+
+
 class Meters:
     """Named means. Values wait on their device until `drain` adds them up, one by one, in float64.
 
     The order of those additions does not depend on when the drains fall, so a timed save changes no digit.
 
     Attributes:
-        pending: Rows of (name, value, factor, count, step). Each adds `value * factor` to the name's total
-            and `count` to its count. A step marks a value that must be finite.
-        first_bad: The step and name of the first marked value that was not.
+        pending: The rows that have not been added yet.
+        first_bad: The step and name of the first value that had to be finite and was not.
     """
 
     def __init__(self) -> None:
-        self.pending: list[tuple[str, Tensor | float, float, float, int | None]] = []
+        self.pending: list[Row] = []
         self.sums: dict[str, list[float]] = {}
         self.first_bad: tuple[int, str] | None = None
 
     def drain(self) -> None:
         rows, self.pending = self.pending, []
-        for (name, _, factor, count, step), value in zip(rows, read(row[1] for row in rows), strict=True):
+        for (name, _, factor, count, step), value in zip(rows, read(row.value for row in rows), strict=True):
             if step is not None and self.first_bad is None and not math.isfinite(value):
                 self.first_bad = (step, name)
             sums = self.sums.setdefault(name, [0.0, 0.0])

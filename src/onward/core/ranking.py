@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from typing import Any
@@ -80,6 +81,9 @@ class Ranking:
         if place is not None:
             self.top.insert(place, entry)
             del self.top[self.size :]
+
+    def forget(self, steps: Collection[int]) -> None:
+        self.top = [entry for entry in self.top if entry.step not in steps]
 
     def clear(self) -> None:
         self.top, self.misses = [], 0

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -17,17 +18,17 @@ from onward.core.meters import MOST_PENDING
 from onward.core.review import Context, Review
 from onward.core.seeding import derive, reseed
 from onward.data.feed import named_feeds
-from onward.data.microbatch import is_out_of_memory, smaller_limit, split_batch
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import Notices
 from onward.data.uneven import padded_batches
 from onward.evaluation.validate import Validate
 from onward.metrics.scorer import Scorer
-from onward.metrics.window import Window, split_media
+from onward.metrics.window import Scores, Window, split_media
 from onward.step.forward import ForwardPass, eval_mode_with_reviews
+from onward.step.losses import LossReader
+from onward.step.memory import MemoryLimit
 from onward.step.objective import Objective
 
-Scores = tuple[dict[str, float], dict[str, Any]]  # numbers and media
 Watcher = Callable[[Any, Review, str], None]
 
 
@@ -46,8 +47,8 @@ class Evaluator:
     ) -> None:
         self.validate, self._model, self.runtime = validate, model, runtime
         self._seed = derive(seed, "evaluate")
-        self._limit: int | None = None  # the most samples that fit the device at once
-        self._source: ForwardPass | None = None  # of the metrics' outputs
+        self._memory = MemoryLimit(adapts=not runtime.sharded)
+        self._source: int | None = None  # the number of the review whose outputs the metrics get
         self.evidence: dict[str, Any] = {}
         self.readers = {
             name: Reader(name, feed, self._seed, notices, repeatable=True, world=runtime.world)
@@ -57,15 +58,17 @@ class Evaluator:
             if reader.drops_samples():
                 notices.warn(f"the {name} loader has drop_last=True, so its last samples are not scored")
         if validate.review is not None:
-            self._reviewers = [ForwardPass(model, validate.review, runtime)]
+            self._passes = [ForwardPass(model, validate.review, runtime)]
+            self._losses = [LossReader(self._passes[0])]
         else:
-            self._reviewers = [
-                ForwardPass(model, objective.review, runtime, objective.weights, name and name + "/")
-                for name, objective in objectives.items()
+            self._passes = [ForwardPass(model, each.review, runtime) for each in objectives.values()]
+            self._losses = [
+                LossReader(forward, objective.weights, name + "/" if name else "")
+                for forward, (name, objective) in zip(self._passes, objectives.items(), strict=True)
             ]
 
     def _eval_mode(self) -> AbstractContextManager[None]:
-        return eval_mode_with_reviews(self._model, [each.review for each in self._reviewers])
+        return eval_mode_with_reviews(self._model, [each.review for each in self._passes])
 
     def _review(
         self, name: str, context: Context, window: Window, watch: Watcher | None, cut: Callable[[], bool]
@@ -73,48 +76,38 @@ class Evaluator:
         """Reviews this process's share of the set. Gives the number and output of each micro-batch that counts."""
         with closing(self.readers[name].whole_pass()) as microbatches:
             for microbatch, own in padded_batches(microbatches, self.runtime, cut):
-                for number, reviewer in enumerate(self._reviewers):
-                    waiting = split_batch(microbatch, self._limit)
-                    while waiting:
-                        part = waiting.pop(0)
-                        reseed(self._seed + part.index * len(self._reviewers) + number, self.runtime.generators)
-                        batch, review = self._call(reviewer, part, replace(context, snapshot=window.fresh))
-                        if review is None:
-                            waiting = [half for each in (part, *waiting) for half in split_batch(each, self._limit)]
-                        elif own and reviewer.book(review, part, window, None) is not None:
+                for number, reader in enumerate(self._losses):
+                    forward = partial(self._forward, number, replace(context, snapshot=window.fresh))
+                    for part, (batch, review) in self._memory.each(microbatch, forward):
+                        if own and (losses := reader.read(review, part, None)) is not None:
+                            losses.add_to(window)
                             if watch is not None:
                                 watch(batch, review, context.split)
-                            self._check_one_source(reviewer, review)
+                            self._check_one_source(number, review)
                             yield microbatch.index, review.output
                         del batch, review
                 window.fresh = False
                 if len(window.meters.pending) > MOST_PENDING:
                     window.drain()
 
-    def _check_one_source(self, reviewer: ForwardPass, review: Review) -> None:
-        if review.output is not None and self.validate.metrics:
-            self._source = self._source or reviewer
-            if self._source is not reviewer:
-                raise UsageError(
-                    "several objectives give an output, so the metrics would count each sample twice; "
-                    "let one give it, or pass Validate(review=...)"
-                )
+    def _forward(self, number: int, context: Context, microbatch: MicroBatch) -> tuple[Any, Review]:
+        forward = self._passes[number]
+        reseed(self._seed + microbatch.index * len(self._passes) + number, self.runtime.generators)
+        self.evidence = {"batch": microbatch.batch}
+        batch = forward.to_device(microbatch)
+        review = forward.call(batch, microbatch, replace(context))
+        self.evidence = {}
+        return batch, review
 
-    def _call(self, reviewer: ForwardPass, microbatch: MicroBatch, context: Context) -> tuple[Any, Review | None]:
-        """Gives no review if memory ran out and a lower limit on samples is now set."""
-        try:
-            batch = reviewer.fetch(microbatch)
-            return batch, reviewer.call(batch, microbatch, context)
-        except Exception as error:
-            if (
-                is_out_of_memory(error)
-                and not self.runtime.sharded
-                and (limit := smaller_limit(microbatch, self._limit))
-            ):
-                self._limit = limit
-                return None, None
-            self.evidence = {"batch": microbatch.batch}
-            raise
+    def _check_one_source(self, number: int, review: Review) -> None:
+        if review.output is None or not self.validate.metrics:
+            return
+        if self._source not in (None, number):
+            raise UsageError(
+                "several objectives give an output, so the metrics would count each sample twice; "
+                "let one give it, or pass Validate(review=...)"
+            )
+        self._source = number
 
     def _feed(self, outputs: Iterable[tuple[int, Any]], scorer: Scorer, signals: Signals | None) -> bool:
         """Gives every process's outputs to the scorer, in the order of the set. Tells whether there were any."""
@@ -147,7 +140,8 @@ class Evaluator:
         scorer = Scorer({key: each for key, each in self.validate.metrics.items() if number % each.every == 0})
         context = Context(False, clock.step, clock.epoch, split=split)
         with self._eval_mode():  # a metric may call the model too, as a probe of its features does
-            with closing(self._review(name, context, window, watch, signals.urgent if signals else bool)) as outputs:
+            cut = signals.urgent if signals else lambda: False
+            with closing(self._review(name, context, window, watch, cut)) as outputs:
                 counted = self._feed(outputs, scorer, signals)
             reader.check_alike(world.all_gather(reader.position.batch))
             if not counted:

@@ -1,16 +1,14 @@
 """Outputs for unlabelled data: every sample once, in order, with its id."""
 
-from __future__ import annotations
-
 import inspect
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import KW_ONLY, dataclass
 from itertools import count, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -21,24 +19,22 @@ from onward.core.clock import Clock
 from onward.core.errors import UsageError
 from onward.core.nested import batch_size, children, is_array, leaves
 from onward.core.review import Context, Review
-from onward.core.seeding import derive, preserved_randomness, reseed
+from onward.core.seeding import derive, reseed
 from onward.data.feed import Data, Feed, as_feed
 from onward.data.fields import Field, field_of
 from onward.data.ordered import in_order
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import QUIET
 from onward.data.uneven import padding_batch
-from onward.loop.load import chosen_weights
 from onward.metrics.outputs import as_host_tensors, by_sample, joined_batches, joined_chunks
 from onward.step.forward import ForwardPass
+from onward.step.memory import MemoryLimit
+from onward.step.objective import Objective
 from onward.tasks.base import Task
 from onward.tasks.standard import Binary, MultiClass, MultiLabel
 from onward.writers.delivery import checked, deliver, destination
 from onward.writers.predictions import ClassTable, LabelSetTable, PredictionWriter, ValueTable
 from onward.writers.tensors import TensorFile
-
-if TYPE_CHECKING:
-    from onward.loop.trainer import Trainer
 
 PredictFunction = Callable[[Any, Any, Context], Any]
 
@@ -89,42 +85,41 @@ def as_predict(given: Predict | PredictFunction | None) -> Predict:
     return given if isinstance(given, Predict) else Predict(given)
 
 
-def predict(
-    trainer: Trainer,
-    data: Data | str | os.PathLike[str],
-    out: str | os.PathLike[str] | None = None,
-    *,
-    writer: PredictionWriter | None = None,
-    run_dir: str | os.PathLike[str] | None = None,
-    checkpoint: str | int | None = None,
-    average: bool | str | None = None,
-) -> Predictions | None:
-    """What `Trainer.predict` does."""
-    plan = trainer._predict
-    if out is None and writer is not None:
-        raise UsageError("a writer needs a path to write to; give predict an `out`")
-    if out is not None:
-        path = destination(out, data)
-        writer = checked(writer or default_writer(trainer, path))
-    runtime = Runtime(trainer.compute, trainer.model)
-    with ExitStack() as stack:
-        stack.enter_context(runtime.world.failing_together())
-        stack.enter_context(runtime.applied())
-        stack.enter_context(preserved_randomness(runtime.generators))
-        clock, seed = stack.enter_context(chosen_weights(trainer, run_dir, checkpoint, average))
-        stack.enter_context(eval_mode(trainer.model))
-        reseed(seed := derive(seed, "predict"), runtime.generators)
-        task = _task_of(trainer)
-        function = plan.function or (task.predict if task else _call_model)
-        predictor = _Predictor(trainer.model, function, plan, runtime, _feed(plan, data), clock, seed)
-        batches = stack.enter_context(closing(predictor.walk()))
-        if writer is None:
-            ids, outputs = zip(*batches, strict=True)
-            return Predictions([each for some in ids for each in some], joined_batches(list(outputs)))
-        if runtime.world.is_main:
-            deliver(writer, path, batches)
-        else:
-            deque(batches, maxlen=0)
+class PredictionJob:
+    """One call of `Trainer.predict`. It refuses a wrong destination before any work is done."""
+
+    def __init__(
+        self,
+        plan: Predict,
+        objectives: Mapping[str, Objective],
+        data: Data | str | os.PathLike[str],
+        out: str | os.PathLike[str] | None,
+        writer: PredictionWriter | None,
+    ) -> None:
+        if out is None and writer is not None:
+            raise UsageError("a writer needs a path to write to; give predict an `out`")
+        task = _task_of(objectives)
+        self._plan, self._data = plan, data
+        self._function = plan.function or (task.predict if task else _call_model)
+        self._file: tuple[PredictionWriter, Path] | None = None
+        if out is not None:
+            path = destination(out, data)
+            self._file = checked(writer or default_writer(plan, objectives, path)), path
+
+    def run(self, model: nn.Module, runtime: Runtime, clock: Clock, seed: int) -> Predictions | None:
+        seed = derive(seed, "predict")
+        with eval_mode(model):
+            reseed(seed, runtime.generators)
+            feed = _feed(self._plan, self._data)
+            predictor = _Predictor(model, self._function, self._plan, runtime, feed, clock, seed)
+            with closing(predictor.walk()) as batches:
+                if self._file is None:
+                    ids, outputs = zip(*batches, strict=True)
+                    return Predictions([each for some in ids for each in some], joined_batches(list(outputs)))
+                if runtime.world.is_main:
+                    deliver(*self._file, batches)
+                else:
+                    deque(batches, maxlen=0)
         runtime.world.barrier()  # the file is there for every process
         return None
 
@@ -144,13 +139,14 @@ class _Predictor:
             result = function(model, batch, ctx)
             return result if isinstance(result, Review) else Review(output=result)
 
-        self._reviewer = ForwardPass(model, review, runtime)
+        self._forward = ForwardPass(model, review, runtime)
+        self._memory = MemoryLimit(adapts=not runtime.sharded)
         self._plan, self._feed, self._clock, self._seed = plan, feed, clock, seed
 
     def walk(self) -> Generator[tuple[list[Any], Any], None, None]:
         """The ids and outputs of each batch. Processes take batches in turn, and all get all the outputs."""
         data, indices = in_order(self._feed.data)
-        runtime, chunking = self._reviewer.runtime, self._feed.chunking
+        runtime, chunking = self._forward.runtime, self._feed.chunking
         # A state that passes from batch to batch, or a sharded model on sequences of any length, needs one order.
         world = SOLO if chunking and (chunking.contiguous or runtime.sharded) else runtime.world
         feed = Feed(data, self._feed.limit, per_process=self._feed.per_process)
@@ -198,7 +194,9 @@ class _Predictor:
     def _outputs(self, microbatch: MicroBatch, samples: int) -> Any:
         batch, chunking = microbatch.batch, self._feed.chunking
         if chunking is None:
-            return self._call(batch, microbatch.index, 0, fresh=True)
+            parts = self._memory.each(microbatch, lambda part: self._call(part.batch, part.index, 0, fresh=True))
+            outputs = [output for _, output in parts]
+            return outputs[0] if len(outputs) == 1 else joined_batches(outputs)
         outputs, lengths = [], []
         for number, (chunk, size, _) in enumerate(chunking.split(batch)):
             outputs.append(self._call(chunk, microbatch.index, number, fresh=number == 0 and not chunking.contiguous))
@@ -208,10 +206,10 @@ class _Predictor:
         return joined_chunks(outputs, lengths, chunking.dim, self._plan.join)
 
     def _call(self, batch: Any, index: int, chunk: int, *, fresh: bool) -> Any:
-        reviewer, microbatch = self._reviewer, MicroBatch(batch, index, fresh, None)
-        reseed(derive(self._seed, chunk) + index, reviewer.runtime.generators)
+        microbatch = MicroBatch(batch, index, fresh, None)
+        reseed(derive(self._seed, chunk) + index, self._forward.runtime.generators)
         context = Context(False, self._clock.step, self._clock.epoch, split="predict")
-        output = reviewer.call(reviewer.fetch(microbatch), microbatch, context).output
+        output = self._forward.run(microbatch, context).output
         if output is None:
             raise UsageError("the predict function gave no output; return the outputs, or Review(output=...)")
         return as_host_tensors(output)
@@ -223,8 +221,8 @@ def _call_model(model: nn.Module, batch: Any, ctx: Context) -> Any:
     return model(batch[0] if isinstance(batch, list | tuple) else batch)
 
 
-def _task_of(trainer: Trainer) -> Task | None:
-    return next((each.review for each in trainer.objectives.values() if isinstance(each.review, Task)), None)
+def _task_of(objectives: Mapping[str, Objective]) -> Task | None:
+    return next((each.review for each in objectives.values() if isinstance(each.review, Task)), None)
 
 
 def _feed(plan: Predict, data: Data | str | os.PathLike[str]) -> Feed:
@@ -238,9 +236,9 @@ def _feed(plan: Predict, data: Data | str | os.PathLike[str]) -> Feed:
     return as_feed(data).built("prediction")
 
 
-def default_writer(trainer: Trainer, path: Path) -> PredictionWriter:
+def default_writer(plan: Predict, objectives: Mapping[str, Objective], path: Path) -> PredictionWriter:
     """By the file's ending, the trainer's own writer, or the task."""
-    plan, task, ending = trainer._predict, _task_of(trainer), path.suffix.lower()
+    task, ending = _task_of(objectives), path.suffix.lower()
     if ending == ".npz":
         return TensorFile()
     if plan.writer is not None:

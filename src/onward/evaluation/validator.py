@@ -1,22 +1,23 @@
 """A run's validations: when they are due, what they score, and how they rank."""
 
-from __future__ import annotations
-
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+from torch import nn
+
+from onward.compute.signals import Signals
 from onward.compute.weights import swapped
 from onward.core.clock import Clock
 from onward.core.durations import Seconds
 from onward.core.errors import UsageError, not_among
-from onward.core.ranking import Best, Ranking
-from onward.core.review import Review
-from onward.evaluation.evaluator import Evaluator, Scores
-from onward.writers.writer import Record
+from onward.core.ranking import Ranking
+from onward.core.stateful import Part, ResumeInfo
+from onward.evaluation.evaluator import Evaluator, Watcher
+from onward.metrics.timer import Timer
+from onward.metrics.window import Scores
 
-if TYPE_CHECKING:
-    from onward.loop.loop import Run
+AveragedWeights = Callable[[], Mapping[str, Any] | None]  # None while there is no average yet
 
 
 @dataclass
@@ -49,6 +50,8 @@ class Validation:
 
 @dataclass(frozen=True)
 class Monitor:
+    """The score that ranks checkpoints."""
+
     set: str
     average: str | None
     metric: str
@@ -58,32 +61,51 @@ class Monitor:
         return f"{self.set}/{self.average}" if self.average else self.set
 
 
-class Validator:
+class Validated(NamedTuple):
+    """The values and media of each split, and the monitored score if it is among them and is to be ranked."""
+
+    splits: dict[str, Scores]
+    monitored: float | None
+
+
+class Validator(Part):
     """Runs the validations, and keeps the ranking.
 
-    Attributes:
-        score: The monitored score of the validation that has just been ranked, or None if none was.
+    Args:
+        averages: By name. Each is scored after the live weights.
+        keep: How many of the best validations the ranking holds.
+        reserved: Names that no set may have.
+        watch: Is shown each batch.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self.validations = [Validation(run.evaluator(validate, "val")) for validate in run.trainer.validations]
-        names = [name for each in self.validations for name in each.evaluator.readers]
+    def __init__(
+        self,
+        evaluators: Sequence[Evaluator],
+        model: nn.Module,
+        averages: Mapping[str, AveragedWeights],
+        *,
+        keep: int,
+        reserved: Sequence[str],
+        watch: Watcher | None,
+        timer: Timer,
+        signals: Signals,
+    ) -> None:
+        self._model, self._averages, self._watch, self._timer, self._signals = model, averages, watch, timer, signals
+        self.validations = [Validation(each) for each in evaluators]
+        names = [name for each in evaluators for name in each.readers]
         for name in names:
-            if name in ("train", "event") or (name == "test" and run.trainer.test is not None):
+            if name in reserved:
                 raise UsageError(f"the set name {name!r} is reserved for onward's own lines; choose another")
             if names.count(name) > 1:
                 raise UsageError(f"two validation sets are named {name!r}; give each as a dict, {{name: data}}")
-        first = self.validations[0].evaluator if self.validations else None
+        first = evaluators[0] if evaluators else None
         self.monitor = self._parse(first) if first and first.validate.monitor else None
-        self.ranking = Ranking(first.validate.mode if first else "min", run.trainer.keep.best)
-        self.score: float | None = None
+        self.ranking = Ranking(first.validate.mode if first else "min", keep)
 
     def _parse(self, evaluator: Evaluator) -> Monitor:
         parts = (evaluator.validate.monitor or "").split("/")
         name = parts.pop(0) if len(parts) > 1 and parts[0] in evaluator.readers else next(iter(evaluator.readers))
-        averages = [hook.name for hook in self._run.hooks.averages]
-        average = parts.pop(0) if len(parts) > 1 and parts[0] in averages else None
+        average = parts.pop(0) if len(parts) > 1 and parts[0] in self._averages else None
         metric = evaluator.validate.metrics.get(parts[0])
         if metric is not None and metric.every > 1:
             raise UsageError(f"the monitored metric {parts[0]!r} is Costly, but ranking needs it at every validation")
@@ -103,55 +125,44 @@ class Validator:
     def _unknown_monitor(self, names: list[str]) -> UsageError:
         evaluator = self.validations[0].evaluator
         if "/" in (evaluator.validate.monitor or ""):
-            averages = ["", *(hook.name + "/" for hook in self._run.hooks.averages)]
+            averages = ["", *(name + "/" for name in self._averages)]
             names = [f"{set_}/{average}{name}" for set_ in evaluator.readers for average in averages for name in names]
         return not_among("monitor", evaluator.validate.monitor, "the validation metrics", names)
 
-    def validate(self, due: list[Validation]) -> dict[str, dict[str, float]]:
-        """Scores and logs. Nothing is logged or counted unless all is scored, so a cut one can be redone."""
-        run = self._run
-        began = run.timer.seconds()
-        scored: dict[str, Scores] = self._score(due, "")
-        for hook in run.hooks.averages:
-            if (weights := hook.weights(run.trainer, scored=True)) is not None:
-                with swapped(run.model, weights):
-                    scored |= self._score(due, "/" + hook.name)
-        for split, (values, media) in scored.items():
-            run.logger.write(Record(run.clock.step, run.clock.epoch, split, values, media))
-        began, ended = run.world.broadcast((began, run.timer.seconds()))
-        for validation in due:
-            validation.number, validation.step = validation.number + 1, run.clock.step
-            validation.ended, validation.spent = ended, validation.spent + (ended - began) / len(due)
-        scores = {split: values for split, (values, _) in scored.items()}
-        self.score = self._monitored(scores)
-        return scores
+    def due(self, clock: Clock) -> list[Validation]:
+        return [each for each in self.validations if each.due(clock)]
 
-    def _score(self, due: list[Validation], suffix: str) -> dict[str, Scores]:
-        run = self._run
+    def validate(self, due: list[Validation], clock: Clock, *, ranks: bool) -> Validated:
+        """Nothing is counted unless all is scored, so one that a signal cuts short can be redone."""
+        began = self._timer.seconds()
+        splits = self._score(due, "", clock)
+        for name, averaged_weights in self._averages.items():
+            if (weights := averaged_weights()) is not None:
+                with swapped(self._model, weights):
+                    splits |= self._score(due, "/" + name, clock)
+        began, ended = due[0].evaluator.runtime.world.broadcast((began, self._timer.seconds()))
+        for validation in due:
+            validation.number += 1
+            validation.step, validation.ended = clock.step, ended
+            validation.spent += (ended - began) / len(due)
+        return Validated(splits, self._monitored(splits) if ranks else None)
+
+    def _score(self, due: list[Validation], suffix: str, clock: Clock) -> dict[str, Scores]:
         return {
             name + suffix: each.evaluator.score(
-                name,
-                name + suffix,
-                run.clock,
-                number=each.number + 1,
-                watch=partial(show_hooks, run),
-                signals=run.signals,
+                name, name + suffix, clock, number=each.number + 1, watch=self._watch, signals=self._signals
             )
             for each in due
             for name in each.evaluator.readers
         }
 
-    def _monitored(self, scores: dict[str, dict[str, float]]) -> float | None:
-        monitor = self.monitor
-        if not monitor or monitor.split not in scores or not all(hook.settled() for hook in self._run.hooks.methods):
+    def _monitored(self, splits: dict[str, Scores]) -> float | None:
+        if self.monitor is None or self.monitor.split not in splits:
             return None
-        if monitor.metric not in scores[monitor.split]:
-            raise self._unknown_monitor(list(scores[monitor.split]))
-        return scores[monitor.split][monitor.metric]
-
-    def entry(self) -> Best | None:
-        clock = self._run.clock
-        return None if self.score is None else Best(clock.step, clock.epoch, self.score)
+        values, _ = splits[self.monitor.split]
+        if self.monitor.metric not in values:
+            raise self._unknown_monitor(list(values))
+        return values[self.monitor.metric]
 
     def settings(self) -> dict[str, Any]:
         if not self.validations:
@@ -163,12 +174,16 @@ class Validator:
         history = [[each.number, each.step, each.ended, each.spent] for each in self.validations]
         return {"ranking": self.ranking.state_dict(), "validations": history}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
         self.ranking.load_state_dict(state["ranking"])
         for each, history in zip(self.validations, state["validations"], strict=False):
             each.number, each.step, each.ended, each.spent = history
+        measured_by = {"validate.monitor", "validate.mode"}
+        if self.monitor and self.monitor.metric.endswith("loss"):
+            measured_by.add(self.monitor.metric.removesuffix("loss") + "weights")
+        if measured_by & resume.changed.keys():  # the old scores measured something else
+            self.ranking.clear()
 
-
-def show_hooks(run: Run, batch: Any, review: Review, split: str) -> None:
-    for hook in run.hooks.after_batch:
-        hook(run.trainer, batch, review, split)
+    def close(self) -> None:
+        for each in self.validations:
+            each.evaluator.close()

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from onward.core.clock import Clock
 from onward.core.errors import UsageError, not_among
+from onward.core.media import Last
 from onward.core.schedules import Curve, Schedule
 from onward.loop.hook import BuiltinHook
-from onward.loop.loop import Run
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.trainer import Trainer, handle_of
 from onward.step.objective import Objective
 
 Slot = tuple[Callable[[], Any], Callable[[float], None]]  # how to read a number, and how to write it
@@ -108,7 +108,7 @@ class Anneal(BuiltinHook):
     def start(self, trainer: Trainer) -> None:
         self.seek(trainer, trainer.clock)
         kind, *path = self.target.split(".")
-        self._warn_of_traps(active_run(trainer), kind)
+        self._warn_of_traps(trainer, kind)
         holder = _read(trainer.model, path[:-1], self.target) if kind == "model" else None
         compiled = trainer.compute.compile or any(map(_is_compiled, trainer.model.modules()))
         self._boxed = None
@@ -117,13 +117,14 @@ class Anneal(BuiltinHook):
             self._boxed = (holder, path[-1])
             setattr(holder, path[-1], torch.tensor(value, dtype=torch.float64))
 
-    def _warn_of_traps(self, run: Run, kind: str) -> None:
+    def _warn_of_traps(self, trainer: Trainer, kind: str) -> None:
+        run = handle_of(trainer)
         if not any(self._bases):
-            run.logger.warn(f"Anneal's target {self.target!r} starts at 0, which no factor can change; give it a base=")
-        monitor = run.validator.monitor
-        totals = ["loss", *(f"{name}/loss" for name in run.trainer.objectives if self.objective in (None, name))]
-        if kind == "weights" and monitor and monitor.metric in totals and not run.trainer.validations[0].review:
-            run.logger.warn(
+            run.warn(f"Anneal's target {self.target!r} starts at 0, which no factor can change; give it a base=")
+        monitor = run.monitor
+        totals = ["loss", *(f"{name}/loss" for name in trainer.objectives if self.objective in (None, name))]
+        if kind == "weights" and monitor and monitor.metric in totals and not trainer.validations[0].review:
+            run.warn(
                 f"the monitored loss holds the annealed {self.target!r}, so its validations cannot be compared; "
                 "monitor a term, such as 'loss/NAME', or a metric"
             )
@@ -135,9 +136,8 @@ class Anneal(BuiltinHook):
     def before_step(self, trainer: Trainer) -> None:
         self.seek(trainer, trainer.clock)  # a back-off may have restored an older value with the buffers
         if not self.target.startswith("weights."):  # those are logged anyway
-            run = active_run(trainer)
             name = (self.objective + "/" if self.objective else "") + self.target
-            run.windows[run.stream.split].last[name] = self._written[0]
+            handle_of(trainer).log(name, Last(self._written[0]))
 
     def after_step(self, trainer: Trainer) -> None:
         self.seek(trainer, trainer.clock)  # so that a validation sees the same value with or without a restart

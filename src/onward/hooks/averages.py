@@ -11,7 +11,7 @@ from onward.core.durations import Duration, duration, interval
 from onward.core.errors import UsageError, number_between
 from onward.hooks.batch_norm import BatchNormRefresh
 from onward.loop.hook import Average
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.trainer import Trainer, handle_of
 
 
 class _RunningAverage(Average):
@@ -21,7 +21,7 @@ class _RunningAverage(Average):
 
     _count: int
     _averages: dict[str, Tensor]
-    _scored: dict[str, Any] | None  # this step's average with its BatchNorm statistics, which cost a pass
+    _statistics: dict[str, Tensor] | None  # BatchNorm's, for this step's average; they cost a pass
 
     def __init__(
         self, start: str | Duration, every: str | Duration, refresh_batch_norm: bool, name: str | None
@@ -37,16 +37,15 @@ class _RunningAverage(Average):
         raise NotImplementedError
 
     def start(self, trainer: Trainer) -> None:
-        run = active_run(trainer)
         self._groups = 0
         self._follow_optimizers(trainer)
-        self._refresh = BatchNormRefresh(run) if self.refresh_batch_norm else None
+        self._refresh = BatchNormRefresh(handle_of(trainer)) if self.refresh_batch_norm else None
         self.load_state_dict({"count": 0, "averages": {}})
 
     def _follow_optimizers(self, trainer: Trainer) -> None:
-        updaters = active_run(trainer).updaters
-        if (groups := sum(len(updater.optimizer.param_groups) for updater in updaters)) != self._groups:
-            trained = {id(parameter) for updater in updaters for parameter in updater.parameters()}
+        optimizers = handle_of(trainer).optimizers
+        if (groups := sum(len(state.optimizer.param_groups) for state in optimizers)) != self._groups:
+            trained = {id(parameter) for state in optimizers for parameter in state.parameters()}
             self._live = {
                 strip_compile_prefix(name): each
                 for name, each in trainer.model.named_parameters()
@@ -55,8 +54,8 @@ class _RunningAverage(Average):
             self._groups = groups
 
     def after_step(self, trainer: Trainer) -> None:
-        run = active_run(trainer)
-        self._scored = None
+        run = handle_of(trainer)
+        self._statistics = None
         if not (run.updated and self.every.due(run.clock) and self.begin.reached(run.clock.previous())):
             return
         self._follow_optimizers(trainer)
@@ -72,21 +71,21 @@ class _RunningAverage(Average):
                 }
         self._count += 1
 
-    def weights(self, trainer: Trainer, *, scored: bool) -> dict[str, Any] | None:
+    def overrides(self, trainer: Trainer) -> dict[str, Any] | None:
         if not self._count or not self.begin.reached(trainer.clock):  # a warm start may have brought one early
             return None
-        if self._scored is not None:
-            return self._scored
         averaged = {id(self._live[name]): each.to(self._live[name].dtype) for name, each in self._averages.items()}
-        weights = weights_of(trainer.model)
-        for name, parameter in trainer.model.named_parameters(remove_duplicate=False):  # tied ones too
-            if id(parameter) in averaged:
-                weights[strip_compile_prefix(name)] = averaged[id(parameter)]
-        for hook in active_run(trainer).hooks.methods:
-            weights = hook.constrain(weights)
-        if scored and self._refresh is not None:
-            self._scored = weights = weights | self._refresh.statistics(weights)
-        return weights
+        live = weights_of(trainer.model)
+        everything = trainer.model.named_parameters(remove_duplicate=False)  # tied ones too
+        own = {strip_compile_prefix(name): averaged[id(each)] for name, each in everything if id(each) in averaged}
+        constrained = handle_of(trainer).constrained(live | own)
+        return {key: each for key, each in constrained.items() if each is not live.get(key)} | (self._statistics or {})
+
+    def refresh(self, trainer: Trainer) -> None:
+        if self._refresh is None or self._statistics is not None:
+            return
+        if (weights := self.weights(trainer, scored=False)) is not None:
+            self._statistics = self._refresh.statistics(trainer, weights)
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self._count, "averages": self._averages}
@@ -94,7 +93,7 @@ class _RunningAverage(Average):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved: dict[str, Tensor] = state["averages"]
         self._count = state["count"]
-        self._scored = None
+        self._statistics = None
         self._averages = {
             name: placed_like(saved[name], live).to(live.device, _wide(live))
             for name, live in self._live.items()

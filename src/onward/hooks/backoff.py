@@ -7,7 +7,7 @@ from typing import Any
 from onward.compute.optimizers import reset_state
 from onward.core.errors import number_between, whole_number
 from onward.loop.hook import BuiltinHook
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.trainer import Trainer, handle_of
 
 
 class BackOff(BuiltinHook):
@@ -49,23 +49,24 @@ class BackOff(BuiltinHook):
         self._taken = 0
 
     def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
-        run = active_run(trainer)
-        ranking = run.validator.ranking
+        run = handle_of(trainer)
+        ranking = run.ranking
         if ranking.misses < self.patience or (self.times is not None and self._taken >= self.times):
             return
-        highest = max(rates.highest_base() * rates.factor for rates in run.rates)
+        highest = max(each.rates.highest_base() * each.rates.factor for each in run.optimizers)
         if highest * self.factor < self.floor * (1 - 1e-9):
             return
         best = ranking.best if self.restore else None
         if best is not None:
-            run.state.rewind(best.step, as_scored=True)
-        for updater in run.updaters:
-            updater.rates.factor *= self.factor
+            run.return_to_scored(best.step)
+        for each in run.optimizers:
+            each.rates.factor *= self.factor
             if self.reset_optimizer:
-                reset_state(updater.optimizer, updater.parameters())
+                reset_state(each.optimizer, each.parameters())
         ranking.misses = 0
         self._taken += 1
-        trainer.event("back_off", to_step=best and best.step, factor=run.rates[0].factor, number=self._taken)
+        factor = run.optimizers[0].rates.factor
+        trainer.event("back_off", to_step=best and best.step, factor=factor, number=self._taken)
 
     def state_dict(self) -> dict[str, Any]:
         return {"taken": self._taken}

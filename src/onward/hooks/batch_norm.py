@@ -12,10 +12,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from onward.compute.distributed.world import on_host
 from onward.compute.weights import strip_compile_prefix, swapped
 from onward.core.review import Context
-from onward.core.seeding import derive, reseed
-from onward.data.reader import Reader
+from onward.core.seeding import reseed
 from onward.data.uneven import padded_batches
-from onward.loop.loop import Run
+from onward.loop.handle import RunHandle
+from onward.loop.trainer import Trainer, handle_of
 from onward.step.forward import ForwardPass, eval_mode_with_reviews
 
 
@@ -24,34 +24,30 @@ class BatchNormRefresh:
     the BatchNorm layers that train normalise by each batch. Their batch statistics are weighted by size.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._seed = derive(run.seed, "refresh")
+    def __init__(self, run: RunHandle) -> None:
+        self._seed = run.seed("refresh")
+        self._readers = run.training_sets(self._seed)
         self._counts = True  # false for a batch that is borrowed from another process
-        self._readers = [
-            Reader(own.name, own.feed, self._seed, run.notices, repeatable=True, world=run.world)
-            for own in run.stream.readers
-        ]
 
-    def statistics(self, weights: Mapping[str, Any]) -> dict[str, Tensor]:
+    def statistics(self, trainer: Trainer, weights: Mapping[str, Any]) -> dict[str, Tensor]:
         """The running means and variances that belong with `weights`. The model is left as it was."""
-        run = self._run
+        run, model = handle_of(trainer), trainer.model
         names: dict[_BatchNorm, list[str]] = {}
-        for name, module in run.model.named_modules(remove_duplicate=False):
+        for name, module in model.named_modules(remove_duplicate=False):
             if isinstance(module, _BatchNorm) and module.training and module.track_running_stats:
                 names.setdefault(module, []).append(strip_compile_prefix(name) and strip_compile_prefix(name) + ".")
         if not names:
             return {}
         sums: dict[int, list[Any]] = {}
-        reviews = [each.review for each in run.trainer.objectives.values()]
-        with swapped(run.model, weights), eval_mode_with_reviews(run.model, reviews), ExitStack() as stack:
+        reviews = [each.review for each in trainer.objectives.values()]
+        with swapped(model, weights), eval_mode_with_reviews(model, reviews), ExitStack() as stack:
             for number, layer in enumerate(names):
                 layer.training = True
                 stack.enter_context(layer.register_forward_pre_hook(partial(self._measure, sums, number)))
-            self._review_all()
+            self._review_all(trainer)
         run.signals.interrupt()
         totals: dict[int, list[Any]] = {}
-        for some in run.world.all_gather(on_host(sums)):
+        for some in run.runtime.world.all_gather(on_host(sums)):
             for number, values in some.items():
                 _add(totals, number, values)
         prefixes = list(names.values())
@@ -62,16 +58,16 @@ class BatchNormRefresh:
             for prefix in prefixes[number]
         }
 
-    def _review_all(self) -> None:
-        run = self._run
-        reviewers = [ForwardPass(run.model, each.review, run.runtime) for each in run.trainer.objectives.values()]
+    def _review_all(self, trainer: Trainer) -> None:
+        run = handle_of(trainer)
+        passes = [ForwardPass(trainer.model, each.review, run.runtime) for each in trainer.objectives.values()]
         for reader in self._readers:
             with closing(reader.source), closing(reader.whole_pass()) as microbatches:
                 for microbatch, self._counts in padded_batches(microbatches, run.runtime, run.signals.urgent):
-                    for reviewer in reviewers:
+                    for forward in passes:
                         reseed(self._seed + microbatch.index, run.runtime.generators)
                         context = Context(False, run.clock.step, run.clock.epoch, split=reader.name)
-                        reviewer.call(reviewer.fetch(microbatch), microbatch, context)
+                        forward.run(microbatch, context)
 
     def _measure(self, sums: dict[int, list[Any]], number: int, layer: object, inputs: tuple[Tensor, ...]) -> None:
         if self._counts:

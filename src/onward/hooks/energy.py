@@ -7,9 +7,7 @@ from typing import Any
 from onward.core.durations import Duration, wall_time
 from onward.core.errors import UsageError, not_among
 from onward.loop.hook import Hook
-from onward.loop.trainer import Trainer, active_run
-from onward.writers.lines import parse_lines
-from onward.writers.logger import TIMINGS
+from onward.loop.trainer import Trainer, handle_of
 
 
 def _offline_tracker(country: str, region: str | None) -> Any:
@@ -67,7 +65,7 @@ class Energy(Hook):
         self._tracker: Any = None
 
     def start(self, trainer: Trainer) -> None:
-        lines = parse_lines(active_run(trainer).folder.read(TIMINGS))
+        lines = handle_of(trainer).timings()
         last: dict[str, Any] = next((line for line in reversed(lines) if line.get("event") == "energy"), {})
         self._earlier = self.kwh, self.kg_co2 = last.get("kwh", 0.0), last.get("kg_co2", 0.0)
         logging.getLogger("codecarbon").setLevel(logging.ERROR)  # it talks before it reads its own log_level
@@ -82,14 +80,14 @@ class Energy(Hook):
     def close(self, trainer: Trainer) -> None:
         self._write(trainer, self._tracker.stop())
         self._tracker = None
-        active_run(trainer).logger.inform(f"energy so far: {self.kwh:.3g} kWh, {self.kg_co2:.3g} kg of CO2 equivalent")
+        handle_of(trainer).inform(f"energy so far: {self.kwh:.3g} kWh, {self.kg_co2:.3g} kg of CO2 equivalent")
 
     def _write(self, trainer: Trainer, emissions: float | None) -> None:
-        logger = active_run(trainer).logger
+        run = handle_of(trainer)
         self._due = time.monotonic() + self._gap
         if emissions is None:  # codecarbon logs its errors, and raises none
-            logger.warn("codecarbon could not measure the energy, so the sums in timings.jsonl are too low")
+            run.warn("codecarbon could not measure the energy, so the sums in timings.jsonl are too low")
             return
         self.kwh = self._earlier[0] + float(self._tracker._total_energy.kWh)  # it has no public reading in mid-run
         self.kg_co2 = self._earlier[1] + float(emissions)
-        logger.time(trainer.step, {"event": "energy", "kwh": self.kwh, "kg_co2": self.kg_co2})
+        run.write_timing({"event": "energy", "kwh": self.kwh, "kg_co2": self.kg_co2})

@@ -14,7 +14,7 @@ from onward.compute.weights import eval_mode, strip_compile_prefix
 from onward.core.nested import map_tensors, tensors_in
 from onward.core.seeding import preserved_randomness
 from onward.loop.hook import Hook
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.trainer import Trainer, handle_of
 
 _Calls = dict[str, tuple[nn.Module, tuple[Any, ...], dict[str, Any]]]
 
@@ -55,10 +55,10 @@ class ModelGraph(Hook):
     def after_step(self, trainer: Trainer) -> None:
         if trainer.step != 1 or not (writers := _graph_writers(trainer)):
             return
-        calls, run = self._calls, active_run(trainer)
+        calls, run = self._calls, handle_of(trainer)
         self.close(trainer)
         if not calls:
-            run.logger.warn("the model's graph is not logged, as the review called no module that can be watched")
+            run.warn("the model's graph is not logged, as the review called no module that can be watched")
             return
         try:
             with _undisturbed(trainer.model), preserved_randomness(run.runtime.generators):
@@ -69,7 +69,7 @@ class ModelGraph(Hook):
                     writer.write_graph(traced, inputs)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
-            run.logger.warn(f"the model's graph is not logged, as it cannot be traced: {reason}")
+            run.warn(f"the model's graph is not logged, as it cannot be traced: {reason}")
 
     def close(self, trainer: Trainer) -> None:
         self._handles.close()
@@ -77,7 +77,7 @@ class ModelGraph(Hook):
 
 
 def _graph_writers(trainer: Trainer) -> list[Any]:
-    return [writer for writer in active_run(trainer).logger.writers if hasattr(writer, "write_graph")]
+    return [writer for writer in handle_of(trainer).writers if hasattr(writer, "write_graph")]
 
 
 @contextmanager

@@ -13,10 +13,11 @@ from onward.compute.dtensor import is_sharded, local, placed_like
 from onward.compute.weights import strip_compile_prefix
 from onward.core.durations import Duration, interval, share_between, single_span
 from onward.core.errors import UsageError, not_among, number_between, whole_number
+from onward.core.media import Last
 from onward.hooks.smallest import all_but_smallest, all_but_smallest_shared
+from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook
-from onward.loop.loop import Run
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.trainer import Trainer, handle_of
 from onward.step.objective import Objective
 
 RAMPS: dict[str, Callable[[float], float]] = {
@@ -93,7 +94,7 @@ class Prune(BuiltinHook):
         return {name: weight for name, weight in weights.items() if name in chosen}
 
     def start(self, trainer: Trainer) -> None:
-        self._weights, self._world = self._chosen(trainer), active_run(trainer).world
+        self._weights, self._world = self._chosen(trainer), handle_of(trainer).runtime.world
         self._prunable = sum(weight.numel() for weight in self._weights.values())
         self._total = sum(parameter.numel() for parameter in trainer.model.parameters())
         if not self._prunable:
@@ -110,11 +111,11 @@ class Prune(BuiltinHook):
         self._keys = {strip_compile_prefix(key): owners[id(each)] for key, each in everything if id(each) in owners}
         self.load_state_dict({"masks": {}, "level": 0.0, "removed": 0, "done": False})
 
-    def _warn_of_untrained(self, run: Run) -> None:
-        trained = {id(each) for each in run.parameters() if each.requires_grad}
+    def _warn_of_untrained(self, run: RunHandle) -> None:
+        trained = {id(each) for state in run.optimizers for each in state.parameters() if each.requires_grad}
         idle = [name for name, weight in self._weights.items() if id(weight) not in trained]
         if idle and self.parameters is None:
-            run.logger.warn(
+            run.warn(
                 f"Prune also removes weights that are not trained, such as those of {idle[0]}; "
                 "name what it is to prune with parameters=[...], or all with '*'"
             )
@@ -127,7 +128,7 @@ class Prune(BuiltinHook):
             torch._foreach_mul_([gradient for gradient, _ in dense], [mask for _, mask in dense])
 
     def after_step(self, trainer: Trainer) -> None:
-        clock, run = trainer.clock, active_run(trainer)
+        clock, run = trainer.clock, handle_of(trainer)
         if not self._done and self.begin.reached(clock):
             self._done = self.end.reached(clock)
             share, before = (min(share_between(self.begin, self.end, each), 1.0) for each in (clock, clock.previous()))
@@ -137,9 +138,9 @@ class Prune(BuiltinHook):
             if self._done or due or not self._masks:
                 share = 1.0 if self._done else share
                 self._select(max(self._level, self._target * RAMPS[self.ramp](share)))
-        last, prefix = run.windows[run.stream.split].last, "" if self.name == "prune" else self.name + "/"
-        last[prefix + "sparsity"] = self._removed / self._prunable
-        last[prefix + "remaining_parameters"] = self._total - self._removed
+        prefix = "" if self.name == "prune" else self.name + "/"
+        run.log(prefix + "sparsity", Last(self._removed / self._prunable))
+        run.log(prefix + "remaining_parameters", Last(self._total - self._removed))
 
     @torch.no_grad()
     def enforce(self) -> None:

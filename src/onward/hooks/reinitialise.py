@@ -10,7 +10,7 @@ from onward.compute.weights import strip_compile_prefix
 from onward.core.durations import Duration, interval
 from onward.core.errors import UsageError, not_among
 from onward.loop.hook import BuiltinHook
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.trainer import Trainer, handle_of
 
 
 def _reset_of(module: nn.Module) -> object:
@@ -47,9 +47,8 @@ class Reinitialise(BuiltinHook):
         with torch.no_grad():
             for chosen in self._chosen:
                 chosen.apply(lambda module: (_reset_of(module) or (lambda: None))())  # type: ignore[operator]
-        run = active_run(trainer)
-        for enforce in run.hooks.enforce:
-            enforce()
-        for updater in run.updaters:
-            reset_state(updater.optimizer, [parameter for chosen in self._chosen for parameter in chosen.parameters()])
+        run = handle_of(trainer)
+        run.enforce()
+        for each in run.optimizers:
+            reset_state(each.optimizer, [parameter for chosen in self._chosen for parameter in chosen.parameters()])
         trainer.event("reinitialise", modules=self.modules)

@@ -7,9 +7,9 @@ from typing import Any
 
 from onward.core.durations import Duration, Seconds, single_span, wall_time
 from onward.core.errors import UsageError, number_between, whole_number
-from onward.evaluation.validator import Validator
+from onward.core.ranking import Ranking
 from onward.loop.hook import BuiltinHook
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.trainer import Trainer, handle_of
 
 Scores = Mapping[str, Mapping[str, float]]
 
@@ -24,18 +24,18 @@ class ScoreRule(StopRule):
 
     needs_monitor = True
 
-    def verdict(self, trainer: Trainer, validator: Validator) -> str | None:
+    def verdict(self, trainer: Trainer, ranking: Ranking) -> str | None:
         raise NotImplementedError
 
     def after_validation(self, trainer: Trainer, scores: Scores) -> None:
-        validator = active_run(trainer).validator
-        if validator.score is not None and (reason := self.verdict(trainer, validator)):
+        run = handle_of(trainer)
+        if run.score is not None and (reason := self.verdict(trainer, run.ranking)):
             trainer.stop(reason)
 
 
-def _reaches(validator: Validator, threshold: float) -> bool:
-    best = validator.ranking.best
-    return best is not None and not validator.ranking.better(threshold, best.score)
+def _reaches(ranking: Ranking, threshold: float) -> bool:
+    best = ranking.best
+    return best is not None and not ranking.better(threshold, best.score)
 
 
 class EarlyStop(ScoreRule):
@@ -46,8 +46,8 @@ class EarlyStop(ScoreRule):
     def __init__(self, patience: int) -> None:
         self.patience = whole_number("EarlyStop's patience", patience)
 
-    def verdict(self, trainer: Trainer, validator: Validator) -> str | None:
-        misses = validator.ranking.misses
+    def verdict(self, trainer: Trainer, ranking: Ranking) -> str | None:
+        misses = ranking.misses
         return f"early stop: no improvement in {misses} validations" if misses >= self.patience else None
 
 
@@ -57,8 +57,8 @@ class Target(ScoreRule):
     def __init__(self, score: float) -> None:
         self.score = number_between("Target's score", score, -math.inf, math.inf)
 
-    def verdict(self, trainer: Trainer, validator: Validator) -> str | None:
-        return f"reached the target score {self.score:g}" if _reaches(validator, self.score) else None
+    def verdict(self, trainer: Trainer, ranking: Ranking) -> str | None:
+        return f"reached the target score {self.score:g}" if _reaches(ranking, self.score) else None
 
 
 class GiveUp(ScoreRule):
@@ -68,8 +68,8 @@ class GiveUp(ScoreRule):
         self.threshold = number_between("GiveUp's threshold", threshold, -math.inf, math.inf)
         self.after = single_span(after, "GiveUp's after")
 
-    def verdict(self, trainer: Trainer, validator: Validator) -> str | None:
-        hopeless = self.after.reached(trainer.clock) and not _reaches(validator, self.threshold)
+    def verdict(self, trainer: Trainer, ranking: Ranking) -> str | None:
+        hopeless = self.after.reached(trainer.clock) and not _reaches(ranking, self.threshold)
         return f"gave up: the score is short of {self.threshold:g} after {self.after}" if hopeless else None
 
 
@@ -83,11 +83,11 @@ class NoImprovement(ScoreRule):
     def start(self, trainer: Trainer) -> None:
         self._since = None
 
-    def verdict(self, trainer: Trainer, validator: Validator) -> str | None:
+    def verdict(self, trainer: Trainer, ranking: Ranking) -> str | None:
         now = self.duration.elapsed(trainer.clock)
-        if self._since is None or validator.ranking.misses == 0:
+        if self._since is None or ranking.misses == 0:
             self._since = now
-        stale = validator.ranking.misses and now - self._since + 1e-9 >= self.duration.amount
+        stale = ranking.misses and now - self._since + 1e-9 >= self.duration.amount
         return f"no improvement for {self.duration}" if stale else None
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,9 +108,9 @@ class MinRate(StopRule):
         self._previous = -math.inf
 
     def after_step(self, trainer: Trainer) -> None:
-        highest = max(rates.highest(trainer.clock) for rates in active_run(trainer).rates)
+        highest = max(each.rates.highest(trainer.clock) for each in handle_of(trainer).optimizers)
         if highest < min(self.rate * (1 - 1e-9), self._previous):
-            trainer.stop(f"the rate has fallen to {highest:.3g}, below {self.rate:g}")
+            trainer.stop(f"the learning rate has fallen to {highest:.3g}, below {self.rate:g}")
         self._previous = highest
 
     def after_validation(self, trainer: Trainer, scores: Scores) -> None:
@@ -148,4 +148,4 @@ class TimeLimit(StopRule):
             if self.limit.reached(trainer.clock):
                 trainer.stop(f"reached the time limit of {self.limit}")
         elif time.monotonic() >= self._deadline:
-            active_run(trainer).signals.request(f"the job's time limit of {self.limit}")
+            handle_of(trainer).pause(f"the job's time limit of {self.limit}")

@@ -1,1 +1,1 @@
-"""The trainer."""
+"""The trainer, and the loop that puts its steps, validations, logs and checkpoints in order."""

@@ -1,115 +1,158 @@
 """Looks over a run's plan before its first step."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
 from torch.optim import Optimizer
 
 from onward.compute.optimizers import non_model_parameters
+from onward.core.clock import Clock
 from onward.core.durations import Duration, Epochs, Percent, Steps
 from onward.core.errors import UsageError
-from onward.core.schedules import Schedule
-from onward.loop.loop import Run
+from onward.core.schedules import Curve, Schedule
+from onward.core.seeding import preserved_randomness
+from onward.loop.run import Run
 
 _scheduled: WeakSet[Optimizer] = WeakSet()  # a later phase of training may go on without the scheduler
+_SECONDS = [0.0, *(3.0**power for power in range(-6, 16))]  # from a millisecond to months
 
 
-def check_plan(run: Run) -> None:
+def check_plan(run: Run, clock: Clock) -> None:
     """Refuses what cannot work, and warns of what will not work as it seems."""
-    trainer, warn = run.trainer, run.logger.warn
     if run.runtime.sharded:
-        unfit = [type(hook).__name__ for hook in run.hooks.all if not getattr(hook, "shardable", True)]
-        unfit += ["several objectives"] * (len(run.learners) > 1)
-        unfit += ["parameters outside the model"] * any(
-            non_model_parameters(each.optimizer, run.model) for each in run.updaters
-        )
-        if unfit:
-            raise UsageError(f"shard=True cannot be combined with {unfit[0]}")
-    followers = [type(hook).__name__ for hook in run.hooks.methods if hook.steers]
-    followers += ["ReduceLROnPlateau" for rates in run.rates if rates.follows_score]
-    readers = followers + [type(hook).__name__ for hook in run.hooks.methods if hook.needs_monitor]
+        _check_sharding(run)
+    _check_monitor(run)
+    _check_optimizers(run)
+    _check_epochs(run)
+    if cause := next(wall_time_causes(run, clock, run.experiment.log_every), None):
+        run.logger.warn(f"{cause}, so this run cannot be repeated exactly")
+
+
+def _check_sharding(run: Run) -> None:
+    unfit = [type(hook).__name__ for hook in run.hooks.all if not getattr(hook, "shardable", True)]
+    if len(run.train_steps) > 1:
+        unfit.append("several objectives")
+    if any(non_model_parameters(each.optimizer, run.model) for each in run.optimizers):
+        unfit.append("parameters outside the model")
+    if unfit:
+        raise UsageError(f"shard=True cannot be combined with {unfit[0]}")
+
+
+def _steered_by_score(run: Run) -> list[str]:
+    """The methods that change training according to the monitored score."""
+    hooks = [type(hook).__name__ for hook in run.hooks.builtin if hook.steers]
+    return hooks + ["ReduceLROnPlateau" for rates in run.rates if rates.follows_score]
+
+
+def _check_monitor(run: Run) -> None:
+    readers = _steered_by_score(run) + [type(hook).__name__ for hook in run.hooks.builtin if hook.needs_monitor]
     if readers and run.validator.monitor is None:
         raise UsageError(f"{readers[0]} follows a monitored score; give the trainer validate=Validate(...)")
-    if followers and trainer.validations[0].timed:
-        warn(f"{followers[0]} acts on validations that fall by wall time, so this run cannot be repeated exactly")
-    if run.recovery.rollback and (trainer.log_every.timed or any(each.timed for each in trainer.validations)):
-        warn("Rollback also acts at logs and validations, which fall by wall time; this run cannot be repeated exactly")
-    if timed := timed_by_wall(run):
-        warn(f"{timed} changes training by wall time, so this run cannot be repeated exactly")
+    for rates in run.rates:
+        if rates.follows_score and (mode := vars(rates.scheduler)["mode"]) != (best := run.validator.ranking.mode):
+            raise UsageError(f"ReduceLROnPlateau has mode={mode!r}, but the monitor is best at its {best}")
+
+
+def _check_optimizers(run: Run) -> None:
+    warn = run.logger.warn
     own = {id(parameter) for parameter in run.model.parameters() if parameter.requires_grad}
     if own and own.isdisjoint(map(id, run.parameters())):
         warn("no optimizer holds a parameter of the model, which will not change; was it made for an earlier model?")
+    _scheduled.update(rates.optimizer for rates in run.rates if rates.scheduler)
+    in_a_tool = not run.options.stop_rules  # which may have set the schedule aside
+    users_may_step_it = len(run.hooks.all) > len(run.hooks.builtin)
     for rates in run.rates:
-        if rates.follows_score and (mode := vars(rates.stock)["mode"]) != (best := trainer.validations[0].mode):
-            raise UsageError(f"ReduceLROnPlateau has mode={mode!r}, but the monitor is best at its {best}")
-        if hasattr(rates.optimizer.step, "_wrapped_by_lr_sched") and not _may_be_stepped(rates.optimizer, run):
+        name = type(rates.optimizer).__name__
+        has_scheduler = hasattr(rates.optimizer.step, "_wrapped_by_lr_sched")
+        if has_scheduler and rates.optimizer not in _scheduled and not users_may_step_it and not in_a_tool:
             warn(
-                f"a scheduler was made for the {type(rates.optimizer).__name__}, but onward does not step it; pass it "
+                f"a scheduler was made for the {name}, but onward does not step it; pass it "
                 "to the Objective as schedule=Stepped(scheduler, every=...)"
             )
         if callable(getattr(rates.optimizer, "eval", None)):
             run.logger.inform(
-                f"onward does not call the train and eval methods of {type(rates.optimizer).__name__}; if it needs "
+                f"onward does not call the train and eval methods of {name}; if it needs "
                 "them, call them in the review, by ctx.training"
             )
         if rates.guessed_interval:
             warn(
-                f"{type(rates.stock).__name__} is stepped at every step; give the interval that you mean as "
+                f"{type(rates.scheduler).__name__} is stepped at every step; give the interval that you mean as "
                 "schedule=Stepped(scheduler, every='1 step') or every='1 epoch'"
             )
-    triggers = [trainer.until, trainer.log_every, *(each.every for each in trainer.validations)]
-    if _may_never_validate(run):
+
+
+def _check_epochs(run: Run) -> None:
+    """Data without a length has no share of an epoch, and may never end one."""
+    until, validations = run.experiment.until, run.experiment.validations
+    validates_by_epoch = bool(validations) and isinstance(validations[0].every, Epochs)
+    ends_by_epoch = any(isinstance(span, Epochs) for span in until.spans())
+    endless = any(reader.feed.limit is None and reader.source.length() is None for reader in run.stream.readers)
+    if validates_by_epoch and endless and not ends_by_epoch:
         run.logger.inform(
-            f"validation is due every {trainer.validations[0].every}, but the training data has no length; if it "
+            f"validation is due every {validations[0].every}, but the training data has no length; if it "
             "never ends, give Validate an interval in steps"
         )
-    fractional = [s for each in triggers for s in each.spans() if isinstance(s, Epochs) and s.amount % 1]
+    triggers = [until, run.experiment.log_every, *(each.every for each in validations)]
+    fractional = [span for each in triggers for span in each.spans() if isinstance(span, Epochs) and span.amount % 1]
     if fractional and not run.stream.sized:
-        warn(f"the training data has no length, so '{fractional[0]}' can only be met at the end of an epoch")
+        run.logger.warn(f"the training data has no length, so '{fractional[0]}' can only be met at the end of an epoch")
 
 
-def _may_be_stepped(optimizer: Optimizer, run: Run) -> bool:
-    _scheduled.update(rates.optimizer for rates in run.rates if rates.stock)
-    return optimizer in _scheduled or len(run.hooks.all) > len(run.hooks.methods)  # a user's hook may step it
+def wall_time_causes(run: Run, clock: Clock, log_every: Duration) -> Iterator[str]:
+    """What makes training depend on wall time. Saving, logging and stopping by it do not."""
+    validations = [each.timed or _is_timed(each.every, clock) for each in run.experiment.validations]
+    if any(validations[:1]):
+        for method in _steered_by_score(run):
+            yield f"{method} acts on validations that fall by wall time"
+    if run.recovery.rollback and (_is_timed(log_every, clock) or any(validations)):
+        yield "Rollback acts at logs or validations that fall by wall time"
+    for rates in run.rates:
+        if _is_timed([rates.schedule, rates.scheduler_every], clock) or _varies_with_time(rates.schedule, clock):
+            yield "the schedule of the learning rate follows wall time"
+    if any(_is_timed(each.every, clock) for each in run.train_steps):
+        yield "an objective takes part by wall time"
+    for hook in run.hooks.builtin:
+        settings = list(vars(hook).values())
+        if not hook.only_stops and (_is_timed(settings, clock) or _varies_with_time(vars(hook).get("schedule"), clock)):
+            yield f"{type(hook).__name__} follows wall time"
 
 
-def _may_never_validate(run: Run) -> bool:
-    by_epoch = run.trainer.validations and isinstance(run.trainer.validations[0].every, Epochs)
-    ends_by_epoch = any(isinstance(span, Epochs) for span in run.trainer.until.spans())
-    endless = any(reader.feed.limit is None and reader.source.length() is None for reader in run.stream.readers)
-    return bool(by_epoch) and endless and not ends_by_epoch
+def _is_timed(value: Any, clock: Clock) -> bool:
+    """Whether it is, or holds, a duration in wall time or in shares of a run that wall time limits."""
+    if isinstance(value, Duration):
+        shares = any(isinstance(span, Percent) for span in value.spans())
+        return value.timed or (shares and _varies_with_time(lambda each: each.fraction, clock))
+    if isinstance(value, Schedule):
+        return _is_timed(list(vars(value).values()), clock)
+    return isinstance(value, list | tuple) and any(_is_timed(each, clock) for each in value)
 
 
-def timed_by_wall(run: Run) -> str | None:
-    """The first schedule, objective or built-in method that goes by the clock. Stop rules may do so freely."""
-    horizon = run.clock.horizon
-    share_of_time = horizon is not None and all(span.timed for span in horizon.spans())
-
-    def timed(value: Any) -> bool:
-        if isinstance(value, Duration):
-            return value.timed or (share_of_time and any(isinstance(span, Percent) for span in value.spans()))
-        inner = (
-            vars(value).values() if isinstance(value, Schedule) else value if isinstance(value, list | tuple) else ()
-        )
-        return any(map(timed, inner))
-
-    parts = [("the schedule", [rates.curve, rates.stock_every]) for rates in run.rates]
-    parts += [("an objective's every", [each.every]) for each in run.learners]
-    parts += [(type(each).__name__, list(vars(each).values())) for each in run.hooks.methods if not each.only_stops]
-    return next((name for name, values in parts if timed(values)), None)
+def _varies_with_time(schedule: Curve | None, clock: Clock) -> bool:
+    """A function of the user's can only be tried. Also a step on, since a warm-up makes any product 0 at first."""
+    if schedule is None:
+        return False
+    with preserved_randomness(), suppress(Exception):  # it may not be made for such times; the real call will tell
+        for place in (clock, replace(clock, step=clock.step + 1, epochs=clock.epochs + 1e-3)):
+            if float(schedule(place)) != float(schedule(place)):  # as one that reads `time.time` does
+                return True
+            if len({float(schedule(replace(place, seconds=each))) for each in _SECONDS}) > 1:
+                return True
+    return False
 
 
-def check_rates(run: Run) -> None:
-    if not run.ended and run.clock.fraction >= 1 and not any(rates.highest(run.clock) for rates in run.rates):
+def check_rates(run: Run, clock: Clock) -> None:
+    if clock.fraction >= 1 and not any(rates.highest(clock) for rates in run.rates):
         run.logger.warn(
-            f"the rate is 0: a schedule keeps the horizon of the run's first start, {run.clock.horizon}. "
+            f"the learning rate is 0: a schedule keeps the horizon of the run's first start, {clock.horizon}. "
             "Give a new schedule in steps or epochs and accept the change, or start a new run from this one"
         )
 
 
 def planned_steps(run: Run) -> int | None:
-    until = run.trainer.until
-    spans = [span for span in until.spans() if not span.timed]
+    spans = [span for span in run.experiment.until.spans() if not span.timed]
     if len(spans) != 1:
         return None
     return int(spans[0].amount) if isinstance(spans[0], Steps) else run.stream.steps_in(spans[0].amount)

@@ -1,63 +1,75 @@
 """One call of `fit`, and the three ways in which it ends: finished, paused or failed."""
 
-from __future__ import annotations
-
+import shlex
 import signal
+from collections import deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from onward.compute.distributed.world import is_from_peer
 from onward.compute.signals import Interrupted, interactive
+from onward.compute.weights import weights_of
 from onward.core.errors import NonFiniteError, OnwardError
 from onward.core.ranking import Best
 from onward.evaluation.evaluator import Evaluator
-from onward.evaluation.scoring import plan_for
 from onward.loop.checks import planned_steps
 from onward.loop.ending import Result, close_records, final_test, summary
-from onward.loop.failing import add_replay_command, keep_evidence
-from onward.loop.loop import Run
-from onward.loop.start import Opening, Request, opened
+from onward.loop.experiment import Experiment, plan_for
+from onward.loop.loop import Loop
+from onward.loop.run import Run
+from onward.loop.start import FitOptions, Startup, opened
+from onward.loop.state import TrainerState
+from onward.store.failure import write_failure
 from onward.store.run_info import RunInfo
 
-if TYPE_CHECKING:
-    from onward.loop.trainer import Trainer
+
+def _take_all_steps(loop: Loop) -> None:
+    deque(loop.stages(), maxlen=0)
 
 
-def fit(trainer: Trainer, request: Request) -> Result:
-    with opened(trainer, request) as opening:
-        result = _recall(opening) if opening.finished else _train(opening, request)
-    signals = opening.run.signals
-    signals.adopt([signals.heard] if signals.reason is None else [])
+def fit(
+    experiment: Experiment, state: TrainerState, options: FitOptions, drive: Callable[[Loop], None] = _take_all_steps
+) -> Result:
+    """`drive` takes the steps."""
+    with opened(experiment, state, options) as startup:
+        result = _recall(startup) if startup.finished else _train(startup, options, drive)
+    signals = startup.loop.run.signals
+    if signals.reason is None:
+        signals.adopt([signals.heard])
     if signals.reason is None or (signals.code == 128 + signal.SIGINT and interactive()):
         return result
-    if opening.info.now["status"] == "finished" and signals.code < 128:
+    if startup.info.now["status"] == "finished" and signals.code < 128:
         return result  # a job's time limit that came with the end of the run
     raise SystemExit(signals.code)  # the rest of the script must not run on a half-trained model
 
 
-def _train(opening: Opening, request: Request) -> Result:
-    run, info, trainer = opening.run, opening.info, opening.run.trainer
-    test = None if trainer.test is None else run.evaluator(plan_for(trainer, trainer.test), "test")
-    opening.begin()
+def _train(startup: Startup, options: FitOptions, drive: Callable[[Loop], None]) -> Result:
+    loop, run, info = startup.loop, startup.loop.run, startup.info
+    test_data = run.experiment.test
+    test = None if test_data is None else run.evaluator(plan_for(run.experiment, test_data), "test")
+    startup.begin()
     try:
-        if opening.saved is None:
-            run.state.commit()
-        run.logger.console.start_bar(run.clock.step, planned_steps(run))
+        startup.save_first()
+        run.logger.console.start_bar(loop.clock.step, planned_steps(run))
         with torch.enable_grad():
-            run.train()
+            drive(loop)
+            loop.save_last()
         run.logger.console.close_bar()
         run.stream.close()
-        if run.ended and run.settled and run.state.complete:
+        if loop.ended and run.settled.value and loop.complete:
             with suppress(Interrupted):
-                return _finish(run, info, test)
+                return _finish(loop, info, test)
     except BaseException as error:
         if not _follows_from_signal(run, error):
-            _fail(run, info, test, request, error)
+            _fail(loop, info, test, options, error)
             raise
         run.logger.inform(f"{run.signals.reason} was followed by {type(error).__name__}: {error}")
-    return _pause(run, info)
+    return _pause(loop, info)
 
 
 def _follows_from_signal(run: Run, error: BaseException) -> bool:
@@ -66,30 +78,32 @@ def _follows_from_signal(run: Run, error: BaseException) -> bool:
     return foreign and run.signals.urgent() and run.world.size == 1
 
 
-def _finish(run: Run, info: RunInfo, test: Evaluator | None) -> Result:
-    run.state.saver.close()
-    best = close_records(run)
-    scores, tables = (None, []) if test is None else final_test(run, test, best)
-    run.logger.time(run.clock.step, {"event": "end", **run.timer.report()})
+def _finish(loop: Loop, info: RunInfo, test: Evaluator | None) -> Result:
+    run, clock = loop.run, loop.clock
+    run.checkpointer.close()
+    best = close_records(loop)
+    scores, tables = (None, []) if test is None else final_test(loop, test, best)
+    run.logger.time(clock.step, {"event": "end", **run.timer.report()})
     run.logger.sync()
-    outcome = {"step": run.clock.step, "epoch": run.clock.epoch, "best": best and asdict(best), "test": scores}
-    info.record("finished", run.reason or f"reached {run.trainer.until}", result=outcome | {"tables": tables})
+    outcome = {"step": clock.step, "epoch": clock.epoch, "best": best and asdict(best), "test": scores}
+    reason = run.consensus.reason or f"reached {run.experiment.until}"
+    info.record("finished", reason, result=outcome | {"tables": tables})
     result = _result(run, info)
     logged = (name for line in result.history if line["split"].startswith("train") for name in line)
     if result.step and not any(name.rpartition("/")[2] == "loss" for name in logged):
         run.logger.warn("no batch gave a loss to learn from: each had a count of 0, or was skipped")
     run.logger.inform(f"finished at step {result.step}: {result.reason}")
-    run.logger.inform(summary(run, result, tables))
+    run.logger.inform(summary(result, run.validator.monitor, run.folder.name, tables))
     return result
 
 
-def _recall(opening: Opening) -> Result:
+def _recall(startup: Startup) -> Result:
     """A finished run that is started again changes nothing."""
-    run, info = opening.run, opening.info
-    opening.leave_hooks_as_they_ended()
-    result = _result(run, info)
+    run, info = startup.loop.run, startup.info
+    startup.leave_hooks_as_they_ended()
+    result, tables = _result(run, info), info.now["result"].get("tables", [])
     run.logger.console.say(f"the run in {info.name} is finished: {result.reason}")
-    run.logger.console.say(summary(run, result, info.now["result"].get("tables", [])))
+    run.logger.console.say(summary(result, run.validator.monitor, run.folder.name, tables))
     return result
 
 
@@ -101,27 +115,49 @@ def _result(run: Run, info: RunInfo) -> Result:
     return Result(outcome["step"], outcome["epoch"], info.now["reason"], best, test, history)
 
 
-def _pause(run: Run, info: RunInfo) -> Result:
+def _pause(loop: Loop, info: RunInfo) -> Result:
+    run, clock = loop.run, loop.clock
     reason = run.signals.reason
     run.logger.console.close_bar()
-    run.state.saver.wait()
+    run.checkpointer.wait()
     info.record("interrupted", reason)
-    run.logger.time(run.clock.step, {"event": "pause", "reason": reason, **run.timer.report()})
-    where = f"saved at step {run.clock.step}" if run.state.saved else "the last checkpoint stands"
+    run.logger.time(clock.step, {"event": "pause", "reason": reason, **run.timer.report()})
+    where = f"saved at step {clock.step}" if loop.saved else "the last checkpoint stands"
     run.logger.inform(f"paused by {reason}: {where}; start it again to go on")
     history = run.logger.history() if interactive() else []
-    return Result(run.clock.step, run.clock.epoch, "interrupted", run.validator.ranking.best, None, history)
+    return Result(clock.step, clock.epoch, "interrupted", run.validator.ranking.best, None, history)
 
 
-def _fail(run: Run, info: RunInfo, test: Evaluator | None, request: Request, error: BaseException) -> None:
+def _fail(loop: Loop, info: RunInfo, test: Evaluator | None, options: FitOptions, error: BaseException) -> None:
     """Best effort: the disk may be the very trouble, and the error must reach the caller."""
-    folder = request.folder.path
+    run, folder = loop.run, options.folder.path
     if isinstance(error, NonFiniteError) and error.step and folder is not None and run.world.size == 1:
-        add_replay_command(error, info.name, request.config)
-    status, reason = "failed" if isinstance(error, Exception) else "interrupted", f"{type(error).__name__}: {error}"
+        _add_replay_command(error, info.name, options.config)
+    status = "failed" if isinstance(error, Exception) else "interrupted"
+    reason = f"{type(error).__name__}: {error}"
     with suppress(Exception):
         info.record(status, reason)
-        run.logger.note(f"{status} at step {run.clock.step}: {reason}")
-    if isinstance(error, Exception) and folder is not None:
+        run.logger.note(f"{status} at step {loop.clock.step}: {reason}")
+    if isinstance(error, Exception) and folder is not None and not is_from_peer(error):
         with suppress(Exception):
-            keep_evidence(run, test, error, folder)
+            _keep_evidence(run, test, error, folder)
+
+
+def _add_replay_command(error: NonFiniteError, folder: str, config: Mapping[str, Any] | None) -> None:
+    if config and "recipe" in config:
+        command = f"onward replay {shlex.quote(folder)} --step {error.step} --out replay-{error.step} --debug"
+    else:
+        command = f"print(onward.replay({folder!r}, {error.step}, trainer=trainer, debug=True))"
+    error.args = (f"{error}. To find the cause: {command}",)
+
+
+def _keep_evidence(run: Run, test: Evaluator | None, error: Exception, folder: Path) -> None:
+    """The traceback; and unless onward has found the fault itself, between batches, the weights and gradients."""
+    evaluators = [each.evaluator for each in run.validator.validations] + ([test] if test else [])
+    evidence: dict[str, Any] = {}
+    for some in (*(each.evidence for each in run.train_steps), *(each.evidence for each in evaluators)):
+        evidence |= some
+    if evidence or not isinstance(error, OnwardError):
+        evidence["weights"] = weights_of(run.model)
+        evidence["gradients"] = {name: each.grad for name, each in run.model.named_parameters()}
+    write_failure(folder / ("failure" if run.world.is_main else f"failure-rank-{run.world.rank}"), error, evidence)

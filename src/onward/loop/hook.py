@@ -1,15 +1,18 @@
-"""The hook protocol."""
+"""The hook protocol, and the list of a trainer's hooks."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
+from onward.compute.weights import weights_of
 from onward.core.clock import Clock
 from onward.core.errors import UsageError, not_among
 from onward.core.review import Review
+from onward.core.stateful import Part, ResumeInfo
 from onward.step.objective import Objective
 
 if TYPE_CHECKING:
@@ -118,9 +121,19 @@ class Average(BuiltinHook):
 
     rewinds = True
 
-    def weights(self, trainer: Trainer, *, scored: bool) -> dict[str, Any] | None:
-        """A whole state dict, or None before there is one. Only a `scored` one is worth a pass over the data."""
+    def overrides(self, trainer: Trainer) -> dict[str, Any] | None:
+        """The entries of the model's state dict in which the average differs, or None before there is one."""
         raise NotImplementedError
+
+    def refresh(self, trainer: Trainer) -> None:
+        """Makes it fit to be scored, which may take a pass over the data."""
+
+    def weights(self, trainer: Trainer, *, scored: bool) -> dict[str, Any] | None:
+        """A whole state dict, refreshed if it is to be `scored`."""
+        if scored:
+            self.refresh(trainer)
+        overrides = self.overrides(trainer)
+        return None if overrides is None else weights_of(trainer.model) | overrides
 
 
 def default_name(hook: object) -> str:
@@ -136,55 +149,109 @@ def _by_priority(hooks: Sequence[Hook]) -> list[Hook]:
     return sorted(hooks, key=lambda hook: -getattr(hook, "priority", 0))
 
 
-def builtin_hooks(hooks: Sequence[Hook]) -> list[BuiltinHook]:
-    return [hook for hook in _by_priority(hooks) if isinstance(hook, BuiltinHook)]
+def _check_hook(hook: Any) -> None:
+    kind = type(hook).__name__
+    if isinstance(hook, type):
+        raise UsageError(f"the hook {hook.__name__} is a class; pass an instance, {hook.__name__}(...)")
+    if not isinstance(hook, Hook) and not any(hasattr(hook, method) for method in EVENTS):
+        raise UsageError(f"{hook!r} is not a hook; subclass onward.Hook")
+    for event in EVENTS:
+        if (method := getattr(hook, event, None)) is not None and not callable(method):
+            raise UsageError(f"{kind}'s attribute {event!r} hides that event of a hook; rename it")
+    strays = [name for name in dir(type(hook)) if name.startswith(("on_", "before_", "after_")) and name not in EVENTS]
+    if strays and not any(_override(hook, event) for event in EVENTS):
+        raise not_among(f"{kind}'s method", strays[0], "the events of a hook", EVENTS)
 
 
-class Hooks:
-    """A trainer's hooks in their order. Each event's list holds only the methods that do something."""
+def check_hooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
+    """Refuses what is wrong with them. Gives those with state or settings, by name."""
+    for hook in hooks:
+        _check_hook(hook)
+    named: dict[str, Hook] = {}
+    for hook in _by_priority(hooks):
+        name = getattr(hook, "name", None) or default_name(hook)
+        if _override(hook, "state_dict") and not _override(hook, "load_state_dict"):
+            raise UsageError(f"the hook {name!r} has a state_dict but no load_state_dict, so it cannot resume")
+        if isinstance(hook, Average) and not re.fullmatch(r"\w[\w.-]*", name):
+            raise UsageError(f"the name of an average may hold letters, digits, '.', '_' and '-', unlike {name!r}")
+        if _override(hook, "state_dict") or _override(hook, "settings"):
+            if name in named:
+                raise UsageError(f"two hooks are named {name!r}; give each its own `name`, to keep their states apart")
+            named[name] = hook
+    return named
 
-    def __init__(self, hooks: Sequence[Hook]) -> None:
-        for hook in hooks:
-            if isinstance(hook, type):
-                raise UsageError(f"the hook {hook.__name__} is a class; pass an instance, {hook.__name__}(...)")
-            if not isinstance(hook, Hook) and not any(hasattr(hook, method) for method in EVENTS):
-                raise UsageError(f"{hook!r} is not a hook; subclass onward.Hook")
-            for event in EVENTS:
-                if (method := getattr(hook, event, None)) is not None and not callable(method):
-                    raise UsageError(
-                        f"{type(hook).__name__}'s attribute {event!r} hides that event of a hook; rename it"
-                    )
-            strays = [
-                name for name in dir(type(hook)) if name.startswith(("on_", "before_", "after_")) and name not in EVENTS
-            ]
-            if strays and not any(_override(hook, event) for event in EVENTS):
-                raise not_among(f"{type(hook).__name__}'s method", strays[0], "the events of a hook", EVENTS)
-        self.all = _by_priority(hooks)
-        self.before_step, self.after_batch, self.before_update, self.after_step, self.after_validation = (
-            [method for hook in self.all if (method := _override(hook, event))] for event in EVENTS[1:-1]
-        )
-        self.methods = builtin_hooks(hooks)
-        self.enforce = [hook.enforce for hook in self.methods if type(hook).enforce is not BuiltinHook.enforce]
-        self.averages = [hook for hook in self.methods if isinstance(hook, Average)]
+
+class Hooks(Part):
+    """A trainer's hooks in their order, each called with that trainer.
+
+    Attributes:
+        calls: For each event, the methods that do something.
+        stored: The states from a checkpoint, by name. They are loaded once the hooks have started.
+    """
+
+    per_process = rewinds = True
+
+    def __init__(self, hooks: Sequence[Hook], trainer: object) -> None:
+        self._trainer = cast("Trainer", trainer)
+        self.named, self.all = check_hooks(hooks), _by_priority(hooks)
+        self.builtin = [hook for hook in self.all if isinstance(hook, BuiltinHook)]
+        self.calls: dict[str, list[Callable[..., None]]] = {
+            event: [partial(method, trainer) for hook in self.all if (method := _override(hook, event))]
+            for event in EVENTS
+        }
+        self._constraints = [hook for hook in self.builtin if type(hook).enforce is not BuiltinHook.enforce]
+        self.averages = {hook.name: hook for hook in self.builtin if isinstance(hook, Average)}
         self.may_change_scored_weights = any(
             _override(hook, "after_validation") for hook in self.all if not isinstance(hook, BuiltinHook)
         )
-        self.named: dict[str, Hook] = {}
-        for hook in self.all:
-            name = getattr(hook, "name", None) or default_name(hook)
-            if _override(hook, "state_dict") and not _override(hook, "load_state_dict"):
-                raise UsageError(f"the hook {name!r} has a state_dict but no load_state_dict, so it cannot resume")
-            if _override(hook, "state_dict") or _override(hook, "settings"):
-                if name in self.named:
-                    raise UsageError(
-                        f"two hooks are named {name!r}; give each its own `name`, to keep their states apart"
-                    )
-                self.named[name] = hook
-        for hook in self.averages:
-            if not re.fullmatch(r"\w[\w.-]*", hook.name):
-                raise UsageError(
-                    f"the name of an average may hold letters, digits, '.', '_' and '-', unlike {hook.name!r}"
-                )
+        self.stored: dict[str, Any] = {}
+
+    def bind(self) -> None:
+        for hook in self.builtin:
+            hook.bind(self._trainer)
+
+    def start(self, closing: ExitStack, only: Iterable[Hook] | None = None) -> None:
+        """Starts them, and then gives them their stored states. They are closed with the stack."""
+        chosen = self.all if only is None else list(only)
+        for hook in chosen:
+            if start := getattr(hook, "start", None):
+                start(self._trainer)
+            if close := getattr(hook, "close", None):
+                closing.callback(close, self._trainer)
+        stored, self.stored = self.stored, {}  # an average's is as large as the model
+        self._load(stored, lambda hook: any(hook is each for each in chosen))
+
+    def seek(self, clock: Clock) -> None:
+        for hook in self.builtin:
+            hook.seek(self._trainer, clock)
+
+    @contextmanager
+    def held_at(self, clock: Clock) -> Iterator[None]:
+        with ExitStack() as stack:
+            for hook in self.builtin:
+                stack.enter_context(hook.held_at(self._trainer, clock))
+            yield
+
+    def enforce(self) -> None:
+        for hook in self._constraints:
+            hook.enforce()
+
+    def settled(self) -> bool:
+        return all(hook.settled() for hook in self.builtin)
+
+    def show_batch(self, batch: Any, review: Review, split: str) -> None:
+        for after_batch in self.calls["after_batch"]:
+            after_batch(batch, review, split)
+
+    def refresh_averages(self) -> None:
+        for hook in self.averages.values():
+            hook.refresh(self._trainer)
+
+    def overrides_of(self, average: str) -> dict[str, Any] | None:
+        return self.averages[average].overrides(self._trainer)
+
+    def weights_to_score(self, average: str) -> dict[str, Any] | None:
+        return self.averages[average].weights(self._trainer, scored=True)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -193,13 +260,20 @@ class Hooks:
             for key, value in (_override(hook, "settings") or dict)().items()
         }
 
-    def state_dict(self, *, only_users: bool = False) -> dict[str, Any]:
-        """A user's hook may have another state on each process; a built-in one has the same on all."""
-        named = {name: hook for name, hook in self.named.items() if not (only_users and isinstance(hook, BuiltinHook))}
-        return {name: method() for name, hook in named.items() if (method := _override(hook, "state_dict"))}
+    def state_dict(self) -> dict[str, Any]:
+        return {name: method() for name, hook in self.named.items() if (method := _override(hook, "state_dict"))}
 
-    def load_state_dict(self, states: Mapping[str, Any], *, rewinding: bool = False) -> None:
+    def own(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A user's hook may have another state on each process; a built-in one has the same on all."""
+        return {name: each for name, each in state.items() if not isinstance(self.named[name], BuiltinHook)}
+
+    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
+        self.stored = state
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        self._load(state, lambda hook: isinstance(hook, BuiltinHook) and hook.rewinds)
+
+    def _load(self, states: Mapping[str, Any], wanted: Callable[[Hook], bool]) -> None:
         for name, hook in self.named.items():
-            wanted = not rewinding or (isinstance(hook, BuiltinHook) and hook.rewinds)
-            if wanted and name in states and (load := _override(hook, "load_state_dict")):
+            if name in states and wanted(hook) and (load := _override(hook, "load_state_dict")):
                 load(states[name])

@@ -1,101 +1,128 @@
-"""Lends a trainer's model the weights of a checkpoint."""
+"""Gives an experiment the state of a checkpoint: to start from, to be scored, or for good."""
 
-from __future__ import annotations
-
+import copy
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import mesh_of, whole
+from onward.compute.optimizers import load_non_model_parameters, non_model_parameters
 from onward.compute.weights import as_in_training, load_into, swapped
 from onward.core.clock import Clock
 from onward.core.durations import duration
-from onward.core.errors import UsageError
-from onward.core.nested import map_tensors
-from onward.loop.checkpointer import clock_of
-from onward.loop.surroundings import surroundings_of
+from onward.core.errors import OnwardWarning, UsageError
+from onward.core.nested import is_stateful, map_leaves, map_tensors
+from onward.loop.experiment import Experiment
+from onward.loop.hook import Hooks
+from onward.loop.run import Run
+from onward.step.optimizer import labelled
 from onward.store.checkpoint import Checkpoint
 from onward.store.checkpoint_store import AnyCheckpoint
+from onward.store.checkpointer import clock_of, read_own
 from onward.store.codec import Placement
-from onward.store.folder import RunFolder
-from onward.store.weights import best_or_last, find_checkpoint, weights_in
+from onward.store.find import Found, find_checkpoint, is_checkpoint
+from onward.store.weights import load_weights, weights_in
 
-if TYPE_CHECKING:
-    from onward.loop.trainer import Trainer
+Start = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def warm_start(run: Run, start: Start) -> None:
+    """Gives a new run its first weights, and the averages that come with them."""
+    if isinstance(start, Mapping):
+        load_into(run.model, start, "start_from")
+    elif not isinstance(start, str | os.PathLike):
+        raise UsageError(f"start_from must be a state dict or a path, not of type {type(start).__name__}")
+    elif Path(start).is_file():
+        load_into(run.model, load_weights(start), str(start))
+    else:
+        saved, as_scored, _ = find_checkpoint(start, "last" if is_checkpoint(start) else None)
+        weights = weights_in(saved, False, scored=as_scored, place=run.checkpointer.placements.weights)
+        load_into(run.model, weights, str(start))
+        run.logger.inform(f"starting from the weights of step {saved.step} of {start}")
+        states = saved.read("hooks", run.checkpointer.placements.others)
+        run.hooks.stored = {name: state for name, state in states.items() if name in run.hooks.averages}
 
 
 @contextmanager
-def chosen_weights(
-    trainer: Trainer, run_dir: str | os.PathLike[str] | None, checkpoint: str | int | None, average: bool | str | None
-) -> Iterator[tuple[Clock, int]]:
-    """Gives the clock and the seed that go with the weights. With nothing chosen, the model stays as it stands."""
-    seed = next(each for each in (trainer.seed, trainer._past.seed, 0) if each is not None)
-    if run_dir is None and checkpoint is None and not average:
-        yield trainer.clock, seed
-        return
-    saved, scored, info = _chosen(trainer, run_dir, checkpoint)
-    clock = clock_of(saved, duration(info.get("horizon", trainer.until)))
-    with ExitStack() as stack:
-        stack.enter_context(as_in_training(trainer.model))
-        stack.enter_context(surroundings_of(saved, trainer, clock))  # first, while all is as the user left it
-        weights = weights_in(saved, average, scored=scored, place=Placement(mesh=mesh_of(trainer.model)))
-        if any(map(is_lazy, trainer.model.state_dict(keep_vars=True).values())):
-            load_into(trainer.model, weights)  # it has no weights of its own to get back
+def at_checkpoint(
+    experiment: Experiment, found: Found, average: bool | str | None, *, for_good: bool = False
+) -> Iterator[Clock]:
+    """The weights, and all else that a score depends on, are as they were there. Gives the checkpoint's clock."""
+    model, saved = experiment.model, found.saved
+    clock = clock_of(saved, duration(found.info.get("horizon", experiment.until)))
+    hooks = Hooks(experiment.hooks, experiment)
+    with as_in_training(model), ExitStack() as undo:
+        if for_good:
+            hooks.bind()
+            hooks.seek(clock)
         else:
-            stack.enter_context(swapped(trainer.model, weights))
-        yield clock, info.get("seed", seed)
+            undo.enter_context(hooks.held_at(clock))  # first, while all is as the user left it
+        for load, own, stored in _auxiliary_states(experiment, saved):
+            if not for_good:
+                undo.callback(load, own)
+            load(stored)
+        weights = weights_in(saved, average, scored=found.as_scored, place=Placement(mesh=mesh_of(model)))
+        # A lazy model has no weights of its own to get back.
+        if for_good or any(map(is_lazy, model.state_dict(keep_vars=True).values())):
+            load_into(model, weights)
+        else:
+            undo.enter_context(swapped(model, weights))
+        yield clock
 
 
-def whole_weights(trainer: Trainer, checkpoint: str | int, average: bool | str | None) -> dict[str, Any]:
-    """What `Trainer.weights` does. Of a sharded run in memory, each process has only its own rows."""
-    saved, is_best, _ = _chosen(trainer, None, checkpoint)
-    mesh = None if isinstance(saved, Checkpoint) else mesh_of(trainer.model)
-    weights = weights_in(saved, average, scored=is_best, place=Placement(mesh=mesh))
+def whole_weights(experiment: Experiment, found: Found, average: bool | str | None) -> dict[str, Any]:
+    """A state dict on the CPU. Of a sharded run in memory, each process has only its own rows."""
+    mesh = None if isinstance(found.saved, Checkpoint) else mesh_of(experiment.model)
+    weights = weights_in(found.saved, average, scored=found.as_scored, place=Placement(mesh=mesh))
     return dict(map_tensors(lambda each: whole(each).cpu().contiguous(), weights))
 
 
-def _chosen(
-    trainer: Trainer, run_dir: str | os.PathLike[str] | None, checkpoint: str | int | None
-) -> tuple[AnyCheckpoint, bool, dict[str, Any]]:
-    """The checkpoint, whether it is the best, and its run's info. Without `run_dir`, of the trainer's last fit."""
-    if trainer._run is not None:
-        trainer._run.state.saver.wait()
-    if run_dir is None and trainer._past.folder is not None:
-        run_dir = trainer._past.folder.path
-    return _in_memory(trainer, checkpoint) if run_dir is None else _on_disk(run_dir, checkpoint)
+class _AuxiliaryState(NamedTuple):
+    """How to load it, a copy of what its holder has, and what the checkpoint has."""
+
+    load: Callable[[Any], object]
+    own: Any
+    stored: Any
 
 
-def _on_disk(
-    run_dir: str | os.PathLike[str], checkpoint: str | int | None
-) -> tuple[AnyCheckpoint, bool, dict[str, Any]]:
-    folder = RunFolder(run_dir)
-    if (folder.path / "manifest.json").is_file():
-        if checkpoint is not None:
-            raise UsageError(f"{folder.name} is one checkpoint already; name its run folder to choose another")
-        around = RunFolder(folder.path.parent.parent)
-        return Checkpoint(folder.path), True, around.require_info() if (around.path / "run.json").is_file() else {}
-    checkpoint = best_or_last(run_dir) if checkpoint is None else checkpoint
-    return find_checkpoint(run_dir, checkpoint), checkpoint == "best", folder.require_info()
+def _auxiliary_states(experiment: Experiment, saved: AnyCheckpoint) -> list[_AuxiliaryState]:
+    """A review's state, and the parameters outside the model, such as a loss's."""
+    model = experiment.model
+    device = next((each.device for each in model.parameters()), "cpu")
+    mesh = mesh_of(model)
+    loop = cache(lambda: read_own(saved, "loop", current_world(), Placement(lambda _: device, mesh)))
+    optimizers = cache(lambda: saved.read("optimizers", Placement(mesh=mesh)))
+    states = []
+    for name, objective in experiment.objectives.items():
+        review: Any = objective.review
+        if is_stateful(review) and (stored := loop()["objectives"].get(name, {}).get("review")) is not None:
+            own = map_leaves(_copied, review.state_dict())
+            states.append(_AuxiliaryState(partial(_load_review, review), own, stored))
+        for key, optimizer in objective.optimizers.items():
+            if own := [each.detach().clone() for each in non_model_parameters(optimizer, model)]:
+                stored = optimizers().get(labelled(name, "optimizer", key), {}).get("outside", [])
+                states.append(_AuxiliaryState(partial(load_non_model_parameters, optimizer, model), own, stored))
+    return states
 
 
-def _in_memory(trainer: Trainer, checkpoint: str | int | None) -> tuple[AnyCheckpoint, bool, dict[str, Any]]:
-    memory = trainer._past.memory
-    checkpoints, info, best = memory.checkpoints, memory.read_info(), trainer.best
-    newest = checkpoints.newest()
-    if info is None or newest is None:
-        raise UsageError(
-            "this trainer has no checkpoints, as it has not been fitted; name a run's folder to use those of a run"
-        )
-    if checkpoint == "best" and best is None:
-        raise UsageError("this run has no best checkpoint, as no validation has been ranked; ask for 'last'")
-    if checkpoint in (None, "best") and best is not None:
-        return checkpoints.open(best.step), True, info
-    if checkpoint in (None, "last"):
-        return newest, False, info
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf if is_lazy(leaf) else leaf.detach().clone()
+    return copy.deepcopy(leaf)
+
+
+def _load_review(review: Any, state: Any) -> None:
+    """The weights of a run may serve a trainer with another review, as for predicting."""
     try:
-        return checkpoints.open(int(checkpoint or 0)), False, info
-    except (KeyError, ValueError):
-        raise UsageError(f"a run in memory has the checkpoints 'best' and 'last', and not {checkpoint!r}") from None
+        review.load_state_dict(state)
+    except (RuntimeError, KeyError) as error:
+        reason = " ".join(str(error).split())
+        warnings.warn(f"the checkpoint's review state does not fit this review: {reason}", OnwardWarning, stacklevel=1)

@@ -1,14 +1,151 @@
-"""Which parameters are frozen and which modules are in eval mode, as far as the run itself has changed that."""
+"""The parts of a checkpoint that belong to no other object of the run: weights, moments, flags and positions."""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from onward.compute.weights import strip_compile_prefix
+from onward.compute.distributed.world import World
+from onward.compute.dtensor import local
+from onward.compute.weights import copy_of_weights, load_into, strip_compile_prefix, weights_of
+from onward.core.stateful import Part, ResumeInfo
+from onward.data.stream import Stream
+from onward.step.optimizer import OptimizerState
 
 
-class TrainingFlags:
-    """A state dict holds neither. A hook that has thawed the backbone once and for all would not do it again."""
+def same_tensors(first: Mapping[str, Any], second: Mapping[str, Any], world: World) -> bool:
+    """Whether each tensor of the first has its like in the second, on every process."""
+    pairs = [(value, second.get(key)) for key, value in first.items() if isinstance(value, Tensor)]
+    same = all(isinstance(b, Tensor) and torch.equal(local(a), local(b).to(local(a).device)) for a, b in pairs)
+    return all(world.all_gather(same))
+
+
+class ModelWeights(Part):
+    holds_weights = rewinds = True
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def state_dict(self) -> dict[str, Any]:
+        return weights_of(self._model)
+
+    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
+        if not resume.in_memory:
+            load_into(self._model, state)
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        load_into(self._model, state)
+
+
+class Optimizers(Part):
+    holds_weights = rewinds = True
+
+    def __init__(self, optimizers: Sequence[OptimizerState]) -> None:
+        self._optimizers = optimizers
+
+    def state_dict(self) -> dict[str, Any]:
+        return {each.label: each.state_dict() for each in self._optimizers}
+
+    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
+        for each in self._optimizers:
+            if resume.in_memory:
+                each.rates.factor = state.get(each.label, {}).get("factor", 1.0)
+            elif each.label in state:
+                each.load_state_dict(state.pop(each.label), resume.changed)
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        for each in self._optimizers:
+            if each.label in state:
+                each.rewind(state.pop(each.label))
+
+
+class ScoredWeights(Part):
+    """The weights that this step's validation saw, if a hook has changed them since."""
+
+    holds_weights = True
+
+    def __init__(self, model: nn.Module, world: World) -> None:
+        self._model, self._world = model, world
+        self.weights: dict[str, Any] | None = None
+
+    def copy(self) -> None:
+        self.weights = copy_of_weights(self._model)
+
+    def drop_if_unchanged(self) -> None:
+        if self.weights is not None and same_tensors(self.weights, weights_of(self._model), self._world):
+            self.weights = None
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return self.weights
+
+    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
+        self.weights = state
+
+
+class AveragedWeights(Part):
+    """An average as a whole state dict. What it takes from the model is taken as validation saw it."""
+
+    holds_weights = derived = True
+
+    def __init__(self, overrides: Callable[[], dict[str, Any] | None], model: nn.Module, scored: ScoredWeights) -> None:
+        self._overrides, self._model, self._scored = overrides, model, scored
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if (overrides := self._overrides()) is None:
+            return None
+        return (self._scored.weights or weights_of(self._model)) | overrides
+
+
+class StreamPosition(Part):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._stream.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
+        stream = self._stream
+        stream.load_state_dict(state, resume.changed, same_processes=resume.same_processes, live=resume.in_memory)
+        for reader in stream.readers:  # with another batch size, it goes on from the same sample
+            name = f"{reader.name}.batch_size"
+            old, new = resume.changed.get(name), resume.settings.get(name)
+            if isinstance(old, int) and isinstance(new, int):
+                reader.position.batch = reader.position.batch * old // new
+
+
+@dataclass
+class Settled(Part):
+    """Whether all of the current step is done. Only a validation that was cut short leaves it False in a checkpoint."""
+
+    value: bool = False
+
+    def state_dict(self) -> bool:
+        return self.value
+
+    def load_state_dict(self, state: bool, resume: ResumeInfo) -> None:
+        self.value = state
+
+
+@dataclass
+class StoredSettings(Part):
+    """Those that a checkpoint was made with, to tell on resuming which of its values are overruled."""
+
+    values: dict[str, Any]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.values
+
+    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
+        """The present ones stand."""
+
+
+class TrainingFlags(Part):
+    """Which parameters are frozen and which modules are in eval mode, as far as the run itself has changed that.
+
+    A state dict holds neither. A hook that has thawed the backbone once and for all would not do it again.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -41,8 +178,7 @@ class TrainingFlags:
             key: value for key, value in now.items() if key in self._changed or self._at_start.get(key, value) != value
         }
 
-    def load_state_dict(self, state: dict[str, bool], *, live: bool) -> None:
-        """A `live` model keeps what it has."""
+    def load_state_dict(self, state: dict[str, bool], resume: ResumeInfo) -> None:
         self._changed = state
-        if live:
+        if resume.current:  # the model keeps what it has
             self._changed = self.state_dict()

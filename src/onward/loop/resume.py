@@ -1,14 +1,20 @@
-"""Puts a run back where its checkpoint left it, once it is sure that this is the same run."""
+"""Puts a run back where its checkpoint left it, once its settings show that this is the same run."""
 
+import inspect
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
-from onward.core import settings
+from torch import nn
+
+from onward.compute.weights import strip_compile_prefix
+from onward.core.describe import described, flat
 from onward.core.durations import duration
 from onward.core.errors import UsageError
-from onward.loop.checkpointer import own_states
-from onward.loop.loop import Run
+from onward.core.settings import changes, needing_consent
+from onward.core.stateful import ResumeInfo
+from onward.loop.parts import same_tensors
+from onward.loop.run import Run
 from onward.store.checkpoint import MemoryCheckpoint
 from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.run_info import RunInfo
@@ -26,60 +32,64 @@ class ChangedSettingsError(UsageError):
         )
 
 
-@dataclass
-class Handover:
-    """What a run takes over from a checkpoint beside the state of the loop.
+def resume(
+    run: Run, saved: AnyCheckpoint, info: RunInfo, *, accept_changes: bool, current: bool
+) -> tuple[list[str], ResumeInfo]:
+    """Loads the checkpoint, and gives each change that needed the user's consent, in words.
 
-    Attributes:
-        hook_states: By name, to be loaded once the hooks have started.
-        accepted: Each change that needed the user's consent, in words.
-        overruled: The checkpoint's value of each setting that now has another.
+    A second `fit` in memory keeps a `current` model's weights as they stand. A run on disk always takes the
+    checkpoint's, as it must not depend on a script's past.
     """
-
-    hook_states: dict[str, Any] = field(default_factory=dict)
-    accepted: list[str] = field(default_factory=list)
-    overruled: dict[str, Any] = field(default_factory=dict)
-
-
-def resume(run: Run, saved: AnyCheckpoint, info: RunInfo, *, accept_changes: bool, current: bool) -> Handover:
-    """A `current` model goes on in memory as it stands. A folder's run must not depend on a script's past."""
-    world, before, now = run.world, info.before, run.state.settings
-    changes = world.broadcast(
-        settings.needing_consent(before["settings"], now, duration(before["until"]), run.trainer.until)
+    world, settings, before = run.world, run.settings.values, info.before
+    accepted = world.broadcast(
+        needing_consent(before["settings"], settings, duration(before["until"]), run.experiment.until)
     )
-    loop, own_hooks = own_states(saved, world, run.state.placement)
-    hook_states = run.state.read(saved, "hooks") | own_hooks
-    processes = saved.about["processes"]
-    if processes != world.size and (tie := run.stream.tied_to_processes(loop["stream"], processes)):
-        changes.append(f"the number of processes was {processes} and is now {world.size}, and each had {tie}")
-    if changes and not accept_changes:
-        raise ChangedSettingsError(info.name, changes)
-    overruled = settings.changes(loop["settings"], now)
-    live = current and isinstance(saved, MemoryCheckpoint)
-    if current and not live and run.state.edited_since(saved):
+    stored, processes = run.checkpointer.read(saved, "loop"), saved.about["processes"]
+    if processes != world.size and (tie := run.stream.tied_to_processes(stored["stream"], processes)):
+        accepted.append(f"the number of processes was {processes} and is now {world.size}, and each had {tie}")
+    if accepted and not accept_changes:
+        raise ChangedSettingsError(info.name, accepted)
+    resumed = ResumeInfo(
+        settings,
+        changed=changes(stored["settings"], settings),
+        same_processes=processes == world.size,
+        current=current,
+        in_memory=current and isinstance(saved, MemoryCheckpoint),
+    )
+    if current and not resumed.in_memory and _edited_since(run, saved):
         run.logger.warn(
             f"the model's weights were changed after the last fit, and are replaced by those of step {saved.step}; to "
             "train on from the changed ones, fit in a new folder"
         )
-    run.state.restore(saved, loop, overruled, live=live)
-    run.state.switches.load_state_dict(loop.get("switches", {}), live=current)
-    needed = [step for step in saved.about["needs"] if step != saved.step]
-    if lost := world.broadcast(run.folder.checkpoints.unsound(needed) if world.is_main else []):
-        run.state.forget_damaged(lost)
+    run.checkpointer.load(saved, resumed)
+    _forget_damaged(run, [step for step in saved.about["needs"] if step != saved.step])
+    for hook, state in run.hooks.stored.items():
+        if state and hook not in run.hooks.named and not accepted:
+            run.logger.warn(f"the checkpoint has the state of a hook {hook!r}, which this trainer lacks")
+    return accepted, resumed
+
+
+def _edited_since(run: Run, saved: AnyCheckpoint) -> bool:
+    stored = run.checkpointer.read(saved, "model")
+    own = {strip_compile_prefix(name): each for name, each in run.model.named_parameters()}
+    return not same_tensors({name: each for name, each in own.items() if name in stored}, stored, run.world)
+
+
+def _forget_damaged(run: Run, needed: list[int]) -> None:
+    """The run goes on without them, rather than fail when it comes to need one."""
+    if lost := run.world.broadcast(run.folder.checkpoints.unsound(needed) if run.world.is_main else []):
+        run.validator.ranking.forget(lost)
+        if run.recovery.anchor in lost:
+            run.recovery.anchor = None
         run.logger.warn(
             f"the checkpoint of step {lost[0]} is gone or damaged, so it no longer counts as a best or an anchor"
         )
-    _compare_data(run, before["data"], info.data)
-    for hook, state in hook_states.items():
-        if state and hook not in run.hooks.named and not changes:
-            run.logger.warn(f"the checkpoint has the state of a hook {hook!r}, which this trainer lacks")
-    return Handover(hook_states, changes, overruled)
 
 
 def batches_per_step(run: Run, stored: Mapping[str, Any], accept_changes: bool) -> int:
     """As the run began, unless its user has changed `accumulate`. Each process then takes its share of them."""
     processes, natural = run.world.size, run.stream.batches
-    if stored.get("accumulate") != run.trainer.accumulate or not run.stream.deals_batches:
+    if stored.get("accumulate") != run.experiment.accumulate or not run.stream.deals_batches:
         return natural
     batches: int = stored["batches_per_step"]
     if batches % processes == 0:
@@ -93,7 +103,7 @@ def batches_per_step(run: Run, stored: Mapping[str, Any], accept_changes: bool) 
     )
 
 
-def _compare_data(run: Run, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def warn_of_other_data(run: Run, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     for name, marks in now.items():
         differing = [key for key, mark in marks.items() if before.get(name, {}).get(key, mark) != mark]
         if differing:
@@ -102,3 +112,41 @@ def _compare_data(run: Run, before: Mapping[str, Any], now: Mapping[str, Any]) -
                 f"the {name} data is not the data that this run began with ({kind.partition('#')[0]} differs in "
                 f"its {what}). An unseeded split is the usual cause, and mixes validation samples into training"
             )
+
+
+def settings_of(run: Run, config: Mapping[str, Any] | None) -> dict[str, Any]:
+    experiment = run.experiment
+    settings: dict[str, Any] = {
+        **flat("config.", config or {}),
+        "seed": run.seed,
+        "accumulate": experiment.accumulate,
+        "batches_per_step": run.stream.batches,
+        "sync_batch_norm": experiment.compute.sync_batch_norm,
+        "precision": experiment.compute.precision,
+        "recover": experiment.recover and repr(experiment.recover),
+        **run.validator.settings(),
+        **run.hooks.settings(),
+    }
+    for train_step in run.train_steps:
+        settings |= train_step.settings()
+    for reader in run.stream.readers:
+        feed = reader.feed
+        settings[f"{reader.name}.batch_size"] = getattr(feed.batcher, "batch_size", None)
+        settings |= {f"{reader.name}.sampler.{name}": number for name, number in _sampler_numbers(feed.data).items()}
+        settings[f"{reader.name}.batches"] = feed.limit
+        settings[f"{reader.name}.epochs_between"] = feed.period
+        settings[f"{reader.name}.chunks"] = feed.chunking and vars(feed.chunking)
+    for name, module in run.model.named_modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            settings[f"model.{strip_compile_prefix(name)}.p"] = module.p
+    return {name: described(value) for name, value in settings.items()}
+
+
+def _sampler_numbers(data: Any) -> dict[str, Any]:
+    """The arguments that a batch sampler of the user's has in place of a `batch_size`, such as a number of tokens."""
+    sampler = getattr(data, "batch_sampler", None)
+    constructor = getattr(type(sampler), "__init__", None)
+    if hasattr(sampler, "batch_size") or not inspect.isfunction(constructor):
+        return {}
+    names = [name for name in inspect.signature(constructor).parameters if not re.search("epoch|step|iter|rank", name)]
+    return {name: value for name in names if isinstance(value := getattr(sampler, name, None), int | float)}

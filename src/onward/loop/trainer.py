@@ -3,62 +3,53 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from onward.compute.compute import Compute
+from onward.compute.compute import Compute, activated
 from onward.core.clock import Clock
 from onward.core.describe import described
-from onward.core.durations import Duration, Percent, Steps, duration, interval
-from onward.core.errors import UsageError, whole_number
+from onward.core.durations import Duration
+from onward.core.errors import UsageError
 from onward.core.ranking import Best
-from onward.core.settings import declared_for
 from onward.data.feed import Data
-from onward.evaluation.predict import Predict, PredictFunction, Predictions, as_predict, predict
-from onward.evaluation.scoring import Sets, evaluate
+from onward.data.source import QUIET
+from onward.evaluation.evaluator import Evaluator
+from onward.evaluation.predict import Predict, PredictFunction, PredictionJob, Predictions
+from onward.evaluation.scoring import score_sets
 from onward.evaluation.validate import Validate
 from onward.loop.ending import Result
-from onward.loop.first_weights import Start
+from onward.loop.experiment import Experiment, Sets, plan_for
 from onward.loop.fit import fit
-from onward.loop.hook import Hook, Hooks
-from onward.loop.keep import Keep, as_keep
-from onward.loop.load import whole_weights
-from onward.loop.loop import Run
-from onward.loop.past import Past
+from onward.loop.handle import RunHandle
+from onward.loop.hook import Hook
+from onward.loop.load import Start, at_checkpoint, whole_weights
 from onward.loop.resume import ChangedSettingsError
-from onward.loop.start import Request
+from onward.loop.start import FitOptions
+from onward.loop.state import TrainerState
 from onward.metrics.scorer import check_name
 from onward.step.objective import Objective
-from onward.step.recovery import Rollback, Skip, as_recovery
+from onward.step.recovery import Rollback, Skip
+from onward.store.find import Found, find_checkpoint
 from onward.store.folder import MemoryFolder, RunFolder
+from onward.store.keep import Keep
 from onward.writers.predictions import PredictionWriter
 from onward.writers.writer import Writer
 
 if TYPE_CHECKING:
     from onward.tools.check import CheckReport
 
-_READ_AT_THE_START = {
-    "model",
-    "objectives",
-    "data",
-    "validate",
-    "test",
-    "hooks",
-    "accumulate",
-    "seed",
-    "recover",
-    "compute",
-}
 
-
-class Trainer:
+class Trainer(Experiment):
     """Describes an experiment; `fit` runs it.
 
-    Any data may be given as a function that builds it, which is called only when that data is needed.
+    Any data may be given as a function that builds it, which is called only when that data is needed. Each
+    argument can also be assigned before `fit`, as in `trainer.until = "30 epochs"`.
 
     Args:
         model: Any module. It is never wrapped, renamed or reparametrised.
@@ -68,8 +59,8 @@ class Trainer:
         validate: A `Validate`, or a list of them, of which the first selects the best checkpoint.
         test: Data, a dict of sets, or a `Validate`, on which the best weights are scored at the end.
         predict: How to get outputs from unlabelled batches.
-        hooks: Methods and rules, in any order.
-        accumulate: Batches to a step.
+        hooks: Callbacks, such as `EMA` or `EarlyStop`, in any order.
+        accumulate: Gradient accumulation: the number of batches in each optimizer step.
         seed: Of the data order, augmentation and dropout. None takes the run's stored seed, or torch's
             current one for a new run.
         log_every: The length of a log window. A bare number counts steps.
@@ -102,75 +93,31 @@ class Trainer:
         recover: str | Skip | Rollback | None = None,
         compute: Compute | None = None,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise UsageError(f"the model must be a torch.nn.Module, not of type {type(model).__name__}")
-        self.model, self.data, self.test = model, data, test
-        self.objectives = _objectives(objective)
+        self.model = model
+        self.objectives = objective
+        self.data = data
         self.until = until
-        self.validate = validate
-        if not isinstance(hooks, list | tuple):
-            raise UsageError(f"hooks must be a list, not of type {type(hooks).__name__}")
-        self.hooks = list(hooks)
-        Hooks(self.hooks)  # refuses what is wrong with them now, rather than in fit
-        self.accumulate = whole_number("accumulate", accumulate)
-        self.seed = None if seed is None else whole_number("seed", seed, least=0)
-        self.log_every, self.save_every = log_every, save_every
-        self.keep, self.recover = as_keep(keep), as_recovery(recover)
-        if not isinstance(compute, Compute | None):
-            raise UsageError(f"compute must be onward.Compute(device=..., precision=...), not {compute!r}")
-        self.compute = compute or Compute()
+        self.validations = validate
+        self.test = test
+        self._predict = predict
+        self.hooks = hooks
+        self.accumulate = accumulate
+        self.seed = seed
+        self.log_every = log_every
+        self.save_every = save_every
+        self.keep = keep
+        self.recover = recover
+        self.compute = compute
         self.derived: dict[str, Any] = {}
-        self._predict = as_predict(predict)
-        self._run: Run | None = None
-        first_optimizer = next(iter(next(iter(self.objectives.values())).optimizers.values()))
-        self._past = Past(declared_for(first_optimizer), Clock(horizon=self.until))
+        self._fit_state = TrainerState()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """An assignment that would have no effect is refused."""
-        if name == "objective" and type(self) is Trainer:
-            raise UsageError("a trainer's objective cannot be replaced; make another Trainer")
-        if name in _READ_AT_THE_START and vars(self).get("_run") is not None:
-            raise UsageError(
-                f"trainer.{name} cannot be replaced during fit; let the data follow set_epoch, let the review follow "
-                "ctx, or use Anneal"
-            )
+        """Two of the constructor's arguments are kept under other names. A subclass may have its own `objective`."""
+        if name == "predict":
+            name = "_predict"
+        elif name == "objective" and type(self) is Trainer:
+            name = "objectives"
         super().__setattr__(name, value)
-
-    @property
-    def until(self) -> Duration:
-        """The limit. Raise it and call `fit` again to go on."""
-        return self._until
-
-    @until.setter
-    def until(self, limit: str | Duration) -> None:
-        parsed = duration(limit, "until")
-        if any(isinstance(span, Percent) for span in parsed.spans()):
-            raise UsageError(f"until is '{parsed}', but a run cannot be a share of itself; give steps, epochs or time")
-        self._until = parsed
-
-    @property
-    def log_every(self) -> Duration:
-        return self._log_every
-
-    @log_every.setter
-    def log_every(self, every: int | str | Duration) -> None:
-        self._log_every = interval(Steps(every) if isinstance(every, int) else every, "log_every")
-
-    @property
-    def save_every(self) -> Duration:
-        return self._save_every
-
-    @save_every.setter
-    def save_every(self, every: int | str | Duration) -> None:
-        self._save_every = interval(Steps(every) if isinstance(every, int) else every, "save_every")
-
-    @property
-    def validate(self) -> list[Validate]:
-        return self.validations
-
-    @validate.setter
-    def validate(self, given: Validate | Sequence[Validate] | None) -> None:
-        self.validations = _validations(given)
 
     def fit(
         self,
@@ -195,27 +142,29 @@ class Trainer:
             accept_changes: Go on although settings, such as the rate, differ from those of the run so far.
             config: Your own settings, to be stored as config.yaml and compared on resuming.
         """
-        if self._run is not None:
+        state = self._fit_state
+        if state.run is not None:
             raise UsageError("fit was called on a trainer that is fitting already")
         if not isinstance(writers, list | tuple) or not isinstance(config, Mapping | None):
             raise UsageError("fit takes its writers as a list, and its config as a dict, such as vars(arguments)")
-        past = self._past
-        folder = past.memory if run_dir is None else RunFolder(run_dir)
-        current = past.is_current and past.folder is not None and past.folder.path == folder.path
-        past.folder, past.is_current = folder, False
+        folder = state.memory if run_dir is None else RunFolder(run_dir)
+        current = state.is_current and state.folder is not None and state.folder.path == folder.path
+        state.folder, state.is_current = folder, False
         try:
-            result = fit(self, Request(folder, writers, progress, start_from, accept_changes, config, current))
+            result = fit(
+                self, state, FitOptions(folder, writers, progress, start_from, accept_changes, config, current)
+            )
         except ChangedSettingsError:
-            past.is_current = current  # nothing was touched
+            state.is_current = current  # nothing was touched
             raise
-        past.is_current, past.best = True, result.best
+        state.is_current, state.best = True, result.best
         if run_dir is not None:
-            past.memory = MemoryFolder()  # a later fit in memory starts from the model as it then stands
+            state.memory = MemoryFolder()  # a later fit in memory starts from the model as it then stands
         return result
 
     def weights(self, checkpoint: str | int = "best", *, average: bool | str | None = None) -> dict[str, Any]:
         """What `load_weights` gives, for the run that this trainer last fitted, also if that is in memory."""
-        return whole_weights(self, checkpoint, average)
+        return whole_weights(self, _find(self._fit_state, None, checkpoint), average)
 
     def evaluate(
         self, data: Sets | Validate | None = None, *, tables: str | os.PathLike[str] | None = None
@@ -225,7 +174,14 @@ class Trainer:
         The metrics of named sets have the set's name in front, as in "dev/wer". Each `Table` that they
         give is saved as CSV in the folder `tables`.
         """
-        return evaluate(self, data, None if tables is None else Path(tables))
+        if data is None and not self.validations:
+            raise UsageError("evaluate needs data, as this trainer has no validation set")
+        scores: dict[str, float] = {}
+        for plan in self.validations if data is None else [plan_for(self, data)]:
+            with evaluating(self, plan, "val") as evaluator:
+                for each in score_sets(evaluator, self.clock, tables=None if tables is None else Path(tables)):
+                    scores |= each.prefixed_values
+        return scores
 
     def predict(
         self,
@@ -249,7 +205,12 @@ class Trainer:
             checkpoint: "best", "last" or a step; by default the best, or the last if there is none.
             average: As in `load_weights`.
         """
-        return predict(self, data, out, writer=writer, run_dir=run_dir, checkpoint=checkpoint, average=average)
+        job = PredictionJob(self._predict, self.objectives, data, out, writer)
+        with (
+            activated(self.compute, self.model) as runtime,
+            chosen_weights(self, run_dir, checkpoint, average) as (clock, seed),
+        ):
+            return job.run(self.model, runtime, clock, seed)
 
     def check(self, *, ignore: Collection[str] = ()) -> CheckReport:
         """Rehearses the run in a few seconds, leaving no trace, and reports what would spoil it. Print the result.
@@ -265,7 +226,7 @@ class Trainer:
 
     @property
     def clock(self) -> Clock:
-        return self._run.clock if self._run else self._past.clock
+        return self._fit_state.clock_now(self)
 
     @property
     def step(self) -> int:
@@ -285,23 +246,23 @@ class Trainer:
     @property
     def best(self) -> Best | None:
         """The best validation so far."""
-        return self._run.validator.ranking.best if self._run else self._past.best
+        state = self._fit_state
+        return state.run.ranking.best if state.run else state.best
 
     def stop(self, reason: str) -> None:
         """Ends the run after this step, for good: it is validated, saved and tested."""
-        active_run(self).stop(str(reason) or "stopped")
+        handle_of(self).stop(str(reason) or "stopped")
 
     def log(self, name: str, value: Any) -> None:
         """Adds a scalar or media to the current training line. Scalars are averaged over the calls."""
         check_name(name)
-        run = active_run(self)
-        run.windows[run.stream.split].add(name, value, 1)
+        handle_of(self).log(name, value)
 
     def event(self, name: str, /, **values: Any) -> None:
         """Writes a line with the split "event" at once."""
         for key in values.keys() & {"step", "epoch", "split", "event"}:
             check_name(key)
-        active_run(self).event(name, {key: _plain(value) for key, value in values.items()})
+        handle_of(self).event(name, {key: _plain(value) for key, value in values.items()})
 
 
 def _plain(value: Any) -> Any:
@@ -309,24 +270,40 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, float) else described(value)
 
 
-def active_run(trainer: Trainer) -> Run:
-    """The built-in hooks' way into the loop."""
-    if trainer._run is None:
+def handle_of(trainer: Trainer) -> RunHandle:
+    """The built-in hooks' way to the run."""
+    if trainer._fit_state.run is None:
         raise UsageError("this works only during fit, from a hook or a review")
-    return trainer._run
+    return trainer._fit_state.run
 
 
-def _objectives(given: Any) -> dict[str, Objective]:
-    named = dict(given) if isinstance(given, Mapping) else {"": given}
-    if not named or not all(isinstance(each, Objective) for each in named.values()):
-        raise UsageError(f"the objective must be Objective(review, optimizer), or a dict of them, not {given!r}")
-    for name in named if isinstance(given, Mapping) else ():
-        check_name(name, "objective")
-    return named
+@contextmanager
+def evaluating(trainer: Trainer, plan: Validate, single: str) -> Iterator[Evaluator]:
+    """Outside a run, or within one and unknown to it. One set on its own is called `single`."""
+    with activated(trainer.compute, trainer.model) as runtime:
+        seed = trainer._fit_state.seed_now(trainer)
+        with closing(Evaluator(plan, single, trainer.model, trainer.objectives, runtime, seed, QUIET)) as evaluator:
+            yield evaluator
 
 
-def _validations(given: Any) -> list[Validate]:
-    listed = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    if not all(isinstance(each, Validate) for each in listed):
-        raise UsageError("validate must be onward.Validate(data, ...), or a list of them")
-    return listed
+@contextmanager
+def chosen_weights(
+    trainer: Trainer, run_dir: str | os.PathLike[str] | None, checkpoint: str | int | None, average: bool | str | None
+) -> Iterator[tuple[Clock, int]]:
+    """Gives the clock and the seed that go with the weights. With nothing chosen, the model stays as it stands."""
+    seed = trainer._fit_state.seed_now(trainer)
+    if run_dir is None and checkpoint is None and not average:
+        yield trainer.clock, seed
+        return
+    found = _find(trainer._fit_state, run_dir, checkpoint)
+    with at_checkpoint(trainer, found, average) as clock:
+        yield clock, found.info.get("seed", seed)
+
+
+def _find(state: TrainerState, run_dir: str | os.PathLike[str] | None, checkpoint: str | int | None) -> Found:
+    """Without `run_dir`, in the run of the last fit."""
+    if state.run is not None:
+        state.run.wait_for_save()
+    if run_dir is None and state.folder is not None:
+        run_dir = state.folder.path
+    return find_checkpoint(state.memory if run_dir is None else run_dir, checkpoint)

@@ -74,3 +74,7 @@ class CudaTimer(Timer):
         self._events[-1][1].synchronize()
         while len(self._events) > 1:
             self._count_oldest()
+
+
+def timer_for(device: torch.device) -> Timer:
+    return CudaTimer(device) if device.type == "cuda" else Timer()

@@ -10,10 +10,11 @@ from torch import Tensor
 from onward.compute.distributed.world import World, on_host
 from onward.core.errors import UsageError
 from onward.core.media import Buckets, Histogram, Last, is_media
-from onward.core.meters import Meters, read
+from onward.core.meters import Meters, Row, read
 from onward.metrics.scorer import Costly, Scorer
 
 Mark = tuple[int, dict[str, int]]  # how many values and outputs a window held
+Scores = tuple[dict[str, float], dict[str, Any]]  # numbers and media
 
 
 class Window:
@@ -38,25 +39,15 @@ class Window:
 
     def add(self, name: str, value: Any, count: float) -> None:
         """A scalar or media. A single number is weighted by `count`."""
-        if isinstance(value, Tensor):
-            if value.ndim:
-                wide = torch.float32 if value.is_mps else torch.float64
-                self.meters.pending.append((name, value.detach().sum(dtype=wide), 1, value.numel(), None))
-            else:  # a copy, as it may be a parameter that the update is about to change
-                self.meters.pending.append((name, value.detach().clone(), count, count, None))
-        elif isinstance(value, int | float | np.number | np.bool_):
-            self.meters.pending.append((name, float(value), count, count, None))
+        if (row := as_row(name, value, count)) is not None:
+            self.meters.pending.append(row)
         elif isinstance(value, Last):
             self.last[name] = _single(name, value.value)
         elif isinstance(value, Histogram):
             self.histograms.setdefault(name, Buckets()).add(value.values)
-        elif is_media(value):
-            if name not in self._shown:
-                self._shown.append(name)
-                self.media[name] = value
-        else:
-            values = _numbers(name, value)
-            self.meters.pending.append((name, float(values.sum()), 1, values.size, None))
+        elif name not in self._shown:
+            self._shown.append(name)
+            self.media[name] = value
 
     def add_single_to_histogram(self, name: str, value: Tensor) -> None:
         """Counted at the next drain, together with the others: one at a time would slow the step."""
@@ -78,7 +69,7 @@ class Window:
             self.histograms.setdefault(name, Buckets()).add(torch.stack(values))
         self._singles = {}
 
-    def summary(self, metrics: Mapping[str, Costly] | None = None) -> tuple[dict[str, float], dict[str, Any]]:
+    def summary(self, metrics: Mapping[str, Costly] | None = None) -> Scores:
         """The numbers, and the media that have not been written yet."""
         self.drain()
         values: dict[str, Any] = self.meters.means()
@@ -127,7 +118,22 @@ class Window:
         return joined
 
 
-def split_media(items: Mapping[str, Any], histograms: Mapping[str, Buckets]) -> tuple[dict[str, float], dict[str, Any]]:
+def as_row(name: str, value: Any, count: float) -> Row | None:
+    """For a value that is logged as a mean; None for `Last`, histograms and media."""
+    if isinstance(value, Tensor):
+        if value.ndim:
+            wide = torch.float32 if value.is_mps else torch.float64
+            return Row(name, value.detach().sum(dtype=wide), 1, value.numel())
+        return Row(name, value.detach().clone(), count, count)  # a copy, as the update may be about to change it
+    if isinstance(value, int | float | np.number | np.bool_):
+        return Row(name, float(value), count, count)
+    if isinstance(value, Last | Histogram) or is_media(value):
+        return None
+    values = _numbers(name, value)
+    return Row(name, float(values.sum()), 1, values.size)
+
+
+def split_media(items: Mapping[str, Any], histograms: Mapping[str, Buckets]) -> Scores:
     values: dict[str, float] = {}
     media: dict[str, Any] = dict(histograms)
     for name, item in items.items():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from onward.compute.dtensor import whole
 from onward.core.errors import UsageError
-from onward.step.forward import Term, total_of
+from onward.step.losses import Term, total_of
 
 
 def gradient_norm(parameters: list[Tensor]) -> Tensor:
@@ -40,40 +40,44 @@ class Accumulation:
         self._parameters, self._size, self._scaler = parameters, size, scaler
         self._pools: dict[str | None, _Pool] = {}
         self._active: _Pool | None = None
-        self.any = False
+        self.has_loss = False
 
     @property
-    def pools(self) -> int:
+    def separate_sums(self) -> int:
+        """How many sets of gradients are kept apart until `finish`."""
         return len(self._pools) if self._size > 1 else 1
 
     def expect(self, counts: Mapping[str | None, float]) -> None:
-        """Before each `add`: the terms' counts, as a mean over the processes, whose gradients are averaged."""
-        self.any = True
+        """Before each `backward`: the terms' counts, as a mean over the processes, whose gradients are averaged."""
+        self.has_loss = True
         for name, count in counts.items():
             self._pools.setdefault(name, _Pool(count * self._size)).total += count
 
-    def add_alone(self, review: object, terms: list[Term] | None) -> None:
-        if terms:
-            if self._size > 1:
-                self.expect({name: count for name, _, count in terms})
-            self.any = True
-            self.add(terms)
-
-    def add(self, terms: list[Term], wrap: Callable[[Tensor], Tensor] | None = None) -> None:
-        trained = [term for term in terms if term[1].requires_grad]
+    def backward(self, terms: list[Term], wrap: Callable[[Tensor], Tensor] | None = None) -> None:
+        """Adds one batch's gradients. `wrap` is applied to each loss just before its backward pass."""
+        trained = [self._weighted(term) for term in terms if term.loss.requires_grad]
         if not trained:
             raise UsageError(
                 "the loss has no gradient: it depends on no trainable parameter, or was computed under no_grad "
                 "or after detach() or item()"
             )
-        if self._pools:
-            trained = [(name, loss / (self._pools[name].expected / count), count) for name, loss, count in trained]
-        passes = [(None, total_of(trained), 0)] if self._size == 1 else trained
-        for number, (name, loss, _) in enumerate(passes, 1):
-            if self._size > 1:
-                self._activate(self._pools[name])
-            loss = loss if self._scaler is None else self._scaler.scale(loss)
-            (loss if wrap is None else wrap(loss)).backward(retain_graph=number < len(passes))
+        if self._size == 1:
+            self._differentiate(total_of(trained), wrap, retain_graph=False)
+            return
+        for term in trained:
+            self._activate(self._pools[term.name])
+            self._differentiate(term.loss, wrap, retain_graph=term is not trained[-1])
+
+    def _weighted(self, term: Term) -> Term:
+        divisor = self._pools[term.name].expected / term.count
+        return term if divisor == 1 else term._replace(loss=term.loss / divisor)
+
+    def _differentiate(self, loss: Tensor, wrap: Callable[[Tensor], Tensor] | None, *, retain_graph: bool) -> None:
+        if self._scaler is not None:
+            loss = self._scaler.scale(loss)
+        if wrap is not None:
+            loss = wrap(loss)
+        loss.backward(retain_graph=retain_graph)
 
     def _activate(self, pool: _Pool) -> None:
         if self._active is not None and self._active is not pool:

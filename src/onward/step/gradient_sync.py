@@ -1,128 +1,147 @@
-"""One objective at work on several processes, with the update that one process would make of all their batches."""
-
-from __future__ import annotations
+"""Makes the update of several processes the one that a single process would make of all their batches."""
 
 from collections import Counter
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from onward.compute.distributed.ddp import broadcast_buffers, broadcast_tensors
+from onward.compute.compute import Runtime
+from onward.compute.distributed.ddp import Reducer, broadcast_buffers, broadcast_tensors
 from onward.compute.distributed.sync_batch_norm import synchronised_batch_norm
 from onward.compute.optimizers import non_model_parameters
 from onward.core.errors import UsageError
 from onward.core.review import Context, Review
 from onward.data.reader import MicroBatch
 from onward.data.uneven import padding_batch
-from onward.metrics.window import Window
 from onward.step.accumulation import Accumulation
-from onward.step.forward import Term
-from onward.step.objective import Objective
-from onward.step.train_step import Learner
+from onward.step.forward import ForwardPass
+from onward.step.losses import Term
+from onward.step.optimizer import OptimizerState
 
-if TYPE_CHECKING:
-    from onward.loop.loop import Run
+Counts = Mapping[str | None, float]  # by the name of a term with a count of its own, or None for the whole loss
+
+_NOTHING = nullcontext()
 
 
-class SharedLearner(Learner):
-    """A step goes in rounds of one batch for each process. Before each backward pass they add up their counts."""
+class GradientSync:
+    """What the processes exchange in a step. With one process there is nothing to exchange.
 
-    def __init__(self, run: Run, name: str, objective: Objective) -> None:
-        super().__init__(run, name, objective)
-        sparse = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in run.model.modules())
-        if self._needs_closure or sparse:
-            what = "sparse gradients" if sparse else "an optimizer that needs a closure, such as LBFGS,"
-            raise UsageError(f"{what} cannot be combined with several processes")
-        orders = run.world.all_gather([updater.described(run.model) for updater in self.updaters])
+    A step goes in rounds of one micro-batch for each process. Before each backward pass they add up their counts.
+
+    Args:
+        gather: Gives every process's counts.
+    """
+
+    def __init__(self, model: nn.Module, runtime: Runtime, gather: Callable[[Counts], list[Counts]]) -> None:
+        self._model, self._runtime, self._gather = model, runtime, gather
+        self._alone = runtime.world.size == 1
+        self._optimizers: list[OptimizerState] = []
+        self._reduced = False
+        self.reducer = Reducer()
+
+    def admit(self, optimizers: Sequence[OptimizerState]) -> None:
+        """Takes on one objective's optimizers, or refuses them."""
+        self._optimizers += optimizers
+        if self._alone:
+            return
+        if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in self._model.modules()):
+            raise UsageError("sparse gradients cannot be combined with several processes")
+        if any(each.needs_closure for each in optimizers):
+            raise UsageError(
+                "an optimizer that needs a closure, such as LBFGS, cannot be combined with several processes"
+            )
+        orders = self._runtime.world.all_gather([each.names_and_dtypes() for each in optimizers])
         if any(order != orders[0] for order in orders):
             raise UsageError(
                 "an optimizer has its parameters in another order on each process; give it a list, not a set"
             )
-        broadcast_tensors(
-            parameter for updater in self.updaters for parameter in non_model_parameters(updater.optimizer, run.model)
-        )
+        for each in optimizers:
+            broadcast_tensors(non_model_parameters(each.optimizer, self._model))
 
-    def update(self, group: list[MicroBatch], window: Window, measure: bool) -> bool:
-        updated = super().update(group, window, measure)
-        broadcast_buffers(self.run.model)
-        return updated
-
-    def _accumulate(self, group: list[MicroBatch], window: Window) -> bool:
-        run, runtime, rounds = self.run, self.run.runtime, self.run.stream.rounds
-        for updater in run.updaters:  # DDP reduces all of them, and must not meet another objective's gradients
-            updater.zero_grad()
+    def accumulating(self) -> AbstractContextManager[object]:
+        """Around the forward and backward passes of one objective's step."""
+        if self._alone:
+            return _NOTHING
+        runtime = self._runtime
+        for each in self._optimizers:  # DDP reduces all of them, and must not meet another objective's gradients
+            each.zero_grad()
         if runtime.sharded is None:
-            run.reducer.watch(run.parameters())
-        self._accumulation = accumulation = Accumulation(self.parameters(), rounds, self.scaler)
+            self.reducer.watch([parameter for each in self._optimizers for parameter in each.parameters()])
         self._reduced = False
-        with synchronised_batch_norm(runtime.idle_mask) if runtime.syncs_batch_norm else nullcontext():
-            for number in range(rounds):
-                self._last = number == rounds - 1
-                own = group[number] if number < len(group) else None
-                spare = padding_batch(own, run.world) if runtime.in_lockstep else None
-                if own is not None:
-                    self._learn(own, window, window.fresh and number == 0, self._backward)
-                elif spare is not None:
-                    self._pretend(spare)
-                else:
-                    self._backward(None, None)
-        if not accumulation.any:
-            if runtime.sharded is not None:
-                runtime.sharded.reshard()
-            return False
-        if accumulation.pools > 1:
-            accumulation.finish()
-        if runtime.sharded is None and not self._reduced:
-            run.reducer.reducing(None).backward()
-        accumulation.finish()
-        run.timer.lap("backward")
-        return True
+        return synchronised_batch_norm(runtime.idle_mask) if runtime.syncs_batch_norm else _NOTHING
 
-    def _pretend(self, microbatch: MicroBatch) -> None:
-        run, carry = self.run, self.reviewer.carry
-        run.runtime.idle_mask.forward = True
+    def idle_forward(self, own: MicroBatch | None, forward: ForwardPass, context: Context) -> Review | None:
+        """Where forward passes communicate, a process without a micro-batch of its `own` reviews another's."""
+        runtime = self._runtime
+        if not runtime.in_lockstep:
+            return None
+        borrowed = padding_batch(own, runtime.world)
+        if own is not None or borrowed is None:
+            return None
+        carry, runtime.idle_mask.forward = forward.carry, True
         try:
-            context = Context(True, run.clock.step, run.clock.epoch, split=run.stream.split)
-            self._backward(
-                self.reviewer.call(self.reviewer.fetch(microbatch), replace(microbatch, starts_sequence=True), context),
-                None,
-            )
+            return forward.run(replace(borrowed, starts_sequence=True), replace(context, snapshot=False))
         finally:
-            run.runtime.idle_mask.forward, self.reviewer.carry = False, carry
+            forward.carry, runtime.idle_mask.forward = carry, False
 
-    def _backward(self, review: Review | None, terms: list[Term] | None) -> None:
-        run, accumulation = self.run, self._accumulation
+    def mean_counts(self, terms: Sequence[Term]) -> Counts:
+        """Each term's count in this round, as a mean over the processes. Empty if none of them has a loss."""
+        own = {term.name: term.count for term in terms}
+        if self._alone:
+            return own
         totals: Counter[str | None] = Counter()
-        for counts in run.agree({name: count for name, _, count in terms or ()}):
+        for counts in self._gather(own):
             totals.update(counts)
-        if not totals:
-            return
-        if run.runtime.in_lockstep and list(totals) != [None]:
-            raise UsageError(f"a dict of counts cannot be combined with {run.runtime.in_lockstep}")
-        accumulation.expect({name: total / run.world.size for name, total in totals.items()})
-        if terms:
-            # The last backward pass can overlap with the reduction if nothing has to be done to its gradients first.
-            self._reduced = self._last and accumulation.pools <= 1 and not run.runtime.in_lockstep
-            accumulation.add(terms, run.reducer.reducing if self._reduced else None)
-        elif review is not None and run.runtime.in_lockstep:
-            self._keep_company(review)
+        if totals and self._runtime.in_lockstep and list(totals) != [None]:
+            raise UsageError(f"a dict of counts cannot be combined with {self._runtime.in_lockstep}")
+        return {name: total / self._runtime.world.size for name, total in totals.items()}
 
-    def _keep_company(self, review: Review) -> None:
-        """The others' backward passes wait for this one's messages."""
-        runtime, weights = self.run.runtime, self.objective.weights or {}
-        named = [loss for name, loss in (review.losses or {}).items() if weights.get(name, 1)]
+    def overlap(self, accumulation: Accumulation, *, last: bool) -> Callable[[Tensor], Tensor] | None:
+        """Wraps the last loss so that its backward pass also averages, unless the gradients must be weighted first."""
+        if self._alone:
+            return None
+        self._reduced = last and accumulation.separate_sums <= 1 and not self._runtime.in_lockstep
+        return self.reducer.reducing if self._reduced else None
+
+    def idle_backward(self, review: Review, weights: Mapping[str, float] | None, *, borrowed: bool) -> None:
+        """A backward pass that adds zero gradients, since the others' passes wait for this one's messages."""
+        runtime = self._runtime
+        if not runtime.in_lockstep:
+            return
+        named = [loss for name, loss in (review.losses or {}).items() if (weights or {}).get(name, 1)]
         losses = [each for each in (review.loss, *named) if isinstance(each, Tensor) and each.requires_grad]
         if not losses:
             raise UsageError(f"with {runtime.in_lockstep}, a review must give a loss even where its count is 0")
-        runtime.idle_mask.backward = True
+        runtime.idle_mask.forward, runtime.idle_mask.backward = borrowed, True  # checkpointing repeats the forward pass
         try:
             if runtime.sharded is None:  # as backward(), but the gradients are thrown away
-                trainable = [each for each in self.run.model.parameters() if each.requires_grad]
+                trainable = [each for each in self._model.parameters() if each.requires_grad]
                 torch.autograd.grad(losses, trainable, allow_unused=True)
             else:
                 torch.autograd.backward(losses)
         finally:
-            runtime.idle_mask.backward = False
+            runtime.idle_mask.forward = runtime.idle_mask.backward = False
+
+    def average_gradients(self, accumulation: Accumulation) -> None:
+        """After the last backward pass, unless that has done it."""
+        if self._alone:
+            return
+        sharded = self._runtime.sharded
+        if not accumulation.has_loss:
+            if sharded is not None:
+                sharded.reshard()
+            return
+        if accumulation.separate_sums > 1:
+            accumulation.finish()  # which joins them
+        if sharded is None and not self._reduced:
+            self.reducer.reducing(None).backward()
+
+    def share_buffers(self) -> None:
+        if not self._alone:
+            broadcast_buffers(self._model)
+
+    def close(self) -> None:
+        self.reducer.watch([])

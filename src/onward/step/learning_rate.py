@@ -18,44 +18,44 @@ from onward.step.objective import AnySchedule, Stepped
 class LearningRates:
     """The product is worked out anew from the bases each time, so it never compounds.
 
-    A stock scheduler, a checkpoint and the user after `fit` all see the bases.
+    A torch scheduler, a checkpoint and the user after `fit` all see the bases.
 
     Attributes:
         factor: What back-offs have cut the rates to.
         scale: What the optimizer's rates are now, over their bases.
-        curve: The schedule, if it is a function of the clock.
-        stock: The schedule, if it is a torch scheduler.
-        stock_every: When that is stepped. None for a plateau rule, which follows validations.
+        schedule: The schedule, if it is a function of the clock.
+        scheduler: The schedule, if it is a torch scheduler.
+        scheduler_every: When that is stepped. None for a plateau rule, which follows validations.
         guessed_interval: Whether the user has left open when a scheduler is to be stepped.
     """
 
     def __init__(self, optimizer: Optimizer, schedule: AnySchedule | None, name: str) -> None:
         self.optimizer, self._name = optimizer, name
         self.factor = self.scale = 1.0
-        self.curve: Curve | None = None
-        self.stock: LRScheduler | None = None
-        self.stock_every: Duration | None = None
+        self.schedule: Curve | None = None
+        self.scheduler: LRScheduler | None = None
+        self.scheduler_every: Duration | None = None
         self.guessed_interval = False
         if isinstance(schedule, Stepped):
-            self.stock, self.stock_every = schedule.scheduler, schedule.every
+            self.scheduler, self.scheduler_every = schedule.scheduler, schedule.every
         elif isinstance(schedule, LRScheduler):
-            self.stock = schedule
-            self.stock_every = None if isinstance(schedule, ReduceLROnPlateau) else Steps(1)
+            self.scheduler = schedule
+            self.scheduler_every = None if isinstance(schedule, ReduceLROnPlateau) else Steps(1)
             self.guessed_interval = not isinstance(schedule, OneCycleLR | CyclicLR | ReduceLROnPlateau)
         else:
-            self.curve = schedule
+            self.schedule = schedule
         self._bases: list[float] = []
         self._written: list[float] = []
 
     @property
     def follows_score(self) -> bool:
-        return self.stock is not None and self.stock_every is None
+        return self.scheduler is not None and self.scheduler_every is None
 
     def _rated_groups(self) -> list[dict[str, Any]]:
         return [group for group in self.optimizer.param_groups if group.get("lr") is not None]
 
     def set(self, clock: Clock) -> None:
-        scale = self.factor if self.curve is None else self.factor * float(self.curve(clock))
+        scale = self.factor if self.schedule is None else self.factor * float(self.schedule(clock))
         if scale != 1 or self.scale != 1:
             if not 0 <= scale < float("inf"):
                 raise UsageError(f"the schedule gave the factor {scale} at step {clock.step}; it must be 0 or more")
@@ -108,9 +108,9 @@ class LearningRates:
 
     def highest(self, clock: Clock) -> float:
         """What the next update would use."""
-        return self.highest_base() * self.factor * (1.0 if self.curve is None else float(self.curve(clock)))
+        return self.highest_base() * self.factor * (1.0 if self.schedule is None else float(self.schedule(clock)))
 
-    def step_stock(self, *score: float) -> None:
-        if self.stock is not None:
+    def step_scheduler(self, *score: float) -> None:
+        if self.scheduler is not None:
             with self.released():
-                self.stock.step(*score)  # type: ignore[arg-type]
+                self.scheduler.step(*score)  # type: ignore[arg-type]

@@ -3,13 +3,15 @@
 import inspect
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from onward.compute.optimizers import parameters_of
-from onward.core.durations import Duration, Steps, interval
+from onward.core.assignable import Assignable, Setting
+from onward.core.durations import Duration, interval, steps_or_interval
 from onward.core.errors import UsageError, not_among, number_between
 from onward.core.review import ReviewFunction
 from onward.core.schedules import Curve, Schedule
@@ -17,7 +19,7 @@ from onward.metrics.scorer import as_metrics
 
 
 class Stepped:
-    """A stock torch scheduler, and the interval at which it is stepped."""
+    """A torch scheduler, and the interval at which it is stepped."""
 
     def __init__(self, scheduler: LRScheduler, every: str | Duration = "1 step") -> None:
         if not isinstance(scheduler, LRScheduler):
@@ -28,75 +30,9 @@ class Stepped:
 
 
 AnySchedule = Schedule | Curve | Stepped | LRScheduler
-_FIXED = {"optimizer", "weights", "clip", "schedule", "every", "metrics"}
 
 
-class Objective:
-    """A review function, and the optimizers that lower its loss.
-
-    Args:
-        review: `review(model, batch, ctx)`, which returns a `Review`.
-        optimizer: Any torch optimizer; or a list or dict of them, all driven by one backward pass.
-        weights: The weight of each of the review's `losses`. By default they are all 1.
-        clip: The largest gradient norm, for each optimizer; or a dict of norms by optimizer.
-        schedule: A factor on the rates, as a function of the clock; a stock scheduler, in `Stepped` if it is
-            not to be stepped at each step; or a dict of either by optimizer.
-        every: The objective takes part in every n-th step only. A bare number counts steps.
-        metrics: As in `Validate`, but over the outputs of each log window.
-    """
-
-    def __init__(
-        self,
-        review: ReviewFunction,
-        optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer],
-        *,
-        weights: Mapping[str, float] | None = None,
-        clip: float | Mapping[str, float | None] | None = None,
-        schedule: AnySchedule | Mapping[str, AnySchedule | None] | None = None,
-        every: int | str | Duration = 1,
-        metrics: Mapping[str, Any] | None = None,
-    ) -> None:
-        _check_review(review)
-        self.review = review
-        self.optimizer = optimizer
-        self.optimizers = _by_name(optimizer)
-        self.weights = None if weights is None else _checked_weights(weights)
-        self.clips = {
-            name: None if norm is None else number_between("clip", norm, 0, math.inf)
-            for name, norm in self._for_each("clip", clip).items()
-        }
-        self.schedules = self._schedules(schedule)
-        self.every = interval(Steps(every) if isinstance(every, int) else every, "the objective's every")
-        self.metrics = as_metrics(metrics)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and "metrics" in vars(self):  # the last that the constructor sets
-            raise UsageError(f"an Objective's {name} cannot be replaced; make another Objective, or use Anneal")
-        super().__setattr__(name, value)
-
-    def _for_each(self, what: str, value: Any) -> dict[str, Any]:
-        if not isinstance(value, Mapping):
-            return dict.fromkeys(self.optimizers, value)
-        for name in value:
-            if name not in self.optimizers:
-                raise not_among(f"the {what}'s key", name, "the named optimizers", filter(None, self.optimizers))
-        return {name: value.get(name) for name in self.optimizers}
-
-    def _schedules(self, given: Any) -> dict[str, AnySchedule | None]:
-        schedules = self._for_each("schedule", given)
-        for name, schedule in schedules.items():
-            stock = schedule.scheduler if isinstance(schedule, Stepped) else schedule
-            if not isinstance(stock, LRScheduler):
-                if schedule is not None and (isinstance(schedule, type) or not callable(schedule)):
-                    raise UsageError(f"a schedule is a function of the clock or a torch scheduler, not {schedule!r}")
-            elif stock.optimizer is not self.optimizers[name]:
-                if isinstance(given, Mapping) or stock.optimizer not in self.optimizers.values():
-                    raise UsageError(f"the {type(stock).__name__} was made for another optimizer")
-                schedules[name] = None
-        return schedules
-
-
-def _check_review(review: Any) -> None:
+def _checked_review(review: Any) -> Any:
     if isinstance(review, type):
         raise UsageError(f"the review {review.__name__} is a class; pass an instance, {review.__name__}(...)")
     try:
@@ -105,6 +41,7 @@ def _check_review(review: Any) -> None:
         pass
     except TypeError:
         raise UsageError(f"an Objective's review must be a function of (model, batch, ctx), not {review!r}") from None
+    return review
 
 
 def _by_name(given: Any) -> dict[str, Optimizer]:
@@ -127,7 +64,9 @@ def _by_name(given: Any) -> dict[str, Optimizer]:
     return named
 
 
-def _checked_weights(weights: Mapping[str, float]) -> dict[str, float]:
+def _checked_weights(weights: Any) -> dict[str, float] | None:
+    if weights is None:
+        return None
     if not isinstance(weights, Mapping):
         raise UsageError(f"weights must be a dict with a number for each named loss, not {weights!r}")
     checked = {
@@ -136,3 +75,84 @@ def _checked_weights(weights: Mapping[str, float]) -> dict[str, float]:
     if not any(checked.values()):
         raise UsageError(f"the weights {dict(weights)} are all zero, so nothing would be trained")
     return checked
+
+
+def _for_each(optimizers: Mapping[str, Optimizer], what: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(optimizers, value)
+    for name in value:
+        if name not in optimizers:
+            raise not_among(f"the {what}'s key", name, "the named optimizers", filter(None, optimizers))
+    return {name: value.get(name) for name in optimizers}
+
+
+def _schedules(optimizers: Mapping[str, Optimizer], given: Any) -> dict[str, AnySchedule | None]:
+    schedules = _for_each(optimizers, "schedule", given)
+    for name, schedule in schedules.items():
+        scheduler = schedule.scheduler if isinstance(schedule, Stepped) else schedule
+        if not isinstance(scheduler, LRScheduler):
+            if schedule is not None and (isinstance(schedule, type) or not callable(schedule)):
+                raise UsageError(f"a schedule is a function of the clock or a torch scheduler, not {schedule!r}")
+        elif scheduler.optimizer is not optimizers[name]:
+            if isinstance(given, Mapping) or scheduler.optimizer not in optimizers.values():
+                raise UsageError(
+                    f"the {type(scheduler).__name__} was made for another optimizer; to replace both, first set the "
+                    "schedule to None"
+                )
+            schedules[name] = None
+    return schedules
+
+
+def _by_optimizer(settings: Mapping[str, Any]) -> dict[str, Any]:
+    optimizers = _by_name(settings["optimizer"])
+    clips = {
+        name: None if norm is None else number_between("clip", norm, 0, math.inf)
+        for name, norm in _for_each(optimizers, "clip", settings.get("clip")).items()
+    }
+    return {"optimizers": optimizers, "clips": clips, "schedules": _schedules(optimizers, settings.get("schedule"))}
+
+
+class Objective(Assignable):
+    """A review function, and the optimizers that lower its loss. Each argument can also be assigned before `fit`.
+
+    Args:
+        review: `review(model, batch, ctx)`, which returns a `Review`.
+        optimizer: Any torch optimizer; or a list or dict of them, all driven by one backward pass.
+        weights: The weight of each of the review's `losses`. By default they are all 1.
+        clip: The largest gradient norm, for each optimizer; or a dict of norms by optimizer.
+        schedule: A factor on the rates, as a function of the clock; a torch scheduler, in `Stepped` if it is
+            not to be stepped at each step; or a dict of either by optimizer.
+        every: The objective takes part in every n-th step only. A bare number counts steps.
+        metrics: As in `Validate`, but over the outputs of each log window.
+    """
+
+    review: Setting[ReviewFunction] = Setting(_checked_review)
+    optimizer: Setting[Any] = Setting(derive=_by_optimizer)
+    weights = Setting(_checked_weights)
+    clip: Setting[Any] = Setting(derive=_by_optimizer)
+    schedule: Setting[Any] = Setting(derive=_by_optimizer)
+    every = Setting(partial(steps_or_interval, name="the objective's every"))
+    metrics = Setting(as_metrics)
+
+    optimizers: dict[str, Optimizer]
+    clips: dict[str, float | None]
+    schedules: dict[str, AnySchedule | None]
+
+    def __init__(
+        self,
+        review: ReviewFunction,
+        optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer],
+        *,
+        weights: Mapping[str, float] | None = None,
+        clip: float | Mapping[str, float | None] | None = None,
+        schedule: AnySchedule | Mapping[str, AnySchedule | None] | None = None,
+        every: int | str | Duration = 1,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.review = review
+        self.optimizer = optimizer
+        self.weights = weights
+        self.clip = clip
+        self.schedule = schedule
+        self.every = every
+        self.metrics = metrics

@@ -19,7 +19,7 @@ from onward.compute.weights import strip_compile_prefix
 from onward.core.errors import UsageError
 from onward.core.schedules import Schedule
 from onward.step.learning_rate import LearningRates
-from onward.step.objective import AnySchedule
+from onward.step.objective import Objective
 
 _HOW_NOT_WHAT = {"params", "param_names", "foreach", "fused", "capturable"}
 
@@ -36,12 +36,13 @@ class OptimizerState:
         label: Tells its settings and its state from those of other optimizers.
     """
 
-    def __init__(
-        self, optimizer: Optimizer, clip: float | None, schedule: AnySchedule | None, objective: str, name: str
-    ) -> None:
-        self.optimizer, self.clip = optimizer, clip
-        self.label, self.norm_name = labelled(objective, "optimizer", name), labelled(objective, "grad_norm", name)
-        self.rates = LearningRates(optimizer, schedule, labelled(objective, "lr", name))
+    def __init__(self, objective: Objective, objective_name: str, name: str, model: nn.Module) -> None:
+        self.optimizer = optimizer = objective.optimizers[name]
+        self.clip = objective.clips[name]
+        self.label = labelled(objective_name, "optimizer", name)
+        self.norm_name = labelled(objective_name, "grad_norm", name)
+        self.rates = LearningRates(optimizer, objective.schedules[name], labelled(objective_name, "lr", name))
+        self._model = model
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         self._plain_zero = getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad
@@ -68,10 +69,11 @@ class OptimizerState:
         """Each setting that a checkpoint would overwrite: its name, and where it lives."""
         groups = self.optimizer.param_groups
         for index, group in enumerate(groups):
+            prefix = f"{self.label}.{index}" if len(groups) > 1 else self.label
             for key in group:
                 if key not in _HOW_NOT_WHAT:
-                    yield f"{self.label}{f'.{index}' * (len(groups) > 1)}.{key}", group, key
-        schedulers = [("schedule", self.rates.stock)] if self.rates.stock else []
+                    yield f"{prefix}.{key}", group, key
+        schedulers = [("schedule", self.rates.scheduler)] if self.rates.scheduler else []
         for name, scheduler in schedulers:
             schedulers += [(f"{name}.{n}", inner) for n, inner in enumerate(getattr(scheduler, "_schedulers", ()))]
             for key in vars(scheduler):
@@ -79,9 +81,9 @@ class OptimizerState:
                     yield f"{self.label}.{name}.{key}", vars(scheduler), key
 
     def settings(self) -> dict[str, Any]:
-        schedule: object = self.rates.curve if isinstance(self.rates.curve, Schedule | None) else "a function"
-        if self.rates.stock is not None:
-            schedule = f"{type(self.rates.stock).__name__} every {self.rates.stock_every or 'validation'}"
+        schedule: object = self.rates.schedule if isinstance(self.rates.schedule, Schedule | None) else "a function"
+        if self.rates.scheduler is not None:
+            schedule = f"{type(self.rates.scheduler).__name__} every {self.rates.scheduler_every or 'validation'}"
         return {
             self.label: type(self.optimizer).__name__,
             f"{self.label}.parameters": [len(group["params"]) for group in self.optimizer.param_groups],
@@ -90,66 +92,69 @@ class OptimizerState:
             **{name: holder[key] for name, holder, key in self._hyperparameters() if not callable(holder[key])},
         }
 
-    def described(self, model: nn.Module) -> list[list[str]]:
+    def names_and_dtypes(self) -> list[list[str]]:
         """The name and dtype of each parameter, in the optimizer's order."""
-        names = {id(parameter): strip_compile_prefix(name) for name, parameter in model.named_parameters()}
+        names = {id(parameter): strip_compile_prefix(name) for name, parameter in self._model.named_parameters()}
         names |= {
-            id(parameter): f"#{index}" for index, parameter in enumerate(non_model_parameters(self.optimizer, model))
+            id(parameter): f"#{index}"
+            for index, parameter in enumerate(non_model_parameters(self.optimizer, self._model))
         }
         return [[names[id(parameter)], str(parameter.dtype)] for parameter in self.parameters()]
 
-    def state_dict(self, model: nn.Module) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         with self.rates.released():
             state = self.optimizer.state_dict()
             groups = [{key: _copied(value) for key, value in group.items()} for group in state["param_groups"]]
         return {
             "optimizer": state | {"param_groups": groups},
-            "parameters": self.described(model),
-            "outside": non_model_parameters(self.optimizer, model),
+            "parameters": self.names_and_dtypes(),
+            "outside": non_model_parameters(self.optimizer, self._model),
             "scale": self.rates.scale,
-            "scheduler": self.rates.stock and self.rates.stock.state_dict(),
+            "scheduler": self.rates.scheduler and self.rates.scheduler.state_dict(),
             "factor": self.rates.factor,
         }
 
-    def load_state_dict(self, state: dict[str, Any], model: nn.Module, changed: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], changed: Mapping[str, Any]) -> None:
         """Settings in `changed`, which gives their old values, keep their new ones."""
         self.rates.release()
         self.rates.factor = state["factor"]
         if self.label in changed or f"{self.label}.parameters" in changed:
-            load_non_model_parameters(self.optimizer, model, state["outside"])  # another optimizer starts afresh
+            load_non_model_parameters(self.optimizer, self._model, state["outside"])  # another optimizer starts afresh
             return
-        self._add_later_groups(state, model)
+        self._add_later_groups(state)
         wanted = {name: _copied(holder[key]) for name, holder, key in self._hyperparameters() if name in changed}
         if f"{self.label}.schedule" in changed:
-            self.rewind(state, model)
+            self.rewind(state)
             return
-        self._load(state, model, state["optimizer"]["param_groups"])
-        if self.rates.stock is not None:
-            self.rates.stock.load_state_dict(state["scheduler"])
+        self._load(state, state["optimizer"]["param_groups"])
+        if self.rates.scheduler is not None:
+            self.rates.scheduler.load_state_dict(state["scheduler"])
         self._overrule(wanted, changed)
         if state["scale"] != 1:
             self.rates.rescale(state["scale"])
 
     def _overrule(self, wanted: Mapping[str, Any], old: Mapping[str, Any]) -> None:
-        """Under a stock scheduler a new rate is a new base, from which the scheduler has come some way."""
+        """Under a torch scheduler a new rate is a new base, from which the scheduler has come some way."""
         rescheduled = any(".schedule." in name and not name.endswith("base_lrs") for name in wanted)
         for name, holder, key in list(self._hyperparameters()):
             if name not in wanted:
                 continue
             is_base = key == "initial_lr" or (key == "lr" and "initial_lr" not in holder)
-            if self.rates.stock is not None and is_base and old[name]:
+            if self.rates.scheduler is not None and is_base and old[name]:
                 holder["lr"] = holder["lr"] * (wanted[name] / old[name])
             derived = rescheduled or is_base or f"{name.removesuffix('lr')}initial_lr" in wanted
-            if key != "lr" or self.rates.stock is None or not derived:
+            if key != "lr" or self.rates.scheduler is None or not derived:
                 holder[key] = wanted[name]
         # It works each rate out from the last, so one that has reached 0 would stay there.
-        if rescheduled and isinstance(self.rates.stock, CosineAnnealingLR):
-            for group, rate in zip(self.optimizer.param_groups, self.rates.stock._get_closed_form_lr(), strict=True):
+        if rescheduled and isinstance(self.rates.scheduler, CosineAnnealingLR):
+            for group, rate in zip(
+                self.optimizer.param_groups, self.rates.scheduler._get_closed_form_lr(), strict=True
+            ):
                 group["lr"] = rate
 
-    def _add_later_groups(self, state: dict[str, Any], model: nn.Module) -> None:
+    def _add_later_groups(self, state: dict[str, Any]) -> None:
         """A hook may have added groups on the way, as gradual unfreezing does."""
-        named = {strip_compile_prefix(name): parameter for name, parameter in model.named_parameters()}
+        named = {strip_compile_prefix(name): parameter for name, parameter in self._model.named_parameters()}
         for group in state["optimizer"]["param_groups"][len(self.optimizer.param_groups) :]:
             names = [state["parameters"][index][0] for index in group["params"]]
             if not named.keys() >= set(names):
@@ -158,16 +163,16 @@ class OptimizerState:
                 )
             self.optimizer.add_param_group({"params": [named[name] for name in names]})
 
-    def rewind(self, state: dict[str, Any], model: nn.Module) -> None:
+    def rewind(self, state: dict[str, Any]) -> None:
         """Takes the moments of an earlier state. The rates and other settings stay as they are."""
-        self._load(state, model, self.optimizer.state_dict()["param_groups"])
+        self._load(state, self.optimizer.state_dict()["param_groups"])
 
-    def _load(self, state: dict[str, Any], model: nn.Module, groups: list[dict[str, Any]]) -> None:
+    def _load(self, state: dict[str, Any], groups: list[dict[str, Any]]) -> None:
         own_groups = list(self.optimizer.param_groups)
         kept = [{key: group[key] for key in _HOW_NOT_WHAT - {"params"} if key in group} for group in own_groups]
         merged = [group | how for group, how in zip(groups, kept, strict=True)]
         # By name, since an optimizer that was made from a set lists its parameters in a new order each time.
-        now = self.described(model)
+        now = self.names_and_dtypes()
         places = {name: index for index, (name, _) in enumerate(now)}
         moved = {index: places.get(name) for index, (name, _) in enumerate(state["parameters"])}
         moments = {moved.get(index, index): saved for index, saved in state["optimizer"]["state"].items()}
@@ -176,7 +181,7 @@ class OptimizerState:
         load_exactly(
             self.optimizer, state["optimizer"] | {"state": moments, "param_groups": merged}, keep_dtypes=same_dtypes
         )
-        load_non_model_parameters(self.optimizer, model, state["outside"])
+        load_non_model_parameters(self.optimizer, self._model, state["outside"])
 
 
 def _copied(value: Any) -> Any:

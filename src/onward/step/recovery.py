@@ -1,16 +1,16 @@
 """What to do about a bad step: raise, skip it, or roll back."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from onward.compute.distributed.world import World
+from onward.core.clock import Clock
 from onward.core.durations import Duration, Steps, interval
 from onward.core.errors import NonFiniteError, UsageError, not_among, number_between, whole_number
 from onward.core.meters import PART, Meters
-
-if TYPE_CHECKING:
-    from onward.loop.loop import Run
+from onward.core.stateful import Part, ResumeInfo
+from onward.metrics.window import Window
 
 _REFERENCE_CHECKS = 10  # a spike is judged against this many of the checks before it
 
@@ -67,88 +67,119 @@ def as_recovery(recover: object) -> Skip | Rollback | None:
     return choices[recover]
 
 
-class Recovery:
+class Retreat(NamedTuple):
+    """A rollback that the loop is to carry out."""
+
+    to_step: int
+    reason: str
+    number: int
+
+
+class Verdict(NamedTuple):
+    """Whether to roll back, and whether the step is then to be saved as an anchor."""
+
+    retreat: Retreat | None = None
+    is_anchor: bool = False
+
+
+_GO_ON = Verdict()
+
+
+class Recovery(Part):
     """The finiteness check.
 
     Under `Rollback` it acts at fixed steps only. A timed save that comes upon trouble is passed over instead,
     so the course of the run does not depend on when such saves fall.
 
+    Args:
+        windows: The open log windows, which hold the losses.
+        non_finite: Gives the names of the weights and moments that are not finite.
+
     Attributes:
         anchor: The step that a rollback returns to.
-        skipped: For each objective, the updates skipped in a row.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._rule = run, run.trainer.recover
-        self.skips = isinstance(self._rule, Skip)
-        self.rollback = self._rule if isinstance(self._rule, Rollback) else None
+    def __init__(
+        self,
+        rule: Skip | Rollback | None,
+        windows: Mapping[str, Window],
+        non_finite: Callable[[], list[str]],
+        world: World,
+    ) -> None:
+        self._rule, self._windows, self._non_finite, self._world = rule, windows, non_finite, world
+        self.rollback = rule if isinstance(rule, Rollback) else None
         self.anchor: int | None = None
-        self.skipped: dict[str, int] = {}
+        self._skipped: dict[str, int] = {}  # for each objective, the updates skipped in a row
         self._rollbacks = 0
         self._recent = Meters()
         self._reference: dict[str, list[float]] = {}
 
-    def count_skip(self, objective: str, bad: str) -> None:
-        self.skipped[objective] = count = self.skipped.get(objective, 0) + 1
+    def count_skip(self, objective: str, bad: str, step: int) -> None:
+        self._skipped[objective] = count = self._skipped.get(objective, 0) + 1
         if self._rule is not None and count > self._rule.times:
             raise NonFiniteError(
-                f"{bad} is not finite at step {self._run.clock.step + 1}, after {count - 1} skipped updates in a row",
-                self._run.clock.step + 1,
+                f"{bad} is not finite at step {step}, after {count - 1} skipped updates in a row", step
             )
 
+    def count_update(self, objective: str) -> None:
+        self._skipped.pop(objective, None)
+
     def drain(self) -> None:
-        for window in self._run.windows.values():
+        """Reads the values that wait on the device."""
+        for window in self._windows.values():
             if self.rollback is not None and self.rollback.spike:
-                self._recent.pending += [row for row in window.meters.pending if _is_total(row[0])]
+                self._recent.pending += [row for row in window.meters.pending if _is_total(row.name)]
             window.drain()
         self._recent.drain()
 
     def _bad_loss(self) -> tuple[int, str] | None:
         self.drain()
-        bad = min(filter(None, (window.meters.first_bad for window in self._run.windows.values())), default=None)
-        return min(filter(None, self._run.world.all_gather(bad)), default=None)
+        bad = min(filter(None, (window.meters.first_bad for window in self._windows.values())), default=None)
+        return min(filter(None, self._world.all_gather(bad)), default=None)
 
-    def check(self, *, reading: bool, scoring: bool) -> bool:
-        """Raises or rolls back. Gives whether this step is to be saved as an anchor.
+    def check(self, clock: Clock, *, logging: bool, scoring: bool) -> Verdict:
+        """Raises if the run cannot go on.
 
         Args:
-            reading: The meters are about to be read.
+            clock: After the step.
+            logging: The windows are about to be logged.
             scoring: The weights are about to be validated, or the run to end.
         """
-        rule, clock = self.rollback, self._run.clock
+        rule = self.rollback
         if rule is None:
-            if reading or scoring:
+            if logging or scoring:
                 self.fit_to_save()
-            return False
+            return _GO_ON
         anchoring = rule.every.due(clock)
         judging = anchoring or rule.check.due(clock)
-        if not (reading or scoring or judging):
-            return False
+        if not (logging or scoring or judging):
+            return _GO_ON
+        retreat = None
         if bad := self._bad_loss():
-            self._roll_back(rule, f"non-finite {bad[1]} at step {bad[0]}", bad[0])
-        elif (anchoring or scoring) and (tensors := self._run.state.non_finite()):
-            self._roll_back(rule, f"non-finite {tensors[0]}")
+            retreat = self._retreat(rule, f"non-finite {bad[1]} at step {bad[0]}", clock, bad[0])
+        elif (anchoring or scoring) and (tensors := self._non_finite()):
+            retreat = self._retreat(rule, f"non-finite {tensors[0]}", clock)
         elif judging and rule.spike and (spike := self._spike(rule.spike)):
-            self._roll_back(rule, spike)
+            retreat = self._retreat(rule, spike, clock)
         if anchoring:
             self.anchor = clock.step
-        return anchoring
+        return Verdict(retreat, anchoring)
 
     def fit_to_save(self) -> bool:
         bad = self._bad_loss()
         if self.rollback is not None:
-            return not bad and not self._run.state.non_finite()
+            return not bad and not self._non_finite()
         if bad:
             raise NonFiniteError(
                 f"{bad[1]} is not finite at step {bad[0]}; no checkpoint holds that step. "
-                "Lower the rate, or give the Trainer recover='skip' or recover='rollback'",
+                "Lower the learning rate, or give the Trainer recover='skip' or recover='rollback'",
                 bad[0],
             )
         return True
 
     def _spike(self, factor: float) -> str | None:
         joined = Meters()
-        for sums in self._run.world.all_gather(self._recent.sums):
+        for sums in self._world.all_gather(self._recent.sums):
             joined.merge(sums)
         means, self._recent = joined.means(), Meters()
         for name, mean in means.items():
@@ -160,39 +191,31 @@ class Recovery:
             self._reference[name] = [*self._reference.get(name, []), mean][-_REFERENCE_CHECKS:]
         return None
 
-    def _roll_back(self, rule: Rollback, reason: str, step: int | None = None) -> None:
-        run = self._run
+    def _retreat(self, rule: Rollback, reason: str, clock: Clock, since: int | None = None) -> Retreat:
         if self._rollbacks >= rule.times or self.anchor is None:
             raise NonFiniteError(
-                f"{reason} (seen at step {run.clock.step}), after {self._rollbacks} rollbacks", step or run.clock.step
+                f"{reason} (seen at step {clock.step}), after {self._rollbacks} rollbacks", since or clock.step
             )
         self._rollbacks += 1
-        run.state.rewind(self.anchor)
-        run.windows.clear()
         # The anchor's losses may be well above those of the last checks, which would look like a spike.
         self._recent, self._reference = Meters(), {}
-        for learner in run.learners:
-            learner.reviewer.carry = None
-        if run.ended:
-            run.logger.warn(f"the run ends with the weights of step {self.anchor}, after a rollback for {reason}")
-        run.event("rollback", {"to_step": self.anchor, "reason": reason, "number": self._rollbacks})
+        return Retreat(self.anchor, reason, self._rollbacks)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "anchor": self.anchor,
-            "skipped": self.skipped,
+            "skipped": self._skipped,
             "rollbacks": self._rollbacks,
             "recent": self._recent.sums,
             "reference": self._reference,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
         self.anchor = state["anchor"] if self.rollback else None
-        self.skipped, self._rollbacks = state["skipped"], state["rollbacks"]
+        self._skipped, self._rollbacks = state["skipped"], state["rollbacks"]
         self._reference = state["reference"]
 
     def merge(self, state: dict[str, Any]) -> None:
-        """Takes over the losses that a process has seen since the last check."""
         self._recent.merge(state["recent"])
 
 

@@ -1,43 +1,58 @@
 """`Compute(tune=True)`: changes that make a run faster, and may alter its rounding but never its method."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn, optim
 
+from onward.compute.compute import Runtime
 from onward.core.errors import UsageError
-from onward.loop.first_weights import dry_run
-from onward.loop.loop import Run
 from onward.step.optimizer import OptimizerState
 
 _FUSED = (optim.Adam, optim.AdamW, optim.SGD)
 
 
-def tune(run: Run, stored: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Gives its choices. Those `stored` by an earlier start on this kind of device are taken again as they are."""
-    device = run.runtime.device.type
+def tune(
+    model: nn.Module,
+    optimizers: Sequence[OptimizerState],
+    runtime: Runtime,
+    stored: Mapping[str, Any] | None,
+    *,
+    trial: Callable[[], None],
+    inform: Callable[[str], None],
+) -> dict[str, Any]:
+    """Gives its choices. Those `stored` by an earlier start on this kind of device are taken again as they are.
+
+    `trial` runs the model on a batch.
+    """
+    device = runtime.device.type
     if stored is None or stored["device"] != device:
-        optimizers = {updater.label: _kernel(run, updater) for updater in run.updaters}
-        stored = {"device": device, "optimizers": optimizers, "channels_last": _takes_channels_last(run)}
-    channels_last = stored["channels_last"] and not run.runtime.sharded
-    if channels_last:
-        _lay_out(run.model, torch.channels_last)
-    said = ["channels-last convolutions"] * channels_last + ["TF32 matrix products"] * (device == "cuda")
-    for updater in run.updaters:
-        if kernel := stored["optimizers"].get(updater.label):
-            for group in updater.optimizer.param_groups:
+        stored = {
+            "device": device,
+            "optimizers": {each.label: _kernel(model, each) for each in optimizers},
+            "channels_last": not runtime.sharded and _takes_channels_last(model, trial, inform),
+        }
+    said = []
+    if stored["channels_last"] and not runtime.sharded:
+        _lay_out(model, torch.channels_last)
+        said.append("channels-last convolutions")
+    if device == "cuda":
+        said.append("TF32 matrix products")
+    for each in optimizers:
+        if kernel := stored["optimizers"].get(each.label):
+            for group in each.optimizer.param_groups:
                 group[kernel] = True
-            said.append(f"{kernel} {type(updater.optimizer).__name__}")
-        updater.follow_parameters()
-    run.logger.inform(f"tuned: {', '.join(said) or 'nothing applies'}")
+            said.append(f"{kernel} {type(each.optimizer).__name__}")
+        each.follow_parameters()
+    inform(f"tuned: {', '.join(said) or 'nothing applies'}")
     return dict(stored)
 
 
-def _kernel(run: Run, updater: OptimizerState) -> str | None:
+def _kernel(model: nn.Module, state: OptimizerState) -> str | None:
     """The user's own choice of kernel stands."""
-    optimizer, parameters = updater.optimizer, updater.parameters()
-    sparse = any(getattr(module, "sparse", False) is True for module in run.model.modules())
+    optimizer, parameters = state.optimizer, state.parameters()
+    sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     stock = type(optimizer).__module__.startswith("torch.optim.")
     if sparse or not stock or not all(each.is_floating_point() for each in parameters):
         return None
@@ -56,15 +71,15 @@ def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:
                     parameter.data = torch.empty_like(parameter, memory_format=layout).copy_(parameter.detach())
 
 
-def _takes_channels_last(run: Run) -> bool:
+def _takes_channels_last(model: nn.Module, trial: Callable[[], None], inform: Callable[[str], None]) -> bool:
     """Tried on a batch, since a model that calls `view` on a convolution's output fails in that layout."""
-    if run.runtime.sharded or not any(isinstance(each, nn.Conv2d | nn.ConvTranspose2d) for each in run.model.modules()):
+    if not any(isinstance(each, nn.Conv2d | nn.ConvTranspose2d) for each in model.modules()):
         return False
-    _lay_out(run.model, torch.channels_last)
+    _lay_out(model, torch.channels_last)
     try:
-        dry_run(run)
+        trial()
     except (RuntimeError, UsageError) as error:
-        _lay_out(run.model, torch.contiguous_format)
-        run.logger.inform(f"not tuned: channels-last, as a trial batch failed ({str(error).splitlines()[0]})")
+        _lay_out(model, torch.contiguous_format)
+        inform(f"not tuned: channels-last, as a trial batch failed ({str(error).splitlines()[0]})")
         return False
     return True

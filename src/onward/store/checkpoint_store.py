@@ -108,11 +108,12 @@ class MemoryCheckpointStore:
 
     def __init__(self) -> None:
         self._snapshots: dict[int, MemoryCheckpoint] = {}
+        self.damaged: dict[int, str] = {}
 
     def open(self, step: int) -> AnyCheckpoint:
         return self._snapshots[step]
 
-    def newest(self) -> AnyCheckpoint | None:
+    def newest(self, *, verify: bool = True) -> AnyCheckpoint | None:
         return self._snapshots[max(self._snapshots)] if self._snapshots else None
 
     def unsound(self, steps: Iterable[int]) -> list[int]:

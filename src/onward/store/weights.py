@@ -1,65 +1,19 @@
-"""Finds a checkpoint by the name that users give it, and reads weights from it."""
+"""Reads weights from a checkpoint or a file."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from onward.core.errors import OnwardWarning, StoreError, UsageError, not_among
-from onward.store.checkpoint import Checkpoint
+from onward.core.errors import StoreError, UsageError, not_among
 from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.codec import ON_CPU, Placement
-from onward.store.folder import RunFolder, refuse_url
+from onward.store.find import find_checkpoint
+from onward.store.folder import refuse_url
 from onward.store.weights_file import read_file
 
 AVERAGE = "average-"  # the prefix of the parts that hold averaged weights
-
-
-def find_checkpoint(path: str | os.PathLike[str], which: str | int = "best") -> AnyCheckpoint:
-    """`path` is a run folder, or the folder of one checkpoint."""
-    if (Path(path).expanduser() / "manifest.json").is_file():
-        return Checkpoint(Path(path).expanduser())
-    folder = RunFolder(path)
-    info = folder.require_info()
-    if not isinstance(which, bool) and str(which).isdecimal():
-        return folder.checkpoints.open(int(which))
-    if which not in ("best", "last"):
-        raise UsageError(f"checkpoint must be 'best', 'last' or a step, not {which!r}")
-    newest = folder.checkpoints.newest(verify=which == "last")
-    if newest is None:
-        raise StoreError(f"{folder.name} has no checkpoint yet")
-    for reason in folder.checkpoints.damaged.values():
-        warnings.warn(f"{reason}; going by step {newest.step}", OnwardWarning, stacklevel=3)
-    if which == "last":
-        return newest
-    # The closing validation of a finished run is ranked in run.json alone, since raising the limit drops it.
-    best = info["result"]["best"] if info["status"] == "finished" else newest.about["best"]
-    if best is None:
-        raise StoreError(
-            f"{folder.name} has no best checkpoint, as no validation has been ranked with a finite score; "
-            "ask for the checkpoint 'last'"
-        )
-    return folder.checkpoints.open(best["step"])
-
-
-def best_or_last(path: str | os.PathLike[str]) -> str:
-    """The checkpoint that a run's own test uses."""
-    folder = RunFolder(path)
-    info = folder.require_info()
-    if info["status"] == "finished":
-        return "best" if info["result"]["best"] else "last"
-    newest = folder.checkpoints.newest(verify=False)
-    return "best" if newest and newest.about["best"] else "last"
-
-
-def named_or_best(path: str | os.PathLike[str], checkpoint: str | int | None) -> str | int:
-    """For a user who names no checkpoint: the best, or with a warning the last."""
-    which = best_or_last(path) if checkpoint is None else checkpoint
-    if checkpoint is None and which == "last":
-        warnings.warn(f"no validation of {path} was ranked, so its last weights are used", OnwardWarning, stacklevel=3)
-    return which
 
 
 def averages_in(saved: AnyCheckpoint) -> list[str]:
@@ -119,11 +73,11 @@ def load_weights(
     place = Path(path).expanduser()
     if place.suffix and not os.path.exists(place):
         raise StoreError(f"there is no file or run folder {place}")
-    if checkpoint not in ("best", "last") and (place.is_file() or (place / "manifest.json").is_file()):
+    if checkpoint not in ("best", "last") and place.is_file():
         raise UsageError(f"{place} is one checkpoint already; name a run folder to choose {checkpoint!r}")
     if place.is_file():
         weights = read_file(place, average)
     else:
-        weights = weights_in(find_checkpoint(path, checkpoint), average, scored=checkpoint == "best")
+        weights = weights_in(find_checkpoint(path, checkpoint).saved, average, scored=checkpoint == "best")
     part = part_of(weights, submodule)
     return {key: value.contiguous() if isinstance(value, Tensor) else value for key, value in part.items()}

@@ -10,10 +10,9 @@ from onward.core.durations import Duration, interval
 from onward.core.media import Image
 from onward.core.seeding import preserved_randomness
 from onward.loop.hook import Hook
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.trainer import Trainer, handle_of
 from onward.store.files import atomically, writing
 from onward.tools.probes import draw, latency, pixels_of, receptive_field
-from onward.writers.writer import Record
 
 
 class ReceptiveField(Hook):
@@ -39,11 +38,11 @@ class ReceptiveField(Hook):
     def after_step(self, trainer: Trainer) -> None:
         if not self.every.due(trainer.clock):
             return
-        run, field, name = active_run(trainer), self._measure(trainer), self.layer or "model"
+        run, field, name = handle_of(trainer), self._measure(trainer), self.layer or "model"
         picture = {f"receptive_field/{name}": Image(pixels_of(field))}
-        run.logger.write(Record(trainer.step, trainer.epoch, "train", {}, picture))
-        if run.folder.path is not None:
-            path = run.folder.path / "receptive_field" / (re.sub(r"[^\w.-]", "_", name) + ".png")
+        run.write_media(picture)
+        if run.folder is not None:
+            path = run.folder / "receptive_field" / (re.sub(r"[^\w.-]", "_", name) + ".png")
             draw(field, path)
             with writing(path.with_suffix(".npy")), atomically(path.with_suffix(".npy")) as partial:
                 np.save(partial, field)
@@ -79,7 +78,7 @@ class Latency(Hook):
         options: dict[str, Any] = {"precision": trainer.compute.precision} | self.options
         timing = latency(trainer.model, self._batch, **options)
         values = {f"{self.name}/{key}": float(f"{value:.5g}") for key, value in asdict(timing).items()}
-        active_run(trainer).logger.time(trainer.step, values)
+        handle_of(trainer).write_timing(values)
 
 
 def _built(inputs: Any) -> Any:

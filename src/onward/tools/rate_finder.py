@@ -2,18 +2,23 @@
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from torch.optim.lr_scheduler import LRScheduler
 
+from onward.core.clock import Clock
 from onward.core.errors import UsageError, number_between, whole_number
-from onward.loop.loop import Run
-from onward.loop.start import Request
+from onward.loop.loop import Loop
+from onward.loop.run import Run, RunOptions
+from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
+from onward.step.objective import Objective, Stepped
 from onward.store.files import atomically, writing
 from onward.store.folder import MemoryFolder
-from onward.tools.sandbox import running, sandboxed
+from onward.tools.sandbox import NEVER, running, sandboxed, take_step, train_only
 
 _WINDOW = 5  # steps that are averaged, against the noise of single batches
 _LEAST_STEPS = 2 * _WINDOW
@@ -95,23 +100,27 @@ def find_rate(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps:
                 f"find_rate would use up {spent[0]}, an iterator; give the data as a function that builds it"
             )
         trainer.recover = None
-        with running(trainer, Request(MemoryFolder())) as run:
-            losses = _climb(run, rates.tolist())
+        _drop_schedules(*trainer.objectives.values())
+        with running(trainer, FitOptions(MemoryFolder(), run=RunOptions(stop_rules=False))) as loop:
+            train_only(trainer)
+            trainer.log_every = NEVER
+            losses = _climb(loop, rates.tolist())
     return RateCurve(rates[: len(losses)].tolist(), losses)
 
 
-def _climb(run: Run, rates: list[float]) -> list[float]:
+def _climb(loop: Loop, rates: list[float]) -> list[float]:
     """The loss at each rate, up to where it blows up."""
-    base, losses = _without_schedules(run), list[float]()
+    run, steps = loop.run, loop.steps()
+    if not (base := max(each.highest_base() for each in run.rates)):
+        raise UsageError("find_rate scales the optimizer's rate, so that must be above 0")
+    losses: list[float] = []
     for rate in rates:
-        if run.signals.reason is not None:
-            raise KeyboardInterrupt
         for each in run.rates:
             each.factor = rate / base
         try:
-            loss = _next_loss(run, len(rates))
+            loss = _next_loss(run, steps, len(rates))
         except (ValueError, RuntimeError):  # as a distribution or a cross-entropy does when it is given NaN
-            if losses and run.state.non_finite():
+            if losses and run.non_finite.find():
                 break
             raise
         if not math.isfinite(loss):
@@ -125,22 +134,19 @@ def _climb(run: Run, rates: list[float]) -> list[float]:
     return losses
 
 
-def _without_schedules(run: Run) -> float:
-    """Gives the highest rate that is then left."""
-    run.learners[0].every = None
-    for each in run.rates:
-        for group in each.optimizer.param_groups if each.stock else ():
-            group["lr"] = group.get("initial_lr", group["lr"])  # a warm-up may have set it to 0
-        each.curve = each.stock = each.stock_every = None
-    if not (base := max(each.highest_base() for each in run.rates)):
-        raise UsageError("find_rate scales the optimizer's rate, so that must be above 0")
-    return base
+def _drop_schedules(objective: Objective) -> None:
+    for name, schedule in objective.schedules.items():
+        if isinstance(schedule, Stepped | LRScheduler):
+            for group in objective.optimizers[name].param_groups:
+                group["lr"] = group.get("initial_lr", group["lr"])  # a warm-up may have set it to 0
+    objective.every = 1
+    objective.schedule = None
 
 
-def _next_loss(run: Run, tries: int) -> float:
+def _next_loss(run: Run, steps: Iterator[Clock], tries: int) -> float:
     for _ in range(tries):  # a batch with a count of 0 gives no loss
-        run.step()
-        values = run.windows.pop(run.stream.split).summary()[0]
-        if (loss := values.get(run.learners[0].prefix + "loss")) is not None:
+        take_step(steps)
+        values = run.log.discard(run.stream.split)
+        if (loss := values.get(run.train_steps[0].prefix + "loss")) is not None:
             return loss
     raise UsageError("find_rate got no loss: every batch had a count of 0")

@@ -11,10 +11,11 @@ from onward.core.clock import Clock
 from onward.core.durations import Steps
 from onward.core.errors import UsageError
 from onward.hooks.energy import Energy
-from onward.loop.loop import Run
-from onward.loop.past import Past
-from onward.loop.start import Request, opened
+from onward.loop.loop import Loop
+from onward.loop.start import FitOptions, opened
+from onward.loop.state import TrainerState
 from onward.loop.trainer import Trainer
+from onward.store.keep import Keep
 from onward.tools.object_snapshot import ObjectSnapshot
 
 NEVER = Steps(2**62)
@@ -46,19 +47,32 @@ def require_one_process(tool: str) -> None:
 
 def _refuse_if_busy(trainer: Trainer, tool: str) -> None:
     require_one_process(tool)
-    if trainer._run is not None:
+    if trainer._fit_state.run is not None:
         raise UsageError(f"{tool} was called on a trainer that is fitting; call it before or after fit")
 
 
 def forget_fits(trainer: Trainer) -> None:
-    trainer._past = Past(copy.deepcopy(trainer._past.declared), Clock(horizon=trainer.until))
+    trainer._fit_state = TrainerState(declared=copy.deepcopy(trainer._fit_state.declared_settings(trainer)))
 
 
 @contextmanager
-def running(trainer: Trainer, request: Request) -> Iterator[Run]:
-    """A run that is ready for its next step. It is neither validated, saved nor tested at the end."""
-    with opened(trainer, request) as opening, torch.enable_grad():
-        opening.begin()
-        if opening.saved is None:
-            opening.run.state.commit()
-        yield opening.run
+def running(trainer: Trainer, options: FitOptions) -> Iterator[Loop]:
+    """A loop that is ready for its next step. It is neither validated, saved nor tested at the end."""
+    with opened(trainer, trainer._fit_state, options) as startup, torch.enable_grad():
+        startup.begin()
+        startup.save_first()
+        yield startup.loop
+
+
+def train_only(trainer: Trainer) -> None:
+    """From here on, a tool's loop goes on for as long as it is asked to, and neither validates nor saves."""
+    trainer.until = trainer.save_every = NEVER
+    trainer.keep = Keep()
+    for validate in trainer.validations:
+        validate.every, validate.before_training = NEVER, False
+
+
+def take_step(steps: Iterator[Clock]) -> None:
+    """Of a loop that only a signal can end."""
+    if next(steps, None) is None:
+        raise KeyboardInterrupt

@@ -4,10 +4,12 @@ import warnings
 from pathlib import Path
 
 from onward.core.errors import OnwardWarning, UsageError
-from onward.evaluation.scoring import evaluating, plan_for, tested
+from onward.evaluation.scoring import score_sets
+from onward.loop.experiment import plan_for
+from onward.loop.load import at_checkpoint
+from onward.loop.trainer import evaluating
 from onward.store.weights import averages_in
 from onward.tools.restore import Restored
-from onward.writers.tables import write_tables
 
 
 def score(restored: Restored, only: bool | str | None, tables: Path | None) -> tuple[str, dict[str, float]]:
@@ -20,14 +22,12 @@ def score(restored: Restored, only: bool | str | None, tables: Path | None) -> t
         split, plan = "val", trainer.validations[0]
     else:
         raise UsageError(f"the recipe {restored.config['recipe']} has no test data; give its Trainer test=...")
-    averages = averages_in(restored.saved)
+    averages = averages_in(restored.found.saved)
     chosen = ["", *averages] if only is None else averages if only is True else [str(only)]
     scores: dict[str, float] = {}
     with evaluating(trainer, plan, split) as evaluator:
         for average in chosen:
-            restored.use(average or False)
-            for _, prefix, (values, media) in tested(evaluator, split, average, trainer.clock):
-                scores |= {prefix + metric: value for metric, value in values.items()}
-                if tables is not None:
-                    write_tables(tables / prefix, media)
+            with at_checkpoint(trainer, restored.found, average or False) as clock:
+                for each in score_sets(evaluator, clock, under=split, average=average, tables=tables):
+                    scores |= each.prefixed_values
     return split, scores

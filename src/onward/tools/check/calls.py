@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from onward.compute.weights import strip_compile_prefix
 from onward.core.nested import map_tensors
-from onward.loop.loop import Run
+from onward.loop.run import Run
 
 
 @dataclass

@@ -10,8 +10,8 @@ from torch.nn.parameter import is_lazy
 
 from onward.core.errors import UsageError, not_among
 from onward.core.seeding import preserved_randomness
-from onward.loop.loop import Run
-from onward.loop.start import Request
+from onward.loop.run import Run
+from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
 from onward.store.folder import MemoryFolder
 from onward.tools.check import resume
@@ -86,8 +86,8 @@ def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Findin
     trained = {id(each): each.detach().to("cpu", copy=True) for each in parameters if id(each) in notes.trained}
     try:
         stage.reset()
-        with running(trainer, Request(MemoryFolder())) as run:
-            findings.extend(_probes(run, trained, notes))
+        with running(trainer, FitOptions(MemoryFolder())) as loop:
+            findings.extend(_probes(loop.run, trained, notes))
     except Exception as error:
         findings.append(failure(error, trainer, Notes()))
     trained.clear()
@@ -104,8 +104,8 @@ def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Findin
 
 
 def _probes(run: Run, trained: dict[int, Tensor], notes: Notes) -> Iterator[Finding]:
-    for before_step in run.hooks.before_step:
-        before_step(run.trainer)
+    for before_step in run.hooks.calls["before_step"]:
+        before_step()
     microbatches = run.stream.take()[:1]
     if not run.stream.epoch:
         microbatches += run.stream.take()[:1]

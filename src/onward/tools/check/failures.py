@@ -38,7 +38,7 @@ def failure(error: Exception, trainer: Trainer, notes: Notes, *, resumed: bool =
         kind, who = "hook", f"the hook {hooks[0]}"
     elif isinstance(error, OnwardError) and "monitor" in str(error):
         kind, who = "monitor", "validation"
-    elif {"onward.step.forward", "onward.step.accumulation"} & modules:
+    elif {"onward.step.forward", "onward.step.losses", "onward.step.accumulation"} & modules:
         kind, who = "review", "the review"
     elif any(name.startswith("onward.data.") for name in modules):
         kind, who = "data", "the data"
@@ -48,7 +48,10 @@ def failure(error: Exception, trainer: Trainer, notes: Notes, *, resumed: bool =
     if kind == "review" and not isinstance(error, OnwardError):
         advice = _ADVICE["setup"]
     if isinstance(error, NonFiniteError):
-        kind, advice = "loss", "Look for a log or a division of zero and for NaN in the data, or lower the rate."
+        kind, advice = (
+            "loss",
+            "Look for a log or a division of zero and for NaN in the data, or lower the learning rate.",
+        )
     if resumed:
         kind, who = "resume", f"after a save and resume, {who}"
         advice = "It does not fail when it goes straight on. Keep what it lacks in a state_dict, or make it in start."

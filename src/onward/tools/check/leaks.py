@@ -17,7 +17,7 @@ from onward.core.nested import batch_size, is_array, leaves
 from onward.core.review import Context
 from onward.core.seeding import reseed
 from onward.data.reader import MicroBatch
-from onward.loop.loop import Run
+from onward.loop.run import Run
 from onward.tools.check.calls import Call, copied, watching
 from onward.tools.check.report import Finding
 
@@ -86,12 +86,11 @@ def _leaks(run: Run, call: Call, size: int) -> bool:
 
 def _calls(run: Run, microbatch: MicroBatch, *, inner: bool) -> list[Call]:
     calls: list[Call] = []
-    for learner in run.learners:
-        reviewer = learner.reviewer
+    for train_step in run.train_steps:
         reseed(0, run.runtime.generators)
         # A review that cannot do with eval mode has usually called the model by the time that it fails.
         with watching(run, inner=inner) as made, torch.enable_grad(), suppress(Exception):
-            reviewer.call(reviewer.fetch(microbatch), microbatch, Context(training=True, split=run.stream.split))
+            train_step.forward.run(microbatch, Context(training=True, split=run.stream.split))
         calls += made if inner else made[:_MOST_CALLS]
     return calls
 

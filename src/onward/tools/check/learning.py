@@ -10,10 +10,9 @@ from onward.compute.weights import SavedBuffers, strip_compile_prefix
 from onward.core.review import Context
 from onward.core.seeding import reseed
 from onward.data.reader import MicroBatch
-from onward.loop.loop import Run
+from onward.loop.run import Run
 from onward.loop.trainer import Trainer
-from onward.metrics.window import Window
-from onward.step.train_step import Learner
+from onward.step.train_step import TrainStep
 from onward.tools.check.rehearsal import Notes
 from onward.tools.check.report import Finding, listed
 
@@ -48,27 +47,28 @@ def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: N
 
 
 def stray_backward(run: Run, microbatch: MicroBatch) -> Iterator[Finding]:
-    for learner in run.learners:
-        for updater in learner.updaters:
-            updater.zero_grad()
-        _losses(run, learner, [microbatch])
-        if any(each.grad is not None and each.grad.to_dense().any() for each in learner.parameters()):
+    for train_step in run.train_steps:
+        for optimizer in train_step.optimizers:
+            optimizer.zero_grad()
+        _losses(run, train_step, [microbatch])
+        if any(each.grad is not None and each.grad.to_dense().any() for each in train_step.parameters()):
             yield Finding(
                 "gradient",
-                f"the {learner.prefix}review leaves gradients of its own, which are added to those of its loss",
+                f"the {train_step.prefix}review leaves gradients of its own, which are added to those of its loss",
                 "Take out its backward(): the trainer calls that. For a gradient that the review needs, use "
                 "torch.autograd.grad.",
                 fault=False,
             )
 
 
-def _losses(run: Run, learner: Learner, microbatches: list[MicroBatch]) -> list[float]:
-    buffers, reviewer = SavedBuffers(run.model), learner.reviewer
-    reviewer.carry, losses = None, []
+def _losses(run: Run, train_step: TrainStep, microbatches: list[MicroBatch]) -> list[float]:
+    buffers, forward = SavedBuffers(run.model), train_step.forward
+    forward.carry, losses = None, []
     for microbatch in microbatches:
         reseed(microbatch.index, run.runtime.generators)
-        review = reviewer.call(reviewer.fetch(microbatch), microbatch, Context(training=True, split=run.stream.split))
-        losses += [float(loss.detach()) for _, loss, _ in reviewer.book(review, microbatch, Window(), 1) or ()]
+        review = forward.run(microbatch, Context(training=True, split=run.stream.split))
+        if (given := train_step.losses.read(review, microbatch, 1)) is not None:
+            losses += [float(term.loss.detach()) for term in given.terms]
     buffers.restore()
     return losses
 
@@ -89,23 +89,21 @@ def unchanged_losses(
     run: Run, microbatches: list[MicroBatch], trained: dict[int, Tensor], notes: Notes
 ) -> Iterator[Finding]:
     """Reviews the same batches alike with the first weights and with the `trained` ones, which it leaves in place."""
-    for learner in run.learners:
-        parameters = [each for each in learner.parameters() if id(each) in trained]
-        if learner.every is not None and not any(id(each) in notes.trained for each in parameters):
+    for train_step in run.train_steps:
+        parameters = [each for each in train_step.parameters() if id(each) in trained]
+        if train_step.every is not None and not any(id(each) in notes.trained for each in parameters):
             continue
-        before = _losses(run, learner, microbatches)
+        before = _losses(run, train_step, microbatches)
         moved = _exchange(parameters, trained)
-        after = _losses(run, learner, microbatches)
+        after = _losses(run, train_step, microbatches)
         _exchange(parameters, trained)
         if before and before == after:
             yield Finding(
                 "loss",
-                f"{len(notes.steps)} steps of training did not change the {learner.prefix}loss of the first batches "
+                f"{len(notes.steps)} steps of training did not change the {train_step.prefix}loss of the first batches "
                 f"({before[0]:.6g}), " + ("although the weights moved" if moved else "nor any weight"),
                 "The loss hardly depends on what the optimizer trains: see that it is computed from the model's output."
                 if moved
                 else "Look for a rate or a schedule of zero, a gradient of zero, or an optimizer of another model.",
             )
-    _exchange(
-        list({id(p): p for each in run.learners for p in each.parameters() if id(p) in trained}.values()), trained
-    )
+    _exchange(list({id(each): each for each in run.parameters() if id(each) in trained}.values()), trained)

@@ -13,8 +13,8 @@ from onward.core.clock import Clock
 from onward.core.nested import leaves
 from onward.core.seeding import reseed
 from onward.data.feed import Feed
-from onward.evaluation.scoring import plan_for
-from onward.loop.loop import Run
+from onward.loop.experiment import plan_for
+from onward.loop.run import Run
 from onward.tools.check.calls import Call, watching
 from onward.tools.check.digests import Digests, differing, digests_of, digests_of_objects, outermost
 from onward.tools.check.report import Finding, listed
@@ -75,7 +75,7 @@ def _has_signal(call: Call) -> bool:
 
 
 def unsteady_evaluation(run: Run) -> Iterator[Finding]:
-    trainer = run.trainer
+    trainer = run.experiment
     plans = trainer.validations[:1] or ([] if trainer.test is None else [plan_for(trainer, trainer.test)])
     for plan in plans:
         with closing(run.evaluator(plan, "val")) as evaluator:

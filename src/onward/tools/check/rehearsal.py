@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+
+import torch
 
 from onward.compute.optimizers import parameters_of
 from onward.compute.signals import TRY_AGAIN
-from onward.core.clock import Clock
 from onward.core.durations import Steps
-from onward.data.reader import MicroBatch
 from onward.loop.fit import fit
-from onward.loop.loop import Run
-from onward.loop.start import Request
-from onward.loop.trainer import Trainer
+from onward.loop.loop import Loop, StepStage
+from onward.loop.run import RunOptions
+from onward.loop.start import FitOptions
 from onward.metrics.timer import Timer
 from onward.step.objective import Objective
 from onward.store.folder import MemoryFolder
@@ -72,11 +71,18 @@ class Rehearsal(Writer):
         self.pauses: list[int] = []
 
     def perform(self) -> Notes:
-        request = Request(MemoryFolder(), [self], loop=partial(_Leaping, self))
+        trainer = self.stage.trainer
+        run_options = RunOptions(
+            partial(_Paced, self.notes),
+            stop_rules=False,  # a few batches are no ground for one
+            most_batches=_STEPS_A_PASS * trainer.accumulate,
+            steps_in_epoch=self.stage.epoch,
+        )
+        options = FitOptions(MemoryFolder(), [self], run=run_options)
         while True:
             self.stage.reset()
             try:
-                result = fit(self.stage.trainer, request)
+                result = fit(trainer, trainer._fit_state, options, self._drive)
             except SystemExit as exit:
                 if exit.code != TRY_AGAIN:
                     raise
@@ -89,71 +95,55 @@ class Rehearsal(Writer):
     def write(self, record: Record) -> None:
         self.notes.trace.append((record.step, "log", digests_of(record.values, record.split)))
 
+    def _drive(self, loop: Loop) -> None:
+        """Takes the steps of the plan, with a clock that leaps from each to the next."""
+        trainer, notes = self.stage.trainer, self.notes
+        plan = self.plan = self.plan or make_plan(trainer, self.stage.epoch)
+        loop.run.callbacks.before_update.append(self._note_gradients)
+        for stage in loop.stages():
+            done = len(notes.steps)
+            if stage is StepStage.STARTING:
+                self._note_state(loop)
+                if _breaks(plan.steps, done) or _breaks(plan.steps, done - 1):
+                    notes.objects[notes.step] = digests_of_objects(self.reach)
+                notes.steps.append(plan.steps[done])
+                loop.clock = clock_at(notes.step - 1, plan.epoch, loop.clock.horizon)
+            elif stage is StepStage.READY:
+                batches = [each.batch for each in loop.microbatches]
+                notes.trace.append((notes.step, "batch", digests_of(batches, loop.run.stream.split)))
+            elif stage is StepStage.UPDATED:
+                if done == len(plan.steps) and not loop.ended:
+                    trainer.until = Steps(notes.step)  # a plan that was cut short
+                elif self.pausing and _breaks(plan.steps, done):
+                    loop.run.signals.request("a rehearsed pause")
+        if loop.ended:
+            self._note_state(loop)
 
-class _Paced(Timer):
-    def __init__(self, notes: Notes) -> None:
-        super().__init__()
-        self._notes = notes
-
-    def seconds(self) -> float:
-        return self._notes.step * PACE
-
-
-class _Leaping(Run):
-    """The loop, with a clock that leaps from one step of the plan to the next."""
-
-    def __init__(self, rehearsal: Rehearsal, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._rehearsal, self._notes = rehearsal, rehearsal.notes
-        self.timer = _Paced(self._notes)
-        self.hooks.before_update.append(self._note_gradients)
-        most = _STEPS_A_PASS * self.trainer.accumulate
-        for reader in self.stream.readers:
-            reader.source.limit = min(reader.source.limit or most, most)
-
-    def train(self) -> None:
-        rehearsal = self._rehearsal
-        self._plan = rehearsal.plan = rehearsal.plan or make_plan(self.trainer, rehearsal.stage.epoch)
-        super().train()
-        if self.ended:
-            self._note_state()
-
-    def step(self) -> None:
-        notes, steps = self._notes, self._plan.steps
-        done = len(notes.steps)
-        self._note_state()
-        if _breaks(steps, done) or _breaks(steps, done - 1):
-            notes.objects[notes.step] = digests_of_objects(self._rehearsal.reach)
-        notes.steps.append(steps[done])
-        self.clock = clock_at(notes.step - 1, self._plan.epoch, self.clock.horizon)
-        super().step()
-        if done + 1 == len(steps) and not self.ended:
-            self.trainer.until = Steps(notes.step)  # a plan that was cut short
-        elif self._rehearsal.pausing and _breaks(steps, done + 1):
-            self.signals.request("a rehearsed pause")
-
-    def take(self) -> tuple[list[MicroBatch], Clock]:
-        group, after = super().take()
-        self._notes.trace.append((after.step, "batch", digests_of([each.batch for each in group], self.stream.split)))
-        return group, clock_at(after.step, self._plan.epoch, after.horizon)
-
-    def stop(self, reason: str) -> None:
-        """A few batches are no ground for a stop rule."""
-
-    def _note_state(self) -> None:
-        parts = self.state.parts()
-        loop = parts.pop("loop")
+    def _note_state(self, loop: Loop) -> None:
+        parts = loop.run.checkpointer.state()
+        own = parts.pop("loop")
         parts.pop("scored", None)
-        parts |= {"carry": {name or "review": each["carry"] for name, each in loop["objectives"].items()}}
-        parts |= {"logged": {split: [each["sums"], each["last"]] for split, each in loop["windows"].items()}}
+        parts["carry"] = {name or "review": each["carry"] for name, each in own["objectives"].items()}
+        parts["logged"] = {split: [each["sums"], each["last"]] for split, each in own["windows"].items()}
         ordered = {"hooks": parts["hooks"], **parts}  # a hook's state is more often a cause than an effect
-        self._notes.trace.append((self._notes.step, "state", {k[1:]: v for k, v in digests_of(ordered).items()}))
+        self.notes.trace.append((self.notes.step, "state", {k[1:]: v for k, v in digests_of(ordered).items()}))
 
-    def _note_gradients(self, trainer: Trainer, objective: Objective) -> None:
-        notes = self._notes
+    def _note_gradients(self, objective: Objective) -> None:
+        notes = self.notes
         for parameter in (each for optimizer in objective.optimizers.values() for each in parameters_of(optimizer)):
             if parameter.requires_grad:
                 notes.trained.add(id(parameter))
             if parameter.grad is not None and not notes.gradients.get(id(parameter)):
                 gradient = parameter.grad.coalesce().values() if parameter.grad.is_sparse else parameter.grad
                 notes.gradients[id(parameter)] = bool(gradient.any())
+
+
+class _Paced(Timer):
+    """Each step takes the same time, so that triggers by wall time repeat."""
+
+    def __init__(self, notes: Notes, device: torch.device) -> None:
+        super().__init__()
+        self._notes = notes
+
+    def seconds(self) -> float:
+        return self._notes.step * PACE

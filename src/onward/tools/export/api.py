@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onward.core.errors import UsageError
 from onward.loop.trainer import Trainer
-from onward.store.weights import named_or_best
+from onward.store.find import find_or_warn
 from onward.tools.export.model import export_model
 from onward.tools.export.result import Export
 from onward.tools.export.weights import export_weights
@@ -40,13 +40,13 @@ def export(
     path, is_model = output_path(out, run), export_format(out) != ".safetensors"
     if is_model and half:
         raise UsageError("half precision is for weights in a .safetensors file; a model is exported in its own dtype")
-    which = named_or_best(run, checkpoint)
+    found = find_or_warn(run, checkpoint)
     if not is_model:
-        return export_weights(run, path, which, average, submodule, half)
+        return export_weights(found, path, average, submodule, half)
     trainer = (
         trainer or rebuilt(run, instead=f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)")[0]
     )
-    return export_model(trainer, run, path, which, average, submodule)
+    return export_model(trainer, found, path, average, submodule)
 
 
 def export_format(out: str) -> str:

@@ -16,7 +16,7 @@ from onward.core.seeding import reseed
 from onward.data.feed import named_feeds
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import QUIET
-from onward.evaluation.scoring import plan_for
+from onward.loop.experiment import plan_for
 from onward.loop.trainer import Trainer
 from onward.step.forward import ForwardPass
 from onward.tools.export.result import Shape
@@ -36,21 +36,20 @@ def real_calls(trainer: Trainer, module: nn.Module, runtime: Runtime, clock: Clo
 
     plan = trainer.validations[0] if trainer.validations else plan_for(trainer, trainer.test or trainer.data)
     reviews = [plan.review] if plan.review else [each.review for each in trainer.objectives.values()]
-    reviewers = [ForwardPass(trainer.model, review, runtime) for review in reviews]
+    passes = [ForwardPass(trainer.model, review, runtime) for review in reviews]
     name, feed = next(iter(named_feeds(plan.data, "val").items()))
     reader = Reader(name, feed, seed, QUIET, repeatable=True)
 
     def review(microbatch: MicroBatch, *, snapshot: bool) -> None:
         reseed(seed + microbatch.index, runtime.generators)
-        for reviewer in reviewers:
+        for forward in passes:
             context = Context(False, clock.step, clock.epoch, snapshot=snapshot, split=name)
-            reviewer.call(reviewer.fetch(microbatch), microbatch, context)
+            forward.run(microbatch, context)
 
     with closing(reader.source), closing(reader.whole_pass()) as whole:
         microbatches = list(islice(whole, BATCHES))
-    review(
-        microbatches[0], snapshot=True
-    )  # unwatched: a review may prepare itself there, or call the model for its media
+    # Unwatched: a review may prepare itself there, or call the model for its media.
+    review(microbatches[0], snapshot=True)
     with module.register_forward_pre_hook(note, with_kwargs=True, prepend=True):
         for microbatch in microbatches:
             review(microbatch, snapshot=False)

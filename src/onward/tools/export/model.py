@@ -3,7 +3,6 @@
 import copy
 import io
 import logging
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
@@ -19,9 +18,10 @@ from onward.compute.weights import eval_mode, strip_compile_prefix
 from onward.core.errors import OnwardError, OnwardWarning, UsageError, not_among
 from onward.core.nested import tensors_in
 from onward.core.seeding import preserved_randomness
-from onward.loop.load import chosen_weights
+from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
 from onward.store.files import staged
+from onward.store.find import Found
 from onward.tools.export import inputs
 from onward.tools.export.formats import as_onnx, as_pt2
 from onward.tools.export.inputs import Call, Size, outputs_of
@@ -37,9 +37,8 @@ class _Unfit(Exception):
 
 def export_model(
     trainer: Trainer,
-    run: str | os.PathLike[str],
+    found: Found,
     path: Path,
-    checkpoint: str | int,
     average: bool | str | None,
     submodule: str | None,
 ) -> Export:
@@ -47,20 +46,19 @@ def export_model(
     if path.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UsageError("exporting to ONNX needs onnx, onnxscript and onnxruntime: pip install 'onward[onnx]'")
     require_one_process("export")
-    modules = {
-        strip_compile_prefix(name): module for name, module in trainer.model.named_modules()
-    }  # the inner, if compiled
+    # Of a compiled module and its wrapper, the inner one stays.
+    modules = {strip_compile_prefix(name): module for name, module in trainer.model.named_modules()}
     if (submodule or "") not in modules:
         raise not_among("submodule", submodule, "the model's submodules", filter(None, modules))
     module = modules[submodule or ""]
     runtime = Runtime(replace(trainer.compute, precision=None, compile=False), trainer.model)
     with (
         preserved_randomness(runtime.generators),
-        chosen_weights(trainer, run, checkpoint, average) as (clock, seed),
+        at_checkpoint(trainer, found, average) as clock,
         eval_mode(trainer.model),
         torch.compiler.set_stance("force_eager"),
     ):
-        calls = inputs.real_calls(trainer, module, runtime, clock, seed)
+        calls = inputs.real_calls(trainer, module, runtime, clock, found.info.get("seed", 0))
         if not calls:
             parts = ", ".join(name for name in modules if name and "." not in name)
             raise UsageError(

@@ -1,6 +1,5 @@
 """A checkpoint's weights as a safetensors file."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,8 @@ from torch import Tensor
 
 from onward.core.errors import UsageError, not_among
 from onward.store.files import staged
-from onward.store.weights import find_checkpoint, part_of, weights_in
+from onward.store.find import Found
+from onward.store.weights import part_of, weights_in
 from onward.store.weights_file import write_file
 from onward.tools.export.result import Export
 
@@ -17,9 +17,8 @@ _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def export_weights(
-    run: str | os.PathLike[str],
+    found: Found,
     path: Path,
-    checkpoint: str | int,
     average: bool | str | None,
     submodule: str | None,
     half: bool | str,
@@ -27,8 +26,8 @@ def export_weights(
     precision = "fp16" if half is True else half
     if precision and precision not in _HALVES:
         raise not_among("half", precision, "the half precisions", _HALVES)
-    saved = find_checkpoint(run, checkpoint)
-    weights = part_of(weights_in(saved, average, scored=checkpoint == "best"), submodule)
+    saved = found.saved
+    weights = part_of(weights_in(saved, average, scored=found.as_scored), submodule)
     if precision:
         weights = {key: _narrowed(key, value, precision) for key, value in weights.items()}
     with staged(path) as partial:

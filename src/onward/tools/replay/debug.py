@@ -15,13 +15,13 @@ from onward.core.errors import NonFiniteError
 from onward.core.nested import tensors_in
 from onward.core.review import Review
 from onward.data.reader import MicroBatch
-from onward.loop.loop import Run
-from onward.step.forward import Term
+from onward.loop.run import Run
+from onward.step.losses import Term
 
 _REVIEW = "the review function"
 
 
-def debug_step(run: Run) -> tuple[str | None, bool]:
+def debug_step(run: Run, take_step: Callable[[], None]) -> tuple[str | None, bool]:
     """Gives the cause, if there is one, and whether the step came to its end."""
     watch = _Watch()
     with ExitStack() as stack:
@@ -35,11 +35,10 @@ def debug_step(run: Run) -> tuple[str | None, bool]:
                 label += f" ({type(module).__name__})"
                 stack.enter_context(module.register_forward_pre_hook(partial(watch.enter, label), with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(watch.leave, always_call=True))
-        for learner in run.learners:
-            vars(learner.reviewer)["book"] = partial(watch.book, learner.reviewer.book)
-            stack.callback(vars(learner.reviewer).pop, "book")
+        run.callbacks.after_forward.append(watch.after_forward)
+        stack.callback(run.callbacks.after_forward.remove, watch.after_forward)
         try:
-            run.step()
+            take_step()
             complete = True
         except Exception as error:
             # Some losses, such as BCELoss, raise on what they are given.
@@ -49,12 +48,10 @@ def debug_step(run: Run) -> tuple[str | None, bool]:
             complete = False
     if watch.forward:
         return f"forward: {watch.forward}", complete
-    if _spoiled([each.grad for learner in run.learners for each in learner.parameters()]):
-        return (
-            f"backward: {watch.backward or 'the gradients ceased to be finite as they were summed or clipped'}",
-            complete,
-        )
-    if tensors := run.state.non_finite():
+    if _spoiled([each.grad for each in run.parameters()]):
+        cause = watch.backward or "the gradients ceased to be finite as they were summed or clipped"
+        return f"backward: {cause}", complete
+    if tensors := run.non_finite.find():
         return f"update: the loss and the gradients are finite, but afterwards {tensors[0]} is not", complete
     return None, complete
 
@@ -102,9 +99,8 @@ class _Watch:
         elif output is not None and (given or not before):
             self.suspect = None  # it went no further, as the -inf of an attention mask does not
 
-    def book(self, book: Callable[..., list[Term] | None], review: Review, microbatch: MicroBatch, *rest: Any) -> Any:
-        terms = book(review, microbatch, *rest)
-        losses = [loss for _, loss, _ in terms or ()]
+    def after_forward(self, review: Review, microbatch: MicroBatch, terms: list[Term]) -> None:
+        losses = [term.loss for term in terms]
         self._claim(losses, _REVIEW)
         if not self.forward and (fault := _spoiled(losses)):
             names = [f" {name!r}" for name, loss in (review.losses or {}).items() if _spoiled(loss)]
@@ -112,7 +108,6 @@ class _Watch:
             if (self._from_outside or not self.suspect) and (held := _spoiled(microbatch.batch)):
                 self.forward = f"the batch holds {held}, and {self.forward}"
         self.suspect = None
-        return terms
 
     def _claim(self, tree: Any, label: str) -> None:
         """Watches the operations behind these tensors that nobody has claimed yet, as the work of `label`."""

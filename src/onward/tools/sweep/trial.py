@@ -23,7 +23,7 @@ from onward.config.recipe import Recipe
 from onward.core.errors import UsageError
 from onward.hooks.stopping import TimeLimit
 from onward.loop.hook import BuiltinHook
-from onward.loop.trainer import Trainer, active_run
+from onward.loop.trainer import Trainer, handle_of
 from onward.tools.sweep.results import PRUNED, as_cost, trial_name
 from onward.tools.sweep.store import SweepStore
 from onward.writers.plain_warnings import plain_warnings
@@ -103,17 +103,16 @@ class _TrialPruner(BuiltinHook):
 
     def start(self, trainer: Trainer) -> None:
         if self._signals.heard is not None:  # just before `fit` began to listen
-            active_run(trainer).signals.request(*self._signals.heard)
+            handle_of(trainer).pause(*self._signals.heard)
         for hook in trainer.hooks:
             if isinstance(hook, TimeLimit):  # the job is the sweep, not the trial
                 hook._deadline -= time.time() - self._job.began
 
     def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
-        run = active_run(trainer)
-        validator = run.validator
-        if self._job.prune and validator.score is not None:
-            cost = as_cost(validator.score, validator.ranking.mode)
-            if self._store.is_weak(self._job.number, validator.validations[0].number, cost) and not run.ended:
+        run = handle_of(trainer)
+        if self._job.prune and run.score is not None:
+            cost = as_cost(run.score, run.ranking.mode)
+            if self._store.is_weak(self._job.number, run.validations, cost) and not run.ended:
                 trainer.stop(PRUNED)
 
 

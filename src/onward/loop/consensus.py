@@ -1,0 +1,70 @@
+"""What one process may come to know, and all must act on at the same step: the time, signals and stops."""
+
+from typing import TypeVar
+
+from onward.compute.distributed.world import World
+from onward.compute.signals import TRY_AGAIN, Signals
+from onward.core.stateful import Part, ResumeInfo
+from onward.data.stream import Stream
+from onward.metrics.timer import Timer
+
+T = TypeVar("T")
+
+
+class Consensus(Part):
+    """The news travels with exchanges that a step makes anyway.
+
+    Args:
+        stop_rules: Whether hooks may end or pause the run.
+
+    Attributes:
+        reason: Why a stop rule has ended the run.
+    """
+
+    def __init__(self, world: World, signals: Signals, timer: Timer, stream: Stream, *, stop_rules: bool) -> None:
+        self._world, self._signals, self._timer, self._stream = world, signals, timer, stream
+        self._stop_rules = stop_rules
+        self.reason: str | None = None
+        self._own_reason: str | None = None
+        self._seconds: float | None = None
+
+    def stop(self, reason: str) -> None:
+        if self._stop_rules:
+            self._own_reason = self._own_reason or reason
+            if self._world.size == 1:
+                self.reason = self.reason or reason
+
+    def pause(self, reason: str, code: int = TRY_AGAIN) -> None:
+        if self._stop_rules:
+            self._signals.request(reason, code)
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value. The news goes with it."""
+        if self._world.size == 1:
+            return [value]
+        own = (value, self._timer.seconds(), self._signals.heard, self._own_reason, self._stream.epochs)
+        values, seconds, heard, reasons, epochs = zip(*self._world.all_gather(own), strict=True)
+        self._seconds = seconds[0]
+        self._signals.adopt(heard)
+        self.reason = self.reason or next(filter(None, reasons), None)
+        self._stream.reader.check_alike(list(epochs))
+        return list(values)
+
+    def agree(self) -> None:
+        self.gather(None)
+
+    def seconds(self) -> float:
+        """The run's time at the end of a step, by the first process's clock."""
+        if self._world.size == 1:
+            return self._timer.seconds()
+        if self._seconds is None:  # no objective took part in this step
+            self.agree()
+        seconds, self._seconds = self._seconds, None
+        return seconds or 0.0
+
+    def state_dict(self) -> str | None:
+        return self.reason
+
+    def load_state_dict(self, state: str | None, resume: ResumeInfo) -> None:
+        # With other hooks, the rule that stopped it may be gone or laxer.
+        self.reason = state if self._stop_rules and not resume.hooks_changed else None

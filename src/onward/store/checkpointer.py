@@ -1,0 +1,157 @@
+"""Saves and loads named parts, and knows nothing of what is in them."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from onward.compute.compute import Runtime
+from onward.compute.distributed.world import World
+from onward.compute.dtensor import mesh_of
+from onward.core.clock import Clock
+from onward.core.durations import Duration
+from onward.core.stateful import Part, ResumeInfo
+from onward.store.checkpoint_store import AnyCheckpoint, CheckpointStore, MemoryCheckpointStore
+from onward.store.codec import Placement, encoded
+from onward.store.saver import Saver, by_name, non_finite, own_part
+
+
+def clock_of(saved: AnyCheckpoint, horizon: Duration | None) -> Clock:
+    return Clock(**saved.about["clock"], horizon=horizon)
+
+
+def read_own(saved: AnyCheckpoint, name: str, world: World, place: Placement) -> Any:
+    """This process's state of a `per_process` part. On another number of processes, all get that of the first."""
+    state = saved.read(name, place)
+    if world.is_main or saved.about["processes"] != world.size:
+        return state
+    return state | saved.read(own_part(world.rank), place)[name]
+
+
+class NonFiniteScan(Part):
+    """Looks for NaN and infinity in the live state of some parts. Its own state is where those are meant to be."""
+
+    def __init__(self, parts: Mapping[str, Part], world: World) -> None:
+        self._parts, self._world = parts, world
+        self._allowed: list[str] = []
+
+    def find(self) -> list[str]:
+        """The tensors' names, as "part/name", from all processes."""
+        _, tensors = encoded({name: part.state_dict() for name, part in self._parts.items()})
+        found = non_finite(pair for pair in by_name(tensors, self._parts) if pair[0] not in self._allowed)
+        return list(dict.fromkeys(name for names in self._world.all_gather(found) for name in names))
+
+    def allow_present(self) -> None:
+        """What a new run begins with is meant, as a mask of -inf is."""
+        self._allowed = self.find()
+
+    def allowed_in(self, parts: Collection[str]) -> set[str]:
+        """A tensor may stand in several parts, as a buffer does in each average."""
+        return {f"{part}/{name.partition('/')[2]}" for part in parts for name in self._allowed}
+
+    def state_dict(self) -> list[str]:
+        return self._allowed
+
+    def load_state_dict(self, state: list[str], resume: ResumeInfo) -> None:
+        self._allowed = state
+
+
+@dataclass(frozen=True)
+class Placements:
+    """Where tensors go when they are read: those of parts that hold weights, and all others."""
+
+    weights: Placement
+    others: Placement
+
+
+def placements_for(model: nn.Module, runtime: Runtime) -> Placements:
+    """Weights are read on the host. Any other tensor returns to its device if the run uses that, or to the run's."""
+    in_use = {str(each.device) for each in runtime.generators}
+    mesh = mesh_of(model)
+    return Placements(Placement(mesh=mesh), Placement(lambda name: name if name in in_use else runtime.device, mesh))
+
+
+class Checkpointer:
+    """One run's checkpoints.
+
+    Args:
+        parts: In the order in which they are stored and loaded. One whose state is None is left out.
+        before_commit: Runs in the background first; it puts the logs that the checkpoint counts on the disk.
+    """
+
+    def __init__(
+        self,
+        parts: Mapping[str, Part],
+        store: CheckpointStore | MemoryCheckpointStore,
+        world: World,
+        placements: Placements,
+        scan: NonFiniteScan,
+        before_commit: Callable[[], None],
+    ) -> None:
+        self._parts, self._store, self._world, self._scan = parts, store, world, scan
+        self.placements = placements
+        self._saver = Saver(store, world, before_commit)
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint would hold now."""
+        states = {name: state for name, part in self._parts.items() if (state := part.state_dict()) is not None}
+        if self._world.is_main:
+            return states
+        own = {name: part.own(states[name]) for name, part in self._parts.items() if part.per_process}
+        # First, so that it refers to no tensor of the other parts, which only the main process writes.
+        return {own_part(self._world.rank): own} | states
+
+    def refuse_unstorable(self) -> None:
+        encoded(self.state())
+
+    def reserve(self) -> None:
+        """Makes room in the buffer for the weights and moments, ahead of the next save."""
+        large = {name: part for name, part in self._parts.items() if part.holds_weights and not part.derived}
+        self._saver.reserve({name: state for name, part in large.items() if (state := part.state_dict()) is not None})
+
+    def save(self, step: int, about: dict[str, Any]) -> None:
+        """Copies the state, and writes it in the background."""
+        states = self.state()
+        scanned = [name for name, part in self._parts.items() if part.holds_weights and name in states]
+        self._saver.save(step, states, about, scan=scanned, allow=self._scan.allowed_in(scanned))
+
+    def read(self, saved: AnyCheckpoint, name: str) -> Any:
+        """This process's state of one part."""
+        part = self._parts[name]
+        place = self.placements.weights if part.holds_weights else self.placements.others
+        return read_own(saved, name, self._world, place) if part.per_process else saved.read(name, place)
+
+    def load(self, saved: AnyCheckpoint, resume: ResumeInfo) -> None:
+        """One part at a time, so that no more than one is in memory twice."""
+        for name, part in self._parts.items():
+            if name in saved.trees and not part.derived:
+                self._load(saved, name, part, resume)
+
+    def _load(self, saved: AnyCheckpoint, name: str, part: Part, resume: ResumeInfo) -> None:
+        state = self.read(saved, name)
+        part.load_state_dict(state, resume)
+        if not part.per_process or not (resume.same_processes or self._world.is_main):
+            return
+        part.merge(state)
+        if not resume.same_processes:
+            for rank in range(1, saved.about["processes"]):
+                part.merge(saved.read(own_part(rank), self.placements.others)[name])
+
+    def rewind(self, step: int, *, prefer: Mapping[str, str]) -> None:
+        """Returns the parts that rewind to `step`. `prefer` names for some another part to take, if it is stored."""
+        self._saver.wait()
+        saved = self._store.open(step)
+        for name, part in self._parts.items():
+            if part.rewinds:
+                part.rewind(self.read(saved, prefer[name] if prefer.get(name) in saved.trees else name))
+
+    def poll(self) -> None:
+        """Raises the error of a save that has failed."""
+        self._saver.poll()
+
+    def wait(self) -> None:
+        self._saver.wait()
+
+    def close(self) -> None:
+        self._saver.close()

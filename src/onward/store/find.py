@@ -1,0 +1,87 @@
+"""Finds a checkpoint by the name that users give it: "best", "last", a step, or its own folder."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onward.core.errors import OnwardWarning, StoreError, UsageError
+from onward.store.checkpoint import Checkpoint
+from onward.store.checkpoint_store import AnyCheckpoint
+from onward.store.folder import Folder, MemoryFolder, RunFolder
+
+
+class Found(NamedTuple):
+    """A checkpoint, and its run.
+
+    Attributes:
+        as_scored: It was chosen as the best, so the weights that are meant are those that validation saw.
+        info: The run's run.json; empty for a checkpoint that was copied out of its run.
+    """
+
+    saved: AnyCheckpoint
+    as_scored: bool
+    info: dict[str, Any]
+
+
+def is_checkpoint(path: str | os.PathLike[str]) -> bool:
+    return (Path(path).expanduser() / "manifest.json").is_file()
+
+
+def find_checkpoint(run: str | os.PathLike[str] | MemoryFolder, which: str | int | None = None) -> Found:
+    """Without `which`: the best, or else the last, as in the run's own test.
+
+    `run` may also be the folder of one checkpoint, which is then its own best and last.
+    """
+    if not isinstance(run, MemoryFolder) and is_checkpoint(run):
+        return _on_its_own(RunFolder(run), which)
+    folder = run if isinstance(run, MemoryFolder) else RunFolder(run)
+    info = folder.require_info() if isinstance(folder, RunFolder) else folder.read_info()
+    if not info:
+        raise UsageError(
+            "this trainer has no checkpoints, as it has not been fitted; name a run's folder to use those of a run"
+        )
+    if not isinstance(which, bool) and str(which).isdecimal():
+        return Found(_at_step(folder, int(str(which))), False, info)
+    if which not in ("best", "last", None):
+        raise UsageError(f"checkpoint must be 'best', 'last' or a step, not {which!r}")
+    newest = folder.checkpoints.newest(verify=which == "last")
+    if newest is None:
+        raise StoreError(f"{folder.name} has no checkpoint yet")
+    # The closing validation of a finished run is ranked in run.json alone, since raising the limit drops it.
+    best = info["result"]["best"] if info["status"] == "finished" else newest.about["best"]
+    if which is None and best is None:
+        return find_checkpoint(run, "last")
+    for reason in folder.checkpoints.damaged.values():
+        warnings.warn(f"{reason}; going by step {newest.step}", OnwardWarning, stacklevel=3)
+    if which == "last":
+        return Found(newest, False, info)
+    if best is None:
+        raise (UsageError if isinstance(folder, MemoryFolder) else StoreError)(
+            f"{folder.name} has no best checkpoint, as no validation has been ranked with a finite score; "
+            "ask for the checkpoint 'last'"
+        )
+    return Found(folder.checkpoints.open(best["step"]), True, info)
+
+
+def find_or_warn(run: str | os.PathLike[str], which: str | int | None) -> Found:
+    """As `find_checkpoint`, for a user who may take the last weights for the best."""
+    found = find_checkpoint(run, which)
+    if which is None and not found.as_scored:
+        warnings.warn(f"no validation of {run} was ranked, so its last weights are used", OnwardWarning, stacklevel=3)
+    return found
+
+
+def _on_its_own(folder: RunFolder, which: str | int | None) -> Found:
+    if which not in ("best", "last", None):
+        raise UsageError(f"{folder.name} is one checkpoint already; name its run folder to choose {which!r}")
+    around = RunFolder(folder.path.parent.parent)
+    info = around.require_info() if (around.path / "run.json").is_file() else {}
+    return Found(Checkpoint(folder.path), which != "last", info)
+
+
+def _at_step(folder: Folder, step: int) -> AnyCheckpoint:
+    try:
+        return folder.checkpoints.open(step)
+    except KeyError:
+        raise UsageError(f"a run in memory has the checkpoints 'best' and 'last', and not {step}") from None
