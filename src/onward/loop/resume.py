@@ -41,9 +41,8 @@ def resume(
     checkpoint's, as it must not depend on a script's past.
     """
     world, settings, before = run.world, run.settings.values, info.before
-    accepted = world.broadcast(
-        needing_consent(before["settings"], settings, duration(before["until"]), run.experiment.until)
-    )
+    old_limit = duration(before.get("until", run.experiment.until))
+    accepted = world.broadcast(needing_consent(before["settings"], settings, old_limit, run.experiment.until))
     stored, processes = run.checkpointer.read(saved, "loop"), saved.about["processes"]
     if processes != world.size and (tie := run.stream.tied_to_processes(stored["stream"], processes)):
         accepted.append(f"the number of processes was {processes} and is now {world.size}, and each had {tie}")

@@ -97,6 +97,8 @@ class Startup:
         reseed(derive(seed, "start"), runtime.generators)
         logger = RunLogger(folder, options.writers, options.progress, silent=not world.is_main)
         closing.callback(logger.close)
+        if "damage" in before:
+            logger.warn(before["damage"])
         _put_in_training_mode(experiment.model, logger)
         self._run = run = Run(experiment, runtime, folder, logger, signals, seed, options.run)
         run.stream.batches = batches_per_step(run, before.get("settings", {}), options.accept_changes)

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from onward.compute.distributed.world import World
 from onward.core.errors import StoreError
@@ -15,13 +17,18 @@ AnyCheckpoint = Checkpoint | MemoryCheckpoint
 
 
 class CheckpointStore:
-    """Keeps the newest, one fallback, whatever those two need, and the permanent ones."""
+    """Keeps the newest, one fallback, whatever those two need, and the permanent ones.
+
+    Attributes:
+        run_facts: What each new checkpoint keeps of run.json, so that the run can go on without that file.
+    """
 
     in_memory = False
 
     def __init__(self, path: Path, check_owner: Callable[[], None] = lambda: None) -> None:
         self.path = path
         self._check_owner = check_owner
+        self.run_facts: dict[str, Any] = {}
         self.damaged: dict[int, str] = {}
         self._permanent: set[int] = set()
 
@@ -79,6 +86,7 @@ class CheckpointStore:
     def commit(self, snapshot: MemoryCheckpoint, world: World) -> None:
         self._check_owner()
         world.barrier()  # only the main process can tell whether the folder is still this run's
+        snapshot = replace(snapshot, about=snapshot.about | {"run": self.run_facts})
         checkpoint.write(snapshot, self._path(snapshot.step), world)
         if world.is_main:
             self._check_owner()  # a large checkpoint takes minutes to write

@@ -6,24 +6,17 @@ import io
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from onward.core.errors import StoreError, UsageError
-from onward.store.files import (
-    FORMAT,
-    INFO,
-    LOCK,
-    PARTIAL,
-    check_format,
-    remove_partials,
-    to_json,
-    write_text,
-)
+from onward.core.errors import OnwardWarning, StoreError, UsageError
+from onward.store.files import FORMAT, INFO, LOCK, PARTIAL, check_format, remove_partials, to_json, write_text
 from onward.store.lock import FolderLock
+from onward.store.rebuilt_info import DamagedInfoError, facts_for_checkpoints, malformed_key, rebuilt_info
 
 if TYPE_CHECKING:
     from onward.store.checkpoint_store import CheckpointStore
@@ -68,36 +61,66 @@ class RunFolder:
 
         return CheckpointStore(self.path / "checkpoints", self._lock.check)
 
-    def read_info(self) -> dict[str, Any] | None:
-        """The content of run.json, or None where a run may begin. Any other folder is refused."""
-        file = self.path / "run.json"
+    def _stored_info(self) -> dict[str, Any] | None:
+        file = self.path / INFO
         try:
             if not self.path.exists():
                 return None
             if not self.path.is_dir():
                 raise StoreError(f"{self.name} is a file, not a run folder")
-            found = sorted({entry.name for entry in self.path.iterdir()} - _CLUTTER)
-            if not found:
-                return None
-            if "run.json" not in found:
-                raise StoreError(
-                    f"{self.name} is not a run folder: it holds other things ({', '.join(found[:3])}) and no "
-                    "run.json; name a run's own folder, or to train, an empty or new one"
-                )
-            info = json.loads(file.read_bytes())
+            names = {entry.name for entry in self.path.iterdir()}
         except OSError as error:
             raise StoreError(f"could not read {self.name}: {error.strerror}") from error
+        found = sorted(names - _CLUTTER)
+        if not found:
+            return None
+        if INFO not in found:
+            raise self._bad_info(
+                f"{self.name} has no run.json",
+                f"{self.name} is not a run folder: it holds other things ({', '.join(found[:3])}) and no "
+                "run.json; name a run's own folder, or to train, an empty or new one",
+            )
+        try:
+            info = json.loads(file.read_bytes())
+        except OSError as error:
+            raise self._bad_info(f"could not read {file}: {error.strerror}") from error
         except ValueError as error:
-            raise StoreError(f"{file} is not valid JSON: {error}") from None
+            raise self._bad_info(f"{file} is not valid JSON: {error}") from None
         if not isinstance(info, dict) or not isinstance(info.get("format"), int) or "status" not in info:
-            raise StoreError(f"{self.name} is not a run folder: its run.json was not written by onward")
+            raise self._bad_info(
+                f"{file} is not as onward wrote it",
+                f"{self.name} is not a run folder: its run.json was not written by onward",
+            )
         check_format(info["format"], self.path)
         return info
 
-    def require_info(self) -> dict[str, Any]:
-        info = self.read_info()
+    def _bad_info(self, damage: str, foreign: str | None = None) -> StoreError:
+        """Only checkpoints tell a run with a damaged run.json from a folder that holds something else."""
+        if any(self.path.glob("checkpoints/step-*/manifest.json")):
+            return DamagedInfoError(damage)
+        return StoreError(foreign or damage)
+
+    def read_info(self) -> dict[str, Any] | None:
+        """Returns the content of run.json, or None where a run may begin. Any other folder is refused.
+
+        A damaged run.json is rebuilt from the newest checkpoint, and the key `damage` then holds a warning for the
+        user. Nothing is written.
+        """
+        try:
+            info = self._stored_info()
+            if info is not None and (key := malformed_key(info)):
+                raise self._bad_info(f"{self.path / INFO} is not as onward wrote it: its {key!r} is missing or altered")
+        except DamagedInfoError as error:
+            return rebuilt_info(self.checkpoints, error.damage)
+        return info
+
+    def require_info(self, *, rebuild: bool = True) -> dict[str, Any]:
+        """Returns the info of a run that must exist. It warns if that had to be rebuilt, which needs torch."""
+        info = self.read_info() if rebuild else self._stored_info()
         if info is None:
             raise StoreError(f"there is no run in {self.name}" + ("" if self.path.exists() else ": no such folder"))
+        if "damage" in info:
+            warnings.warn(info.pop("damage"), OnwardWarning, stacklevel=1)
         return info
 
     def write_info(self, info: dict[str, Any]) -> None:
@@ -106,6 +129,7 @@ class RunFolder:
             self.check_owner()
             remove_partials(self.path)  # first, as they may be what fills the disk
             remove_partials(self.path / "checkpoints")
+        self.checkpoints.run_facts = facts_for_checkpoints(info)
         self._lock.write_info({"format": FORMAT} | info)
 
     def check_owner(self) -> None:

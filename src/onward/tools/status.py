@@ -94,9 +94,9 @@ def _status_or_trouble(run: str) -> Status:
 
 
 def _status(folder: RunFolder) -> Status:
-    info = folder.require_info()
+    info = folder.require_info(rebuild=False)
     if info["status"] == "running" and (found := _test_lock(folder.path / LOCK)):
-        info = folder.require_info()  # it may have ended in good order a moment ago
+        info = folder.require_info(rebuild=False)  # it may have ended in good order a moment ago
         if info["status"] == "running":
             info |= found
     saved = _newest_manifest(folder.path)

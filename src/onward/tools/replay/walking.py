@@ -33,7 +33,7 @@ def walk(trainer: Trainer, route: Route, *, debug: bool, inexact: bool) -> Repla
     # The run did go on, whatever a stop rule that reads the clock says now.
     options, log_every = FitOptions(folder, [log], run=RunOptions(stop_rules=False)), trainer.log_every
     with sandboxed(trainer, "replay"):
-        limit = duration(route.info["until"])
+        limit = duration(route.info.get("until", trainer.until))
         trainer.until, trainer.save_every = NEVER if limit.timed else limit, NEVER
         # A rollback at a log step leaves no training line there.
         logs = [line for line in route.lines if is_training(line) or line.get("event") == "rollback"]

@@ -39,7 +39,7 @@ class History:
 
     def __init__(self, status: Status) -> None:
         self.status, self._folder = status, RunFolder(status.run)
-        self.settings = _settings(self._folder.require_info())
+        self.settings = _settings(self._folder.require_info(rebuild=False))
         self.curves: defaultdict[tuple[str, str], Curve] = defaultdict(Curve)
         self.monitored: tuple[str, str] | None = None
         self.events: list[Event] = []
