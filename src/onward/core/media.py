@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from onward.core.errors import UsageError, whole_number
+from onward.core.nested import as_tensor
 
 
 @dataclass(slots=True)
@@ -35,7 +36,7 @@ class Image:
     normalize: bool = False
 
     def __post_init__(self) -> None:
-        pixels = torch.as_tensor(self.pixels).detach()
+        pixels = as_tensor(self.pixels).detach()
         if pixels.ndim != 2 and (pixels.ndim != 3 or len(pixels) not in (1, 3, 4)):
             raise UsageError(
                 f"an Image has the shape (H, W) or (1, 3 or 4, H, W), not {tuple(pixels.shape)}; "
@@ -53,7 +54,7 @@ class Audio:
 
     def __post_init__(self) -> None:
         self.rate = whole_number("the rate of Audio", self.rate)
-        self.samples = torch.as_tensor(self.samples).detach().squeeze()
+        self.samples = as_tensor(self.samples).detach().squeeze()
         if self.samples.ndim != 1:
             raise UsageError(f"Audio takes one channel, not the shape {tuple(self.samples.shape)}")
 
@@ -93,7 +94,7 @@ class Buckets:
         return [-edge for edge in reversed(positive[:-1])] + positive
 
     def add(self, values: Any) -> None:
-        values = torch.as_tensor(values).detach().flatten().float()
+        values = as_tensor(values).detach().flatten().float()
         if not len(values):
             return
         finite = values.isfinite()

@@ -3,12 +3,12 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import suppress
 from numbers import Number
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -20,8 +20,29 @@ def is_array(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray)
 
 
+def as_tensor(values: Any) -> Tensor:
+    """As `torch.as_tensor`, also of a NumPy array that is flipped, read-only or of the other byte order."""
+    if isinstance(values, np.ndarray):
+        usable = values.flags.writeable and values.dtype.isnative and min(values.strides, default=0) >= 0
+        values = values if usable else values.astype(values.dtype.newbyteorder("="))
+    return torch.as_tensor(values)
+
+
 def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def subclasses_of(base: type) -> list[type]:
+    """Every loaded class that derives from `base`. Those of one parent come in the order of their definition."""
+    found: dict[int, type] = {}
+    queue = [base]
+    while queue:
+        derived: list[type] = type.__subclasses__(queue.pop())
+        for kind in derived:
+            if id(kind) not in found:
+                found[id(kind)] = kind
+                queue.append(kind)
+    return list(found.values())
 
 
 def children(tree: Any) -> dict[Any, Any] | None:
@@ -95,26 +116,3 @@ def equal(first: Any, second: Any) -> bool:
 def is_opaque(value: object) -> bool:
     """Whether this leaf is of a class of the user's, which may hold any number of samples."""
     return not (is_array(value) or isinstance(value, str | bytes | Number | np.generic | PurePath | None))
-
-
-def batch_size(batch: Any) -> int:
-    """Its `told_size`, or else 1."""
-    first = batch[0] if type(batch) in (list, tuple) and batch else batch
-    if type(first) is Tensor and first.ndim:  # the usual batch, without a walk
-        return first.shape[0]
-    size = told_size(batch)
-    return 1 if size is None else size
-
-
-def told_size(batch: Any) -> int | None:
-    """The leading size of the first array; or else the length of the first list; or else that of another object."""
-    for leaf in leaves(batch):
-        if is_array(leaf) and leaf.ndim:
-            return int(leaf.shape[0])
-    for item in [*(children(batch) or {}).values(), batch]:
-        if isinstance(item, list):
-            return len(item)
-    for leaf in filter(is_opaque, leaves(batch)):
-        with suppress(TypeError, IndexError):
-            return int(leaf.shape[0]) if hasattr(type(leaf), "shape") else len(leaf)
-    return None

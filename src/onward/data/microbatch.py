@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from onward.core.nested import batch_size, children, is_array
+from onward.core.batch_size import batch_size
+from onward.core.nested import children, is_array
 from onward.data.reader import MicroBatch
 from onward.data.rows import take_rows
 
@@ -21,7 +22,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def _sample_axis(size: int, part: Any) -> int | None:
     """Raises ValueError unless the part plainly has one entry for each sample, or is a container or a single value."""
     if is_array(part) and part.ndim:
-        if len(part) != size:
+        if (isinstance(part, torch.Tensor) and part.is_nested) or len(part) != size:
             raise ValueError
         return 0
     if type(part) in (list, tuple) and len(part) == size and all(isinstance(item, str | int | float) for item in part):

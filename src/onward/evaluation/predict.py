@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import SOLO
 from onward.compute.weights import eval_mode
+from onward.core.batch_size import batch_size
 from onward.core.clock import Clock
 from onward.core.errors import UsageError
-from onward.core.nested import batch_size, children, is_array, leaves
+from onward.core.nested import children, is_array, leaves
 from onward.core.review import Context, Review
 from onward.core.seeding import derive, reseed
 from onward.data.feed import Data, Feed, as_feed

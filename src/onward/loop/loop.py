@@ -6,9 +6,9 @@ from enum import Enum, auto
 from typing import Any
 
 from onward.compute.signals import Interrupted
+from onward.core.batch_size import batch_size
 from onward.core.clock import Clock
 from onward.core.meters import MOST_PENDING
-from onward.core.nested import batch_size
 from onward.core.ranking import Best
 from onward.core.seeding import derive, reseed
 from onward.data.reader import MicroBatch

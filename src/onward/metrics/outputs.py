@@ -11,8 +11,10 @@ from onward.core.errors import UsageError
 from onward.core.nested import children, is_array, map_leaves, rebuild
 
 
-def host_copy(tensor: Tensor) -> Tensor:
+def host_copy(tensor: Tensor) -> Tensor | list[Any]:
     """A copy, since a slice would keep all of its source alive and a model may reuse its memory."""
+    if tensor.is_nested:
+        return [host_copy(sample) for sample in tensor.unbind()]
     wide = torch.float32 if tensor.dtype is torch.bfloat16 else None  # NumPy has no bfloat16
     return tensor.detach().to("cpu", wide, copy=True)
 

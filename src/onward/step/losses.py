@@ -1,17 +1,17 @@
 """Reads a review: the terms to differentiate, their counts, and the values to log. It never waits for the device."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from onward.core.errors import OnwardWarning, UsageError
+from onward.core.batch_size import SizeWatch, batch_size
+from onward.core.errors import UsageError
 from onward.core.media import Last
 from onward.core.meters import PART, Row
-from onward.core.nested import batch_size, is_array, is_opaque, leaves, told_size
+from onward.core.nested import is_array
 from onward.core.review import Review
 from onward.data.reader import MicroBatch
 from onward.metrics.scorer import check_name
@@ -57,7 +57,7 @@ class LossReader:
     def __init__(self, forward: ForwardPass, weights: Mapping[str, float] | None = None, prefix: str = "") -> None:
         self._forward, self._weights, self._prefix = forward, weights, prefix
         self._checked_names: dict[str, str] = {}
-        self._size_is_checked = False
+        self._sizes = SizeWatch()
 
     def read(self, review: Review, microbatch: MicroBatch, step: int | None) -> Losses | None:
         """None if its count is 0. In training, `step` marks the losses as values that must be finite."""
@@ -92,27 +92,13 @@ class LossReader:
     def _counts(self, review: Review, microbatch: MicroBatch) -> tuple[float, dict[str, float] | None]:
         """That of the review, and those of its terms if they have their own."""
         if review.count is None:
-            count = microbatch.count or batch_size(microbatch.batch)
-            if count == 1 and not self._size_is_checked:
-                self._check_size(microbatch.batch)
-            return count, None
+            return microbatch.count or self._sizes.count(microbatch.batch), None
         if not isinstance(review.count, Mapping):
             return _count(review.count), None
         counts = {name: _count(value) for name, value in review.count.items()}
         if not any(counts.values()):
             return 0, counts
         return microbatch.count or batch_size(microbatch.batch), counts
-
-    def _check_size(self, batch: Any) -> None:
-        self._size_is_checked = True
-        unknown = next(filter(is_opaque, leaves(batch)), None)
-        if unknown is not None and told_size(batch) is None:
-            warnings.warn(
-                f"nothing tells how many samples a {type(unknown).__name__} holds, so all batches weigh the same in "
-                "means and accumulated gradients; give it a __len__, or return Review(count=...)",
-                OnwardWarning,
-                stacklevel=1,
-            )
 
     def _check_name(self, name: str, review: Review) -> str:
         check_name(name)

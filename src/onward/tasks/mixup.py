@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onward.core.batch_size import batch_size
 from onward.core.clock import Clock
 from onward.core.durations import Duration, Epochs, Steps, duration
 from onward.core.errors import UsageError, not_among, number_between
-from onward.core.nested import batch_size, leaves, map_tensors
+from onward.core.nested import leaves, map_tensors
 from onward.core.review import Context
 from onward.tasks.criteria import Criterion, mean_loss, summed_by_sample
 

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from onward.compute.compute import Compute, Runtime
 from onward.compute.weights import eval_mode, strip_compile_prefix
+from onward.core.batch_size import batch_size
 from onward.core.errors import UsageError, not_among, whole_number
-from onward.core.nested import batch_size, is_array, leaves, map_tensors
+from onward.core.nested import is_array, leaves, map_tensors
 from onward.core.seeding import preserved_randomness, reseed
 from onward.data.chunks import Chunking
 from onward.data.move import move

@@ -4,6 +4,7 @@ The model is called again as the review called it, in eval mode, with one sample
 statistics, and whatever the review does across the batch, such as mixup or a contrastive loss, are no leak.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -13,75 +14,109 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from onward.compute.weights import eval_mode
-from onward.core.nested import batch_size, is_array, leaves
+from onward.core.batch_size import batch_size
+from onward.core.nested import is_array, leaves
 from onward.core.review import Context
 from onward.core.seeding import reseed
 from onward.data.reader import MicroBatch
 from onward.loop.run import Run
 from onward.tools.check.calls import Call, copied, watching
 from onward.tools.check.report import Finding
+from onward.tools.check.samples import Samples, each_sample, replace_sample, unequal_samples
 
 _MOST_CALLS = 8  # of one review, which may call a cell for each frame
 
 
-def _samples(run: Run, microbatch: MicroBatch) -> int:
+def _samples(run: Run, microbatch: MicroBatch) -> Samples:
+    if (unequal := unequal_samples(microbatch.batch)) is not None:
+        return unequal
     feed = next(reader.feed for reader in run.stream.readers if reader.name == run.stream.split)
     shape: Any = next((leaf.shape for leaf in leaves(microbatch.batch) if is_array(leaf) and leaf.ndim), ())
     time_first = feed.chunking is not None and feed.chunking.dim == 0
     if len(shape) > 1 and time_first:
-        return int(shape[1])
+        return Samples(int(shape[1]))
     loader = feed.data
     if isinstance(loader, DataLoader) and loader.collate_fn is not default_collate and loader.batch_size in shape[1:2]:
-        return int(shape[1])  # as pad_sequence gives it
-    return batch_size(microbatch.batch)
+        return Samples(int(shape[1]))  # as pad_sequence gives it
+    return Samples(batch_size(microbatch.batch))
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
-
-
-def _outputs(run: Run, call: Call, inputs: Any, size: int) -> list[Tensor]:
+def _outputs(run: Run, call: Call, inputs: Any, samples: Samples) -> list[Tensor | list[Tensor]]:
+    """The floats that have an axis over the samples, and those of unequal length as a list with one for each."""
     reseed(0, run.runtime.generators)
     runtime = run.runtime
     with torch.autocast(runtime.device.type, runtime.dtype, enabled=runtime.dtype is not None):
-        outputs = _tensors(call.module(*inputs[0], **inputs[1]))
-    return [each.clone() for each in outputs if size in each.shape[:2] and each.is_floating_point() and each.numel()]
+        output = call.module(*inputs[0], **inputs[1])
+    parts = [each_sample(part) if samples.are_in(part) else part for part in samples.parts(output)]
+    return [
+        copied(part)
+        for part in parts
+        if (isinstance(part, list) or samples.count in part.shape[:2])
+        and all(each.is_floating_point() and each.numel() for each in leaves(part))
+    ]
 
 
-def _others_changed(before: list[Tensor], after: list[Tensor], size: int, sample: int | None) -> bool:
+def _differs(old: Tensor, new: Tensor, size: int, sample: int | None) -> bool:
+    """Apart from `sample`, along any axis of the length `size`."""
+    if old.shape != new.shape:
+        return False
+    change = (old - new).abs().nan_to_num(0, 0, 0)
+    for axis, length in enumerate(old.shape):
+        if length == size and sample is not None:
+            change.select(axis, sample).zero_()
+    return bool(change.max() > max(1e-5, 4 * torch.finfo(old.dtype).eps) * old.abs().nan_to_num(0, 0, 0).max())
+
+
+def _others_changed(before: list[Any], after: list[Any], size: int, sample: int | None) -> bool:
     for old, new in zip(before, after, strict=True):
-        if old.shape != new.shape:
-            continue
-        change = (old - new).abs().nan_to_num(0, 0, 0)
-        for axis, length in enumerate(old.shape):
-            if length == size and sample is not None:
-                change.select(axis, sample).zero_()
-        if change.max() > max(1e-5, 4 * torch.finfo(old.dtype).eps) * old.abs().nan_to_num(0, 0, 0).max():
+        if isinstance(old, list):
+            if any(_differs(old[other], new[other], size, None) for other in range(size) if other != sample):
+                return True
+        elif _differs(old, new, size, sample):
             return True
     return False
 
 
-def _leaks(run: Run, call: Call, size: int) -> bool:
-    tensors = _tensors(call.inputs)
-    index = next((n for n, each in enumerate(tensors) if size in each.shape[:2] and each.dtype != torch.bool), None)
-    if index is None:
-        return False
-    signal = tensors[index]
-    may_be_time_first = signal.ndim > 2 or not signal.is_floating_point()
-    axes = [axis for axis, length in enumerate(signal.shape[: 1 + may_be_time_first]) if length == size]
+def _signal(inputs: Any, samples: Samples) -> Any:
+    """The first input that runs over the samples and is no mask."""
+    for part in samples.parts(inputs):
+        if samples.are_in(part) or (samples.count in part.shape[:2] and part.dtype != torch.bool):
+            return part
+    return None
 
-    def leaks_along(axis: int, sample: int, donor: int) -> bool:
+
+def _leaks(run: Run, call: Call, samples: Samples) -> bool:
+    signal, size = _signal(call.inputs, samples), samples.count
+    if signal is None:
+        return False
+    axes: list[int | None] = [None]  # samples of unequal length lie along none
+    if not samples.are_in(signal):
+        may_be_time_first = signal.ndim > 2 or not signal.is_floating_point()
+        axes = [axis for axis, length in enumerate(signal.shape[: 1 + may_be_time_first]) if length == size]
+
+    def leaks_along(axis: int | None, sample: int, donor: int) -> bool:
         inputs = copied(call.inputs)
-        _tensors(inputs)[index].select(axis, sample).copy_(signal.select(axis, donor))
-        return _others_changed(usual, _outputs(run, call, inputs, size), size, sample)
+        if axis is None:
+            replace_sample(_signal(inputs, samples), sample, donor)
+        else:
+            _signal(inputs, samples).select(axis, sample).copy_(signal.select(axis, donor))
+        return _others_changed(usual, _outputs(run, call, inputs, samples), size, sample)
 
     try:
-        usual = _outputs(run, call, copied(call.inputs), size)
-        if not axes or _others_changed(usual, _outputs(run, call, copied(call.inputs), size), size, None):
+        usual = _outputs(run, call, copied(call.inputs), samples)
+        if not axes or _others_changed(usual, _outputs(run, call, copied(call.inputs), samples), size, None):
             return False  # a module that keeps state differs from call to call anyway
         return all(leaks_along(axis, 0, size - 1) or leaks_along(axis, size - 1, 0) for axis in axes)
     except Exception:  # the changed input does not fit its lengths or masks, which says nothing of a leak
         return False
+
+
+def _on_whole_batches(calls: list[Call], samples: Samples) -> list[Call]:
+    """Without the modules that take listed samples one by one: a clip may by chance be as long as the list."""
+    if not samples.listed:
+        return calls
+    counts = Counter(call.path for call in calls)
+    return [call for call in calls if counts[call.path] < min(samples.count, _MOST_CALLS)]
 
 
 def _calls(run: Run, microbatch: MicroBatch, *, inner: bool) -> list[Call]:
@@ -96,22 +131,22 @@ def _calls(run: Run, microbatch: MicroBatch, *, inner: bool) -> list[Call]:
 
 
 def leaking_samples(run: Run, microbatch: MicroBatch) -> Iterator[Finding]:
-    size = _samples(run, microbatch)
-    if size < 2:
+    samples = _samples(run, microbatch)
+    if samples.count < 2:
         return
     with eval_mode(run.model):
-        calls = _calls(run, microbatch, inner=False)
+        calls = _on_whole_batches(_calls(run, microbatch, inner=False), samples)
         run.model.eval()  # whatever the review has set
-        outer = next((call for call in calls if _leaks(run, call, size)), None)
+        outer = next((call for call in calls if _leaks(run, call, samples)), None)
         if outer is None:
             return
         within = [call for call in _calls(run, microbatch, inner=True) if call.path.startswith(outer.path + ".")]
         run.model.eval()
-        culprit = next((call for call in within if _leaks(run, call, size)), outer)
+        culprit = next((call for call in _on_whole_batches(within, samples) if _leaks(run, call, samples)), outer)
     yield Finding(
         "leak",
         f"samples leak into one another in {culprit.path} ({type(culprit.module).__name__}): in eval mode, changing "
-        f"one of a batch of {size} changes the output for others",
+        f"one of a batch of {samples.count} changes the output for others",
         "Look for a mean or softmax over dim 0, a view or reshape in place of a transpose, a missing batch_first=True, "
         "or a BatchNorm without running statistics.",
     )

@@ -1,0 +1,232 @@
+"""Works out how many samples a batch holds, and warns where that is a guess.
+
+The first array's leading size is the answer for most batches. But a list of arrays may be several fields, each with a
+row for every sample, or one array for each sample, as clips of unequal length are. The other fields then decide.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from onward.core.errors import OnwardWarning
+from onward.core.nested import children, is_array, is_opaque, leaves
+
+_MOST_FIELDS = 3  # a longer list of arrays that are alike is hardly a list of fields
+
+
+@dataclass(frozen=True)
+class Size:
+    """The size of one batch.
+
+    Attributes:
+        count: What the batch weighs in a mean, unless its review says.
+        by_list: The count is the length of a list with an item for each sample.
+        or_else: The length of a list that was taken for fields, but might as well hold the samples.
+        doubt: Why the count is a guess.
+    """
+
+    count: int
+    by_list: bool = False
+    or_else: int | None = None
+    doubt: str | None = None
+
+
+def batch_size(batch: Any) -> int:
+    """The number of samples, as `size_of` counts them. The usual batches take no walk."""
+    kind = type(batch)
+    first = batch
+    if kind is dict:
+        first = next(iter(batch.values()), None)
+    elif (kind is tuple or kind is list) and batch:
+        first = batch[0]
+    if type(first) is not Tensor or first.is_nested or not first.ndim:
+        return _leading_rows(batch) or size_of(batch).count
+    size = first.shape[0]
+    if kind is list:
+        for item in batch[1:]:
+            if type(item) is Tensor and item.dtype is first.dtype and _rows(item) != size:
+                return size_of(batch).count
+    return size
+
+
+def _leading_rows(batch: Any) -> int | None:
+    """Those of a mapping's or a record's first array, if no container of arrays comes before it."""
+    if _is_list(batch) or isinstance(batch, PackedSequence):
+        return None
+    for field in (children(batch) or {}).values():
+        if (rows := _first_rows(field)) is not None:
+            return rows if is_array(field) else None
+    return None
+
+
+def _rows(part: Any) -> int | None:
+    """The leading size of an array."""
+    if not is_array(part) or not part.ndim:
+        return None
+    return int(part.size(0) if isinstance(part, Tensor) else len(part))  # a nested tensor has no shape
+
+
+def _first_rows(part: Any) -> int | None:
+    return next((rows for rows in map(_rows, leaves(part)) if rows is not None), None)
+
+
+def _is_list(part: Any) -> bool:
+    return isinstance(part, list | tuple) and not hasattr(part, "_fields")
+
+
+def _outline(item: Any) -> Any:
+    """What the items of a list of samples have in common."""
+    if is_array(item):
+        return item.ndim, item.dtype
+    if isinstance(item, dict):
+        return {key: _outline(value) for key, value in item.items() if is_array(value)}
+    return [_outline(value) for value in item if is_array(value)] if isinstance(item, tuple) else type(item)
+
+
+def _are_alike(items: Any) -> bool:
+    return all(_outline(item) == _outline(items[0]) for item in items)
+
+
+def _are_unequal(items: Any) -> bool:
+    return len(set(map(_first_rows, items))) > 1
+
+
+def _is_waveform(item: Any) -> bool:
+    """Tensors of doubles are not: the default collate function makes a list of those from lists of Python floats."""
+    if not is_array(item) or item.ndim != 1:
+        return False
+    if isinstance(item, np.ndarray):
+        return bool(item.dtype.kind == "f")
+    return bool(item.is_floating_point() and item.itemsize < 8)
+
+
+def _has_label(item: Any) -> bool:
+    """Whether it has a single number or text in a field, which a batch would have a list or a vector of."""
+    values = (children(item) or {}).values()
+    return any(
+        isinstance(each, int | float | str | np.generic) or (is_array(each) and not each.ndim) for each in values
+    )
+
+
+def _fields(part: Any, *, is_batch: bool = False) -> Iterator[Any]:
+    """The arrays, the packed sequences, and the lists whose items are alike."""
+    if is_array(part) or isinstance(part, PackedSequence) or (_is_list(part) and not is_batch and _are_alike(part)):
+        yield part
+    else:
+        for item in (children(part) or {}).values():
+            yield from _fields(item)
+
+
+def _possible_sizes(field: Any) -> set[int | None]:
+    if isinstance(field, PackedSequence):
+        return {len(field.data), int(field.batch_sizes[0])}
+    if is_array(field):
+        return {_rows(field)}
+    return {len(field)} if _are_unequal(field) else {len(field), _first_rows(field)}
+
+
+def size_of(batch: Any) -> Size:
+    rows = _first_rows(batch)
+    if rows is None:
+        return _size_without_arrays(batch)
+    could_hold_samples = isinstance(batch, list) and _are_alike(batch)
+    if could_hold_samples and _is_list_of_samples(batch):
+        return Size(len(batch), by_list=True)
+    fields = list(_fields(batch, is_batch=True))
+    first = fields.pop(next(index for index, field in enumerate(fields) if _first_rows(field) is not None))
+    others = [_possible_sizes(field) for field in fields]
+    if isinstance(first, PackedSequence):  # its tokens, unless the targets are for whole sequences
+        sequences = int(first.batch_sizes[0])
+        by_token = any(rows in sizes for sizes in others) or not any(sequences in sizes for sizes in others)
+        return Size(rows if by_token else sequences)
+    if not is_array(first):
+        return _size_of_list(first, rows, others)
+    differing = [size for size in map(_rows, fields) if size is not None]
+    if differing and not any(rows in sizes for sizes in others):
+        return Size(rows, doubt=f"its first array has {rows} rows and the next has {differing[0]}")
+    return Size(rows, or_else=len(batch) if could_hold_samples and rows != len(batch) else None)
+
+
+def _is_list_of_samples(batch: list[Any]) -> bool:
+    """For a batch that is itself a list of items that are alike, which the default collate function also gives."""
+    if _has_label(batch[0]) and not isinstance(batch[0], list):
+        return True
+    if isinstance(batch[0], list) or not _are_unequal(batch):
+        return False
+    return _is_waveform(batch[0]) or len(batch) > (_MOST_FIELDS if is_array(batch[0]) else 2)
+
+
+def _size_of_list(items: Any, rows: int, others: list[set[int | None]]) -> Size:
+    """For a batch whose first arrays stand in a list. `rows` is the leading size of the first of them."""
+    length = len(items)
+    for_length = sum(length in sizes and rows not in sizes for sizes in others)
+    for_rows = sum(rows in sizes and length not in sizes for sizes in others)
+    if rows == length:  # the count is the same either way
+        return Size(length, by_list=_are_unequal(items))
+    if for_length != for_rows:
+        return Size(length, by_list=True) if for_length > for_rows else Size(rows)
+    if _are_unequal(items) or _is_waveform(items[0]) or _has_label(items[0]):
+        sizes = [size for sizes in others for size in sizes if size is not None]
+        if sizes and length not in sizes:
+            return Size(length, by_list=True, doubt=f"it has a list of {length} arrays beside a field of {sizes[0]}")
+        return Size(length, by_list=True)
+    is_usual = 1 < length <= _MOST_FIELDS  # as the views of one picture are
+    return Size(rows, or_else=length, doubt=None if is_usual else _either(length))
+
+
+def _either(length: int) -> str:
+    return f"its list of {length} may hold one array for each sample, or fields that have a row for each"
+
+
+def _size_without_arrays(batch: Any) -> Size:
+    """The length of the first list, or else that of an object of the user's."""
+    for item in [*(children(batch) or {}).values(), batch]:
+        if isinstance(item, list):
+            return Size(len(item))
+    objects = list(filter(is_opaque, leaves(batch)))
+    for each in objects:
+        with suppress(TypeError, IndexError):
+            return Size(int(each.shape[0]) if hasattr(type(each), "shape") else len(each))
+    if not objects:
+        return Size(1)
+    return Size(1, doubt=f"nothing tells how many samples a {type(objects[0]).__name__} holds, as a __len__ would")
+
+
+class SizeWatch:
+    """Counts the batches of one review, and warns once if a count is a guess. No count depends on earlier batches."""
+
+    def __init__(self) -> None:
+        self._checked: set[tuple[int, int]] = set()
+        self._warned = self._by_list = False
+        self._list_lengths: set[int] = set()
+
+    def count(self, batch: Any) -> int:
+        count = batch_size(batch)
+        form = count, len(batch) if type(batch) is list else 0
+        if form not in self._checked and not self._warned:  # a walk costs too much for every batch
+            self._checked.add(form)
+            self._check(size_of(batch))
+        return count
+
+    def _check(self, size: Size) -> None:
+        self._by_list |= size.by_list
+        doubt = size.doubt
+        if size.or_else is not None:
+            self._list_lengths.add(size.or_else)
+        # A batch's fields stay the same in number, and no other batch has samples in their place.
+        if doubt is None and len(self._list_lengths) + self._by_list > 1:
+            doubt = _either(min(self._list_lengths))
+        if doubt is not None:
+            self._warned = True
+            warnings.warn(
+                f"the size of a batch is unclear: {doubt}. It may get the wrong weight in means and accumulated "
+                "gradients; return Review(count=...) with the number of samples that the loss averages over",
+                OnwardWarning,
+                stacklevel=1,
+            )
