@@ -1,34 +1,185 @@
 """Settings and config values as plain data, for JSON and YAML."""
 
+import dataclasses
+import datetime
+import json
 import math
 import re
-from collections.abc import Mapping
+import sys
+from argparse import Namespace
+from collections import UserList, deque
+from collections.abc import Iterator, Mapping, Set
+from enum import Enum
+from functools import partial
+from numbers import Number
 from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
+from uuid import UUID
 
 import numpy as np
+import torch
 import yaml
 from torch import Tensor
 
 from onward.core.durations import Duration
+from onward.core.nested import subclasses_of
 from onward.core.schedules import Schedule
+
+_TEXTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, np.dtype, UUID, Number)
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
+_LITERALS = (bytes, bytearray, range, slice)
+_NAMESPACES = (Namespace, SimpleNamespace)
+_LISTS = (list, tuple, deque, UserList)
+_BY_VALUE = (*_TEXTS, *_TIMES, *_LITERALS, *_NAMESPACES, *_LISTS, Set, Enum, re.Pattern)
+
+
+class _Placeholder(str):
+    """Stands for a value of which only the type is known."""
+
+
+class _ClassName(str):
+    """Stands beside the fields of a record, since two classes may have the same fields. config.yaml leaves it out."""
+
+
+def _is_omegaconf(kind: type) -> bool:
+    return "omegaconf" in sys.modules and issubclass(kind, sys.modules["omegaconf"].Container)
+
+
+def _field_names(kind: type) -> list[str] | None:
+    """Of a dataclass, or a class of attrs or pydantic. A field that its class does not compare is left out."""
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind) if field.compare]
+    if any("__attrs_attrs__" in vars(base) for base in kind.__mro__):
+        return [field.name for field in kind.__attrs_attrs__ if field.eq]  # type: ignore[attr-defined]
+    if any(base.__module__ == "pydantic.main" for base in kind.__mro__):
+        return list(kind.model_fields)  # type: ignore[attr-defined]
+    return None
+
+
+def _omegaconf_items(container: Any) -> dict[Any, Any]:
+    """With interpolations resolved. One that cannot be, and a missing value, stand as they are written."""
+    omegaconf = sys.modules["omegaconf"]
+    written = omegaconf.OmegaConf.to_container(container)
+    items = dict(written if isinstance(written, dict) else enumerate(written or ()))
+    for key in items:
+        try:
+            items[key] = container[key]
+        except omegaconf.errors.OmegaConfBaseException:
+            continue
+    return items
+
+
+def _named_items(value: Any) -> dict[Any, Any] | None:
+    """The items of a mapping, a namespace or a record; None for anything else."""
+    if isinstance(value, Mapping):
+        return _omegaconf_items(value) if _is_omegaconf(type(value)) else dict(value)
+    if isinstance(value, _NAMESPACES):
+        return dict(vars(value))
+    if isinstance(value, partial):
+        return {"_function": value.func, **dict(enumerate(value.args)), **value.keywords}
+    if (names := _field_names(type(value))) is not None:
+        return {"_class": _ClassName(type(value).__name__)} | {name: getattr(value, name, None) for name in names}
+    return None
+
+
+def _single(value: Any) -> Any:
+    """A value that is no container."""
+    if isinstance(value, Enum):
+        if not isinstance(value, int | float | str):
+            return value.name or str(value)  # an empty set of flags has no name
+        value = value.value
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value)
+    if value is None or isinstance(value, bool | _ClassName):
+        return value
+    for plain, convert in ((int, int.__int__), (float, float.__float__), (str, str.__str__)):
+        if isinstance(value, plain):
+            return convert(value)  # type: ignore[arg-type]
+    if isinstance(value, (PurePath, *_TEXTS, *_TIMES)):
+        return str(value)
+    if isinstance(value, _LITERALS):
+        return repr(value)
+    if isinstance(value, re.Pattern):
+        return f"re.compile({value.pattern!r}, {value.flags})"
+    if isinstance(value, type):
+        return f"class {value.__name__}"
+    if isinstance(value, FunctionType | BuiltinFunctionType) and "<" not in value.__qualname__:  # no lambda or closure
+        return f"function {value.__name__}"
+    return _Placeholder("a function" if callable(value) else f"a {type(value).__name__}")
+
+
+def _described(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """`within` has the ids of the containers around the value, one of which it may refer back to."""
+    if type(value) in (str, int):  # such as each word of a vocabulary
+        return value
+    if id(value) in within:
+        return _Placeholder(f"a {type(value).__name__} around it")
+    within = (*within, id(value))
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = _values_of(value)
+    if isinstance(value, Duration | Schedule):
+        return re.sub(r" at 0x\w+", "", str(value))  # a schedule of the user's may hold any object
+    if isinstance(value, Enum):
+        return _single(value)
+    if (items := _named_items(value)) is not None:
+        return {str(key): _described(item, within) for key, item in items.items()}
+    if _is_omegaconf(type(value)):
+        value = list(_omegaconf_items(value).values())
+    if isinstance(value, _LISTS):
+        return [_described(item, within) for item in value]
+    if isinstance(value, Set):  # whose order differs from one process to the next
+        return sorted((_described(item, within) for item in value), key=json.dumps)
+    return _single(value)
+
+
+def _values_of(array: Any) -> Any:
+    try:
+        return (array.to_dense() if isinstance(array, Tensor) else array).tolist()
+    except (RuntimeError, TypeError):  # a subclass, or a tensor without values
+        return array
+
+
+def _finished(tree: Any, *, classes: bool) -> Any:
+    if isinstance(tree, dict):
+        kept = {key: item for key, item in tree.items() if classes or not isinstance(item, _ClassName)}
+        return {key: _finished(item, classes=classes) for key, item in kept.items()}
+    if isinstance(tree, list):
+        return [_finished(item, classes=classes) for item in tree]
+    return str(tree) if isinstance(tree, _Placeholder | _ClassName) else tree
 
 
 def described(value: Any) -> Any:
-    """A value as JSON will give it back, and free of memory addresses."""
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): described(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [described(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return repr(value)
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Duration | Schedule | PurePath):
-        return re.sub(r" at 0x\w+", "", str(value))  # a schedule of the user's may hold any object
-    return "a function" if callable(value) else f"a {type(value).__name__}"
+    """A value as JSON will give it back, and free of memory addresses. What has no plain form becomes "a TYPE"."""
+    return _finished(_described(value), classes=True)
+
+
+def placeholders_in(config: Mapping[str, Any]) -> Iterator[str]:
+    """The entries of which only the type can be stored, each as "name (a TYPE)"."""
+
+    def walk(path: str, tree: Any) -> Iterator[str]:
+        if isinstance(tree, _Placeholder):
+            yield f"{path.removeprefix('.')} ({tree})"
+        elif isinstance(tree, dict | list):
+            for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+                yield from walk(f"{path}.{key}", item)
+
+    return walk("", _described(config))
+
+
+def is_outdated_placeholder(old: Any, new: Any) -> bool:
+    """Whether `old` is what version 0.1 stored for a kind of value that is now stored by value.
+
+    A prompt such as "a cat" looks the same, and so does the placeholder of an object that still has no plain form.
+    """
+    if not isinstance(old, str) or not re.fullmatch(r"a \S+", old):
+        return False
+    if old == "a function":  # which any callable was
+        return isinstance(new, dict) or (isinstance(new, str) and new.startswith(("function ", "class ")))
+    named = [kind for kind in subclasses_of(object) if kind.__name__ == old.removeprefix("a ")]
+    if not named:  # the script may no longer use that class
+        return not isinstance(new, str | None)
+    return any(issubclass(kind, _BY_VALUE) or _is_omegaconf(kind) or _field_names(kind) is not None for kind in named)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -42,7 +193,8 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def to_yaml(config: Mapping[str, Any]) -> str:
-    return yaml.dump(described(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    plain = _finished(_described(config), classes=False)
+    return yaml.dump(plain, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def flat(prefix: str, config: Mapping[str, Any]) -> dict[str, Any]:

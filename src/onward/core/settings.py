@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from onward.core.describe import is_outdated_placeholder
 from onward.core.durations import Duration, Span, duration
 from onward.core.errors import UsageError
 
@@ -37,8 +38,31 @@ def declared_for(optimizer: object) -> Declared:
     return _declared.setdefault(optimizer, Declared())
 
 
+def _filled(old: Any, new: Any) -> Any:
+    """`old`, with the new value wherever an earlier version stored no more than a type."""
+    if old == new:
+        return old
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [_filled(*pair) for pair in zip(old, new, strict=True)]
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: _filled(item, new.get(key)) for key, item in old.items()}
+    return new if is_outdated_placeholder(old, new) else old
+
+
+def _with_placeholders_filled(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    filled = {}
+    for name, old in before.items():
+        if name in now:
+            filled[name] = _filled(old, now[name])
+            continue
+        fields = {key: value for key, value in now.items() if key.startswith(name + ".")}  # each has a name of its own
+        filled |= fields if is_outdated_placeholder(old, fields or None) else {name: old}
+    return filled
+
+
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
     """The old value of each setting that differs."""
+    before = _with_placeholders_filled(before, now)
     changed = {name: before.get(name) for name in [*before, *now] if before.get(name) != now.get(name)}
     # An option that another version of torch adds to an optimizer, or drops, is no change by the user.
     return {

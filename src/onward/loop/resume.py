@@ -116,7 +116,7 @@ def warn_of_other_data(run: Run, before: Mapping[str, Any], now: Mapping[str, An
 def settings_of(run: Run, config: Mapping[str, Any] | None) -> dict[str, Any]:
     experiment = run.experiment
     settings: dict[str, Any] = {
-        **flat("config.", config or {}),
+        **flat("config.", described(config or {})),
         "seed": run.seed,
         "accumulate": experiment.accumulate,
         "batches_per_step": run.stream.batches,

@@ -16,7 +16,7 @@ from onward.compute.signals import Signals
 from onward.compute.weights import wholly_in_eval
 from onward.core.assignable import fitting
 from onward.core.clock import Clock
-from onward.core.describe import to_yaml
+from onward.core.describe import placeholders_in, to_yaml
 from onward.core.durations import duration
 from onward.core.errors import StoreError, UsageError
 from onward.core.seeding import derive, reseed
@@ -225,6 +225,7 @@ class Startup:
         began = {"event": "resume" if saved else "start", "processes": run.world.size, "seconds": seconds}
         run.logger.time(self.loop.clock.step, began | ({"changes": self._accepted} if self._accepted else {}))
         if saved is None:
+            _warn_of_placeholders(self._options.config or {}, run.logger)
             counts = self.info.now["parameters"]
             inform(
                 f"training on {run.runtime.device} until {run.experiment.until}; parameters: "
@@ -267,6 +268,14 @@ def _put_in_training_mode(model: torch.nn.Module, logger: RunLogger) -> None:
         model.train()
         if not all(parameter.requires_grad for parameter in model.parameters()):
             logger.inform("the model was wholly in eval mode, and is switched to training, its frozen parts too")
+
+
+def _warn_of_placeholders(config: Mapping[str, Any], logger: RunLogger) -> None:
+    if entries := list(placeholders_in(config)):
+        logger.warn(
+            f"of the config's {', '.join(entries[:5])}{' and more' if entries[5:] else ''} only the type can be "
+            "stored, so a resume will not notice another value; put in a name, or the arguments that make it"
+        )
 
 
 def _dry_run(run: Run) -> None:
