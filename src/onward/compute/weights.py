@@ -1,18 +1,20 @@
 """Reads and writes a model's weights under plain keys, and looks at a model without changing it."""
 
-import copy
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from onward.compute.dtensor import placed_like
+from onward.compute.extra_state import holders_of_extra_state
+from onward.compute.resized_buffers import SavedAttributes, buffer_slots, make_room, may_be_none, note_sizes, shape_of
+from onward.compute.tensors import dense_parts, exact_copy, is_dense, load_tensor, overwrite
 from onward.core.errors import UsageError
-from onward.core.nested import map_tensors
 
 
 def strip_compile_prefix(name: str) -> str:
@@ -27,35 +29,62 @@ def module_prefixes(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
+    note_sizes(model)  # these weights may be loaded again once a buffer has grown
     return {strip_compile_prefix(key): value for key, value in model.state_dict().items()}
 
 
 def copy_of_weights(model: nn.Module) -> dict[str, Any]:
-    copied: dict[str, Any] = map_tensors(torch.clone, weights_of(model))
+    copied: dict[str, Any] = exact_copy(weights_of(model))
     return copied
+
+
+class _ExactLoading(TorchFunctionMode):
+    """Takes over the `copy_` in `load_state_dict` for tensors that are not dense. The model's own hooks still run."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is Tensor.copy_ and len(args) == 2 and isinstance(args[1], Tensor) and not is_dense(args[0]):
+            load_tensor(*args)
+            return args[0]
+        return function(*args, **(kwargs or {}))
 
 
 def load_into(model: nn.Module, weights: Mapping[str, Any], source: str = "the checkpoint") -> None:
     """Loads strictly. If the weights do not fit, it says how, and changes nothing."""
+    note_sizes(model)
     current = model.state_dict(keep_vars=True)
-    keys = {strip_compile_prefix(key): key for key in current}
+    buffers = {key: (module, name) for key, module, name in buffer_slots(model)}
+    optional = [key for key, slot in buffers.items() if may_be_none(*slot)]
+    keys = {strip_compile_prefix(key): key for key in [*current, *optional]}
     given = {strip_compile_prefix(key): value for key, value in weights.items()}
-    problems = [f"the model's {key} is missing" for key in keys if key not in given]
+    problems = [f"the model's {key} is missing" for key in keys if key not in given and keys[key] not in optional]
     problems += [f"the model has no {key}" for key in given if key not in keys]
     for key, value in given.items():
         own = current.get(keys.get(key, ""))
-        if isinstance(own, nn.Parameter) and not is_lazy(own) and own.shape != value.shape:
-            problems.append(f"{key} is {tuple(value.shape)} there and {tuple(own.shape)} in the model")
+        if isinstance(own, nn.Parameter) and not is_lazy(own) and shape_of(own) != shape_of(value):
+            problems.append(f"{key} is {shape_of(value)} there and {shape_of(own)} in the model")
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise UsageError(f"{source} does not fit the model: {'; '.join(problems[:5])}{more}")
-    renamed = OrderedDict((keys[key], placed_like(value, current[keys[key]])) for key, value in given.items())
+
+    renamed = OrderedDict((keys[key], placed_like(value, current.get(keys[key]))) for key, value in given.items())
     renamed._metadata = getattr(current, "_metadata", None)  # type: ignore[attr-defined]
-    for key, _ in model.named_buffers(remove_duplicate=False):  # one may grow, as a memory bank does
-        if key in renamed and not is_lazy(current[key]) and current[key].shape != renamed[key].shape:
-            current[key].data = torch.empty_like(renamed[key], device=current[key].device)
+    for key in renamed:
+        if key.endswith("_extra_state"):  # the module may keep it, change it or read it to its end
+            renamed[key] = exact_copy(renamed[key])
+    device = next(model.parameters(), torch.empty(0)).device
+    for key, (module, name) in buffers.items():
+        if key in renamed or key in optional:
+            make_room(module, name, renamed.get(key), device)
+    # torch cannot load a nested tensor, for want of a shape to compare. `make_room` has put those in place.
+    nested = [key for key in buffers if key in renamed and renamed[key].is_nested]
+    for key in nested:
+        del renamed[key]
+    all_dense = all(is_dense(value) for value in current.values() if isinstance(value, Tensor))
     try:
-        model.load_state_dict(renamed)
+        with nullcontext() if all_dense else _ExactLoading():
+            model.load_state_dict(renamed, **({"strict": False} if nested else {}))
     except RuntimeError as error:
         raise UsageError(f"{source} does not fit the model: {error}") from None
 
@@ -97,24 +126,52 @@ def state_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
                 yield module, name, buffer
 
 
+def _total(tensor: Tensor) -> Tensor | None:
+    """The sum of its floats, which is finite only if they all are. torch cannot add up those of 8 bits."""
+    sums = [part.detach().sum() for part in dense_parts(tensor) if part.is_floating_point() and part.itemsize > 1]
+    return sum(sums[1:], sums[0]) if sums else None
+
+
 class SavedBuffers:
-    """A copy of the buffers that belong to the model's state, to be put back later."""
+    """A copy of the buffers that belong to the model's state, and of its extra state, to be put back later."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._saved = [(module, name, each, each.detach().clone()) for module, name, each in state_buffers(model)]
+        held = {(module, name): module._buffers[name] for _, module, name in buffer_slots(model)}
+        self._saved = [
+            (module, name, buffer, exact_copy(buffer))
+            for (module, name), buffer in held.items()
+            if buffer is None or not is_lazy(buffer)
+        ]
+        self._attributes = SavedAttributes(model) if self._saved else None
+        self._extra_states = [(each, exact_copy(each.get_extra_state())) for each in holders_of_extra_state(model)]
 
     def damage(self) -> Iterator[tuple[str, Tensor]]:
         """For each buffer, a number that is not finite if the buffer has ceased to be."""
         for module, name, _, values in self._saved:
-            if values.is_floating_point() and (buffer := module._buffers[name]) is not None:
-                yield f"buffer {name}", buffer.detach().sum().where(values.sum().isfinite(), 0)
+            buffer = module._buffers[name]
+            if buffer is not None and (total := _total(buffer)) is not None:
+                before = None if values is None else _total(values)
+                yield f"buffer {name}", total if before is None else total.where(before.isfinite(), 0)
 
     @torch.no_grad()
     def restore(self) -> None:
+        shapes = [
+            (module, shape_of(values), shape_of(module._buffers[name])) for module, name, _, values in self._saved
+        ]
+        for module, before, now in shapes:
+            if before != now and self._attributes is not None:
+                self._attributes.restore(module, before, now)
         for module, name, buffer, values in self._saved:
-            if buffer.shape != values.shape:
-                buffer.resize_(values.shape)
-            module._buffers[name] = buffer.copy_(values)
+            if buffer is None:
+                module._buffers[name] = None
+            elif is_dense(buffer):
+                if buffer.shape != values.shape:
+                    buffer.resize_(values.shape)
+                module._buffers[name] = buffer.copy_(values)
+            else:
+                module._buffers[name] = buffer if overwrite(buffer, values) else exact_copy(values)
+        for module, state in self._extra_states:
+            module.set_extra_state(exact_copy(state))
 
 
 @contextmanager
@@ -126,12 +183,6 @@ def eval_mode(model: nn.Module, *, flags_only: bool = False) -> Iterator[None]:
     """
     modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]  # unless frozen
     buffers = SavedBuffers(model)
-    extras = [
-        (module, copy.deepcopy(module.get_extra_state()))
-        for module, _ in modes
-        if type(module).set_extra_state is not nn.Module.set_extra_state
-        and not isinstance(module, torch.jit.ScriptModule)
-    ]
     try:
         for module, _ in modes if flags_only else ():
             module.training = False
@@ -151,5 +202,3 @@ def eval_mode(model: nn.Module, *, flags_only: bool = False) -> Iterator[None]:
         for module, mode in modes:
             module.training = mode
         buffers.restore()
-        for module, extra in extras:
-            module.set_extra_state(extra)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward.core.nested import children, rebuild
+from onward.compute.tensors import is_dense
+from onward.core.nested import as_tensor, children, rebuild
 
 
 @cache
@@ -32,15 +33,12 @@ def move(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, Tensor):
         if batch.device == device:
             return batch
-        plain = batch.is_cpu and batch.layout is torch.strided and not (batch.is_nested or batch.requires_grad)
+        plain = batch.is_cpu and is_dense(batch) and not batch.requires_grad
         return _to_cuda(batch, device) if plain and device.type == "cuda" else batch.to(device)
     if type(batch) in (list, tuple):
         return type(batch)([move(item, device) for item in batch])
     if isinstance(batch, np.ndarray):
-        if batch.dtype.kind not in "biufc":
-            return batch
-        usable = batch.flags.writeable and batch.dtype.isnative and min(batch.strides, default=0) >= 0
-        return move(torch.from_numpy(batch if usable else batch.astype(batch.dtype.newbyteorder("="))), device)
+        return move(as_tensor(batch), device) if batch.dtype.kind in "biufc" else batch
     if not isinstance(batch, Mapping) and callable(getattr(batch, "to", None)):
         return batch.to(device)
     items = children(batch)

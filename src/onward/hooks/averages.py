@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from onward.compute.dtensor import placed_like
+from onward.compute.tensors import is_arithmetic
 from onward.compute.weights import strip_compile_prefix, weights_of
 from onward.core.durations import Duration, duration, interval
 from onward.core.errors import UsageError, number_between
@@ -49,7 +50,7 @@ class _RunningAverage(Average):
             self._live = {
                 strip_compile_prefix(name): each
                 for name, each in trainer.model.named_parameters()
-                if id(each) in trained
+                if id(each) in trained and is_arithmetic(each)
             }
             self._groups = groups
 

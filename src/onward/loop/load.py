@@ -1,6 +1,5 @@
 """Gives an experiment the state of a checkpoint: to start from, to be scored, or for good."""
 
-import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -9,17 +8,17 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import mesh_of, whole
 from onward.compute.optimizers import load_non_model_parameters, non_model_parameters
+from onward.compute.tensors import contiguous, exact_copy, map_dense
 from onward.compute.weights import as_in_training, load_into, swapped
 from onward.core.clock import Clock
 from onward.core.durations import duration
 from onward.core.errors import OnwardWarning, UsageError
-from onward.core.nested import is_stateful, map_leaves, map_tensors
+from onward.core.nested import is_stateful, map_tensors
 from onward.loop.experiment import Experiment
 from onward.loop.hook import Hooks
 from onward.loop.run import Run
@@ -82,7 +81,7 @@ def whole_weights(experiment: Experiment, found: Found, average: bool | str | No
     """A state dict on the CPU. Of a sharded run in memory, each process has only its own rows."""
     mesh = None if isinstance(found.saved, Checkpoint) else mesh_of(experiment.model)
     weights = weights_in(found.saved, average, scored=found.as_scored, place=Placement(mesh=mesh))
-    return dict(map_tensors(lambda each: whole(each).cpu().contiguous(), weights))
+    return dict(map_tensors(lambda each: contiguous(map_dense(lambda part: whole(part).cpu(), each)), weights))
 
 
 class _AuxiliaryState(NamedTuple):
@@ -104,19 +103,13 @@ def _auxiliary_states(experiment: Experiment, saved: AnyCheckpoint) -> list[_Aux
     for name, objective in experiment.objectives.items():
         review: Any = objective.review
         if is_stateful(review) and (stored := loop()["objectives"].get(name, {}).get("review")) is not None:
-            own = map_leaves(_copied, review.state_dict())
+            own = exact_copy(review.state_dict())
             states.append(_AuxiliaryState(partial(_load_review, review), own, stored))
         for key, optimizer in objective.optimizers.items():
-            if own := [each.detach().clone() for each in non_model_parameters(optimizer, model)]:
+            if own := exact_copy(non_model_parameters(optimizer, model)):
                 stored = optimizers().get(labelled(name, "optimizer", key), {}).get("outside", [])
                 states.append(_AuxiliaryState(partial(load_non_model_parameters, optimizer, model), own, stored))
     return states
-
-
-def _copied(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf if is_lazy(leaf) else leaf.detach().clone()
-    return copy.deepcopy(leaf)
 
 
 def _load_review(review: Any, state: Any) -> None:

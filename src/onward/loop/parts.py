@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from onward.compute.distributed.world import World
-from onward.compute.dtensor import local
+from onward.compute.tensors import same_values
 from onward.compute.weights import copy_of_weights, load_into, strip_compile_prefix, weights_of
 from onward.core.stateful import Part, ResumeInfo
 from onward.data.stream import Stream
@@ -18,7 +17,7 @@ from onward.step.optimizer import OptimizerState
 def same_tensors(first: Mapping[str, Any], second: Mapping[str, Any], world: World) -> bool:
     """Whether each tensor of the first has its like in the second, on every process."""
     pairs = [(value, second.get(key)) for key, value in first.items() if isinstance(value, Tensor)]
-    same = all(isinstance(b, Tensor) and torch.equal(local(a), local(b).to(local(a).device)) for a, b in pairs)
+    same = all(isinstance(b, Tensor) and same_values(a, b) for a, b in pairs)
     return all(world.all_gather(same))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from onward.compute.compute import Runtime
+from onward.compute.extra_state import extra_state_parts
 from onward.compute.signals import Signals
 from onward.core.stateful import Group, Part
 from onward.data.feed import named_feeds
@@ -90,7 +91,7 @@ class Run:
         self.flags = parts.TrainingFlags(self.model)
         self.settled, self.settings = parts.Settled(), parts.StoredSettings({})
         self.checkpointer = Checkpointer(
-            weights | self._other_parts(),
+            weights | self._other_parts() | extra_state_parts(self.model, self.world),
             folder.checkpoints,
             self.world,
             placements_for(self.model, runtime),

@@ -11,8 +11,8 @@ from torch.nn.parameter import is_lazy
 
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World, current_world
-from onward.compute.dtensor import whole
 from onward.compute.signals import Signals
+from onward.compute.tensors import count_non_zero
 from onward.compute.weights import wholly_in_eval
 from onward.core.assignable import fitting
 from onward.core.clock import Clock
@@ -307,5 +307,5 @@ def _parameter_counts(run: Run) -> dict[str, int]:
     return {
         "trainable": trainable,
         "frozen": sum(each.numel() for each in parameters) - trainable,
-        "non_zero": sum(int(whole(each.detach()).count_nonzero()) for each in parameters),
+        "non_zero": sum(map(count_non_zero, parameters)),
     }

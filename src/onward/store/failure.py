@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from onward.compute.dtensor import local
+from onward.compute.tensors import is_wrapper, take_apart
 from onward.core.nested import children
 
 _EVIDENCE = ("batch", "review", "outputs", "weights", "gradients")
@@ -19,6 +20,8 @@ _EVIDENCE = ("batch", "review", "outputs", "weights", "gradients")
 def storable(value: Any, depth: int = 0) -> Any:
     """Tensors, numbers and text, in lists and dicts. Anything else becomes its repr."""
     try:
+        if isinstance(value, Tensor) and is_wrapper(value):
+            return storable(take_apart(value)["attributes"], depth + 1)
         if isinstance(value, Tensor):
             return local(value).detach().as_subclass(Tensor).cpu().clone()
         if isinstance(value, np.ndarray | np.generic):

@@ -81,11 +81,14 @@ class Saver:
         return {part: each for part, each in tensors.items() if part == own_part(self._world.rank) or SHARD in part}
 
     def reserve(self, parts: Mapping[str, Any]) -> None:
-        """Makes the buffer for these parts in the background: fresh memory would stall the first save threefold."""
+        """Makes the buffer for these parts in the background: fresh memory would stall the first save threefold.
+
+        It refuses what cannot be stored, so that state which the first update has made does not wait for a save.
+        """
+        own = self._own(encoded(parts)[1])
         if self.checkpoints.in_memory:
             return
         self.wait()
-        own = self._own(encoded(parts)[1])
         wanted = {(part, name): each for part, named in own.items() for name, each in named.items()}
         missing = {key: each for key, each in wanted.items() if key not in self._buffer}
         self._job = self._thread.submit(

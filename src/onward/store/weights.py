@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from onward.compute.tensors import contiguous
 from onward.core.errors import StoreError, UsageError, not_among
 from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.codec import ON_CPU, Placement
@@ -80,4 +79,4 @@ def load_weights(
     else:
         weights = weights_in(find_checkpoint(path, checkpoint).saved, average, scored=checkpoint == "best")
     part = part_of(weights, submodule)
-    return {key: value.contiguous() if isinstance(value, Tensor) else value for key, value in part.items()}
+    return {key: contiguous(value) for key, value in part.items()}

@@ -1,5 +1,6 @@
 """A single file of weights: read without running anything that it holds, whoever wrote it."""
 
+import io
 import pickle
 import re
 import warnings
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from onward.compute.tensors import is_dense, kind_of, take_apart
 from onward.compute.weights import strip_compile_prefix
 from onward.core.errors import OnwardWarning, StoreError, UsageError
 from onward.core.nested import leaves
@@ -26,13 +28,27 @@ _PRE_ZIP = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _BYSTANDERS = {
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
     *(f"{module}.{system}Path" for module in ("pathlib", "pathlib._local") for system in ("Posix", "Windows")),
-    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace", "datetime.timedelta"),
+    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace", "datetime.timedelta", "_io.BytesIO"),
 }
+
+
+def as_dense(key: str, tensor: Tensor) -> Tensor:
+    """The tensor as safetensors can hold it, or else a refusal."""
+    kind = kind_of(tensor)
+    if kind == "subclass":
+        return as_dense(key, take_apart(tensor)["data"])
+    if kind not in ("dense", "coo", "compressed"):
+        what = type(tensor).__name__ if kind == "wrapper" else f"{kind} tensor"
+        raise UsageError(
+            f"{key} is a {what}, which safetensors cannot hold. Export a submodule without it, or write all the "
+            "weights with torch.save(onward.load_weights(RUN), 'weights.pt')"
+        )
+    return tensor.to_dense()
 
 
 def write_file(weights: Mapping[str, Any], path: Path, **about: str) -> None:
     """As safetensors. Tied weights are written under each of their names, so that any reader can load them strictly."""
-    tensors = {key: value.to_dense().contiguous() for key, value in weights.items() if isinstance(value, Tensor)}
+    tensors = {key: as_dense(key, value).contiguous() for key, value in weights.items() if isinstance(value, Tensor)}
     if others := ", ".join(key for key in weights if key not in tensors):
         warnings.warn(f"safetensors holds only tensors, so {others} is left out", OnwardWarning, stacklevel=1)
     path.touch()
@@ -76,7 +92,10 @@ class _Unread:
         pass
 
 
-_STAND_INS: dict[str, Any] = {"collections.defaultdict": lambda *_: {}}  # torch puts items into real dicts only
+_STAND_INS: dict[str, Any] = {
+    "collections.defaultdict": lambda *_: {},  # torch puts items into real dicts only
+    "_io.BytesIO": io.BytesIO,  # the extra state of Transformer Engine's layers
+}
 
 
 def _unpickled(path: Path, *, zipped: bool) -> Any:
@@ -143,8 +162,7 @@ def _weights_in(content: Any, path: Path, average: bool | str | None) -> dict[st
 def _plain(weights: dict[str, Any]) -> dict[str, Any]:
     """Without what DataParallel, AveragedModel and torch.compile add, and with pruning masks applied."""
     weights = {
-        strip_compile_prefix(key): value.detach() if isinstance(value, Tensor) else value
-        for key, value in weights.items()
+        strip_compile_prefix(key): value.detach() if is_dense(value) else value for key, value in weights.items()
     }
     while (keys := weights.keys() - {"n_averaged"}) and all(key.startswith("module.") for key in keys):
         weights = {key.removeprefix("module."): value for key, value in weights.items() if key in keys}

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from onward.compute.tensors import copy_to, dense_parts, exact_copy, is_dense, overwrite, same_values
 from onward.loop.trainer import Trainer
 from onward.tools.object_walker import GENERATORS, PLAIN, Global, ObjectWalker, Reached, attributes
 
@@ -69,16 +70,18 @@ class ObjectSnapshot:
             return
         if isinstance(array, np.ndarray) and (isinstance(array, np.memmap) or not array.flags.writeable):
             return
-        if isinstance(array, Tensor) and (array.layout != torch.strided or array.is_nested or array.is_meta):
+        if is_dense(array) and (array.layout != torch.strided or array.is_meta):
             return
         trained = isinstance(array, nn.Parameter) or reached.path.startswith("model.") or ".state[" in reached.path
         if not trained and not is_lazy(array):
-            if array.nbytes > self._room:
+            size = sum(part.nbytes for part in dense_parts(array)) if isinstance(array, Tensor) else array.nbytes
+            if size > self._room:
                 return
-            self._room -= array.nbytes * reached.in_data
-        self._arrays[id(array)] = (
-            _of_tensor(array) if isinstance(array, Tensor) else partial(np.copyto, array, array.copy())
-        )
+            self._room -= size * reached.in_data
+        if not isinstance(array, Tensor):
+            self._arrays[id(array)] = partial(np.copyto, array, array.copy())
+        else:
+            self._arrays[id(array)] = _of_tensor(array) if is_dense(array) else _of_composite(array)
 
     def restore(self) -> None:
         for undo in (*self._undo, *self._arrays.values()):
@@ -195,5 +198,20 @@ def _of_tensor(tensor: Tensor) -> Undo:
                 now.clear()
                 now.update(before or {})
         tensor.__class__ = kind
+
+    return undo
+
+
+def _of_composite(tensor: Tensor) -> Undo:
+    """Of a sparse, nested or quantised tensor, or one of a subclass."""
+    values, needs_gradient = copy_to("cpu", tensor), tensor.requires_grad
+    gradient = exact_copy(tensor.grad) if tensor.is_leaf else None
+
+    def undo() -> None:
+        if not same_values(tensor, values):
+            overwrite(tensor, values)
+        if tensor.is_leaf:
+            tensor.requires_grad = needs_gradient
+            tensor.grad = exact_copy(gradient)
 
     return undo

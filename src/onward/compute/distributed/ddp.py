@@ -1,34 +1,62 @@
 """Keeps the copies of a model alike: by DDP for gradients, and by broadcast for the rest."""
 
+import zlib
 from collections.abc import Iterable
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.compute.distributed.world import current_world
+from onward.compute.resized_buffers import shape_of
+from onward.compute.tensors import copy_to, dense_parts, form_of, is_dense, overwrite
 from onward.compute.weights import state_buffers
 
 _BROADCAST_BYTES = 2**26
 
 
 def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
-    """What is on the host goes over gloo, which a group that the user has made may lack."""
-    listed = [tensor.detach() for tensor in tensors]
-    for on_host, group in ((True, current_world().group), (False, dist.group.WORLD)):
-        if some := [tensor for tensor in listed if tensor.is_cpu == on_host]:
-            dist._broadcast_coalesced(group, some, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined, arg-type]
+    listed = list(tensors)
+    dense = [tensor for tensor in listed if is_dense(tensor)]
+    others = [tensor for tensor in listed if not is_dense(tensor)]
+    if others and not _are_alike_everywhere(others):
+        for tensor in others:
+            overwrite(tensor, _of_main_process(tensor))
+        others = []
+    _broadcast_parts([*dense, *others])
 
 
 def broadcast_buffers(model: nn.Module) -> None:
     if not (held := list(state_buffers(model))):
         return
-    shapes = [tuple(buffer.shape) for _, _, buffer in held]
-    world = current_world()
-    if len(set(world.all_gather(hash(tuple(shapes))))) > 1:  # one may grow, as a memory bank does
-        for (module, name, buffer), shape in zip(held, world.broadcast(shapes), strict=True):
-            module._buffers[name] = buffer if buffer.shape == shape else buffer.new_empty(shape)
-    broadcast_tensors(buffer for _, _, buffer in state_buffers(model))
+    if not _are_alike_everywhere([buffer for _, _, buffer in held]):  # one may grow, as a memory bank does
+        shapes = current_world().broadcast([shape_of(buffer) for _, _, buffer in held])
+        for (module, name, buffer), shape in zip(held, shapes, strict=True):
+            if not is_dense(buffer):
+                module._buffers[name] = copy_to(buffer.device, _of_main_process(buffer))
+            elif buffer.shape != shape:
+                module._buffers[name] = buffer.new_empty(shape or ())
+    _broadcast_parts([buffer for _, _, buffer in state_buffers(model)])
+
+
+def _are_alike_everywhere(tensors: list[Tensor]) -> bool:
+    """Whether they differ between the processes in nothing but the values of their dense parts."""
+    return len(set(current_world().all_gather(zlib.crc32(repr(list(map(form_of, tensors))).encode())))) == 1
+
+
+def _of_main_process(tensor: Tensor) -> Tensor:
+    copied: Tensor = current_world().broadcast(copy_to("cpu", tensor))
+    return copied
+
+
+def _broadcast_parts(tensors: list[Tensor]) -> None:
+    """What is on the host goes over gloo, which a group that the user has made may lack. gloo knows no 8-bit floats."""
+    parts = [part.detach() for tensor in tensors for part in dense_parts(tensor)]
+    parts = [part.view(torch.uint8) if part.is_floating_point() and part.itemsize == 1 else part for part in parts]
+    for on_host, group in ((True, current_world().group), (False, dist.group.WORLD)):
+        if some := [part for part in parts if part.is_cpu == on_host]:
+            dist._broadcast_coalesced(group, some, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined, arg-type]
 
 
 class _Through(nn.Module):

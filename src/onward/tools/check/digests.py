@@ -1,6 +1,5 @@
 """Short stand-ins for values, so that two rehearsals can be compared without keeping their tensors."""
 
-import math
 import zlib
 from collections import deque
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from onward.compute.tensors import is_dense, take_apart
 from onward.core.nested import children
 from onward.tools.object_snapshot import generator_state
 from onward.tools.object_walker import GENERATORS, PLAIN, ObjectWalker
@@ -20,8 +20,10 @@ _INFERRED = (".num_features", ".in_features", ".in_channels")  # lazy modules se
 
 
 def _of_tensor(tensor: Tensor) -> str:
-    if is_lazy(tensor) or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+    if is_lazy(tensor) or tensor.is_meta:
         return "a tensor"
+    if not is_dense(tensor):
+        return f"#{zlib.crc32(repr(digests_of(take_apart(tensor))).encode()):08x}"
     tensor = tensor.detach().to_dense()
     if tensor.numel() == 1:
         return repr(tensor.item())
@@ -68,7 +70,7 @@ def digests_of_objects(reach: ObjectWalker) -> tuple[Digests, Digests]:
         elif isinstance(value, list | dict | set | deque):
             digests[path] = f"{len(value)} long"
         elif isinstance(value, Tensor | np.ndarray):
-            if (isinstance(value, Tensor) and is_lazy(value)) or math.prod(value.shape) <= _LARGE:
+            if value.size <= _LARGE if isinstance(value, np.ndarray) else (is_lazy(value) or value.numel() <= _LARGE):
                 digests[path] = digest(value)
         elif isinstance(value, (*PLAIN, *GENERATORS)):
             digests[path] = digest(value)

@@ -10,7 +10,7 @@ from onward.core.errors import UsageError, not_among
 from onward.store.files import staged
 from onward.store.find import Found
 from onward.store.weights import part_of, weights_in
-from onward.store.weights_file import write_file
+from onward.store.weights_file import as_dense, write_file
 from onward.tools.export.result import Export
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -38,7 +38,7 @@ def export_weights(
 def _narrowed(key: str, value: Any, precision: str) -> Any:
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         return value
-    value = value.to_dense()
+    value = as_dense(key, value)
     narrow = value.to(_HALVES[precision])
     if (lost := narrow.isinf() & value.isfinite()).any():
         wider = "bf16, or in full precision" if precision == "fp16" else "full precision"
