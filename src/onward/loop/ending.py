@@ -2,8 +2,8 @@
 
 import os
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 from onward.core.ranking import Best
 from onward.evaluation.evaluator import Evaluator
@@ -13,6 +13,7 @@ from onward.loop.load import at_checkpoint
 from onward.loop.loop import Loop
 from onward.store.find import Found
 from onward.store.weights import averages_in
+from onward.writers.log_copy import LogCopy
 from onward.writers.writer import Record
 
 
@@ -26,7 +27,7 @@ class Result:
         reason: Why the run ended, or "interrupted" in a notebook.
         best: The `step`, `epoch` and `score` of the best validation, or None.
         test: The final test's metrics, or None. Those of a named set or an average have its name in front.
-        history: The lines of metrics.jsonl.
+        history: The lines of metrics.jsonl. They are parsed when this is first read.
     """
 
     step: int
@@ -35,6 +36,21 @@ class Result:
     best: Best | None
     test: dict[str, float] | None
     history: list[dict[str, Any]] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(vars(self)["history"], LogCopy):
+            vars(self)["_unread"] = vars(self).pop("history")
+
+    if not TYPE_CHECKING:  # a type checker would take any name for an attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "history" and "_unread" in vars(self):
+                vars(self)["history"] = list(vars(self)["_unread"])
+                del vars(self)["_unread"]
+            return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
 
 def close_records(loop: Loop) -> Best | None:

@@ -88,8 +88,9 @@ def _finish(loop: Loop, info: RunInfo, test: Evaluator | None) -> Result:
     outcome = {"step": clock.step, "epoch": clock.epoch, "best": best and asdict(best), "test": scores}
     reason = run.consensus.reason or f"reached {run.experiment.until}"
     info.record("finished", reason, result=outcome | {"tables": tables})
-    result = _result(run, info)
-    logged = (name for line in result.history if line["split"].startswith("train") for name in line)
+    history = run.logger.history(run.world)
+    result = _result(info, history)
+    logged = (name for line in history if str(line.get("split")).startswith("train") for name in line)
     if result.step and not any(name.rpartition("/")[2] == "loss" for name in logged):
         run.logger.warn("no batch gave a loss to learn from: each had a count of 0, or was skipped")
     run.logger.inform(f"finished at step {result.step}: {result.reason}")
@@ -101,17 +102,17 @@ def _recall(startup: Startup) -> Result:
     """A finished run that is started again changes nothing."""
     run, info = startup.loop.run, startup.info
     startup.leave_hooks_as_they_ended()
-    result, tables = _result(run, info), info.now["result"].get("tables", [])
+    result, tables = _result(info, run.logger.history(run.world)), info.now["result"].get("tables", [])
     run.logger.console.say(f"the run in {info.name} is finished: {result.reason}")
     run.logger.console.say(summary(result, run.validator.monitor, run.folder.name, tables))
     return result
 
 
-def _result(run: Run, info: RunInfo) -> Result:
+def _result(info: RunInfo, history: Any) -> Result:
+    """`Result` turns the copy of the log into a list."""
     outcome = info.now["result"]
     best = outcome["best"] and Best(**outcome["best"])
     test = outcome["test"] and {name: float("nan") if v is None else v for name, v in outcome["test"].items()}
-    history = run.world.broadcast(run.logger.history())
     return Result(outcome["step"], outcome["epoch"], info.now["reason"], best, test, history)
 
 
@@ -124,7 +125,7 @@ def _pause(loop: Loop, info: RunInfo) -> Result:
     run.logger.time(clock.step, {"event": "pause", "reason": reason, **run.timer.report()})
     where = f"saved at step {clock.step}" if loop.saved else "the last checkpoint stands"
     run.logger.inform(f"paused by {reason}: {where}; start it again to go on")
-    history = run.logger.history() if interactive() else []
+    history: Any = run.logger.history() if interactive() else []
     return Result(clock.step, clock.epoch, "interrupted", run.validator.ranking.best, None, history)
 
 

@@ -7,13 +7,15 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
+from onward.compute.distributed.world import SOLO, World
 from onward.compute.streams import flush_streams, ignoring_console_errors
 from onward.core.errors import OnwardWarning, StoreError, UsageError
 from onward.store.folder import Folder
 from onward.store.jsonl import METRICS as METRICS
 from onward.store.jsonl import TIMINGS as TIMINGS
-from onward.store.jsonl import Line, count_damaged, describe_damage, read_lines
+from onward.store.jsonl import Line, count_damaged, describe_damage, read_blocks, read_lines
 from onward.writers.console import Console, show_record, show_text
+from onward.writers.log_copy import LogCopy
 from onward.writers.log_file import LogFile, json_line
 from onward.writers.resumed_log import end_of_step, is_as_saved, last_lines
 from onward.writers.writer import Record, Writer
@@ -97,12 +99,18 @@ class RunLogger:
     def size(self) -> int:
         return self._metrics.size
 
-    def history(self) -> list[Line]:
+    def history(self, world: World = SOLO) -> LogCopy:
+        """Copies the main process's metrics.jsonl to each process of `world`, a block at a time."""
+        copy, blocks = LogCopy(), self._metrics_blocks()
+        while block := world.broadcast(next(blocks, b"")):
+            copy.add(block)
+        return copy
+
+    def _metrics_blocks(self) -> Iterator[bytes]:
         with self.going_on_without(f"the lines of {METRICS}"), self._folder.open(METRICS) as file:
             if damaged := count_damaged(file):
                 self.warn(describe_damage(damaged))
-            return list(read_lines(file))
-        return []
+            yield from read_blocks(file)
 
     def write(self, record: Record) -> None:
         if self._silent:
