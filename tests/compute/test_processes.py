@@ -207,7 +207,7 @@ def overlap_and_schedule():
     class Watch(onward.Hook):
         def after_step(self, trainer):
             if trainer.step == 1:
-                trainer._run.reducer._ddp.register_comm_hook(None, counted)
+                trainer._fit_state.run._run.sync.reducer._ddp.register_comm_hook(None, counted)
                 trainer.model[0].weight.register_hook(lambda _: events.append("first layer"))
 
     model = nn.Sequential(*(nn.Linear(2600, 2600) for _ in range(2)))  # each fills a bucket

@@ -133,7 +133,7 @@ def test_a_run_in_progress(tmp_path):
     class Replaying(Witness):
         def after_step(self, trainer):
             if trainer.step == 9:
-                trainer._run.state.saver.wait()
+                trainer._fit_state.run.wait_for_save()
                 self.result = replay(tmp_path, 8, trainer=twin)
                 with pytest.raises(UsageError, match="has not come so far"):
                     replay(tmp_path, 14, trainer=twin)

@@ -48,7 +48,7 @@ class Meddler(onward.Hook):
                 os.kill(os.getpid(), signal.SIGSEGV)
             if Path(f"hold-{self.lr}").exists():
                 Path(f"held-{self.lr}").touch()
-                wait_until(lambda: not Path(f"hold-{self.lr}").exists() or trainer._run.signals.reason)
+                wait_until(lambda: not Path(f"hold-{self.lr}").exists() or trainer._fit_state.run.signals.reason)
 
 
 def aim(lr: float = 0.1, target: float = -1.0, epochs: int = 2, seed: int = 0, mode: str = "min") -> Trainer:

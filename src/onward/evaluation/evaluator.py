@@ -79,13 +79,14 @@ class Evaluator:
                 for number, reader in enumerate(self._losses):
                     forward = partial(self._forward, number, replace(context, snapshot=window.fresh))
                     for part, (batch, review) in self._memory.each(microbatch, forward):
-                        if own and (losses := reader.read(review, part, None)) is not None:
+                        losses = reader.read(review, part, None) if own else None
+                        if losses is not None:
                             losses.add_to(window)
                             if watch is not None:
                                 watch(batch, review, context.split)
                             self._check_one_source(number, review)
                             yield microbatch.index, review.output
-                        del batch, review
+                        del batch, review, losses  # or they would be alive during the next forward pass
                 window.fresh = False
                 if len(window.meters.pending) > MOST_PENDING:
                     window.drain()

@@ -110,7 +110,7 @@ class MinRate(StopRule):
     def after_step(self, trainer: Trainer) -> None:
         highest = max(each.rates.highest(trainer.clock) for each in handle_of(trainer).optimizers)
         if highest < min(self.rate * (1 - 1e-9), self._previous):
-            trainer.stop(f"the learning rate has fallen to {highest:.3g}, below {self.rate:g}")
+            trainer.stop(f"the rate has fallen to {highest:.3g}, below {self.rate:g}")
         self._previous = highest
 
     def after_validation(self, trainer: Trainer, scores: Scores) -> None:

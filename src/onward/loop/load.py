@@ -20,7 +20,7 @@ from onward.core.durations import duration
 from onward.core.errors import OnwardWarning, UsageError
 from onward.core.nested import is_stateful, map_tensors
 from onward.loop.experiment import Experiment
-from onward.loop.hook import Hooks
+from onward.loop.hook import BuiltinHook, Hooks
 from onward.loop.run import Run
 from onward.step.optimizer import labelled
 from onward.store.checkpoint import Checkpoint
@@ -57,7 +57,7 @@ def at_checkpoint(
     """The weights, and all else that a score depends on, are as they were there. Gives the checkpoint's clock."""
     model, saved = experiment.model, found.saved
     clock = clock_of(saved, duration(found.info.get("horizon", experiment.until)))
-    hooks = Hooks(experiment.hooks, experiment)
+    hooks = Hooks([hook for hook in experiment.hooks if isinstance(hook, BuiltinHook)], experiment)
     with as_in_training(model), ExitStack() as undo:
         if for_good:
             hooks.bind()

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import torch
 
-import onward
 from onward.core.errors import NonFiniteError, OnwardError, OnwardWarning
 from onward.loop.hook import EVENTS
 from onward.loop.trainer import Trainer
 from onward.tools.check.rehearsal import Notes
 from onward.tools.check.report import Finding
 
-_LIBRARIES = tuple(str(Path(each.__file__ or "").parent) for each in (torch, onward))
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))  # torch, and onward
 _ADVICE = {
     "review": "A review returns onward.Review(loss=...), whose loss is one number computed from the model's output.",
     "monitor": "Name a scalar of the review, or one of Validate's metrics, as the monitor.",
