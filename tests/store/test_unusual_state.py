@@ -104,6 +104,19 @@ def test_averages_are_right_and_leave_training_as_it_is(case):
     torch.testing.assert_close(trainer.weights("last", average="ema")["head.weight"], expected)
 
 
+def test_a_replay_finds_where_a_step_went_wrong(case, run_dir, tmp_path):
+    def review(model, batch, ctx):
+        return Review(loss=F.mse_loss(model(batch[0]), batch[1]) * (torch.nan if ctx.step == 3 else 1))
+
+    with pytest.raises(onward.NonFiniteError):
+        trainer_for(case, review=review).fit(run_dir, progress=False)
+    replay = onward.replay(run_dir, 4, trainer=trainer_for(case, review=review), debug=True)
+    assert "the review function made NaN" in replay.cause
+    started = trainer_for(case, seed=1, until="0 steps")
+    started.fit(start_from=replay.weights, progress=False)
+    assert torch.equal(outputs_of(started.model), by_hand(case)[1][3])
+
+
 def by_hand_on(case, numbers):
     model, optimizer = built(case)
     for x, y in (TRAIN[number] for number in numbers):

@@ -5,7 +5,7 @@ in `clone`. So nothing here calls one, and a tensor is taken apart as `torch.sav
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import MemberDescriptorType
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch._C import DisableTorchFunctionSubclass
 from torch.nn.parameter import is_lazy
 
 from onward.compute.dtensor import is_sharded, local, whole
+from onward.core.errors import UsageError
 from onward.core.nested import equal, map_leaves, map_tensors, tensors_in
 
 # What torch itself notes on a tensor: that it is a parameter or a buffer, and the caches of its compiler.
@@ -55,8 +56,21 @@ def is_dense(value: object) -> bool:
 
 
 def is_arithmetic(parameter: Tensor) -> bool:
-    """Whether one can compute with it. A frozen quantised or sparse weight may have hardly any operator."""
-    return parameter.requires_grad or kind_of(parameter) in ("dense", "subclass")
+    """Whether one can compute with its values one by one. A quantised or sparse weight has hardly any operator."""
+    return kind_of(parameter) in ("dense", "subclass")
+
+
+def require_arithmetic(parameters: Mapping[str, Tensor], who: str, way_out: str) -> None:
+    for name, parameter in parameters.items():
+        if not is_arithmetic(parameter):
+            raise UsageError(f"{who} cannot work on {name}, which is {kind_in_words(parameter)}; {way_out}")
+
+
+def kind_in_words(tensor: Tensor) -> str:
+    kind = kind_of(tensor)
+    if kind in ("wrapper", "subclass"):
+        return f"a {type(tensor).__name__}"
+    return "a sparse tensor" if kind in ("coo", "compressed") else f"a {kind} tensor"
 
 
 def attributes_of(holder: object) -> dict[str, Any]:
@@ -167,13 +181,16 @@ def map_dense(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
 
 def exact_copy(tree: Any) -> Any:
     """A deep copy of a tensor or of nested state, cut off from autograd."""
+    return _copied(tree, lambda part: part.detach().clone())
 
+
+def _copied(tree: Any, copy_part: Callable[[Tensor], Tensor]) -> Any:
     def copied(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return copy.deepcopy(leaf)
         if is_lazy(leaf):
             return leaf
-        twin = map_dense(lambda part: part.detach().clone(), leaf)
+        twin = map_dense(copy_part, leaf)
         return nn.Parameter(twin, leaf.requires_grad) if type(leaf) is nn.Parameter and is_dense(leaf) else twin
 
     return map_leaves(copied, tree)
@@ -242,7 +259,7 @@ def overwrite(target: Tensor, source: Tensor) -> bool:
 
 def copy_to(device: torch.device | str, tree: Any) -> Any:
     """As `exact_copy`, with every tensor on this device."""
-    return map_tensors(lambda tensor: map_dense(lambda part: part.to(device), tensor), exact_copy(tree))
+    return _copied(tree, lambda part: part.detach().to(device, copy=True))
 
 
 def load_tensor(target: Tensor, source: Tensor) -> None:

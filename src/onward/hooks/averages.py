@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from onward.compute.dtensor import placed_like
-from onward.compute.tensors import is_arithmetic
+from onward.compute.tensors import is_arithmetic, require_arithmetic
 from onward.compute.weights import strip_compile_prefix, weights_of
 from onward.core.durations import Duration, duration, interval
 from onward.core.errors import UsageError, number_between
@@ -50,8 +50,9 @@ class _RunningAverage(Average):
             self._live = {
                 strip_compile_prefix(name): each
                 for name, each in trainer.model.named_parameters()
-                if id(each) in trained and is_arithmetic(each)
+                if id(each) in trained and (each.requires_grad or is_arithmetic(each))
             }
+            require_arithmetic(self._live, type(self).__name__, "freeze it, or train it as a plain tensor")
             self._groups = groups
 
     def after_step(self, trainer: Trainer) -> None:

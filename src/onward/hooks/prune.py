@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from onward.compute.dtensor import is_sharded, local, placed_like
+from onward.compute.tensors import require_arithmetic
 from onward.compute.weights import strip_compile_prefix
 from onward.core.durations import Duration, interval, share_between, single_span
 from onward.core.errors import UsageError, not_among, number_between, whole_number
@@ -95,6 +96,7 @@ class Prune(BuiltinHook):
 
     def start(self, trainer: Trainer) -> None:
         self._weights, self._world = self._chosen(trainer), handle_of(trainer).runtime.world
+        require_arithmetic(self._weights, "Prune", "name what it is to prune with parameters=[...]")
         self._prunable = sum(weight.numel() for weight in self._weights.values())
         self._total = sum(parameter.numel() for parameter in trainer.model.parameters())
         if not self._prunable:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from onward.compute.tensors import is_dense, kind_of, take_apart
+from onward.compute.tensors import is_dense, kind_in_words, kind_of, take_apart
 from onward.compute.weights import strip_compile_prefix
 from onward.core.errors import OnwardWarning, StoreError, UsageError
 from onward.core.nested import leaves
@@ -32,16 +32,18 @@ _BYSTANDERS = {
 }
 
 
+def fits_safetensors(value: object) -> bool:
+    return not isinstance(value, Tensor) or kind_of(value) in ("dense", "subclass", "coo", "compressed")
+
+
 def as_dense(key: str, tensor: Tensor) -> Tensor:
     """The tensor as safetensors can hold it, or else a refusal."""
-    kind = kind_of(tensor)
-    if kind == "subclass":
+    if kind_of(tensor) == "subclass":
         return as_dense(key, take_apart(tensor)["data"])
-    if kind not in ("dense", "coo", "compressed"):
-        what = type(tensor).__name__ if kind == "wrapper" else f"{kind} tensor"
+    if not fits_safetensors(tensor):
         raise UsageError(
-            f"{key} is a {what}, which safetensors cannot hold. Export a submodule without it, or write all the "
-            "weights with torch.save(onward.load_weights(RUN), 'weights.pt')"
+            f"{key} is {kind_in_words(tensor)}, which safetensors cannot hold. Export a submodule without it, or "
+            "write all the weights with torch.save(onward.load_weights(RUN), 'weights.pt')"
         )
     return tensor.to_dense()
 

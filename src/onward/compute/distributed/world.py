@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from onward.compute.distributed.launch import join_group
+from onward.compute.tensors import map_dense
 from onward.core.errors import OnwardError
 from onward.core.nested import map_tensors
 
@@ -108,7 +109,7 @@ SOLO = World()
 
 
 def on_host(value: T) -> T:
-    copied: T = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+    copied: T = map_tensors(partial(map_dense, lambda part: part.detach().to("cpu", copy=True)), value)
     return copied
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from onward.compute.tensors import copy_to
 from onward.core.errors import UsageError, not_among
 from onward.core.seeding import preserved_randomness
 from onward.loop.run import Run
@@ -83,7 +84,7 @@ def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Findin
     scope = f"rehearsed {counted(len(notes.steps), 'step')} of the first {max(notes.steps, default=0)}"
     findings += idle_parameters(trainer, stage.snapshot.parameters, notes)
     parameters = [each for each in stage.snapshot.parameters.values() if not is_lazy(each)]
-    trained = {id(each): each.detach().to("cpu", copy=True) for each in parameters if id(each) in notes.trained}
+    trained = {id(each): copy_to("cpu", each) for each in parameters if id(each) in notes.trained}
     try:
         stage.reset()
         with running(trainer, FitOptions(MemoryFolder())) as loop:

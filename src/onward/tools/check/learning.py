@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from onward.compute.optimizers import parameters_of
+from onward.compute.tensors import copy_to, overwrite, same_values
 from onward.compute.weights import SavedBuffers, strip_compile_prefix
 from onward.core.review import Context
 from onward.core.seeding import reseed
@@ -78,9 +79,9 @@ def _exchange(parameters: list[Tensor], others: dict[int, Tensor]) -> bool:
     """Gives whether any differs."""
     moved = False
     for parameter in parameters:
-        own = parameter.to("cpu", copy=True)
-        moved |= not torch.equal(own, others[id(parameter)])
-        parameter.copy_(others[id(parameter)])
+        own = copy_to("cpu", parameter)
+        moved |= not same_values(own, others[id(parameter)])
+        overwrite(parameter, others[id(parameter)])
         others[id(parameter)] = own
     return moved
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward.compute.tensors import dense_parts
 from onward.compute.weights import strip_compile_prefix
 from onward.core.errors import NonFiniteError
 from onward.core.nested import tensors_in
@@ -58,7 +59,10 @@ def debug_step(run: Run, take_step: Callable[[], None]) -> tuple[str | None, boo
 
 def _spoiled(tree: Any) -> str | None:
     """The word for the non-finite value that it holds, if any."""
-    values = [each.detach().coalesce().values() if each.is_sparse else each.detach() for each in tensors_in(tree)]
+    parts = [part.detach() for each in tensors_in(tree) for part in dense_parts(each)]
+    values = [
+        each.float() if each.itemsize == 1 else each for each in parts if each.is_floating_point() or each.is_complex()
+    ]
     bad = [each for each in values if not each.isfinite().all()]
     return None if not bad else "NaN" if any(each.isnan().any() for each in bad) else "infinity"
 

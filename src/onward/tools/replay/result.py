@@ -10,9 +10,9 @@ import torch
 from onward.core.errors import UsageError
 from onward.store.failure import storable
 from onward.store.files import PARTIAL, sync, to_json, writing
-from onward.store.weights_file import write_file
+from onward.store.weights_file import fits_safetensors, write_file
 
-_FILES = {"replay.json", "model.safetensors", "optimizers.pt", "batches.pt", "carry.pt"}
+_FILES = {"replay.json", "model.safetensors", "model.pt", "optimizers.pt", "batches.pt", "carry.pt"}
 
 
 @dataclass
@@ -65,7 +65,11 @@ def write_folder(result: Replay, out: Path) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=out.parent) as scratch:
             (partial := Path(scratch, "new")).mkdir()
-            write_file(result.weights, partial / "model.safetensors")
+            if all(map(fits_safetensors, result.weights.values())):
+                write_file(result.weights, partial / "model.safetensors")
+            else:
+                with (partial / "model.pt").open("wb") as file:
+                    torch.save(result.weights, file)
             for name in ("optimizers", "batches", "carry"):
                 with (partial / f"{name}.pt").open("wb") as file:
                     torch.save(storable(getattr(result, name)), file)
