@@ -52,6 +52,9 @@ CLEAR = {
     "two views and labels": ((clips(4, 4, shape=(3,)), LABELS), 4),
     "two views": ({"views": clips(6, 6, shape=(3,))}, 6),
     "columns": (default_collate([{"features": [0.1, 0.2]}] * 5), 5),
+    "ids first": ({"id": ["a", "b", "c", "d"], "audio": clips(9, 5, 7, 6)}, 4),
+    "a dict of inputs and labels": ([{"x": torch.ones(4, 3)}, LABELS], 4),
+    "a dict of clips and labels": ([{"x": clips(9, 5, 7, 6)}, LABELS], 4),
     "a table beside the labels": ((torch.ones(4, 3), torch.ones(7), LABELS), 4),
 }
 UNCLEAR = {

@@ -1,5 +1,6 @@
 """What modules keep through `get_extra_state`, which unlike a buffer is not made alike on several processes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from onward.compute.distributed.world import World
 from onward.core.stateful import Part, ResumeInfo
 
 
-def holders_of_extra_state(model: nn.Module) -> list[nn.Module]:
+def holders_of_extra_state(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return [
         module
-        for module in model.modules()
+        for module in modules
         if type(module).set_extra_state is not nn.Module.set_extra_state
         and not isinstance(module, torch.jit.ScriptModule)
     ]
@@ -36,5 +37,5 @@ class OwnExtraState(Part):
 
 
 def extra_state_parts(model: nn.Module, world: World) -> dict[str, Part]:
-    holders = holders_of_extra_state(model)
+    holders = holders_of_extra_state(model.modules())
     return {"extra_state": OwnExtraState(holders, world)} if holders and world.size > 1 else {}

@@ -91,8 +91,8 @@ def _length(shape: tuple[int, ...] | None, axis: int) -> int:
 class SavedAttributes:
     """The plain attributes and the caches of a model's modules, to be put back along with a resized buffer."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._saved = {module: (dict(vars(module)), dict(module._buffers.items())) for module in model.modules()}
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._saved = {module: (vars(module).copy(), dict(module._buffers.items())) for module in modules}
 
     def restore(self, owner: nn.Module, before: tuple[int, ...] | None, now: tuple[int, ...] | None) -> None:
         """All of the module that owns the buffer, and of the others each number that has followed its length."""

@@ -20,6 +20,8 @@ from onward.core.nested import equal, map_leaves, map_tensors, tensors_in
 
 # What torch itself notes on a tensor: that it is a parameter or a buffer, and the caches of its compiler.
 _TORCHS_ATTRIBUTES = ("_is_param", "_is_buffer", "_dynamo_", "_has_dynamo_", "_sym_")
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_SPARSE_KINDS = {torch.sparse_coo: "coo", **dict.fromkeys(_COMPRESSED, "compressed")}
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -44,11 +46,7 @@ def kind_of(tensor: Tensor) -> str:
             return "subclass"
     if tensor.is_nested:
         return "jagged" if tensor.layout == torch.jagged else "nested"
-    if tensor.layout == torch.sparse_coo:
-        return "coo"
-    if tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
-        return "compressed"
-    return "quantized" if tensor.is_quantized else "dense"
+    return "quantized" if tensor.is_quantized else _SPARSE_KINDS.get(tensor.layout, "dense")
 
 
 def is_dense(value: object) -> bool:
@@ -181,6 +179,8 @@ def map_dense(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
 
 def exact_copy(tree: Any) -> Any:
     """A deep copy of a tensor or of nested state, cut off from autograd."""
+    if type(tree) is Tensor and is_dense(tree):  # under Skip, each buffer is copied at every step
+        return tree.detach().clone()
     return _copied(tree, lambda part: part.detach().clone())
 
 

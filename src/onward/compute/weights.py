@@ -136,14 +136,16 @@ class SavedBuffers:
     """A copy of the buffers that belong to the model's state, and of its extra state, to be put back later."""
 
     def __init__(self, model: nn.Module) -> None:
-        held = {(module, name): module._buffers[name] for _, module, name in buffer_slots(model)}
+        modules = list(model.modules())
         self._saved = [
             (module, name, buffer, exact_copy(buffer))
-            for (module, name), buffer in held.items()
-            if buffer is None or not is_lazy(buffer)
+            for module in modules
+            for name, buffer in module._buffers.items()
+            if name not in getattr(module, "_non_persistent_buffers_set", ())
+            and (buffer is None or not is_lazy(buffer))
         ]
-        self._attributes = SavedAttributes(model) if self._saved else None
-        self._extra_states = [(each, exact_copy(each.get_extra_state())) for each in holders_of_extra_state(model)]
+        self._attributes = SavedAttributes(modules) if self._saved else None
+        self._extra_states = [(each, exact_copy(each.get_extra_state())) for each in holders_of_extra_state(modules)]
 
     def damage(self) -> Iterator[tuple[str, Tensor]]:
         """For each buffer, a number that is not finite if the buffer has ceased to be."""

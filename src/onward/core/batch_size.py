@@ -49,19 +49,25 @@ def batch_size(batch: Any) -> int:
         return _leading_rows(batch) or size_of(batch).count
     size = first.shape[0]
     if kind is list:
-        for item in batch[1:]:
-            if type(item) is Tensor and item.dtype is first.dtype and _rows(item) != size:
-                return size_of(batch).count
+        last = batch[-1]  # a list of samples has one dtype
+        if type(last) is Tensor and last.dtype is first.dtype and any(_rows(item) != size for item in batch[1:]):
+            return size_of(batch).count
     return size
 
 
 def _leading_rows(batch: Any) -> int | None:
-    """Those of a mapping's or a record's first array, if no container of arrays comes before it."""
-    if _is_list(batch) or isinstance(batch, PackedSequence):
+    """Those of the first array, unless it may stand in a list of samples or in a PackedSequence."""
+    if isinstance(batch, PackedSequence):
+        return None
+    if isinstance(batch, list) and (not batch or is_array(batch[0]) == is_array(batch[-1])):
         return None
     for field in (children(batch) or {}).values():
-        if (rows := _first_rows(field)) is not None:
-            return rows if is_array(field) else None
+        if is_array(field):
+            return _rows(field)
+        if not _is_list(field):
+            return _leading_rows(field)
+        if set(map(type, field)) != {str}:  # as ids are
+            return None
     return None
 
 
