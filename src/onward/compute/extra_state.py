@@ -1,22 +1,12 @@
 """What modules keep through `get_extra_state`, which unlike a buffer is not made alike on several processes."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from onward.compute.distributed.world import World
+from onward.compute.weights import holders_of_extra_state
 from onward.core.stateful import Part, ResumeInfo
-
-
-def holders_of_extra_state(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    return [
-        module
-        for module in modules
-        if type(module).set_extra_state is not nn.Module.set_extra_state
-        and not isinstance(module, torch.jit.ScriptModule)
-    ]
 
 
 class OwnExtraState(Part):

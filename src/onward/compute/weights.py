@@ -1,7 +1,7 @@
 """Reads and writes a model's weights under plain keys, and looks at a model without changing it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from onward.compute.dtensor import placed_like
-from onward.compute.extra_state import holders_of_extra_state
 from onward.compute.resized_buffers import SavedAttributes, buffer_slots, make_room, may_be_none, note_sizes, shape_of
 from onward.compute.tensors import dense_parts, exact_copy, is_dense, load_tensor, overwrite
 from onward.core.errors import UsageError
@@ -124,6 +123,15 @@ def state_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
             cache = name in getattr(module, "_non_persistent_buffers_set", ())
             if buffer is not None and not cache and not is_lazy(buffer):
                 yield module, name, buffer
+
+
+def holders_of_extra_state(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    return [
+        module
+        for module in modules
+        if type(module).set_extra_state is not nn.Module.set_extra_state
+        and not isinstance(module, torch.jit.ScriptModule)
+    ]
 
 
 def _total(tensor: Tensor) -> Tensor | None:
