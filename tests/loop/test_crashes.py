@@ -59,6 +59,7 @@ def test_a_kill_at_every_stage_of_the_start_a_commit_a_deletion_and_the_end(tmp_
         assert processes.run(crashing.train, "plain", killed, None, number) == -signal.SIGKILL
         assert processes.run(crashing.train, "plain", killed) == 0
         assert_same_run(tmp_path / "unbroken", killed)
+        crashing.assert_restarts_agree(killed)
         assert checkpoint_steps(killed) == checkpoint_steps(tmp_path / "unbroken"), operations[number - 1]
         assert not list(killed.rglob(".partial-*"))
 

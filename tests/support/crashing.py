@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 import onward
 from onward import Objective, Review, Trainer, Validate
-from tests.support import Noisy, classifier, classify, network, processes
+from tests.support import Noisy, classifier, classify, lines, network, processes
 
 
 def plain():
@@ -244,6 +244,13 @@ def unbroken(job, run_dir, size=1):
     return float(seconds), operations
 
 
+def assert_restarts_agree(run_dir):
+    """The jobs are sound, so no restart may find a difference or be excused from looking."""
+    checks = [line for line in lines(run_dir, name="timings.jsonl") if line.get("event") == "restart_check"]
+    assert [line for line in checks if line["outcome"] != "verified"] == []
+    assert "differs from the attempt before" not in Path(run_dir, "log.txt").read_text()
+
+
 def kill_until_done(job, run_dir, seconds, seed, size=1):
     """Kills a random process, at a random time and at a random file operation in turn. Gives the number of kills."""
     draw = random.Random(seed)
@@ -256,6 +263,7 @@ def kill_until_done(job, run_dir, seconds, seed, size=1):
         codes = processes.run_ranks(size, train, job, run_dir, *when, victim, output=output)
         if codes == [0] * size:
             shutil.rmtree(output)
+            assert_restarts_agree(run_dir)
             return kills
         assert codes[victim] == -signal.SIGKILL and None not in codes, f"exit codes {codes}; see {output}"
     raise AssertionError("the run never finished")

@@ -143,10 +143,13 @@ class IndexedSource(Source):
     def batches(self) -> int:
         return self.order.batches()
 
+    def upcoming(self, epoch: int, number: int) -> Any:
+        return self.order.first(epoch) if number == 0 and not self.ahead else super().upcoming(epoch, number)
+
     def _requests_from(self, position: DataPosition) -> Iterator[BatchRequest]:
         seeds = count(self.first_batch_seed(position) + position.batch)
         epoch = None if self.repeatable else position.epoch
-        remaining = with_last(self.order.indices(position.epoch, position.batch))
+        remaining = with_last(self.noting(self.order.indices(position.epoch, position.batch), position.batch))
         return ((indices, next(seeds), epoch, last) for indices, last in remaining)
 
     def read(self, position: DataPosition) -> Reading:

@@ -14,7 +14,7 @@ from onward.core.seeding import reseed
 from onward.data import workers
 from onward.data.feed import is_one_shot
 from onward.data.fingerprint import digest
-from onward.data.source import DataPosition, Reading, Source, with_last
+from onward.data.source import ABSENT, DataPosition, Reading, Source, with_last
 
 
 class ListSource(Source):
@@ -22,6 +22,9 @@ class ListSource(Source):
         length = self.length() or 0
         for number in range(position.batch, length):
             yield self.data[number], number == length - 1, None
+
+    def upcoming(self, epoch: int, number: int) -> Any:
+        return self.data[number] if number < (self.length() or 0) else ABSENT
 
 
 class _IteratedSource(Source):
@@ -79,16 +82,19 @@ class ReplaySource(_IteratedSource):
         self.set_epoch(position.epoch)
         loader_state = None
         with closing(self._seeded(self._rebuilt(), replace(position, batch=0))) as batches:
-            for number, (batch, last) in enumerate(with_last(batches)):
+            for number, (batch, last) in enumerate(with_last(self.noting(batches, 0))):
                 if number == 0 and not self.repeatable:
                     loader_state = digest(batch)
                     if position.batch and loader_state != position.loader_state:
+                        self.known_to_differ = True
                         self.notices.warn(
                             f"the {self.name} data does not begin this epoch as it did before the restart, so "
                             "the run will not equal an unbroken one; seed the data and keep its number of workers"
                         )
                 if number >= position.batch:
                     yield batch, last, loader_state
+                else:
+                    del self.ahead[number]
 
 
 class StatefulSource(_IteratedSource):
@@ -111,7 +117,8 @@ class StatefulSource(_IteratedSource):
         # A limit may have cut the last pass at the loader's very end. It then needs an empty pass to start anew.
         for _ in range(2 if self.limit and not position.batch else 1):
             with closing(self._seeded(loader, position)) as batches:
-                marked = ((batch, None if self.repeatable else self._state(loader)) for batch in batches)
+                noted = self.noting(batches, position.batch)
+                marked = ((batch, None if self.repeatable else self._state(loader)) for batch in noted)
                 for (batch, state), last in with_last(marked):
                     yield batch, last, self._state(loader) if last and not self.repeatable else state
                     if last:

@@ -17,8 +17,8 @@ import torch
 from torch.utils import data as stock
 
 from onward.core.nested import equal, is_opaque, is_stateful, leaves
-from onward.core.seeding import reseed
-from onward.data.source import Source, parts_of
+from onward.core.seeding import preserved_randomness, reseed
+from onward.data.source import ABSENT, Source, parts_of
 
 # These draw all their randomness at the first index, and remember nothing between epochs. Each has what it draws from.
 _BASES = {
@@ -60,6 +60,10 @@ class Order(ABC):
 
     def prepare(self, epoch: int, start: int) -> None:  # noqa: B027
         """See `Source.prepare`."""
+
+    def first(self, epoch: int) -> Any:
+        """The indices that an epoch will begin with, if they can be had without opening it; or else ABSENT."""
+        return ABSENT
 
 
 def order_of(source: Source) -> Order:
@@ -117,6 +121,15 @@ class _Drawn(Order):
             return islice(sampler, start, source.limit)
         size = sampler.batch_size
         return (list(order[number * size : (number + 1) * size]) for number in range(start, source.length() or 0))
+
+    def first(self, epoch: int) -> Any:
+        if any(hasattr(part, "set_epoch") for part in parts_of(self._source.data)):
+            return ABSENT
+        with preserved_randomness():
+            try:
+                return next(self.indices(epoch, 0), ABSENT)
+            finally:
+                self.close()
 
     def close(self) -> None:
         self._began_with = None

@@ -1,15 +1,16 @@
 """Reads one set, pass after pass, and deals it out to the processes."""
 
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
 from onward.compute.distributed.world import SOLO, World
 from onward.core.errors import UsageError
-from onward.core.nested import is_stateful
+from onward.core.nested import is_stateful, leaves
 from onward.data.feed import Feed
 from onward.data.fingerprint import digest, fingerprint
 from onward.data.indexed import IndexedSource
@@ -51,6 +52,8 @@ class Reader:
     Attributes:
         own: Whether this process reads all of its data, which is not the others'. None until the first batch tells.
         spent: Whether its own data has ended, while another process's goes on.
+        expected: After a restart and until it reads, the digest that the checkpoint has of the next batch.
+        compared: From then on, that digest and the one that it has found.
     """
 
     def __init__(
@@ -63,6 +66,16 @@ class Reader:
         self.share_of_batch = 0.0
         self.own = True if world.size == 1 or feed.per_process else None
         self.spent = False
+        self.expected: str | None = None
+        self.compared: tuple[str, str] | None = None
+
+    def next_digest(self) -> str | None:
+        """Of the first batch that training has not touched, or of its indices. None if that is not known yet."""
+        with suppress(Exception):  # a batch may hold anything, and no run may fail for the sake of a check
+            upcoming = self.source.upcoming(self.position.epoch, self.position.batch + (self.chunk > 0))
+            if upcoming is not ABSENT:  # a checkpoint may give back NumPy's numbers as Python's
+                return digest([leaf.item() if isinstance(leaf, np.generic) else leaf for leaf in leaves(upcoming)])
+        return None
 
     def _compare(self, first: Any) -> None:
         seen = self._world.all_gather((self.source.length(), digest(first), fingerprint(self.feed.data)))
@@ -86,6 +99,10 @@ class Reader:
         reading = self.source.read(replace(position)) if self.own else self.source.dealt(replace(position), self._mine)
         with closing(reading):
             for batch, last, loader_state in reading:
+                if self.expected is not None:
+                    expected, self.expected = self.expected, None
+                    self.compared = expected, self.next_digest() or "none"
+                self.source.ahead.pop(position.batch, None)
                 if chunking is None:
                     position.batch, position.loader_state = position.batch + 1, loader_state
                     yield MicroBatch(batch, index * size + rank if self.own else index, True, None), last

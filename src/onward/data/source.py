@@ -60,11 +60,17 @@ class Source(ABC):
 
     A `repeatable` source gives the same pass each time and leaves the data's own state alone, as evaluation
     needs.
+
+    Attributes:
+        ahead: What is known of the batches that are read but not yet consumed, by number: each, or its indices.
+        known_to_differ: The user has been warned that the data is not as it was before the restart.
     """
 
     def __init__(self, data: Any, name: str, seed: int, limit: int | None, repeatable: bool, notices: Notices) -> None:
         self.data, self.name, self.seed, self.limit = data, name, seed, limit
         self.repeatable, self.notices = repeatable, notices
+        self.ahead: dict[int, Any] = {}
+        self.known_to_differ = False
 
     def dealt(self, position: DataPosition, mine: Callable[[int, Any], bool]) -> Reading:
         """As `read`, with ABSENT for each batch that is not `mine`, which gets its number and what is known of it."""
@@ -75,6 +81,17 @@ class Source(ABC):
     @abstractmethod
     def read(self, position: DataPosition) -> Reading:
         """The rest of the pass: each batch, whether it is the last, and the loader's state after it."""
+
+    def noting(self, items: Iterator[Any], first: int) -> Iterator[Any]:
+        """Passes on the batches from number `first` on, or their indices, and puts each into `ahead`."""
+        self.ahead.clear()
+        for number, item in enumerate(items, first):
+            self.ahead[number] = item
+            yield item
+
+    def upcoming(self, epoch: int, number: int) -> Any:
+        """What can be known of a batch that is not yet consumed, without reading further; or else ABSENT."""
+        return self.ahead.get(number, ABSENT)
 
     def close(self) -> None:  # noqa: B027
         """Ends any workers that were kept between passes."""

@@ -166,6 +166,7 @@ class Stream:
             "serial": self.index,
             "split": self.split,
             "waiting": [reader.name for reader in self._waiting],
+            "next": {self._waiting[0].name: self._waiting[0].next_digest()},
             "datasets": {
                 reader.name: dataset.state_dict()
                 for reader in self.readers
@@ -197,6 +198,7 @@ class Stream:
                 reader.chunk, own, spent = saved.pop("chunk"), saved.pop("own"), saved.pop("spent")
                 if same_processes:
                     reader.own, reader.spent = reader.own or own, spent
+                reader.expected = state.get("next", {}).get(reader.name)
                 reader.position = position = DataPosition.from_state_dict(saved)
                 reader.source.set_epoch(
                     position.epoch if position.batch or reader.chunk else max(position.epoch - 1, 0)

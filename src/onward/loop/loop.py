@@ -71,6 +71,7 @@ class Loop:
             yield StepStage.UPDATED
             if first:  # some state exists only now
                 first = False
+                run.check_first_batch(self.clock.step)
                 run.prepare_to_save()
             self._settle()
             yield StepStage.COMPLETE

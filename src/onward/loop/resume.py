@@ -8,11 +8,13 @@ from typing import Any
 from torch import nn
 
 from onward.compute.weights import strip_compile_prefix
+from onward.core.clock import Clock
 from onward.core.describe import described, flat
 from onward.core.durations import duration
 from onward.core.errors import UsageError
 from onward.core.settings import changes, needing_consent
 from onward.core.stateful import ResumeInfo
+from onward.loop.checks import wall_time_causes
 from onward.loop.parts import same_tensors
 from onward.loop.run import Run
 from onward.store.checkpoint import MemoryCheckpoint
@@ -61,6 +63,9 @@ def resume(
             "train on from the changed ones, fit in a new folder"
         )
     run.checkpointer.load(saved, resumed)
+    if not run.settled.value and run.hooks.calls["after_validation"]:  # which is yet to come, and may steer the data
+        for reader in run.stream.readers:
+            reader.expected = None
     _forget_damaged(run, [step for step in saved.about["needs"] if step != saved.step])
     for hook, state in run.hooks.stored.items():
         if state and hook not in run.hooks.named and not accepted:
@@ -111,6 +116,22 @@ def warn_of_other_data(run: Run, before: Mapping[str, Any], now: Mapping[str, An
                 f"the {name} data is not the data that this run began with ({kind.partition('#')[0]} differs in "
                 f"its {what}). An unseeded split is the usual cause, and mixes validation samples into training"
             )
+            for reader in run.stream.readers:
+                reader.source.known_to_differ |= reader.name == name
+
+
+def why_not_comparable(run: Run, saved: AnyCheckpoint, info: RunInfo, resumed: ResumeInfo, clock: Clock) -> str | None:
+    """Why this start need not repeat what the one before did beyond the checkpoint; None if it must."""
+    if "run" not in saved.about:
+        return "the checkpoint is from onward 0.1"
+    if not resumed.same_processes or info.before["hardware"].get("processes", run.world.size) != run.world.size:
+        return "the number of processes has changed"
+    # The start before may have accepted a change, and been killed before it saved.
+    limits = duration(info.before["until"]), run.experiment.until
+    for settings in (info.before["settings"], {**resumed.settings, **resumed.changed}):
+        if needing_consent(settings, resumed.settings, *limits):
+            return "changes were accepted"
+    return next(wall_time_causes(run, clock, run.experiment.log_every), None)
 
 
 def settings_of(run: Run, config: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from onward.store.codec import encoded
 from onward.store.folder import Folder
 from onward.store.weights import AVERAGE
 from onward.writers.logger import RunLogger
+from onward.writers.restart_check import RestartCheck
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Run:
         self.runtime, self.world = runtime, runtime.world
         self.folder, self.logger, self.signals = folder, logger, signals
         self.notices = Notices(logger.inform, logger.warn)
+        self.restart_check = RestartCheck(logger)
         self.timer = options.timer(runtime.device)
         self.hooks = Hooks(experiment.hooks, experiment)
         self.hooks.bind()
@@ -162,6 +164,12 @@ class Run:
     def parameters(self) -> list[Tensor]:
         """Those that the optimizers hold, in the model or outside it."""
         return [parameter for each in self.optimizers for parameter in each.parameters()]
+
+    def check_first_batch(self, step: int) -> None:
+        """After the first step: whether the data went on as it would have without the restart."""
+        reader = self.stream.reader
+        digests = self.world.all_gather(reader.compared)
+        self.restart_check.compare_batches(step, digests, warn=not reader.source.known_to_differ)
 
     def prepare_to_save(self) -> None:
         """After the first step: refuses a carry or an output that cannot be stored, and makes room for the moments."""

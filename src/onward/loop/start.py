@@ -1,6 +1,6 @@
 """Brings a run to its first step: new, warm-started or resumed. Nothing is written until all has been checked."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +28,7 @@ from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook
 from onward.loop.load import Start, warm_start
 from onward.loop.loop import Loop
-from onward.loop.resume import batches_per_step, resume, settings_of, warn_of_other_data
+from onward.loop.resume import batches_per_step, resume, settings_of, warn_of_other_data, why_not_comparable
 from onward.loop.run import Run, RunOptions
 from onward.loop.state import TrainerState
 from onward.step.dry_run import dry_run
@@ -37,7 +37,7 @@ from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.checkpointer import clock_of
 from onward.store.environment import differences, environment
 from onward.store.folder import Folder, MemoryFolder, RunFolder
-from onward.store.jsonl import METRICS, read_lines
+from onward.store.jsonl import METRICS, Line, read_lines
 from onward.store.run_info import RunInfo
 from onward.writers.logger import RunLogger, now
 from onward.writers.writer import Writer
@@ -167,12 +167,17 @@ class Startup:
             run.non_finite.allow_present()
         _claim_iterators(run, self._state.spent)
         run.world.barrier()  # whatever any process refuses is refused before this
-        self._take_folder(tuning)
+        dropped = self._take_folder(tuning)
         run.world.barrier()  # the others write into the folder only once it is tidy
         if not self.loop.ended:
             check_rates(run, self.loop.clock)
         run.timer.restart(saved.about["seconds"] if saved else 0.0)
         self._announce()
+        if saved is not None and self._options.folder.path is not None:  # the tools resume in memory, and compare too
+            if reason := why_not_comparable(run, saved, self.info, self._resumed, self.loop.clock):
+                run.restart_check.skip(saved.step, reason)
+            else:
+                run.restart_check.begin(saved.step, dropped)
 
     def _tune(self) -> dict[str, Any]:
         run, stored = self._run, self.info.before.get("tuning")
@@ -192,7 +197,8 @@ class Startup:
         if self._saved is not None and self._resumed.hooks_changed and not run.hooks.settled():
             run.validator.ranking.clear()  # a dense best must not beat a new ramp
 
-    def _take_folder(self, tuning: Mapping[str, Any] | None) -> None:
+    def _take_folder(self, tuning: Mapping[str, Any] | None) -> Iterable[Line]:
+        """Gives the lines that the log had beyond the checkpoint."""
         run, saved, folder = self._run, self._saved, self._run.folder
         if not self._locked:
             self._lock.enter_context(folder.locked())
@@ -213,11 +219,12 @@ class Startup:
         )
         if self._options.config is not None:
             folder.write("config.yaml", to_yaml(self._options.config))
-        run.logger.open(saved.step if saved else None, saved.about["metrics_bytes"] if saved else 0)
+        dropped = run.logger.open(saved.step if saved else None, saved.about["metrics_bytes"] if saved else 0)
         if run.world.is_main:
             for note in folder.checkpoints.tidy():
                 run.logger.warn(f"{note}, and the run goes on from step {self.loop.clock.step}")
             folder.checkpoints.prune()
+        return dropped
 
     def _announce(self) -> None:
         run, saved, inform = self._run, self._saved, self._run.logger.inform

@@ -21,6 +21,7 @@ from onward.core.ranking import Best
 from onward.store.files import INFO, LOCK
 from onward.store.folder import RunFolder
 from onward.store.jsonl import METRICS, TIMINGS, parse_line, read_backwards
+from onward.store.restarts import DIFFERS, VERIFIED, restart_outcomes
 
 UNREADABLE = "unreadable"
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)  # from JSON of the wrong shape
@@ -46,6 +47,9 @@ class Status:
     best: Best | None = None
     test: dict[str, float | None] | None = None
     updated: str | None = None
+    restarts: int | None = None
+    verified: int | None = None
+    differed: int | None = None
 
 
 def statuses(paths: Iterable[str]) -> list[Status]:
@@ -112,6 +116,8 @@ def _status(folder: RunFolder) -> Status:
     progress = max(limit.progress(clock) for limit in (until.parts if isinstance(until, AnyOf) else [until]))
     best = (result or saved).get("best")
     written = max(file.stat().st_mtime for name in (INFO, TIMINGS) if (file := folder.path / name).exists())
+    with folder.open(TIMINGS) as timings:
+        restarts = restart_outcomes(timings)
     return Status(
         run=folder.name,
         state=str(info["status"]),
@@ -126,6 +132,9 @@ def _status(folder: RunFolder) -> Status:
         best=Best(int(best["step"]), int(best["epoch"]), float(best["score"])) if best else None,
         test=dict(result["test"]) if result.get("test") else None,
         updated=datetime.fromtimestamp(written).astimezone().isoformat(timespec="seconds"),
+        restarts=len(restarts),
+        verified=restarts.count(VERIFIED),
+        differed=restarts.count(DIFFERS),
     )
 
 
@@ -185,6 +194,13 @@ def show_progress(status: Status) -> str:
     return "" if status.progress is None else f"{int(100 * status.progress + 1e-6)} % of {status.until}"
 
 
+def show_restarts(status: Status) -> str:
+    if not status.restarts:
+        return ""
+    text = f"{status.restarts} restart{'s' if status.restarts > 1 else ''}, {status.verified} verified"
+    return f"{text}, {status.differed} differed" if status.differed else text
+
+
 def show_reason(status: Status) -> str:
     """Its first line, and of a long one the beginning."""
     line = (status.reason or "").strip().partition("\n")[0]
@@ -192,7 +208,7 @@ def show_reason(status: Status) -> str:
 
 
 def show_table(rows: Sequence[Status]) -> str:
-    table = [["RUN", "STATE", "STEP", "PROGRESS", "TIME", "BEST", "REASON"]]
+    table = [["RUN", "STATE", "STEP", "PROGRESS", "TIME", "BEST", "RESTARTS", "REASON"]]
     for row in rows:
         cells = [
             row.run,
@@ -201,9 +217,12 @@ def show_table(rows: Sequence[Status]) -> str:
             show_progress(row),
             "" if row.seconds is None else show_seconds(row.seconds),
             f"{row.monitor} {row.best.score:.4g} at step {row.best.step}" if row.best else "",
+            show_restarts(row),
             show_reason(row),
         ]
         table.append([printable(cell) or "-" for cell in cells])
+    if not any(row.restarts for row in rows):
+        table = [[*line[:-2], line[-1]] for line in table]
     widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
     return "\n".join(
         "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()

@@ -1,4 +1,4 @@
-"""A private copy of metrics.jsonl, from which `Result.history` is parsed when it is first read."""
+"""A private copy of lines of metrics.jsonl, which are parsed only when they are read."""
 
 import io
 import tempfile
@@ -13,7 +13,7 @@ _MOST_IN_MEMORY = 2**20  # bytes. A sweep of many short runs must not hold a fil
 
 
 class LogCopy:
-    """The log's bytes as `fit` left them, whatever is done to the run folder afterwards.
+    """The bytes as they were, whatever is done to the run folder afterwards.
 
     A long log goes into a temporary file without a name, as far as there is room for it.
     """

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
-from itertools import islice
 from typing import Any
 
 from onward.compute.distributed.world import SOLO, World
@@ -13,7 +12,7 @@ from onward.core.errors import OnwardWarning, StoreError, UsageError
 from onward.store.folder import Folder
 from onward.store.jsonl import METRICS as METRICS
 from onward.store.jsonl import TIMINGS as TIMINGS
-from onward.store.jsonl import Line, count_damaged, describe_damage, read_blocks, read_lines
+from onward.store.jsonl import count_damaged, describe_damage, read_blocks
 from onward.writers.console import Console, show_record, show_text
 from onward.writers.log_copy import LogCopy
 from onward.writers.log_file import LogFile, json_line
@@ -47,10 +46,13 @@ class RunLogger:
         self._early: list[Callable[[], None]] = []  # what was said before `open`
         self._warned: set[str] = set()
 
-    def open(self, step: int | None, size: int) -> None:
-        """Goes on after the checkpoint of `step`, when metrics.jsonl had `size` bytes; None is a new run."""
+    def open(self, step: int | None, size: int) -> LogCopy:
+        """Goes on after the checkpoint of `step`, when metrics.jsonl had `size` bytes; None is a new run.
+
+        Returns the lines that the log had beyond that checkpoint.
+        """
         self._metrics, self._timings, self._log = (self._log_file(name) for name in (METRICS, TIMINGS, "log.txt"))
-        dropped = []
+        dropped = LogCopy()
         if step is None:
             self._metrics.cut(0)
         elif not self._silent:
@@ -61,7 +63,7 @@ class RunLogger:
             self.writers.insert(0, TensorBoard(self._folder.path / "tensorboard", self.warn))
         first = 0 if step is None else step + 1
         standing = []
-        if step is not None and dropped and dropped[0]["step"] == step:
+        if step is not None and next(iter(dropped), {}).get("step") == step:
             # Closing lines of this very step are void. Writers drop whole steps, so the rest is sent again.
             first, standing = step, last_lines(self._metrics.file, step)
         for writer in self.writers:
@@ -73,15 +75,16 @@ class RunLogger:
         early, self._early = self._early, []
         for say in early:
             say()
+        return dropped
 
     def _log_file(self, name: str) -> LogFile:
         file = LogFile(self._folder, name, self.warn)
         self._open.callback(file.close)
         return file
 
-    def _cut_metrics(self, step: int, size: int) -> list[Line]:
-        """Drops the lines beyond the checkpoint, and returns the first of them."""
-        file, dropped = self._metrics.file, []
+    def _cut_metrics(self, step: int, size: int) -> LogCopy:
+        """Drops the lines beyond the checkpoint, and returns them."""
+        file, dropped = self._metrics.file, LogCopy()
         with self.going_on_without(f"the earlier lines of {METRICS}"):
             if not is_as_saved(file, step, size):
                 size, saved_size = end_of_step(file, step), size
@@ -89,7 +92,8 @@ class RunLogger:
                     self.warn(f"{METRICS} is shorter than it was at step {step}; the missing lines stay missing")
                 else:
                     self.warn(f"{METRICS} was changed after step {step} was saved; its lines up to that step stay")
-            dropped = list(islice(read_lines(file, size), 1))
+            for block in read_blocks(file, size):
+                dropped.add(block)
             self._metrics.cut(size)
             if damaged := count_damaged(self._metrics.file):
                 self.warn(describe_damage(damaged))

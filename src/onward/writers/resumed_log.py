@@ -26,7 +26,7 @@ def end_of_step(file: IO[bytes], step: int) -> int:
     """
     for start, text in read_backwards(file):
         line = parse_line(text)
-        if line is not None and line["step"] <= step and not _is_from_test(line):
+        if line is not None and line["step"] <= step and not is_from_test(line):
             return start + len(text)
     return 0
 
@@ -37,5 +37,5 @@ def last_lines(file: IO[bytes], step: int) -> list[Line]:
     return list(takewhile(lambda line: line["step"] == step, sound))[::-1]
 
 
-def _is_from_test(line: Line) -> bool:
+def is_from_test(line: Line) -> bool:
     return "checkpoint" in line and line.get("split") != "event"

@@ -3,11 +3,12 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onward.store.folder import RunFolder
 from onward.store.jsonl import METRICS, TIMINGS, read_lines
+from onward.store.restarts import DIFFERS, EVENT, SKIPPED
 from onward.tools.report.curve import Curve
 from onward.tools.status import MALFORMED, Status
 
@@ -49,6 +50,7 @@ class History:
         self.damaged: Counter[str] = Counter()
         self._step, self._seconds = 0, 0.0
         self._ending: str | None = None  # how the attempt so far would have ended, if a start came next
+        self._last_restart: tuple[int, Event] | None = None  # with its place in `events`
         self._read(METRICS, self._take_metrics)
         self._read(TIMINGS, self._take_timings)
         self.events.sort(key=lambda event: event.step)
@@ -92,6 +94,8 @@ class History:
                 self._restart(step, seconds, f"after {self._ending}, at {time}")
             self._step, self._seconds, self._ending = step, seconds, "a kill or a failure"
             return
+        if event == EVENT:
+            self._note_check(step, line["outcome"], line.get("by"), reason)
         if "seconds" in line:
             line = self._spend(step, line)
         if event is None:
@@ -116,6 +120,15 @@ class History:
             if split == CLOCK:
                 curve.drop_after(step)
         self._note(step, "restart", details)
+        self._last_restart = len(self.events) - 1, self.events[-1]
+
+    def _note_check(self, step: int, outcome: str, by: str | None, reason: str | None) -> None:
+        """A later finding on the same restart takes the place of an earlier one."""
+        if self._last_restart is not None:
+            index, restart = self._last_restart
+            findings = {DIFFERS: f"it differs at step {step}, where {reason}", SKIPPED: f"not checked, as {reason}"}
+            finding = findings.get(outcome, f"verified by its {by}")
+            self.events[index] = replace(restart, details=f"{restart.details}; {finding}")
 
 
 def trains(split: str) -> bool:

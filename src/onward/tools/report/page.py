@@ -22,6 +22,7 @@ from onward.tools.status import (
     printable,
     show_progress,
     show_reason,
+    show_restarts,
     show_seconds,
     statuses,
 )
@@ -86,6 +87,7 @@ def _template() -> Any:
         "seconds": show_seconds,
         "progress": show_progress,
         "reason": show_reason,
+        "restarts": show_restarts,
     }
     environment.globals |= {"MARKED": MARKED, "MOST_LISTED": MOST_LISTED, "version": __version__}
     return environment.get_template("page.html")
