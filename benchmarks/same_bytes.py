@@ -76,7 +76,7 @@ def cache_key(source):
 def job_names():
     from tests.support import crashing
 
-    return list(crashing.JOBS)
+    return list(crashing.RELEASED_JOBS)
 
 
 def die_after_checkpoint(step):

@@ -12,6 +12,7 @@ from tests.support import (
     Noisy,
     assert_resumes_exactly,
     classifier,
+    lines,
     walker,
 )
 from tests.support.crashing import At, Curriculum
@@ -174,3 +175,30 @@ def test_a_changed_batch_sampler_is_refused_on_resuming(tmp_path):
         make("9 steps", 4).fit(tmp_path, progress=False)
     assert make("9 steps", 10).fit(tmp_path, progress=False).step == 9
     assert classifier("10 steps", data=first.data).fit(tmp_path, progress=False).step == 10
+
+
+class ByEpoch(torch.utils.data.Dataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return torch.tensor(1.0 + self.epoch)
+
+
+def test_persistent_validation_workers_follow_a_dataset_that_training_tells_its_epoch(tmp_path):
+    def make():
+        shared = ByEpoch()
+        held_out = DataLoader(torch.utils.data.Subset(shared, [0]), num_workers=1, persistent_workers=True)
+
+        def review(model, batch, ctx):
+            return onward.Review(loss=model.w * batch.mean(), scalars={"seen": batch.mean()})
+
+        return walker("3 epochs", DataLoader(shared), review=review, validate=onward.Validate(held_out), seed=0)
+
+    assert_resumes_exactly(make, tmp_path, [3])
+    assert [line["seen"] for line in lines(tmp_path / "broken", "val")] == [1, 2, 3]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import onward
 from onward import EMA, SWA, Objective, Review, Trainer, UsageError, Validate, load_weights
 from tests.support import (
     CPU,
@@ -113,3 +114,19 @@ def test_the_best_average_gives_the_recorded_score(run_dir):
     result = trainer.fit(run_dir)
     trainer.model.load_state_dict(load_weights(run_dir))
     assert trainer.evaluate()["loss"] == result.best.score
+
+
+def test_a_warm_up_lowers_the_first_decays():
+    trainer = walker("4 steps", hooks=[onward.EMA(0.3, warmup=True)])
+    trainer.fit()
+    average = -1.0
+    for weight, decay in ((-2, 2 / 11), (-3, 3 / 12), (-4, 0.3)):
+        average = decay * average + (1 - decay) * weight
+    assert trainer.weights("last", average=True)["w"].item() == pytest.approx(average, abs=1e-12)
+
+
+def test_parameters_outside_the_model_get_a_warning():
+    trainer = walker("1 step", hooks=[onward.EMA()])
+    trainer.objectives[""].optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
+    with pytest.warns(onward.OnwardWarning, match="EMA averages only the model's parameters"):
+        trainer.fit()

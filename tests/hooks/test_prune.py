@@ -21,6 +21,7 @@ from tests.support import (
     Noisy,
     assert_resumes_exactly,
     classifier,
+    classify,
     column,
     lines,
     network,
@@ -132,3 +133,34 @@ def test_pruning_that_is_added_later_is_not_beaten_by_a_dense_best(run_dir):
     classifier("1 epoch").fit(run_dir)
     classifier(hooks=[onward.Prune(1, "1 epoch", "2 epochs")]).fit(run_dir, accept_changes=True)
     assert not load_weights(run_dir)["0.weight"].any()
+
+
+@pytest.mark.parametrize("event", ["before_step", "after_step", "after_validation"])
+def test_the_masks_hold_when_a_hook_loads_the_first_weights_again(event, run_dir):
+    first, zeros = network().state_dict(), []
+
+    def count(weights):
+        return sum(int((each == 0).sum()) for each in weights.values() if each.ndim > 1)
+
+    def rewind(self, trainer, *_):
+        if trainer.step == 5:
+            trainer.model.load_state_dict(first)
+
+    def review(model, batch, ctx):
+        if ctx.step >= 2:
+            zeros.append(count(model.state_dict()))
+        return classify(model, batch, ctx)
+
+    hooks = [onward.Prune(0.5, end="2 steps"), type("Rewind", (onward.Hook,), {event: rewind})()]
+    classifier("7 steps", review=review, hooks=hooks, save_every=5, keep="all").fit(run_dir)
+    assert set(zeros) == {count(onward.load_weights(run_dir, 5))} == {24}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("normalise", [torch.nn.utils.weight_norm, torch.nn.utils.parametrizations.weight_norm])
+def test_the_gains_of_weight_normalisation_are_not_pruned(normalise):
+    model = network()
+    gain, direction = list(normalise(model[4]).parameters())[-2:]
+    gain.data.fill_(1e-4)
+    classifier("1 step", model=model, lr=1e-6, hooks=[onward.Prune(0.25, end="1 step")]).fit()
+    assert gain.all() and (direction == 0).sum() + (model[0].weight == 0).sum() == 12

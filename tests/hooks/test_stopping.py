@@ -5,6 +5,8 @@ import pytest
 import onward
 from onward import EarlyStop, UsageError, load_weights
 from tests.support import (
+    column,
+    fit_with_crashes,
     scripted,
     walker,
 )
@@ -32,3 +34,20 @@ def test_a_run_that_stopped_early_stays_stopped_until_its_rule_changes(run_dir, 
 
 def test_a_stop_rule_outranks_the_limit():
     assert scripted([3, 2, 1], hooks=[onward.Target(1)]).fit().reason == "reached the target score 1"
+
+
+def test_gains_within_min_delta_are_misses_but_still_the_best():
+    result = scripted([1 - 1e-6 * n for n in range(9)], hooks=[onward.EarlyStop(3, min_delta=1e-3)]).fit()
+    assert (result.step, result.best.step) == (4, 4)
+
+
+def test_small_gains_add_up_to_an_improvement_also_across_a_restart(run_dir):
+    scores = [1, 0.94, 0.88, 0.85, 0.84, 0.83, 0.5]
+    trainer = fit_with_crashes(lambda: scripted(scores, hooks=[onward.EarlyStop(3, min_delta=0.1)]), run_dir, [2, 5])
+    assert trainer.step == 6
+
+
+def test_a_back_off_by_min_delta_starts_the_count_of_every_rule_again():
+    hooks = [onward.BackOff(2, times=1, min_delta=0.1), onward.EarlyStop(3, min_delta=0.05)]
+    result = scripted([1 - 0.001 * n for n in range(9)], hooks=hooks).fit()
+    assert (column(result, "step", "event"), result.step) == ([3], 6)

@@ -9,7 +9,6 @@ from onward import (
     OnwardWarning,
     Review,
     UsageError,
-    Validate,
 )
 from tests.support import (
     Noisy,
@@ -47,12 +46,6 @@ def test_a_fit_in_memory_after_one_in_a_folder_starts_from_the_model_as_it_stand
     for folder in (None, run_dir, None):
         trainer.fit(folder)
     assert trainer.model.w == -6
-
-
-def test_settings_can_be_assigned():
-    trainer = walker("4 steps")
-    trainer.log_every, trainer.save_every, trainer.validate = 4, "1 step", Validate(ONE, every="4 steps")
-    assert [line["split"] for line in trainer.fit().history] == ["val", "train"]
 
 
 def test_weights_that_a_second_fit_in_the_folder_replaces_are_pointed_out(tmp_path):

@@ -342,3 +342,32 @@ def test_a_schedule_of_ones_own_that_holds_an_object_resumes(tmp_path):
     first, second = Own(), Own()
     walker("1 step", objective={"schedule": first}).fit(tmp_path, progress=False)
     assert walker("2 steps", objective={"schedule": second}).fit(tmp_path, progress=False).step == 2
+
+
+def unsized():
+    yield from [torch.ones(1)] * 4
+
+
+@pytest.mark.parametrize("schedule", [onward.Warmup("5 %") * onward.Cosine(), lambda clock: 1 - clock.fraction])
+def test_a_schedule_that_could_never_move_is_refused(schedule, run_dir):
+    with pytest.raises(
+        onward.UsageError, match=r"no length, so the schedule of the learning rate would stay.*in steps"
+    ):
+        walker("1 epoch", unsized, objective={"schedule": schedule}).fit(run_dir)
+    assert not run_dir.exists()
+    for trainer in (
+        walker("1 epoch", list(unsized()), objective={"schedule": schedule}),
+        walker("4 steps", unsized, objective={"schedule": schedule}),
+    ):
+        assert len(set(column(trainer.fit(), "lr"))) == 4
+
+
+def test_a_schedule_that_moves_only_at_the_ends_of_epochs_gets_a_warning():
+    with pytest.warns(onward.OnwardWarning, match="moves only when an epoch ends, and is 0 for the first"):
+        result = walker("2 epochs", unsized, objective={"schedule": onward.Warmup("5 %")}).fit()
+    assert column(result, "lr") == [0] * 4 + [1] * 4
+
+
+def test_a_function_of_the_seconds_gets_the_warning():
+    with pytest.warns(onward.OnwardWarning, match="changes training by wall time"):
+        walker("1 step", objective={"schedule": lambda clock: 1 / (1 + clock.seconds)}).fit()

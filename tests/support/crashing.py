@@ -200,7 +200,27 @@ def sharded():
     return composed(set(METHODS) - {"two objectives", "carried state"}, shard=True)
 
 
-JOBS = {job.__name__: job for job in (plain, steered, rolling_back, curriculum, composed, sharded)}
+def schedule_free():
+    """An optimizer with modes, rules with a margin, an average that warms up, and a loss weight that a hook sets."""
+    from schedulefree import AdamWScheduleFree
+
+    def review(model, batch, ctx):
+        return Review(losses={"fit": classify(model, batch, ctx).loss, "size": model[0].weight.square().mean()})
+
+    trainer = classifier("5 epochs", save_every="2 steps")
+    objective = Objective(review, AdamWScheduleFree(trainer.model.parameters(), 0.05), weights={"fit": 1, "size": 0})
+    trainer.objective = objective
+    trainer.hooks = [
+        onward.EMA(0.9, warmup=True),
+        onward.BackOff(2, 0.5, min_delta=0.2),
+        At(lambda: objective.weights.update(size=0.1), 7),
+    ]
+    return trainer
+
+
+# The first release can run these.
+RELEASED_JOBS = {job.__name__: job for job in (plain, steered, rolling_back, curriculum, composed, sharded)}
+JOBS = RELEASED_JOBS | {job.__name__: job for job in (schedule_free,)}
 
 _FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.truncate"}
 

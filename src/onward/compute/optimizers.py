@@ -1,5 +1,7 @@
 """Reads and writes any torch optimizer's state, without the side effects of its own `load_state_dict`."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Adagrad, Optimizer
 
 from onward.compute.dtensor import placed_like
+from onward.core.errors import UsageError
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -37,8 +40,28 @@ def take_over_shards(optimizer: Optimizer) -> None:
                     optimizer.state[new] = {key: placed_like(v, new) for key, v in optimizer.state.pop(old).items()}
 
 
+def has_torch_layout(state: Mapping[str, Any]) -> bool:
+    """Whether a state dict is laid out as torch's are. Any other is opaque, and only its optimizer can read it."""
+    return "state" in state and "param_groups" in state
+
+
+def unsaved_inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """By attribute, those that it wraps and whose moments its `state_dict` leaves out, as many copies of SAM do."""
+    if getattr(type(optimizer), "state_dict", None) is not Optimizer.state_dict:
+        return {}
+    inner = {name: each for name, each in vars(optimizer).items() if isinstance(each, Optimizer)}
+    return {name: each for name, each in inner.items() if each.state is not optimizer.state}
+
+
+def check_resettable(optimizer: Optimizer, by: str) -> None:
+    if not has_torch_layout(optimizer.state_dict()):
+        raise UsageError(f"{by} cannot reset the state of {type(optimizer).__name__}, which has a layout of its own")
+
+
 def reset_state(optimizer: Optimizer, parameters: list[Tensor]) -> None:
     """Returns these parameters' state to what a new optimizer has."""
+    for inner in unsaved_inner_optimizers(optimizer).values():
+        reset_state(inner, parameters)
     state = optimizer.state
     for parameter in parameters:
         if isinstance(optimizer, Adagrad) and parameter in state:  # it fills its state only when it is made
@@ -50,20 +73,34 @@ def reset_state(optimizer: Optimizer, parameters: list[Tensor]) -> None:
 
 def load_exactly(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bool = True) -> None:
     """Each moment gets the device and the memory layout that its parameter has now."""
-    parameters, own_groups = dict(enumerate(parameters_of(optimizer))), list(optimizer.param_groups)
+    if not has_torch_layout(state):
+        with _same_groups(optimizer):
+            optimizer.load_state_dict(state)
+        return
+    parameters = dict(enumerate(parameters_of(optimizer)))
     moments = {
         index: {key: _like(value, parameters[index]) for key, value in saved.items()}
         for index, saved in state["state"].items()
         if index in parameters
     }
-    optimizer.load_state_dict(state | {"state": state["state"] | moments})
+    with _same_groups(optimizer):
+        optimizer.load_state_dict(state | {"state": state["state"] | moments})
     # Loading casts all state to its parameter's dtype, which would round float32 master weights to 16 bits.
     for index, saved in moments.items() if keep_dtypes else ():
         loaded = optimizer.state.get(parameters[index], {})
         for key, value in saved.items():
             if isinstance(value, Tensor) and isinstance(cast := loaded.get(key), Tensor) and cast.dtype != value.dtype:
                 loaded[key] = value.to(cast.device)
-    # Loading replaces the group dicts, which the user's code may hold on to.
+
+
+@contextmanager
+def _same_groups(optimizer: Optimizer) -> Iterator[None]:
+    """Loading replaces the group dicts, which the user's code, or an optimizer around this one, may hold on to."""
+    own_groups, defaults = list(optimizer.param_groups), getattr(optimizer, "defaults", {})
+    had_default = "differentiable" in defaults
+    yield
+    if not had_default:  # which torch adds in loading
+        defaults.pop("differentiable", None)
     for own, new in zip(own_groups, optimizer.param_groups, strict=True):
         own.update(new)
     optimizer.param_groups[:] = own_groups

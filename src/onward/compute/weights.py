@@ -116,6 +116,24 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
             model.eval()
 
 
+def holders_of_extra_state(model: nn.Module) -> list[nn.Module]:
+    return [
+        module
+        for module in model.modules()
+        if type(module).set_extra_state is not nn.Module.set_extra_state
+        and not isinstance(module, torch.jit.ScriptModule)
+    ]
+
+
+def state_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """The buffers that a state dict holds, each with its module and name. The others are caches."""
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            cache = name in getattr(module, "_non_persistent_buffers_set", ())
+            if buffer is not None and not cache and not is_lazy(buffer):
+                yield module, name, buffer
+
+
 def state_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """The buffers that a state dict holds, each with its module and name. The others are caches."""
     for module in model.modules():

@@ -53,6 +53,15 @@ class Best:
 
 
 @dataclass
+class _Streak:
+    """The validations since `score`, none of which was better than that by more than `margin`."""
+
+    margin: float
+    score: float | None
+    misses: int
+
+
+@dataclass
 class Ranking:
     """The best `size` validations, best first. Of equal scores the older wins, and NaN is a miss."""
 
@@ -60,6 +69,7 @@ class Ranking:
     size: int
     top: list[Best] = field(default_factory=list)
     misses: int = 0
+    _streaks: dict[float, _Streak] = field(default_factory=dict)
 
     @property
     def best(self) -> Best | None:
@@ -81,16 +91,38 @@ class Ranking:
         if place is not None:
             self.top.insert(place, entry)
             del self.top[self.size :]
+        for streak in self._streaks.values():
+            handicapped = entry.score + (streak.margin if self.mode == "min" else -streak.margin)
+            if math.isfinite(entry.score) and (streak.score is None or self.better(handicapped, streak.score)):
+                streak.score, streak.misses = entry.score, 0
+            else:
+                streak.misses += 1
+
+    def count_misses_by(self, margin: float) -> None:
+        """From now on, it also counts the misses for which a gain of `margin` or less is none."""
+        if margin:
+            self._streaks.setdefault(margin, _Streak(margin, self.best.score if self.best else None, self.misses))
+
+    def misses_by(self, margin: float) -> int:
+        return self._streaks[margin].misses if margin else self.misses
+
+    def forgive_misses(self) -> None:
+        self.misses = 0
+        for streak in self._streaks.values():
+            streak.misses = 0
 
     def forget(self, steps: Collection[int]) -> None:
         self.top = [entry for entry in self.top if entry.step not in steps]
 
     def clear(self) -> None:
         self.top, self.misses = [], 0
+        self._streaks = {margin: _Streak(margin, None, 0) for margin in self._streaks}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"top": [asdict(entry) for entry in self.top], "misses": self.misses}
+        streaks = [asdict(streak) for streak in self._streaks.values()]
+        return {"top": [asdict(entry) for entry in self.top], "misses": self.misses, "streaks": streaks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.top = [Best(**entry) for entry in state["top"]][: self.size]
         self.misses = state["misses"]
+        self._streaks = {each["margin"]: _Streak(**each) for each in state.get("streaks", ())}

@@ -178,7 +178,7 @@ class IndexedSource(Source):
             while (fetched := next(self._iterator, None)) is not None:
                 yield fetched[0], fetched[1], None
         finally:
-            if not self._loader.persistent_workers:
+            if not (self._loader.persistent_workers and self.may_keep_workers):
                 self.close()
 
     def close(self) -> None:

@@ -71,6 +71,7 @@ class Source(ABC):
         self.repeatable, self.notices = repeatable, notices
         self.ahead: dict[int, Any] = {}
         self.known_to_differ = False
+        self.may_keep_workers = True
 
     def dealt(self, position: DataPosition, mine: Callable[[int, Any], bool]) -> Reading:
         """As `read`, with ABSENT for each batch that is not `mine`, which gets its number and what is known of it."""
@@ -129,6 +130,11 @@ class Source(ABC):
 
     def first_batch_seed(self, position: DataPosition) -> int:
         return derive(self.seed, "load") + position.batches_before
+
+    def follow_epochs_of(self, others: "list[Source]") -> None:
+        """If they call `set_epoch` on a part of this data, persistent workers would stay at their first epoch."""
+        theirs = {id(part) for other in others for part in parts_of(other.data) if hasattr(part, "set_epoch")}
+        self.may_keep_workers = theirs.isdisjoint(map(id, parts_of(self.data)))
 
     def set_epoch(self, epoch: int) -> None:
         if not self.repeatable:

@@ -13,6 +13,7 @@ from onward.core.durations import Seconds
 from onward.core.errors import UsageError, not_among
 from onward.core.ranking import Ranking
 from onward.core.stateful import Part, ResumeInfo
+from onward.data.reader import Reader
 from onward.evaluation.evaluator import Evaluator, Watcher
 from onward.metrics.timer import Timer
 from onward.metrics.window import Scores
@@ -110,6 +111,9 @@ class Validator(Part):
         if metric is not None and metric.every > 1:
             raise UsageError(f"the monitored metric {parts[0]!r} is Costly, but ranking needs it at every validation")
         return Monitor(name, average, "/".join(parts))
+
+    def readers(self) -> list[Reader]:
+        return [reader for each in self.validations for reader in each.evaluator.readers.values()]
 
     def rehearse(self) -> None:
         """Reviews one batch, so that a wrong monitor fails before the first step."""

@@ -1,11 +1,13 @@
 """Averages of the weights, which are validated, saved and tested beside the live ones."""
 
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from onward.compute.dtensor import placed_like
+from onward.compute.optimizers import non_model_parameters
 from onward.compute.tensors import is_arithmetic, require_arithmetic
 from onward.compute.weights import strip_compile_prefix, weights_of
 from onward.core.durations import Duration, duration, interval
@@ -42,6 +44,12 @@ class _RunningAverage(Average):
         self._follow_optimizers(trainer)
         self._refresh = BatchNormRefresh(handle_of(trainer)) if self.refresh_batch_norm else None
         self.load_state_dict({"count": 0, "averages": {}})
+        run = handle_of(trainer)
+        if any(non_model_parameters(each.optimizer, trainer.model) for each in run.optimizers):
+            run.warn(
+                f"{type(self).__name__} averages only the model's parameters, and is scored with the live values of "
+                "those outside it, such as a loss's; to average those too, make their module an attribute of the model"
+            )
 
     def _follow_optimizers(self, trainer: Trainer) -> None:
         optimizers = handle_of(trainer).optimizers
@@ -61,7 +69,7 @@ class _RunningAverage(Average):
         if not (run.updated and self.every.due(run.clock) and self.begin.reached(run.clock.previous())):
             return
         self._follow_optimizers(trainer)
-        with torch.no_grad():
+        with torch.no_grad(), run.evaluating():
             if averages := list(self._averages.values()):
                 pairs = ((self._live[name], average.dtype) for name, average in self._averages.items())
                 live = [each if each.dtype is dtype else each.to(dtype) for each, dtype in pairs]
@@ -109,7 +117,7 @@ def _wide(parameter: Tensor) -> torch.dtype:
 
 
 class EMA(_RunningAverage):
-    """average = decay x average + (1 - decay) x weights. The first update copies, and there is no warm-up.
+    """An exponential moving average: average = decay x average + (1 - decay) x weights. The first update copies.
 
     Args:
         decay: From 0 to below 1.
@@ -118,7 +126,11 @@ class EMA(_RunningAverage):
         refresh_batch_norm: Measure BatchNorm statistics for the average, in a pass over the training data,
             before it is scored. Otherwise it uses the live model's.
         name: In place of "ema", in logs and checkpoints.
+        warmup: Let the average keep up in a short run: the decay at update n is min(decay, (1 + n) / (10 + n)),
+            where the update that copies is number 0.
     """
+
+    added_settings = MappingProxyType({"warmup": False})
 
     def __init__(
         self,
@@ -128,14 +140,16 @@ class EMA(_RunningAverage):
         every: str | Duration = "1 step",
         refresh_batch_norm: bool = False,
         name: str | None = None,
+        warmup: bool = False,
     ) -> None:
+        self.warmup = warmup
         self.decay = number_between("EMA's decay", decay, 0, 1, closed=True)
         if decay == 1:
             raise UsageError("EMA's decay must be below 1, or the average would never move")
         super().__init__(start, every, refresh_batch_norm, name)
 
     def share(self, count: int) -> float:
-        return 1 - self.decay
+        return 1 - (min(self.decay, (1 + count) / (10 + count)) if self.warmup else self.decay)
 
 
 class SWA(_RunningAverage):

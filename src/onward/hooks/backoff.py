@@ -1,10 +1,11 @@
-"""Returns to the best checkpoint with a lower rate."""
+"""Returns to the best checkpoint with a lower learning rate."""
 
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
-from onward.compute.optimizers import reset_state
+from onward.compute.optimizers import check_resettable, reset_state
 from onward.core.errors import number_between, whole_number
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
@@ -23,10 +24,12 @@ class BackOff(BuiltinHook):
         restore: False only cuts the rates.
         reset_optimizer: Also forget the optimizers' moments.
         floor: Cease once another cut would take the highest base rate below this.
+        min_delta: As in `EarlyStop`.
     """
 
     priority = -10  # before the stop rules, which count the same misses
     steers = True
+    added_settings = MappingProxyType({"min_delta": 0})
 
     def __init__(
         self,
@@ -37,33 +40,39 @@ class BackOff(BuiltinHook):
         restore: bool = True,
         reset_optimizer: bool = False,
         floor: float = 0.0,
+        min_delta: float = 0.0,
     ) -> None:
         self.patience = whole_number("BackOff's patience", patience)
         self.factor = 1.0 if factor == 1 else number_between("BackOff's factor", factor, 0, 1)
         self.times = None if times is None else whole_number("BackOff's times", times, least=0)
         self.restore, self.reset_optimizer = restore, reset_optimizer
         self.floor = number_between("BackOff's floor", floor, 0, math.inf, closed=True)
+        self.min_delta = number_between("BackOff's min_delta", min_delta, 0, math.inf, closed=True)
         self._taken = 0
 
     def start(self, trainer: Trainer) -> None:
-        self._taken = 0
+        self._taken, run = 0, handle_of(trainer)
+        run.ranking.count_misses_by(self.min_delta)
+        if self.reset_optimizer:
+            for each in run.optimizers:
+                check_resettable(each.optimizer, "BackOff")
 
     def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
         run = handle_of(trainer)
         ranking = run.ranking
-        if ranking.misses < self.patience or (self.times is not None and self._taken >= self.times):
+        if ranking.misses_by(self.min_delta) < self.patience or (self.times is not None and self._taken >= self.times):
             return
         highest = max(each.rates.highest_base() * each.rates.factor for each in run.optimizers)
         if highest * self.factor < self.floor * (1 - 1e-9):
             return
         best = ranking.best if self.restore else None
-        if best is not None:
+        if best is not None and best.step != trainer.step:  # a gain within min_delta is a miss, and the best
             run.return_to_scored(best.step)
         for each in run.optimizers:
             each.rates.factor *= self.factor
             if self.reset_optimizer:
                 reset_state(each.optimizer, each.parameters())
-        ranking.misses = 0
+        ranking.forgive_misses()
         self._taken += 1
         factor = run.optimizers[0].rates.factor
         trainer.event("back_off", to_step=best and best.step, factor=factor, number=self._taken)

@@ -1,13 +1,16 @@
 """Gradual magnitude pruning."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import _WeightNorm
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.weight_norm import WeightNorm
 
 from onward.compute.dtensor import is_sharded, local, placed_like
 from onward.compute.tensors import require_arithmetic
@@ -28,6 +31,16 @@ RAMPS: dict[str, Callable[[float], float]] = {
 }
 
 
+def _weight_norm_gains(model: nn.Module) -> Iterator[Tensor]:
+    """One for each output, like a bias, but with as many dimensions as the weight. torch has two ways to add them."""
+    for module in model.modules():
+        if isinstance(module, ParametrizationList) and isinstance(module[0], _WeightNorm):
+            yield module.get_parameter("original0")
+        for hook in getattr(module, "_forward_pre_hooks", {}).values():
+            if isinstance(hook, WeightNorm):
+                yield module.get_parameter(hook.name + "_g")
+
+
 class Prune(BuiltinHook):
     """Zeroes the smallest weights, more of them as the ramp rises, and holds them at zero (Zhu and Gupta, 2017).
 
@@ -42,7 +55,7 @@ class Prune(BuiltinHook):
         ramp: "linear", "cubic" (1 - (1 - u)^3) or "exponential" (exp(-(1 - u)^3)).
         per_layer: Prune each parameter to the sparsity, rather than rank all weights together.
         parameters: Names of parameters or modules, or patterns such as "encoder.*.weight". Of these, as by default
-            of all, those with two or more dimensions are pruned.
+            of all, those with two or more dimensions are pruned, but for the gains of weight normalisation.
         every: The interval at which the masks follow the ramp, beside at its start and end. By default they
             follow it in a hundred stages, or at each step if the ramp has fewer.
     """
@@ -81,8 +94,11 @@ class Prune(BuiltinHook):
         self.every = None if every is None else interval(every, "Prune's every")
 
     def _chosen(self, trainer: Trainer) -> dict[str, Tensor]:
+        gains = set(map(id, _weight_norm_gains(trainer.model)))
         weights: dict[str, Tensor] = {
-            strip_compile_prefix(name): p for name, p in trainer.model.named_parameters() if p.ndim >= 2
+            strip_compile_prefix(name): parameter
+            for name, parameter in trainer.model.named_parameters()
+            if parameter.ndim >= 2 and id(parameter) not in gains
         }
         if self.parameters is None:
             return weights

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from onward.compute.optimizers import reset_state
+from onward.compute.optimizers import check_resettable, reset_state
 from onward.compute.weights import strip_compile_prefix
 from onward.core.durations import Duration, interval
 from onward.core.errors import UsageError, not_among
@@ -40,6 +40,10 @@ class Reinitialise(BuiltinHook):
                 if not _reset_of(module) and list(module.parameters(recurse=False)):
                     raise UsageError(f"the module {path!r} has parameters but no reset_parameters method; give it one")
             self._chosen.append(named[name])
+
+    def start(self, trainer: Trainer) -> None:
+        for each in handle_of(trainer).optimizers:
+            check_resettable(each.optimizer, "Reinitialise")
 
     def before_step(self, trainer: Trainer) -> None:
         if not self.every.due(trainer.clock):

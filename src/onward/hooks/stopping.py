@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from onward.core.durations import Duration, Seconds, single_span, wall_time
@@ -39,15 +40,24 @@ def _reaches(ranking: Ranking, threshold: float) -> bool:
 
 
 class EarlyStop(ScoreRule):
-    """Stops at the `patience`-th validation in a row without a strictly better score."""
+    """Early stopping: stops at the `patience`-th validation in a row without an improvement.
+
+    An improvement is a score that is better by more than `min_delta` than that of the last improvement. The best
+    checkpoint is still the one with the best score, however small its lead.
+    """
 
     steers = True
+    added_settings = MappingProxyType({"min_delta": 0})
 
-    def __init__(self, patience: int) -> None:
+    def __init__(self, patience: int, *, min_delta: float = 0.0) -> None:
         self.patience = whole_number("EarlyStop's patience", patience)
+        self.min_delta = number_between("EarlyStop's min_delta", min_delta, 0, math.inf, closed=True)
+
+    def start(self, trainer: Trainer) -> None:
+        handle_of(trainer).ranking.count_misses_by(self.min_delta)
 
     def verdict(self, trainer: Trainer, ranking: Ranking) -> str | None:
-        misses = ranking.misses
+        misses = ranking.misses_by(self.min_delta)
         return f"early stop: no improvement in {misses} validations" if misses >= self.patience else None
 
 

@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from onward.compute.optimizers import non_model_parameters
+from onward.compute.weights import strip_compile_prefix
 from onward.core.clock import Clock
 from onward.core.durations import Duration, Epochs, Percent, Steps
 from onward.core.errors import UsageError
@@ -26,7 +28,10 @@ def check_plan(run: Run, clock: Clock) -> None:
         _check_sharding(run)
     _check_monitor(run)
     _check_optimizers(run)
+    _check_batch_norm(run)
     _check_epochs(run)
+    if not run.stream.sized:
+        _check_schedules_move(run, clock)
     if cause := next(wall_time_causes(run, clock, run.experiment.log_every), None):
         run.logger.warn(f"this run cannot be repeated exactly, since it changes training by wall time: {cause}")
 
@@ -72,16 +77,52 @@ def _check_optimizers(run: Run) -> None:
                 f"a scheduler was made for the {name}, but onward does not step it; pass it "
                 "to the Objective as schedule=Stepped(scheduler, every=...)"
             )
-        if callable(getattr(rates.optimizer, "eval", None)):
-            run.logger.inform(
-                f"onward does not call the train and eval methods of {name}; if it needs "
-                "them, call them in the review, by ctx.training"
-            )
         if rates.guessed_interval:
             warn(
                 f"{type(rates.scheduler).__name__} is stepped at every step; give the interval that you mean as "
                 "schedule=Stepped(scheduler, every='1 step') or every='1 epoch'"
             )
+
+
+def _check_batch_norm(run: Run) -> None:
+    layers = (each for each in run.model.modules() if isinstance(each, _BatchNorm))
+    if run.modes.optimizers and any(each.training and each.track_running_stats for each in layers):
+        name = type(run.modes.optimizers[0].optimizer).__name__
+        run.logger.inform(
+            f"{name} is scored at other weights than those that BatchNorm's statistics come from; "
+            "EMA(0, refresh_batch_norm=True) scores the same weights with statistics of their own"
+        )
+
+
+def check_gradients(run: Run) -> None:
+    """After the first step. A replaced parameter's successor gets the gradient, but the optimizer has the old one."""
+    held = set(map(id, run.parameters()))
+    named = [(strip_compile_prefix(name), each) for name, each in run.model.named_parameters()]
+    missed = [name for name, each in named if each.grad is not None and id(each) not in held]
+    if not missed or held.isdisjoint(id(each) for _, each in named if each.requires_grad):  # that has had its warning
+        return
+    optimizers = [each.optimizer for step in run.train_steps if step.every is None for each in step.optimizers]
+    outside = [parameter for each in optimizers for parameter in non_model_parameters(each, run.model)]
+    if any(each.requires_grad and each.grad is None for each in outside):
+        run.logger.warn(
+            f"no optimizer holds {', '.join(missed[:5])}{' and more' if len(missed) > 5 else ''}, which will not "
+            "change, while one holds parameters that are no longer in the model; make it after the model's last change"
+        )
+
+
+def _check_schedules_move(run: Run, clock: Clock) -> None:
+    """Over data without a length, the clock's epochs stand still until one ends."""
+    schedules = [("the learning rate", rates.schedule) for rates in run.rates]
+    schedules += [(type(hook).__name__, vars(hook).get("schedule")) for hook in run.hooks.builtin]
+    start = Clock(step=1, horizon=clock.horizon)
+    for what, schedule in schedules:
+        if schedule is None or not _varies(schedule, [replace(start, epochs=each) for each in (0, 0.01, 0.5, 0.99)]):
+            continue
+        fault = f"the training data has no length, so the schedule of {what}"
+        cure = "give the limit and the schedule in steps, or give the data a __len__"
+        if run.experiment.until == Epochs(1) and run.options.stop_rules:
+            raise UsageError(f"{fault} would stay at its first value, {schedule(start):g}, for the whole run; {cure}")
+        run.logger.warn(f"{fault} moves only when an epoch ends, and is {schedule(start):g} for the first; {cure}")
 
 
 def _check_epochs(run: Run) -> None:
@@ -134,13 +175,16 @@ def _varies_with_time(schedule: Curve | None, clock: Clock) -> bool:
     """A function of the user's can only be tried. Also a step on, since a warm-up makes any product 0 at first."""
     if schedule is None:
         return False
-    with preserved_randomness(), suppress(Exception):  # it may not be made for such times; the real call will tell
-        for place in (clock, replace(clock, step=clock.step + 1, epochs=clock.epochs + 1e-3)):
-            if float(schedule(place)) != float(schedule(place)):  # as one that reads `time.time` does
-                return True
-            if len({float(schedule(replace(place, seconds=each))) for each in _SECONDS}) > 1:
-                return True
-    return False
+    places = (clock, replace(clock, step=clock.step + 1, epochs=clock.epochs + 1e-3))
+    return any(_varies(schedule, [replace(place, seconds=each) for each in _SECONDS]) for place in places)
+
+
+def _varies(schedule: Curve, clocks: list[Clock]) -> bool:
+    values = set()
+    with preserved_randomness(), suppress(Exception):  # it may not be made for such clocks; the real call will tell
+        for clock in clocks:
+            values.add(float(schedule(clock)))
+    return len(values) > 1
 
 
 def check_rates(run: Run, clock: Clock) -> None:

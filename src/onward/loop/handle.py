@@ -1,6 +1,7 @@
 """What the built-in hooks, and a trainer's own `log`, `event` and `stop`, may do to the run in progress."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,10 @@ class RunHandle:
     def enforce(self) -> None:
         """Holds the live weights to every hook's constraint."""
         self._run.hooks.enforce()
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """The live weights as they are scored, which under a schedule-free optimizer are not those that train."""
+        return self._run.modes.evaluating()
 
     def constrained(self, weights: dict[str, Any]) -> dict[str, Any]:
         """Averaged weights, held to the same constraints."""

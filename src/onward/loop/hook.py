@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from onward.compute.weights import weights_of
 from onward.core.clock import Clock
@@ -80,6 +80,7 @@ class BuiltinHook(Hook):
         needs_monitor: It reads that score.
         only_stops: It ends or pauses the run, and changes nothing else.
         shardable: It works on a sharded model.
+        added_settings: The defaults of arguments that older runs have no record of. At those, they are left out.
     """
 
     rewinds = False
@@ -87,6 +88,7 @@ class BuiltinHook(Hook):
     needs_monitor = False
     only_stops = False
     shardable = True
+    added_settings: ClassVar[Mapping[str, Any]] = {}
 
     def bind(self, trainer: Trainer) -> None:
         """Finds what it acts on, while that is still as the user made it. It may be called outside `fit`."""
@@ -94,7 +96,8 @@ class BuiltinHook(Hook):
     def settings(self) -> dict[str, Any]:
         """Its public attributes. The argument `start` is kept as `begin`, since that is the name of an event."""
         public = {name: value for name, value in vars(self).items() if name[0] != "_" and name != "name"}
-        return {"start" if name == "begin" else name: value for name, value in public.items()}
+        defaults = self.added_settings.items()
+        return {"start" if key == "begin" else key: each for key, each in public.items() if (key, each) not in defaults}
 
     def settled(self) -> bool:
         """Whether the weights are fit to be ranked."""
@@ -186,6 +189,7 @@ class Hooks(Part):
 
     Attributes:
         calls: For each event, the methods that do something.
+        users_events: Those at which a hook of the user's does something, which may be anything.
         stored: The states from a checkpoint, by name. They are loaded once the hooks have started.
     """
 
@@ -201,9 +205,8 @@ class Hooks(Part):
         }
         self._constraints = [hook for hook in self.builtin if type(hook).enforce is not BuiltinHook.enforce]
         self.averages = {hook.name: hook for hook in self.builtin if isinstance(hook, Average)}
-        self.may_change_scored_weights = any(
-            _override(hook, "after_validation") for hook in self.all if not isinstance(hook, BuiltinHook)
-        )
+        users = [hook for hook in self.all if not isinstance(hook, BuiltinHook)]
+        self.users_events = {event for event in EVENTS if any(_override(hook, event) for hook in users)}
         self.stored: dict[str, Any] = {}
 
     def bind(self) -> None:

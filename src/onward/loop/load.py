@@ -22,6 +22,7 @@ from onward.core.nested import is_stateful, map_tensors
 from onward.loop.experiment import Experiment
 from onward.loop.hook import BuiltinHook, Hooks
 from onward.loop.run import Run
+from onward.step.loss_weights import set_loss_weights
 from onward.step.optimizer import labelled
 from onward.store.checkpoint import Checkpoint
 from onward.store.checkpoint_store import AnyCheckpoint
@@ -64,7 +65,7 @@ def at_checkpoint(
             hooks.seek(clock)
         else:
             undo.enter_context(hooks.held_at(clock))  # first, while all is as the user left it
-        for load, own, stored in _auxiliary_states(experiment, saved):
+        for load, own, stored in _auxiliary_states(experiment, saved, for_good=for_good):
             if not for_good:
                 undo.callback(load, own)
             load(stored)
@@ -92,8 +93,8 @@ class _AuxiliaryState(NamedTuple):
     stored: Any
 
 
-def _auxiliary_states(experiment: Experiment, saved: AnyCheckpoint) -> list[_AuxiliaryState]:
-    """A review's state, and the parameters outside the model, such as a loss's."""
+def _auxiliary_states(experiment: Experiment, saved: AnyCheckpoint, *, for_good: bool) -> list[_AuxiliaryState]:
+    """A review's state, the weights of the losses, and the parameters outside the model, such as a loss's."""
     model = experiment.model
     device = next((each.device for each in model.parameters()), "cpu")
     mesh = mesh_of(model)
@@ -105,6 +106,12 @@ def _auxiliary_states(experiment: Experiment, saved: AnyCheckpoint) -> list[_Aux
         if is_stateful(review) and (stored := loop()["objectives"].get(name, {}).get("review")) is not None:
             own = exact_copy(review.state_dict())
             states.append(_AuxiliaryState(partial(_load_review, review), own, stored))
+        if objective.weights is not None:
+            stored = loop()["objectives"].get(name, {}).get("weights", {})
+            if for_good:  # those that no hook has touched are the user's to choose
+                declared = loop()["settings"].get(labelled(name, "weights", "")) or {}
+                stored = {term: weight for term, weight in stored.items() if weight != declared.get(term)}
+            states.append(_AuxiliaryState(partial(set_loss_weights, objective), dict(objective.weights), stored))
         for key, optimizer in objective.optimizers.items():
             if own := exact_copy(non_model_parameters(optimizer, model)):
                 stored = optimizers().get(labelled(name, "optimizer", key), {}).get("outside", [])

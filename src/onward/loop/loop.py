@@ -1,6 +1,7 @@
 """The loop: the order of steps, validations, logs and checkpoints."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from enum import Enum, auto
 from typing import Any
@@ -13,9 +14,11 @@ from onward.core.ranking import Best
 from onward.core.seeding import derive, reseed
 from onward.data.reader import MicroBatch
 from onward.evaluation.validator import Validated, Validation
+from onward.loop.checks import check_gradients
 from onward.loop.run import Run
+from onward.step.interface import StepInput, StepResult
 from onward.step.recovery import Retreat
-from onward.step.train_step import StepInput, StepResult, TrainStep
+from onward.step.train_step import TrainStep
 from onward.writers.writer import Record
 
 
@@ -73,6 +76,7 @@ class Loop:
                 first = False
                 run.check_first_batch(self.clock.step)
                 run.prepare_to_save()
+                check_gradients(run)
             self._settle()
             yield StepStage.COMPLETE
 
@@ -181,6 +185,8 @@ class Loop:
         training = run.model.training
         for hook in run.hooks.calls[event]:
             hook(*arguments)
+        if event in run.hooks.users_events:  # one may have loaded other weights
+            run.hooks.enforce()
         if training and not run.model.training:
             self._put_in_eval_by = event
 
@@ -188,7 +194,8 @@ class Loop:
         """Scores and logs."""
         run, clock = self.run, self.clock
         run.timer.lap("other")
-        validated = run.validator.validate(due, clock, ranks=run.hooks.settled())
+        with run.modes.evaluating():
+            validated = run.validator.validate(due, clock, ranks=run.hooks.settled())
         for split, (values, media) in validated.splits.items():
             run.logger.write(Record(clock.step, clock.epoch, split, values, media))
         run.timer.lap("validation")
@@ -204,13 +211,15 @@ class Loop:
             for rates in run.rates:
                 if rates.follows_score:
                     rates.step_scheduler(entry.score)
-        guard = entry in ranking.top and run.hooks.may_change_scored_weights
-        if guard:
-            run.scored.copy()
-        self._call_hooks("after_validation", {split: values for split, (values, _) in splits.items()})
-        run.consensus.agree()
-        if guard:
-            run.scored.drop_if_unchanged()
+        may_edit = "after_validation" in run.hooks.users_events
+        guard = entry in ranking.top and may_edit
+        with run.modes.evaluating(keep_edits=True) if may_edit else nullcontext():  # they see what was scored
+            if guard:
+                run.scored.copy()
+            self._call_hooks("after_validation", {split: values for split, (values, _) in splits.items()})
+            run.consensus.agree()
+            if guard:
+                run.scored.drop_if_unchanged()
         return entry in ranking.top
 
     def flush(self) -> None:
@@ -252,7 +261,8 @@ class Loop:
             "needs": [entry.step for entry in ranking.top] + ([] if anchor is None else [anchor]),
             "permanent": self._kept_for_good() or clock.step == 0 or run.experiment.keep.all,
         }
-        run.checkpointer.save(clock.step, about)
+        with run.modes.evaluating():
+            run.checkpointer.save(clock.step, about)
         if clock.step == 0:
             run.checkpointer.wait()  # so that a folder with logged steps and no checkpoint is never a new run
         self.saved, self.complete = True, scored or not run.hooks.averages
@@ -267,7 +277,8 @@ class Loop:
 
     def rewind(self, step: int, *, as_scored: bool = False) -> None:
         """Returns the weights, buffers, optimizer state and averages to `step`. All else goes on."""
-        self.run.checkpointer.rewind(step, prefer={"model": "scored"} if as_scored else {})
+        with self.run.modes.evaluating():
+            self.run.checkpointer.rewind(step, prefer={"model": "scored"} if as_scored else {})
         self.run.validator.ranking.forget([self.clock.step])
 
     def _roll_back(self, retreat: Retreat) -> None:

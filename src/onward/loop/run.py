@@ -24,8 +24,10 @@ from onward.loop.hook import Hooks
 from onward.metrics.timer import Timer, timer_for
 from onward.metrics.training_log import TrainingLog
 from onward.step.gradient_sync import GradientSync
+from onward.step.interface import StepCallbacks
+from onward.step.optimizer_modes import OptimizerModes
 from onward.step.recovery import Recovery, Skip
-from onward.step.train_step import StepCallbacks, TrainStep
+from onward.step.train_step import TrainStep
 from onward.store.checkpointer import Checkpointer, NonFiniteScan, placements_for
 from onward.store.codec import encoded
 from onward.store.folder import Folder
@@ -82,9 +84,12 @@ class Run:
         self.train_steps = [self._train_step(name) for name in experiment.objectives]
         self.optimizers = [optimizer for each in self.train_steps for optimizer in each.optimizers]
         self.rates = [each.rates for each in self.optimizers]
+        self.modes = OptimizerModes(self.optimizers, self.hooks.enforce)
         metrics = {name: metric for each in self.train_steps for name, metric in each.metrics.items()}
         self.log = TrainingLog(self.model, metrics, runtime, seed)
         self.validator = self._validator()
+        for reader in self.validator.readers():
+            reader.source.follow_epochs_of([each.source for each in self.stream.readers])
 
         weights = {"model": parts.ModelWeights(self.model), "optimizers": parts.Optimizers(self.optimizers)}
         self.non_finite = NonFiniteScan(weights, self.world)
@@ -155,7 +160,13 @@ class Run:
             "settings": self.settings,
             "non_finite_from_start": self.non_finite,
         }
-        return {"scored": self.scored, **averages, "hooks": self.hooks, "loop": Group(loop, per_process=True)}
+        return {
+            "training_weights": self.modes,
+            "scored": self.scored,
+            **averages,
+            "hooks": self.hooks,
+            "loop": Group(loop, per_process=True),
+        }
 
     def evaluator(self, validate: Validate, single: str) -> Evaluator:
         objectives = self.experiment.objectives
@@ -175,7 +186,8 @@ class Run:
         """After the first step: refuses a carry or an output that cannot be stored, and makes room for the moments."""
         carry = {each.name or "state": each.forward.carry for each in self.train_steps}
         encoded({"carry": carry, "output": {split: window.outputs for split, window in self.log.windows.items()}})
-        self.checkpointer.reserve()
+        with self.modes.evaluating():
+            self.checkpointer.reserve()
 
     def close(self) -> None:
         self.stream.close()

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World, current_world
+from onward.compute.optimizers import parameters_of
 from onward.compute.signals import Signals
 from onward.compute.tensors import count_non_zero
 from onward.compute.weights import wholly_in_eval
@@ -99,7 +100,7 @@ class Startup:
         closing.callback(logger.close)
         if "damage" in before:
             logger.warn(before["damage"])
-        _put_in_training_mode(experiment.model, logger)
+        _put_in_training_mode(experiment, logger)
         self._run = run = Run(experiment, runtime, folder, logger, signals, seed, options.run)
         run.stream.batches = batches_per_step(run, before.get("settings", {}), options.accept_changes)
         run.settings.values = state.declared_settings(experiment).read(settings_of(run, options.config))
@@ -154,6 +155,8 @@ class Startup:
         stateful = [hook for name, hook in hooks.named.items() if name in hooks.stored]
         hooks.start(self._closing, only=[hook for hook in stateful if not isinstance(hook, BuiltinHook)])
         self._run.flags.start()
+        for each in self._run.train_steps:
+            each.weights.start()
 
     def begin(self) -> None:
         """The last checks, and then the first writes."""
@@ -190,6 +193,10 @@ class Startup:
         if run.recovery.rollback and run.recovery.anchor is None:
             run.recovery.anchor = self.loop.clock.step
         run.hooks.start(self._closing)
+        for each in run.train_steps:
+            each.weights.start()
+        run.modes.train()
+        self._closing.callback(run.modes.eval)  # before the hooks close
         if flags := run.flags.start():
             more = ", ..." if len(flags) > 3 else ""
             run.logger.inform(f"restored the requires_grad and train/eval flags: {', '.join(flags[:3])}{more}")
@@ -270,11 +277,23 @@ def _found_in(folder: Folder, world: World, seed: int | None) -> tuple[dict[str,
     return info, saved or folder.checkpoints.open(step), chosen
 
 
-def _put_in_training_mode(model: torch.nn.Module, logger: RunLogger) -> None:
+def _put_in_training_mode(experiment: Experiment, logger: RunLogger) -> None:
+    model = experiment.model
     if wholly_in_eval(model):
         model.train()
         if not all(parameter.requires_grad for parameter in model.parameters()):
             logger.inform("the model was wholly in eval mode, and is switched to training, its frozen parts too")
+    optimizers = [optimizer for each in experiment.objectives.values() for optimizer in each.optimizers.values()]
+    trained = {id(each) for optimizer in optimizers for each in parameters_of(optimizer) if each.requires_grad}
+    for module in model.modules():
+        if _is_pretrained(module) and not module.training and not trained.isdisjoint(map(id, module.parameters())):
+            module.train()
+            logger.inform(f"{type(module).__name__} is switched to training, as from_pretrained leaves it in eval mode")
+
+
+def _is_pretrained(module: torch.nn.Module) -> bool:
+    """Whether it is a model of Hugging Face's libraries, none of which is imported for the question."""
+    return any(each.__name__ in ("PreTrainedModel", "ModelMixin") for each in type(module).__mro__)
 
 
 def _warn_of_placeholders(config: Mapping[str, Any], logger: RunLogger) -> None:
@@ -303,8 +322,7 @@ def _claim_iterators(run: Run, spent: list[object]) -> None:
 
 
 def _fingerprints(run: Run) -> dict[str, Any]:
-    validated = [reader for each in run.validator.validations for reader in each.evaluator.readers.values()]
-    return {reader.name: fingerprint(reader.feed.data) for reader in (*run.stream.readers, *validated)}
+    return {reader.name: fingerprint(reader.feed.data) for reader in (*run.stream.readers, *run.validator.readers())}
 
 
 def _parameter_counts(run: Run) -> dict[str, int]:

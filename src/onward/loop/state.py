@@ -1,5 +1,6 @@
 """What a trainer knows beside its settings: the run in progress, and how the last one ended."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -45,6 +46,10 @@ class TrainerState:
         if self.run is not None:
             return self.run.clock
         return self.clock or Clock(horizon=experiment.until)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """The weights as they are scored. Outside a run they are so already."""
+        return nullcontext() if self.run is None else self.run.evaluating()
 
     def seed_now(self, experiment: Experiment) -> int:
         """For evaluating and predicting: the user's, or else the last fit's, or else the one that a fit would take."""

@@ -280,7 +280,7 @@ def handle_of(trainer: Trainer) -> RunHandle:
 @contextmanager
 def evaluating(trainer: Trainer, plan: Validate, single: str) -> Iterator[Evaluator]:
     """Outside a run, or within one and unknown to it. One set on its own is called `single`."""
-    with activated(trainer.compute, trainer.model) as runtime:
+    with activated(trainer.compute, trainer.model) as runtime, trainer._fit_state.evaluating():
         seed = trainer._fit_state.seed_now(trainer)
         with closing(Evaluator(plan, single, trainer.model, trainer.objectives, runtime, seed, QUIET)) as evaluator:
             yield evaluator
@@ -293,7 +293,8 @@ def chosen_weights(
     """Gives the clock and the seed that go with the weights. With nothing chosen, the model stays as it stands."""
     seed = trainer._fit_state.seed_now(trainer)
     if run_dir is None and checkpoint is None and not average:
-        yield trainer.clock, seed
+        with trainer._fit_state.evaluating():
+            yield trainer.clock, seed
         return
     found = _find(trainer._fit_state, run_dir, checkpoint)
     with at_checkpoint(trainer, found, average) as clock:

@@ -49,7 +49,7 @@ class GradientSync:
             return
         if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in self._model.modules()):
             raise UsageError("sparse gradients cannot be combined with several processes")
-        if any(each.needs_closure for each in optimizers):
+        if any(each.caller.closure_first for each in optimizers):
             raise UsageError(
                 "an optimizer that needs a closure, such as LBFGS, cannot be combined with several processes"
             )

@@ -1,7 +1,7 @@
 """One optimizer at work: its settings and its state."""
 
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice, product
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,15 +9,19 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from onward.compute.optimizers import (
+    has_torch_layout,
     load_exactly,
     load_non_model_parameters,
     non_model_parameters,
     parameters_of,
     take_over_shards,
+    unsaved_inner_optimizers,
 )
 from onward.compute.weights import strip_compile_prefix
 from onward.core.errors import UsageError
+from onward.core.nested import map_tensors
 from onward.core.schedules import Schedule
+from onward.step.closures import StepCaller
 from onward.step.learning_rate import LearningRates
 from onward.step.objective import Objective
 
@@ -43,16 +47,16 @@ class OptimizerState:
         self.norm_name = labelled(objective_name, "grad_norm", name)
         self.rates = LearningRates(optimizer, objective.schedules[name], labelled(objective_name, "lr", name))
         self._model = model
-        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-        self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+        self.caller = StepCaller(optimizer)
         self._plain_zero = getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad
         take_over_shards(optimizer)
         self.follow_parameters()
 
     def follow_parameters(self) -> None:
         """Gives the moments the device and the memory layout that their parameters have now."""
-        if any(state for state in self.optimizer.state.values()):
-            load_exactly(self.optimizer, self.optimizer.state_dict())
+        for optimizer in (self.optimizer, *unsaved_inner_optimizers(self.optimizer).values()):
+            if any(state for state in optimizer.state.values()):
+                load_exactly(optimizer, optimizer.state_dict())
 
     def parameters(self) -> list[Tensor]:
         return parameters_of(self.optimizer)
@@ -84,7 +88,10 @@ class OptimizerState:
         schedule: object = self.rates.schedule if isinstance(self.rates.schedule, Schedule | None) else "a function"
         if self.rates.scheduler is not None:
             schedule = f"{type(self.rates.scheduler).__name__} every {self.rates.scheduler_every or 'validation'}"
+        in_groups = self.optimizer.param_groups[0]
+        defaults = getattr(self.optimizer, "defaults", {})  # a wrapper's own settings are in no group
         return {
+            **{f"{self.label}.{key}": value for key, value in defaults.items() if key not in in_groups},
             self.label: type(self.optimizer).__name__,
             f"{self.label}.parameters": [len(group["params"]) for group in self.optimizer.param_groups],
             f"{self.label}.clip": self.clip,
@@ -92,21 +99,26 @@ class OptimizerState:
             **{name: holder[key] for name, holder, key in self._hyperparameters() if not callable(holder[key])},
         }
 
-    def names_and_dtypes(self) -> list[list[str]]:
-        """The name and dtype of each parameter, in the optimizer's order."""
+    def named_parameters(self) -> list[tuple[str, Tensor]]:
+        """In the optimizer's order. One outside the model has a number."""
         names = {id(parameter): strip_compile_prefix(name) for name, parameter in self._model.named_parameters()}
         names |= {
             id(parameter): f"#{index}"
             for index, parameter in enumerate(non_model_parameters(self.optimizer, self._model))
         }
-        return [[names[id(parameter)], str(parameter.dtype)] for parameter in self.parameters()]
+        return [(names[id(parameter)], parameter) for parameter in self.parameters()]
+
+    def names_and_dtypes(self) -> list[list[str]]:
+        return [[name, str(parameter.dtype)] for name, parameter in self.named_parameters()]
 
     def state_dict(self) -> dict[str, Any]:
         with self.rates.released():
-            state = self.optimizer.state_dict()
-            groups = [{key: _copied(value) for key, value in group.items()} for group in state["param_groups"]]
-        return {
-            "optimizer": state | {"param_groups": groups},
+            state = _with_own_rates(self.optimizer.state_dict())
+        inner = {name: each.state_dict()["state"] for name, each in unsaved_inner_optimizers(self.optimizer).items()}
+        sizes = None if has_torch_layout(state) else [len(group["params"]) for group in self.optimizer.param_groups]
+        unusual = {"inner": inner, "group_sizes": sizes, "counters": sorted(self.caller.counters)}
+        return {key: value for key, value in unusual.items() if value} | {
+            "optimizer": state,
             "parameters": self.names_and_dtypes(),
             "outside": non_model_parameters(self.optimizer, self._model),
             "scale": self.rates.scale,
@@ -114,19 +126,24 @@ class OptimizerState:
             "factor": self.rates.factor,
         }
 
+    def starts_afresh(self, changed: Mapping[str, Any]) -> bool:
+        """Whether the user has put another optimizer in its place."""
+        return self.label in changed or f"{self.label}.parameters" in changed
+
     def load_state_dict(self, state: dict[str, Any], changed: Mapping[str, Any]) -> None:
         """Settings in `changed`, which gives their old values, keep their new ones."""
         self.rates.release()
         self.rates.factor = state["factor"]
-        if self.label in changed or f"{self.label}.parameters" in changed:
-            load_non_model_parameters(self.optimizer, self._model, state["outside"])  # another optimizer starts afresh
+        if self.starts_afresh(changed):
+            load_non_model_parameters(self.optimizer, self._model, state["outside"])
             return
+        self.caller.counters = set(state.get("counters", ()))
         self._add_later_groups(state)
         wanted = {name: _copied(holder[key]) for name, holder, key in self._hyperparameters() if name in changed}
         if f"{self.label}.schedule" in changed:
             self.rewind(state)
             return
-        self._load(state, state["optimizer"]["param_groups"])
+        self._load(state, keeps=lambda key: key in _HOW_NOT_WHAT)
         if self.rates.scheduler is not None:
             self.rates.scheduler.load_state_dict(state["scheduler"])
         self._overrule(wanted, changed)
@@ -155,8 +172,7 @@ class OptimizerState:
     def _add_later_groups(self, state: dict[str, Any]) -> None:
         """A hook may have added groups on the way, as gradual unfreezing does."""
         named = {strip_compile_prefix(name): parameter for name, parameter in self._model.named_parameters()}
-        for group in state["optimizer"]["param_groups"][len(self.optimizer.param_groups) :]:
-            names = [state["parameters"][index][0] for index in group["params"]]
+        for names in _names_by_group(state)[len(self.optimizer.param_groups) :]:
             if not named.keys() >= set(names):
                 raise UsageError(
                     f"the {self.label} was given parameters from outside the model in mid-run; give them at the start"
@@ -165,23 +181,64 @@ class OptimizerState:
 
     def rewind(self, state: dict[str, Any]) -> None:
         """Takes the moments of an earlier state. The rates and other settings stay as they are."""
-        self._load(state, self.optimizer.state_dict()["param_groups"])
+        for group, key in product(self.optimizer.param_groups, self.caller.counters):
+            group.pop(key, None)  # it may not have existed then
+        self._load(state, keeps=lambda key: key not in self.caller.counters)
 
-    def _load(self, state: dict[str, Any], groups: list[dict[str, Any]]) -> None:
-        own_groups = list(self.optimizer.param_groups)
-        kept = [{key: group[key] for key in _HOW_NOT_WHAT - {"params"} if key in group} for group in own_groups]
-        merged = [group | how for group, how in zip(groups, kept, strict=True)]
-        # By name, since an optimizer that was made from a set lists its parameters in a new order each time.
+    def _load(self, state: dict[str, Any], keeps: Callable[[str], bool]) -> None:
+        """`keeps` tells which entries of the groups stay as they are."""
+        if has_torch_layout(state["optimizer"]):
+            self._load_by_name(self.optimizer, state["optimizer"], state["parameters"], keeps)
+        else:
+            if [name for name, _ in state["parameters"]] != [name for name, _ in self.named_parameters()]:
+                raise UsageError(
+                    f"the {self.label} has other parameters than at the checkpoint, or has them in another order, and "
+                    f"the state of a {type(self.optimizer).__name__} goes by their order; give it a list, not a set"
+                )
+            kept = [{key: each[key] for key in each if keeps(key)} for each in self.optimizer.param_groups]
+            load_exactly(self.optimizer, state["optimizer"])
+            for group, own in zip(self.optimizer.param_groups, kept, strict=True):
+                group.update(own)
+        for name, inner in unsaved_inner_optimizers(self.optimizer).items():
+            if name in state.get("inner", {}):
+                saved = inner.state_dict() | {"state": state["inner"][name]}
+                self._load_by_name(inner, saved, state["parameters"], keeps=lambda key: True)
+        load_non_model_parameters(self.optimizer, self._model, state["outside"])
+
+    def _load_by_name(
+        self, optimizer: Optimizer, saved: dict[str, Any], parameters: list[list[str]], keeps: Callable[[str], bool]
+    ) -> None:
+        """An optimizer that was made from a set lists its parameters in a new order each time."""
+        groups, first = [], 0
+        for number, group in enumerate(optimizer.param_groups):
+            stored = saved["param_groups"][number] if number < len(saved["param_groups"]) else group
+            taken = {key: value for key, value in stored.items() if not keeps(key)}
+            own = {key: value for key, value in group.items() if keeps(key)}
+            groups.append(taken | own | {"params": list(range(first, first + len(group["params"])))})
+            first += len(group["params"])
         now = self.names_and_dtypes()
         places = {name: index for index, (name, _) in enumerate(now)}
-        moved = {index: places.get(name) for index, (name, _) in enumerate(state["parameters"])}
-        moments = {moved.get(index, index): saved for index, saved in state["optimizer"]["state"].items()}
+        moved = {index: places.get(name) for index, (name, _) in enumerate(parameters)}
+        moments = {moved.get(index, index): each for index, each in saved["state"].items()}
         moments.pop(None, None)
-        same_dtypes = all(now[places[name]][1] == dtype for name, dtype in state["parameters"] if name in places)
-        load_exactly(
-            self.optimizer, state["optimizer"] | {"state": moments, "param_groups": merged}, keep_dtypes=same_dtypes
-        )
-        load_non_model_parameters(self.optimizer, self._model, state["outside"])
+        same_dtypes = all(now[places[name]][1] == dtype for name, dtype in parameters if name in places)
+        load_exactly(optimizer, saved | {"state": moments, "param_groups": groups}, keep_dtypes=same_dtypes)
+
+
+def _names_by_group(state: dict[str, Any]) -> list[list[str]]:
+    names = [name for name, _ in state["parameters"]]
+    if "group_sizes" in state:
+        remaining = iter(names)
+        return [list(islice(remaining, size)) for size in state["group_sizes"]]
+    return [[names[index] for index in group["params"]] for group in state["optimizer"]["param_groups"]]
+
+
+def _with_own_rates(state: dict[str, Any]) -> dict[str, Any]:
+    """A rate that is a tensor is about to be scaled in place again."""
+    if has_torch_layout(state):
+        groups = [{key: _copied(value) for key, value in group.items()} for group in state["param_groups"]]
+        return state | {"param_groups": groups}
+    return dict(map_tensors(lambda tensor: tensor if tensor.ndim else tensor.clone(), state))
 
 
 def _copied(value: Any) -> Any:

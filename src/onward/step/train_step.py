@@ -1,8 +1,8 @@
 """One objective's training step: zero the gradients, forward, backward, accumulate, clip, update."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from onward.compute.compute import Runtime
 from onward.compute.weights import SavedBuffers
-from onward.core.clock import Clock
 from onward.core.durations import Steps
 from onward.core.errors import UsageError
 from onward.core.meters import Row, read
@@ -22,59 +21,15 @@ from onward.data.reader import MicroBatch
 from onward.metrics.timer import Timer
 from onward.metrics.window import Mark, Window
 from onward.step.accumulation import Accumulation, gradient_norm
+from onward.step.closures import Closure
 from onward.step.forward import ForwardPass
 from onward.step.gradient_sync import GradientSync
+from onward.step.interface import StepCallbacks, StepInput, StepResult
+from onward.step.loss_weights import LossWeights
 from onward.step.losses import Losses, LossReader, Term
 from onward.step.memory import MemoryLimit
 from onward.step.objective import Objective
 from onward.step.optimizer import OptimizerState
-
-
-@dataclass(slots=True)
-class StepInput:
-    """What a step learns from.
-
-    Attributes:
-        microbatches: This process's.
-        rounds: The most micro-batches that any process has.
-        clock: Before the step.
-        split: The name of the training set.
-        window: Takes the values to log.
-        measure: Whether to take gradient norms even without clipping.
-    """
-
-    microbatches: list[MicroBatch]
-    rounds: int
-    clock: Clock
-    split: str
-    window: Window
-    measure: bool = False
-
-
-@dataclass(slots=True)
-class StepResult:
-    """What came of a step.
-
-    Attributes:
-        updated: Whether the weights were changed.
-        skipped: What was not finite, if the step was undone for that.
-        loss_scale: The new scale, if the gradients overflowed in fp16.
-        memory_limits: Each number of samples that the batches were cut to when memory ran out.
-    """
-
-    updated: bool = False
-    skipped: str | None = None
-    loss_scale: float | None = None
-    memory_limits: tuple[int, ...] = ()
-
-
-@dataclass
-class StepCallbacks:
-    """Where others look on. The lists may grow while the run goes on."""
-
-    after_forward: list[Callable[[Review, MicroBatch, list[Term]], None]] = field(default_factory=list)
-    after_batch: list[Callable[[Any, Review, str], None]] = field(default_factory=list)
-    before_update: list[Callable[[Objective], None]] = field(default_factory=list)
 
 
 class TrainStep(Part):
@@ -108,6 +63,7 @@ class TrainStep(Part):
         self.optimizers = [OptimizerState(objective, name, key, model) for key in objective.optimizers]
         self.forward = ForwardPass(model, objective.review, runtime)
         self.losses = LossReader(self.forward, objective.weights, self.prefix)
+        self.weights = LossWeights(name, objective)
         self.evidence: dict[str, Any] = {}
         self._model, self._runtime, self._sync, self._callbacks = model, runtime, sync, callbacks
         self._lap = timer.lap
@@ -117,12 +73,8 @@ class TrainStep(Part):
         self._skips = skips
         self._checks_finite = skips or self._scaler is not None
         self._always_measures = self._checks_finite or self.every is not None
-        self._needs_closure = any(each.needs_closure for each in self.optimizers)
-        if self._needs_closure and (self._checks_finite or len(self.optimizers) > 1):
-            raise UsageError(
-                "an optimizer that needs a closure, such as LBFGS, cannot be combined with fp16, with skipping "
-                "bad steps, or with other optimizers in one objective"
-            )
+        if any(each.caller.closure_first for each in self.optimizers):
+            self._check_closure_fits()
         sync.admit(self.optimizers)
 
     def parameters(self) -> list[Tensor]:
@@ -130,16 +82,16 @@ class TrainStep(Part):
 
     def run(self, step: StepInput) -> StepResult:
         result = StepResult()
-        if self._needs_closure:
-            result.updated = self._update_by_closure(step)
+        if self.optimizers[0].caller.closure_first and self._update_by_closure(step, result):
             return result
+        second_pass = partial(self._second_pass, step, self.forward.carry)
         buffers = SavedBuffers(self._model) if self._skips else None
         mark = step.window.mark()
         if self._accumulate_within_memory(step, mark, buffers, result):
             norms = self.clip(step.measure or self._always_measures)
             if not self._checks_finite or self._is_finite(norms, step.window, mark, buffers, result):
                 for each in self.optimizers:
-                    each.optimizer.step()
+                    each.caller.step(second_pass)
                 self._record_update(norms, step)
                 self._lap("update")
                 result.updated = True
@@ -300,33 +252,56 @@ class TrainStep(Part):
             self.forward.carry, result.skipped = None, bad
         return bad is None  # a non-finite loss that is not skipped stays in the window, for the finiteness check
 
-    def _update_by_closure(self, step: StepInput) -> bool:
-        """The optimizer reviews the batches as often as it likes; the first review is the one that is logged."""
+    def _check_closure_fits(self) -> None:
+        if self._checks_finite or len(self.optimizers) > 1:
+            raise UsageError(
+                "an optimizer that needs a closure, such as LBFGS or SAM, cannot be combined with fp16, with skipping "
+                "bad steps, or with other optimizers in one objective"
+            )
+
+    def _update_by_closure(self, step: StepInput, result: StepResult) -> bool:
+        """As LBFGS has it: the first of its passes is the one that is logged. False if it expects gradients."""
         carry, calls = self.forward.carry, 0
 
         def closure() -> float:
             nonlocal calls
             calls += 1
-            self.forward.carry = carry
-            scratch = Window()
-            scratch.fresh = False
-            window = step.window if calls == 1 else scratch
-            start = len(window.meters.pending)
-            with torch.enable_grad():
-                if not self.accumulate(replace(step, window=window)):
-                    raise _NoLoss
-            scratch.meters.pending = window.meters.pending[start:]
-            norms = self.clip(measure=True)
-            if calls == 1:
-                self._record_update(norms, step)
-            return scratch.summary()[0][self.prefix + "loss"]
+            return self._closure_pass(step, carry, logged=calls == 1)
 
         try:
-            self.optimizers[0].optimizer.step(closure)
+            result.updated = self.optimizers[0].caller.step_by_closure(closure)
         except _NoLoss:
-            return False
+            return True
         self._lap("update")
-        return True
+        return result.updated
+
+    def _second_pass(self, step: StepInput, carry_before: Any) -> Closure:
+        """As SAM has it: the same batches again at other weights, of which only the gradients are kept."""
+        self._check_closure_fits()
+
+        def closure() -> float:
+            carry_after = self.forward.carry
+            loss = self._closure_pass(step, carry_before, logged=False)
+            self.forward.carry = carry_after
+            return loss
+
+        return closure
+
+    def _closure_pass(self, step: StepInput, carry: Any, *, logged: bool) -> float:
+        """Leaves the clipped gradients, and gives the loss."""
+        self.forward.carry = carry
+        scratch = Window()
+        scratch.fresh = False
+        window = step.window if logged else scratch
+        start = len(window.meters.pending)
+        with torch.enable_grad():
+            if not self.accumulate(replace(step, window=window)):
+                raise _NoLoss
+        scratch.meters.pending = window.meters.pending[start:]
+        norms = self.clip(measure=True)
+        if logged:
+            self._record_update(norms, step)
+        return scratch.joined(self._runtime.world).summary()[0][self.prefix + "loss"]
 
     def settings(self) -> dict[str, Any]:
         settings = {f"{self.prefix}weights": self.objective.weights, f"{self.prefix}every": self.objective.every}
@@ -341,12 +316,14 @@ class TrainStep(Part):
             "scaler": self._scaler and self._scaler.state_dict(),
             "samples": self._memory.samples,
             "review": review.state_dict() if is_stateful(review) else None,
+            "weights": self.weights.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
         review: Any = self.objective.review
         if is_stateful(review) and state["review"] is not None:
             review.load_state_dict(state["review"])
+        self.weights.load_state_dict(state.get("weights") or {}, resume)
         self.forward.carry = state["carry"] if resume.same_processes else None
         self._memory.samples = state["samples"] if self._memory.adapts else None
         if self._scaler is not None and state["scaler"]:

@@ -144,7 +144,8 @@ class Checkpointer:
         saved = self._store.open(step)
         for name, part in self._parts.items():
             if part.rewinds:
-                part.rewind(self.read(saved, prefer[name] if prefer.get(name) in saved.trees else name))
+                stored = prefer[name] if prefer.get(name) in saved.trees else name
+                part.rewind(self.read(saved, stored) if stored in saved.trees else None)
 
     def poll(self) -> None:
         """Raises the error of a save that has failed."""

@@ -35,7 +35,7 @@ def shard(model: nn.Module, device: torch.device) -> None:
     for name, parameter in before.items():
         if parameter.ndim == 0:
             raise UsageError(
-                f"Compute(shard=True) cannot shard the parameter {name}, which has no dimensions; give it the shape (1,)"
+                f"Compute(shard=True) cannot shard the 0-dimensional parameter {name}; give it the shape (1,)"
             )
         parameter.data = parameter.data.contiguous()
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
