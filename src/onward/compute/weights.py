@@ -143,15 +143,6 @@ def state_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
                 yield module, name, buffer
 
 
-def holders_of_extra_state(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    return [
-        module
-        for module in modules
-        if type(module).set_extra_state is not nn.Module.set_extra_state
-        and not isinstance(module, torch.jit.ScriptModule)
-    ]
-
-
 def _total(tensor: Tensor) -> Tensor | None:
     """The sum of its floats, which is finite only if they all are. torch cannot add up those of 8 bits."""
     sums = [part.detach().sum() for part in dense_parts(tensor) if part.is_floating_point() and part.itemsize > 1]
