@@ -134,15 +134,6 @@ def state_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
                 yield module, name, buffer
 
 
-def state_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """The buffers that a state dict holds, each with its module and name. The others are caches."""
-    for module in model.modules():
-        for name, buffer in module._buffers.items():
-            cache = name in getattr(module, "_non_persistent_buffers_set", ())
-            if buffer is not None and not cache and not is_lazy(buffer):
-                yield module, name, buffer
-
-
 def _total(tensor: Tensor) -> Tensor | None:
     """The sum of its floats, which is finite only if they all are. torch cannot add up those of 8 bits."""
     sums = [part.detach().sum() for part in dense_parts(tensor) if part.is_floating_point() and part.itemsize > 1]
