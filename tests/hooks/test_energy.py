@@ -51,7 +51,7 @@ try:
     onward.Energy("Germany")
 except onward.UsageError as error:
     errors.append(str(error))
-sys.modules["codecarbon.input"] = None
+sys.modules["codecarbon"] = None
 try:
     onward.Energy("DEU")
 except onward.UsageError as error:

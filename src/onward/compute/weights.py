@@ -1,7 +1,7 @@
 """Reads and writes a model's weights under plain keys, and looks at a model without changing it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 

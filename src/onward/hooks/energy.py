@@ -6,6 +6,7 @@ from typing import Any
 
 from onward.core.durations import Duration, wall_time
 from onward.core.errors import UsageError, not_among
+from onward.extras import require
 from onward.loop.hook import Hook
 from onward.loop.trainer import Trainer, handle_of
 
@@ -50,10 +51,9 @@ class Energy(Hook):
     priority = 100  # the first to start and the last to close
 
     def __init__(self, country: str, *, region: str | None = None, every: str | Duration = "1 min") -> None:
-        try:
-            from codecarbon.input import DataSource
-        except ImportError:
-            raise UsageError("Energy needs codecarbon: pip install 'onward[energy]'") from None
+        require("Energy", "codecarbon", extra="energy")
+        from codecarbon.input import DataSource
+
         self.country, self.region = str(country).upper(), region
         countries = DataSource().get_global_energy_mix_data()  # type: ignore[no-untyped-call]
         if self.country not in countries:

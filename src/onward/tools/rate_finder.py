@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from onward.core.clock import Clock
 from onward.core.errors import UsageError, number_between, whole_number
+from onward.extras import require
 from onward.loop.loop import Loop
 from onward.loop.run import Run, RunOptions
 from onward.loop.start import FitOptions
@@ -57,10 +58,9 @@ class RateCurve:
         path = Path(path).expanduser()
         if path.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UsageError(f"the plot's name must end in .png, .svg or .pdf, unlike {path}")
-        try:
-            from matplotlib.figure import Figure
-        except ImportError:
-            raise UsageError("a plot needs matplotlib: pip install 'onward[plots]'") from None
+        require("a plot", "matplotlib", extra="plots")
+        from matplotlib.figure import Figure
+
         figure = Figure(figsize=(6.4, 4), dpi=150, layout="constrained")
         axes = figure.subplots()
         axes.plot(self.rates, self.losses, color="0.75", linewidth=1, label="each step")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import UsageError
+from onward.extras import require
 
 _UNKNOWN_SIZE = 0x7FFF0000  # recorders that stream a WAV declare a size of 0, or one from here up
 
@@ -35,10 +36,9 @@ def file_status(path: str) -> os.stat_result:
 
 @contextmanager
 def _opened(path: str) -> Iterator[Any]:
-    try:
-        import soundfile
-    except ImportError:
-        raise UsageError("the audio recipe needs soundfile: pip install 'onward[audio]'") from None
+    require("the audio recipe", "soundfile", extra="audio")
+    import soundfile
+
     if not file_status(path).st_size:
         raise BrokenClipError(path, "the file is empty")
     if not os.path.isfile(path):

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -18,6 +17,7 @@ from onward.compute.weights import eval_mode, strip_compile_prefix
 from onward.core.errors import OnwardError, OnwardWarning, UsageError, not_among
 from onward.core.nested import tensors_in
 from onward.core.seeding import preserved_randomness
+from onward.extras import require
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
 from onward.store.files import staged
@@ -43,8 +43,8 @@ def export_model(
     submodule: str | None,
 ) -> Export:
     """The trainer is left as it was."""
-    if path.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UsageError("exporting to ONNX needs onnx, onnxscript and onnxruntime: pip install 'onward[onnx]'")
+    if path.suffix.lower() == ".onnx":
+        require("exporting to ONNX", "onnx", "onnxscript", "onnxruntime", extra="onnx")
     require_one_process("export")
     # Of a compiled module and its wrapper, the inner one stays.
     modules = {strip_compile_prefix(name): module for name, module in trainer.model.named_modules()}

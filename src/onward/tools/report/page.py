@@ -10,8 +10,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from onward.core.errors import StoreError, UsageError
+from onward.core.errors import StoreError
 from onward.core.version import __version__
+from onward.extras import require
 from onward.store.files import write_text, writing
 from onward.tools.report.charts import COLOURS, charts
 from onward.tools.report.history import MARKED, MOST_LISTED, History, show_value
@@ -70,10 +71,9 @@ def write_report(paths: Iterable[str], out: Path) -> list[Status]:
 
 
 def _template() -> Any:
-    try:
-        import jinja2
-    except ImportError:
-        raise UsageError("onward report needs jinja2: pip install 'onward[plots]'") from None
+    require("onward report", "jinja2", extra="plots")
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (files("onward.tools.report") / name).read_text("utf-8")),
         autoescape=True,

@@ -1,6 +1,5 @@
 """`onward.sweep`."""
 
-import importlib.util
 import os
 import sys
 import traceback
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from onward.config.file import read_config
 from onward.config.flags import Flags
 from onward.core.errors import UsageError
+from onward.extras import require
 
 if TYPE_CHECKING:
     from onward.tools.sweep.space import Space
@@ -86,8 +86,7 @@ def open_space(
 ) -> "Space":
     """Reads the space and checks it against the recipe. `origin` says where the `shared` settings come from."""
     given, source = (space, "the space") if isinstance(space, Mapping) else (_read_space(space), os.fspath(space))
-    if importlib.util.find_spec("optuna") is None:
-        raise UsageError("a sweep needs Optuna: pip install 'onward[sweep]'")
+    require("a sweep", "optuna", extra="sweep")
     from onward.config.recipe import Recipe
     from onward.tools.sweep.space import Space
 
