@@ -1,7 +1,7 @@
 """Reads and writes a model's weights under plain keys, and looks at a model without changing it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -116,10 +116,10 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
             model.eval()
 
 
-def holders_of_extra_state(model: nn.Module) -> list[nn.Module]:
+def holders_of_extra_state(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return [
         module
-        for module in model.modules()
+        for module in modules
         if type(module).set_extra_state is not nn.Module.set_extra_state
         and not isinstance(module, torch.jit.ScriptModule)
     ]
