@@ -247,7 +247,7 @@ def test_a_changed_task_is_not_resumed_in_silence(changed, run_dir):
         (lambda: reviewed(MultiClass(), torch.ones(2, 3), [1, 3]), "class index 3"),
         (lambda: reviewed(Binary(), torch.ones(2), [-1, 1]), "from 0 to 1"),
         (lambda: reviewed(Binary(logits=False), [2.0], [1]), "logits=True"),
-        (lambda: MultiClass()(nn.Identity(), {"x": 1, "y": 2}, Context()), "'x', 'y'.*inputs="),
+        (lambda: MultiClass()(nn.Identity(), {"x": 1, "z": 2}, Context()), "'x', 'z'.*targets="),
         (lambda: MultiClass()(nn.Identity(), (torch.ones(1, 2), ["cat"]), Context()), "of type list"),
         (lambda: Regression()(nn.GRU(2, 2), (torch.ones(1, 2), torch.ones(1, 2)), Context()), "carry=True"),
         (lambda: Binary(nn.BCELoss()), "logits=False"),

@@ -23,6 +23,7 @@ from onward.core.review import Context, Review
 from onward.core.seeding import derive, reseed
 from onward.data.feed import Data, Feed, as_feed
 from onward.data.fields import Field, field_of
+from onward.data.keywords import ID_FIELDS, call_with_fields, input_fields, names_the_keys
 from onward.data.ordered import in_order
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import QUIET
@@ -180,7 +181,7 @@ class _Predictor:
         """Without ids, the number of samples."""
         field = self._plan.ids
         if field is None and not isinstance(batch, list):
-            field = next((name for name in ("id", "ids") if name in (children(batch) or ())), None)
+            field = next((name for name in ID_FIELDS if name in (children(batch) or ())), None)
         if field is None:
             chunking = self._feed.chunking
             if chunking is None or chunking.dim != 0:
@@ -218,8 +219,9 @@ class _Predictor:
 
 def _call_model(model: nn.Module, batch: Any, ctx: Context) -> Any:
     if isinstance(batch, Mapping):
-        return model(**{key: value for key, value in batch.items() if key not in ("id", "ids")})
-    return model(batch[0] if isinstance(batch, list | tuple) else batch)
+        return call_with_fields(model, input_fields(model, batch), "give Predict a function that calls the model")
+    inputs = batch[0] if isinstance(batch, list | tuple) else batch
+    return model(**inputs) if names_the_keys(model, inputs) else model(inputs)
 
 
 def _task_of(objectives: Mapping[str, Objective]) -> Task | None:

@@ -14,11 +14,14 @@ from onward.core.describe import described
 from onward.core.errors import UsageError
 from onward.core.review import Context, Review
 from onward.data.fields import Field, field_of
+from onward.data.keywords import call_with_fields, input_fields, names_the_keys
 from onward.metrics.scorer import check_name
-from onward.tasks.criteria import Criterion
+from onward.tasks.criteria import IGNORED, Criterion
 from onward.tasks.mixup import Mixed, Mixup
 
 BatchMetric = Callable[[Tensor, Tensor], Any]
+
+_TARGET_FIELDS = ("labels", "label", "targets", "target", "y")
 
 
 class Task(ABC):
@@ -29,8 +32,10 @@ class Task(ABC):
         mixup: A `Mixup`, applied in training.
         metrics: More values to log, by name: functions of a batch's `(predictions, targets)` that give a value
             for each sample, or their mean. What is not a mean, such as an F1 score, belongs in `Validate`.
-        inputs: The position or key of the inputs in a batch. The model gets them as one argument.
-        targets: The position or key of the targets.
+        inputs: The position or key of the inputs in a batch. By default the first field; of a dict batch, all
+            fields but the targets and the ids, as keyword arguments.
+        targets: The position or key of the targets. By default the second field; of a dict batch, the one named
+            labels, label, targets, target or y.
         carry: The model is called as `model(inputs, state)` and returns `(outputs, state)`, for `chunked` data.
     """
 
@@ -68,14 +73,17 @@ class Task(ABC):
         self.inputs, self.targets, self.carry = inputs, targets, carry
 
     def __call__(self, model: nn.Module, batch: Any, ctx: Context) -> Review:
-        inputs, targets = field_of(batch, self.inputs, "inputs"), field_of(batch, self.targets, "targets")
+        targets = self._targets_of(batch)
+        inputs, by_keyword = self._inputs_of(model, batch)
         if not isinstance(targets, Tensor) or not targets.ndim:
             found = "a single number" if isinstance(targets, Tensor) else f"of type {type(targets).__name__}"
             raise UsageError(f"the targets are {found}; they must be a tensor of numbers with a row for each sample")
+        if by_keyword:
+            _refuse_unshifted(model, inputs, targets)
         state, pairing = ctx.carry if self.carry and ctx.carry is not None else (None, None)
         # A carried state has seen one blend of sequences, so the later chunks must keep to it.
         mixed = Mixed(inputs, None) if self.mixup is None else self.mixup(inputs, ctx, pairing)
-        outputs, state = self._forward(model, mixed.inputs, state)
+        outputs, state = self._forward(model, mixed.inputs, state, by_keyword)
         outputs, targets = self._aligned(outputs, targets.to(outputs.device))
         kind = outputs.device.type  # the loss is in full precision already, and CUDA's autocast refuses BCELoss
         with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
@@ -89,8 +97,8 @@ class Task(ABC):
 
     def predict(self, model: nn.Module, batch: Any, ctx: Context) -> Review:
         """Probabilities, or a regression's values, for a batch that needs no targets."""
-        inputs = batch if isinstance(batch, Tensor) else field_of(batch, self.inputs, "inputs")
-        outputs, state = self._forward(model, inputs, ctx.carry)
+        inputs, by_keyword = (batch, False) if isinstance(batch, Tensor) else self._inputs_of(model, batch)
+        outputs, state = self._forward(model, inputs, ctx.carry, by_keyword)
         return Review(output=self._predictions_as_given(widened(outputs)), carry=state)
 
     def settings(self) -> dict[str, Any]:
@@ -99,8 +107,37 @@ class Task(ABC):
         mixup = self.mixup and self.mixup.settings()
         return {"task": type(self).__name__, "criterion": _description(self.criterion), "mixup": mixup, **own}
 
-    def _forward(self, model: nn.Module, inputs: Any, state: Any) -> tuple[Tensor, Any]:
-        result = model(inputs, state) if self.carry else (model(inputs), None)
+    def _targets_of(self, batch: Any) -> Any:
+        if not _is_left_open(batch, self.targets, 1):
+            return field_of(batch, self.targets, "targets")
+        found = [name for name in _TARGET_FIELDS if name in batch]
+        if len(found) != 1:
+            raise UsageError(
+                f"a batch has the fields ({', '.join(map(repr, batch))}), and just one of "
+                f"{', '.join(_TARGET_FIELDS)} would be taken for the targets; choose them with targets=..."
+            )
+        return batch[found[0]]
+
+    def _inputs_of(self, model: nn.Module, batch: Any) -> tuple[Any, bool]:
+        """The inputs, and whether they are a dict of keyword arguments."""
+        if not _is_left_open(batch, self.inputs, 0):
+            inputs = field_of(batch, self.inputs, "inputs")
+            return inputs, not self.carry and names_the_keys(model, inputs)
+        fields = input_fields(model, batch, (self.targets,) if isinstance(self.targets, str) else _TARGET_FIELDS)
+        if not self.carry:
+            return fields, True
+        if len(fields) != 1:
+            raise UsageError(
+                "with carry=True the model is called as model(inputs, state), but a batch has the input fields "
+                f"({', '.join(map(repr, fields))}); choose with inputs=..."
+            )
+        return next(iter(fields.values())), False
+
+    def _forward(self, model: nn.Module, inputs: Any, state: Any, by_keyword: bool) -> tuple[Tensor, Any]:
+        if by_keyword:
+            result = call_with_fields(model, inputs, "choose with inputs=..."), None
+        else:
+            result = model(inputs, state) if self.carry else (model(inputs), None)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise UsageError("with carry=True, the model must return (outputs, state)")
         outputs = getattr(result[0], "logits", result[0])
@@ -149,6 +186,24 @@ class Task(ABC):
 
     @abstractmethod
     def _scalars(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]: ...
+
+
+def _is_left_open(batch: Any, field: Field, default: int) -> bool:
+    """Whether a dict batch meets the default position, which says nothing about it."""
+    return type(batch) is not list and field == default and isinstance(batch, Mapping) and default not in batch
+
+
+def _refuse_unshifted(model: nn.Module, inputs: Mapping[str, Any], targets: Tensor) -> None:
+    """A causal model of transformers shifts its labels itself. Taken as they are, they teach it to copy its input."""
+    tokens = inputs.get("input_ids")
+    if not isinstance(tokens, Tensor) or tokens.shape != targets.shape or not getattr(model, "can_generate", bool)():
+        return
+    counted = targets != IGNORED
+    if counted.sum() > len(targets) and torch.equal(tokens[counted].long(), targets[counted].long()):
+        raise UsageError(
+            "the targets equal input_ids, so this language model would learn to copy its input; make each target the "
+            "next token, or return the model's own loss from a review of your own"
+        )
 
 
 def widened(outputs: Tensor) -> Tensor:
