@@ -93,6 +93,7 @@ def test_the_settings_of_format_1_keep_their_names_and_spelling(tmp_path):
 
 @pytest.mark.parametrize("recipe", ["digits", "text", "audio"])
 def test_the_recipes_of_format_1_keep_their_settings_and_defaults(recipe):
-    """A new setting needs a way for older runs to resume without it, and a new default changes `onward train`."""
+    """A new default changes `onward train`. A new setting must be null, which is what an older run has for it."""
     flags = [] if recipe == "digits" else [("data", "/data")]
-    assert Recipe(recipe).resolve({}, "", flags) == json.loads((FIXTURES / "format-1-recipes.json").read_text())[recipe]
+    found = Recipe(recipe).resolve({}, "", flags)
+    assert found == dict.fromkeys(found) | json.loads((FIXTURES / "format-1-recipes.json").read_text())[recipe]

@@ -24,6 +24,8 @@ class Clip:
         labels: As typed. A clip of a single-label task has one.
         split: "train", "val" or "test"; empty if the data does not say.
         row: Its line in the manifest; 0 for a file of a folder.
+        table: The name of its manifest, if that is not the one that the user gave.
+        plural: Whether the heading of its label is a plural, such as "labels".
         columns: The manifest's other cells, by heading.
         checksum: Of its features, once they are made.
     """
@@ -35,9 +37,12 @@ class Clip:
     row: int = 0
     columns: dict[str, str] = field(default_factory=dict)
     checksum: int = 0
+    table: str = ""
+    plural: bool = False
 
     def __str__(self) -> str:
-        return f"row {self.row} ({self.name})" if self.row else self.name
+        place = f"row {self.row} of {self.table}" if self.table else f"row {self.row}"
+        return f"{place} ({self.name})" if self.row else self.name
 
 
 def label_of(typed: str) -> str:
@@ -54,13 +59,13 @@ class Problems:
 
     def __init__(self, source: Path) -> None:
         self._source = source
-        self._found: list[tuple[int, str]] = []
+        self._found: list[tuple[str, int, str]] = []
 
     def add(self, text: str, clip: Clip | None = None) -> None:
-        self._found.append((0, text) if clip is None else (clip.row, f"{clip}: {text}"))
+        self._found.append(("", 0, text) if clip is None else (clip.table, clip.row, f"{clip}: {text}"))
 
     def raise_if_any(self) -> None:
         if self._found:
             count = "1 problem" if len(self._found) == 1 else f"{len(self._found)} problems"
-            listed = "".join(f"\n  {text}" for _, text in sorted(self._found))
+            listed = "".join(f"\n  {text}" for *_, text in sorted(self._found))
             raise UsageError(f"{self._source} has {count} to mend first:{listed}")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -15,9 +16,12 @@ from onward import OnwardWarning, UsageError
 from onward.recipes.audio.cache import FeatureCache
 from onward.recipes.audio.clips import Clip, Problems, some
 from onward.recipes.audio.features import HOP
-from onward.recipes.audio.folders import SUFFIXES, read_folder
-from onward.recipes.audio.labels import classes_of, refuse_leaks, refuse_unknown, settle_labels
-from onward.recipes.audio.manifest import read_manifest
+from onward.recipes.audio.files import SUFFIXES
+from onward.recipes.audio.folders import read_folder, refuse_false_classes
+from onward.recipes.audio.labels import classes_of, holds_lists, refuse_leaks, refuse_unknown, settle_labels
+from onward.recipes.audio.locate import locate
+from onward.recipes.audio.manifest import Columns, read_manifest
+from onward.recipes.audio.official import folds_of, split_by_fold, split_by_lists, split_lists, split_tables
 from onward.recipes.audio.sound import BrokenClipError, sample_rate
 from onward.recipes.audio.splits import draw_splits
 
@@ -45,6 +49,24 @@ class Splitting:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """Where a data set keeps its labels, recordings and splits, as far as the user has said."""
+
+    columns: Columns
+    audio_dir: Path | None
+    official_splits: bool | None
+    fold: int | None
+
+
+class Training(NamedTuple):
+    """The clips of all splits, and the settings that were worked out from them."""
+
+    clips: list[Clip]
+    encoding: Encoding
+    layout: Layout
+
+
+@dataclass(frozen=True)
 class Corpus:
     """Reads data. Each setting that is None is worked out by `training`, and must be known to the other methods."""
 
@@ -57,25 +79,33 @@ class Corpus:
     seconds: float | None
     mean: float | None
     std: float | None
+    layout: Layout
 
     def encoding(self) -> Encoding | None:
         """None if a setting has still to be worked out from the data."""
         settings = {field.name: getattr(self, field.name) for field in fields(Encoding)}
         return None if None in settings.values() else Encoding(**settings)
 
-    def training(self, data: Path, splitting: Splitting, test_data: Path | None) -> tuple[list[Clip], Encoding]:
-        """The clips of all splits, sorted by name, so that the order of a manifest's rows changes nothing."""
+    def training(self, data: Path, splitting: Splitting, test_data: Path | None) -> Training:
+        """The clips are sorted by name, so that the order of a manifest's rows changes nothing."""
         problems = Problems(data)
-        clips = self._labelled(data, problems)
+        clips, layout = self._listed(data, problems, labelled=True, own=True), self.layout
+        if (
+            layout.official_splits
+            or layout.fold is not None
+            or (layout.official_splits is None and not splitting.group)
+        ):
+            clips, layout = self._split_officially(data, clips, problems, splitting)
+        multi_label = True if self.multi_label is None and holds_lists(clips, self.separators) else self.multi_label
+        clips = settle_labels(clips, multi_label, self.separators, problems)
         for clip in clips:
             clip.split = clip.split or "train"
         given = {clip.split for clip in clips}
         if test_data is not None:
             clips = [clip for clip in clips if clip.split != "test"]
         # A file of test_data is named with its manifest, as its row is not one of `data`.
-        outside = (
-            [replace(clip, name=f"{clip.name} of {test_data}") for clip in self.testing(test_data)] if test_data else []
-        )
+        tested = replace(self, multi_label=multi_label, layout=layout).testing(test_data) if test_data else []
+        outside = [replace(clip, name=f"{clip.name} of {test_data}") for clip in tested]
         refuse_leaks(clips + outside, problems)
         trained = [clip for clip in clips if clip.split == "train"]
         seen = classes_of(trained)
@@ -83,7 +113,7 @@ class Corpus:
         if not trained:
             problems.add("no clip is in the train split")
         else:
-            if len(classes) < 2 and not self.multi_label:
+            if len(classes) < 2 and not multi_label:
                 problems.add(f"training needs two or more classes, and there is only {classes}")
             refuse_unknown(clips + outside, seen, problems)
             refuse_unknown(trained, classes, problems, "not among the classes of the settings")
@@ -101,20 +131,55 @@ class Corpus:
         mean = total.sum() / frames.sum()
         std = math.sqrt(max(squares.sum() / frames.sum() - mean**2, 0))
         seconds = min(float(np.quantile(frames, 0.99, method="higher")) * HOP, _LONGEST_SECONDS)
-        return clips, Encoding(
+        encoding = Encoding(
             classes,
-            bool(self.multi_label),
+            bool(multi_label),
             rate,
             mels,
             self.seconds or round(seconds, 3),
             round(float(mean), 3) if self.mean is None else self.mean,
             self.std or round(std, 3) or 1.0,
         )
+        return Training(clips, encoding, layout)
+
+    def _split_officially(
+        self, data: Path, clips: list[Clip], problems: Problems, splitting: Splitting
+    ) -> tuple[list[Clip], Layout]:
+        """By the data's lists, the tables beside it, or its folds. The layout that comes back says so."""
+        layout, given = self.layout, {clip.split for clip in clips} - {""}
+        wanted = [split for split in splitting.shares if split not in given]
+        lists = {} if given else split_lists(data)
+        tables = split_tables(data, wanted, layout.columns) if layout.fold is None else {}
+        by_fold = layout.fold is not None or not (given or tables or len(folds_of(clips)) < 2)
+        if not (lists or tables or by_fold):
+            return clips, layout
+        # The stored settings of a run with drawn splits: its training clips must not become its test clips.
+        if layout.official_splits is None and layout.fold is None and self.encoding() is not None:
+            warnings.warn(
+                f"{data} has official splits, but these settings are of a run that drew its own, so those stay; "
+                "set official_splits to true or false to choose",
+                OnwardWarning,
+                stacklevel=2,
+            )
+            return clips, layout
+        if by_fold:
+            fold = split_by_fold(clips, layout.fold, problems, validate=splitting.group is None)
+            return clips, replace(layout, official_splits=True, fold=fold)
+        clips = split_by_lists(clips, lists, self.classes or [], problems) if lists else clips
+        for split, table in tables.items():
+            clips += [replace(clip, split=split) for clip in self._listed(table, problems, labelled=True, beside=True)]
+        return clips, replace(layout, official_splits=True)
 
     def testing(self, data: Path) -> list[Clip]:
         """The clips of the test split, or all if there is none."""
         problems = Problems(data)
-        clips = self._labelled(data, problems)
+        clips = self._listed(data, problems, labelled=True)
+        if self.layout.official_splits is not False and not any(clip.split for clip in clips):
+            if lists := split_lists(data):
+                clips = split_by_lists(clips, lists, self.classes or [], problems)
+            elif self.layout.fold is not None and len(folds_of(clips)) > 1:
+                split_by_fold(clips, self.layout.fold, problems, validate=False)
+        clips = settle_labels(clips, self.multi_label, self.separators, problems)
         clips = [clip for clip in clips if clip.split == "test"] or clips
         for clip in clips:
             clip.split = "test"
@@ -128,26 +193,38 @@ class Corpus:
         problems = Problems(data)
         if data.suffix.lower() in SUFFIXES and not data.is_dir():
             return self._prepared([Clip(data.name, str(data.absolute()))], data, problems)
-        return self._prepared(_listed(data, problems, labelled=False), data, problems)
+        return self._prepared(self._listed(data, problems, labelled=False), data, problems)
 
-    def _labelled(self, data: Path, problems: Problems) -> list[Clip]:
-        return settle_labels(_listed(data, problems, labelled=True), self.multi_label, self.separators, problems)
+    def _listed(
+        self, data: Path, problems: Problems, *, labelled: bool, own: bool = False, beside: bool = False
+    ) -> list[Clip]:
+        """`own` is for the training data, and `beside` for a table of its other splits."""
+        if not data.exists():
+            raise UsageError(f"there is no manifest or folder {data}")
+        if data.is_dir():
+            if own and (self.layout.audio_dir or self.layout.columns != Columns()):
+                raise UsageError(f"audio_dir, path_column and label_column are for a table, but {data} is a folder")
+            clips = read_folder(data, problems, labelled=labelled)
+            if own and self.classes is None:
+                refuse_false_classes(data, clips)
+        else:
+            clips = read_manifest(data, problems, self.layout.columns, labelled=labelled, beside=beside)
+            locate(clips, data, self.layout.audio_dir, only_there=own)
+        if not clips:
+            problems.raise_if_any()
+            raise UsageError(f"{data} {'holds no WAV, FLAC or OGG file' if data.is_dir() else 'lists no recording'}")
+        if beside and not any(Path(clip.path).exists() for clip in clips):
+            raise UsageError(
+                f"none of the recordings of {data} is found, such as {clips[0].name}; "
+                "fetch them, or set official_splits to false to draw that split from the training clips"
+            )
+        return clips
 
     def _prepared(self, clips: list[Clip], data: Path, problems: Problems) -> list[Clip]:
         if self.rate and self.mels:
             _prepare(clips, FeatureCache(self.cache, self.rate, self.mels), data, problems)
         problems.raise_if_any()
         return clips
-
-
-def _listed(data: Path, problems: Problems, *, labelled: bool) -> list[Clip]:
-    if not data.exists():
-        raise UsageError(f"there is no manifest or folder {data}")
-    clips = (read_folder if data.is_dir() else read_manifest)(data, problems, labelled=labelled)
-    if not clips:
-        problems.raise_if_any()
-        raise UsageError(f"{data} {'holds no WAV, FLAC or OGG file' if data.is_dir() else 'lists no recording'}")
-    return clips
 
 
 def _lowest_rate(clips: Sequence[Clip]) -> int:
@@ -183,7 +260,7 @@ def _prepare(clips: Sequence[Clip], cache: FeatureCache, data: Path, problems: P
     if len(clips) > 3 and not any(Path(clip.path).exists() for clip in clips):
         problems.add(
             f"none of its {len(clips)} files exists, as {clips[0].path} does not; "
-            f"a path is absolute, or relative to {data.absolute().parent}"
+            f"a path is absolute, or relative to {data.absolute().parent}; or set audio_dir to their folder"
         )
         problems.raise_if_any()
     sums = np.zeros((len(clips), 3))

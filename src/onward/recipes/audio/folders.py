@@ -1,26 +1,25 @@
 """Reads a folder of recordings."""
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
 from pathlib import Path
 
 from onward import UsageError
 from onward.recipes.audio.clips import SPLITS, Clip, Problems, label_of
-
-# The last four cannot be decoded. They are listed so that they are reported, rather than passed over.
-SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".m4a", ".aac", ".wma", ".webm")
+from onward.recipes.audio.files import AUDIO_FOLDER, FOLD_FOLDER, recordings_in, subfolders, tables_in
+from onward.recipes.audio.manifest import Columns, is_labelled, read_manifest
 
 
 def read_folder(folder: Path, problems: Problems, *, labelled: bool) -> list[Clip]:
     """Every recording at any depth, by name. If `labelled`, they lie under CLASS/ or under SPLIT/CLASS/."""
     root = os.path.abspath(folder)
-    clips = [Clip(name, os.path.join(root, name)) for name in sorted(_recordings(root, "", frozenset()))]
+    clips = [Clip(name, os.path.join(root, name)) for name in recordings_in(Path(root))]
     if not labelled:
         return clips
     places = [clip.name.split("/")[:-1] for clip in clips]
     tops = {place[0] for place in places if place}
-    if clips and len(tops) < 2 and (tables := sorted([*folder.glob("*.csv"), *folder.glob("*.tsv")])):
-        raise UsageError(f"{folder} has no subfolder for each class; if {tables[0]} lists the clips, give that file")
+    if clips and len(tops) < 2 and (tables := tables_in(folder) or _labelled_tables_near(folder)):
+        raise UsageError(f"{folder} has no subfolder for each class; {_give_one_of(tables)}")
     by_split = all(top.casefold() in SPLITS for top in tops)
     if not by_split:
         _refuse_partial_splits(folder, tops, places)
@@ -34,6 +33,43 @@ def read_folder(folder: Path, problems: Problems, *, labelled: bool) -> list[Cli
     return [clip for clip in clips if clip.labels]
 
 
+def refuse_false_classes(folder: Path, clips: list[Clip]) -> None:
+    """Folds are no classes. Nor are dev_audio/ and eval_audio/, if a table has several labels within one of them."""
+    names = sorted({clip.labels[0] for clip in clips})
+    if len(names) < 2 or not all(map(AUDIO_FOLDER.search, names)):
+        return
+    tables = _labelled_tables_near(folder)
+    if not all(map(FOLD_FOLDER.search, names)):
+        tables = [table for table in tables if _divides_a_folder(table, clips)]
+        if not tables:
+            return
+    raise UsageError(
+        f"in {folder}, subfolders such as {names[0]}/ and {names[1]}/ do not look like classes; "
+        f"{_give_one_of(tables) if tables else 'give a table that lists the clips with their labels'}. "
+        "If they are classes, name them in the setting classes"
+    )
+
+
+def _labelled_tables_near(folder: Path) -> list[Path]:
+    """In it and its subfolders; for a folder such as audio/, also in those beside it."""
+    root = Path(os.path.abspath(folder))
+    roots = [root, root.parent] if AUDIO_FOLDER.search(root.name) else [root]
+    places = dict.fromkeys(place for each in roots for place in (each, *subfolders(each)))
+    return [table for place in places for table in tables_in(place) if is_labelled(table, Columns())]
+
+
+def _divides_a_folder(table: Path, clips: list[Clip]) -> bool:
+    folder_of = {Path(clip.name).stem: clip.labels for clip in clips}
+    labels = defaultdict(set)
+    for row in read_manifest(table, Problems(table), Columns(), labelled=True):
+        labels[folder_of.get(Path(row.name).stem)].add(row.labels)
+    return any(len(found) > 1 for folder, found in labels.items() if folder is not None)
+
+
+def _give_one_of(tables: list[Path]) -> str:
+    return f"if {' or '.join(map(str, tables[:3]))} lists the clips, give that file"
+
+
 def _refuse_partial_splits(folder: Path, tops: set[str], places: list[list[str]]) -> None:
     """train/ and eval/ are not two classes. But "train" is one, among many others or without subfolders."""
     splits = {top for top in tops if top.casefold() in SPLITS}
@@ -43,20 +79,3 @@ def _refuse_partial_splits(folder: Path, tops: set[str], places: list[list[str]]
             f"in {folder}, {min(splits)}/ looks like a split, but {others[0]}/ is none; name that train, val or test, "
             "or move it away. If both are classes, list the clips in a manifest"
         )
-
-
-def _recordings(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in above:  # a link back up
-        return
-    try:
-        entries = list(os.scandir(folder))
-    except OSError as error:
-        raise UsageError(f"cannot read {folder}: {error.strerror}") from None
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            continue
-        if entry.is_dir():
-            yield from _recordings(entry.path, f"{prefix}{entry.name}/", above | {real})
-        elif entry.name.lower().endswith(SUFFIXES):
-            yield prefix + entry.name

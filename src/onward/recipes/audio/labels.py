@@ -56,19 +56,30 @@ def settle_labels(clips: list[Clip], multi_label: bool | None, separators: str, 
     return list(first_rows.values())
 
 
-def _refuse_lists(clips: list[Clip], separators: str, problems: Problems) -> None:
+def holds_lists(clips: list[Clip], separators: str) -> bool:
+    """Whether a heading such as "labels" stands over lists. "Chirp, tweet" by itself is the name of one class."""
+    if not (separators and clips[0].plural):
+        return False
+    tight = re.compile(rf"\S[{re.escape(separators)}]\S")
+    return any(map(tight.search, _by_label(clips))) or bool(_likely_lists(clips, separators))
+
+
+def _likely_lists(clips: list[Clip], separators: str) -> list[Clip]:
     """A cell such as "dog;cat" is in doubt only where a part of it occurs in another label too."""
     cells = _by_label(clips)
     owners: defaultdict[str, int] = defaultdict(int)
     for cell in cells:
         for part in _parts(cell, separators):
             owners[part] += 1
-    doubtful = [
+    return [
         found[0]
         for cell, found in cells.items()
         if len(parts := _parts(cell, separators)) > 1 and any(owners[part] > 1 for part in parts)
     ]
-    if doubtful:
+
+
+def _refuse_lists(clips: list[Clip], separators: str, problems: Problems) -> None:
+    if doubtful := _likely_lists(clips, separators):
         problems.add(
             f"{doubtful[0].labels[0]!r} looks like several labels; "
             "set multi_label to true if it is, or to false if it is the name of one class",

@@ -6,18 +6,26 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from onward import UsageError
 from onward.recipes.audio.clips import SPLITS, Clip, Problems, label_of
 from onward.recipes.reading import read_text
 
-# A column of the role's own name wins over the others.
+# For each role, groups of headings. The first group that the table has a column of decides.
 _HEADINGS = {
-    "path": ["path", "filename", "filepath", "file"],
-    "label": ["label", "labels", "scenelabel", "eventlabel", "eventlabels", "class"],
-    "split": ["split", "subset"],
+    "path": [["path"], ["filename", "filepath", "file"], ["fname", "slicefilename", "audiofilename", "audiopath"]],
+    "label": [
+        ["label"],
+        ["labels", "scenelabel", "eventlabel", "eventlabels", "class"],
+        ["category", "classname"],
+        ["tags"],
+        ["target"],
+    ],
+    "split": [["split"], ["subset"]],
 }
+_PLURALS = ("labels", "eventlabels", "tags")
 _MOST_TITLE_LINES = 100
 
 
@@ -26,16 +34,48 @@ def heading_key(heading: str) -> str:
     return re.sub(r"[\W_]+", "", heading).casefold()
 
 
-def read_manifest(file: Path, problems: Problems, *, labelled: bool) -> list[Clip]:
-    """Its rows, in order. Unless it must be `labelled`, only the paths are checked."""
+def heading_of(clip: Clip, name: str) -> str | None:
+    """How the clip's table spells this one of its other columns."""
+    return next((each for each in clip.columns if heading_key(each) == heading_key(name)), None)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The headings that the user has chosen, if any."""
+
+    path: str | None = None
+    label: str | None = None
+
+    def headings(self) -> dict[str, list[list[str]]]:
+        chosen = {"path": self.path, "label": self.label}
+        return _HEADINGS | {role: [[heading_key(heading)]] for role, heading in chosen.items() if heading}
+
+
+def is_labelled(file: Path, columns: Columns) -> bool:
+    """Whether it is a table with paths and labels."""
+    try:
+        _find_header(file, io.StringIO(read_text(file)).readlines(), columns, labelled=True)
+    except UsageError:
+        return False
+    return True
+
+
+def read_manifest(
+    file: Path, problems: Problems, columns: Columns, *, labelled: bool, beside: bool = False
+) -> list[Clip]:
+    """Its rows, in order. Unless it must be `labelled`, only the paths are checked.
+
+    A table `beside` the user's own is named wherever one of its rows is.
+    """
     lines = io.StringIO(read_text(file)).readlines()
-    start, delimiter = _find_header(file, lines, labelled)
+    start, delimiter = _find_header(file, lines, columns, labelled)
     rows = _rows(file, lines, start, delimiter)
     _, header = next(rows)
-    roles = _roles(file, header)
+    roles = _roles(file, header, columns)
     others = {index: heading for index, heading in enumerate(header) if heading and index not in roles.values()}
     width = max(index for index, heading in enumerate(header) if heading) + 1
     folder = os.path.abspath(file.parent)
+    table = file.name if beside else ""
     clips = []
     for row, cells in rows:
         if cells == header:  # where two files were joined
@@ -43,15 +83,16 @@ def read_manifest(file: Path, problems: Problems, *, labelled: bool) -> list[Cli
         cells += [""] * (width - len(cells))
         typed = cells[roles["path"]]
         if not typed:
-            problems.add("the path is empty", Clip(delimiter.join(cells).strip(), "", row=row))
+            problems.add("the path is empty", Clip(delimiter.join(cells).strip(), "", row=row, table=table))
             continue
-        clip = Clip(typed.replace("\\", "/"), _located(folder, typed), row=row)
+        clip = Clip(typed.replace("\\", "/"), _located(folder, typed), row=row, table=table)
         clip.columns = {heading: cells[index] for index, heading in others.items()}
         if any(cells[width:]):
             problems.add(f"it has more cells than the header; put quotes around a cell that holds {delimiter!r}", clip)
         if labelled:
             label = cells[roles["label"]]
             clip.labels = (label_of(label),) if label else ()
+            clip.plural = heading_key(header[roles["label"]]) in _PLURALS
         if labelled and "split" in roles:
             split = cells[roles["split"]]
             clip.split = SPLITS.get(split.casefold(), "")
@@ -61,19 +102,22 @@ def read_manifest(file: Path, problems: Problems, *, labelled: bool) -> list[Cli
     return clips
 
 
-def _find_header(file: Path, lines: list[str], labelled: bool) -> tuple[int, str]:
+def _find_header(file: Path, lines: list[str], columns: Columns, labelled: bool) -> tuple[int, str]:
     """The first line that names the columns, and what separates them."""
+    known = {role: {key for group in groups for key in group} for role, groups in columns.headings().items()}
     for needed in [("path", "label")] if labelled else [("path", "label"), ("path",)]:
         for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
             for delimiter in "\t;,":  # a single column is not cut at the commas in its file names
                 cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
                 keys = {heading_key(cell) for cell in cells if not re.search("[\t;,]", cell)}
-                if all(keys.intersection(_HEADINGS[role]) for role in needed):
+                if all(keys & known[role] for role in needed):
                     return number, delimiter
     first = next((line.strip() for line in lines if line.strip()), "")
+    path, label = columns.path or "path", columns.label or "label"
+    found = f"it begins with {first[:80]!r}. The settings path_column and label_column choose other headings"
     raise UsageError(
-        f"{file} needs a header row with {'the columns path and label' if labelled else 'the column path'}, "
-        f"separated by commas, semicolons or tabs; {f'it begins with {first[:80]!r}' if first else 'it is empty'}"
+        f"{file} needs a header row with {f'the columns {path} and {label}' if labelled else f'the column {path}'}, "
+        f"separated by commas, semicolons or tabs; {found if first else 'it is empty'}"
     )
 
 
@@ -96,11 +140,12 @@ def _rows(file: Path, lines: list[str], start: int, delimiter: str) -> Iterator[
     raise UsageError(f"{file}, row {row}: a cell opens with a quote that is never closed")
 
 
-def _roles(file: Path, header: list[str]) -> dict[str, int]:
+def _roles(file: Path, header: list[str], columns: Columns) -> dict[str, int]:
     keys = [heading_key(heading) for heading in header]
     roles = {}
-    for role, names in _HEADINGS.items():
-        found = [index for index, key in enumerate(keys) if (key == role if role in keys else key in names)]
+    for role, groups in columns.headings().items():
+        names = next((group for group in groups if set(group) & set(keys)), [])
+        found = [index for index, key in enumerate(keys) if key in names]
         if len(found) > 1:
             headings = " and ".join(repr(header[index]) for index in found)
             raise UsageError(f"in {file}, the columns {headings} could each be the {role}; name just one {role!r}")

@@ -17,8 +17,9 @@ import onward
 from onward import Compute, Context, Objective, Predict, Review, Trainer, UsageError, Validate
 from onward.recipes.audio.cache import FeatureCache
 from onward.recipes.audio.clips import Clip
-from onward.recipes.audio.corpus import Corpus, Encoding, Splitting
+from onward.recipes.audio.corpus import Corpus, Encoding, Layout, Splitting
 from onward.recipes.audio.dataset import OverWindows, Spectrograms
+from onward.recipes.audio.manifest import Columns
 from onward.recipes.audio.model import ResidualCNN
 from onward.recipes.audio.scores import THRESHOLD, macro_f1, tables
 from onward.recipes.checks import require_below_one, require_not_negative, require_positive
@@ -42,6 +43,11 @@ def audio(
     stratified: bool = False,
     multi_label: bool | None = None,
     separators: str = ";|,",
+    path_column: str | None = None,
+    label_column: str | None = None,
+    audio_dir: Path | None = None,
+    official_splits: bool | None = None,
+    fold: int | None = None,
     test_data: Path | None = None,
     val_share: float = 0.1,
     test_share: float = 0.1,
@@ -76,8 +82,16 @@ def audio(
         swa: Average the weights over the last 30 percent of the run, and select by that average.
         prune: The share of the weights to prune, such as 0.8.
         stratified: Give each batch the class shares of the whole training set.
-        multi_label: Whether a clip can have several labels. By default not, and what looks like a list is refused.
+        multi_label: Whether a clip can have several labels. By default only if lists stand under a heading such as
+            labels; what looks like a list elsewhere is refused.
         separators: Each of these characters separates the labels in a cell of a multi-label manifest.
+        path_column: The manifest's column of paths, if it has no usual heading.
+        label_column: The manifest's column of labels, in place of the one with a usual heading.
+        audio_dir: The folder with the manifest's recordings. By default it is looked for beside the manifest and
+            one level up.
+        official_splits: Split by a fold column, by validation_list.txt and testing_list.txt, or by tables beside the
+            manifest, such as test.csv beside train.csv. By default wherever the data has them, unless group is set.
+        fold: The fold to test on; the one before it validates. By default the highest.
         test_data: A manifest or folder to test on, in place of the test split of the data.
         val_share: The share of the training clips to validate on, if the data has no validation split.
         test_share: The share of the training clips to test on, if the data has no test split.
@@ -100,23 +114,27 @@ def audio(
     require_below_one(prune=prune, **{"val_share + test_share": val_share + test_share})
     if classes is not None and len(set(classes)) < len(classes):
         raise UsageError(f"classes names a class twice: {classes}")
+    if fold is not None and official_splits is False:
+        raise UsageError("fold chooses among the official splits, but official_splits is false; set fold to null")
     if model is None and model_args:
         raise UsageError("model_args are for a model of your own; set model to its class path too")
     build = _imported(model) if model else functools.partial(ResidualCNN, width=width, receptive_field=receptive_field)
 
     data, test_data = Path(data), test_data and Path(test_data)
-    corpus = Corpus(cache and Path(cache), separators, classes, multi_label, rate, mels, seconds, mean, std)
+    layout = Layout(Columns(path_column, label_column), audio_dir and Path(audio_dir), official_splits, fold)
+    corpus = Corpus(cache and Path(cache), separators, classes, multi_label, rate, mels, seconds, mean, std, layout)
     shares = {"val": val_share} if test_data else {"test": test_share, "val": val_share}
     read = functools.cache(functools.partial(corpus.training, data, Splitting(shares, group, split_seed), test_data))
-    encoding = corpus.encoding() or read()[1]
-    corpus = replace(corpus, **asdict(encoding))
+    if (encoding := corpus.encoding()) is None:
+        _, encoding, layout = read()
+    corpus = replace(corpus, **asdict(encoding), layout=layout)
     features = FeatureCache(corpus.cache, encoding.rate, encoding.mels)
 
     @functools.cache
     def clips_of(split: str) -> list[Clip]:
         if split == "test" and test_data is not None:
             return corpus.testing(test_data)
-        return [clip for clip in read()[0] if clip.split == split]
+        return [clip for clip in read().clips if clip.split == split]
 
     size = batch_size or min(32, max(4, len(clips_of("train")) // 25))
 
@@ -158,6 +176,8 @@ def audio(
         compute=Compute(device, deterministic=model is None),  # a user's layers may have no deterministic kernels
     )
     trainer.derived = asdict(encoding) | {"batch_size": size}
+    if layout.official_splits:
+        trainer.derived |= {"official_splits": True, "fold": layout.fold}
     return trainer
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from onward import OnwardWarning
 from onward.recipes.audio.clips import Clip, Problems, some
-from onward.recipes.audio.manifest import heading_key
+from onward.recipes.audio.manifest import heading_of
 
 
 def draw_splits(
@@ -24,7 +24,7 @@ def draw_splits(
     if not pool or not shares or not (groups := _groups(pool, group, problems)):
         return
     if group is not None:
-        _warn_of_shared_groups(clips, group)
+        _warn_of_shared_groups(clips, heading_of(pool[0], group) or "")
     random.Random(seed).shuffle(groups)
     totals = _count(pool)
     left = totals.copy()
@@ -43,14 +43,10 @@ def _count(clips: list[Clip]) -> Counter[str]:
     return Counter(label for clip in clips for label in clip.labels)
 
 
-def _heading(clip: Clip, group: str) -> str | None:
-    return next((each for each in clip.columns if heading_key(each) == heading_key(group)), None)
-
-
-def _warn_of_shared_groups(clips: list[Clip], group: str) -> None:
-    heading = _heading(clips[0], group) or ""
+def _warn_of_shared_groups(clips: list[Clip], heading: str) -> None:
     trained = {clip.columns[heading].casefold() for clip in clips if clip.split == "train"}
-    if shared := [clip for clip in clips if clip.split != "train" and clip.columns[heading].casefold() in trained]:
+    held_out = [clip for clip in clips if clip.split != "train"]
+    if shared := [clip for clip in held_out if clip.columns.get(heading, "").casefold() in trained]:
         warnings.warn(
             f"the data's own {shared[0].split} split shares a {heading} with its train split, in {some(shared)}; "
             "only a drawn split is grouped, so remove the split column to keep them apart",
@@ -61,7 +57,7 @@ def _warn_of_shared_groups(clips: list[Clip], group: str) -> None:
 
 def _groups(clips: list[Clip], group: str | None, problems: Problems) -> list[list[Clip]]:
     headings = list(clips[0].columns)
-    heading = None if group is None else _heading(clips[0], group)
+    heading = None if group is None else heading_of(clips[0], group)
     if group is not None and heading is None:
         problems.add(f"group {group!r} is not among the manifest's other columns ({', '.join(headings) or 'none'})")
         return []
