@@ -14,6 +14,7 @@ from onward.compute.distributed.ddp import IdleRankMask, broadcast_buffers, broa
 from onward.compute.distributed.launch import local_gpu
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import is_sharded
+from onward.compute.recompute import recomputing
 from onward.core.errors import UsageError, not_among
 from onward.core.seeding import preserved_randomness
 
@@ -36,6 +37,8 @@ class Compute:
         tune: Use fused optimizers, channels-last convolutions and TF32 where they apply. Rounding may change.
         shard: With several processes, spread the parameters, gradients and optimizer state over them (FSDP2),
             rather than keep a copy in each (DDP). The model stays sharded afterwards.
+        recompute: Activation checkpointing: each of the model's blocks keeps only its inputs, and runs again in the
+            backward pass. That takes about a third longer, and changes no number.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over all their batches.
         deterministic: Makes torch choose deterministic kernels, which exact resuming needs on CUDA.
         move: `move(batch, device)` in place of the built-in way of bringing a batch to the device.
@@ -47,6 +50,7 @@ class Compute:
     tune: bool = False
     shard: bool = False
     _: KW_ONLY
+    recompute: bool = False
     sync_batch_norm: bool = False
     deterministic: bool = False
     move: Callable[[Any, torch.device], Any] | None = None
@@ -165,6 +169,8 @@ class Runtime:
             if self.compute.tune and self.device.type == "cuda":
                 undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
                 torch.set_float32_matmul_precision("high")
+            if self.compute.recompute:
+                undo.enter_context(recomputing(self._model))
             for module in _outermost_callable(self._model) if self.compute.compile else ():
                 if module._compiled_call_impl is None and not hasattr(module, "_orig_mod"):
                     undo.callback(setattr, module, "_compiled_call_impl", None)
