@@ -150,7 +150,7 @@ def test_other_views_of_one_memory_are_not_taken_for_the_same_tensor(tmp_path):
         (torch.Generator(), "is of type Generator"),
         (np.array([None]), "is of type ndarray"),
         (defaultdict(lambda: 0), "is a defaultdict of a function"),
-        (torch.empty(1, device="meta"), "is a kind of tensor"),
+        (torch.empty(1, device="meta"), "is a tensor on the meta device"),
     ],
 )
 def test_what_cannot_be_stored_is_named_by_its_path_and_nothing_is_written(tmp_path, value, message):

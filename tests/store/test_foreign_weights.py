@@ -125,6 +125,22 @@ def test_any_hyper_parameters_of_lightning_are_skipped_unread(saved, tmp_path):
         load_weights(saved(content | {"state_dict": weights | {"_extra_state": [Settings()]}}))
 
 
+class Layers(list):
+    pass
+
+
+def test_containers_of_any_class_among_lightnings_hyper_parameters(saved):
+    attribute_dict = pytest.importorskip("lightning.fabric.utilities.data").AttributeDict
+    inner = attribute_dict(window=collections.deque([1, 2], 5), layers=Layers([8]), none=collections.deque())
+    settings = attribute_dict(lr=0.1, data=inner, again=inner)
+    weights = network().state_dict()
+    content = {"pytorch-lightning_version": "2.6.6", "state_dict": weights, "hyper_parameters": settings}
+    assert_same_weights(load_weights(saved(content)), weights)
+    for state in (inner, Layers([1])):
+        with pytest.raises(StoreError, match="holds an object in _extra_state"):
+            load_weights(saved(content | {"state_dict": weights | {"_extra_state": state}}))
+
+
 def test_lightnings_weight_averaging(saved):
     path = saved({"state_dict": {"w": torch.ones(1)}, "current_model_state": {"w": torch.zeros(1)}})
     assert [load_weights(path, average=average)["w"] for average in (None, True, False)] == [1, 1, 0]

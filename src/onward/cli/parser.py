@@ -20,7 +20,9 @@ class CommandParser(argparse.ArgumentParser):
 
     def add_checkpoint_options(self) -> None:
         self.add_argument(
-            "--checkpoint", metavar="WHICH", help="best, last or a step (default: the best, or else the last)"
+            "--checkpoint",
+            metavar="WHICH",
+            help="best, last or a step; for a mean, best-k or steps as in 10,20 (default: the best, or else the last)",
         )
         self.add_argument(
             "--average", nargs="?", const=True, metavar="NAME", help="use the averaged weights, or those of this name"

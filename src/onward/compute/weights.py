@@ -1,7 +1,7 @@
 """Reads and writes a model's weights under plain keys, and looks at a model without changing it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -49,6 +49,34 @@ class _ExactLoading(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def _hint_at_submodule(own: Collection[str], given: Collection[str]) -> str:
+    """Another trainer's module often holds the model under a name of its own."""
+    first = next(iter(own), "")
+    for prefix in (key.removesuffix(first) for key in given if key.endswith("." + first)):
+        if all(prefix + key in given for key in own):
+            return f". A submodule there has the model's keys: pass load_weights(..., submodule={prefix[:-1]!r})"
+    return ""
+
+
+def load_what_fits(model: nn.Module, weights: Mapping[str, Any], source: str) -> list[str]:
+    """Loads the keys that the model has, in the shape that it has. Returns what is left out, in words."""
+    own = {strip_compile_prefix(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    given = {strip_compile_prefix(key): value for key, value in weights.items()}
+    misshapen = {
+        key: f"{key} is {shape_of(given[key])} there and {shape_of(value)} in the model"
+        for key, value in own.items()
+        if key in given and isinstance(value, Tensor) and not is_lazy(value) and shape_of(value) != shape_of(given[key])
+    }
+    fitting = {key: value for key, value in given.items() if key in own and key not in misshapen}
+    if not fitting:
+        raise UsageError(f"no key of {source} fits the model{_hint_at_submodule(own, given)}")
+    by_tensor = {id(own[key]): value for key, value in fitting.items() if isinstance(value, Tensor)}
+    fitting = {key: by_tensor[id(value)] for key, value in own.items() if id(value) in by_tensor} | fitting  # tied ones
+    load_into(model, own | fitting, source)
+    missing = [f"the model's {key} is missing" for key in own if key not in given and key not in fitting]
+    return [*missing, *(f"the model has no {key}" for key in given if key not in own), *misshapen.values()]
+
+
 def load_into(model: nn.Module, weights: Mapping[str, Any], source: str = "the checkpoint") -> None:
     """Loads strictly. If the weights do not fit, it says how, and changes nothing."""
     note_sizes(model)
@@ -65,7 +93,8 @@ def load_into(model: nn.Module, weights: Mapping[str, Any], source: str = "the c
             problems.append(f"{key} is {shape_of(value)} there and {shape_of(own)} in the model")
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-        raise UsageError(f"{source} does not fit the model: {'; '.join(problems[:5])}{more}")
+        hint = _hint_at_submodule([strip_compile_prefix(key) for key in current], given)
+        raise UsageError(f"{source} does not fit the model: {'; '.join(problems[:5])}{more}{hint}")
 
     renamed = OrderedDict((keys[key], placed_like(value, current.get(keys[key]))) for key, value in given.items())
     renamed._metadata = getattr(current, "_metadata", None)  # type: ignore[attr-defined]

@@ -19,12 +19,14 @@ class Consensus(Part):
 
     Attributes:
         reason: Why a stop rule has ended the run.
+        wants_save: Whether a hook has asked for a checkpoint of this step.
     """
 
     def __init__(self, world: World, signals: Signals, timer: Timer, stream: Stream, *, stop_rules: bool) -> None:
         self._world, self._signals, self._timer, self._stream = world, signals, timer, stream
         self._stop_rules = stop_rules
         self.reason: str | None = None
+        self.wants_save = False
         self._own_reason: str | None = None
         self._seconds: float | None = None
 
@@ -42,9 +44,16 @@ class Consensus(Part):
         """Every process's value. The news goes with it."""
         if self._world.size == 1:
             return [value]
-        own = (value, self._timer.seconds(), self._signals.heard, self._own_reason, self._stream.epochs)
-        values, seconds, heard, reasons, epochs = zip(*self._world.all_gather(own), strict=True)
-        self._seconds = seconds[0]
+        own = (
+            value,
+            self._timer.seconds(),
+            self._signals.heard,
+            self._own_reason,
+            self._stream.epochs,
+            self.wants_save,
+        )
+        values, seconds, heard, reasons, epochs, saves = zip(*self._world.all_gather(own), strict=True)
+        self._seconds, self.wants_save = seconds[0], any(saves)
         self._signals.adopt(heard)
         self.reason = self.reason or next(filter(None, reasons), None)
         self._stream.reader.check_alike(list(epochs))

@@ -76,6 +76,9 @@ class RunHandle:
     def stop(self, reason: str) -> None:
         self._run.consensus.stop(reason)
 
+    def save(self) -> None:
+        self._run.consensus.wants_save = True
+
     def pause(self, reason: str, code: int = TRY_AGAIN) -> None:
         self._run.consensus.pause(reason, code)
 

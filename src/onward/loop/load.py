@@ -14,7 +14,7 @@ from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import mesh_of, whole
 from onward.compute.optimizers import load_non_model_parameters, non_model_parameters
 from onward.compute.tensors import contiguous, exact_copy, map_dense
-from onward.compute.weights import as_in_training, load_into, swapped
+from onward.compute.weights import as_in_training, load_into, load_what_fits, swapped
 from onward.core.clock import Clock
 from onward.core.durations import duration
 from onward.core.errors import OnwardWarning, UsageError
@@ -29,26 +29,38 @@ from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.checkpointer import clock_of, read_own
 from onward.store.codec import Placement
 from onward.store.find import Found, find_checkpoint, is_checkpoint
-from onward.store.weights import load_weights, weights_in
+from onward.store.pretrained import is_pretrained_folder, read_pretrained
+from onward.store.weights import found_weights, load_weights
 
 Start = Mapping[str, Any] | str | os.PathLike[str]
 
 
-def warm_start(run: Run, start: Start) -> None:
-    """Gives a new run its first weights, and the averages that come with them."""
+def warm_start(run: Run, start: Start, *, strict: bool = True) -> None:
+    """Gives a new run its first weights, and the averages that come with them if all keys fit."""
+
+    def load(weights: Mapping[str, Any], source: str) -> bool:
+        if strict:
+            load_into(run.model, weights, source)
+        elif left_out := load_what_fits(run.model, weights, source):
+            run.logger.inform(f"left out of {source}, as strict=False allows: {'; '.join(left_out)}")
+            return False
+        return True
+
     if isinstance(start, Mapping):
-        load_into(run.model, start, "start_from")
+        load(start, "start_from")
     elif not isinstance(start, str | os.PathLike):
         raise UsageError(f"start_from must be a state dict or a path, not of type {type(start).__name__}")
     elif Path(start).is_file():
-        load_into(run.model, load_weights(start), str(start))
+        load(load_weights(start), str(start))
+    elif is_pretrained_folder(Path(start).expanduser()):
+        load(read_pretrained(Path(start).expanduser(), run.model), str(start))
     else:
-        saved, as_scored, _ = find_checkpoint(start, "last" if is_checkpoint(start) else None)
-        weights = weights_in(saved, False, scored=as_scored, place=run.checkpointer.placements.weights)
-        load_into(run.model, weights, str(start))
-        run.logger.inform(f"starting from the weights of step {saved.step} of {start}")
-        states = saved.read("hooks", run.checkpointer.placements.others)
-        run.hooks.stored = {name: state for name, state in states.items() if name in run.hooks.averages}
+        found = find_checkpoint(start, "last" if is_checkpoint(start) else None)
+        all_fit = load(found_weights(found, False, run.checkpointer.placements.weights), str(start))
+        run.logger.inform(f"starting from the weights of step {found.saved.step} of {start}")
+        if all_fit and run.hooks.averages:
+            states = found.saved.read("hooks", run.checkpointer.placements.others)
+            run.hooks.stored = {name: state for name, state in states.items() if name in run.hooks.averages}
 
 
 @contextmanager
@@ -69,7 +81,7 @@ def at_checkpoint(
             if not for_good:
                 undo.callback(load, own)
             load(stored)
-        weights = weights_in(saved, average, scored=found.as_scored, place=Placement(mesh=mesh_of(model)))
+        weights = found_weights(found, average, Placement(mesh=mesh_of(model)))
         # A lazy model has no weights of its own to get back.
         if for_good or any(map(is_lazy, model.state_dict(keep_vars=True).values())):
             load_into(model, weights)
@@ -81,7 +93,7 @@ def at_checkpoint(
 def whole_weights(experiment: Experiment, found: Found, average: bool | str | None) -> dict[str, Any]:
     """A state dict on the CPU. Of a sharded run in memory, each process has only its own rows."""
     mesh = None if isinstance(found.saved, Checkpoint) else mesh_of(experiment.model)
-    weights = weights_in(found.saved, average, scored=found.as_scored, place=Placement(mesh=mesh))
+    weights = found_weights(found, average, Placement(mesh=mesh))
     return dict(map_tensors(lambda each: contiguous(map_dense(lambda part: whole(part).cpu(), each)), weights))
 
 

@@ -40,6 +40,7 @@ class Loop:
         score: The monitored score of the last validation, or None if that was not ranked.
         saved: Whether the newest checkpoint holds the run as it stands.
         complete: Whether that checkpoint's averages are also ready to be scored.
+        kept_step: The last step that was saved for good, as on a hook's request. It may be saved again.
     """
 
     def __init__(self, run: Run, clock: Clock) -> None:
@@ -47,6 +48,7 @@ class Loop:
         self.microbatches: list[MicroBatch] = []
         self.updated = self.saved = self.complete = False
         self.score: float | None = None
+        self.kept_step: int | None = None
         self._put_in_eval_by: str | None = None
         self._seeds = {event: derive(run.seed, event) for event in ("before_step", "after_step", "after_validation")}
         # Without clipping, a norm is taken at a window's last step, if that can be foreseen for each set.
@@ -237,7 +239,7 @@ class Loop:
 
     def _kept_for_good(self) -> bool:
         every = self.run.experiment.keep.every
-        return every is not None and every.due(self.clock)
+        return self.run.consensus.wants_save or (every is not None and every.due(self.clock))
 
     def save(self, *, scored: bool = False) -> None:
         """Saves in the background. With `scored`, the averages are first made fit to be scored or shipped."""
@@ -250,6 +252,8 @@ class Loop:
                 run.hooks.refresh_averages()
             except Interrupted:  # a pause must not wait for that
                 scored = False
+        if self._kept_for_good():
+            self.kept_step, run.consensus.wants_save = clock.step, False
         ranking, monitor, anchor = run.validator.ranking, run.validator.monitor, run.recovery.anchor
         about = {
             "clock": {name: getattr(clock, name) for name in Clock.__slots__ if name != "horizon"},
@@ -259,7 +263,8 @@ class Loop:
             "best": ranking.best and asdict(ranking.best),
             "monitored_average": monitor and monitor.average,
             "needs": [entry.step for entry in ranking.top] + ([] if anchor is None else [anchor]),
-            "permanent": self._kept_for_good() or clock.step == 0 or run.experiment.keep.all,
+            "permanent": clock.step in (0, self.kept_step) or run.experiment.keep.all,
+            "keep_best": ranking.size,
         }
         with run.modes.evaluating():
             run.checkpointer.save(clock.step, about)

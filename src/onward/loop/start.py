@@ -60,6 +60,7 @@ class FitOptions:
     config: Mapping[str, Any] | None = None
     current: bool = False
     run: RunOptions = field(default_factory=RunOptions)
+    strict: bool = True
 
 
 @contextmanager
@@ -113,7 +114,7 @@ class Startup:
         if self._saved is not None:
             self._resume(self._saved)
         elif options.start_from is not None:
-            warm_start(run, options.start_from)
+            warm_start(run, options.start_from, strict=options.strict)
         if any(map(is_lazy, [*run.model.parameters(), *run.model.buffers()])):
             _dry_run(run)
 
@@ -137,6 +138,7 @@ class Startup:
         )
         warn_of_other_data(run, self.info.before["data"], self._data)
         loop.clock = clock_of(saved, loop.clock.horizon)
+        loop.kept_step = saved.step if saved.about["permanent"] else None
         loop.saved, loop.complete = True, not run.hooks.averages and not self._resumed.changed
 
     @property

@@ -35,7 +35,7 @@ from onward.loop.state import TrainerState
 from onward.metrics.scorer import check_name
 from onward.step.objective import Objective
 from onward.step.recovery import Rollback, Skip
-from onward.store.find import Found, find_checkpoint
+from onward.store.find import Found, Which, find_checkpoint
 from onward.store.folder import MemoryFolder, RunFolder
 from onward.store.keep import Keep
 from onward.writers.predictions import PredictionWriter
@@ -126,6 +126,7 @@ class Trainer(Experiment):
         writers: Sequence[Writer] = (),
         progress: bool = True,
         start_from: Start | None = None,
+        strict: bool = True,
         accept_changes: bool = False,
         config: Mapping[str, Any] | None = None,
     ) -> Result:
@@ -137,8 +138,10 @@ class Trainer(Experiment):
             run_dir: The run folder. Without one, checkpoints and history stay in this trainer's memory.
             writers: More trackers to send the records to.
             progress: Whether to show a bar, or lines where there is no terminal.
-            start_from: For a new run only: a state dict, a file of weights, another run's folder (its best
-                checkpoint), or one of its checkpoint folders. Averages of the same name come along.
+            start_from: For a new run only: a state dict, a file of weights, a folder of `save_pretrained`,
+                another run's folder (its best checkpoint), or one of its checkpoint folders. Averages of the same
+                name come along.
+            strict: With False, `start_from` gives the keys that fit, and the rest is listed, as for a new head.
             accept_changes: Go on although settings, such as the rate, differ from those of the run so far.
             config: Your own settings, to be stored as config.yaml and compared on resuming.
         """
@@ -150,10 +153,9 @@ class Trainer(Experiment):
         folder = state.memory if run_dir is None else RunFolder(run_dir)
         current = state.is_current and state.folder is not None and state.folder.path == folder.path
         state.folder, state.is_current = folder, False
+        options = FitOptions(folder, writers, progress, start_from, accept_changes, config, current, strict=strict)
         try:
-            result = fit(
-                self, state, FitOptions(folder, writers, progress, start_from, accept_changes, config, current)
-            )
+            result = fit(self, state, options)
         except ChangedSettingsError:
             state.is_current = current  # nothing was touched
             raise
@@ -162,7 +164,7 @@ class Trainer(Experiment):
             state.memory = MemoryFolder()  # a later fit in memory starts from the model as it then stands
         return result
 
-    def weights(self, checkpoint: str | int = "best", *, average: bool | str | None = None) -> dict[str, Any]:
+    def weights(self, checkpoint: Which = "best", *, average: bool | str | None = None) -> dict[str, Any]:
         """What `load_weights` gives, for the run that this trainer last fitted, also if that is in memory."""
         return whole_weights(self, _find(self._fit_state, None, checkpoint), average)
 
@@ -190,7 +192,7 @@ class Trainer(Experiment):
         *,
         writer: PredictionWriter | None = None,
         run_dir: str | os.PathLike[str] | None = None,
-        checkpoint: str | int | None = None,
+        checkpoint: Which | None = None,
         average: bool | str | None = None,
     ) -> Predictions | None:
         """Outputs for every sample once, in order, with its id. It changes nothing.
@@ -253,6 +255,13 @@ class Trainer(Experiment):
         """Ends the run after this step, for good: it is validated, saved and tested."""
         handle_of(self).stop(str(reason) or "stopped")
 
+    def save(self) -> None:
+        """Gives this step a checkpoint, which is kept whatever `keep` says. It is made once the step is complete.
+
+        For example, a hook's `after_step` may say `if trainer.step in (1000, 4000): trainer.save()`.
+        """
+        handle_of(self).save()
+
     def log(self, name: str, value: Any) -> None:
         """Adds a scalar or media to the current training line. Scalars are averaged over the calls."""
         check_name(name)
@@ -288,7 +297,7 @@ def evaluating(trainer: Trainer, plan: Validate, single: str) -> Iterator[Evalua
 
 @contextmanager
 def chosen_weights(
-    trainer: Trainer, run_dir: str | os.PathLike[str] | None, checkpoint: str | int | None, average: bool | str | None
+    trainer: Trainer, run_dir: str | os.PathLike[str] | None, checkpoint: Which | None, average: bool | str | None
 ) -> Iterator[tuple[Clock, int]]:
     """Gives the clock and the seed that go with the weights. With nothing chosen, the model stays as it stands."""
     seed = trainer._fit_state.seed_now(trainer)
@@ -301,7 +310,7 @@ def chosen_weights(
         yield clock, found.info.get("seed", seed)
 
 
-def _find(state: TrainerState, run_dir: str | os.PathLike[str] | None, checkpoint: str | int | None) -> Found:
+def _find(state: TrainerState, run_dir: str | os.PathLike[str] | None, checkpoint: Which | None) -> Found:
     """Without `run_dir`, in the run of the last fit."""
     if state.run is not None:
         state.run.wait_for_save()

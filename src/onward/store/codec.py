@@ -320,6 +320,14 @@ def decode(tree: Any, fetch: Callable[[str, str], Tensor], place: Placement) -> 
     return {**_SEQUENCES, **_SIMPLE}[kind](inner(content))
 
 
+def plain_entry(tree: Any, *keys: str) -> Any:
+    """Decodes one entry of nested dicts that holds no tensor, and so needs no other file and no class of the user's."""
+    for key in keys:
+        tree = next(value for name, value in tree["dict"] if name == key)
+    no_tensors: dict[str, Tensor] = {}
+    return decode(tree, lambda part, name: no_tensors[name], ON_CPU)
+
+
 _SIMPLE: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "complex": complex,

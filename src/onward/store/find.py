@@ -1,14 +1,19 @@
-"""Finds a checkpoint by the name that users give it: "best", "last", a step, or its own folder."""
+"""Finds a checkpoint by the name that users give it: "best", "last", a step, several steps, or its own folder."""
 
 import os
+import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from onward.core.errors import OnwardWarning, StoreError, UsageError
+from onward.store import codec
 from onward.store.checkpoint import Checkpoint
 from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.folder import Folder, MemoryFolder, RunFolder
+
+Which = str | int | Sequence[int]
 
 
 class Found(NamedTuple):
@@ -17,18 +22,24 @@ class Found(NamedTuple):
     Attributes:
         as_scored: It was chosen as the best, so the weights that are meant are those that validation saw.
         info: The run's run.json; empty for a checkpoint that was copied out of its run.
+        others: Further checkpoints, if the mean of their weights is meant. All but the weights is that of `saved`.
     """
 
     saved: AnyCheckpoint
     as_scored: bool
     info: dict[str, Any]
+    others: tuple[AnyCheckpoint, ...] = ()
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return tuple(sorted(each.step for each in (self.saved, *self.others)))
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
     return (Path(path).expanduser() / "manifest.json").is_file()
 
 
-def find_checkpoint(run: str | os.PathLike[str] | MemoryFolder, which: str | int | None = None) -> Found:
+def find_checkpoint(run: str | os.PathLike[str] | MemoryFolder, which: Which | None = None) -> Found:
     """Without `which`: the best, or else the last, as in the run's own test.
 
     `run` may also be the folder of one checkpoint, which is then its own best and last.
@@ -41,10 +52,14 @@ def find_checkpoint(run: str | os.PathLike[str] | MemoryFolder, which: str | int
         raise UsageError(
             "this trainer has no checkpoints, as it has not been fitted; name a run's folder to use those of a run"
         )
-    if not isinstance(which, bool) and str(which).isdecimal():
-        return Found(_at_step(folder, int(str(which))), False, info)
-    if which not in ("best", "last", None):
-        raise UsageError(f"checkpoint must be 'best', 'last' or a step, not {which!r}")
+    if steps := _steps_in(which):
+        latest, *earlier = (_at_step(folder, step) for step in sorted(steps, reverse=True))
+        return Found(latest, False, info, tuple(earlier))
+    several = re.fullmatch(r"best-(k|[1-9]\d*)", which) if isinstance(which, str) else None
+    if not several and which not in ("best", "last", None):
+        raise UsageError(
+            f"checkpoint must be 'best', 'last' or a step, or for a mean several steps or 'best-k', not {which!r}"
+        )
     newest = folder.checkpoints.newest(verify=which == "last")
     if newest is None:
         raise StoreError(f"{folder.name} has no checkpoint yet")
@@ -61,10 +76,28 @@ def find_checkpoint(run: str | os.PathLike[str] | MemoryFolder, which: str | int
             f"{folder.name} has no best checkpoint, as no validation has been ranked with a finite score; "
             "ask for the checkpoint 'last'"
         )
-    return Found(folder.checkpoints.open(best["step"]), True, info)
+    others = _runners_up(newest, best["step"], several[1]) if several else []
+    return Found(folder.checkpoints.open(best["step"]), True, info, tuple(map(folder.checkpoints.open, others)))
 
 
-def find_or_warn(run: str | os.PathLike[str], which: str | int | None) -> Found:
+def _steps_in(which: object) -> set[int]:
+    """Empty unless it is a step, a list of steps, or text such as "10,20"."""
+    items = which if isinstance(which, list | tuple | range) else str(which).strip("[]").split(",")
+    texts = [str(item).strip() for item in items]
+    return set(map(int, texts)) if all(text.isdecimal() for text in texts) else set()
+
+
+def _runners_up(newest: AnyCheckpoint, best: int, count: str) -> list[int]:
+    """The steps that follow the best in the ranking. The closing validation is in it only if it is the best."""
+    top = codec.plain_entry(newest.trees["loop"], "validator", "ranking", "top")
+    others = [entry["step"] for entry in top if entry["step"] != best]
+    others = others[: newest.about.get("keep_best", max(1, len(top))) - 1]
+    if count != "k" and int(count) > 1 + len(others):
+        raise UsageError(f"the run keeps its {1 + len(others)} best checkpoints, not {count}; train with keep={count}")
+    return others if count == "k" else others[: int(count) - 1]
+
+
+def find_or_warn(run: str | os.PathLike[str], which: Which | None) -> Found:
     """As `find_checkpoint`, for a user who may take the last weights for the best."""
     found = find_checkpoint(run, which)
     if which is None and not found.as_scored:
@@ -72,7 +105,7 @@ def find_or_warn(run: str | os.PathLike[str], which: str | int | None) -> Found:
     return found
 
 
-def _on_its_own(folder: RunFolder, which: str | int | None) -> Found:
+def _on_its_own(folder: RunFolder, which: Which | None) -> Found:
     if which not in ("best", "last", None):
         raise UsageError(f"{folder.name} is one checkpoint already; name its run folder to choose {which!r}")
     around = RunFolder(folder.path.parent.parent)

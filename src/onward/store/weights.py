@@ -1,15 +1,18 @@
 """Reads weights from a checkpoint or a file."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 from onward.compute.tensors import contiguous
-from onward.core.errors import StoreError, UsageError, not_among
+from onward.core.errors import OnwardWarning, StoreError, UsageError, not_among
 from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.codec import ON_CPU, Placement
-from onward.store.find import find_checkpoint
+from onward.store.find import Found, Which, find_checkpoint
 from onward.store.folder import refuse_url
+from onward.store.mean import mean_of
+from onward.store.pretrained import is_one_shard, is_pretrained_folder, read_pretrained
 from onward.store.weights_file import read_file
 
 AVERAGE = "average-"  # the prefix of the parts that hold averaged weights
@@ -38,6 +41,12 @@ def weights_in(
     return weights
 
 
+def found_weights(found: Found, average: bool | str | None, place: Placement = ON_CPU) -> dict[str, Any]:
+    """The weights that the user has named: one checkpoint's, or the mean of several."""
+    checkpoints = (found.saved, *found.others)
+    return mean_of(weights_in(each, average, scored=found.as_scored, place=place) for each in checkpoints)
+
+
 def part_of(weights: dict[str, Any], submodule: str | None) -> dict[str, Any]:
     """The state dict of one submodule, under the keys that it has by itself."""
     if not submodule:
@@ -53,17 +62,20 @@ def part_of(weights: dict[str, Any], submodule: str | None) -> dict[str, Any]:
 
 def load_weights(
     path: str | os.PathLike[str],
-    checkpoint: str | int = "best",
+    checkpoint: Which = "best",
     *,
     average: bool | str | None = None,
     submodule: str | None = None,
 ) -> dict[str, Any]:
-    """A plain state dict on the CPU. It runs no stored code.
+    """Returns a plain state dict on the CPU. It runs no stored code.
+
+    For example, `model.load_state_dict(load_weights("runs/first", [1000, 2000]))` loads the mean of two checkpoints.
 
     Args:
-        path: A run folder, one checkpoint's folder, a safetensors file, a state dict from `torch.save`, or a
-            checkpoint of Lightning, padertorch or the CP-JKU trainer.
-        checkpoint: Of a run: "best" (the weights that were scored), "last" or a step.
+        path: A run folder, one checkpoint's folder, a safetensors file, a state dict from `torch.save`, a
+            folder of Hugging Face's `save_pretrained`, or a checkpoint of Lightning, padertorch or the CP-JKU trainer.
+        checkpoint: Of a run: "best" (the weights that were scored), "last" or a step. For the mean of several
+            checkpoints, a list of steps, or "best-k" for the best ones that are kept.
         average: True, or a hook's name, for that checkpoint's average; False for the live weights. By default
             the live weights, unless "best" was chosen by the score of an average.
         submodule: A dotted name, such as "encoder", for the state dict of that part alone.
@@ -72,11 +84,19 @@ def load_weights(
     place = Path(path).expanduser()
     if place.suffix and not os.path.exists(place):
         raise StoreError(f"there is no file or run folder {place}")
-    if checkpoint not in ("best", "last") and place.is_file():
+    pretrained = is_pretrained_folder(place)
+    if checkpoint not in ("best", "last") and (place.is_file() or pretrained):
         raise UsageError(f"{place} is one checkpoint already; name a run folder to choose {checkpoint!r}")
     if place.is_file():
         weights = read_file(place, average)
+        if is_one_shard(place):
+            message = f"{place.name} is one of several shards, and holds only some of the weights; name its folder"
+            warnings.warn(message, OnwardWarning, stacklevel=2)
+    elif pretrained:
+        if average:
+            raise UsageError(f"{place} has no average")
+        weights = read_pretrained(place)
     else:
-        weights = weights_in(find_checkpoint(path, checkpoint).saved, average, scored=checkpoint == "best")
+        weights = found_weights(find_checkpoint(path, checkpoint), average)
     part = part_of(weights, submodule)
     return {key: contiguous(value) for key, value in part.items()}

@@ -1,6 +1,5 @@
 """A single file of weights: read without running anything that it holds, whoever wrote it."""
 
-import io
 import pickle
 import re
 import warnings
@@ -18,6 +17,7 @@ from onward.compute.weights import strip_compile_prefix
 from onward.core.errors import OnwardWarning, StoreError, UsageError
 from onward.core.nested import leaves
 from onward.core.version import __version__
+from onward.store.stand_ins import Unread, stand_ins
 
 _OURS = "onward"  # in the metadata of a file whose keys are the model's own
 _PLACES = ("state_dict", "model", "model_state_dict", "model_state")
@@ -84,27 +84,11 @@ def read_file(path: Path, average: bool | str | None) -> dict[str, Any]:
     raise _unknown(path)
 
 
-class _Unread:
-    """Takes the place of a class or function that a file names, so that none is imported or called."""
-
-    def __init__(self, *arguments: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
-_STAND_INS: dict[str, Any] = {
-    "collections.defaultdict": lambda *_: {},  # torch puts items into real dicts only
-    "_io.BytesIO": io.BytesIO,  # the extra state of Transformer Engine's layers
-}
-
-
 def _unpickled(path: Path, *, zipped: bool) -> Any:
     try:
         objects = set(torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else ()) - _BYSTANDERS
-        stand_ins: list[Any] = [(_STAND_INS.get(name, _Unread), name) for name in _BYSTANDERS | objects]
-        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
+        allowed = stand_ins(_BYSTANDERS | objects, path if objects else None)
+        with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
@@ -156,7 +140,7 @@ def _weights_in(content: Any, path: Path, average: bool | str | None) -> dict[st
             f"its keys are: {', '.join(map(str, list(content)[:10])) or 'none'}"
         )
     for key, value in weights.items():
-        if any(leaf is _Unread or isinstance(leaf, _Unread) for leaf in leaves(value)):
+        if any(leaf is Unread or isinstance(leaf, Unread) for leaf in leaves(value)):
             raise _unsafe(path, f"holds an object in {key}")
     return weights
 

@@ -15,7 +15,7 @@ from onward.core.errors import OnwardWarning
 from onward.core.seeding import preserved_randomness
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
-from onward.store.find import Found, find_or_warn
+from onward.store.find import Found, Which, find_or_warn
 
 
 def rebuilt(
@@ -45,7 +45,7 @@ class Restored:
 
 def restore(
     run: str | os.PathLike[str],
-    checkpoint: str | int | None = None,
+    checkpoint: Which | None = None,
     *,
     average: bool | str | None = None,
     flags: Flags = (),

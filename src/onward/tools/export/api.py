@@ -1,11 +1,12 @@
 """`onward.export`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from onward.core.errors import UsageError
 from onward.loop.trainer import Trainer
-from onward.store.find import find_or_warn
+from onward.store.find import Which, find_or_warn
 from onward.tools.export.model import export_model
 from onward.tools.export.result import Export
 from onward.tools.export.weights import export_weights
@@ -17,7 +18,7 @@ def export(
     out: str | os.PathLike[str],
     *,
     trainer: Trainer | None = None,
-    checkpoint: str | int | None = None,
+    checkpoint: Which | None = None,
     average: bool | str | None = None,
     half: bool | str = False,
     submodule: str | None = None,
@@ -30,6 +31,7 @@ def export(
         trainer: For the model, a script's own trainer. By default the recipe that the folder names is imported
             and called. The weights need neither.
         checkpoint: "best", "last" or a step. By default the best; if none was ranked, the last, with a warning.
+            A list of steps, or "best-k", gives their mean.
         average: As in `load_weights`.
         half: True or "fp16", or "bf16", for weights in half precision.
         submodule: A dotted name, for that part of the model alone.
@@ -41,12 +43,13 @@ def export(
     if is_model and half:
         raise UsageError("half precision is for weights in a .safetensors file; a model is exported in its own dtype")
     found = find_or_warn(run, checkpoint)
+    mean_of = found.steps if found.others else ()
     if not is_model:
-        return export_weights(found, path, average, submodule, half)
+        return replace(export_weights(found, path, average, submodule, half), mean_of=mean_of)
     trainer = (
         trainer or rebuilt(run, instead=f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)")[0]
     )
-    return export_model(trainer, found, path, average, submodule)
+    return replace(export_model(trainer, found, path, average, submodule), mean_of=mean_of)
 
 
 def export_format(out: str) -> str:

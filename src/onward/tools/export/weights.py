@@ -9,7 +9,7 @@ from torch import Tensor
 from onward.core.errors import UsageError, not_among
 from onward.store.files import staged
 from onward.store.find import Found
-from onward.store.weights import part_of, weights_in
+from onward.store.weights import found_weights, part_of
 from onward.store.weights_file import as_dense, write_file
 from onward.tools.export.result import Export
 
@@ -27,11 +27,11 @@ def export_weights(
     if precision and precision not in _HALVES:
         raise not_among("half", precision, "the half precisions", _HALVES)
     saved = found.saved
-    weights = part_of(weights_in(saved, average, scored=found.as_scored), submodule)
+    weights = part_of(found_weights(found, average), submodule)
     if precision:
         weights = {key: _narrowed(key, value, precision) for key, value in weights.items()}
     with staged(path) as partial:
-        write_file(weights, partial, step=str(saved.step))
+        write_file(weights, partial, step=",".join(map(str, found.steps)))
     return Export(path, saved.step)
 
 
