@@ -9,6 +9,8 @@ from onward.core.ranking import Best
 from onward.core.reporting import log
 from onward.core.review import Context, Review
 from onward.core.schedules import Cosine, Linear, Milestones, Piecewise, Product, Schedule, Warmup
+from onward.data.corpus.mixed import mixed
+from onward.data.corpus.packed import packed
 from onward.data.feed import chunked, limited, occasional, per_process
 from onward.data.samplers import StratifiedBatches
 from onward.evaluation.predict import Predict, Predictions
@@ -106,6 +108,8 @@ __all__ = [
     "limited",
     "load_weights",
     "log",
+    "mixed",
     "occasional",
+    "packed",
     "per_process",
 ]

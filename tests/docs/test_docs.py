@@ -10,6 +10,7 @@ import pytest
 
 import onward
 from onward.core import durations, schedules
+from onward.data.corpus import mixed, packed
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,7 +41,7 @@ def test_the_readme_example_learns_and_is_done_the_second_time(tmp_path, monkeyp
     assert second == first
 
 
-@pytest.mark.parametrize("module", [durations, schedules])
+@pytest.mark.parametrize("module", [durations, schedules, mixed, packed])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

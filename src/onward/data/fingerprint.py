@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from onward.core.nested import leaves
+from onward.data.corpus.documents import is_arrow
+from onward.data.corpus.mixed import Mixed
 from onward.data.source import parts_of
 
 _ROWS, _VALUES = 16, 64  # how much of a column and of an array is looked at
@@ -36,6 +38,8 @@ def _columns(part: Any) -> dict[str, Any]:
     """The attributes that hold one entry for each sample: indices, paths, labels, tensors, tables."""
     if isinstance(part, list | tuple):
         return {"batches": part}
+    if isinstance(part, Tensor | np.ndarray):
+        return {"values": part}
     columns = dict(getattr(part, "__dict__", {}))
     if isinstance(columns.get("tensors"), tuple):
         columns |= {f"tensors[{index}]": tensor for index, tensor in enumerate(columns.pop("tensors"))}
@@ -62,11 +66,18 @@ def _row(column: Any, index: int) -> Any:
 def fingerprint(data: Any) -> dict[str, Any]:
     """Lengths and digests by name. Only names that two fingerprints share can be compared."""
     marks: dict[str, Any] = {}
-    for number, part in enumerate(parts_of(data.dataset if isinstance(data, DataLoader) else data)):
+    for number, part in enumerate(parts_of(data.dataset if isinstance(data, DataLoader) else data, into_mixes=False)):
         label = f"{type(part).__name__}#{number}"
+        if isinstance(part, Mixed):  # by name, so that a new source does not renumber the others
+            for name, source in part.sources.items():
+                marks |= {f"{label} source {name!r}#{key}": mark for key, mark in fingerprint(source).items()}
+            continue
         marks[f"{label} length"] = length = _length(part)
         if isinstance(getattr(part, "fingerprint", None), str):  # a dataset may know a digest of all its content
             marks[f"{label} fingerprint"] = part.fingerprint
+        if is_arrow(part):  # as the table has them: nothing is decoded or transformed
+            table = part.with_format("arrow")[range(0, length, length // _ROWS + 1)]
+            marks[f"{label} rows"] = digest(table.to_pylist())
         for name, column in _columns(part).items():
             rows = [_row(column, index) for index in range(0, length, length // _ROWS + 1)]
             if all(row is not None for row in rows):  # None is a cache that is not filled yet

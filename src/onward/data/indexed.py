@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from onward.core.nested import is_stateful
 from onward.core.seeding import reseed
 from onward.data import workers
+from onward.data.corpus_checks import check_not_reshuffled
 from onward.data.orders import Order, order_of
 from onward.data.source import ABSENT, DataPosition, Reading, Source, set_epoch, with_last
 
@@ -106,6 +107,7 @@ class IndexedSource(Source):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         loader = self.data
+        check_not_reshuffled(loader, self.name, self.notices)
         self.order: Order = order_of(self)
         self._fetcher = Fetcher(loader, self.seed)
         self._requests = _RequestSampler()

@@ -117,6 +117,8 @@ class _Drawn(Order):
         reseed(source.order_seed(epoch))
         self._began_with = self._began_with or self._basis()
         sampler = self._twin(self._sampler)
+        if _is_sequential(sampler):  # the loader makes no batches
+            return iter(range(start, source.length() or 0))
         if (order := _plain_order(sampler)) is None:
             return islice(sampler, start, source.limit)
         size = sampler.batch_size
@@ -148,10 +150,15 @@ class _Drawn(Order):
             self._began_with = None
 
 
+def _is_sequential(sampler: Any) -> bool:
+    kind = type(sampler)
+    return kind is stock.SequentialSampler or (kind is stock.DistributedSampler and not sampler.shuffle)
+
+
 def _plain_order(batches: Any) -> Sequence[int] | None:
     """The indices of a shuffled or sequential epoch, in which any batch is found at once; None for other samplers."""
-    sampler = batches.sampler if type(batches) is stock.BatchSampler else None
-    if type(sampler) is stock.SequentialSampler:
+    sampler: Any = batches.sampler if type(batches) is stock.BatchSampler else None
+    if _is_sequential(sampler):
         return range(len(sampler))
     if type(sampler) is stock.RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
         return memoryview(torch.randperm(len(sampler), device="cpu").numpy())  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from onward.core.errors import OnwardWarning
 from onward.core.seeding import derive, reseed
+from onward.data.corpus.mixed import Mixed
 
 
 @dataclass(slots=True)
@@ -141,19 +142,21 @@ class Source(ABC):
             set_epoch(self.data, epoch, self.seed)
 
 
-def parts_of(data: Any) -> Iterator[Any]:
+def parts_of(data: Any, *, into_mixes: bool = True) -> Iterator[Any]:
     """The data and what it is built from: a loader's samplers and dataset, and the datasets within that."""
     yield data
     if isinstance(data, ConcatDataset):
         inner: list[Any] = data.datasets
     elif isinstance(data, Subset):
         inner = [data.dataset]
+    elif isinstance(data, Mixed):
+        inner = list(data.sources.values()) if into_mixes else []
     else:
         inner = [getattr(data, name, None) for name in ("batch_sampler", "sampler")]
         inner += [data.dataset] if hasattr(data, "collate_fn") and hasattr(data, "dataset") else []
     for part in inner:
         if part is not None:
-            yield from parts_of(part)
+            yield from parts_of(part, into_mixes=into_mixes)
 
 
 def set_epoch(data: Any, epoch: int, seed: int) -> None:

@@ -14,6 +14,7 @@ from onward.core.durations import duration
 from onward.core.errors import UsageError
 from onward.core.settings import changes, needing_consent
 from onward.core.stateful import ResumeInfo
+from onward.data.corpus_checks import corpus_settings
 from onward.loop.checks import wall_time_causes
 from onward.loop.parts import same_tensors
 from onward.loop.run import Run
@@ -114,7 +115,8 @@ def warn_of_other_data(run: Run, before: Mapping[str, Any], now: Mapping[str, An
             kind, _, what = differing[0].partition(" ")
             run.logger.warn(
                 f"the {name} data is not the data that this run began with ({kind.partition('#')[0]} differs in "
-                f"its {what}). An unseeded split is the usual cause, and mixes validation samples into training"
+                f"its {what.partition('#')[0]}). An unseeded split is the usual cause, and mixes validation "
+                "samples into training"
             )
             for reader in run.stream.readers:
                 reader.source.known_to_differ |= reader.name == name
@@ -156,6 +158,7 @@ def settings_of(run: Run, config: Mapping[str, Any] | None) -> dict[str, Any]:
         settings[f"{reader.name}.batches"] = feed.limit
         settings[f"{reader.name}.epochs_between"] = feed.period
         settings[f"{reader.name}.chunks"] = feed.chunking and vars(feed.chunking)
+        settings |= corpus_settings(feed.data, reader.name)
     for name, module in run.model.named_modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
             settings[f"model.{strip_compile_prefix(name)}.p"] = module.p

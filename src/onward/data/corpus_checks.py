@@ -1,0 +1,39 @@
+"""What a run must know of a mix or a packed dataset in its data: its settings, and whether its loader suits it."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
+
+from onward.core.errors import UsageError
+from onward.data.corpus.mixed import Mixed
+from onward.data.corpus.packed import Packed
+from onward.data.source import Notices, parts_of
+
+_MOST_SHUFFLED = 10**9  # torch lists every index of an epoch to shuffle it
+
+
+def corpus_settings(data: Any, prefix: str) -> dict[str, Any]:
+    """Those of each mix and each packed dataset, at any depth. A resumed run is compared by them."""
+    settings: dict[str, Any] = {}
+    found = [part for part in parts_of(data, into_mixes=False) if isinstance(part, Mixed | Packed)]
+    for number, part in enumerate(found):
+        label = f"{prefix}.{type(part).__name__.lower()}{number or ''}"
+        settings |= {f"{label}.{name}": value for name, value in part.settings().items()}
+        if isinstance(part, Packed):
+            settings |= corpus_settings(part.documents, label)
+            continue
+        for name, source in part.sources.items():
+            settings |= corpus_settings(source, f"{label}.{name}")
+    return settings
+
+
+def check_not_reshuffled(loader: DataLoader[Any], name: str, notices: Notices) -> None:
+    mix, sampler = loader.dataset, loader.sampler
+    shuffles = isinstance(sampler, RandomSampler) or (isinstance(sampler, DistributedSampler) and sampler.shuffle)
+    if not (isinstance(mix, Mixed) and shuffles):
+        return
+    fault, cure = f"the {name} loader shuffles a mix", "a mix is shuffled already, so leave out shuffle=True"
+    if len(mix) > _MOST_SHUFFLED and not getattr(sampler, "replacement", False):
+        raise UsageError(f"{fault} of {len(mix):,} samples, whose indices would not fit into memory; {cure}")
+    if mix.weights_change:
+        notices.warn(f"{fault}, so its weights will not change at their positions; {cure}")
