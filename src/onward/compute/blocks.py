@@ -37,5 +37,6 @@ def _holds_blocks(module: nn.Module) -> bool:
         return True
     if not isinstance(module, _STACKS):
         return False
-    kinds = Counter(type(layer) for layer in getattr(module, "layers", module) if any(True for _ in layer.children()))
+    layers = (module if isinstance(module, nn.Sequential) else module.layers).children()
+    kinds = Counter(type(layer) for layer in layers if any(True for _ in layer.children()))
     return max(kinds.values(), default=0) > 1
