@@ -11,6 +11,7 @@ class Device:
 
     def __init__(self, lag):
         self.lag, self.queued, self.done, self.waits, self.reads = lag, 0, -lag, 0, 0
+        self.events = 0
 
     def work(self, milliseconds):
         self.queued += milliseconds
@@ -22,6 +23,7 @@ class Event:
         self.device = device
 
     def record(self, stream):
+        self.device.events += 1
         self.time = self.device.queued
 
     def query(self):
@@ -38,17 +40,19 @@ class Event:
         return later.time - self.time
 
 
-@pytest.mark.parametrize(("lag", "any_done"), [(0, True), (3000, True), (9000, False)])
-def test_device_timings_follow_the_events_and_wait_only_at_a_report(monkeypatch, lag, any_done):
+@pytest.mark.parametrize(("lag", "any_done"), [(0, True), (9000, True), (30000, False)])
+def test_device_timings_follow_a_sample_of_events_and_wait_only_at_a_report(monkeypatch, lag, any_done):
     device = Device(lag)
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: Event(device))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
+    monkeypatch.setattr("onward.metrics.timer.perf_counter", lambda: max(device.done, 0) / 1000)  # the host only waits
     timer = CudaTimer(torch.device("cuda"))
-    for phase, milliseconds in [("forward", 1), ("backward", 3)] * 1000:
+    for phase, milliseconds in [("loading", 0), ("forward", 1), ("backward", 3)] * 5000:
         device.work(milliseconds)
         timer.lap(phase)
     assert device.waits == 0
+    assert device.events < 5000 / 3
     assert (device.reads > 0) == any_done  # events that have happened do not pile up until the report
-    timer.samples = 8
+    timer.samples = 40
     report = timer.report()
     assert (device.waits, report["forward"], report["backward"], report["samples_per_second"]) == (1, 0.25, 0.75, 2)

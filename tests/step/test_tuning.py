@@ -61,3 +61,17 @@ def test_a_resumed_run_takes_its_stored_choices(run_dir):
     (trainer := convolutions(True)).fit(run_dir)
     group = trainer.objectives[""].optimizer.param_groups[0]
     assert (group["foreach"], group["fused"], trainer.model.second.weight.is_contiguous()) == (True, None, True)
+
+
+def test_fused_sgd_takes_a_layer_that_thaws_later(tmp_path):
+    class Thaw(onward.Hook):
+        def before_step(self, trainer):
+            trainer.model.first.requires_grad_(trainer.step >= 2)
+
+    def make(tune):
+        return convolutions(tune, optimizer=lambda *p, lr: torch.optim.SGD(*p, lr, momentum=0.9), hooks=[Thaw()])
+
+    assert_resumes_exactly(lambda: make(True), tmp_path, [2, 3])
+    (plain := make(False)).fit()
+    tuned = load_weights(tmp_path / "broken", "last")
+    torch.testing.assert_close(tuned, dict(plain.model.state_dict()), rtol=0, atol=1e-9)

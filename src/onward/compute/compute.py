@@ -1,6 +1,6 @@
 """How a run uses its hardware."""
 
-import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -10,19 +10,20 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from onward.compute.compilation import MODES, WITHOUT_GRAPHS, compiled
 from onward.compute.distributed.ddp import IdleRankMask, broadcast_buffers, broadcast_tensors
 from onward.compute.distributed.launch import local_gpu
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import is_sharded
 from onward.compute.recompute import recomputing
-from onward.core.errors import UsageError, not_among
+from onward.compute.switches import deterministic_kernels, forks_keeping_garbage, tf32_unless_chosen
+from onward.core.errors import OnwardWarning, UsageError, not_among
 from onward.core.seeding import preserved_randomness
 
 if TYPE_CHECKING:
     from onward.compute.distributed.fsdp import Sharded
 
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 @dataclass
@@ -58,8 +59,8 @@ class Compute:
     def __post_init__(self) -> None:
         if self.precision is not None and self.precision not in _PRECISIONS:
             raise not_among("precision", self.precision, "the mixed precisions", _PRECISIONS)
-        if self.compile not in (True, False, *_MODES):
-            raise not_among("compile", self.compile, "True, False and torch.compile's modes", _MODES)
+        if self.compile not in (True, False, *MODES):
+            raise not_among("compile", self.compile, "True, False and torch.compile's modes", MODES)
         if self.device == "auto":
             self.device = None
 
@@ -80,6 +81,10 @@ def _resolve(wanted: str | torch.device) -> torch.device:
     return torch.device("mps:0" if name == "mps" else name)
 
 
+def _warn(text: str) -> None:
+    warnings.warn(text, OnwardWarning, stacklevel=2)
+
+
 class Runtime:
     """A `Compute`, resolved for one model, which is put on its device.
 
@@ -87,6 +92,7 @@ class Runtime:
         device: Where batches go.
         dtype: What autocast computes in, or None without mixed precision.
         generators: The random generators of the accelerators in use.
+        compiles_graphs: Whether the compiled model runs as CUDA graphs of torch's own making.
         sharded: The model, if it is under FSDP2.
         in_lockstep: The setting that makes the model's passes communicate, if there is one.
     """
@@ -120,6 +126,8 @@ class Runtime:
         self.generators = [
             _generator(device) for device in {self.device, *accelerators} if device.type in ("cuda", "mps")
         ]
+        self._compile_mode = compute.compile if isinstance(compute.compile, str) else None
+        self.compiles_graphs = self._compile_mode in WITHOUT_GRAPHS
         self.syncs_batch_norm = compute.sync_batch_norm and self.world.size > 1
         self.in_lockstep = "shard=True" if self.sharded else "sync_batch_norm=True" if self.syncs_batch_norm else ""
 
@@ -154,28 +162,19 @@ class Runtime:
         return torch.amp.GradScaler(self.device.type) if self.dtype is torch.float16 else None
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, warn: Callable[[str], None] = _warn) -> Iterator[None]:
         """Sets torch's process-wide switches and compiles the model. Afterwards they, and the generators, are back."""
         with ExitStack() as undo:
             undo.enter_context(preserved_randomness(self.generators))
+            undo.enter_context(forks_keeping_garbage())
             if self.compute.deterministic:
-                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-                enabled = torch.are_deterministic_algorithms_enabled()
-                warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-                undo.callback(torch.use_deterministic_algorithms, enabled, warn_only=warn_only)
-                undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-                torch.use_deterministic_algorithms(True)
-                torch.backends.cudnn.benchmark = False
+                undo.enter_context(deterministic_kernels())
             if self.compute.tune and self.device.type == "cuda":
-                undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-                torch.set_float32_matmul_precision("high")
+                undo.enter_context(tf32_unless_chosen())
             if self.compute.recompute:
                 undo.enter_context(recomputing(self._model))
-            for module in _outermost_callable(self._model) if self.compute.compile else ():
-                if module._compiled_call_impl is None and not hasattr(module, "_orig_mod"):
-                    undo.callback(setattr, module, "_compiled_call_impl", None)
-                    # A kernel for each shape. Left to adapt, torch would choose by the shapes that it met before.
-                    module.compile(mode=None if self.compute.compile is True else self.compute.compile, dynamic=False)
+            if self.compute.compile:
+                undo.enter_context(compiled(self._model, self._compile_mode, warn))
             yield
 
 
@@ -185,15 +184,6 @@ def activated(compute: Compute, model: nn.Module) -> Iterator[Runtime]:
     runtime = Runtime(compute, model)
     with runtime.world.failing_together(), runtime.applied():
         yield runtime
-
-
-def _outermost_callable(module: nn.Module) -> Iterator[nn.Module]:
-    """The model, or its parts if it only holds them, as a GAN's does."""
-    if type(module).forward is not nn.Module.forward:
-        yield module
-    else:
-        for child in module.children():
-            yield from _outermost_callable(child)
 
 
 def _generator(device: torch.device) -> torch.Generator:

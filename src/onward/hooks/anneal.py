@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.compute.compilation import is_compiled
 from onward.core.clock import Clock
 from onward.core.errors import UsageError, not_among
 from onward.core.media import Last
@@ -110,7 +111,7 @@ class Anneal(BuiltinHook):
         kind, *path = self.target.split(".")
         self._warn_of_traps(trainer, kind)
         holder = _read(trainer.model, path[:-1], self.target) if kind == "model" else None
-        compiled = trainer.compute.compile or any(map(_is_compiled, trainer.model.modules()))
+        compiled = trainer.compute.compile or any(map(is_compiled, trainer.model.modules()))
         self._boxed = None
         if compiled and isinstance(holder, nn.Module) and isinstance(value := getattr(holder, path[-1], None), float):
             # torch.compile takes a number for a constant, and would compile again for each value.
@@ -141,10 +142,6 @@ class Anneal(BuiltinHook):
 
     def after_step(self, trainer: Trainer) -> None:
         self.seek(trainer, trainer.clock)  # so that a validation sees the same value with or without a restart
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or hasattr(module, "_orig_mod")
 
 
 def _as_stored(holder: Any, value: float) -> float:

@@ -11,7 +11,8 @@ def all_but_smallest(sizes: list[Tensor], count: int) -> list[Tensor]:
     flat = torch.cat([size.flatten().to(sizes[0].device) for size in sizes])
     keep = torch.ones_like(flat, dtype=torch.bool)
     if count:
-        threshold = flat.kthvalue(count).values
+        # On a GPU, kthvalue takes a hundred times as long as a whole sort.
+        threshold = flat.kthvalue(count).values if flat.is_cpu else flat.sort().values[count - 1]
         below, tied = flat < threshold, flat == threshold
         keep = ~(below | (tied & (tied.cumsum(0) <= count - below.sum())))
     parts = keep.split([size.numel() for size in sizes])

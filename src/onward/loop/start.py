@@ -95,10 +95,10 @@ class Startup:
         self.info = RunInfo(folder, options.folder.name, before)
 
         runtime = Runtime(experiment.compute, experiment.model)
-        closing.enter_context(runtime.applied())
-        reseed(derive(seed, "start"), runtime.generators)
         logger = RunLogger(folder, options.writers, options.progress, silent=not world.is_main)
         closing.callback(logger.close)
+        closing.enter_context(runtime.applied(logger.warn))
+        reseed(derive(seed, "start"), runtime.generators)
         if "damage" in before:
             logger.warn(before["damage"])
         _put_in_training_mode(experiment, logger)
@@ -253,6 +253,8 @@ class Startup:
         inform(f"resuming {self.info.name} from step {saved.step}, until {run.experiment.until}")
         for change in self._accepted:
             inform(f"accepted a change: {change}")
+        if run.runtime.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+            inform("on CUDA it will not be bit for bit the unbroken run; Compute(deterministic=True) makes it so")
         for change in differences(self.info.before, self.info.now):
             inform(f"{change}, which may change rounding")
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 from torch.overrides import TorchFunctionMode
 
 Closure = Callable[[], float]
@@ -62,9 +62,28 @@ class StepCaller:
 
     def _step(self, *closure: Closure) -> None:
         before = [] if self._is_torchs else [dict(group) for group in self._optimizer.param_groups]
-        self._optimizer.step(*closure)
+        unfused = _with_partial_momentum(self._optimizer) if isinstance(self._optimizer, SGD) else ()
+        for group in unfused:
+            group["fused"] = False
+        try:
+            self._optimizer.step(*closure)
+        finally:
+            for group in unfused:
+                group["fused"] = True
         for old, group in zip(before, self._optimizer.param_groups, strict=False):
             self.counters.update(key for key, value in group.items() if value is not old.get(key) and key != "lr")
+
+
+def _with_partial_momentum(optimizer: SGD) -> list[dict[str, Any]]:
+    """The groups that the fused kernel would fail on: a parameter has its first gradient later than the others."""
+
+    def is_partial(parameters: list[Tensor]) -> bool:
+        state = optimizer.state
+        return len({"momentum_buffer" in state.get(each, ()) for each in parameters if each.grad is not None}) > 1
+
+    return [
+        each for each in optimizer.param_groups if each["fused"] and each["momentum"] and is_partial(each["params"])
+    ]
 
 
 class _GradientExpected(Exception):

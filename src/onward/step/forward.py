@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.compute.compilation import begin_iteration
 from onward.compute.compute import Runtime
 from onward.compute.weights import eval_mode, module_prefixes
 from onward.core.errors import UsageError
@@ -40,6 +41,8 @@ class ForwardPass:
     def call(self, batch: Any, microbatch: MicroBatch, context: Context) -> Review:
         """`batch` is the micro-batch's, on the device."""
         context.carry = None if microbatch.starts_sequence else self.carry
+        if self.runtime.compiles_graphs:
+            begin_iteration(self.model)
         self._module_logs.clear()
         token = inbox.set(self._module_logs)
         try:

@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim
 
 from onward.compute.compute import Runtime
+from onward.compute.switches import matmul_precision
 from onward.core.errors import UsageError
 from onward.step.optimizer import OptimizerState
 
@@ -37,7 +38,7 @@ def tune(
     if stored["channels_last"] and not runtime.sharded:
         _lay_out(model, torch.channels_last)
         said.append("channels-last convolutions")
-    if device == "cuda":
+    if device == "cuda" and matmul_precision() == "tf32":
         said.append("TF32 matrix products")
     for each in optimizers:
         if kernel := stored["optimizers"].get(each.label):
