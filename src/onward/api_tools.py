@@ -1,5 +1,6 @@
-"""The public names of the tools, which a script that only trains never waits for."""
+"""The public names of the tools and integrations, which a script that only trains never waits for."""
 
+from onward.integrations.trackers.writers import MLflow, WandB
 from onward.tools.check import CheckReport, Finding
 from onward.tools.export.api import export
 from onward.tools.export.result import Export
@@ -16,10 +17,12 @@ __all__ = [
     "Export",
     "Finding",
     "Latency",
+    "MLflow",
     "RateCurve",
     "ReceptiveField",
     "Replay",
     "Timing",
+    "WandB",
     "export",
     "find_rate",
     "latency",

@@ -13,7 +13,7 @@ from onward.config.file import read_config
 from onward.config.flags import Flags
 from onward.config.hints import typed
 from onward.config.importing import FORMS
-from onward.core.errors import UsageError
+from onward.core.errors import UsageError, not_among
 
 
 def main(arguments: list[str]) -> int:
@@ -68,8 +68,13 @@ def train(
 
     with redirect_stdout(sys.stderr if options.print_config else sys.stdout):  # a module may print as it is imported
         recipe = Recipe(name)
+    tracks = not recipe.has_setting("track")  # the user's own setting of that name wins
     if options.help:
+        if tracks:
+            parser.add_argument("--track", metavar="NAME", help="also send the run to wandb, mlflow, or both: a,b")
         return parser.show_help(*recipe.help())
+    writers = [writer for name, text in flags if tracks and name == "track" for writer in _trackers(text)]
+    flags = [(name, text) for name, text in flags if not (tracks and name == "track")]
     config = recipe.resolve(stored, str(options.config), flags)
     if options.print_config:
         print(to_yaml(config), end="")
@@ -82,6 +87,7 @@ def train(
     try:
         trainer.fit(
             run_dir,
+            writers=writers,
             progress=not options.quiet,
             start_from=options.start_from,
             accept_changes=options.accept_changes,
@@ -90,3 +96,13 @@ def train(
     except ChangedSettingsError as error:
         raise UsageError(str(ChangedSettingsError(error.folder, error.changes, "--accept-changes"))) from None
     return 0
+
+
+def _trackers(names: str | None) -> list[Any]:
+    from onward.integrations.trackers.writers import MLflow, WandB
+
+    known = {"wandb": WandB, "mlflow": MLflow}
+    chosen = dict.fromkeys(name.strip().lower() for name in (names or "").split(","))
+    for name in chosen.keys() - known.keys():
+        raise not_among("--track", name, "the trackers", known)
+    return [known[name]() for name in chosen]

@@ -44,6 +44,17 @@ class Image:
             )
         self.pixels = pixels
 
+    def scaled(self) -> Tensor:
+        """Returns the picture as it is shown: bytes on the CPU, of the shape (1, 3 or 4, H, W)."""
+        pixels: Tensor = self.pixels.cpu().reshape(-1, *self.pixels.shape[-2:])
+        if pixels.dtype == torch.uint8 and not self.normalize:
+            return pixels
+        pixels = pixels.float()
+        finite = pixels[pixels.isfinite()]
+        if self.normalize and len(finite):
+            pixels = (pixels - finite.min()) / (finite.max() - finite.min()).clamp(min=1e-30)
+        return (pixels.nan_to_num(0, 1, 0) * 255).clamp(0, 255).to(torch.uint8)
+
 
 @dataclass(slots=True)
 class Audio:
@@ -57,6 +68,11 @@ class Audio:
         self.samples = as_tensor(self.samples).detach().squeeze()
         if self.samples.ndim != 1:
             raise UsageError(f"Audio takes one channel, not the shape {tuple(self.samples.shape)}")
+
+    def scaled(self) -> Tensor:
+        """Returns the sound as it is played: finite floats on the CPU, from -1 to 1."""
+        samples: Tensor = self.samples.cpu().float().nan_to_num(0, 0, 0)
+        return samples / samples.abs().max().clamp(min=1)
 
 
 @dataclass(slots=True)

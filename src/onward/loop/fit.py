@@ -101,6 +101,7 @@ def _finish(loop: Loop, info: RunInfo, test: Evaluator | None) -> Result:
 def _recall(startup: Startup) -> Result:
     """A finished run that is started again changes nothing."""
     run, info = startup.loop.run, startup.info
+    run.logger.describe(info)
     startup.leave_hooks_as_they_ended()
     result, tables = _result(info, run.logger.history(run.world)), info.now["result"].get("tables", [])
     run.logger.console.say(f"the run in {info.name} is finished: {result.reason}")

@@ -228,7 +228,9 @@ class Startup:
         )
         if self._options.config is not None:
             folder.write("config.yaml", to_yaml(self._options.config))
-        dropped = run.logger.open(saved.step if saved else None, saved.about["metrics_bytes"] if saved else 0)
+        dropped = run.logger.open(
+            saved.step if saved else None, saved.about["metrics_bytes"] if saved else 0, self.info
+        )
         if run.world.is_main:
             for note in folder.checkpoints.tidy():
                 run.logger.warn(f"{note}, and the run goes on from step {self.loop.clock.step}")

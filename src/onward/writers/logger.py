@@ -13,6 +13,7 @@ from onward.store.folder import Folder
 from onward.store.jsonl import METRICS as METRICS
 from onward.store.jsonl import TIMINGS as TIMINGS
 from onward.store.jsonl import count_damaged, describe_damage, read_blocks
+from onward.store.run_info import RunInfo
 from onward.writers.console import Console, show_record, show_text
 from onward.writers.log_copy import LogCopy
 from onward.writers.log_file import LogFile, json_line
@@ -46,7 +47,7 @@ class RunLogger:
         self._early: list[Callable[[], None]] = []  # what was said before `open`
         self._warned: set[str] = set()
 
-    def open(self, step: int | None, size: int) -> LogCopy:
+    def open(self, step: int | None, size: int, info: RunInfo) -> LogCopy:
         """Goes on after the checkpoint of `step`, when metrics.jsonl had `size` bytes; None is a new run.
 
         Returns the lines that the log had beyond that checkpoint.
@@ -68,6 +69,7 @@ class RunLogger:
             first, standing = step, last_lines(self._metrics.file, step)
         for writer in self.writers:
             self._open.callback(getattr(writer, "close", lambda: None))
+            self._describe_to(writer, info)
             getattr(writer, "start", lambda _: None)(first)
             for line in map(dict, standing):
                 if "epoch" in line and "split" in line:
@@ -76,6 +78,17 @@ class RunLogger:
         for say in early:
             say()
         return dropped
+
+    def describe(self, info: RunInfo) -> None:
+        """In place of `open`, for a run that is finished already. A tracker may have yet to catch up with it."""
+        for writer in self.writers:
+            self._describe_to(writer, info)
+
+    def _describe_to(self, writer: Writer, info: RunInfo) -> None:
+        if describe := getattr(writer, "onward_describe", None):
+            describe(info.description())
+        if take_outcome := getattr(writer, "onward_outcome", None):
+            self._open.callback(lambda: take_outcome(info.outcome()))
 
     def _log_file(self, name: str) -> LogFile:
         file = LogFile(self._folder, name, self.warn)
@@ -140,8 +153,12 @@ class RunLogger:
             return
         if self._log is None:
             self._early.append(lambda: self.time(step, values))
-        else:
-            self._timings.add(json_line({"step": step, "time": now(), **values}))
+            return
+        line = {"step": step, "time": now(), **values}
+        self._timings.add(json_line(line))
+        for writer in self.writers:
+            if take_timings := getattr(writer, "onward_timings", None):
+                take_timings(line)
 
     def note(self, text: str) -> None:
         if self._log is None:

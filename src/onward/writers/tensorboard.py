@@ -5,7 +5,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
@@ -21,6 +21,9 @@ from torch.utils.tensorboard import summary
 from onward.core.media import Audio, Buckets, Image, Table, is_figure
 from onward.store.files import strict
 from onward.writers.writer import Record, Writer
+
+# Their lines of timings.jsonl repeat the last window's figures, or cover only a part of a window.
+_MARKERS = ("start", "resume", "pause", "end", "restart_check")
 
 
 class TensorBoard(Writer):
@@ -72,6 +75,13 @@ class TensorBoard(Writer):
             values += _values(f"{record.split}/{name}", item)
         self._add(step=record.step, summary=Summary(value=values))
 
+    def onward_timings(self, line: Mapping[str, Any]) -> None:
+        group = line.get("event", "timings")
+        if group not in _MARKERS:
+            numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
+            values = [Summary.Value(tag=f"{group}/{name}", simple_value=value) for name, value in numbers.items()]
+            self._add(step=line["step"], summary=Summary(value=values))
+
     def write_graph(self, model: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
         from torch.utils.tensorboard._pytorch_graph import graph
 
@@ -88,12 +98,11 @@ def _values(tag: str, item: Any) -> list[Any]:
     if isinstance(item, Buckets):
         return _histogram(f"{tag}/histogram", item)  # one tag cannot be both a scalar and a histogram
     if isinstance(item, Audio):
-        samples = item.samples.cpu().float().nan_to_num(0, 0, 0)
-        return list(summary.audio(tag, samples / samples.abs().max().clamp(min=1), item.rate).value)
+        return list(summary.audio(tag, item.scaled(), item.rate).value)
     if is_figure(item):
         item = _rendered(item)
     if isinstance(item, Image):
-        return list(summary.image(tag, _pixels(item), dataformats="CHW").value)
+        return list(summary.image(tag, item.scaled(), dataformats="CHW").value)
     if isinstance(item, Table):
         item = _aligned(item)
     # TensorBoard renders Markdown; indented, the user's text stays text.
@@ -107,17 +116,6 @@ def _aligned(table: Table) -> str:
     ]
     widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
     return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=False)) for row in rows)
-
-
-def _pixels(image: Image) -> torch.Tensor:
-    pixels: torch.Tensor = image.pixels.cpu().reshape(-1, *image.pixels.shape[-2:])
-    if pixels.dtype == torch.uint8 and not image.normalize:
-        return pixels
-    pixels = pixels.float()
-    finite = pixels[pixels.isfinite()]
-    if image.normalize and len(finite):
-        pixels = (pixels - finite.min()) / (finite.max() - finite.min()).clamp(min=1e-30)
-    return pixels.nan_to_num(0, 1, 0)
 
 
 def _rendered(figure: Any) -> Image:

@@ -1,0 +1,149 @@
+"""The real library, offline. Each start writes a folder of its own, and the tests merge these."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import wave
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+
+import onward
+from onward.integrations.trackers.to_wandb import Journal
+from tests.integrations.tracked import OFFLINE, KillAt, job, offline, recorded  # noqa: F401
+from tests.support import classifier, lines, processes, walker
+from tests.support.cli import cli  # noqa: F401
+
+
+def records(folder):
+    """Those of each start, as W&B's own reader gives them."""
+    from wandb.util import get_core_path
+
+    command = [get_core_path(), "leet", "inspect", "--no-observability", "--json"]
+    files = sorted(Path(folder).glob("wandb/offline-run-*/*.wandb"))
+    outputs = [
+        subprocess.run([*command, "--run-file", file, file.parent], capture_output=True).stdout for file in files
+    ]
+    return [[json.loads(line) for line in output.splitlines()] for output in outputs]
+
+
+def of_type(starts, kind):
+    return [record[kind] for start in starts for record in start if record["type"] == kind]
+
+
+def rows(starts):
+    return [each["item"] for each in of_type(starts, "history")]
+
+
+def points(starts):
+    return Counter(
+        (name, row["step"], None if value == "NaN" else value)
+        for row in rows(starts)
+        for name, value in row.items()
+        if name.startswith(("train/", "val/", "test/")) and "." not in name and not isinstance(value, dict)
+    )
+
+
+def merged(updates):
+    return {name: value for each in updates for name, value in each.get("update", {}).items()}
+
+
+def killed_in_a_long_log(folder):
+    os.environ.update(OFFLINE)
+
+    def ready():
+        def journal_has_it():
+            return any(b'"of": 88,' in each.read_bytes() for each in folder.glob("run/trackers/*/sent.jsonl"))
+
+        processes.wait_until(journal_has_it)
+        processes.wait_until(lambda: next(folder.glob("wandb/offline*/*.wandb")).stat().st_size > 30_000)
+
+    trainer = job("20 epochs", hooks=[KillAt(91, ready)])
+    trainer.fit(folder / "run", writers=[onward.WandB("p", dir=folder)], progress=False, config={"net": {"width": 8}})
+
+
+@pytest.fixture(scope="module")
+def killed_and_moved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wandb")
+    assert processes.run(killed_in_a_long_log, folder) == -signal.SIGKILL
+    (folder / "run").rename(folder / "moved")
+    for _ in range(2):  # the second time it is finished already
+        job("20 epochs").fit(folder / "moved", writers=[onward.WandB("p", dir=folder)], progress=False)
+    return folder, records(folder)
+
+
+def test_a_killed_and_moved_run_is_one_run_with_each_step_once(killed_and_moved):
+    folder, starts = killed_and_moved
+    assert len(starts) == 2
+    assert rows(starts[:1])  # its file has some of the rows up to step 88, and the kill took the rest from its buffer
+    assert {run["run_id"] for run in of_type(starts, "run")} == {
+        json.loads((folder / "moved/run.json").read_text())["id"]
+    }
+    assert points(starts) == recorded(folder / "moved")
+    assert [row["_step"] for row in rows(starts)] == sorted({line["step"] for line in lines(folder / "moved")})
+    assert [row["step"] for row in rows(starts) if "timings/samples_per_second" in row] == list(range(2, 101, 2))
+
+
+def test_config_and_status(killed_and_moved):
+    _, starts = killed_and_moved
+    config, summary = merged(of_type(starts, "config")), merged(of_type(starts, "summary"))
+    assert (config["net.width"], config["trainer"]["optimizer.lr"]) == (8, 0.01)
+    assert (summary["status"], summary["reason"]) == ("finished", "reached 20 epochs")
+    assert [each.get("exit_code", 0) for each in of_type(starts, "exit")] == [0]
+
+
+def test_media(killed_and_moved):
+    folder, starts = killed_and_moved
+    shown = [row for row in rows(starts) if "val/map.path" in row]
+    assert [row["step"] for row in shown] == list(range(5, 101, 5))
+    row, files = shown[-1], max(folder.glob("wandb/offline-run-*")) / "files"
+    assert np.array(PIL.Image.open(files / row["val/map.path"])).tolist() == [[0, 255], [127, 255]]
+    with wave.open(str(files / row["val/sound.path"])) as sound:
+        assert np.frombuffer(sound.readframes(9), np.int16).tolist() == [0, 32767, -16383]
+    assert "&lt;b&gt;plain&lt;/b&gt;" in (files / row["val/note.path"]).read_text()
+    assert json.loads((files / row["val/rows.path"]).read_text())["data"] == [["a", 1], ["b", ""]]
+    counts, edges = row["val/spread/histogram.values"], row["val/spread/histogram.bins"]
+    assert (sum(counts), edges[0], edges[-1], len(edges)) == (3, -1, 3, len(counts) + 1)
+    assert list(folder.glob("moved/trackers/*/media/*")) == []
+
+
+def test_a_journal_follows_what_a_server_says_it_has(tmp_path):
+    journal = Journal(tmp_path / "sent.jsonl")
+    journal.add("open", 0, file=None)
+    for step in (2, 4, 6):
+        journal.add("row", step, of=step, values={"loss": 1})
+    journal.add("open", 5, file=None)
+    assert [step for step in range(12) if Journal(tmp_path / "sent.jsonl").sent("loss", step)] == [2, 4]
+    journal.add("open", 9, file=None)  # the folder is an older copy
+    assert [step for step in range(12) if journal.sent("loss", step)] == [2, 4, 5, 6, 7, 8]
+
+
+def plain(epochs: int = 1) -> onward.Trainer:
+    return classifier(f"{epochs} epochs")
+
+
+def with_its_own_track(track: str = "a") -> onward.Trainer:
+    return walker("1 step")
+
+
+def test_track_follows_the_environment(cli, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("WANDB_PROJECT", "named-outside")
+    assert cli("train", f"{__name__}:plain", "--track", "wandb", "--epochs", 2).status == 0
+    starts = records(".")
+    assert [(run["project"], run["display_name"]) for run in of_type(starts, "run")[:1]] == [("named-outside", "plain")]
+    assert merged(of_type(starts, "config"))["epochs"] == 2
+    assert points(starts) == recorded("runs/plain")
+
+
+def test_track_refusals_and_a_recipe_that_has_that_setting(cli, monkeypatch):  # noqa: F811
+    assert "--track NAME" in cli("train", f"{__name__}:plain", "--help").out
+    cli("train", f"{__name__}:plain", "--track", "wanbd").refused("did you mean 'wandb'")
+    assert cli("train", f"{__name__}:with_its_own_track", "--track", "b", "--print-config").yaml()["track"] == "b"
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    cli("train", f"{__name__}:plain", "--track", "wandb").refused("WandB needs wandb: pip install 'onward[wandb]'")
+    assert not Path("runs").exists()
