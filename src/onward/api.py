@@ -2,7 +2,7 @@
 
 from onward.compute.compute import Compute
 from onward.core.clock import Clock
-from onward.core.durations import Duration, Epochs, Percent, Seconds, Steps
+from onward.core.durations import Duration, Epochs, Percent, Samples, Seconds, Steps, Tokens
 from onward.core.errors import NonFiniteError, OnwardError, OnwardWarning, StoreError, UsageError
 from onward.core.media import Audio, Histogram, Image, Last, Table
 from onward.core.ranking import Best
@@ -87,6 +87,7 @@ __all__ = [
     "Result",
     "Review",
     "Rollback",
+    "Samples",
     "Schedule",
     "Seconds",
     "Skip",
@@ -98,6 +99,7 @@ __all__ = [
     "Target",
     "TensorFile",
     "TimeLimit",
+    "Tokens",
     "Trainer",
     "UsageError",
     "Validate",

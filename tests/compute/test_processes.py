@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 import onward
 from onward import Compute, Objective, Review, Trainer, UsageError, Validate, load_weights
 from onward.compute.distributed.launch import from_slurm
+from onward.tools.status import statuses
 from tests.support import CPU, assert_same_run, checkpoint_steps, crashing, lines, processes, shared_jobs, walker
 from tests.support.shared_jobs import UNDER_BOTH, UNDER_DDP, classify, job
 
@@ -31,6 +32,8 @@ def rank():
 
 def assert_same_numbers(expected, found):
     assert lines(found) == [pytest.approx(line, abs=1e-10) for line in lines(expected)]
+    one, three = statuses([str(expected), str(found)])
+    assert (three.tokens, three.samples) == (one.tokens, one.samples)
     step = checkpoint_steps(expected)[-1]
     averages = [file.stem[8:] for file in expected.glob(f"checkpoints/*{step:08d}/average-*")]
     for average in (False, *averages):
@@ -338,7 +341,7 @@ def test_a_failure_on_one_process_ends_all_and_is_named(trouble, run_dir, tmp_pa
     assert (run_dir / "failure-rank-1" / "batch.pt").exists()
 
 
-@pytest.mark.parametrize("name", ["composed", "sharded"])
+@pytest.mark.parametrize("name", ["composed", "corpus", "sharded"])
 def test_a_random_one_of_three_processes_is_killed_at_random_times(name, tmp_path):
     seconds, _ = crashing.unbroken(name, tmp_path / "unbroken", size=3)
     assert crashing.kill_until_done(name, tmp_path / "killed", seconds, seed=1, size=3) > 0

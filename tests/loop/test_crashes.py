@@ -29,7 +29,9 @@ def steps_in_tensorboard(run_dir):
     return {tag: [event.step for event in events.Tensors(tag)] for tag in events.Tags()["tensors"]}
 
 
-@pytest.mark.parametrize("job", ["plain", "steered", "rolling_back", "curriculum", "composed", "schedule_free"])
+@pytest.mark.parametrize(
+    "job", ["plain", "steered", "rolling_back", "curriculum", "composed", "corpus", "schedule_free"]
+)
 def test_kills_at_random_moments(job, tmp_path):
     seconds, _ = crashing.unbroken(job, tmp_path / "unbroken")
     assert crashing.kill_until_done(job, tmp_path / "killed", seconds, seed=0) > 0

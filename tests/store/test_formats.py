@@ -12,7 +12,8 @@ from torch import nn
 import onward
 from onward import Objective, Review, Trainer, Validate
 from onward.config.recipe import Recipe
-from tests.support import CPU, checkpoint_steps, lines, tensorboard_events
+from onward.tools.status import statuses
+from tests.support import CPU, checkpoint_steps, folder_content, lines, tensorboard_events
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -47,6 +48,27 @@ def test_format_1_opens(paused):
         fresh = trainer()
         fresh.model.load_state_dict(onward.load_weights(paused, 12, average=average))
         assert fresh.evaluate()["loss"] == pytest.approx(lines(paused, split)[-1]["loss"], abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda made: setattr(made, "until", "1k tokens"),
+        lambda made: setattr(made, "save_every", "9 samples"),
+        lambda made: setattr(made.objectives[""], "schedule", onward.Cosine() * onward.Warmup("9 tokens")),
+        lambda made: made.hooks.append(onward.SWA("9 tokens")),
+    ],
+)
+def test_format_1_has_no_counts_and_refuses_durations_in_them(change, paused):
+    before, changed = folder_content(paused), trainer()
+    change(changed)
+    with pytest.raises(onward.UsageError, match=r"do not say how many (tokens|samples) it has seen"):
+        changed.fit(paused, accept_changes=True)
+    assert {name: content for name, content in folder_content(paused).items() if name in before} == before
+    trainer().fit(paused)
+    assert statuses([str(paused)])[0].tokens is None
+    with pytest.raises(onward.UsageError, match="do not say how many tokens"):
+        trainer("1k tokens").fit(paused)
 
 
 def test_format_1_resumes_as_an_unbroken_run_would(paused):

@@ -218,9 +218,45 @@ def schedule_free():
     return trainer
 
 
+def corpus():
+    """Packed documents in a mix whose weights change, loaded by workers, with every duration in tokens or samples."""
+
+    def review(model, batch, ctx):
+        tokens, counted = batch["input_ids"], batch["position_ids"][:, 1:] > 0
+        logits = model(tokens[:, :-1])[counted]
+        return Review(F.cross_entropy(logits, tokens[:, 1:][counted]), count=counted.sum())
+
+    draw = random.Random(0)
+    web, code = ([draw.choices(range(1, 9), k=draw.randrange(20)) for _ in range(count)] for count in (30, 5))
+    both = onward.mixed({"web": web, "code": code}, {"web": 1, "code": 1}, size=40)
+    sources = {"web": onward.packed(web, 8, separator=0), "both": onward.packed(both, 8)}
+    mix = onward.mixed(sources, [(0, {"web": 3, "both": 1}), (70, {"web": 1, "both": 2})], size=10**12)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 6), nn.Dropout(0.1), nn.Linear(6, 9))
+    schedule = onward.Warmup("100 tokens") * onward.Cosine()
+    return Trainer(
+        model,
+        Objective(review, torch.optim.Adam(model.parameters(), 0.05), schedule=schedule),
+        DataLoader(mix, 3, num_workers=2),
+        until="1k tokens",
+        validate=Validate(DataLoader(onward.packed(code, 8), 2), every="50 samples"),
+        hooks=[onward.EMA(0.5, start="300 tokens", every="70 tokens")],
+        seed=0,
+        log_every="90 tokens",
+        save_every="8 samples",
+        compute=onward.Compute("cpu"),
+    )
+
+
 # The first release can run these.
 RELEASED_JOBS = {job.__name__: job for job in (plain, steered, rolling_back, curriculum, composed, sharded)}
-JOBS = RELEASED_JOBS | {job.__name__: job for job in (schedule_free,)}
+JOBS = RELEASED_JOBS | {
+    job.__name__: job
+    for job in (
+        corpus,
+        schedule_free,
+    )
+}
 
 _FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.truncate"}
 

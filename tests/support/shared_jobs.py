@@ -68,6 +68,22 @@ def uneven_counts(accumulate, compute):
     return job(accumulate, compute, review=review, data=data)
 
 
+def by_tokens(accumulate, compute):
+    """A mix of packed documents, of whose tokens a varying number counts."""
+
+    def review(model, batch, ctx):
+        tokens = batch["input_ids"]
+        counted = batch["position_ids"][:, -1] > 0
+        return Review(F.cross_entropy(model(tokens.double())[counted], tokens[counted, 0] % 2), count=counted.sum())
+
+    documents = [list(range(length % 7)) for length in range(40)]
+    sources = {"a": onward.packed(documents, 4), "b": onward.packed(documents[:9], 4, separator=3)}
+    data = DataLoader(onward.mixed(sources, {"a": 2, "b": 1}, size=10**12), 4)
+    validate = Validate(DataLoader(sources["b"], 2), every="50 samples")
+    options = {"validate": validate, "test": None, "log_every": "30 tokens", "until": "120 tokens"}
+    return job(accumulate, compute, review=review, data=data, objective={"schedule": onward.Cosine()}, **options)
+
+
 def terms(accumulate, compute):
     def review(model, batch, ctx):
         logits, chosen = model(batch[0].double()), batch[0][:, 1] > 1
@@ -189,6 +205,7 @@ def evaluated_by_a_hook(accumulate, compute):
 UNDER_BOTH = [
     evaluated_by_a_hook,
     ordinary,
+    by_tokens,
     methods,
     uneven_counts,
     iterable,

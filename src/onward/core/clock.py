@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -20,6 +20,11 @@ class Clock:
         previous_epochs: `epochs` one step earlier. A trigger compares the two, so it needs no state.
         previous_seconds: `seconds` one step earlier.
         horizon: The limit that the run first started with.
+        tokens: The sum of the first objective's `Review.count` over all steps and processes; of a dict of counts,
+            that of its first term. None in a run that onward 0.1 began, which did not count them.
+        samples: The sum of the training batches' sizes, likewise.
+        previous_tokens: `tokens` one step earlier.
+        previous_samples: `samples` one step earlier.
     """
 
     step: int = 0
@@ -28,6 +33,11 @@ class Clock:
     previous_epochs: float = 0.0
     previous_seconds: float = 0.0
     horizon: Duration | None = None
+    _: KW_ONLY
+    tokens: float | None = 0
+    samples: int | None = 0
+    previous_tokens: float | None = 0
+    previous_samples: int | None = 0
 
     @property
     def epoch(self) -> int:
@@ -45,4 +55,25 @@ class Clock:
         return self.horizon.progress(self) if self.horizon else 0.0
 
     def previous(self) -> Clock:
-        return Clock(self.step - 1, self.previous_epochs, self.previous_seconds, horizon=self.horizon)
+        return Clock(
+            self.step - 1,
+            self.previous_epochs,
+            self.previous_seconds,
+            horizon=self.horizon,
+            tokens=self.previous_tokens,
+            samples=self.previous_samples,
+        )
+
+
+@dataclass(slots=True)
+class Tally:
+    """The tokens and the samples of one step."""
+
+    tokens: float = 0
+    samples: int = 0
+
+    def add_to(self, clock: Clock) -> None:
+        if clock.tokens is not None and clock.samples is not None:
+            clock.previous_tokens, clock.previous_samples = clock.tokens, clock.samples
+            clock.tokens += int(self.tokens) if self.tokens % 1 == 0 else self.tokens
+            clock.samples += self.samples

@@ -8,12 +8,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from decimal import Decimal
 from functools import cached_property
+from typing import ClassVar
 
 from onward.core.clock import Clock
 from onward.core.errors import UsageError, number_between, whole_number
 
 _ROUNDING = 1e-9  # 0.3 / 0.1 must count as 3
+SUFFIXES = {"T": 10**12, "B": 10**9, "M": 10**6, "k": 10**3}
 
 
 class Duration(ABC):
@@ -44,6 +47,11 @@ class Duration(ABC):
     def timed(self) -> bool:
         """Whether it depends on wall time."""
         return any(isinstance(span, Seconds) for span in self.spans())
+
+    @cached_property
+    def counted(self) -> bool:
+        """Whether it depends on tokens or samples, which are known only once a step has been taken."""
+        return any(isinstance(span, Count) for span in self.spans())
 
     def __or__(self, other: str | Duration) -> Duration:
         return AnyOf((self, duration(other)))
@@ -135,6 +143,53 @@ class Seconds(Span):
         return f"{self.amount:.12g} s"
 
 
+class Count(Span):
+    """A number of things that the clock adds up, under the name of the `unit`."""
+
+    unit: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        is_whole = isinstance(self.amount, float) and self.amount.is_integer()  # as 2e9 is
+        amount = whole_number(type(self).__name__, int(self.amount) if is_whole else self.amount, least=0)
+        object.__setattr__(self, "amount", amount)
+
+    def elapsed(self, clock: Clock) -> float:
+        reading: float | None = getattr(clock, self.unit)
+        if reading is None:
+            raise UsageError(
+                f"'{self}' cannot be used in this run: onward 0.1 began it, and its checkpoints do not say how many "
+                f"{self.unit} it has seen. Give the duration in steps, or begin a new run from it with start_from"
+            )
+        return reading
+
+    def _multiples(self, reading: float) -> int:
+        return int(reading // self.amount)
+
+    def __str__(self) -> str:
+        for suffix, size in SUFFIXES.items():
+            if self.amount >= size and self.amount % (size // 100) == 0:
+                return f"{self.amount / size:.15g}{suffix} {self.unit}"
+        return f"{self.amount} {self.unit.removesuffix('s') if self.amount == 1 else self.unit}"
+
+
+class Tokens(Count):
+    """Tokens trained on, over all processes: the sum of the reviews' `count`.
+
+    With several objectives it is the count of the first, and of a dict of counts that of the first term.
+
+    >>> str(Tokens(2.5e9))
+    '2.5B tokens'
+    """
+
+    unit = "tokens"
+
+
+class Samples(Count):
+    """Samples trained on, over all processes: the sum of the batches' sizes."""
+
+    unit = "samples"
+
+
 class Percent(Span):
     """A share of the run, as it was planned at its first start."""
 
@@ -204,6 +259,8 @@ _SECONDS = {
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
     **dict.fromkeys(["d", "day", "days"], 86400),
 }
+_WHOLE_UNITS: dict[str, type[Steps | Tokens | Samples]] = {"step": Steps, "token": Tokens, "sample": Samples}
+_FACTORS = {suffix.lower(): size for suffix, size in SUFFIXES.items()}
 _TOKEN = re.compile(r"(?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d+)?|[a-z]+|\S")
 
 
@@ -229,8 +286,10 @@ def _parse_operand(tokens: list[str]) -> Duration:
     amount, unit = float(token), tokens.pop(0)
     if not math.isfinite(amount):
         raise ValueError(token)
-    if unit in ("step", "steps") and amount.is_integer():
-        return Steps(int(amount))
+    factor, counted = (_FACTORS[unit], tokens.pop(0)) if unit in _FACTORS else (1, unit)
+    exact = Decimal(token) * factor  # as floats, 4.1 * 1e6 is no whole number
+    if counted.removesuffix("s") in _WHOLE_UNITS and exact == int(exact):
+        return _WHOLE_UNITS[counted.removesuffix("s")](int(exact))
     if unit in ("epoch", "epochs"):
         return Epochs(amount)
     return Percent(amount) if unit == "%" else Seconds(amount * _SECONDS[unit])
@@ -255,7 +314,7 @@ def duration(value: object, name: str = "the duration") -> Duration:
                 return parsed
     raise UsageError(
         f"{name} is {value!r}, which is not a duration; write a number and its unit, "
-        "such as '500 steps', '1 epoch', '10 min' or '24 h', or join several with 'or' and 'and'"
+        "such as '500 steps', '1 epoch', '2B tokens', '10 min' or '24 h', or join several with 'or' and 'and'"
     )
 
 

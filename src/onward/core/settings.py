@@ -94,7 +94,9 @@ def needing_consent(
         if limit != old_limit and _sets_limit(old, old_limit) and _sets_limit(now.get(name), limit)
     ]
     if len(limits) > 1:  # another setting has the same values by chance
-        limits = [name for name in limits if re.search("epoch|step|iter|until|limit|time|hour|minute", name)]
+        limits = [
+            name for name in limits if re.search("epoch|step|iter|token|sample|until|limit|time|hour|minute", name)
+        ]
     has_config = any(name.startswith("config.") for name in now)
     for name, old in changed.items():
         if name.startswith("config."):

@@ -53,8 +53,8 @@ class Chunking:
 
         return take_rows(batch, slice(first, last), sample_axis) if last > first else None
 
-    def split(self, batch: Any, start: int = 0) -> Iterator[tuple[Any, float, float]]:
-        """From chunk number `start` on: each chunk, its default count, and the share of the batch done."""
+    def split(self, batch: Any, start: int = 0) -> Iterator[tuple[Any, float, float, int]]:
+        """From chunk number `start` on: each chunk, its default count, the share of the batch done, its sequences."""
         chosen, length, _, sequences = self._measure(batch)
         size = self.size or length
         for begin in range(start * size, length, size):
@@ -62,7 +62,7 @@ class Chunking:
             chunk = map_leaves(partial(self._cut, length, slice(begin, end)), chosen)
             if self.fields is not None:
                 chunk = rebuild(batch, (children(batch) or {}) | chunk)
-            yield chunk, sequences * (end - begin), end / length
+            yield chunk, sequences * (end - begin), end / length, sequences
 
     def _has_time(self, array: Any) -> bool:
         # Counted from the end, the time axis must not be the axis of the samples.

@@ -62,7 +62,7 @@ class Feed:
             if feed.chunking is None:
                 yield batch
             else:
-                yield from (chunk for chunk, _, _ in feed.chunking.split(batch))
+                yield from (chunk for chunk, *_ in feed.chunking.split(batch))
 
 
 @dataclass(frozen=True)

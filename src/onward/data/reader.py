@@ -28,12 +28,14 @@ class MicroBatch:
         index: Counts the micro-batches of the whole run, to number their seeds.
         starts_sequence: Whether it starts a sequence, so that nothing is carried into it.
         count: The default count of a chunk; None for a whole batch.
+        samples: The sequences that a chunk completes; None for a whole batch.
     """
 
     batch: Any
     index: int
     starts_sequence: bool
     count: float | None
+    samples: int | None = None
 
 
 def _source_class(data: Any) -> type[Source]:
@@ -109,16 +111,15 @@ class Reader:
                     index += 1
                     continue
                 rows = batch if self.own else chunking.share(batch, rank, size)
-                for chunk, count, share in chunking.split(batch if rows is None else rows, self.chunk):
+                for chunk, count, share, sequences in chunking.split(batch if rows is None else rows, self.chunk):
                     starts_sequence = self.chunk == 0 and not (chunking.contiguous and position.batch)
                     if share < 1:
                         self.chunk, self.share_of_batch = self.chunk + 1, share
                     else:
                         self.chunk, self.share_of_batch = 0, 0.0
                         position.batch, position.loader_state = position.batch + 1, loader_state
-                    microbatch = MicroBatch(
-                        ABSENT if rows is None else chunk, index * size + rank, starts_sequence, count
-                    )
+                    own, completed = ABSENT if rows is None else chunk, sequences if share == 1 else 0
+                    microbatch = MicroBatch(own, index * size + rank, starts_sequence, count, completed)
                     yield microbatch, last and share == 1
                     index += 1
         if self.own is None:

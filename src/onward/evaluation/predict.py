@@ -200,7 +200,7 @@ class _Predictor:
             outputs = [output for _, output in parts]
             return outputs[0] if len(outputs) == 1 else joined_batches(outputs)
         outputs, lengths = [], []
-        for number, (chunk, size, _) in enumerate(chunking.split(batch)):
+        for number, (chunk, size, *_) in enumerate(chunking.split(batch)):
             outputs.append(self._call(chunk, microbatch.index, number, fresh=number == 0 and not chunking.contiguous))
             lengths.append(int(size) // samples)
             if self._plan.join == "last":

@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 from onward.compute.optimizers import non_model_parameters
 from onward.compute.weights import strip_compile_prefix
 from onward.core.clock import Clock
-from onward.core.durations import Duration, Epochs, Percent, Steps
+from onward.core.durations import Count, Duration, Epochs, Percent, Span, Steps, Tokens
 from onward.core.errors import UsageError
 from onward.core.schedules import Curve, Schedule
 from onward.core.seeding import preserved_randomness
+from onward.data.corpus.mixed import Mixed
 from onward.loop.run import Run
 
 _scheduled: WeakSet[Optimizer] = WeakSet()  # a later phase of training may go on without the scheduler
@@ -30,6 +31,7 @@ def check_plan(run: Run, clock: Clock) -> None:
     _check_optimizers(run)
     _check_batch_norm(run)
     _check_epochs(run)
+    _check_first_objective(run)
     if not run.stream.sized:
         _check_schedules_move(run, clock)
     if cause := next(wall_time_causes(run, clock, run.experiment.log_every), None):
@@ -110,6 +112,51 @@ def check_gradients(run: Run) -> None:
         )
 
 
+def _check_first_objective(run: Run) -> None:
+    if any(isinstance(span, Tokens) for span in _spans_in(run.train_steps[0].every)):
+        raise UsageError(
+            f"the first objective's every is '{run.train_steps[0].every}', but tokens are counted only when that "
+            "objective takes part; put another one first, or give its interval in steps or samples"
+        )
+
+
+def check_counters(run: Run, clock: Clock) -> None:
+    """On resuming: refuses a duration in a unit that the checkpoint has no count of."""
+    for span in _counted_spans(run, clock):
+        span.elapsed(clock)
+
+
+def check_token_counts(run: Run, clock: Clock) -> None:
+    """After the first step."""
+    tokens = next((span for span in _counted_spans(run, clock) if isinstance(span, Tokens)), None)
+    if tokens is not None and run.train_steps[0].losses.counts_rows:
+        run.logger.warn(
+            f"the review gives no count, so each sample counts as one token towards '{tokens}'; "
+            "return Review(count=...) with the number of tokens that the loss averages over"
+        )
+
+
+def _counted_spans(run: Run, clock: Clock) -> Iterator[Count]:
+    """Every duration in tokens or samples that the run's settings hold."""
+    experiment = run.experiment
+    holders = [experiment.keep, experiment.recover, *experiment.validations, *run.rates, *run.hooks.all]
+    values = [experiment.until, clock.horizon, experiment.log_every, experiment.save_every]
+    values += [each.every for each in run.train_steps]
+    values += [value for holder in holders for value in getattr(holder, "__dict__", {}).values()]
+    settings = [value for value in values if isinstance(value, Duration | Schedule)]
+    return (span for span in _spans_in(settings) if isinstance(span, Count))
+
+
+def _spans_in(value: Any) -> Iterator[Span]:
+    if isinstance(value, Duration):
+        yield from value.spans()
+    elif isinstance(value, Schedule):
+        yield from _spans_in(list(vars(value).values()))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _spans_in(each)
+
+
 def _check_schedules_move(run: Run, clock: Clock) -> None:
     """Over data without a length, the clock's epochs stand still until one ends."""
     schedules = [("the learning rate", rates.schedule) for rates in run.rates]
@@ -135,6 +182,12 @@ def _check_epochs(run: Run) -> None:
         run.logger.inform(
             f"validation is due every {validations[0].every}, but the training data has no length; if it "
             "never ends, give Validate an interval in steps"
+        )
+    mixes = any(isinstance(getattr(reader.feed.data, "dataset", None), Mixed) for reader in run.stream.readers)
+    if validates_by_epoch and mixes and not ends_by_epoch:
+        run.logger.inform(
+            f"validation is due every {validations[0].every}, and an epoch is the whole mix; if the run is shorter, "
+            "give Validate an interval in tokens or steps"
         )
     triggers = [until, run.experiment.log_every, *(each.every for each in validations)]
     fractional = [span for each in triggers for span in each.spans() if isinstance(span, Epochs) and span.amount % 1]
@@ -163,12 +216,10 @@ def wall_time_causes(run: Run, clock: Clock, log_every: Duration) -> Iterator[st
 
 def _is_timed(value: Any, clock: Clock) -> bool:
     """Whether it is, or holds, a duration in wall time or in shares of a run that wall time limits."""
-    if isinstance(value, Duration):
-        shares = any(isinstance(span, Percent) for span in value.spans())
-        return value.timed or (shares and _varies_with_time(lambda each: each.fraction, clock))
-    if isinstance(value, Schedule):
-        return _is_timed(list(vars(value).values()), clock)
-    return isinstance(value, list | tuple) and any(_is_timed(each, clock) for each in value)
+    return any(
+        span.timed or (isinstance(span, Percent) and _varies_with_time(lambda each: each.fraction, clock))
+        for span in _spans_in(value)
+    )
 
 
 def _varies_with_time(schedule: Curve | None, clock: Clock) -> bool:
@@ -197,6 +248,13 @@ def check_rates(run: Run, clock: Clock) -> None:
 
 def planned_steps(run: Run) -> int | None:
     spans = [span for span in run.experiment.until.spans() if not span.timed]
-    if len(spans) != 1:
+    if len(spans) != 1 or spans[0].counted:
         return None
     return int(spans[0].amount) if isinstance(spans[0], Steps) else run.stream.steps_in(spans[0].amount)
+
+
+def planned_length(run: Run) -> Steps | Count | None:
+    """The run's limit as the progress bar counts it."""
+    steps = planned_steps(run)
+    counts = (span for span in run.experiment.until.spans() if isinstance(span, Count))
+    return next(counts, None) if steps is None else Steps(steps)

@@ -1,9 +1,10 @@
-"""What one process may come to know, and all must act on at the same step: the time, signals and stops."""
+"""What one process may come to know, and all must act on at the same step: the time, counts, signals and stops."""
 
 from typing import TypeVar
 
 from onward.compute.distributed.world import World
 from onward.compute.signals import TRY_AGAIN, Signals
+from onward.core.clock import Tally
 from onward.core.stateful import Part, ResumeInfo
 from onward.data.stream import Stream
 from onward.metrics.timer import Timer
@@ -19,6 +20,7 @@ class Consensus(Part):
 
     Attributes:
         reason: Why a stop rule has ended the run.
+        tally: This process's share of the current step.
         wants_save: Whether a hook has asked for a checkpoint of this step.
     """
 
@@ -29,6 +31,8 @@ class Consensus(Part):
         self.wants_save = False
         self._own_reason: str | None = None
         self._seconds: float | None = None
+        self.tally = Tally()
+        self._counts: tuple[tuple[float, int], ...] = ()
 
     def stop(self, reason: str) -> None:
         if self._stop_rules:
@@ -51,8 +55,9 @@ class Consensus(Part):
             self._own_reason,
             self._stream.epochs,
             self.wants_save,
+            (self.tally.tokens, self.tally.samples),
         )
-        values, seconds, heard, reasons, epochs, saves = zip(*self._world.all_gather(own), strict=True)
+        values, seconds, heard, reasons, epochs, saves, self._counts = zip(*self._world.all_gather(own), strict=True)
         self._seconds, self.wants_save = seconds[0], any(saves)
         self._signals.adopt(heard)
         self.reason = self.reason or next(filter(None, reasons), None)
@@ -61,6 +66,17 @@ class Consensus(Part):
 
     def agree(self) -> None:
         self.gather(None)
+
+    def begin_step(self, samples: int) -> None:
+        self.tally.tokens, self.tally.samples, self._counts = 0, samples, ()
+
+    def total(self) -> Tally:
+        """The tokens and samples of the step that has just been taken, over all processes."""
+        if self._world.size == 1:
+            return self.tally
+        if not self._counts:  # no objective took part in this step
+            self.agree()
+        return Tally(*map(sum, zip(*self._counts, strict=True)))
 
     def seconds(self) -> float:
         """The run's time at the end of a step, by the first process's clock."""

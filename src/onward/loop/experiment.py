@@ -41,7 +41,9 @@ def _objectives(given: Any) -> dict[str, Objective]:
 def _limit(given: Any) -> Duration:
     limit = duration(given, "until")
     if any(isinstance(span, Percent) for span in limit.spans()):
-        raise UsageError(f"until is '{limit}', but it cannot be a percentage of the run; give steps, epochs or time")
+        raise UsageError(
+            f"until is '{limit}', but it cannot be a percentage of the run; give steps, epochs, tokens or time"
+        )
     return limit
 
 

@@ -17,7 +17,7 @@ from onward.compute.weights import weights_of
 from onward.core.errors import NonFiniteError, OnwardError
 from onward.core.ranking import Best
 from onward.evaluation.evaluator import Evaluator
-from onward.loop.checks import planned_steps
+from onward.loop.checks import planned_length
 from onward.loop.ending import Result, close_records, final_test, summary
 from onward.loop.experiment import Experiment, plan_for
 from onward.loop.loop import Loop
@@ -55,7 +55,7 @@ def _train(startup: Startup, options: FitOptions, drive: Callable[[Loop], None])
     startup.begin()
     try:
         startup.save_first()
-        run.logger.console.start_bar(loop.clock.step, planned_steps(run))
+        run.logger.console.start_bar(loop.clock, planned_length(run))
         with torch.enable_grad():
             drive(loop)
             loop.save_last()

@@ -14,7 +14,7 @@ from onward.core.ranking import Best
 from onward.core.seeding import derive, reseed
 from onward.data.reader import MicroBatch
 from onward.evaluation.validator import Validated, Validation
-from onward.loop.checks import check_gradients
+from onward.loop.checks import check_gradients, check_token_counts
 from onward.loop.run import Run
 from onward.step.interface import StepInput, StepResult
 from onward.step.recovery import Retreat
@@ -53,6 +53,7 @@ class Loop:
         self._seeds = {event: derive(run.seed, event) for event in ("before_step", "after_step", "after_validation")}
         # Without clipping, a norm is taken at a window's last step, if that can be foreseen for each set.
         self._always_measures = run.experiment.log_every.timed or len(run.stream.readers) > 1
+        self._always_measures |= clock.horizon is not None and clock.horizon.counted  # for logs at shares of it
 
     @property
     def ended(self) -> bool:
@@ -79,15 +80,17 @@ class Loop:
                 run.check_first_batch(self.clock.step)
                 run.prepare_to_save()
                 check_gradients(run)
+                check_token_counts(run, self.clock)
             self._settle()
             yield StepStage.COMPLETE
 
     def _begin_step(self) -> Clock:
-        """Gives the clock as it will stand after the step, but for the time, which is that of the last step."""
+        """Gives the clock as it will stand after the step, but with the last step's time, tokens and samples."""
         run, now = self.run, self.clock
         run.timer.lap("other")
         self.microbatches = run.stream.take()
         run.timer.lap("loading")
+        self._count_samples()
         self.saved = self.complete = False
         run.scored.weights = None
         for rates in run.rates:
@@ -102,12 +105,26 @@ class Loop:
             previous_epochs=now.epochs,
             previous_seconds=now.previous_seconds,
             horizon=now.horizon,
+            tokens=now.tokens,
+            samples=now.samples,
+            previous_tokens=now.previous_tokens,
+            previous_samples=now.previous_samples,
         )
+
+    def _count_samples(self) -> None:
+        samples = 0
+        for microbatch in self.microbatches:
+            size = batch_size(microbatch.batch)
+            self.run.timer.samples += size
+            samples += size if microbatch.samples is None else microbatch.samples
+        self.run.consensus.begin_step(samples)
 
     def _train(self, after: Clock) -> None:
         """Each objective that is due learns from the same batches."""
         run, experiment, stream = self.run, self.run.experiment, self.run.stream
-        measure = self._always_measures or experiment.log_every.due(after) or experiment.until.reached(after)
+        until, log_every = experiment.until, experiment.log_every
+        unforeseeable = self._always_measures or until.counted or log_every.counted
+        measure = unforeseeable or log_every.due(after) or until.reached(after)
         window = run.log.windows[stream.split]
         step = StepInput(self.microbatches, stream.rounds, self.clock, stream.split, window, measure)
         self.updated = False
@@ -143,9 +160,9 @@ class Loop:
     def _count_step(self, after: Clock) -> None:
         run = self.run
         window = run.log.windows[run.stream.split]
-        for microbatch in self.microbatches:
-            run.timer.samples += batch_size(microbatch.batch)
         self.microbatches = []
+        total = run.consensus.total()
+        (total if run.options.paced is None else run.options.paced(total)).add_to(after)
         after.previous_seconds, after.seconds = after.seconds, run.consensus.seconds()
         self.clock, run.settled.value = after, False
         for rates in run.rates:
@@ -160,7 +177,7 @@ class Loop:
             run.logger.write(Record(after.step, after.epoch, run.stream.split, {}, media))
         if len(window.meters.pending) > MOST_PENDING:
             run.recovery.drain()
-        run.logger.console.advance()
+        run.logger.console.advance(after)
 
     def _settle(self) -> None:
         """The one save point: the finiteness check, validation, stop rules, logs, and then the checkpoint."""
@@ -232,7 +249,7 @@ class Loop:
             run.logger.write(Record(clock.step, clock.epoch, split, values, media))
         if splits:
             run.timer.samples = sum(run.world.all_gather(run.timer.samples))
-            run.logger.time(clock.step, run.timer.report())
+            run.logger.time(clock.step, run.timer.report() | {"tokens": clock.tokens, "samples": clock.samples})
 
     def event(self, name: str, values: dict[str, Any], step: int | None = None) -> None:
         self.run.logger.write(Record(step or self.clock.step, self.clock.epoch, "event", {"event": name, **values}))

@@ -10,6 +10,7 @@ from torch import Tensor
 from onward.compute.compute import Runtime
 from onward.compute.extra_state import extra_state_parts
 from onward.compute.signals import Signals
+from onward.core.clock import Tally
 from onward.core.stateful import Group, Part
 from onward.data.feed import named_feeds
 from onward.data.source import Notices
@@ -45,12 +46,14 @@ class RunOptions:
         stop_rules: Whether hooks may end or pause it.
         most_batches: After this many, a training set begins its next pass.
         steps_in_epoch: The clock counts epochs by this many steps, rather than by the data.
+        paced: Gives the tokens and samples that the clock counts for a step, from those that it had.
     """
 
     timer: Callable[[torch.device], Timer] = timer_for
     stop_rules: bool = True
     most_batches: int | None = None
     steps_in_epoch: int | None = None
+    paced: Callable[[Tally], Tally] | None = None
 
 
 class Run:
@@ -127,6 +130,7 @@ class Run:
             timer=self.timer,
             seed=self.seed,
             skips=isinstance(self.experiment.recover, Skip),
+            tally=self.consensus.tally if name == next(iter(self.experiment.objectives)) else Tally(),
         )
 
     def _validator(self) -> Validator:

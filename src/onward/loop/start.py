@@ -23,7 +23,7 @@ from onward.core.errors import StoreError, UsageError
 from onward.core.seeding import derive, reseed
 from onward.data.fingerprint import fingerprint
 from onward.data.iterated import ReplaySource
-from onward.loop.checks import check_plan, check_rates
+from onward.loop.checks import check_counters, check_plan, check_rates
 from onward.loop.experiment import Experiment
 from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook
@@ -138,6 +138,7 @@ class Startup:
         )
         warn_of_other_data(run, self.info.before["data"], self._data)
         loop.clock = clock_of(saved, loop.clock.horizon)
+        check_counters(run, loop.clock)
         loop.kept_step = saved.step if saved.about["permanent"] else None
         loop.saved, loop.complete = True, not run.hooks.averages and not self._resumed.changed
 

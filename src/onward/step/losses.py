@@ -34,11 +34,13 @@ class Losses(NamedTuple):
         terms: Empty if every weight is 0, or if an evaluation has no loss.
         means: The values that are logged as means, the losses among them.
         others: Last values, histograms and media, by name.
+        tokens: The review's count; of a dict, that of its first term.
     """
 
     terms: list[Term]
     means: list[Row]
     others: list[tuple[str, Any]]
+    tokens: float
 
     def add_to(self, window: Window) -> None:
         window.meters.pending += self.means
@@ -58,13 +60,14 @@ class LossReader:
         self._forward, self._weights, self._prefix = forward, weights, prefix
         self._checked_names: dict[str, str] = {}
         self._sizes = SizeWatch()
+        self.counts_rows = False  # whether a review has left its count to be the size of its batch
 
     def read(self, review: Review, microbatch: MicroBatch, step: int | None) -> Losses | None:
         """None if its count is 0. In training, `step` marks the losses as values that must be finite."""
         count, counts = self._counts(review, microbatch)
         if not count:
             return None
-        losses = Losses([], [], [])
+        losses = Losses([], [], [], count if counts is None else next(iter(counts.values())))
         if review.losses is not None:
             self._read_terms(review, count, counts, step, losses)
         elif counts is not None or (self._weights is not None and review.loss is not None):
@@ -92,6 +95,7 @@ class LossReader:
     def _counts(self, review: Review, microbatch: MicroBatch) -> tuple[float, dict[str, float] | None]:
         """That of the review, and those of its terms if they have their own."""
         if review.count is None:
+            self.counts_rows = microbatch.count is None
             return microbatch.count or self._sizes.count(microbatch.batch), None
         if not isinstance(review.count, Mapping):
             return _count(review.count), None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from onward.compute.compute import Runtime
 from onward.compute.weights import SavedBuffers
+from onward.core.clock import Tally
 from onward.core.durations import Steps
 from onward.core.errors import UsageError
 from onward.core.meters import Row, read
@@ -37,6 +38,7 @@ class TrainStep(Part):
 
     Args:
         skips: Whether to undo a step that is not finite.
+        tally: Takes this process's tokens, ahead of the exchange of counts, with which it travels.
 
     Attributes:
         every: When it takes part, or None for always.
@@ -55,6 +57,7 @@ class TrainStep(Part):
         timer: Timer,
         seed: int,
         skips: bool,
+        tally: Tally,
     ) -> None:
         self.name, self.objective = name, objective
         self.prefix = name + "/" if name else ""
@@ -70,7 +73,7 @@ class TrainStep(Part):
         self._seed = derive(seed, "train", name)
         self._scaler = runtime.scaler()
         self._memory = MemoryLimit(adapts=runtime.world.size == 1)
-        self._skips = skips
+        self._skips, self._tally = skips, tally
         self._checks_finite = skips or self._scaler is not None
         self._always_measures = self._checks_finite or self.every is not None
         if any(each.caller.closure_first for each in self.optimizers):
@@ -102,6 +105,7 @@ class TrainStep(Part):
         """Leaves the gradient of all processes' micro-batches, as of one batch. Gives whether any had a loss."""
         for each in self.optimizers:
             each.zero_grad()
+        self._tally.tokens = 0  # a step that goes over its batches again counts them once
         microbatches = self._memory.split(step.microbatches)
         rounds = max(step.rounds, len(microbatches))
         accumulation = Accumulation(self.parameters() if rounds > 1 else [], rounds, self._scaler)
@@ -147,6 +151,7 @@ class TrainStep(Part):
         self.evidence["outputs"] = review.output
         losses = self.losses.read(review, microbatch, step)
         terms = [] if losses is None else losses.terms
+        self._tally.tokens += 0 if losses is None else losses.tokens
         for callback in self._callbacks.after_forward:
             callback(review, microbatch, terms)
         self._lap("forward")

@@ -18,7 +18,9 @@ from onward.store.saver import Saver, by_name, non_finite, own_part
 
 
 def clock_of(saved: AnyCheckpoint, horizon: Duration | None) -> Clock:
-    return Clock(**saved.about["clock"], horizon=horizon)
+    # The first release did not count these.
+    counts = dict.fromkeys(("tokens", "samples", "previous_tokens", "previous_samples"), None if saved.step else 0)
+    return Clock(**counts | saved.about["clock"], horizon=horizon)
 
 
 def read_own(saved: AnyCheckpoint, name: str, world: World, place: Placement) -> Any:

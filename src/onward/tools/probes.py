@@ -208,7 +208,7 @@ def _feed(inputs: Any, time_dim: int | None) -> Iterator[tuple[Any, float, bool]
         if time_dim is None:
             yield inputs, batch_size(inputs), True
         else:
-            for number, (frame, rows, _) in enumerate(Chunking(1, time_dim, False, None).split(inputs)):
+            for number, (frame, rows, *_) in enumerate(Chunking(1, time_dim, False, None).split(inputs)):
                 yield frame, rows, number == 0
 
 

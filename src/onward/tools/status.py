@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.core.clock import Clock
-from onward.core.durations import AnyOf, duration
+from onward.core.durations import SUFFIXES, AnyOf, duration
 from onward.core.errors import OnwardError
 from onward.core.ranking import Best
 from onward.store.files import INFO, LOCK
@@ -50,6 +50,8 @@ class Status:
     restarts: int | None = None
     verified: int | None = None
     differed: int | None = None
+    tokens: float | None = None
+    samples: int | None = None
 
 
 def statuses(paths: Iterable[str]) -> list[Status]:
@@ -107,10 +109,15 @@ def _status(folder: RunFolder) -> Status:
     result = info["result"] or {}
     logged = _last_line(folder, METRICS, "step", "epoch")
     stored = saved.get("clock", {})
+    timed = _last_line(folder, TIMINGS, "step", "tokens", "samples")
+    counted: dict[str, Any] = timed if timed.get("step", 0) > stored.get("step", 0) else stored
+    unknown = None if counted.get("step") or logged.get("step") else 0  # the first release did not count
     clock = Clock(
         max(int(each.get("step", 0)) for each in (result, logged, stored)),
         max(result.get("epoch", 0), logged.get("epoch", 0), stored.get("epochs", 0)),
         max(_last_line(folder, TIMINGS, "seconds").get("seconds", 0.0), saved.get("seconds", 0.0)),
+        tokens=counted.get("tokens", unknown),
+        samples=counted.get("samples", unknown),
     )
     until = duration(info["until"])
     progress = max(limit.progress(clock) for limit in (until.parts if isinstance(until, AnyOf) else [until]))
@@ -135,6 +142,8 @@ def _status(folder: RunFolder) -> Status:
         restarts=len(restarts),
         verified=restarts.count(VERIFIED),
         differed=restarts.count(DIFFERS),
+        tokens=clock.tokens,
+        samples=clock.samples,
     )
 
 
@@ -194,6 +203,23 @@ def show_progress(status: Status) -> str:
     return "" if status.progress is None else f"{int(100 * status.progress + 1e-6)} % of {status.until}"
 
 
+def _show_count(count: float) -> str:
+    """Rounded down to three digits, with the suffixes that durations take."""
+    whole = int(count)
+    rounded = whole - whole % 10 ** max(len(str(whole)) - 3, 0)
+    return next((f"{rounded / size:g}{suffix}" for suffix, size in SUFFIXES.items() if whole >= size), str(whole))
+
+
+def show_tokens(status: Status) -> str:
+    """A review without a count has one for each sample, and nobody would call those tokens."""
+    told = status.tokens != status.samples or "token" in (status.until or "")
+    return _show_count(status.tokens) if told and status.tokens is not None else ""
+
+
+def show_samples(status: Status) -> str:
+    return "" if status.samples is None else _show_count(status.samples)
+
+
 def show_restarts(status: Status) -> str:
     if not status.restarts:
         return ""
@@ -208,12 +234,14 @@ def show_reason(status: Status) -> str:
 
 
 def show_table(rows: Sequence[Status]) -> str:
-    table = [["RUN", "STATE", "STEP", "PROGRESS", "TIME", "BEST", "RESTARTS", "REASON"]]
+    table = [["RUN", "STATE", "STEP", "TOKENS", "SAMPLES", "PROGRESS", "TIME", "BEST", "RESTARTS", "REASON"]]
     for row in rows:
         cells = [
             row.run,
             row.state,
             "" if row.step is None else row.step,
+            show_tokens(row),
+            show_samples(row) if "sample" in (row.until or "") else "",
             show_progress(row),
             "" if row.seconds is None else show_seconds(row.seconds),
             f"{row.monitor} {row.best.score:.4g} at step {row.best.step}" if row.best else "",
@@ -221,8 +249,10 @@ def show_table(rows: Sequence[Status]) -> str:
             show_reason(row),
         ]
         table.append([printable(cell) or "-" for cell in cells])
-    if not any(row.restarts for row in rows):
-        table = [[*line[:-2], line[-1]] for line in table]
+    for name in ("TOKENS", "SAMPLES", "RESTARTS"):
+        column = table[0].index(name)
+        if all(line[column] == "-" for line in table[1:]):
+            table = [line[:column] + line[column + 1 :] for line in table]
     widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
     return "\n".join(
         "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()

@@ -8,6 +8,8 @@ from typing import Any
 
 from onward.compute.signals import in_notebook
 from onward.compute.streams import ignoring_console_errors
+from onward.core.clock import Clock
+from onward.core.durations import Count, Steps
 from onward.writers.writer import Record
 
 _QUIET_SECONDS = 10  # the least gap between two training lines where there is no bar
@@ -35,19 +37,33 @@ class Console:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self._bar: Any = None
+        self._count: Count | None = None
         self._last_training_line = -float("inf")
 
-    def start_bar(self, step: int, total: int | None) -> None:
+    def start_bar(self, clock: Clock, limit: Steps | Count | None) -> None:
+        """The bar counts in the unit of the limit."""
+        self._count = count = limit if isinstance(limit, Count) else None
         with ignoring_console_errors():
             if self._enabled and (in_notebook() or (sys.stderr is not None and sys.stderr.isatty())):
                 from tqdm.auto import tqdm
 
-                self._bar = tqdm(initial=step, total=total, unit="step", dynamic_ncols=True, smoothing=0.05)
+                self._bar = tqdm(
+                    initial=self._done(clock),
+                    total=None if limit is None else limit.amount,
+                    unit="step" if count is None else " " + count.unit,
+                    unit_scale=count is not None,
+                    dynamic_ncols=True,
+                    smoothing=0.05,
+                )
 
-    def advance(self) -> None:
+    def _done(self, clock: Clock) -> float:
+        """A last step may go beyond the limit, where tqdm would drop the bar."""
+        return clock.step if self._count is None else min(self._count.elapsed(clock), self._count.amount)
+
+    def advance(self, clock: Clock) -> None:
         if self._bar is not None:
             try:
-                self._bar.update()
+                self._bar.update(self._done(clock) - self._bar.n)
             except (OSError, ValueError):
                 self.close_bar()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import FunctionType
 
 from onward.core.clock import Clock
-from onward.core.durations import Duration, Epochs, Percent, Seconds, Span, Steps
+from onward.core.durations import Count, Duration, Epochs, Percent, Seconds, Span, Steps
 from onward.loop.trainer import Trainer
 from onward.tools.object_walker import ObjectWalker, code_parts
 
@@ -16,34 +16,56 @@ _LONGEST = 10**9
 
 
 @dataclass(frozen=True)
+class Pace:
+    """The steps in a real epoch, and the tokens and samples that each step counts for."""
+
+    epoch: int
+    tokens: float = 1
+    samples: int = 1
+
+
+@dataclass(frozen=True)
 class CheckPlan:
     """The steps to rehearse, by the numbers that they have in the real run.
 
     Attributes:
-        epoch: The steps in a real epoch.
         steps: In rising order.
+        counted: Whether they depend on how many tokens and samples a step has.
     """
 
-    epoch: int
     steps: list[int]
+    counted: bool
 
 
-def clock_at(step: int, epoch: int, horizon: Duration | None) -> Clock:
+def clock_at(step: int, pace: Pace, horizon: Duration | None) -> Clock:
     before = max(step - 1, 0)
-    return Clock(step, step / epoch, step * PACE, before / epoch, before * PACE, horizon)
+    return Clock(
+        step,
+        epochs=step / pace.epoch,
+        seconds=step * PACE,
+        previous_epochs=before / pace.epoch,
+        previous_seconds=before * PACE,
+        horizon=horizon,
+        tokens=step * pace.tokens,
+        samples=step * pace.samples,
+        previous_tokens=before * pace.tokens,
+        previous_samples=before * pace.samples,
+    )
 
 
-def _last_step(until: Duration, epoch: int) -> int:
-    candidates = sorted(_step_of(span, epoch, 0) for span in until.spans())
-    return next((step for step in candidates if until.reached(clock_at(step, epoch, until))), _LONGEST)
+def _last_step(until: Duration, pace: Pace) -> int:
+    candidates = sorted(_step_of(span, pace, 0) for span in until.spans())
+    return next((step for step in candidates if until.reached(clock_at(step, pace, until))), _LONGEST)
 
 
-def _step_of(span: Span, epoch: int, last: int) -> int:
-    size = {Steps: 1, Epochs: epoch, Seconds: 1 / PACE, Percent: last / 100}[type(span)]
+def _step_of(span: Span, pace: Pace, last: int) -> int:
+    if isinstance(span, Count):
+        return math.ceil(span.amount / span.elapsed(clock_at(1, pace, None)))
+    size = {Steps: 1, Epochs: pace.epoch, Seconds: 1 / PACE, Percent: last / 100}[type(span)]
     return math.ceil(span.amount * size - 1e-9)
 
 
-def _landmarks(trainer: Trainer, epoch: int, last: int) -> list[int]:
+def _landmarks(trainer: Trainer, last: int) -> list[Span]:
     """Each duration in the trainer, and each number in the user's hooks and reviews read as a place in the run."""
     reach = ObjectWalker(trainer)
     spans: list[Span] = [span for each in trainer.validations for span in each.every.spans()]
@@ -66,14 +88,16 @@ def _landmarks(trainer: Trainer, epoch: int, last: int) -> list[int]:
             spans += [Steps(number), Epochs(number)] if number <= last else []
         elif type(number) is float and 0.05 <= number < 1:
             spans.append(Percent(100 * number))
-    return [_step_of(span, epoch, last) for span in spans]
+    return spans
 
 
-def make_plan(trainer: Trainer, epoch: int) -> CheckPlan:
-    last = _last_step(trainer.until, epoch)
+def make_plan(trainer: Trainer, pace: Pace) -> CheckPlan:
+    epoch, last = pace.epoch, _last_step(trainer.until, pace)
+    spans = _landmarks(trainer, last)
     fixed = {*range(1, OPENING + 1), epoch, epoch + 1, last // 2, last - 1, last}
-    places = dict.fromkeys([*_landmarks(trainer, epoch, last), 2 * epoch, last * 3 // 4])
+    places = dict.fromkeys([*(_step_of(span, pace, last) for span in spans), 2 * epoch, last * 3 // 4])
     chosen = [place for place in places if OPENING <= place < last][:_MOST_PLACES]
     # `after_step` sees a place at the step that ends on it; `before_step` and the review, at the next.
     steps = fixed | {place + offset for place in chosen for offset in (0, 1)}
-    return CheckPlan(epoch, sorted(step for step in steps if 0 < step <= last))
+    counted = any(each.counted for each in (trainer.until, *spans))
+    return CheckPlan(sorted(step for step in steps if 0 < step <= last), counted)

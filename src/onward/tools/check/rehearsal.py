@@ -7,6 +7,7 @@ import torch
 
 from onward.compute.optimizers import parameters_of
 from onward.compute.signals import TRY_AGAIN
+from onward.core.clock import Tally
 from onward.core.durations import Steps
 from onward.loop.fit import fit
 from onward.loop.loop import Loop, StepStage
@@ -16,7 +17,7 @@ from onward.metrics.timer import Timer
 from onward.step.objective import Objective
 from onward.store.folder import MemoryFolder
 from onward.tools.check.digests import Digests, digests_of, digests_of_objects
-from onward.tools.check.plan import PACE, CheckPlan, clock_at, make_plan
+from onward.tools.check.plan import PACE, CheckPlan, Pace, clock_at, make_plan
 from onward.tools.check.stage import Stage
 from onward.tools.object_walker import ObjectWalker
 from onward.writers.writer import Record, Writer
@@ -69,6 +70,7 @@ class Rehearsal(Writer):
         self.reach = ObjectWalker(stage.trainer)
         self.notes = Notes()
         self.pauses: list[int] = []
+        self._pace, self._plans = Pace(stage.epoch), plan is None
 
     def perform(self) -> Notes:
         trainer = self.stage.trainer
@@ -77,6 +79,7 @@ class Rehearsal(Writer):
             stop_rules=False,  # a few batches are no ground for one
             most_batches=_STEPS_A_PASS * trainer.accumulate,
             steps_in_epoch=self.stage.epoch,
+            paced=self._paced,
         )
         options = FitOptions(MemoryFolder(), [self], run=run_options)
         while True:
@@ -95,19 +98,27 @@ class Rehearsal(Writer):
     def write(self, record: Record) -> None:
         self.notes.trace.append((record.step, "log", digests_of(record.values, record.split)))
 
+    def _paced(self, tally: Tally) -> Tally:
+        """Every step counts as the first did, so that each place in tokens falls on a step of the plan."""
+        if self.notes.step == 1:
+            self._pace = Pace(self.stage.epoch, tally.tokens or 1, tally.samples or 1)
+            if self._plans and self.plan is not None and self.plan.counted:
+                self.plan = make_plan(self.stage.trainer, self._pace)
+        return Tally(self._pace.tokens, self._pace.samples)
+
     def _drive(self, loop: Loop) -> None:
         """Takes the steps of the plan, with a clock that leaps from each to the next."""
         trainer, notes = self.stage.trainer, self.notes
-        plan = self.plan = self.plan or make_plan(trainer, self.stage.epoch)
+        self.plan = self.plan or make_plan(trainer, self._pace)
         loop.run.callbacks.before_update.append(self._note_gradients)
         for stage in loop.stages():
-            done = len(notes.steps)
+            plan, done = self.plan, len(notes.steps)
             if stage is StepStage.STARTING:
                 self._note_state(loop)
                 if _breaks(plan.steps, done) or _breaks(plan.steps, done - 1):
                     notes.objects[notes.step] = digests_of_objects(self.reach)
                 notes.steps.append(plan.steps[done])
-                loop.clock = clock_at(notes.step - 1, plan.epoch, loop.clock.horizon)
+                loop.clock = clock_at(notes.step - 1, self._pace, loop.clock.horizon)
             elif stage is StepStage.READY:
                 batches = [each.batch for each in loop.microbatches]
                 notes.trace.append((notes.step, "batch", digests_of(batches, loop.run.stream.split)))

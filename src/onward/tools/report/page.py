@@ -24,7 +24,9 @@ from onward.tools.status import (
     show_progress,
     show_reason,
     show_restarts,
+    show_samples,
     show_seconds,
+    show_tokens,
     statuses,
 )
 
@@ -86,6 +88,8 @@ def _template() -> Any:
         "value": show_value,
         "seconds": show_seconds,
         "progress": show_progress,
+        "tokens": show_tokens,
+        "samples": show_samples,
         "reason": show_reason,
         "restarts": show_restarts,
     }
