@@ -17,6 +17,7 @@ from onward.writers.plain_warnings import plain_warnings
 COMMANDS = {
     "train": "Train a recipe; the same command again goes on with the run.",
     "resume": "Go on with a run, with the settings that it has stored.",
+    "fork": "Train a new run that goes on from any step of another.",
     "test": "Score a run's checkpoint on its test data, or on other data.",
     "predict": "Write a run's predictions for new data.",
     "export": "Write a run's weights or model in a format for other programs.",

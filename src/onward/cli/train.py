@@ -57,9 +57,9 @@ def add_training_options(parser: CommandParser) -> None:
 
 
 def train(
-    parser: CommandParser, options: argparse.Namespace, flags: Flags, name: str, stored: Mapping[str, Any]
+    parser: CommandParser, options: argparse.Namespace, flags: Flags, name: str, stored: Mapping[str, Any], **more: Any
 ) -> int:
-    """`stored` is the content of the file `options.config`."""
+    """`stored` is the content of the file `options.config`, and `more` are further arguments of `fit`."""
     # These import torch, which the help and the complaints above need not wait for.
     from onward.config.recipe import Recipe
     from onward.core.describe import to_yaml
@@ -92,6 +92,7 @@ def train(
             start_from=options.start_from,
             accept_changes=options.accept_changes,
             config=config,
+            **more,
         )
     except ChangedSettingsError as error:
         raise UsageError(str(ChangedSettingsError(error.folder, error.changes, "--accept-changes"))) from None

@@ -69,7 +69,8 @@ def at_checkpoint(
 ) -> Iterator[Clock]:
     """The weights, and all else that a score depends on, are as they were there. Gives the checkpoint's clock."""
     model, saved = experiment.model, found.saved
-    clock = clock_of(saved, duration(found.info.get("horizon", experiment.until)))
+    horizon = saved.about.get("horizon") or found.info.get("horizon", experiment.until)  # a fork's may be its parent's
+    clock = clock_of(saved, duration(horizon))
     hooks = Hooks([hook for hook in experiment.hooks if isinstance(hook, BuiltinHook)], experiment)
     with as_in_training(model), ExitStack() as undo:
         if for_good:

@@ -67,6 +67,8 @@ def resume(
     if not run.settled.value and run.hooks.calls["after_validation"]:  # which is yet to come, and may steer the data
         for reader in run.stream.readers:
             reader.expected = None
+    ranking = run.validator.ranking  # a fork lacks those that its parent had deleted
+    ranking.forget([entry.step for entry in ranking.top if entry.step not in saved.about["needs"]])
     _forget_damaged(run, [step for step in saved.about["needs"] if step != saved.step])
     for hook, state in run.hooks.stored.items():
         if state and hook not in run.hooks.named and not accepted:

@@ -1,8 +1,8 @@
 """Brings a run to its first step: new, warm-started or resumed. Nothing is written until all has been checked."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -38,7 +38,9 @@ from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.checkpointer import clock_of
 from onward.store.environment import differences, environment
 from onward.store.folder import Folder, MemoryFolder, RunFolder
+from onward.store.fork import has_not_begun
 from onward.store.jsonl import METRICS, Line, read_lines
+from onward.store.rebuilt_info import FORKED_FROM
 from onward.store.run_info import RunInfo
 from onward.writers.logger import RunLogger, now
 from onward.writers.writer import Writer
@@ -50,6 +52,7 @@ class FitOptions:
 
     Attributes:
         current: The model and the optimizers are those of the folder's last checkpoint, or edited since.
+        fork: Reads another run's state, and returns what writes that into a new run's folder.
     """
 
     folder: Folder
@@ -61,6 +64,7 @@ class FitOptions:
     current: bool = False
     run: RunOptions = field(default_factory=RunOptions)
     strict: bool = True
+    fork: Callable[[], Callable[[Folder], None]] | None = None
 
 
 @contextmanager
@@ -92,6 +96,11 @@ class Startup:
         if self._locked:
             lock.enter_context(folder.locked())
         before, self._saved, seed = _found_in(folder, world, experiment.seed)
+        self._forking = has_not_begun(before) or (options.fork is not None and self._saved is None)
+        if self._forking:
+            self._fork(folder, world)
+            before, self._saved, seed = _found_in(folder, world, experiment.seed)
+            self._options = options = replace(options, accept_changes=True, current=False)
         self.info = RunInfo(folder, options.folder.name, before)
 
         runtime = Runtime(experiment.compute, experiment.model)
@@ -118,6 +127,21 @@ class Startup:
         if any(map(is_lazy, [*run.model.parameters(), *run.model.buffers()])):
             _dry_run(run)
 
+    def _fork(self, folder: Folder, world: World) -> None:
+        if self._options.fork is None:
+            raise UsageError(f"{self._options.folder.name} holds a fork that never began; fork again, or delete it")
+        if world.is_main:
+            fill = self._options.fork()
+            self._lock_new(folder)
+            fill(folder)
+
+    def _lock_new(self, folder: Folder) -> None:
+        if not self._locked:
+            self._lock.enter_context(folder.locked())
+            self._locked = True
+            if folder.read("run.json"):  # anything else there is from this run's own hooks
+                raise UsageError(f"another trainer has just begun a run in {folder.name}")
+
     def _hand_to_trainer(self) -> None:
         experiment = self._run.experiment
         for holder in (experiment, *experiment.objectives.values()):
@@ -139,6 +163,13 @@ class Startup:
         warn_of_other_data(run, self.info.before["data"], self._data)
         loop.clock = clock_of(saved, loop.clock.horizon)
         check_counters(run, loop.clock)
+        self._origin = self.info.before.get(FORKED_FROM, {})
+        if self._forking:
+            if (limit := duration(self.info.before["until"])) != run.experiment.until:
+                self._accepted.append(f"until was '{limit}' and is now '{run.experiment.until}'")
+            self._origin = self._origin | {"changes": self._accepted}
+        if self._origin.get("changes") and self._origin["step"] == saved.step:
+            run.consensus.reason = None  # what stopped the parent does not hold for other settings
         loop.kept_step = saved.step if saved.about["permanent"] else None
         loop.saved, loop.complete = True, not run.hooks.averages and not self._resumed.changed
 
@@ -179,7 +210,8 @@ class Startup:
             check_rates(run, self.loop.clock)
         run.timer.restart(saved.about["seconds"] if saved else 0.0)
         self._announce()
-        if saved is not None and self._options.folder.path is not None:  # the tools resume in memory, and compare too
+        on_disk = self._options.folder.path is not None  # the tools resume in memory, and compare too
+        if saved is not None and on_disk and not self._forking:
             if reason := why_not_comparable(run, saved, self.info, self._resumed, self.loop.clock):
                 run.restart_check.skip(saved.step, reason)
             else:
@@ -210,12 +242,10 @@ class Startup:
     def _take_folder(self, tuning: Mapping[str, Any] | None) -> Iterable[Line]:
         """Gives the lines that the log had beyond the checkpoint."""
         run, saved, folder = self._run, self._saved, self._run.folder
-        if not self._locked:
-            self._lock.enter_context(folder.locked())
-            if folder.read("run.json"):  # anything else there is from this run's own hooks
-                raise UsageError(f"another trainer has just begun a run in {folder.name}")
+        self._lock_new(folder)
         self.info.begin(
             {
+                **({FORKED_FROM: self._origin} if self._forking else {}),
                 "started": now(),
                 "seed": run.seed,
                 "until": str(run.experiment.until),
@@ -241,7 +271,8 @@ class Startup:
     def _announce(self) -> None:
         run, saved, inform = self._run, self._saved, self._run.logger.inform
         seconds = round(run.timer.seconds(), 3)
-        began = {"event": "resume" if saved else "start", "processes": run.world.size, "seconds": seconds}
+        event = "resume" if saved and not self._forking else "start"
+        began = {"event": event, "processes": run.world.size, "seconds": seconds}
         run.logger.time(self.loop.clock.step, began | ({"changes": self._accepted} if self._accepted else {}))
         if saved is None:
             _warn_of_placeholders(self._options.config or {}, run.logger)
@@ -253,9 +284,10 @@ class Startup:
             if resting := sum(not module.training for module in run.model.modules()):
                 inform(f"{resting} of the model's modules are in eval mode, and stay so in training")
             return
-        inform(f"resuming {self.info.name} from step {saved.step}, until {run.experiment.until}")
+        going_on = f"forking {self._origin['run']}" if self._forking else f"resuming {self.info.name}"
+        inform(f"{going_on} from step {saved.step}, until {run.experiment.until}")
         for change in self._accepted:
-            inform(f"accepted a change: {change}")
+            inform(f"{'the fork has' if self._forking else 'accepted'} a change: {change}")
         if run.runtime.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
             inform("on CUDA it will not be bit for bit the unbroken run; Compute(deterministic=True) makes it so")
         for change in differences(self.info.before, self.info.now):
@@ -271,7 +303,7 @@ def _found_in(folder: Folder, world: World, seed: int | None) -> tuple[dict[str,
     """Rank 0's run.json, newest checkpoint and seed. A run that never saved has only its seed to stay true to."""
     info = folder.read_info() or {}
     saved = folder.checkpoints.newest() if info else None
-    if info and saved is None:
+    if info and saved is None and not has_not_begun(info):
         with folder.open(METRICS) as file:
             if any(line["step"] for line in read_lines(file)):
                 raise StoreError(
@@ -280,7 +312,7 @@ def _found_in(folder: Folder, world: World, seed: int | None) -> tuple[dict[str,
     chosen: int = info.get("seed", torch.initial_seed()) if seed is None else seed
     info, step, chosen = world.broadcast((info, saved.step if saved else None, chosen))
     if step is None:
-        return {}, None, chosen
+        return info if has_not_begun(info) else {}, None, chosen
     return info, saved or folder.checkpoints.open(step), chosen
 
 

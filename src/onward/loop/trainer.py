@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -127,6 +129,8 @@ class Trainer(Experiment):
         progress: bool = True,
         start_from: Start | None = None,
         strict: bool = True,
+        fork_from: str | os.PathLike[str] | None = None,
+        fork_step: int | None = None,
         accept_changes: bool = False,
         config: Mapping[str, Any] | None = None,
     ) -> Result:
@@ -142,6 +146,10 @@ class Trainer(Experiment):
                 another run's folder (its best checkpoint), or one of its checkpoint folders. Averages of the same
                 name come along.
             strict: With False, `start_from` gives the keys that fit, and the rest is listed, as for a new head.
+            fork_from: For a new run only: another run to go on from, with its whole state and its log. Settings such as
+                the schedule and the limit may differ from that run's. It is only read, and may be running.
+            fork_step: The step of `fork_from` to go on from, by default that of its newest checkpoint. One without
+                a checkpoint is reached by a replay.
             accept_changes: Go on although settings, such as the rate, differ from those of the run so far.
             config: Your own settings, to be stored as config.yaml and compared on resuming.
         """
@@ -154,6 +162,14 @@ class Trainer(Experiment):
         current = state.is_current and state.folder is not None and state.folder.path == folder.path
         state.folder, state.is_current = folder, False
         options = FitOptions(folder, writers, progress, start_from, accept_changes, config, current, strict=strict)
+        if fork_from is not None:
+            from onward.tools.fork import fork_into  # its replay is built on this class
+
+            if start_from is not None or RunFolder(fork_from).path == folder.path:
+                raise UsageError("a fork needs a folder of its own, and takes its weights from fork_from alone")
+            options = replace(options, fork=partial(fork_into, self, fork_from, fork_step, config, progress))
+        elif fork_step is not None:
+            raise UsageError("fork_step needs fork_from, the run that it is a step of")
         try:
             result = fit(self, state, options)
         except ChangedSettingsError:

@@ -69,7 +69,8 @@ class Checkpoint:
         check_format(manifest["format"], path)
         self.step: int = manifest["step"]
         self.about: dict[str, Any] = manifest["about"]
-        self._unverified: dict[str, str] = dict(manifest["files"])
+        self.files: dict[str, str] = manifest["files"]  # with their checksums
+        self._unverified = dict(self.files)
 
     def _file(self, name: str) -> Path:
         path = self.path / Path(name).name
@@ -103,6 +104,14 @@ class Checkpoint:
             return opened[part][name]
 
         return codec.decode(self.trees[part], fetch, place)
+
+    def loaded(self) -> MemoryCheckpoint:
+        """The whole checkpoint, verified. Its files are mapped into memory, and so outlast their deletion."""
+        try:
+            tensors = {Path(name).stem: load_file(self._file(name)) for name in self.files if name != "state.json"}
+        except (SafetensorError, OSError) as error:
+            raise StoreError(f"could not read {self.path}: {error}") from None
+        return MemoryCheckpoint(self.step, self.about, self.trees, tensors)
 
 
 def write(snapshot: MemoryCheckpoint, path: Path, world: World) -> None:

@@ -39,11 +39,18 @@ class CheckpointStore:
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def open(self, step: int) -> AnyCheckpoint:
+    def open(self, step: int) -> Checkpoint:
         if not self._path(step).is_dir():
             kept = ", ".join(map(str, self.steps())) or "none"
             raise StoreError(f"{self.path.parent} has no checkpoint of step {step}; the steps kept are: {kept}")
         return Checkpoint(self._path(step))
+
+    def loaded(self, step: int) -> MemoryCheckpoint | None:
+        """For a reader of a run that may be in progress. None if the checkpoint is gone or damaged."""
+        try:
+            return self.open(step).loaded()
+        except StoreError:
+            return None
 
     def newest(self, *, verify: bool = True) -> AnyCheckpoint | None:
         """The newest sound checkpoint. Newer ones are listed in `damaged`; nothing is changed yet."""
@@ -83,11 +90,15 @@ class CheckpointStore:
         self.damaged = {}
         return notes
 
-    def commit(self, snapshot: MemoryCheckpoint, world: World) -> None:
+    def add(self, snapshot: MemoryCheckpoint, world: World) -> None:
+        """Writes a checkpoint, and deletes none."""
         self._check_owner()
         world.barrier()  # only the main process can tell whether the folder is still this run's
         snapshot = replace(snapshot, about=snapshot.about | {"run": self.run_facts})
         checkpoint.write(snapshot, self._path(snapshot.step), world)
+
+    def commit(self, snapshot: MemoryCheckpoint, world: World) -> None:
+        self.add(snapshot, world)
         if world.is_main:
             self._check_owner()  # a large checkpoint takes minutes to write
             self.prune()
@@ -120,6 +131,15 @@ class MemoryCheckpointStore:
 
     def open(self, step: int) -> AnyCheckpoint:
         return self._snapshots[step]
+
+    def steps(self) -> list[int]:
+        return sorted(self._snapshots)
+
+    def loaded(self, step: int) -> MemoryCheckpoint | None:
+        return self._snapshots.get(step)
+
+    def add(self, snapshot: MemoryCheckpoint, world: World) -> None:
+        self._snapshots[snapshot.step] = snapshot
 
     def newest(self, *, verify: bool = True) -> AnyCheckpoint | None:
         return self._snapshots[max(self._snapshots)] if self._snapshots else None

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from onward.core.errors import OnwardWarning, StoreError, UsageError
-from onward.store.files import FORMAT, INFO, LOCK, PARTIAL, check_format, remove_partials, to_json, write_text
+from onward.store.files import FORMAT, INFO, LOCK, PARTIAL, check_format, remove_partials, to_json, write_bytes
 from onward.store.lock import FolderLock
 from onward.store.rebuilt_info import DamagedInfoError, facts_for_checkpoints, malformed_key, rebuilt_info
 
@@ -43,6 +43,10 @@ def refuse_url(name: str) -> None:
     raise UsageError(f"{name} is a URL, but a run folder must be on a mounted file system; {advice}")
 
 
+def _as_bytes(content: str | bytes) -> bytes:
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
 class RunFolder:
     """A run on disk. Nothing in it names its own path, so it can be moved or copied."""
 
@@ -52,6 +56,7 @@ class RunFolder:
         self.name = os.fspath(path)
         refuse_url(self.name)
         self.path = Path(path).expanduser().absolute()  # user code may change the directory
+        self.address = str(self.path)  # names it from anywhere
         self._lock = FolderLock(self.path, self.name)
 
     @cached_property
@@ -136,9 +141,9 @@ class RunFolder:
         """Raises `FolderLostError` if the folder that was locked is gone, or has become another trainer's."""
         self._lock.check()
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, content: str | bytes) -> None:
         self.check_owner()
-        write_text(self.path / name, text)
+        write_bytes(self.path / name, _as_bytes(content))
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
@@ -189,8 +194,8 @@ class MemoryFolder:
     def write_info(self, info: dict[str, Any]) -> None:
         self._info = json.loads(to_json(info))
 
-    def write(self, name: str, text: str) -> None:
-        self._logs[name] = _Log(text.encode())
+    def write(self, name: str, content: str | bytes) -> None:
+        self._logs[name] = _Log(_as_bytes(content))
 
     def read(self, name: str) -> bytes:
         return self._logs.get(name, _Log()).getvalue()

@@ -11,6 +11,7 @@ from onward.store.files import FORMAT
 if TYPE_CHECKING:
     from onward.store.checkpoint_store import CheckpointStore
 
+FORKED_FROM = "forked_from"  # in run.json: the parent's `run`, `id` and `step`; once it has begun, the `changes`
 _REQUIRED = {"status": str, "seed": int, "until": str, "horizon": str}
 _REQUIRED |= dict.fromkeys(("settings", "data", "versions", "hardware"), dict)
 _RESULT = {"step", "epoch", "best", "test"}

@@ -10,6 +10,7 @@ from typing import Any
 
 from onward.store.files import INFO, strict, to_json
 from onward.store.folder import Folder
+from onward.store.rebuilt_info import FORKED_FROM
 
 _FROM_THE_FIRST_START = ("started", "parameters", "data")
 
@@ -32,7 +33,9 @@ class RunInfo:
         before, settings = self.before, facts["settings"]
         if not _config_in(settings):  # a start that is given no config leaves the stored one standing
             settings = _config_in(before.get("settings", {})) | settings
-        kept = {name: before[name] for name in _FROM_THE_FIRST_START if before.get(name)}
+        kept = {name: before[name] for name in _FROM_THE_FIRST_START if before.get(name) and FORKED_FROM not in facts}
+        if FORKED_FROM in before:
+            facts = {FORKED_FROM: before[FORKED_FROM], **facts}
         # An attempt that was killed before its first checkpoint may have opened the run in a tracker.
         earlier = before or (self._folder.read_info() if self._folder.read(INFO) else None)
         kept["id"] = run_id(earlier) if earlier else uuid.uuid4().hex
@@ -48,7 +51,7 @@ class RunInfo:
     def description(self) -> dict[str, Any]:
         """Returns the run as `Writer.onward_describe` gets it."""
         info, path = json.loads(to_json(self.now)), self._folder.path
-        settings = info.pop("settings")
+        settings, origin = info.pop("settings"), info.get(FORKED_FROM)
         config = _config_in(settings)
         others = {name: value for name, value in settings.items() if name not in config}
         return {
@@ -58,7 +61,7 @@ class RunInfo:
             "status": info["status"],
             "config": {name.removeprefix("config."): value for name, value in config.items()},
             "settings": {"until": info.get("until")} | others,
-            "parent": None,
+            "parent": origin and {"id": origin["id"], "name": PurePath(origin["run"]).name, "step": origin["step"]},
             "info": info,
         }
 

@@ -21,6 +21,7 @@ from onward.core.ranking import Best
 from onward.store.files import INFO, LOCK
 from onward.store.folder import RunFolder
 from onward.store.jsonl import METRICS, TIMINGS, parse_line, read_backwards
+from onward.store.rebuilt_info import FORKED_FROM
 from onward.store.restarts import DIFFERS, VERIFIED, restart_outcomes
 
 UNREADABLE = "unreadable"
@@ -52,6 +53,7 @@ class Status:
     differed: int | None = None
     tokens: float | None = None
     samples: int | None = None
+    forked_from: dict[str, Any] | None = None
 
 
 def statuses(paths: Iterable[str]) -> list[Status]:
@@ -106,7 +108,7 @@ def _status(folder: RunFolder) -> Status:
         if info["status"] == "running":
             info |= found
     saved = _newest_manifest(folder.path)
-    result = info["result"] or {}
+    result, origin = info["result"] or {}, info.get(FORKED_FROM)
     logged = _last_line(folder, METRICS, "step", "epoch")
     stored = saved.get("clock", {})
     timed = _last_line(folder, TIMINGS, "step", "tokens", "samples")
@@ -144,6 +146,7 @@ def _status(folder: RunFolder) -> Status:
         differed=restarts.count(DIFFERS),
         tokens=clock.tokens,
         samples=clock.samples,
+        forked_from=origin and {key: origin.get(key) for key in ("run", "step", "changes")},
     )
 
 
@@ -227,6 +230,10 @@ def show_restarts(status: Status) -> str:
     return f"{text}, {status.differed} differed" if status.differed else text
 
 
+def show_origin(status: Status) -> str:
+    return f"{status.forked_from['run']} at step {status.forked_from['step']}" if status.forked_from else ""
+
+
 def show_reason(status: Status) -> str:
     """Its first line, and of a long one the beginning."""
     line = (status.reason or "").strip().partition("\n")[0]
@@ -234,7 +241,9 @@ def show_reason(status: Status) -> str:
 
 
 def show_table(rows: Sequence[Status]) -> str:
-    table = [["RUN", "STATE", "STEP", "TOKENS", "SAMPLES", "PROGRESS", "TIME", "BEST", "RESTARTS", "REASON"]]
+    table = [
+        ["RUN", "STATE", "STEP", "TOKENS", "SAMPLES", "PROGRESS", "TIME", "BEST", "RESTARTS", "FORKED FROM", "REASON"]
+    ]
     for row in rows:
         cells = [
             row.run,
@@ -246,10 +255,11 @@ def show_table(rows: Sequence[Status]) -> str:
             "" if row.seconds is None else show_seconds(row.seconds),
             f"{row.monitor} {row.best.score:.4g} at step {row.best.step}" if row.best else "",
             show_restarts(row),
+            show_origin(row),
             show_reason(row),
         ]
         table.append([printable(cell) or "-" for cell in cells])
-    for name in ("TOKENS", "SAMPLES", "RESTARTS"):
+    for name in ("TOKENS", "SAMPLES", "RESTARTS", "FORKED FROM"):
         column = table[0].index(name)
         if all(line[column] == "-" for line in table[1:]):
             table = [line[:column] + line[column + 1 :] for line in table]

@@ -1,18 +1,14 @@
 """Finds the way to a step of a run: where to start, what was logged on the way, and whether it can be gone again."""
 
 import io
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-
 from onward.core.clock import Clock
 from onward.core.durations import Duration
-from onward.core.errors import StoreError, UsageError
-from onward.store.checkpoint import Checkpoint, MemoryCheckpoint
+from onward.core.errors import OnwardError, StoreError, UsageError
+from onward.store.checkpoint import MemoryCheckpoint
 from onward.store.checkpoint_store import AnyCheckpoint, MemoryCheckpointStore
 from onward.store.folder import RunFolder
 from onward.store.jsonl import METRICS, TIMINGS, count_damaged, read_lines
@@ -35,8 +31,8 @@ class Route:
         checkpoints: That of `start`, and the earlier ones that back-offs and rollbacks on the way return to.
     """
 
-    def __init__(self, run: str | os.PathLike[str], step: int) -> None:
-        self.folder, self.step = RunFolder(run), step
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        self.folder, self.step = folder, step
         self.info = self.folder.require_info()
         if self.info["status"] == "finished" and step > (last := self.info["result"]["step"]):
             raise self.refusal(f"it ended at step {last}")
@@ -62,8 +58,14 @@ class Route:
         if further is None:
             self.end = step - 1
 
-    def refusal(self, reason: str) -> UsageError:
+    def refusal(self, reason: str) -> OnwardError:
         return UsageError(f"step {self.step} of {self.folder.name} cannot be replayed: {reason}")
+
+    def mismatch(self, difference: str, explanation: str) -> OnwardError:
+        return OnwardError(
+            f"the replay of {self.folder.name} differs from its log: {difference}. {explanation}. To go on all the "
+            "same, pass --inexact (inexact=True)"
+        )
 
     def _read(self, name: str) -> tuple[bytes, list[Line]]:
         try:
@@ -94,18 +96,8 @@ class Route:
 
     def _load(self, steps: set[int]) -> dict[int, MemoryCheckpoint] | None:
         """None if one is gone or damaged."""
-        found = {}
-        try:
-            for step in steps:
-                saved = self.folder.checkpoints.open(step)
-                files = saved.path.glob("*.safetensors") if isinstance(saved, Checkpoint) else ()
-                found[step] = MemoryCheckpoint(
-                    step, saved.about, saved.trees, {file.stem: load_file(file) for file in files}
-                )
-                saved.verify()  # last, so that it also tells of a deletion in the meantime
-        except (StoreError, SafetensorError, OSError):
-            return None
-        return found
+        found = {step: saved for step in steps if (saved := self.folder.checkpoints.loaded(step))}
+        return found if len(found) == len(steps) else None
 
     def _obstacles(self, timings: list[Line], changed_later: bool) -> Iterator[tuple[int, str]]:
         """What cannot be gone through again. Each refuses the steps after its own."""

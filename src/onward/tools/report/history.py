@@ -10,7 +10,7 @@ from onward.store.folder import RunFolder
 from onward.store.jsonl import METRICS, TIMINGS, read_lines
 from onward.store.restarts import DIFFERS, EVENT, SKIPPED
 from onward.tools.report.curve import Curve
-from onward.tools.status import MALFORMED, Status
+from onward.tools.status import MALFORMED, Status, show_origin
 
 MARKED = {"back_off": "back-off", "rollback": "rollback", "restart": "restart"}
 CLOCK = ""  # in the place of a split, for the curves of timings.jsonl
@@ -53,6 +53,10 @@ class History:
         self._last_restart: tuple[int, Event] | None = None  # with its place in `events`
         self._read(METRICS, self._take_metrics)
         self._read(TIMINGS, self._take_timings)
+        if origin := status.forked_from:
+            self._note(
+                int(origin["step"]), "fork", "; ".join([f"from {show_origin(status)}", *(origin["changes"] or [])])
+            )
         self.events.sort(key=lambda event: event.step)
 
     def _read(self, name: str, take: Callable[[int, dict[str, Any]], None]) -> None:
