@@ -26,7 +26,7 @@ def main():
     wanted, size = options.kills, options.processes
     folder = Path(tempfile.mkdtemp(prefix="onward-kills-"))
     jobs = (
-        ["plain", "steered", "rolling_back", "curriculum", "composed"]
+        ["plain", "steered", "rolling_back", "curriculum", "composed", "frozen_base"]
         if size == 1
         else ["curriculum", "composed", "sharded"]
     )

@@ -30,7 +30,7 @@ def steps_in_tensorboard(run_dir):
 
 
 @pytest.mark.parametrize(
-    "job", ["plain", "steered", "rolling_back", "curriculum", "composed", "corpus", "schedule_free"]
+    "job", ["plain", "steered", "rolling_back", "curriculum", "composed", "corpus", "frozen_base", "schedule_free"]
 )
 def test_kills_at_random_moments(job, tmp_path):
     seconds, _ = crashing.unbroken(job, tmp_path / "unbroken")

@@ -88,6 +88,21 @@ def test_a_finished_run_of_format_1_gives_its_result_and_can_be_extended(tmp_pat
     assert trainer("5 epochs").fit(finished).step == 20
 
 
+def with_a_frozen_bias():
+    frozen = trainer()
+    frozen.model["layer"].bias.requires_grad_(False).fill_(0.25)
+    return frozen
+
+
+def test_format_2_opens_and_resumes(tmp_path):
+    """It was written with a lower threshold for a file of frozen tensors, and crashed after step 13."""
+    crashed = shutil.copytree(FIXTURES / "format-2", tmp_path / "crashed")
+    assert (crashed / "checkpoints" / "step-00000013" / "model.frozen-1.safetensors").exists()
+    assert onward.load_weights(crashed, 13, average=True)["layer.bias"].tolist() == [0.25, 0.25]
+    history = with_a_frozen_bias().fit(crashed).history
+    assert history == [pytest.approx(line, abs=1e-9) for line in with_a_frozen_bias().fit().history]
+
+
 def with_every_setting():
     model, data = nn.Sequential(nn.Linear(2, 2), nn.Dropout()), [(torch.ones(4, 2), torch.ones(4, 2))]
     curves = onward.Warmup("1 step") * onward.Linear() * onward.Cosine() * onward.Milestones(["1 step"])

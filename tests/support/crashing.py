@@ -248,12 +248,28 @@ def corpus():
     )
 
 
+def frozen_base():
+    """A large frozen layer that checkpoints share, an average of it, and a teacher that changes now and then."""
+
+    def review(model, batch, ctx):
+        features = model["base"](batch[0].repeat(1, 128))
+        return Review(F.cross_entropy(model["head"](features + model["teacher"](features)), batch[1]))
+
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"base": nn.Linear(512, 512), "teacher": nn.Linear(512, 512), "head": nn.Linear(512, 2)})
+    for name in ("base", "teacher"):
+        model[name].requires_grad_(False)
+    hooks = [onward.EMA(0.5), At(lambda: model["teacher"].weight.data.mul_(0.5), 3, 4, 11)]
+    return classifier(model=model, review=review, hooks=hooks, save_every="2 steps")
+
+
 # The first release can run these.
 RELEASED_JOBS = {job.__name__: job for job in (plain, steered, rolling_back, curriculum, composed, sharded)}
 JOBS = RELEASED_JOBS | {
     job.__name__: job
     for job in (
         corpus,
+        frozen_base,
         schedule_free,
     )
 }

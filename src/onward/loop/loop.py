@@ -284,7 +284,7 @@ class Loop:
             "keep_best": ranking.size,
         }
         with run.modes.evaluating():
-            run.checkpointer.save(clock.step, about)
+            run.checkpointer.save(clock.step, about, run.frozen())
         if clock.step == 0:
             run.checkpointer.wait()  # so that a folder with logged steps and no checkpoint is never a new run
         self.saved, self.complete = True, scored or not run.hooks.averages

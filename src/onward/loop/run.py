@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onward.compute.compute import Runtime
 from onward.compute.extra_state import extra_state_parts
@@ -32,6 +32,7 @@ from onward.step.train_step import TrainStep
 from onward.store.checkpointer import Checkpointer, NonFiniteScan, placements_for
 from onward.store.codec import encoded
 from onward.store.folder import Folder
+from onward.store.frozen import frozen_names
 from onward.store.weights import AVERAGE
 from onward.writers.logger import RunLogger
 from onward.writers.restart_check import RestartCheck
@@ -179,6 +180,11 @@ class Run:
     def parameters(self) -> list[Tensor]:
         """Those that the optimizers hold, in the model or outside it."""
         return [parameter for each in self.optimizers for parameter in each.parameters()]
+
+    def frozen(self) -> set[str]:
+        """The names of what training leaves alone, in the model and in reviews that hold a teacher."""
+        reviews = [each.review for each in self.experiment.objectives.values() if isinstance(each.review, nn.Module)]
+        return frozen_names([self.model, *reviews], self.parameters())
 
     def check_first_batch(self, step: int) -> None:
         """After the first step: whether the data went on as it would have without the restart."""

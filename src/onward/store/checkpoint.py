@@ -3,9 +3,10 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from onward.compute.distributed.world import World
 from onward.core.errors import StoreError
 from onward.store import codec
 from onward.store.files import FORMAT, PARTIAL, check_format, checksum, commit, sync, withdraw, writing
+from onward.store.frozen import FROZEN, link_if_same, part_of_file
 
 
 class DamagedError(StoreError):
@@ -32,7 +34,7 @@ class MemoryCheckpoint:
         about: Plain facts that can be read without its tensors. The checkpoint store looks at two: `needs`, the steps
             that it refers to, and `permanent`.
         trees: Each part, encoded.
-        tensors: Each part's tensors, on the CPU.
+        tensors: Those of each file, on the CPU. A part has one file, and perhaps more for frozen tensors.
     """
 
     step: int
@@ -41,10 +43,20 @@ class MemoryCheckpoint:
     tensors: dict[str, dict[str, Tensor]]
 
     def read(self, part: str, place: codec.Placement = codec.ON_CPU) -> Any:
-        return codec.decode(self.trees[part], lambda part, name: self.tensors[part][name], place)
+        return codec.decode(self.trees[part], _fetcher(self.tensors, self.tensors.__getitem__), place)
 
     def verify(self) -> None:
         """Memory has no checksums to fail."""
+
+
+def _fetcher(stems: Collection[str], load: Callable[[str], dict[str, Tensor]]) -> Callable[[str, str], Tensor]:
+    """Finds a tensor by its part and its name. A part's files are loaded when it is first asked for."""
+
+    @cache
+    def tensors_of(part: str) -> dict[str, Tensor]:
+        return {name: each for stem in stems if part_of_file(stem) == part for name, each in load(stem).items()}
+
+    return lambda part, name: tensors_of(part)[name]
 
 
 def _seal(manifest: dict[str, Any]) -> str:
@@ -96,33 +108,41 @@ class Checkpoint:
         return trees
 
     def read(self, part: str, place: codec.Placement = codec.ON_CPU) -> Any:
-        opened: dict[str, dict[str, Tensor]] = {}
+        return codec.decode(self.trees[part], _fetcher(self._stems(), self._tensors), place)
 
-        def fetch(part: str, name: str) -> Tensor:
-            if part not in opened:
-                opened[part] = load_file(self._file(f"{part}.safetensors"))
-            return opened[part][name]
+    def _stems(self) -> list[str]:
+        return [name.removesuffix(".safetensors") for name in self.files if name.endswith(".safetensors")]
 
-        return codec.decode(self.trees[part], fetch, place)
+    def _tensors(self, stem: str) -> dict[str, Tensor]:
+        return load_file(self._file(f"{stem}.safetensors"))
 
     def loaded(self) -> MemoryCheckpoint:
         """The whole checkpoint, verified. Its files are mapped into memory, and so outlast their deletion."""
         try:
-            tensors = {Path(name).stem: load_file(self._file(name)) for name in self.files if name != "state.json"}
+            tensors = {stem: self._tensors(stem) for stem in self._stems()}
         except (SafetensorError, OSError) as error:
             raise StoreError(f"could not read {self.path}: {error}") from None
         return MemoryCheckpoint(self.step, self.about, self.trees, tensors)
 
 
-def write(snapshot: MemoryCheckpoint, path: Path, world: World) -> None:
-    """Each process writes its tensors under another name; one rename then makes them all the checkpoint."""
+def write(snapshot: MemoryCheckpoint, path: Path, world: World, previous: Checkpoint | None = None) -> None:
+    """Each process writes its tensors under another name; one rename then makes them all the checkpoint.
+
+    Files of frozen tensors are hard links to those of `previous` where they can be, so the folder is still whole.
+    """
     partial = path.with_name(PARTIAL + path.name)
     try:
         with writing(path):
             partial.mkdir(parents=True, exist_ok=True)
             files = {}
-            for part, tensors in snapshot.tensors.items():
-                _write_tensors(tensors, file := partial / f"{part}.safetensors")
+            for stem, tensors in snapshot.tensors.items():
+                file = partial / f"{stem}.safetensors"
+                file.unlink(missing_ok=True)  # a write into a link that was left behind would reach older checkpoints
+                known = previous.files.get(file.name) if previous and FROZEN in stem else None
+                if previous and known and link_if_same(previous.path / file.name, file, tensors):
+                    files[file.name] = known
+                    continue
+                _write_tensors(tensors, file)
                 with suppress(OSError):  # CIFS and FUSE mounts may refuse, as they fix the modes themselves
                     file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
                 sync(file)

@@ -95,7 +95,13 @@ class CheckpointStore:
         self._check_owner()
         world.barrier()  # only the main process can tell whether the folder is still this run's
         snapshot = replace(snapshot, about=snapshot.about | {"run": self.run_facts})
-        checkpoint.write(snapshot, self._path(snapshot.step), world)
+        checkpoint.write(snapshot, self._path(snapshot.step), world, self._latest())
+
+    def _latest(self) -> Checkpoint | None:
+        try:
+            return self.open(steps[-1]) if (steps := self.steps()) else None
+        except StoreError:
+            return None
 
     def commit(self, snapshot: MemoryCheckpoint, world: World) -> None:
         self.add(snapshot, world)

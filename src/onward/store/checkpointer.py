@@ -112,11 +112,11 @@ class Checkpointer:
         large = {name: part for name, part in self._parts.items() if part.holds_weights and not part.derived}
         self._saver.reserve({name: state for name, part in large.items() if (state := part.state_dict()) is not None})
 
-    def save(self, step: int, about: dict[str, Any]) -> None:
-        """Copies the state, and writes it in the background."""
+    def save(self, step: int, about: dict[str, Any], frozen: Collection[str] = ()) -> None:
+        """Copies the state, and writes it in the background. Of `frozen` tensors, only what has changed is written."""
         states = self.state()
         scanned = [name for name, part in self._parts.items() if part.holds_weights and name in states]
-        self._saver.save(step, states, about, scan=scanned, allow=self._scan.allowed_in(scanned))
+        self._saver.save(step, states, about, scan=scanned, allow=self._scan.allowed_in(scanned), frozen=frozen)
 
     def read(self, saved: AnyCheckpoint, name: str) -> Any:
         """This process's state of one part."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from onward.core.errors import StoreError
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no files of frozen tensors
 INFO, LOCK = "run.json", ".lock"
 PARTIAL = ".partial-"  # the prefix of whatever is not complete yet, or is on its way out
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from onward.core.meters import read
 from onward.store.checkpoint import MemoryCheckpoint
 from onward.store.checkpoint_store import CheckpointStore, MemoryCheckpointStore
 from onward.store.codec import SHARD, encoded
+from onward.store.frozen import frozen_name_in, same_bytes, set_apart
 
 
 def own_part(rank: int) -> str:
@@ -64,15 +67,19 @@ class Saver:
         *,
         scan: Collection[str] = (),
         allow: Collection[str] = (),
+        frozen: Collection[str] = (),
     ) -> None:
-        """Nothing is committed if a part in `scan` has a non-finite tensor whose "part/name" is not allowed."""
+        """Nothing is committed if a part in `scan` has a non-finite tensor whose "part/name" is not allowed.
+
+        `frozen` names the parameters and buffers that have probably not changed since the last save.
+        """
         self.wait()
         trees, tensors = encoded(parts)
         if not (self._world.is_main or self.checkpoints.in_memory):
             own = own_part(self._world.rank)
             trees = {own: trees[own]}
-        snapshot = MemoryCheckpoint(step, about, trees, self._copy(self._own(tensors)))
-        self._job = self._thread.submit(self._commit, snapshot, scan, allow)
+        snapshot = MemoryCheckpoint(step, about, trees, self._copy(self._own(tensors), frozen))
+        self._job = self._thread.submit(self._commit, snapshot, scan, allow, frozen)
 
     def _own(self, tensors: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
         """Those that this process writes."""
@@ -95,7 +102,18 @@ class Saver:
             lambda: self._buffer.update({key: _room(each).zero_() for key, each in missing.items()})
         )
 
-    def _copy(self, parts: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
+    def _in_buffer(self, parts: dict[str, dict[str, Tensor]], frozen: Collection[str]) -> set[tuple[str, str]]:
+        """The frozen tensors on the CPU of which the buffer still has an exact copy."""
+        pairs = {
+            (part, name): (tensor, self._buffer[part, name])
+            for part, tensors in parts.items()
+            for name, tensor in tensors.items()
+            if (part, name) in self._buffer and frozen_name_in(name, frozen)
+        }
+        return set(compress(pairs, same_bytes(list(pairs.values()), torch.get_num_threads())))
+
+    def _copy(self, parts: dict[str, dict[str, Tensor]], frozen: Collection[str]) -> dict[str, dict[str, Tensor]]:
+        unchanged = self._in_buffer(parts, frozen) if frozen else set()
         spare, self._buffer = self._buffer, {}
         copies: dict[str, dict[str, Tensor]] = {part: {} for part in parts}
         streams = set()
@@ -104,7 +122,9 @@ class Saver:
                 copy = spare.pop((part, name), None)
                 if copy is None or copy.shape != tensor.shape or copy.dtype != tensor.dtype:
                     copy = _room(tensor)
-                copies[part][name] = copy.copy_(tensor, non_blocking=tensor.is_cuda)
+                if (part, name) not in unchanged:
+                    copy.copy_(tensor, non_blocking=tensor.is_cuda)
+                copies[part][name] = copy
                 if tensor.is_cuda:
                     streams.add(torch.cuda.current_stream(tensor.device))
                 if not self.checkpoints.in_memory:
@@ -113,7 +133,9 @@ class Saver:
             stream.synchronize()
         return copies
 
-    def _commit(self, snapshot: MemoryCheckpoint, scan: Collection[str], allow: Collection[str]) -> None:
+    def _commit(
+        self, snapshot: MemoryCheckpoint, scan: Collection[str], allow: Collection[str], frozen: Collection[str]
+    ) -> None:
         world = self._world
         with world.failing_together():
             named = [(name, tensor) for name, tensor in by_name(snapshot.tensors, scan) if name not in allow]
@@ -124,7 +146,7 @@ class Saver:
                     snapshot.step,
                 )
             self._before_commit()
-            self.checkpoints.commit(snapshot, world)
+            self.checkpoints.commit(replace(snapshot, tensors=set_apart(snapshot.tensors, frozen)), world)
             world.barrier()  # no process may read it, or exit, before it is committed
 
     def poll(self) -> None:
