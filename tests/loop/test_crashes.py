@@ -29,16 +29,14 @@ def steps_in_tensorboard(run_dir):
     return {tag: [event.step for event in events.Tensors(tag)] for tag in events.Tags()["tensors"]}
 
 
-@pytest.mark.parametrize(
-    "job", ["plain", "steered", "rolling_back", "curriculum", "composed", "corpus", "frozen_base", "schedule_free"]
-)
+@pytest.mark.parametrize("job", [job for job in crashing.JOBS if job != "sharded"])
 def test_kills_at_random_moments(job, tmp_path):
     seconds, _ = crashing.unbroken(job, tmp_path / "unbroken")
     assert crashing.kill_until_done(job, tmp_path / "killed", seconds, seed=0) > 0
     assert_same_run(tmp_path / "unbroken", tmp_path / "killed")
     expected, found = (steps_in_tensorboard(tmp_path / name) for name in ("unbroken", "killed"))
     scalars = [tag for tag in expected if not tag.endswith("/histogram")]
-    assert [found[tag] for tag in scalars] == [expected[tag] for tag in scalars]
+    assert {tag: found[tag] for tag in scalars} == {tag: expected[tag] for tag in scalars}
 
 
 def test_the_jobs_do_what_they_are_there_for(tmp_path):

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -144,7 +145,9 @@ class Recurrent(nn.Module):
         self.rnn, self.head, self.rebuild = nn.LSTM(6, 6, batch_first=True), nn.Linear(6, 2), nn.Linear(3, 3)
 
     def forward(self, x, state):
-        hidden, state = self.rnn(self.drop(self.norm(self.front(x).mT).mT).float(), state)
+        features = self.drop(self.norm(self.front(x).mT).mT).float()
+        with torch.autocast(x.device.type, enabled=False):  # not every CPU has an LSTM in bf16
+            hidden, state = self.rnn(features, state)
         return self.head(hidden.mean(1)), state
 
 
@@ -263,11 +266,24 @@ def frozen_base():
     return classifier(model=model, review=review, hooks=hooks, save_every="2 steps")
 
 
+def captured():
+    """All methods, with the steps replayed by the stand-in for CUDA graphs. Only for a process of its own."""
+    from tests.support.graphs import standing_in
+
+    _for_good.enter_context(standing_in())
+    trainer = composed()
+    trainer.compute = onward.Compute("cpu", "bf16", capture=True)
+    return trainer
+
+
+_for_good = ExitStack()
+
 # The first release can run these.
 RELEASED_JOBS = {job.__name__: job for job in (plain, steered, rolling_back, curriculum, composed, sharded)}
 JOBS = RELEASED_JOBS | {
     job.__name__: job
     for job in (
+        captured,
         corpus,
         frozen_base,
         schedule_free,

@@ -15,6 +15,7 @@ from onward.compute.distributed.ddp import IdleRankMask, broadcast_buffers, broa
 from onward.compute.distributed.launch import local_gpu
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import is_sharded
+from onward.compute.graphs import BY_DEVICE, GraphsFactory
 from onward.compute.recompute import recomputing
 from onward.compute.switches import deterministic_kernels, forks_keeping_garbage, tf32_unless_chosen
 from onward.core.errors import OnwardWarning, UsageError, not_among
@@ -38,6 +39,8 @@ class Compute:
         tune: Use fused optimizers, channels-last convolutions and TF32 where they apply. Rounding may change.
         shard: With several processes, spread the parameters, gradients and optimizer state over them (FSDP2),
             rather than keep a copy in each (DDP). The model stays sharded afterwards.
+        capture: Replay the training step as a CUDA graph, which makes small and middle-sized models several
+            times faster. A step that cannot be captured runs eagerly, and a warning says why.
         recompute: Activation checkpointing: each of the model's blocks keeps only its inputs, and runs again in the
             backward pass. That takes about a third longer, and changes no number.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over all their batches.
@@ -51,6 +54,7 @@ class Compute:
     tune: bool = False
     shard: bool = False
     _: KW_ONLY
+    capture: bool = False
     recompute: bool = False
     sync_batch_norm: bool = False
     deterministic: bool = False
@@ -92,12 +96,13 @@ class Runtime:
         device: Where batches go.
         dtype: What autocast computes in, or None without mixed precision.
         generators: The random generators of the accelerators in use.
+        graphs: Makes the device's graphs, or is None where steps are not captured.
         compiles_graphs: Whether the compiled model runs as CUDA graphs of torch's own making.
         sharded: The model, if it is under FSDP2.
         in_lockstep: The setting that makes the model's passes communicate, if there is one.
     """
 
-    def __init__(self, compute: Compute, model: nn.Module) -> None:
+    def __init__(self, compute: Compute, model: nn.Module, graphs: GraphsFactory | None = None) -> None:
         self.compute, self.world, self._model = compute, current_world(), model
         tensors = [*model.parameters(), *model.buffers()]
         devices = list(dict.fromkeys(tensor.device for tensor in tensors))
@@ -126,7 +131,10 @@ class Runtime:
         self.generators = [
             _generator(device) for device in {self.device, *accelerators} if device.type in ("cuda", "mps")
         ]
-        self._compile_mode = compute.compile if isinstance(compute.compile, str) else None
+        captures = compute.capture and self.world.size == 1
+        self.graphs = (graphs or BY_DEVICE.get(self.device.type)) if captures else None
+        mode = compute.compile if isinstance(compute.compile, str) else None
+        self._compile_mode = WITHOUT_GRAPHS.get(mode, mode) if mode and self.graphs else mode  # graphs do not nest
         self.compiles_graphs = self._compile_mode in WITHOUT_GRAPHS
         self.syncs_batch_norm = compute.sync_batch_norm and self.world.size > 1
         self.in_lockstep = "shard=True" if self.sharded else "sync_batch_norm=True" if self.syncs_batch_norm else ""

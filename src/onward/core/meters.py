@@ -25,13 +25,20 @@ def read(values: Iterable[Tensor | float]) -> list[float]:
     return numbers
 
 
+class Ratio(NamedTuple):
+    """A value that is logged as the sum of its totals over the sum of its counts."""
+
+    total: Tensor
+    counted: Tensor
+
+
 class Row(NamedTuple):
     """Adds `value * factor` to the total of its name, and `count` to the count. A `step` says it must be finite."""
 
     name: str
     value: Tensor | float
     factor: float
-    count: float  # type: ignore[assignment]
+    count: Tensor | float  # type: ignore[assignment]
     step: int | None = None
 
 
@@ -52,12 +59,13 @@ class Meters:
 
     def drain(self) -> None:
         rows, self.pending = self.pending, []
+        counts = iter(read(row.count for row in rows if type(row.count) is Tensor))
         for (name, _, factor, count, step), value in zip(rows, read(row.value for row in rows), strict=True):
             if step is not None and self.first_bad is None and not math.isfinite(value):
                 self.first_bad = (step, name)
             sums = self.sums.setdefault(name, [0.0, 0.0])
             sums[0] += value * factor
-            sums[1] += count
+            sums[1] += next(counts) if type(count) is Tensor else count  # type: ignore[assignment]
 
     def merge(self, sums: Mapping[str, Sequence[float]]) -> None:
         for name, (total, count) in sums.items():

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -28,15 +28,25 @@ def reseed(seed: int, generators: Sequence[torch.Generator] = ()) -> None:
         generator.manual_seed(seed)
 
 
-@contextmanager
-def preserved_randomness(generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
-    """Leaves the caller's generators as it found them."""
+def remember_randomness(generators: Sequence[torch.Generator] = ()) -> Callable[[], None]:
+    """Gives a function that returns the generators to where they are now."""
     states = [(generator, generator.get_state()) for generator in (torch.default_generator, *generators)]
     numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for generator, state in states:
             generator.set_state(state)
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+
+    return restore
+
+
+@contextmanager
+def preserved_randomness(generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
+    """Leaves the caller's generators as it found them."""
+    restore = remember_randomness(generators)
+    try:
+        yield
+    finally:
+        restore()

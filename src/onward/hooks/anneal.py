@@ -112,11 +112,17 @@ class Anneal(BuiltinHook):
         self._warn_of_traps(trainer, kind)
         holder = _read(trainer.model, path[:-1], self.target) if kind == "model" else None
         compiled = trainer.compute.compile or any(map(is_compiled, trainer.model.modules()))
+        runtime = handle_of(trainer).runtime
+        # torch's own layers would read the tensor back from the device.
+        captured = runtime.graphs is not None and not type(holder).__module__.startswith("torch.")
         self._boxed = None
-        if compiled and isinstance(holder, nn.Module) and isinstance(value := getattr(holder, path[-1], None), float):
-            # torch.compile takes a number for a constant, and would compile again for each value.
+        value = getattr(holder, path[-1], None)
+        if (compiled or captured) and isinstance(holder, nn.Module) and isinstance(value, float):
+            # torch.compile and a CUDA graph take a number for a constant.
             self._boxed = (holder, path[-1])
-            setattr(holder, path[-1], torch.tensor(value, dtype=torch.float64))
+            setattr(
+                holder, path[-1], torch.tensor(value, dtype=torch.float64, device=runtime.device if captured else None)
+            )
 
     def _warn_of_traps(self, trainer: Trainer, kind: str) -> None:
         run = handle_of(trainer)

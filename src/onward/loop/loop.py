@@ -249,7 +249,8 @@ class Loop:
             run.logger.write(Record(clock.step, clock.epoch, split, values, media))
         if splits:
             run.timer.samples = sum(run.world.all_gather(run.timer.samples))
-            run.logger.time(clock.step, run.timer.report() | {"tokens": clock.tokens, "samples": clock.samples})
+            counted = {"tokens": clock.tokens, "samples": clock.samples}
+            run.logger.time(clock.step, run.timer.report() | run.capture.report() | counted)
 
     def event(self, name: str, values: dict[str, Any], step: int | None = None) -> None:
         self.run.logger.write(Record(step or self.clock.step, self.clock.epoch, "event", {"event": name, **values}))

@@ -7,8 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from onward.capture.capture import Capture
 from onward.compute.compute import Runtime
 from onward.compute.extra_state import extra_state_parts
+from onward.compute.graphs import GraphsFactory
 from onward.compute.signals import Signals
 from onward.core.clock import Tally
 from onward.core.stateful import Group, Part
@@ -48,6 +50,7 @@ class RunOptions:
         most_batches: After this many, a training set begins its next pass.
         steps_in_epoch: The clock counts epochs by this many steps, rather than by the data.
         paced: Gives the tokens and samples that the clock counts for a step, from those that it had.
+        graphs: In place of the device's own, under `capture`.
     """
 
     timer: Callable[[torch.device], Timer] = timer_for
@@ -55,6 +58,7 @@ class RunOptions:
     most_batches: int | None = None
     steps_in_epoch: int | None = None
     paced: Callable[[Tally], Tally] | None = None
+    graphs: GraphsFactory | None = None
 
 
 class Run:
@@ -83,8 +87,11 @@ class Run:
 
         self.sync = GradientSync(self.model, runtime, self.consensus.gather)
         self.callbacks = StepCallbacks(
-            after_batch=list(self.hooks.calls["after_batch"]), before_update=list(self.hooks.calls["before_update"])
+            after_batch=list(self.hooks.calls["after_batch"]),
+            before_update=list(self.hooks.calls["before_update"]),
+            may_keep_gradients=not self.hooks.users_events.isdisjoint(("after_batch", "before_update", "after_step")),
         )
+        self.capture = Capture(runtime, logger.inform, logger.warn)
         self.train_steps = [self._train_step(name) for name in experiment.objectives]
         self.optimizers = [optimizer for each in self.train_steps for optimizer in each.optimizers]
         self.rates = [each.rates for each in self.optimizers]
@@ -128,6 +135,7 @@ class Run:
             self.runtime,
             sync=self.sync,
             callbacks=self.callbacks,
+            capture=self.capture,
             timer=self.timer,
             seed=self.seed,
             skips=isinstance(self.experiment.recover, Skip),
@@ -204,5 +212,8 @@ class Run:
         self.validator.close()
         for rates in self.rates:
             rates.release()
+        for each in self.train_steps:
+            each.close()
+        self.capture.close()
         self.sync.close()
         self.checkpointer.close()

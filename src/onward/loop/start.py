@@ -103,7 +103,7 @@ class Startup:
             self._options = options = replace(options, accept_changes=True, current=False)
         self.info = RunInfo(folder, options.folder.name, before)
 
-        runtime = Runtime(experiment.compute, experiment.model)
+        runtime = Runtime(experiment.compute, experiment.model, options.run.graphs)
         logger = RunLogger(folder, options.writers, options.progress, silent=not world.is_main)
         closing.callback(logger.close)
         closing.enter_context(runtime.applied(logger.warn))
@@ -210,6 +210,7 @@ class Startup:
             check_rates(run, self.loop.clock)
         run.timer.restart(saved.about["seconds"] if saved else 0.0)
         self._announce()
+        run.capture.announce()
         on_disk = self._options.folder.path is not None  # the tools resume in memory, and compare too
         if saved is not None and on_disk and not self._forking:
             if reason := why_not_comparable(run, saved, self.info, self._resumed, self.loop.clock):

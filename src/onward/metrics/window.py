@@ -10,7 +10,7 @@ from torch import Tensor
 from onward.compute.distributed.world import World, on_host
 from onward.core.errors import UsageError
 from onward.core.media import Buckets, Histogram, Last, is_media
-from onward.core.meters import Meters, Row, read
+from onward.core.meters import Meters, Ratio, Row, read
 from onward.metrics.scorer import Costly, Scorer
 
 Mark = tuple[int, dict[str, int]]  # how many values and outputs a window held
@@ -127,6 +127,8 @@ def as_row(name: str, value: Any, count: float) -> Row | None:
         return Row(name, value.detach().clone(), count, count)  # a copy, as the update may be about to change it
     if isinstance(value, int | float | np.number | np.bool_):
         return Row(name, float(value), count, count)
+    if isinstance(value, Ratio):
+        return Row(name, value.total.clone(), 1, value.counted.clone())
     if isinstance(value, Last | Histogram) or is_media(value):
         return None
     values = _numbers(name, value)

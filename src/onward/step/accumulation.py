@@ -1,6 +1,6 @@
 """Accumulates, measures and clips gradients."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,21 @@ def gradient_norm(parameters: list[Tensor]) -> Tensor:
         return torch.zeros((), device=parameters[0].device if parameters else None)
     dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
     return whole(torch.nn.utils.get_total_norm(dense))
+
+
+def gradients_of(
+    loss: Tensor, parameters: list[Tensor], scaler: torch.amp.GradScaler | None, *, others: Iterable[Tensor] = ()
+) -> dict[Tensor, Tensor]:
+    """A backward pass that leaves the `grad` of the parameters, and of the `others`, as it was."""
+    before = {each: each.grad for each in (*parameters, *others)}
+    try:
+        for each in before:
+            each.grad = None
+        (loss if scaler is None else scaler.scale(loss)).backward()
+        return {each: each.grad for each in parameters if each.grad is not None}
+    finally:
+        for each, gradient in before.items():
+            each.grad = gradient
 
 
 @dataclass(slots=True)
@@ -37,7 +52,7 @@ class Accumulation:
     """
 
     def __init__(self, parameters: list[Tensor], size: int, scaler: torch.amp.GradScaler | None) -> None:
-        self._parameters, self._size, self._scaler = parameters, size, scaler
+        self._parameters, self.size, self._scaler = parameters, size, scaler
         self._pools: dict[str | None, _Pool] = {}
         self._active: _Pool | None = None
         self.has_loss = False
@@ -45,13 +60,13 @@ class Accumulation:
     @property
     def separate_sums(self) -> int:
         """How many sets of gradients are kept apart until `finish`."""
-        return len(self._pools) if self._size > 1 else 1
+        return len(self._pools) if self.size > 1 else 1
 
     def expect(self, counts: Mapping[str | None, float]) -> None:
         """Before each `backward`: the terms' counts, as a mean over the processes, whose gradients are averaged."""
         self.has_loss = True
         for name, count in counts.items():
-            self._pools.setdefault(name, _Pool(count * self._size)).total += count
+            self._pools.setdefault(name, _Pool(count * self.size)).total += count
 
     def backward(self, terms: list[Term], wrap: Callable[[Tensor], Tensor] | None = None) -> None:
         """Adds one batch's gradients. `wrap` is applied to each loss just before its backward pass."""
@@ -61,12 +76,30 @@ class Accumulation:
                 "the loss has no gradient: it depends on no trainable parameter, or was computed under no_grad "
                 "or after detach() or item()"
             )
-        if self._size == 1:
+        if self.size == 1:
             self._differentiate(total_of(trained), wrap, retain_graph=False)
             return
         for term in trained:
             self._activate(self._pools[term.name])
             self._differentiate(term.loss, wrap, retain_graph=term is not trained[-1])
+
+    def add(self, gradients: Mapping[Tensor, Tensor], term: Term) -> None:
+        """In place of `expect` and `backward`: the whole loss's gradients, taken before its count was known."""
+        self.expect({term.name: term.count})
+        if self.size == 1:
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+            return
+        pool = self._pools[term.name]
+        share, sums = term.count / pool.expected, pool.gradients or [None] * len(self._parameters)
+        given = {index: gradients[each] for index, each in enumerate(self._parameters) if each in gradients}
+        known = {index: held for index in given if (held := sums[index]) is not None}
+        if known:
+            torch._foreach_add_(list(known.values()), [given.pop(index) for index in known], alpha=share)
+        if given:
+            for index, gradient in zip(given, torch._foreach_mul(list(given.values()), share), strict=True):
+                sums[index] = gradient
+        pool.gradients = sums
 
     def _weighted(self, term: Term) -> Term:
         divisor = self._pools[term.name].expected / term.count
@@ -90,14 +123,15 @@ class Accumulation:
     def finish(self) -> None:
         """Puts the true totals in the place of the expected ones. A second call does nothing."""
         pools, self._pools = self._pools, {}
-        if not pools or self._size == 1:
+        if not pools or self.size == 1:
             return
         active = self._active or next(iter(pools.values()))  # a process without a batch may have others' gradients
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if active.expected != active.total and gradients:
             torch._foreach_mul_(gradients, active.expected / active.total)
         for pool in pools.values():
+            if pool.expected != pool.total and (aside := [each for each in pool.gradients or () if each is not None]):
+                torch._foreach_mul_(aside, pool.expected / pool.total)
             for parameter, gradient in zip(self._parameters, pool.gradients or (), strict=False):
                 if gradient is not None:
-                    gradient.mul_(pool.expected / pool.total)
                     parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)

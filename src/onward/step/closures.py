@@ -60,6 +60,9 @@ class StepCaller:
                 self._needs_closure = True
         self._step(make_closure())
 
+    def step_without_closure(self) -> None:
+        self._step()
+
     def _step(self, *closure: Closure) -> None:
         before = [] if self._is_torchs else [dict(group) for group in self._optimizer.param_groups]
         unfused = _with_partial_momentum(self._optimizer) if isinstance(self._optimizer, SGD) else ()

@@ -24,59 +24,63 @@ class ForwardPass:
 
     Attributes:
         carry: What the last review passed on.
+        module_logs: What modules have logged in the last call, each name with its module's path in front.
         detach: Makes a tensor of the pass fit to be kept beyond it.
     """
 
     def __init__(self, model: nn.Module, review: ReviewFunction, runtime: Runtime) -> None:
         self.model, self.review, self.runtime = model, review, runtime
         self.carry: Any = None
-        # Under CUDA graphs, a compiled model writes each output over the last.
-        self.detach = (lambda tensor: tensor.detach().clone()) if runtime.compute.compile else Tensor.detach
+        self.module_logs: list[tuple[str, Any]] = []
+        # A CUDA graph writes each output over the last.
+        overwrites = runtime.compute.compile or runtime.graphs is not None
+        self.detach = (lambda tensor: tensor.detach().clone()) if overwrites else Tensor.detach
         self._move = runtime.compute.move or move
-        self._module_logs: list[tuple[nn.Module, str, Any]] = []
+        self._unobserved = getattr(review, "_unobserved_review", review)  # a ready one may then leave out its output
 
     def to_device(self, microbatch: MicroBatch) -> Any:
         return self._move(microbatch.batch, self.runtime.device)
 
-    def call(self, batch: Any, microbatch: MicroBatch, context: Context) -> Review:
-        """`batch` is the micro-batch's, on the device."""
+    def call(self, batch: Any, microbatch: MicroBatch, context: Context, *, observed: bool = True) -> Review:
+        """`batch` is the micro-batch's, on the device. Unless it is `observed`, the review is only logged."""
         context.carry = None if microbatch.starts_sequence else self.carry
-        if self.runtime.compiles_graphs:
+        review = self.review_of(batch, context, observed=observed)
+        self.carry = None if review.carry is None else map_tensors(self.detach, review.carry)
+        return review
+
+    def review_of(self, batch: Any, context: Context, *, observed: bool) -> Review:
+        """As `call`, but the carried state is the caller's to keep."""
+        runtime, function = self.runtime, self.review if observed else self._unobserved
+        if runtime.compiles_graphs:
             begin_iteration(self.model)
-        self._module_logs.clear()
-        token = inbox.set(self._module_logs)
+        logs: list[tuple[nn.Module, str, Any]] = []
+        token = inbox.set(logs)
         try:
-            if self.runtime.sharded is None:
-                review = self._call(batch, context)
+            if runtime.sharded is None:
+                review = self._call(function, batch, context)
             else:
-                review = self.runtime.sharded.around(lambda: self._call(batch, context))
+                review = runtime.sharded.around(lambda: self._call(function, batch, context))
         finally:
             inbox.reset(token)
         if not isinstance(review, Review):
             raise UsageError(f"the review returned a {type(review).__name__}; return onward.Review(loss=...)")
-        self.carry = None if review.carry is None else map_tensors(self.detach, review.carry)
+        self.module_logs = self._named(logs) if logs else []
         return review
 
     def run(self, microbatch: MicroBatch, context: Context) -> Review:
         return self.call(self.to_device(microbatch), microbatch, context)
 
-    def _call(self, batch: Any, context: Context) -> Review:
-        if self.runtime.dtype is None:
-            return self.review(self.model, batch, context)
-        # Entered for each call: one region across an update would serve stale weights.
-        with torch.autocast(self.runtime.device.type, self.runtime.dtype):
-            return self.review(self.model, batch, context)
+    def _call(self, function: ReviewFunction, batch: Any, context: Context) -> Review:
+        runtime = self.runtime
+        if runtime.dtype is None:
+            return function(self.model, batch, context)
+        # Entered for each call: one region across an update would serve stale weights. So would a graph's cache.
+        with torch.autocast(runtime.device.type, runtime.dtype, cache_enabled=False if runtime.graphs else None):
+            return function(self.model, batch, context)
 
-    def take_module_logs(self) -> list[tuple[str, Any]]:
-        """What modules have logged in the last call, each name with its module's path in front."""
-        if not self._module_logs:
-            return []
-        logs = [
-            (self._module_prefixes.get(module, type(module).__name__ + "/") + name, value)
-            for module, name, value in self._module_logs
-        ]
-        self._module_logs.clear()
-        return logs
+    def _named(self, logs: list[tuple[nn.Module, str, Any]]) -> list[tuple[str, Any]]:
+        prefixes = self._module_prefixes
+        return [(prefixes.get(module, type(module).__name__ + "/") + name, value) for module, name, value in logs]
 
     @cached_property
     def _module_prefixes(self) -> dict[nn.Module, str]:

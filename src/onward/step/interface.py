@@ -52,8 +52,13 @@ class StepResult:
 
 @dataclass
 class StepCallbacks:
-    """Where others look on. The lists may grow while the run goes on."""
+    """Where others look on. The lists may grow while the run goes on.
+
+    Attributes:
+        may_keep_gradients: Whether any of the user's code runs while the parameters have gradients.
+    """
 
     after_forward: list[Callable[[Review, MicroBatch, list[Term]], None]] = field(default_factory=list)
     after_batch: list[Callable[[Any, Review, str], None]] = field(default_factory=list)
     before_update: list[Callable[[Objective], None]] = field(default_factory=list)
+    may_keep_gradients: bool = False

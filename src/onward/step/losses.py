@@ -1,7 +1,8 @@
 """Reads a review: the terms to differentiate, their counts, and the values to log. It never waits for the device."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +58,7 @@ class LossReader:
     """
 
     def __init__(self, forward: ForwardPass, weights: Mapping[str, float] | None = None, prefix: str = "") -> None:
-        self._forward, self._weights, self._prefix = forward, weights, prefix
+        self._forward, self.weights, self._prefix = forward, weights, prefix
         self._checked_names: dict[str, str] = {}
         self._sizes = SizeWatch()
         self.counts_rows = False  # whether a review has left its count to be the size of its batch
@@ -70,7 +71,7 @@ class LossReader:
         losses = Losses([], [], [], count if counts is None else next(iter(counts.values())))
         if review.losses is not None:
             self._read_terms(review, count, counts, step, losses)
-        elif counts is not None or (self._weights is not None and review.loss is not None):
+        elif counts is not None or (self.weights is not None and review.loss is not None):
             raise UsageError("weights, and a dict of counts, are for named terms; return Review(losses={...})")
         elif review.loss is not None:
             self._add_whole_loss(_loss("loss", review.loss), count, step, losses)
@@ -87,10 +88,30 @@ class LossReader:
                     raise UsageError(f"the media {name!r} is a bare array; wrap it in Image, Audio or Histogram")
                 full_name = self._checked_names.get(name) or self._check_name(name, review)
                 _add_value(full_name, value, count if counts is None else counts.get(name, count), losses)
-        for name, value in self._forward.take_module_logs():
+        for name, value in self._forward.module_logs:
             check_name(name)
             _add_value(self._prefix + name, value, count, losses)
         return losses
+
+    def total(self, review: Review, weighted: Callable[[str, Tensor], Tensor] | None = None) -> Tensor | None:
+        """The loss to differentiate, for a backward pass that comes before `read` and so before the count is known.
+
+        None where `read` must come first: with a dict of counts, a count of 0, nothing to train, or a faulty review.
+        """
+        count, named, weights = review.count, review.losses, self.weights
+        if not (count is None or isinstance(count, Tensor) or (isinstance(count, Real) and count)):
+            return None
+        if named is None and review.loss is not None:
+            terms = [Term(None, _loss("loss", review.loss), 1)]
+        elif isinstance(named, Mapping) and (weights is None or weights.keys() == named.keys()):
+            terms = [Term(name, _loss(f"loss {name!r}", loss), 1) for name, loss in named.items()]
+            if weights is not None:
+                weighted = weighted or (lambda name, loss: weights[name] * loss)
+                terms = [Term(name, weighted(name, loss), 1) for name, loss, _ in terms if name and weights[name]]
+        else:
+            return None
+        total = total_of(terms) if terms else None
+        return total if total is not None and total.requires_grad else None
 
     def _counts(self, review: Review, microbatch: MicroBatch) -> tuple[float, dict[str, float] | None]:
         """That of the review, and those of its terms if they have their own."""
@@ -122,7 +143,7 @@ class LossReader:
         named, prefix = review.losses, self._prefix
         if review.loss is not None or not isinstance(named, Mapping) or not named:
             raise UsageError("a review gives either `loss`, or `losses` as a dict of one or more named terms")
-        for what, given in (("weights", self._weights), ("counts", counts)):
+        for what, given in (("weights", self.weights), ("counts", counts)):
             if given is not None and given.keys() != named.keys():
                 raise UsageError(
                     f"the {what} name ({', '.join(given)}), but the review's losses are ({', '.join(named)}); "
@@ -130,7 +151,7 @@ class LossReader:
                 )
         terms = []
         for name, value in named.items():
-            weight = 1.0 if self._weights is None else self._weights[name]
+            weight = 1.0 if self.weights is None else self.weights[name]
             size = count if counts is None else counts[name]
             if not size:
                 continue

@@ -21,6 +21,7 @@ from onward.compute.weights import strip_compile_prefix
 from onward.core.errors import UsageError
 from onward.core.nested import map_tensors
 from onward.core.schedules import Schedule
+from onward.step.accumulation import gradient_norm
 from onward.step.closures import StepCaller
 from onward.step.learning_rate import LearningRates
 from onward.step.objective import Objective
@@ -68,6 +69,16 @@ class OptimizerState:
         for group in self.optimizer.param_groups:  # what zero_grad does, without its 20 us of wrappers
             for parameter in group["params"]:
                 parameter.grad = None
+
+    def clip_gradients(self, measure: bool) -> Tensor | None:
+        """Gives their norm from before clipping, if it has clipped or was to `measure`."""
+        if not (measure or self.clip):
+            return None
+        parameters = self.parameters()
+        norm = gradient_norm(parameters)
+        if self.clip:
+            nn.utils.clip_grads_with_norm_(parameters, self.clip, norm)
+        return norm
 
     def _hyperparameters(self) -> Iterator[tuple[str, dict[str, Any], str]]:
         """Each setting that a checkpoint would overwrite: its name, and where it lives."""

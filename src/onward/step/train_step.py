@@ -1,6 +1,7 @@
 """One objective's training step: zero the gradients, forward, backward, accumulate, clip, update."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,20 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.capture.capture import Capture
 from onward.compute.compute import Runtime
+from onward.compute.late_read import begin_read
 from onward.compute.weights import SavedBuffers
 from onward.core.clock import Tally
 from onward.core.durations import Steps
 from onward.core.errors import UsageError
+from onward.core.host_work import free_to_read
 from onward.core.meters import Row, read
 from onward.core.nested import is_stateful, map_tensors
 from onward.core.review import Context, Review
 from onward.core.seeding import derive, reseed
 from onward.core.stateful import Part, ResumeInfo
+from onward.data.microbatch import is_out_of_memory
 from onward.data.reader import MicroBatch
 from onward.metrics.timer import Timer
 from onward.metrics.window import Mark, Window
-from onward.step.accumulation import Accumulation, gradient_norm
+from onward.step.accumulation import Accumulation, gradients_of
+from onward.step.captured import CapturedStep
 from onward.step.closures import Closure
 from onward.step.forward import ForwardPass
 from onward.step.gradient_sync import GradientSync
@@ -54,6 +60,7 @@ class TrainStep(Part):
         *,
         sync: GradientSync,
         callbacks: StepCallbacks,
+        capture: Capture,
         timer: Timer,
         seed: int,
         skips: bool,
@@ -79,6 +86,9 @@ class TrainStep(Part):
         if any(each.caller.closure_first for each in self.optimizers):
             self._check_closure_fits()
         sync.admit(self.optimizers)
+        self._captured: CapturedStep | None = None
+        if runtime.graphs is not None:
+            self._captured = CapturedStep(name, capture, self.forward, self.losses, self.optimizers, self._scaler)
 
     def parameters(self) -> list[Tensor]:
         return [parameter for each in self.optimizers for parameter in each.parameters()]
@@ -91,14 +101,14 @@ class TrainStep(Part):
         buffers = SavedBuffers(self._model) if self._skips else None
         mark = step.window.mark()
         if self._accumulate_within_memory(step, mark, buffers, result):
-            norms = self.clip(step.measure or self._always_measures)
+            norms = self.clip(step.measure or self._always_measures, step)
             if not self._checks_finite or self._is_finite(norms, step.window, mark, buffers, result):
-                for each in self.optimizers:
-                    each.caller.step(second_pass)
+                self.update(second_pass, step)
                 self._record_update(norms, step)
                 self._lap("update")
                 result.updated = True
         self._sync.share_buffers()
+        self._hand_out_gradients()
         return result
 
     def accumulate(self, step: StepInput) -> bool:
@@ -146,18 +156,41 @@ class TrainStep(Part):
         self, batch: Any, microbatch: MicroBatch, context: Context, accumulation: Accumulation, *, last: bool
     ) -> tuple[Review, Losses | None]:
         """On the device: the forward and the backward pass. It logs nothing, and calls no hook."""
-        step = context.step + 1
-        review = self.evidence["review"] = self.forward.call(batch, microbatch, context)
-        self.evidence["outputs"] = review.output
-        losses = self.losses.read(review, microbatch, step)
+        callbacks, gradients = self._callbacks, None
+        observed = bool(self.metrics or callbacks.after_batch or callbacks.after_forward)
+        if self._captured is not None and not callbacks.after_forward:
+            review, gradients = self._captured.passes.run(batch, microbatch, context, observed=observed)
+        else:
+            review = self.forward.call(batch, microbatch, context, observed=observed)
+            if review.count is not None and accumulation.size == 1 and not callbacks.after_forward:
+                review, gradients = self._backward_ahead_of_count(review)
+        self.evidence["review"], self.evidence["outputs"] = review, review.output
+        losses = self.losses.read(review, microbatch, context.step + 1)
         terms = [] if losses is None else losses.terms
         self._tally.tokens += 0 if losses is None else losses.tokens
         for callback in self._callbacks.after_forward:
             callback(review, microbatch, terms)
         self._lap("forward")
-        self._backward(review, terms, accumulation, last=last)
+        if gradients is None:
+            self._backward(review, terms, accumulation, last=last)
+        elif terms:
+            accumulation.add(gradients, *terms)
+            self._hand_out_gradients()
         self._lap("backward")
         return review, losses
+
+    def _backward_ahead_of_count(self, review: Review) -> tuple[Review, dict[Tensor, Tensor] | None]:
+        """A count on the device travels to the host meanwhile. It is needed only then, in case that it is 0."""
+        count = review.count
+        if not isinstance(count, Tensor) or free_to_read(count) or self._runtime.world.size > 1:
+            return review, None
+        if (loss := self.losses.total(review)) is None:
+            return review, None
+        finish_read = begin_read(count)
+        self._lap("forward")
+        gradients = gradients_of(loss, self.parameters(), self._scaler)
+        self._lap("backward")
+        return replace(review, count=finish_read()), gradients
 
     def _backward(
         self,
@@ -188,7 +221,7 @@ class TrainStep(Part):
         for callback in self._callbacks.after_batch:
             callback(batch, review, context.split)
 
-    def clip(self, measure: bool) -> list[Tensor | None]:
+    def clip(self, measure: bool, step: StepInput) -> list[Tensor | None]:
         """Unscales, lets hooks see the true gradients, and clips. Gives each optimizer's norm from before clipping."""
         if self._scaler is not None:
             self._scaler.scale(torch.zeros((), device=self._runtime.device))  # an idle process has not used it yet
@@ -196,13 +229,20 @@ class TrainStep(Part):
                 self._scaler.unscale_(each.optimizer)
         for callback in self._callbacks.before_update:
             callback(self.objective)
-        norms: list[Tensor | None] = []
-        for each in self.optimizers:
-            norm = gradient_norm(each.parameters()) if measure or each.clip else None
-            if norm is not None and each.clip:
-                torch.nn.utils.clip_grads_with_norm_(each.parameters(), each.clip, norm)
-            norms.append(norm)
-        return norms
+        if self._captured is not None:
+            return self._captured.clip(measure, step.clock.step)
+        return [each.clip_gradients(measure) for each in self.optimizers]
+
+    def update(self, make_closure: Callable[[], Closure], step: StepInput) -> None:
+        if self._captured is not None:
+            self._captured.update(make_closure, step.clock.step)
+        else:
+            for each in self.optimizers:
+                each.caller.step(make_closure)
+
+    def _hand_out_gradients(self) -> None:
+        if self._captured is not None and self._callbacks.may_keep_gradients:
+            self._captured.hand_out_gradients()
 
     def _record_update(self, norms: list[Tensor | None], step: StepInput) -> None:
         window = step.window
@@ -224,14 +264,16 @@ class TrainStep(Part):
             try:
                 return self.accumulate(step)
             except RuntimeError as error:
-                if not self._memory.lower(error, step.microbatches):
-                    raise
+                made_room = self._captured is not None and is_out_of_memory(error) and self._captured.make_room()
+                if not made_room:
+                    if not self._memory.lower(error, step.microbatches):
+                        raise
+                    result.memory_limits += (self._memory.samples or 0,)
             # Out here, the error has let go of the activations that its traceback held.
             self.evidence = {}
             step.window.return_to(mark)
             if buffers is not None:
                 buffers.restore()
-            result.memory_limits += (self._memory.samples or 0,)
 
     def _optimizers_with_gradients(self) -> list[OptimizerState]:
         return [each for each in self.optimizers if any(p.grad is not None for p in each.parameters())]
@@ -303,10 +345,14 @@ class TrainStep(Part):
             if not self.accumulate(replace(step, window=window)):
                 raise _NoLoss
         scratch.meters.pending = window.meters.pending[start:]
-        norms = self.clip(measure=True)
+        norms = self.clip(True, step)
         if logged:
             self._record_update(norms, step)
         return scratch.joined(self._runtime.world).summary()[0][self.prefix + "loss"]
+
+    def close(self) -> None:
+        if self._captured is not None:
+            self._captured.close()
 
     def settings(self) -> dict[str, Any]:
         settings = {f"{self.prefix}weights": self.objective.weights, f"{self.prefix}every": self.objective.every}

@@ -31,7 +31,7 @@ def tune(
     if stored is None or stored["device"] != device:
         stored = {
             "device": device,
-            "optimizers": {each.label: _kernel(model, each) for each in optimizers},
+            "optimizers": {each.label: fastest_kernel(model, each) for each in optimizers},
             "channels_last": not runtime.sharded and _takes_channels_last(model, trial, inform),
         }
     said = []
@@ -50,7 +50,7 @@ def tune(
     return dict(stored)
 
 
-def _kernel(model: nn.Module, state: OptimizerState) -> str | None:
+def fastest_kernel(model: nn.Module, state: OptimizerState) -> str | None:
     """The user's own choice of kernel stands."""
     optimizer, parameters = state.optimizer, state.parameters()
     sparse = any(getattr(module, "sparse", False) is True for module in model.modules())

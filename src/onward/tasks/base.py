@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from onward.core.describe import described
 from onward.core.errors import UsageError
+from onward.core.host_work import free_to_read
 from onward.core.review import Context, Review
 from onward.data.fields import Field, field_of
 from onward.data.keywords import call_with_fields, input_fields, names_the_keys
@@ -73,12 +74,21 @@ class Task(ABC):
         self.inputs, self.targets, self.carry = inputs, targets, carry
 
     def __call__(self, model: nn.Module, batch: Any, ctx: Context) -> Review:
+        return self._review(model, batch, ctx, observed=True)
+
+    def _unobserved_review(self, model: nn.Module, batch: Any, ctx: Context) -> Review:
+        """What the training step calls where no hook or metric will look at the review."""
+        if type(self).__call__ is not Task.__call__:
+            return self(model, batch, ctx)
+        return self._review(model, batch, ctx, observed=bool(self.metrics))
+
+    def _review(self, model: nn.Module, batch: Any, ctx: Context, *, observed: bool) -> Review:
         targets = self._targets_of(batch)
         inputs, by_keyword = self._inputs_of(model, batch)
         if not isinstance(targets, Tensor) or not targets.ndim:
             found = "a single number" if isinstance(targets, Tensor) else f"of type {type(targets).__name__}"
             raise UsageError(f"the targets are {found}; they must be a tensor of numbers with a row for each sample")
-        if by_keyword:
+        if by_keyword and (free_to_read(targets) or ctx.snapshot):
             _refuse_unshifted(model, inputs, targets)
         state, pairing = ctx.carry if self.carry and ctx.carry is not None else (None, None)
         # A carried state has seen one blend of sequences, so the later chunks must keep to it.
@@ -90,9 +100,11 @@ class Task(ABC):
             loss, count = mixed.loss_and_count(self._criterion_for(outputs), outputs, self._smoothed(targets))
         with torch.no_grad():
             predictions = self._predictions(widened(outputs.detach()))
+        carry = (state, mixed.pairing) if self.carry else None
+        if not observed and (scalars := self._scalars_without_waiting(predictions, targets)) is not None:
+            return Review(loss=loss, scalars=scalars, count=count, carry=carry)
         compared = self._compared(predictions, targets)
         scalars = self._scalars(*compared) | {name: metric(*compared) for name, metric in self.metrics.items()}
-        carry = (state, mixed.pairing) if self.carry else None
         return Review(loss=loss, scalars=scalars, count=count, carry=carry, output=compared)
 
     def predict(self, model: nn.Module, batch: Any, ctx: Context) -> Review:
@@ -183,6 +195,10 @@ class Task(ABC):
 
     def _compared(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return predictions, targets
+
+    def _scalars_without_waiting(self, predictions: Tensor, targets: Tensor) -> dict[str, Any] | None:
+        """In place of `_compared` and `_scalars`, where those would wait for the device."""
+        return None
 
     @abstractmethod
     def _scalars(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]: ...

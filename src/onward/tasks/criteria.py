@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from onward.core.errors import UsageError
+from onward.core.host_work import free_to_read
 
 Criterion = Callable[..., Tensor]
 
@@ -41,7 +42,7 @@ def may_ignore(criterion: Criterion, targets: Tensor) -> bool:
     if targets.is_floating_point():
         return False
     return (
-        targets.is_cpu
+        free_to_read(targets)
         or targets.ndim > 1
         or option(criterion, "ignore_index", IGNORED) != IGNORED
         or not torch.is_grad_enabled()
@@ -67,7 +68,7 @@ def _per_sample(targets: Tensor) -> float:
 
 def mean_loss(criterion: Criterion, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
     """The criterion's mean, and what it is a mean over."""
-    loss = _checked(criterion(outputs, targets))
+    loss = _applied(criterion, outputs, targets)
     weights = _target_weights(criterion, targets)
     reduction = option(criterion, "reduction")
     if weights is not None:
@@ -82,7 +83,7 @@ def mean_loss(criterion: Criterion, outputs: Tensor, targets: Tensor) -> tuple[T
 def _terms(criterion: Criterion, outputs: Tensor, targets: Tensor) -> int:
     """How many values a summing criterion has added up."""
     unreduced = _unreduced(criterion)
-    return len(targets) if unreduced is None else unreduced(outputs.detach(), targets).numel()
+    return len(targets) if unreduced is None else _applied(unreduced, outputs.detach(), targets).numel()
 
 
 def _unreduced(criterion: Criterion) -> Criterion | None:
@@ -103,7 +104,7 @@ def summed_by_sample(
     criterion: Criterion, outputs: Tensor, targets: Tensor, *, evenly: bool
 ) -> tuple[Tensor, Tensor | float]:
     """Each sample's part of the summed loss, and of the count. With `evenly`, only their totals need be right."""
-    values = _checked((_unreduced(criterion) or criterion)(outputs, targets))
+    values = _applied(_unreduced(criterion) or criterion, outputs, targets)
     weights = _target_weights(criterion, targets)
     counts = None if weights is None else weights.reshape(len(targets), -1).sum(1)
     if values.ndim == 0:
@@ -134,6 +135,16 @@ def _one_by_one(criterion: Criterion, outputs: Tensor, targets: Tensor, mean: Te
             "mixup weight for each sample; give one with a `reduction` setting, or use Mixup(per='batch')"
         )
     return values
+
+
+def _applied(criterion: Criterion, outputs: Tensor, targets: Tensor) -> Tensor:
+    """On CUDA, torch's cross-entropy has a deterministic kernel only for one target in each row."""
+    inner = _function(criterion)
+    stock = type(inner) in (nn.CrossEntropyLoss, nn.NLLLoss) or inner in (functional.cross_entropy, functional.nll_loss)
+    if not stock or outputs.ndim != targets.ndim + 1 or targets.ndim < 2 or free_to_read(targets):
+        return _checked(criterion(outputs, targets))
+    loss = criterion(outputs.movedim(1, -1).flatten(0, -2), targets.flatten())
+    return loss.view(targets.shape) if loss.ndim else loss
 
 
 def _checked(loss: object) -> Tensor:

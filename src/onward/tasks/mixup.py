@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from onward.core.batch_size import batch_size
 from onward.core.clock import Clock
 from onward.core.durations import Duration, Epochs, Steps, duration
 from onward.core.errors import UsageError, not_among, number_between
+from onward.core.host_work import decided, drawn
 from onward.core.nested import leaves, map_tensors
 from onward.core.review import Context
 from onward.tasks.criteria import Criterion, mean_loss, summed_by_sample
@@ -53,16 +55,19 @@ class Mixup:
                 "mixup found no floating-point tensor with one row for each sample among the inputs; "
                 "convert pixels to floats first, and mix token indices after their embedding"
             )
-        if not ctx.training or not self.start.reached(Clock(ctx.step, ctx.epoch)):
+        if not ctx.training or not decided(self._has_started, ctx):
             return Mixed(inputs, None)
-        partners, weights = self._draw(size) if pairing is None or len(pairing[0]) != size else pairing
-        later = first.is_cuda  # only a copy to CUDA is ordered by a stream
-        weights = weights.to(torch.promote_types(first.dtype, torch.float32))
-        mixed = Mixed(
-            inputs, (partners.to(first.device, non_blocking=later), weights.to(first.device, non_blocking=later))
-        )
+        if pairing is None or len(pairing[0]) != size:
+            partners, weights = drawn(partial(self._draw, size), first.device)
+        else:
+            partners, weights = pairing
+        dtype = torch.promote_types(first.dtype, torch.float32)
+        mixed = Mixed(inputs, (partners.to(first.device), weights.to(first.device, dtype)))
         mixed.inputs = map_tensors(lambda leaf: mixed.blend(leaf) if _mixable(leaf, size) else leaf, inputs)
         return mixed
+
+    def _has_started(self, ctx: Context) -> bool:
+        return self.start.reached(Clock(ctx.step, ctx.epoch))
 
     def _draw(self, size: int) -> Pairing:
         """On the host, so that every device gets the same pairs."""

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from onward.core.errors import UsageError, number_between
+from onward.core.host_work import free_to_read
+from onward.core.meters import Ratio
 from onward.tasks.base import Task, widened
 from onward.tasks.criteria import IGNORED, Criterion, may_ignore, option, weighs_targets
 
@@ -47,7 +49,7 @@ class MultiClass(Task):
         targets, classes = targets.reshape(shape).long(), outputs.shape[1]
         ignored = option(self.criterion, "ignore_index", IGNORED)
         # A criterion that is not torch's may hide an ignore_index of its own.
-        if targets.is_cpu and weighs_targets(self.criterion):
+        if free_to_read(targets) and weighs_targets(self.criterion):
             wrong = targets[((targets < 0) | (targets >= classes)) & (targets != ignored)]
             if len(wrong):
                 raise UsageError(
@@ -73,6 +75,12 @@ class MultiClass(Task):
 
     def _scalars(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]:
         return {"accuracy": predictions.argmax(1) == targets}
+
+    def _scalars_without_waiting(self, predictions: Tensor, targets: Tensor) -> dict[str, Any] | None:
+        if type(self) is not MultiClass or free_to_read(targets) or not may_ignore(self.criterion, targets):
+            return None
+        kept = targets != option(self.criterion, "ignore_index", IGNORED)
+        return {"accuracy": Ratio(((predictions.argmax(1) == targets) & kept).sum(), kept.sum())}
 
 
 class Binary(Task):
@@ -163,4 +171,4 @@ class Regression(Task):
 
 def _outside_0_to_1(values: Tensor) -> bool:
     """On an accelerator it does not look, as every step would have to wait for the answer."""
-    return values.is_cpu and bool(((values < 0) | (values > 1)).any())
+    return free_to_read(values) and bool(((values < 0) | (values > 1)).any())
