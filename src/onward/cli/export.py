@@ -11,7 +11,7 @@ from onward.config.flags import option
 def main(arguments: list[str]) -> int:
     parser = CommandParser(
         "export",
-        "RUN [--out FILE] [--checkpoint WHICH] [--average [NAME]] [--half [bf16]] [--submodule NAME] ...",
+        "RUN [--out FILE] [--format pretrained [--merge]] [--checkpoint WHICH] [--average [NAME]] [--half [bf16]] ...",
         "Writes a checkpoint's weights, or its model with the outputs verified. Other flags override the recipe's "
         "settings, such as the place of its data. The run folder is only read.",
     )
@@ -23,6 +23,12 @@ def main(arguments: list[str]) -> int:
         help=".safetensors for the weights; .pt2 (torch.export) or .onnx for the model (default: the run's name "
         "with .safetensors, here)",
     )
+    parser.add_argument(
+        "--format", metavar="pretrained", help="write a folder for from_pretrained: a model, or LoRA's adapter"
+    )
+    parser.add_argument(
+        "--merge", nargs="?", const="true", help="with --format: the whole model, its adapter merged in"
+    )
     parser.add_checkpoint_options()
     parser.add_argument("--half", nargs="?", const=True, metavar="bf16", help="weights in fp16, or in bf16")
     parser.add_argument("--submodule", metavar="NAME", help="only this part of the model, such as generator")
@@ -31,13 +37,20 @@ def main(arguments: list[str]) -> int:
         return parser.show_help()
     if options.run is None:
         parser.error("name a run folder, before the options")
-    out = f"{Path(options.run).resolve().name}.safetensors" if options.out is None else options.out
+    pretrained = options.format == "pretrained"
+    if not pretrained:  # a recipe may have settings of these names
+        given = {"format": options.format, "merge": options.merge}
+        flags = [*flags, *((name, text) for name, text in given.items() if text is not None)]
+    elif options.merge not in (None, "true", "false"):
+        parser.error(f"--merge takes no value, but got {options.merge!r}")
+    ending = "-pretrained" if pretrained else ".safetensors"
+    out = Path(options.run).resolve().name + ending if options.out is None else options.out
 
     # These import torch, which the help and the complaints above need not wait for.
     from onward.tools.export.api import export, export_format
     from onward.tools.restore import rebuilt
 
-    if flags and export_format(out) == ".safetensors":
+    if flags and not pretrained and export_format(out) == ".safetensors":
         parser.error(f"{option(flags[0][0])} is no option for exporting weights")
     with redirect_stdout(sys.stderr):  # what a recipe prints
         result = export(
@@ -48,6 +61,8 @@ def main(arguments: list[str]) -> int:
             average=options.average,
             half=options.half or False,
             submodule=options.submodule,
+            format="pretrained" if pretrained else None,
+            merge=pretrained and options.merge == "true",
         )
     print(result)
     return 0

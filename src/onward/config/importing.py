@@ -12,7 +12,7 @@ from typing import Any
 
 from onward.core.errors import UsageError, not_among
 
-BUILT_IN = ("digits", "audio", "text")
+BUILT_IN = ("digits", "audio", "text", "finetune")
 FORMS = f"{', '.join(BUILT_IN)}, module:function or file.py:function"
 
 

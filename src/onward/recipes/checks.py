@@ -1,6 +1,7 @@
-"""Checks a recipe's numbers before any data is read."""
+"""Checks a recipe's numbers before any data is read, and reports what is wrong with its data."""
 
 import math
+from collections.abc import Iterable
 
 from onward import UsageError
 
@@ -21,3 +22,8 @@ def require_below_one(**settings: float) -> None:
     for name, value in settings.items():
         if not value < 1:
             raise UsageError(f"{name} is a share, such as 0.1, so it must be below 1, not {value!r}")
+
+
+def problems_in(source: object, lines: Iterable[str], count: int) -> UsageError:
+    listed = "".join(f"\n  {line}" for line in lines)
+    return UsageError(f"{source} has {'1 problem' if count == 1 else f'{count} problems'} to mend first:{listed}")

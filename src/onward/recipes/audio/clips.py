@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onward import UsageError
+from onward.recipes.checks import problems_in
 
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -66,6 +66,4 @@ class Problems:
 
     def raise_if_any(self) -> None:
         if self._found:
-            count = "1 problem" if len(self._found) == 1 else f"{len(self._found)} problems"
-            listed = "".join(f"\n  {text}" for *_, text in sorted(self._found))
-            raise UsageError(f"{self._source} has {count} to mend first:{listed}")
+            raise problems_in(self._source, (text for *_, text in sorted(self._found)), len(self._found))

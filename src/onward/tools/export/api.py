@@ -4,10 +4,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from onward.core.errors import UsageError
+from onward.core.errors import UsageError, not_among
 from onward.loop.trainer import Trainer
 from onward.store.find import Which, find_or_warn
 from onward.tools.export.model import export_model
+from onward.tools.export.pretrained import export_pretrained
 from onward.tools.export.result import Export
 from onward.tools.export.weights import export_weights
 from onward.tools.output_path import output_path
@@ -22,12 +23,15 @@ def export(
     average: bool | str | None = None,
     half: bool | str = False,
     submodule: str | None = None,
+    format: str | None = None,
+    merge: bool = False,
 ) -> Export:
     """Writes a checkpoint's weights, or its model with the outputs verified. The file appears whole or not at all.
 
     Args:
         run_dir: The run folder.
-        out: A .safetensors file for the weights, or a .pt2 (torch.export) or .onnx file for the model.
+        out: A .safetensors file for the weights, or a .pt2 (torch.export) or .onnx file for the model; or
+            the folder for the format "pretrained".
         trainer: For the model, a script's own trainer. By default the recipe that the folder names is imported
             and called. The weights need neither.
         checkpoint: "best", "last" or a step. By default the best; if none was ranked, the last, with a warning.
@@ -35,26 +39,39 @@ def export(
         average: As in `load_weights`.
         half: True or "fp16", or "bf16", for weights in half precision.
         submodule: A dotted name, for that part of the model alone.
+        format: "pretrained" writes a model of transformers, or a peft model's adapter, for `from_pretrained`. A
+            tokenizer in the model's attribute `tokenizer` goes with it. By default the file's ending decides.
+        merge: With that format, write the whole model with its adapter merged in.
     """
     from onward.tools.restore import rebuilt  # jsonargparse is of no use to a training script
 
     run, out = os.fspath(run_dir), os.fspath(out)
-    path, is_model = output_path(out, run), export_format(out) != ".safetensors"
-    if is_model and half:
+    if format not in (None, "pretrained"):
+        raise not_among("format", format, "those that no file's ending tells", ["pretrained"])
+    if merge and not format:
+        raise UsageError("merge is for the format pretrained")
+    path, kind = output_path(out, run), format or export_format(out)
+    if half and kind in (".pt2", ".onnx"):
         raise UsageError("half precision is for weights in a .safetensors file; a model is exported in its own dtype")
     found = find_or_warn(run, checkpoint)
     mean_of = found.steps if found.others else ()
-    if not is_model:
+    if kind == ".safetensors":
         return replace(export_weights(found, path, average, submodule, half), mean_of=mean_of)
-    trainer = (
-        trainer or rebuilt(run, instead=f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)")[0]
+    built = trainer or rebuilt(run, instead=f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)")[0]
+    if kind != "pretrained":
+        return replace(export_model(built, found, path, average, submodule), mean_of=mean_of)
+    result = export_pretrained(
+        built, found, path, average=average, submodule=submodule, half=half, merge=merge, disposable=trainer is None
     )
-    return replace(export_model(trainer, found, path, average, submodule), mean_of=mean_of)
+    return replace(result, mean_of=mean_of)
 
 
 def export_format(out: str) -> str:
     """The ending of the file's name, which says what to write."""
     ending = Path(out).suffix.lower()
     if ending not in (".safetensors", ".pt2", ".onnx") or Path(out).expanduser().is_dir():
-        raise UsageError(f"cannot export to {out}; name a file that ends in .safetensors, .pt2 or .onnx")
+        raise UsageError(
+            f"cannot export to {out}; name a file that ends in .safetensors, .pt2 or .onnx, or choose the format "
+            "pretrained for a folder"
+        )
     return ending

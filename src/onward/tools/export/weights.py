@@ -23,19 +23,24 @@ def export_weights(
     submodule: str | None,
     half: bool | str,
 ) -> Export:
-    precision = "fp16" if half is True else half
-    if precision and precision not in _HALVES:
-        raise not_among("half", precision, "the half precisions", _HALVES)
-    saved = found.saved
+    precision, saved = half_precision(half), found.saved
     weights = part_of(found_weights(found, average), submodule)
     if precision:
-        weights = {key: _narrowed(key, value, precision) for key, value in weights.items()}
+        weights = {key: narrowed(key, value, precision) for key, value in weights.items()}
     with staged(path) as partial:
         write_file(weights, partial, step=",".join(map(str, found.steps)))
     return Export(path, saved.step)
 
 
-def _narrowed(key: str, value: Any, precision: str) -> Any:
+def half_precision(half: bool | str) -> str:
+    """Its name, or nothing for full precision."""
+    precision = "fp16" if half is True else half or ""
+    if precision and precision not in _HALVES:
+        raise not_among("half", precision, "the half precisions", _HALVES)
+    return precision
+
+
+def narrowed(key: str, value: Any, precision: str) -> Any:
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         return value
     value = as_dense(key, value)

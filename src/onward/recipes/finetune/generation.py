@@ -1,0 +1,93 @@
+"""Continues prompts: one for each validation, and those of `onward predict`."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onward import Context, UsageError
+from onward.recipes.finetune.batches import IGNORED
+from onward.recipes.finetune.rows import BadRowError, Problems, Row, read_rows
+from onward.recipes.finetune.tokens import Encoder
+
+_SAMPLE_PROMPT = 16  # tokens of a held-out text
+
+
+@dataclass(frozen=True)
+class Generator:
+    """`limit` is the most positions that the model has. With `chat`, a bare prompt is a user's message."""
+
+    encoder: Encoder
+    limit: int | None
+    chat: bool
+    new_tokens: int
+    temperature: float
+
+    def continuation(self, model: Any, prompt: Tensor) -> str:
+        """At a temperature above 0 it draws from torch's global generator."""
+        own = model.generation_config.eos_token_id
+        stops = [*self.encoder.stop_tokens(), *([own] if isinstance(own, int) else own or [])]
+        sampling = {"temperature": self.temperature} if self.temperature else {}
+        tokens = model.generate(
+            input_ids=prompt[None],
+            attention_mask=torch.ones_like(prompt[None]),
+            max_new_tokens=min(self.new_tokens, self.limit - len(prompt)) if self.limit else self.new_tokens,
+            do_sample=bool(sampling),
+            eos_token_id=stops,
+            pad_token_id=stops[0],
+            use_cache=True,
+            **sampling,
+        )[0].tolist()
+        if tokens[-1] in stops:
+            tokens.pop()
+        # Decoded by itself, the new text would lose its leading space under some tokenizers.
+        before, whole = self._decode(prompt.tolist()), self._decode(tokens)
+        return whole[len(before) :] if whole.startswith(before) else self._decode(tokens[len(prompt) :])
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self.encoder.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def sample(self, model: Any, batch: dict[str, Any]) -> str:
+        """The prompt of the batch's last row, or the beginning of its text, with what the model makes of it."""
+        counted = (batch["labels"][-1] != IGNORED).nonzero().flatten().tolist()
+        size = counted[0] + 1 if counted[0] else min(_SAMPLE_PROMPT, (len(counted) + 1) // 2)
+        prompt = batch["input_ids"][-1, :size]
+        return self._decode(prompt.tolist()) + (self.continuation(model, prompt).rstrip() if size != self.limit else "")
+
+    def prompts(self, path: Path) -> list[dict[str, Any]]:
+        """A batch for each prompt, so that none needs padding."""
+        problems, batches = Problems(path), []
+        for row in read_rows(problems, answered=False):
+            text = row.messages[-1]["content"] if row.messages else row.text or row.prompt or ""
+            asked = (
+                Row(row.line, messages=[{"role": "user", "content": text}]) if self.chat and not row.messages else row
+            )
+            try:
+                tokens = self.encoder.prompt(asked)
+                if self.limit and len(tokens) >= self.limit:
+                    raise BadRowError(f"it has {len(tokens)} tokens, which fill the model's {self.limit} positions")
+                batches.append({"prompt": [text], "input_ids": torch.tensor([tokens])})
+            except BadRowError as error:
+                problems.add(row.line, error)
+        problems.raise_if_any()
+        return batches
+
+    def predict(self, model: Any, batch: dict[str, Any], ctx: Context) -> list[str]:
+        return [self.continuation(model, prompt) for prompt in batch["input_ids"]]
+
+    def write(self, path: Path, batches: Iterable[tuple[list[Any], Any]]) -> None:
+        """As JSONL if the file's name ends so, and otherwise as text to read."""
+        if path.suffix.lower() not in ("", ".txt", ".jsonl"):
+            raise UsageError(f"continuations cannot be written as {path.suffix}; end the name in .txt or .jsonl")
+        with path.open("w", encoding="utf-8") as file:
+            for prompt, completion in (pair for batch in batches for pair in zip(*batch, strict=True)):
+                if path.suffix.lower() == ".jsonl":
+                    file.write(json.dumps({"prompt": prompt, "completion": completion}, ensure_ascii=False) + "\n")
+                elif self.chat:
+                    file.write(f"{prompt}\n\n{completion.strip()}\n\n---\n\n")
+                else:
+                    file.write(f"{prompt}{completion}\n\n---\n\n")

@@ -1,0 +1,125 @@
+"""Loads a pretrained model and its tokenizer, and gives it LoRA's adapters."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onward import OnwardWarning, UsageError
+
+
+def model_source(model: str | os.PathLike[str]) -> str:
+    """A folder's absolute path, so that the run resumes from any directory; or a name on the hub."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        if (folder / "adapter_config.json").exists():
+            raise UsageError(f"{model} holds an adapter; give a whole model, as `onward export --merge` writes one")
+        if not (folder / "config.json").exists():
+            raise UsageError(f"{model} has no config.json; give a folder that save_pretrained has written")
+        return os.path.abspath(folder)
+    if not isinstance(model, str) or folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise UsageError(f"the model {os.fspath(model)!r} is neither a folder nor a name on the Hugging Face Hub")
+    return model
+
+
+@contextmanager
+def _loading(what: str, source: str) -> Iterator[None]:
+    """Without the progress bars, which transformers also draws into a log file."""
+    from transformers.utils import logging
+
+    had_bars = logging.is_progress_bar_enabled()
+    if not os.isatty(2):
+        logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"cannot load {what} from {source}: {reason}") from None
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def load_tokenizer(source: str) -> tuple[Any, int | None]:
+    """Gives the most positions that the model has too, if it has a limit."""
+    from transformers import AutoConfig, AutoTokenizer
+
+    with _loading("a model", source):
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False).get_text_config()
+    with _loading("a tokenizer", source):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if not tokenizer.encode("a", add_special_tokens=False):  # transformers makes an empty one where files are missing
+        raise UsageError(f"{source} has no tokenizer; save the model's own there with save_pretrained")
+    if tokenizer.eos_token_id is None:
+        raise UsageError(f"the tokenizer of {source} has no end-of-text token; finetune needs a causal language model")
+    limit = getattr(config, "max_position_embeddings", None)
+    return tokenizer, limit if limit and limit > 0 else None
+
+
+def load_model(source: str, dtype: torch.dtype, *, pack: bool) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    with _loading("a causal language model", source):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        warnings.warn(
+            f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}, which start at random",
+            OnwardWarning,
+            stacklevel=2,
+        )
+    _refuse_leaks(model, source, pack=pack)
+    return model
+
+
+@torch.no_grad()
+def _refuse_leaks(model: Any, source: str, *, pack: bool) -> None:
+    """Changes half of four tokens, and looks at the logits of the other half. A leak would only lower the loss."""
+    tokens = torch.tensor([[1, 2, 3, 4], [1, 2, 4, 3], [4, 3, 3, 4]])
+
+    def logits(**inputs: Tensor) -> Any:
+        return model(input_ids=tokens, use_cache=False, **inputs).logits.float()
+
+    plain = logits()
+    rounding = 0.05 * (plain[0, 2:] - plain[2, 2:]).abs().max()  # a share of what the earlier tokens rightly change
+    if (plain[0, :2] - plain[1, :2]).abs().max() > rounding:
+        raise UsageError(f"in {source} a token sees those after it, as in BERT; finetune needs a causal language model")
+    if pack:
+        try:
+            apart = logits(position_ids=torch.tensor([0, 1, 0, 1]).expand_as(tokens))
+        except (TypeError, ValueError):  # it takes no positions
+            apart = plain
+        if (apart[0, 2:] - apart[2, 2:]).abs().max() > rounding:
+            raise UsageError(f"{source} cannot keep packed examples from seeing each other; train it without pack")
+
+
+def with_lora(model: Any, rank: int, alpha: float | None, dropout: float, targets: list[str] | None) -> Any:
+    """The adapters are in float32, whatever the frozen weights are in."""
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        lora_dropout=dropout,
+        target_modules=targets or "all-linear",
+    )
+    names = [f".{name}" for name, _ in model.named_modules()]
+    if unknown := [target for target in targets or () if not any(name.endswith(f".{target}") for name in names)]:
+        layers = {
+            name.rpartition(".")[0].rpartition(".")[2] for name, each in model.named_parameters() if each.ndim == 2
+        }
+        raise UsageError(f"lora_targets names {unknown[0]!r}, but the model's layers are {', '.join(sorted(layers))}")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out is set")  # peft mends that itself, for GPT-2's layers
+        try:
+            return get_peft_model(model, config)
+        except ValueError as error:
+            raise UsageError(f"peft cannot add LoRA to this model: {' '.join(str(error).split()):.400}") from None

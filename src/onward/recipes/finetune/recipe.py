@@ -1,0 +1,160 @@
+"""The finetune recipe."""
+
+import functools
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import DataLoader
+
+import onward
+from onward import Compute, Context, Objective, Predict, Review, Trainer, UsageError, Validate
+from onward.extras import require
+from onward.recipes.checks import require_below_one, require_not_negative, require_positive
+from onward.recipes.finetune.batches import batches
+from onward.recipes.finetune.corpus import hold_out, read_corpus
+from onward.recipes.finetune.generation import Generator
+from onward.recipes.finetune.loss import next_token_loss
+from onward.recipes.finetune.model import load_model, load_tokenizer, model_source, with_lora
+from onward.recipes.finetune.tokens import Encoder, Example
+
+
+def finetune(
+    model: str,
+    data: Path,
+    *,
+    lora: int = 0,
+    epochs: int = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    batch_size: int = 4,
+    accumulate: int = 1,
+    length: int | None = None,
+    pack: bool = False,
+    precision: Literal["bf16", "fp16"] | None = None,
+    recompute: bool = False,
+    lora_alpha: float | None = None,
+    lora_dropout: float = 0.0,
+    lora_targets: list[str] | None = None,
+    weight_decay: float = 0.0,
+    seed: int = 0,
+    val_share: float = 0.05,
+    val_data: Path | None = None,
+    test_data: Path | None = None,
+    validate_every: str = "500 steps or 1 epoch",
+    chat: bool | None = None,
+    new_tokens: int = 64,
+    temperature: float = 0.0,
+    deterministic: bool = True,
+    save_every: str = "5 min",
+    device: str = "auto",
+) -> Trainer:
+    """Fine-tunes a pretrained causal language model, with LoRA or in full.
+
+    Args:
+        model: A model's name on the Hugging Face Hub, or a folder that save_pretrained has written.
+        data: Plain text, or JSONL whose rows have text, or prompt and completion, or messages. For the last two,
+            the loss falls on the answers alone.
+        lora: The rank of LoRA's adapters, such as 8. With 0, all weights are trained.
+        epochs: Passes over the data.
+        steps: Optimizer updates, in place of epochs.
+        lr: AdamW's highest learning rate. By default 0.0002 with LoRA, and 0.00002 without.
+        batch_size: Sequences to a batch.
+        accumulate: Gradient accumulation: batches to a step.
+        length: The most tokens in a sequence. By default 512, or enough for the longest prompt with its answer, up
+            to 4096 and the model's own limit.
+        pack: Fill each sequence with several rows, which cannot attend to each other.
+        precision: Mixed precision. With LoRA, the frozen weights are also kept in it.
+        recompute: Activation checkpointing, which saves memory for another forward pass.
+        lora_alpha: The adapters are scaled by this over the rank. By default twice the rank.
+        lora_dropout: Of the adapters' inputs.
+        lora_targets: The layers that get adapters, such as [q_proj, v_proj]. By default all linear ones but the head.
+        weight_decay: AdamW's, on the matrices.
+        seed: Of the adapters' first weights, the data order, dropout and sampling.
+        val_share: The share of the tokens to validate on, at most 250,000 of them.
+        val_data: A file to validate on, in place of that share.
+        test_data: A file on which the best checkpoint is scored.
+        validate_every: When to validate, beside at the start and the end.
+        chat: Whether a prompt to continue is a user's message in a chat. By default if the data has messages.
+        new_tokens: The most tokens to generate for a prompt.
+        temperature: Of generation. At 0, each token is the likeliest one.
+        deterministic: Use deterministic kernels only, which exact resuming needs on a GPU.
+        save_every: When to save, beside at each new best.
+        device: auto, cpu, cuda or mps.
+    """
+    require_positive(epochs=epochs, steps=steps, lr=lr, batch_size=batch_size, accumulate=accumulate, length=length)
+    require_positive(lora_alpha=lora_alpha, val_share=val_share, new_tokens=new_tokens)
+    require_not_negative(lora=lora, lora_dropout=lora_dropout, weight_decay=weight_decay, temperature=temperature)
+    require_below_one(val_share=val_share, lora_dropout=lora_dropout)
+    if not lora and (lora_alpha or lora_dropout or lora_targets):
+        raise UsageError("lora_alpha, lora_dropout and lora_targets are for LoRA; set lora to a rank too, such as 8")
+    require("the finetune recipe", "transformers", "jinja2", *(["peft"] if lora else []), extra="finetune")
+    compute = Compute(device, precision, recompute=recompute, deterministic=deterministic)
+
+    source = model_source(model)
+    tokenizer, limit = load_tokenizer(source)
+    if length and limit and length > limit:
+        raise UsageError(f"length is {length}, but {model} has only {limit} positions")
+    encoder = Encoder(tokenizer)
+    # A new run reads its data before the weights, which may take minutes. Stored settings need no data.
+    corpus = functools.cache(functools.partial(read_corpus, Path(data), encoder, length, limit))
+    row_length = length or corpus().length
+    chat = corpus().chat if chat is None else chat
+    if chat:
+        encoder.ensure_chat_template()
+
+    def examples_in(path: Path) -> list[Example]:
+        return read_corpus(Path(path), encoder, row_length, limit).examples
+
+    @functools.cache
+    def parts() -> tuple[list[Example], list[Example]]:
+        if val_data is None:
+            return hold_out(corpus().examples, val_share, data)
+        return corpus().examples, examples_in(val_data)
+
+    def scored(examples: list[Example]) -> DataLoader[Any]:
+        return batches(examples, row_length, batch_size, pack=False, shuffle=False)
+
+    torch.manual_seed(seed)
+    half = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    network = load_model(source, half[precision] if lora and precision else torch.float32, pack=pack)
+    if lora:
+        torch.manual_seed(seed)
+        network = with_lora(network, lora, lora_alpha, lora_dropout, lora_targets)
+    network.train()
+    network.tokenizer = tokenizer  # for onward.load, and for an export as pretrained
+    generator = Generator(encoder, limit, chat, new_tokens, temperature)
+
+    def review(network: Any, batch: dict[str, Any], ctx: Context) -> Review:
+        result = next_token_loss(network, batch)
+        if ctx.snapshot and not ctx.training:
+            result.media = {"sample": generator.sample(network, batch)}
+        return result
+
+    optimizer = _adamw(network, lr or (2e-4 if lora else 2e-5), weight_decay)
+    trainer = Trainer(
+        network,
+        Objective(review, optimizer, clip=1.0, schedule=onward.Warmup("5 %", 0.1) * onward.Linear(start="5 %")),
+        lambda: batches(parts()[0], row_length, batch_size, pack=pack, shuffle=True),
+        until=f"{epochs} epochs" if steps is None else f"{steps} steps",
+        validate=Validate(lambda: scored(parts()[1]), every=validate_every, before_training=True),
+        test=None if test_data is None else lambda: scored(examples_in(test_data)),
+        predict=Predict(generator.predict, ids="prompt", data=generator.prompts, writer=generator.write),
+        accumulate=accumulate,
+        seed=seed,
+        log_every=10,
+        save_every=save_every,
+        compute=compute,
+    )
+    trainer.derived = {"model": source, "length": row_length, "chat": chat}
+    return trainer
+
+
+def _adamw(network: torch.nn.Module, lr: float, weight_decay: float) -> torch.optim.AdamW:
+    """Biases and the gains of normalisation do not decay."""
+    trained = [each for each in network.parameters() if each.requires_grad]
+    groups = [
+        {"params": [each for each in trained if each.ndim > 1], "weight_decay": weight_decay},
+        {"params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW([group for group in groups if group["params"]], lr, fused=True)

@@ -1,0 +1,198 @@
+"""What the finetune recipe makes of its data: the tokens that are learned, packing, and what is refused."""
+
+import json
+import random
+import shutil
+import sys
+
+import pytest
+from transformers import BertConfig, BloomConfig
+
+from onward import OnwardWarning, UsageError
+from onward.recipes.finetune import finetune
+from tests.support.language_models import chat, save_model, shouts, write_rows
+
+
+def marked(trainer, loader):
+    """Each sequence as text, with the tokens that the loss falls on in braces."""
+    decode, found = trainer.model.tokenizer.decode, []
+    for item in loader.dataset:
+        inputs, labels = item["input_ids"].tolist(), item["labels"].tolist()
+        assert all(label in (-100, token) for label, token in zip(labels, inputs[1:], strict=False))
+        pieces = [
+            decode(token) if label == -100 else f"{{{decode(label)}}}"
+            for token, label in zip([*inputs[1:], []], labels, strict=True)
+        ]
+        found.append((decode(inputs[0]) + "".join(pieces)).replace("}{", ""))
+    return found
+
+
+def learned(model, path, rows=None, **settings):
+    if rows is not None:
+        write_rows(path, rows)
+    trainer = finetune(model, path, val_data=path, **settings)
+    return marked(trainer, trainer.data())
+
+
+@pytest.mark.parametrize(
+    ("row", "by_gpt2", "by_llama"),
+    [
+        ({"text": "to be", "prompt": None, "id": 3}, "t{o be<end>}", "<begin>{to be<end>}"),
+        ({"prompt": "1+1=", "completion": "2"}, "1+1={2<end>}", "<begin>1+1={2<end>}"),
+        ({"prompt": "", "completion": "hi"}, "<end>{hi<end>}", "<begin>{hi<end>}"),
+        ({"prompt": "say ", "completion": "ah"}, "say {ah<end>}", "<begin>say {ah<end>}"),  # " a" is one token
+        (
+            {"messages": chat("hi", "yo", "so?", "no", "bye"), "prompt": "hi"},
+            "User: hi\nAssistant:{ yo<end>}\nUser: so?\nAssistant:{ no<end>}",
+            "<begin>[user]hi<turn>\n[assistant]{yo<turn>}\n[user]so?<turn>\n[assistant]{no<turn>}",
+        ),
+        (
+            {"prompt": chat("hi", "yo", "so?"), "completion": chat("", "no")[1:]},
+            "User: hi\nAssistant: yo<end>\nUser: so?\nAssistant:{ no<end>}",
+            "<begin>[user]hi<turn>\n[assistant]yo<turn>\n[user]so?<turn>\n[assistant]{no<turn>}",
+        ),
+    ],
+)
+def test_the_loss_falls_on_a_whole_text_and_on_answers_alone(gpt2, llama, tmp_path, row, by_gpt2, by_llama):
+    assert learned(gpt2, tmp_path / "rows.jsonl", [row]) == [by_gpt2]
+    assert learned(llama, tmp_path / "rows.jsonl", [row]) == [by_llama]
+
+
+def test_each_answer_follows_its_own_prompt_if_the_template_rewrites_earlier_turns(llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    template = model / "chat_template.jinja"
+    template.write_text(template.read_text().replace("m.content", "m.content if loop.last else m.content[-2:]"))
+    assert learned(model, tmp_path / "rows.jsonl", [{"messages": chat("hi", "hm, yo", "so", "hm, no")}]) == [
+        "<begin>[user]hi<turn>\n[assistant]{hm, yo<turn>}",
+        "<begin>[user]hi<turn>\n[assistant]yo<turn>\n[user]so<turn>\n[assistant]{hm, no<turn>}",
+    ]
+
+
+def test_of_a_plain_text_the_end_validates_and_every_token_is_a_target_once(gpt2, tmp_path):
+    (tmp_path / "book.txt").write_bytes(b"0123456\r\n89ABCDEFGHI")
+    trainer = finetune(gpt2, tmp_path / "book.txt", length=6, val_share=0.2)
+    assert marked(trainer, trainer.data()) == ["0{123456}", "6{\n89ABC}", "C{DEF}"]
+    assert marked(trainer, trainer.validations[0].data()) == ["F{GHI<end>}"]
+
+
+def test_held_out_rows_follow_from_their_content_alone(gpt2, tmp_path):
+    rows, found = shouts() * 2, []
+    for seed in range(2):
+        random.Random(seed).shuffle(rows)
+        trainer = finetune(gpt2, write_rows(tmp_path / "rows.jsonl", rows), val_share=0.2, seed=seed)
+        found.append([sorted(marked(trainer, data())) for data in (trainer.data, trainer.validations[0].data)])
+    (trained, held_out), again = found
+    assert again == [trained, held_out]
+    assert (len(trained), len(held_out), set(trained) & set(held_out)) == (12, 4, set())
+
+
+def test_packed_texts_are_cut_anywhere_and_answers_stay_with_their_prompts(gpt2, tmp_path):
+    texts = [{"text": text} for text in ("012", "3456789", "X")]
+    assert learned(gpt2, tmp_path / "a.jsonl", texts, pack=True, length=6) == ["0{12<end>}3{4}", "5{6789<end>}"]
+    rows = [{"prompt": "?", "completion": "x" * size} for size in (1, 2, 5, 4)]
+    trainer = finetune(gpt2, write_rows(tmp_path / "b.jsonl", rows), val_data=tmp_path / "b.jsonl", pack=True, length=8)
+    assert [item["position_ids"].tolist() for item in trainer.data().dataset] == [
+        [0, 1, 2, 3, 4, 5, 0, 1],
+        [0, 1, 2, 3, 4, 0, 1, 2],
+    ]
+
+
+SAVED_AS = {
+    "rows.jsonl": lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "utf16.jsonl": lambda text: text.encode("utf-16"),
+    "ROWS.TXT": lambda text: text.encode(),
+    "list.json": lambda text: json.dumps([json.loads(line) for line in text.split("\n")[:-1]], indent=1).encode(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_rows_read_the_same_however_they_were_saved(gpt2, tmp_path, name):
+    rows = [{"prompt": "café\N{LINE SEPARATOR}", "completion": "olé"}, *shouts()]
+    expected = learned(gpt2, tmp_path / "clean.jsonl", rows)
+    (tmp_path / name).write_bytes(SAVED_AS[name]((tmp_path / "clean.jsonl").read_text("utf-8")))
+    assert learned(gpt2, tmp_path / name) == expected
+
+
+def test_all_bad_rows_are_listed_together_by_line(llama, tmp_path):
+    cases = [
+        ('{"text": "cut', "line 3: it is not JSON (Unterminated string starting at column 10)"),
+        ('"words"', "line 4: it must be an object"),
+        ({"input": "a", "output": "b"}, "lines 5-6: it needs text, or prompt and completion, or messages, but has inp"),
+        ({"input": "c", "output": "d"}, None),
+        ({"prompt": "a", "completion": None}, "line 7: it has no completion"),
+        ({"prompt": "a", "completion": 4}, "line 8: the completion must be a string"),
+        ({"text": " "}, "line 9: the text is empty"),
+        ({"text": "\ud83d"}, "line 10: it holds half of a surrogate pair"),
+        ({"messages": "hi"}, "line 11: the messages must be a list"),
+        ({"messages": [{"role": "human", "content": "a"}]}, "line 12: message 1 has the role 'human'"),
+        ({"messages": chat("a")}, "line 13: no message is the assistant's"),
+        ({"messages": chat("a", "")}, "line 14: in message 2, the content is empty"),
+        ({"messages": chat("a", "b")[::-1]}, "line 15: the first message is the assistant's"),
+        (
+            {"messages": [*chat("a"), {"role": "system", "content": "b"}, *chat("c", "d")]},
+            "line 16: the model's chat template refuses it: system must be first",
+        ),
+        ({"prompt": "x" * 96, "completion": "y"}, "line 17: its prompt leaves no room for an answer in 96 tokens"),
+    ]
+    lines = ['{"text": "fine"}', "", *(row if isinstance(row, str) else json.dumps(row) for row, _ in cases)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    with pytest.raises(UsageError, match="has 15 problems") as caught:
+        finetune(llama, tmp_path / "rows.jsonl")
+    found, expected = str(caught.value).split("\n  ")[1:], [start for _, start in cases if start]
+    assert [line[: len(start)] for line, start in zip(found, expected, strict=True)] == expected
+
+
+def test_an_answer_that_is_too_long_is_cut_with_a_warning(gpt2, tmp_path):
+    rows = [{"prompt": "?", "completion": "012"}, {"prompt": "?", "completion": "0123"}]
+    with pytest.warns(OnwardWarning, match="1 of the rows have more than 4 tokens .* at line 2"):
+        assert learned(gpt2, tmp_path / "rows.jsonl", rows, length=4) == ["?{012<end>}", "?{0123}"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("rows.jsonl", " \n", "is empty"),
+        ("rows.json", "[]", "holds no row"),
+        ("rows.json", '[{"text": "a"},\n{"text": 1}]', "item 2: the text must be a string"),
+        ("rows.json", '[{"text": "a"}\n{"text": "b"}]', "line 2: it is not JSON"),
+        ("rows.csv", "prompt,completion\na,b\n", "save it as JSONL"),
+        ("rows.jsonl", '{"prompt": "a", "completion": "b"}\n' * 3, "too little to both train and validate on"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(gpt2, tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UsageError, match=message):
+        finetune(gpt2, tmp_path / name).data()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"length": 97}, "has only 96 positions"),
+        ({"lora": -1}, "lora must be 0 or more"),
+        ({"lora_alpha": 8}, "set lora to a rank too"),
+        ({"lora": 2, "lora_targets": ["c_attn", "q_proj"]}, "names 'q_proj', but the model's layers are c_attn, c_fc"),
+        ({"model": "./no-such-folder"}, "neither a folder nor a name"),
+    ],
+)
+def test_a_wrong_setting_is_named(gpt2, tmp_path, settings, message):
+    with pytest.raises(UsageError, match=message):
+        finetune(**{"model": gpt2, "data": write_rows(tmp_path / "rows.jsonl", shouts())} | settings)
+
+
+def test_a_model_that_would_learn_the_wrong_thing_is_refused(gpt2, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", shouts())
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    with pytest.raises(UsageError, match="a token sees those after it"):
+        finetune(save_model(tmp_path / "bert", BertConfig, intermediate_size=16, **sizes), data)
+    finetune(save_model(tmp_path / "bloom", BloomConfig, **sizes), data)
+    with pytest.raises(UsageError, match="cannot keep packed examples from seeing each other"):
+        finetune(tmp_path / "bloom", data, pack=True)
+    with pytest.raises(UsageError, match="has no tokenizer"):
+        finetune(shutil.copytree(gpt2, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*")), data)
+
+
+def test_without_peft_the_extra_is_named(gpt2, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(UsageError, match=r"needs peft: pip install 'onward\[finetune\]'"):
+        finetune(gpt2, "rows.jsonl", lora=2)
