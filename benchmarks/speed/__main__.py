@@ -34,7 +34,7 @@ RACES = {  # the loops, and the rounds of each start
     "transformer": (DEFAULTS, 3),
 }
 STARTS = 3
-PARTS = [*RACES, "resume", "import", "memory"]
+PARTS = [*RACES, "lightning", "resume", "import", "memory"]
 
 
 def spread(values, unit="x"):
@@ -90,6 +90,15 @@ class Report:
         once = [milliseconds(each["onward"]) for each in (opening, closing)]
         self.jobs.append([job.title, str(len(steps["onward"])), f"{loss:.4f}", f"{gap:.1e}", *once])
 
+    def lightning(self):
+        job, variants = JOBS["mlp"], ["", " with self.log"]
+        loops = ["by hand", *(trainer + each for trainer in ("Lightning", "from_lightning") for each in variants)]
+        same_loss(job, loops, self.device)
+        steps, _, _ = race(job, loops, *((1, 1) if self.quick else (STARTS, 6)), self.device)
+        for each in variants:
+            values = ratios(steps["from_lightning" + each], steps["Lightning" + each])
+            self.at_most(f"`from_lightning` over Lightning{each}, {job.title}", values, 0.75)
+
     def resuming(self):
         far, rounds = (1000, 3) if self.quick else (100_000, 21)
         with forked(lambda pipe: costs.resuming(10, far, rounds)) as ask:
@@ -143,7 +152,7 @@ def main():
     if options.device == "cpu":  # one core, so that background threads are not free
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     libraries, modules = ["torch", "onward"], ["torch._dynamo", "onward.api"]
-    if any(PEERS.keys() & RACES[part][0] for part in options.only if part in RACES):
+    if "lightning" in options.only or any(PEERS.keys() & RACES[part][0] for part in options.only if part in RACES):
         libraries += ["lightning", "pytorch-ignite", "accelerate"]
         modules += ["lightning", "ignite.engine", "accelerate"]
     try:
@@ -153,7 +162,12 @@ def main():
         raise SystemExit(f"{error}; `make benchmark` installs the dependency group 'peers'") from None
     gc.freeze()  # or each fork's first full collection would copy every page
     report = Report(options.quick, options.device)
-    others = {"resume": report.resuming, "import": report.importing, "memory": report.memory}
+    others = {
+        "lightning": report.lightning,
+        "resume": report.resuming,
+        "import": report.importing,
+        "memory": report.memory,
+    }
     for part in dict.fromkeys(options.only):
         print(f"{perf_counter() - began:4.0f} s  {part}", file=sys.stderr)
         if part in RACES:

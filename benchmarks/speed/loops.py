@@ -4,6 +4,8 @@ onward has its defaults, in a run folder: logs, TensorBoard, checkpoints, and pr
 terminal. The others log and save nothing. Each loop imports its library itself, so that memory can be compared.
 """
 
+from functools import partial
+
 from jobs import Chunks
 
 
@@ -51,8 +53,7 @@ def with_methods(work):
     with_onward(work, {"clip": 1.0, "schedule": Cosine("3000 steps")}, [EMA(), Prune(0.8, end="2000 steps")])
 
 
-def with_lightning(work):
-    """`barebones` is Lightning's own switch for comparisons of speed: no logger, bar, summary or checkpoints."""
+def lightning_module(work, logs):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -62,14 +63,35 @@ def with_lightning(work):
 
         def training_step(self, batch, number):
             loss, self.state[0] = work.loss(self.model, *batch, self.state[0] if number else None)
+            if logs:
+                self.log("train_loss", loss)
             return loss
 
         def configure_optimizers(self):
             return work.optimizer
 
+    return Module()
+
+
+def with_lightning(work, logs=False):
+    """`barebones` is Lightning's own switch for comparisons of speed: no logger, bar, summary or checkpoints.
+
+    It also turns `self.log` off, so a module that logs gets the same switches one by one.
+    """
+    import lightning
+
+    off = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+    options = off if logs else {"barebones": True}
     lightning.Trainer(
-        accelerator=work.device, devices=1, max_steps=work.steps, barebones=True, default_root_dir=work.folder
-    ).fit(Module(), work.data)
+        accelerator=work.device, devices=1, max_steps=work.steps, default_root_dir=work.folder, **options
+    ).fit(lightning_module(work, logs), work.data)
+
+
+def through_onward(work, logs=False):
+    from onward import Compute, from_lightning
+
+    module = lightning_module(work, logs)
+    from_lightning(module, work.data, until=f"{work.steps} steps", compute=Compute(work.device)).fit(work.folder)
 
 
 def with_ignite(work):
@@ -118,5 +140,8 @@ LOOPS = {
     "onward": with_onward,
     "tuned": tuned,
     "methods": with_methods,
+    "from_lightning": through_onward,
+    "from_lightning with self.log": partial(through_onward, logs=True),
+    "Lightning with self.log": partial(with_lightning, logs=True),
     **PEERS,
 }

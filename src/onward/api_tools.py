@@ -1,5 +1,6 @@
 """The public names of the tools and integrations, which a script that only trains never waits for."""
 
+from onward.integrations.lightning.build import from_lightning
 from onward.integrations.trackers.writers import MLflow, WandB
 from onward.tools.check import CheckReport, Finding
 from onward.tools.export.api import export
@@ -25,6 +26,7 @@ __all__ = [
     "WandB",
     "export",
     "find_rate",
+    "from_lightning",
     "latency",
     "load",
     "receptive_field",

@@ -18,7 +18,7 @@ import pytest
 import onward
 from onward import OnwardWarning, UsageError
 from onward.integrations.trackers.sender import Sender
-from tests.integrations.tracked import OFFLINE, KillAt, job, offline, recorded  # noqa: F401
+from tests.integrations.tracked import OFFLINE, KillAt, free_port, job, offline, recorded  # noqa: F401
 from tests.support import Crash, CrashAt, processes, walker
 from tests.support.crashing import At
 
@@ -106,6 +106,20 @@ def test_a_redone_step_that_differs_by_chance_stays_single(client, database, run
     assert sorted(each.step for each in client.get_metric_history(run.info.run_id, "train/seconds")) == [1, 2, 3, 4]
 
 
+def test_a_fork_is_a_new_run_that_names_its_parent(client, database, tmp_path):
+    writers = [InProcess("forks", tracking_uri=database)]
+    job("2 epochs").fit(tmp_path / "parent", writers=writers, progress=False)
+    job("2 epochs", lr=0.1).fit(
+        tmp_path / "fork", writers=writers, progress=False, fork_from=tmp_path / "parent", fork_step=4
+    )
+    parent, fork = runs(client, "forks")
+    named = [fork.data.tags[name] for name in ("mlflow.parentRunId", "onward.parent.name", "onward.parent.step")]
+    assert named == [parent.info.run_id, "parent", "4"]
+    assert (
+        points(client, parent) == recorded(tmp_path / "parent") != recorded(tmp_path / "fork") == points(client, fork)
+    )
+
+
 def test_a_run_in_memory_on_sqlite(client, database, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", database)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "memory")
@@ -113,12 +127,6 @@ def test_a_run_in_memory_on_sqlite(client, database, monkeypatch):
     (run,) = runs(client, "memory")
     assert (run.info.status, run.data.tags["team"], run.data.metrics["train/loss"]) == ("FINISHED", "a", -1)
     assert run.data.metrics["timings/samples_per_second"] > 0
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Server:

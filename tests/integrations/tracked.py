@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import socket
 from collections import Counter
 
 import pytest
@@ -24,6 +25,12 @@ def offline():
         for name, value in OFFLINE.items():
             patch.setenv(name, value)
         yield
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def with_media(model, batch, ctx):

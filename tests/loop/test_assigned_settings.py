@@ -46,6 +46,7 @@ OF_OBJECTIVE = {
     "schedule": (lambda _: onward.Linear(), 0.5),
     "every": (lambda _: 2, "often"),
     "metrics": (lambda _: {"most": torch.max}, 3),
+    "manual": (lambda _: True, None),
 }
 
 

@@ -278,6 +278,24 @@ def captured():
 
 _for_good = ExitStack()
 
+
+def manual():
+    """A review that steps its own optimizer, at every third batch."""
+
+    def review(model, batch, ctx):
+        result = classify(model, batch, ctx)
+        if ctx.training:
+            result.loss.backward()
+        if ctx.training and ctx.step % 3 == 2:
+            objective.optimizer.step()
+            objective.optimizer.zero_grad()
+        return result
+
+    trainer = classifier("4 epochs", review=review, objective={"manual": True}, save_every="2 steps")
+    objective = trainer.objectives[""]
+    return trainer
+
+
 # The first release can run these.
 RELEASED_JOBS = {job.__name__: job for job in (plain, steered, rolling_back, curriculum, composed, sharded)}
 JOBS = RELEASED_JOBS | {
@@ -285,6 +303,7 @@ JOBS = RELEASED_JOBS | {
     for job in (
         captured,
         corpus,
+        manual,
         frozen_base,
         schedule_free,
     )

@@ -68,6 +68,16 @@ class Compute:
         if self.device == "auto":
             self.device = None
 
+    @property
+    def rank(self) -> int:
+        """The number of this process among those of the job, from 0."""
+        return current_world().rank
+
+    @property
+    def processes(self) -> int:
+        """How many processes the job has."""
+        return current_world().size
+
 
 def _available() -> list[str]:
     cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []

@@ -24,7 +24,8 @@ class Validate:
         mode: "min" or "max". By default it follows from whole words of the name; an unclear name is refused.
         metrics: Metrics over the whole set, by name. A function gets the joined `Review.output`s; an object
             with `update`, `compute` and `reset` gets each batch's. A tuple is passed as positional arguments,
-            and a dict as keywords.
+            and a dict as keywords. The entries of a dict that it gives are logged as NAME/KEY, or as KEY alone if
+            its name is "".
         before_training: Also validate before the first step.
         budget: The largest share of the wall time to spend on it. `every` is then the least gap.
         review: A review function in place of the objectives' own. Its named losses all have the weight 1.

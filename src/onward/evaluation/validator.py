@@ -122,6 +122,7 @@ class Validator(Part):
         evaluator, monitor = self.validations[0].evaluator, self.monitor
         names, complete = evaluator.rehearse(monitor.set if monitor else next(iter(evaluator.readers)))
         whole_set = monitor is not None and monitor.metric.split("/")[0] in evaluator.validate.metrics
+        whole_set |= "" in evaluator.validate.metrics and not complete
         # One batch may lack some entries of a metric, such as those of classes that it has no sample of.
         if monitor and monitor.metric not in names and not (whole_set and ("/" in monitor.metric or not complete)):
             raise self._unknown_monitor(names)

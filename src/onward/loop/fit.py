@@ -91,7 +91,8 @@ def _finish(loop: Loop, info: RunInfo, test: Evaluator | None) -> Result:
     history = run.logger.history(run.world)
     result = _result(info, history)
     logged = (name for line in history if str(line.get("split")).startswith("train") for name in line)
-    if result.step and not any(name.rpartition("/")[2] == "loss" for name in logged):
+    manual = any(each.manual for each in run.experiment.objectives.values())
+    if result.step and not manual and not any(name.rpartition("/")[2] == "loss" for name in logged):
         run.logger.warn("no batch gave a loss to learn from: each had a count of 0, or was skipped")
     run.logger.inform(f"finished at step {result.step}: {result.reason}")
     run.logger.inform(summary(result, run.validator.monitor, run.folder.name, tables))

@@ -28,6 +28,7 @@ from onward.metrics.timer import Timer, timer_for
 from onward.metrics.training_log import TrainingLog
 from onward.step.gradient_sync import GradientSync
 from onward.step.interface import StepCallbacks
+from onward.step.manual import ManualStep
 from onward.step.optimizer_modes import OptimizerModes
 from onward.step.recovery import Recovery, Skip
 from onward.step.train_step import TrainStep
@@ -128,7 +129,8 @@ class Run:
         return stream
 
     def _train_step(self, name: str) -> TrainStep:
-        return TrainStep(
+        kind = ManualStep if self.experiment.objectives[name].manual else TrainStep
+        return kind(
             name,
             self.experiment.objectives[name],
             self.model,

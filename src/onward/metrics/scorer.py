@@ -35,7 +35,7 @@ def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Costly]:
     if metrics is not None and not hasattr(metrics, "items"):
         raise UsageError(f"metrics must be a dict of functions or metric objects by name, not {metrics!r}")
     named = dict(metrics.items()) if metrics is not None else {}
-    for name in named:
+    for name in named.keys() - {""}:
         check_name(name)
     return {name: metric if isinstance(metric, Costly) else Costly(metric, 1) for name, metric in named.items()}
 
@@ -105,7 +105,12 @@ def _flattened(name: str, value: Any) -> dict[str, Any]:
     value = value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
     items = children(value)
     if items is not None:
-        return {key: item for part, inner in items.items() for key, item in _flattened(f"{name}/{part}", inner).items()}
+        prefix = name and name + "/"
+        return {
+            key: item for part, inner in items.items() for key, item in _flattened(f"{prefix}{part}", inner).items()
+        }
+    if name != "loss":  # the metric without a name chooses its entries' own
+        check_name(name)
     if not isinstance(value, int | float):
         raise UsageError(f"the metric {name!r} gave {value!r}; it must give a number, a dict of them, or media")
     return {name: float(value)}

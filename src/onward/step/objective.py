@@ -44,7 +44,7 @@ def _checked_review(review: Any) -> Any:
     return review
 
 
-def _by_name(given: Any) -> dict[str, Optimizer]:
+def _by_name(given: Any, *, may_share: bool) -> dict[str, Optimizer]:
     if isinstance(given, Mapping):
         named = {str(name): optimizer for name, optimizer in given.items()}
     elif isinstance(given, list | tuple):
@@ -54,7 +54,7 @@ def _by_name(given: Any) -> dict[str, Optimizer]:
     if not named or not all(isinstance(getattr(item, "param_groups", None), list) for item in named.values()):
         raise UsageError(f"an Objective needs a torch optimizer, or a list or dict of them, not {given!r}")
     owners: dict[int, str] = {}
-    for name, optimizer in named.items():
+    for name, optimizer in () if may_share else named.items():
         for parameter in parameters_of(optimizer):
             if owners.setdefault(id(parameter), name) != name:
                 raise UsageError(
@@ -104,7 +104,7 @@ def _schedules(optimizers: Mapping[str, Optimizer], given: Any) -> dict[str, Any
 
 
 def _by_optimizer(settings: Mapping[str, Any]) -> dict[str, Any]:
-    optimizers = _by_name(settings["optimizer"])
+    optimizers = _by_name(settings["optimizer"], may_share=settings.get("manual", False))
     clips = {
         name: None if norm is None else number_between("clip", norm, 0, math.inf)
         for name, norm in _for_each(optimizers, "clip", settings.get("clip")).items()
@@ -124,6 +124,8 @@ class Objective(Assignable):
             not to be stepped at each step; or a dict of either by optimizer.
         every: The objective takes part in every n-th step only. A bare number counts steps.
         metrics: As in `Validate`, but over the outputs of each log window.
+        manual: The review itself clears the gradients, calls `backward` and steps the optimizers, and need not give a
+            loss. This works on one process, without `clip`, fp16, `tune` and skipped steps.
     """
 
     review: Setting[ReviewFunction] = Setting(_checked_review)
@@ -133,6 +135,7 @@ class Objective(Assignable):
     schedule: Setting[Any] = Setting(derive=_by_optimizer)
     every = Setting(partial(steps_or_interval, name="the objective's every"))
     metrics = Setting(as_metrics)
+    manual = Setting(bool)
 
     optimizers: dict[str, Optimizer]
     clips: dict[str, float | None]
@@ -148,8 +151,10 @@ class Objective(Assignable):
         schedule: AnySchedule | Mapping[str, AnySchedule | None] | None = None,
         every: int | str | Duration = 1,
         metrics: Mapping[str, Any] | None = None,
+        manual: bool = False,
     ) -> None:
         self.review = review
+        self.manual = manual
         self.optimizer = optimizer
         self.weights = weights
         self.clip = clip

@@ -47,8 +47,13 @@ def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: N
             yield Finding("optimizer", f"no optimizer holds {listed(names)}, which the loss uses", advice, in_model)
 
 
+def _automatic_steps(run: Run) -> list[TrainStep]:
+    """A manual objective's review cannot be called without training."""
+    return [each for each in run.train_steps if not each.objective.manual]
+
+
 def stray_backward(run: Run, microbatch: MicroBatch) -> Iterator[Finding]:
-    for train_step in run.train_steps:
+    for train_step in _automatic_steps(run):
         for optimizer in train_step.optimizers:
             optimizer.zero_grad()
         _losses(run, train_step, [microbatch])
@@ -90,7 +95,7 @@ def unchanged_losses(
     run: Run, microbatches: list[MicroBatch], trained: dict[int, Tensor], notes: Notes
 ) -> Iterator[Finding]:
     """Reviews the same batches alike with the first weights and with the `trained` ones, which it leaves in place."""
-    for train_step in run.train_steps:
+    for train_step in _automatic_steps(run):
         parameters = [each for each in train_step.parameters() if id(each) in trained]
         if train_step.every is not None and not any(id(each) in notes.trained for each in parameters):
             continue

@@ -1,0 +1,145 @@
+"""`self.log`: what a module logs, reduced as Lightning reduces it."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from onward.api import UsageError
+from onward.integrations.lightning.attributes import is_metric
+
+_RESERVED = {"step", "epoch", "split", "event", "checkpoint", "loss", "lr", "grad_norm"}
+_JOINED_BY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": operator.add,
+    "sum": operator.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+class Call(NamedTuple):
+    """One call of `self.log`. `value` is a tensor without dimensions, or a metric."""
+
+    name: str
+    value: Any
+    on_step: bool | None
+    on_epoch: bool | None
+    reduction: str
+    batch_size: int | None
+    add_dataloader_idx: bool
+
+
+def log(
+    self: Any,
+    name: str,
+    value: Any,
+    prog_bar: bool = False,
+    logger: bool | None = None,
+    on_step: bool | None = None,
+    on_epoch: bool | None = None,
+    reduce_fx: Any = "mean",
+    enable_graph: bool = False,
+    sync_dist: bool = False,
+    sync_dist_group: Any = None,
+    add_dataloader_idx: bool = True,
+    batch_size: int | None = None,
+    metric_attribute: str | None = None,
+    rank_zero_only: bool = False,
+) -> None:
+    """Takes the place of a module's own `log`. In a copy of the module, or under Lightning's trainer, it calls that."""
+    calls = getattr(self._trainer, "log_calls", None)
+    if calls is None:
+        arguments = locals().copy()
+        del arguments["calls"]
+        type(self).log(**arguments)
+        return
+    reduction = getattr(reduce_fx, "__name__", reduce_fx).replace("avg", "mean")
+    if reduction not in _JOINED_BY:
+        raise UsageError(f"self.log({name!r}) has reduce_fx={reduce_fx!r}; give mean, sum, max or min")
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True).squeeze()
+    elif isinstance(value, Real):
+        value = torch.tensor(float(value))  # on the CPU, from where it joins a tensor of any device
+    elif not is_metric(value):
+        raise UsageError(f"self.log({name!r}) takes a single number or a metric of torchmetrics, not {value!r:.80}")
+    calls.append(Call(name, value, on_step, on_epoch, reduction, batch_size, add_dataloader_idx))
+
+
+def logged_name(name: str, split: str) -> str:
+    """A line has its split already, so "val/acc" is its "acc". A name that onward logs itself gets a prefix."""
+    short = name.removeprefix(split + "/")
+    return f"logged_{short}" if short in _RESERVED and (short != "loss" or split == "train") else short
+
+
+def samples_in(batch: Any) -> int | None:
+    """The length of the first tensor, as Lightning has it."""
+    if isinstance(batch, Tensor):
+        return len(batch) if batch.ndim else 1
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else None
+    for part in getattr(batch, "__dict__", {}).values() if parts is None else parts:
+        if (samples := samples_in(part)) is not None:
+            return samples
+    return None
+
+
+class Totals:
+    """The values of one epoch. All of it is plain, so that it can be saved and sent to another process.
+
+    Attributes:
+        entries: By name: the reduction, the total and the samples; or "metric", its path in the module, and 0.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._paths: dict[int, str] = {}
+        self.entries: dict[str, tuple[str, Any, int]] = {}
+
+    def entry(self, call: Call, batch: Any) -> tuple[str, Any, int]:
+        """`batch` is None outside a step."""
+        if not isinstance(call.value, Tensor):
+            return "metric", self.path_of(call), 0
+        if call.reduction != "mean":
+            return call.reduction, call.value, 0
+        samples = call.batch_size or (1 if batch is None else samples_in(batch))
+        if samples is None:
+            raise UsageError(f"the batch holds no tensor to tell its size; give self.log({call.name!r}) a batch_size")
+        return "mean", call.value * samples, samples
+
+    def path_of(self, call: Call) -> str:
+        if id(call.value) not in self._paths:
+            self._paths = {id(each): path for path, each in self._module.named_modules()}
+        if id(call.value) not in self._paths:
+            raise UsageError(f"the metric of self.log({call.name!r}) must be an attribute of the module")
+        return self._paths[id(call.value)]
+
+    def add(self, entries: Iterable[tuple[str, tuple[str, Any, int]]]) -> None:
+        for name, (reduction, value, samples) in entries:
+            if name in self.entries and reduction != "metric":
+                _, total, counted = self.entries[name]
+                value, samples = _JOINED_BY[reduction](*_on_one_device(total, value)), counted + samples
+            self.entries[name] = reduction, value, samples
+
+    def values(self) -> dict[str, Tensor]:
+        values = {}
+        for name, (reduction, value, samples) in self.entries.items():
+            if reduction == "metric":
+                value = self._module.get_submodule(value).compute()
+                if not isinstance(value, Tensor) or value.numel() != 1:
+                    raise UsageError(f"the metric of self.log({name!r}) must compute a single number")
+            values[name] = value / samples if reduction == "mean" else value
+        return values
+
+    def reset(self) -> None:
+        for reduction, path, _ in self.entries.values():
+            if reduction == "metric":
+                self._module.get_submodule(path).reset()
+        self.entries = {}
+
+
+def _on_one_device(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """A total that comes from a checkpoint or another process is on the CPU."""
+    device = second.device if first.is_cpu else first.device
+    return first.to(device), second.to(device)

@@ -1,0 +1,104 @@
+"""Which of Lightning's methods a module overrides, and which of those onward cannot honour."""
+
+import dis
+import importlib
+import inspect
+from collections.abc import Iterator
+from itertools import pairwise
+from types import CodeType
+from typing import Any
+
+from onward.api import UsageError
+
+_EVENTS = ("start", "end", "epoch_start", "epoch_end", "batch_start", "batch_end")
+_HONOURED = {
+    *(f"on_{stage}_{event}" for stage in ("train", "validation", "test", "predict") for event in _EVENTS),
+    *(f"{stage}_dataloader" for stage in ("train", "val", "test", "predict")),
+    *("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"),
+    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+    *("prepare_data", "setup", "configure_model", "on_fit_start", "on_fit_end", "teardown"),
+    *("on_save_checkpoint", "on_load_checkpoint"),
+}
+# Lightning 2 calls none of these, and raises for only some.
+_OF_LIGHTNING_1 = (
+    *(f"{stage}_{event}_end" for stage in ("training", "validation", "test") for event in ("epoch", "step")),
+    *("on_epoch_start", "on_epoch_end", "on_batch_start", "on_batch_end", "tbptt_split_batch"),
+)
+
+
+def _is_lightnings(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("lightning", "pytorch_lightning", "lightning_fabric", "torch")
+
+
+def _base(holder: object, name: str) -> type | None:
+    return next((kind for kind in type(holder).__mro__ if kind.__name__ == name and _is_lightnings(kind)), None)
+
+
+def is_a(holder: object, name: str) -> bool:
+    """Whether it is an instance of Lightning's class of that name."""
+    return _base(holder, name) is not None
+
+
+def lightning_part(module: object, name: str) -> Any:
+    """Imports a part, such as "core.hooks", of the Lightning that the module comes from."""
+    package = str(getattr(_base(module, "LightningModule"), "__module__", "")).removesuffix(".core.module")
+    return importlib.import_module(f"{package}.{name}")
+
+
+def overrides(holder: object, name: str) -> bool:
+    """Whether the user has defined this method, in a class or on the instance."""
+    if name in getattr(holder, "__dict__", ()):
+        return True
+    owner = next((kind for kind in type(holder).__mro__ if name in vars(kind)), None)
+    return owner is not None and not (_is_lightnings(owner) and ".core." in owner.__module__)
+
+
+def takes_batch_idx(step: Any) -> bool:
+    """Lightning lets a step leave it out."""
+    parameters = inspect.signature(step).parameters.values()
+    return len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters)
+
+
+def refuse_what_is_not_honoured(module: Any, datamodule: Any) -> None:
+    """It asks Lightning for its list of hooks, so one that a later version adds is refused too."""
+    if not is_a(module, "LightningModule"):
+        raise UsageError(f"from_lightning takes an instance of a LightningModule, not {module!r:.80}")
+    if datamodule is not None and not is_a(datamodule, "LightningDataModule"):
+        raise UsageError(f"datamodule must be an instance of a LightningDataModule, not {datamodule!r:.80}")
+    title, hooks = type(module).__name__, lightning_part(module, "core.hooks")
+    for name in ("training_step", "configure_optimizers"):
+        if not overrides(module, name):
+            raise UsageError(f"{title} has no {name}")
+    names = [name for kind in (hooks.ModelHooks, hooks.DataHooks, hooks.CheckpointHooks) for name in vars(kind)]
+    names = [name for name in names if name[0] != "_" and name not in _HONOURED] + [*_OF_LIGHTNING_1]
+    refused = [name for name in names if overrides(module, name)]
+    if type(module).log is not getattr(_base(module, "LightningModule"), "log", None):
+        refused.append("log")
+    if overrides(module, "configure_callbacks") and module.configure_callbacks():
+        refused.append("configure_callbacks (give onward's hooks instead)")
+    for stage in ("training", "validation", "test", "predict"):
+        parameters = inspect.signature(getattr(module, f"{stage}_step")).parameters
+        refused += [f"{stage}_step's {name}" for name in ("dataloader_iter", "optimizer_idx") if name in parameters]
+    if refused:
+        raise UsageError(f"from_lightning cannot honour {title}'s {', '.join(refused)}")
+
+
+def trainer_attributes_in(holder: object) -> set[str]:
+    """Each NAME that the user's methods mention as `trainer.NAME`, whether or not they will get there."""
+    functions = [each for kind in type(holder).__mro__ if not _is_lightnings(kind) for each in vars(kind).values()]
+    functions = [inspect.unwrap(getattr(each, "fget", None) or each) for each in functions]
+    return {
+        second.argval
+        for function in functions
+        if inspect.isfunction(function)
+        for code in _nested(function.__code__)
+        for first, second in pairwise(dis.get_instructions(code))
+        if (first.opname, first.argval) == ("LOAD_ATTR", "trainer") and second.opname in ("LOAD_ATTR", "LOAD_METHOD")
+    }
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)

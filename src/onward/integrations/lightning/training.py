@@ -1,0 +1,363 @@
+"""The training loop as a module sees it: a review for `training_step`, and a hook for the methods around it."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onward.api import BackOff, Context, Hook, Last, Objective, OnwardWarning, Review, Rollback, Trainer, UsageError
+from onward.integrations.lightning.attributes import scalars_of
+from onward.integrations.lightning.facade import TrainerFacade, gathered
+from onward.integrations.lightning.loaders import Transfer
+from onward.integrations.lightning.logs import Totals, logged_name
+from onward.integrations.lightning.methods import overrides, takes_batch_idx
+from onward.integrations.lightning.optimizers import LightningSchedulers
+from onward.integrations.lightning.state import ModuleState
+
+_NOTHING = nullcontext()
+_OWN_UPDATE = ("backward", "optimizer_step", "optimizer_zero_grad")
+_PER_BATCH = (
+    *("on_train_batch_start", "on_train_batch_end", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "configure_gradient_clipping"),
+)
+
+
+def updates_itself(module: Any) -> str | None:
+    """What makes the module, rather than onward, run the backward pass and the update."""
+    if not module.automatic_optimization:
+        return "manual optimization"
+    return next((f"an overridden {name}" for name in _OWN_UPDATE if overrides(module, name)), None)
+
+
+def outside_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """onward's mixed precision spans a review, and Lightning's only the step itself."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else _NOTHING
+
+
+class Training(Hook):
+    """Calls a module's methods in Lightning's order.
+
+    Attributes:
+        schedulers: Those of each optimizer.
+        abandon_evaluation: Undoes what a validation has done that a signal has cut short.
+    """
+
+    name = "lightning"
+    priority = 50  # the module is up to date before other hooks look at it
+
+    def __init__(self, facade: TrainerFacade, state: ModuleState, transfer: Transfer) -> None:
+        self._facade, self._state, self._transfer = facade, state, transfer
+        self._module = module = facade.lightning_module
+        self._has = {name for name in _PER_BATCH if overrides(module, name)}
+        self._updates_itself, self._takes_idx = updates_itself(module), takes_batch_idx(module.training_step)
+        self._totals, self._live_metrics = Totals(module), Totals(module)
+        self._epoch_is_open = self._mixed_precision = False
+        self._reviews = self._with_loss = 0  # in this step
+        self._group = 1  # the number of batches that this step is expected to have
+        self._unfinished: tuple[Any, Any, int] | None = None  # the arguments of the next on_train_batch_end
+        self.schedulers = [LightningSchedulers(facade, each) for each in facade.optimizers]
+        self._on_plateau = any(each.reduce_on_plateau for each in facade.lr_scheduler_configs)
+        self.abandon_evaluation: Callable[[], None] = lambda: None
+
+    # One batch.
+
+    def review(self, module: Any, batch: Any, ctx: Context) -> Review:
+        if not ctx.training:
+            raise UsageError(f"{type(module).__name__} has no validation_step or test_step for this data")
+        if self._facade.run is None:
+            return self._dry_review(batch)
+        facade = self._facade
+        repeated = self._reviews >= facade.accumulate_grad_batches  # as by LBFGS's closure
+        batch_idx = facade.batches_done - 1 if repeated else facade.batches_done
+        self._reviews += 1
+        if self._mixed_precision:
+            torch.set_autocast_cache_enabled(False)  # as in Lightning; leaving the review's autocast undoes it
+        with outside_autocast(module.device) if self._mixed_precision else _NOTHING:
+            batch = self._transfer(batch)
+            if not repeated:
+                self._begin_batch(batch)
+        if self._updates_itself and module.automatic_optimization:
+            outputs = self._step_through_the_module(batch, batch_idx)
+        else:
+            outputs = self._training_step(batch, batch_idx)
+        loss = _loss_in(outputs, needed=module.automatic_optimization)
+        if loss is not None and not self._updates_itself:
+            self._before_backward(loss)
+        if self._has and module.automatic_optimization:
+            outputs = _as_lightning_gives(outputs, loss, facade.accumulate_grad_batches)
+        self._unfinished = (outputs, batch, batch_idx) if "on_train_batch_end" in self._has else None
+        if loss is None and not self._updates_itself:
+            self._log(batch)
+            return Review(count=0)
+        return Review(loss, scalars=self._take_logs(batch) if facade.log_calls or facade.media else None, count=1)
+
+    def _training_step(self, batch: Any, batch_idx: int) -> Any:
+        return self._module.training_step(batch, batch_idx) if self._takes_idx else self._module.training_step(batch)
+
+    def _dry_review(self, batch: Any) -> Review:
+        """A pass before the run, as for lazy modules. It must leave no trace."""
+        if self._updates_itself:
+            raise UsageError(f"lazy modules cannot be combined with {self._updates_itself}; run a batch through them")
+        self._state.start_fit()
+        restore = self._state.attributes.remember()
+        loss = _loss_in(self._training_step(self._transfer(batch), 0), needed=True)
+        restore()
+        self._facade.log_calls.clear()
+        self._facade.media.clear()
+        return Review(loss, count=1)
+
+    def _begin_batch(self, batch: Any) -> None:
+        facade = self._facade
+        self._end_batch()
+        facade.batches_done += 1
+        facade.is_last_batch = facade.batches_done == facade.num_training_batches
+        if (
+            "on_train_batch_start" in self._has
+            and self._module.on_train_batch_start(batch, facade.batches_done - 1) == -1
+        ):
+            raise UsageError(
+                "from_lightning cannot honour on_train_batch_start's -1; cut the epoch with onward.limited"
+            )
+
+    def _end_batch(self) -> None:
+        if self._unfinished is not None:
+            arguments, self._unfinished = self._unfinished, None
+            self._module.on_train_batch_end(*arguments)
+            self._log(arguments[1])
+
+    def _before_backward(self, loss: Tensor) -> None:
+        facade, module = self._facade, self._module
+        self._with_loss += 1
+        most, group = facade.accumulate_grad_batches, self._group
+        if "on_before_zero_grad" in self._has and (facade.batches_done - 1) % most == 0:
+            module.on_before_zero_grad(facade.strategy._lightning_optimizers[0])
+        if "on_before_backward" in self._has:
+            module.on_before_backward(loss / most)
+        if group < most and loss.requires_grad:  # onward takes a short group's mean, and Lightning divides by `most`
+            loss.register_hook(lambda gradient: gradient * group / most)
+
+    def _step_through_the_module(self, batch: Any, batch_idx: int) -> Any:
+        """Lightning's automatic step, for a module that overrides a part of it."""
+        module, facade, outputs = self._module, self._facade, []
+        optimizer = facade.optimizers[0]
+
+        def closure() -> Tensor | None:
+            outputs.append(self._training_step(batch, batch_idx))
+            module.on_before_zero_grad(optimizer)
+            module.optimizer_zero_grad(facade.current_epoch, batch_idx, optimizer)
+            if (loss := _loss_in(outputs[-1], needed=True)) is not None:
+                with outside_autocast(module.device):
+                    facade.strategy.backward(loss, optimizer)
+            return loss
+
+        module.optimizer_step(facade.current_epoch, batch_idx, facade.strategy._lightning_optimizers[0], closure)
+        if not outputs:
+            raise UsageError("optimizer_step has not called its optimizer_closure, so training_step never ran")
+        return outputs[-1]
+
+    def after_batch(self, trainer: Trainer, batch: Any, review: Review, split: str) -> None:
+        if "on_after_backward" in self._has and self._facade.training and not self._updates_itself:
+            self._module.on_after_backward()
+
+    def before_update(self, trainer: Trainer, objective: Objective) -> None:
+        facade, optimizer = self._facade, self._facade.optimizers[0]
+        if self._with_loss < self._group and facade.world_size == 1:  # a batch without a loss, or the end of a stream
+            gradients = [each.grad for each in self._module.parameters() if each.grad is not None]
+            torch._foreach_mul_(gradients, self._with_loss / self._group)
+        if "on_before_optimizer_step" in self._has:
+            self._module.on_before_optimizer_step(optimizer)
+        if "configure_gradient_clipping" in self._has:
+            self._module.configure_gradient_clipping(optimizer, facade.gradient_clip_val, None)
+
+    # What it logs.
+
+    def _take_logs(self, batch: Any) -> dict[str, Any]:
+        """Gives the values of this step, and adds to those of the epoch. `batch` is None outside a step."""
+        facade, values = self._facade, {}
+        for call in facade.log_calls:
+            on_step = batch is not None if call.on_step is None else call.on_step
+            on_epoch = batch is None if call.on_epoch is None else call.on_epoch
+            both = on_step and on_epoch
+            if on_epoch:
+                self._totals.add([(call.name + "_epoch" * both, self._totals.entry(call, batch))])
+            elif not isinstance(call.value, Tensor):
+                self._live_metrics.add([(call.name, self._live_metrics.entry(call, batch))])
+            value = call.value if isinstance(call.value, Tensor) else call.value._forward_cache
+            if on_step and value is not None:
+                name = call.name + "_step" * both
+                facade.callback_metrics[call.name] = facade.callback_metrics[name] = value
+                values[logged_name(name, "train")] = value
+        values |= {logged_name(name, "train"): item for name, item in facade.media.items()}
+        facade.log_calls.clear()
+        facade.media.clear()
+        return values
+
+    def _log(self, batch: Any = None) -> None:
+        facade = self._facade
+        for name, value in self._take_logs(batch).items():
+            if facade.run is not None:
+                facade.run.log(name, value)
+
+    def _epoch_values(self) -> dict[str, Tensor]:
+        """Over all processes, so that all take the same decisions."""
+        facade, joined = self._facade, Totals(self._module)
+        for entries in gathered(_on_cpu(self._totals.entries), facade.world_size if facade.run else 1):
+            joined.add(entries.items())
+        values = joined.values()
+        for name, value in values.items():
+            facade.callback_metrics[name] = value
+            if name.removesuffix("_epoch") + "_step" in facade.callback_metrics:
+                facade.callback_metrics[name.removesuffix("_epoch")] = value
+        return values
+
+    # Steps and epochs.
+
+    def start(self, trainer: Trainer) -> None:
+        facade = self._facade
+        _refuse_unfit(trainer, facade, self._updates_itself)
+        self._state.start_fit()
+        facade.run, facade.until, facade.accumulate_grad_batches = trainer, trainer.until, trainer.accumulate
+        facade.current_epoch, facade.global_step, facade.batches_done = trainer.epoch, trainer.step, 0
+        facade.should_stop = facade.has_validated = self._epoch_is_open = False
+        self._mixed_precision = trainer.compute.precision is not None
+        self._totals.entries, self._unfinished = {}, None
+        self._module.on_train_start()
+        self._take_logs(None)
+
+    def before_step(self, trainer: Trainer) -> None:
+        facade = self._facade
+        if not self._epoch_is_open or facade.current_epoch < trainer.epoch:
+            self.end_epoch()
+            self._begin_epoch()
+        self._reviews = self._with_loss = 0
+        left = facade.num_training_batches - facade.batches_done if facade.world_size == 1 else math.inf
+        self._group = int(min(facade.accumulate_grad_batches, left if left > 0 else math.inf))
+
+    def _begin_epoch(self) -> None:
+        self._state.let_go_of_weights()
+        self._epoch_is_open, self._facade.batches_done = True, 0
+        loader = self._facade.train_dataloader
+        parts = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")]
+        before = [scalars_of(each) for each in parts]
+        self._module.on_train_epoch_start()
+        if before != [scalars_of(each) for each in parts]:
+            raise UsageError(
+                "from_lightning cannot honour a change to the data in on_train_epoch_start, as the epoch's first batch "
+                "is read before it; make it in on_train_epoch_end, or in a set_epoch of the dataset"
+            )
+        self._log()
+
+    def after_step(self, trainer: Trainer) -> None:
+        facade = self._facade
+        facade.count_step()
+        self._state.let_go_of_weights()
+        self._end_batch()
+        if facade.log_calls or facade.media:
+            self._log(())
+        if not (self._on_plateau or facade.is_last_batch) or not _validates_now(trainer):
+            self._settle(trainer)
+
+    def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
+        self._facade.has_validated = True
+        if trainer.step and not self._module.automatic_optimization:
+            self._module.zero_grad()  # as Lightning does before it validates
+        if trainer.step and _validates_now(trainer):
+            self._settle(trainer)
+
+    def _settle(self, trainer: Trainer) -> None:
+        """What follows a step's validation, if it has one."""
+        for each in self.schedulers if self._on_plateau else ():
+            each.step_those_of("step", on_plateau=True)
+        if trainer.epoch_ended:
+            self.end_epoch()
+        if self._facade.should_stop:
+            trainer.stop("the module has set trainer.should_stop")
+
+    def end_epoch(self) -> None:
+        """Does nothing between two epochs."""
+        facade = self._facade
+        if not self._epoch_is_open:
+            return
+        self._epoch_values()
+        self._module.on_train_epoch_end()
+        self._log()
+        for name, value in self._epoch_values().items():
+            if facade.run is not None:
+                facade.run.log(logged_name(name, "train"), Last(value))
+        self._totals.reset()
+        self._live_metrics.reset()
+        for each in self.schedulers if facade.run is not None else ():
+            each.step_those_of("epoch", on_plateau=True)
+        self._epoch_is_open = False
+        facade.current_epoch += 1
+
+    def close(self, trainer: Trainer) -> None:
+        self.abandon_evaluation()
+        self._state.end_fit()
+        self._facade.run = self._unfinished = None
+
+    # Checkpoints.
+
+    def settings(self) -> dict[str, Any]:
+        return self._state.settings
+
+    def state_dict(self) -> dict[str, Any]:
+        self.abandon_evaluation()
+        facade = self._facade
+        return {
+            "place": [facade.current_epoch, facade.global_step, facade.batches_done, self._epoch_is_open],
+            "has_validated": facade.has_validated,
+            "totals": [self._totals.entries, self._live_metrics.entries],
+            "callback_metrics": {name: value.detach() for name, value in facade.callback_metrics.items()},
+            "module": self._state.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        facade = self._facade
+        facade.current_epoch, facade.global_step, facade.batches_done, self._epoch_is_open = state["place"]
+        self._totals.entries, self._live_metrics.entries = map(dict, state["totals"])
+        facade.callback_metrics, facade.has_validated = dict(state["callback_metrics"]), state["has_validated"]
+        self._state.load_state_dict(state["module"])
+
+
+def _loss_in(outputs: Any, *, needed: bool) -> Tensor | None:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    if needed and outputs is not None and not isinstance(loss, Tensor):
+        raise UsageError("training_step must return the loss, a dict with a 'loss', or None to skip the batch")
+    return loss if isinstance(loss, Tensor) and (needed or loss.numel() == 1) else None
+
+
+def _as_lightning_gives(outputs: Any, loss: Tensor | None, accumulate: int) -> dict[str, Any]:
+    others = dict(outputs) if isinstance(outputs, Mapping) else {}
+    return {} if loss is None else others | {"loss": loss.detach() / accumulate}
+
+
+def _on_cpu(entries: Mapping[str, tuple[str, Any, int]]) -> dict[str, tuple[str, Any, int]]:
+    return {name: (kind, total if kind == "metric" else total.cpu(), n) for name, (kind, total, n) in entries.items()}
+
+
+def _validates_now(trainer: Trainer) -> bool:
+    """Whether a validation is sure to follow this step. One that falls by wall time is not waited for."""
+    return any(not each.timed and each.every.due(trainer.clock) for each in trainer.validations)
+
+
+def _refuse_unfit(trainer: Trainer, facade: TrainerFacade, own_update: str | None) -> None:
+    if trainer.compute.capture:
+        raise UsageError("from_lightning cannot be combined with capture, as a replayed step calls no method")
+    if any("token" in str(each) for each in (trainer.until, *(each.every for each in trainer.validations))):
+        raise UsageError("a training_step does not tell how many tokens it has seen; count in steps or samples")
+    if own_update and trainer.accumulate > 1:
+        raise UsageError(f"accumulate cannot be combined with {own_update}")
+    cuts_rates = isinstance(trainer.recover, Rollback) or any(isinstance(each, BackOff) for each in trainer.hooks)
+    if own_update and cuts_rates:
+        raise UsageError(f"BackOff and Rollback cannot be combined with {own_update}, which may set the rates itself")
+    if own_update and any(type(each).before_update is not Hook.before_update for each in _other_hooks(trainer)):
+        warnings.warn(f"with {own_update}, no hook's before_update is called", OnwardWarning, stacklevel=2)
+
+
+def _other_hooks(trainer: Trainer) -> list[Hook]:
+    return [each for each in trainer.hooks if isinstance(each, Hook) and not isinstance(each, Training)]
