@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 DATA ?= $(ONWARD_TEST_DATA)
 
-.PHONY: demo test lint accuracy benchmark
+.PHONY: demo test lint accuracy benchmark gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/onward train digits --run-dir runs/digits
@@ -24,6 +24,10 @@ accuracy: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed-peers
 	$(BIN)/python benchmarks/speed
+
+gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m gpu --numprocesses 4
+	$(BIN)/python benchmarks/gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

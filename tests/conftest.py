@@ -26,6 +26,12 @@ def real_data():
     return Path(os.environ["ONWARD_TEST_DATA"])
 
 
+def pytest_configure(config):
+    """Only `-m gpu` sees a GPU, which a test that names no device would otherwise take."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("it needs a CUDA device, and `make gpu`")

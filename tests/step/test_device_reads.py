@@ -77,3 +77,40 @@ def test_the_step_never_reads_from_the_device(count_of):
 
 def test_a_count_that_is_a_tensor_costs_one_read_a_batch_and_no_more():
     assert reads_between_log_lines(lambda y: (y >= 0).sum()) == {step: 2 for step in range(20) if step % 10}
+
+
+@pytest.fixture
+def as_on_a_device(monkeypatch):
+    for module in ("step.train_step", "tasks.criteria", "tasks.standard"):
+        monkeypatch.setattr(f"onward.{module}.free_to_read", lambda tensor: False)
+
+
+def padded_sequences(calls, **options):
+    """The second of its batches is all padding."""
+    torch.manual_seed(0)
+    data = [(torch.randn(4, 6, 4), torch.randint(3, (4, 6))) for _ in range(4)]
+    for (_, targets), length in zip(data, (6, 0, 2, 5), strict=True):
+        targets[:, length:] = -100
+    model = torch.nn.Linear(4, 3)
+    model.weight.register_hook(lambda _: calls.append("backward"))
+    objective = onward.Objective(onward.MultiClass(dim=-1), torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+    return onward.Trainer(model, objective, data, until="1 epoch", compute=CPU, **options)
+
+
+def test_on_a_device_padding_costs_no_read_and_the_count_is_read_after_the_backward_pass(request):
+    expected = (plain := padded_sequences([])).fit().history
+    request.getfixturevalue("as_on_a_device")
+    calls = []
+    trainer = padded_sequences(calls)
+    with ResultsForHost(lambda: trainer.step < 4 and calls.append("read")):
+        (line,) = trainer.fit(progress=False).history
+    assert calls[calls.index("backward") :] == ["backward", "read"] * 4
+    assert line == pytest.approx(expected[0])
+    torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-7)
+
+
+def test_on_a_device_sequences_take_the_kernel_that_is_deterministic(as_on_a_device):
+    with torch.profiler.profile() as profile:
+        padded_sequences([]).fit(progress=False)
+    names = {event.key for event in profile.key_averages()}
+    assert "aten::nll_loss_forward" in names and "aten::nll_loss2d_forward" not in names

@@ -17,7 +17,14 @@ from onward import Compute, Context, Objective, Review, Trainer, Validate
 from onward.recipes.checks import require_positive
 
 
-def digits(epochs: int = 20, lr: float = 3e-3, batch_size: int = 32, seed: int = 0, device: str = "cpu") -> Trainer:
+def digits(
+    epochs: int = 20,
+    lr: float = 3e-3,
+    batch_size: int = 32,
+    seed: int = 0,
+    device: str = "cpu",
+    capture: bool | None = None,
+) -> Trainer:
     """A small convolutional network that reads 8x8 digits.
 
     Args:
@@ -26,6 +33,7 @@ def digits(epochs: int = 20, lr: float = 3e-3, batch_size: int = 32, seed: int =
         batch_size: Images to a step.
         seed: Of the first weights, the data order and dropout. The split is the same for all seeds.
         device: cpu, cuda, mps or auto. The network is too small to gain from an accelerator.
+        capture: Replay the training step as a CUDA graph, which is several times faster on a GPU.
     """
     require_positive(epochs=epochs, lr=lr, batch_size=batch_size)
     torch.manual_seed(seed)
@@ -48,7 +56,7 @@ def digits(epochs: int = 20, lr: float = 3e-3, batch_size: int = 32, seed: int =
         validate=Validate(DataLoader(validation, 512), monitor="loss"),
         test=DataLoader(test, 512),
         seed=seed,
-        compute=Compute(device),
+        compute=Compute(device, capture=bool(capture)),
     )
 
 

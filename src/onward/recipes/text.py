@@ -40,6 +40,7 @@ def text(
     alphabet: str | None = None,
     save_every: str = "1 min",
     device: str = "auto",
+    capture: bool | None = None,
 ) -> Trainer:
     """An LSTM that learns to continue a text, one character at a time.
 
@@ -59,6 +60,7 @@ def text(
         alphabet: The characters that the model knows. By default those of the data.
         save_every: When to save, beside at each new best.
         device: auto, cpu, cuda or mps.
+        capture: Replay the training step as a CUDA graph, which is several times faster on a GPU.
     """
     require_positive(epochs=epochs, lr=lr, batch_size=batch_size, chunk=chunk, width=width, layers=layers)
     require_positive(val_share=val_share)
@@ -92,7 +94,7 @@ def text(
         predict=Predict(_continued, ids="prompt", data=_prompts, writer=_write_texts),
         seed=seed,
         save_every=save_every,
-        compute=Compute(device, deterministic=True),
+        compute=Compute(device, capture=bool(capture), deterministic=True),
     )
     trainer.derived = {"alphabet": model.alphabet, "batch_size": size}
     return trainer

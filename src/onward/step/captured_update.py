@@ -10,6 +10,7 @@ from torch.optim import SGD
 from onward.capture.capture import Capture
 from onward.capture.gradients import StaticGradients
 from onward.capture.graphed import Target
+from onward.compute.graphs import BY_DEVICE
 from onward.core.review import Context
 from onward.step.closures import Closure
 from onward.step.optimizer import OptimizerState
@@ -31,6 +32,7 @@ class CapturedUpdate:
         optimizer = self._optimizer = state.optimizer
         self.is_torchs = type(optimizer).__module__.startswith("torch.optim.") and not state.caller.closure_first
         self._fuses = type(optimizer) is SGD and fastest_kernel(model, state) == "fused"  # or it reads its rate back
+        self._has_graphs = device.type in BY_DEVICE  # not in a trial on the CPU, where no optimizer is capturable
         self._rates: list[Tensor] = []
         self._written: list[float | None] = []
         clipping = Target(lambda measure, _: state.clip_gradients(measure), lambda: {"parameters": state.parameters()})
@@ -47,7 +49,7 @@ class CapturedUpdate:
         return norm.clone()
 
     def step(self, make_closure: Callable[[], Closure], context: Context) -> None:
-        if not self.is_torchs:
+        if not (self.is_torchs and self._has_graphs):
             self._gradients.hand_out_copies(self._state.parameters())
             self._state.caller.step(make_closure)
             return

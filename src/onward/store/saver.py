@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from onward.compute.distributed.world import World
+from onward.compute.pinned import pinned_like
 from onward.core.errors import NonFiniteError
 from onward.core.meters import read
 from onward.store.checkpoint import MemoryCheckpoint
@@ -38,8 +39,11 @@ def non_finite(tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
     return [name for name, tensor in suspects if not tensor.isfinite().all()]
 
 
-def _room(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+def _room(tensor: Tensor, *, reused: bool = True) -> Tensor:
+    """Pinning takes longer than it saves on a single copy."""
+    if tensor.is_cuda and reused:
+        return pinned_like(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
 class Saver:
@@ -121,7 +125,7 @@ class Saver:
             for name, tensor in tensors.items():
                 copy = spare.pop((part, name), None)
                 if copy is None or copy.shape != tensor.shape or copy.dtype != tensor.dtype:
-                    copy = _room(tensor)
+                    copy = _room(tensor, reused=not self.checkpoints.in_memory)
                 if (part, name) not in unchanged:
                     copy.copy_(tensor, non_blocking=tensor.is_cuda)
                 copies[part][name] = copy

@@ -5,6 +5,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -23,8 +24,10 @@ from onward.loop.trainer import Trainer
 from onward.metrics.timer import Timer
 from onward.store.files import atomically, writing
 from onward.store.folder import MemoryFolder
+from onward.tools.capture_trial import try_capture
+from onward.tools.object_snapshot import ObjectSnapshot
 from onward.tools.profile_report import Operator, Profile, Setup
-from onward.tools.sandbox import running, set_aside, take_step, train_only
+from onward.tools.sandbox import forget_fits, running, set_aside, take_step, train_only
 
 _WARM_UP, _TRACED = 3, 5
 _TIMED, _SECONDS = 50, 10.0  # unless a number of steps is given, whichever comes first
@@ -40,6 +43,19 @@ def profile(trainer: Trainer, trace: str | os.PathLike[str], *, steps: int | Non
     with writing(trace):
         trace.parent.mkdir(parents=True, exist_ok=True)
     set_aside(trainer, "profile")
+    start = ObjectSnapshot(trainer)
+    timed = _profile(trainer, trace, steps)
+    if start.iterators:  # they cannot be read again
+        return timed
+
+    def reset() -> None:
+        start.restore()
+        forget_fits(trainer)
+
+    return replace(timed, capture=str(try_capture(trainer, reset)))
+
+
+def _profile(trainer: Trainer, trace: Path, steps: int | None) -> Profile:
     with running(trainer, FitOptions(MemoryFolder(), run=RunOptions(_Stopwatch, stop_rules=False))) as loop:
         planned = planned_steps(loop.run) or sys.maxsize  # a torch scheduler may refuse to go past the end
         if planned < 3:

@@ -49,6 +49,7 @@ class Profile:
     setup: Setup
     trace: Path
     traced: int
+    capture: str = ""
 
     def share(self, *phases: str) -> float:
         return sum(self.phases.get(phase, 0.0) for phase in phases) / (sum(self.phases.values()) or 1.0)
@@ -127,4 +128,5 @@ class Profile:
             for each in self.operators[:_SHOWN]
         ]
         lines += ["", "what to try", *(f"  {sentence}" for sentence in self.advice())]
+        lines += ["", "CUDA graphs", f"  {self.capture}"] if self.capture else []
         return "\n".join([*lines, "", f"the trace is in {self.trace}; open it in Perfetto or chrome://tracing"])

@@ -65,11 +65,14 @@ class Spectrograms(Dataset[dict[str, Any]]):
         return row
 
     def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
-        """`windows` is one tensor in training, and otherwise a list with a tensor for each clip."""
+        """`windows` is one tensor in training, and otherwise a list with a tensor for each clip.
+
+        A training batch has no names, since a CUDA graph takes nothing new but tensors.
+        """
         windows = [sample["windows"] for sample in samples]
         return {
             "index": torch.tensor([sample["index"] for sample in samples]),
-            "name": [sample["name"] for sample in samples],
+            **({"name": [sample["name"] for sample in samples]} if self._shift is None else {}),
             "target": torch.from_numpy(np.array([sample["target"] for sample in samples])),
             "windows": windows if self._shift is None else torch.cat(windows),
         }

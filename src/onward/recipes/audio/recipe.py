@@ -63,6 +63,7 @@ def audio(
     workers: int = 0,
     save_every: str = "1 min",
     device: str = "auto",
+    capture: bool | None = None,
 ) -> Trainer:
     """Classifies or tags recordings with a small residual CNN on log-mel spectrograms.
 
@@ -107,6 +108,7 @@ def audio(
         workers: Processes that load batches.
         save_every: When to save, beside at each new best.
         device: auto, cpu, cuda or mps.
+        capture: Replay the training step as a CUDA graph, which is several times faster on a GPU.
     """
     require_positive(epochs=epochs, lr=lr, batch_size=batch_size, width=width, rate=rate, mels=mels, std=std)
     require_positive(seconds=seconds, val_share=val_share, test_share=test_share)
@@ -173,7 +175,8 @@ def audio(
         hooks=hooks,
         seed=seed,
         save_every=save_every,
-        compute=Compute(device, deterministic=model is None),  # a user's layers may have no deterministic kernels
+        # A user's layers may have no deterministic kernels.
+        compute=Compute(device, capture=bool(capture), deterministic=model is None),
     )
     trainer.derived = asdict(encoding) | {"batch_size": size}
     if layout.official_splits:

@@ -15,6 +15,7 @@ from onward.loop.run import Run
 from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
 from onward.store.folder import MemoryFolder
+from onward.tools.capture_trial import try_capture
 from onward.tools.check import resume
 from onward.tools.check.failures import failure, warned
 from onward.tools.check.leaks import leaking_samples
@@ -64,7 +65,8 @@ def _iterators(trainer: Trainer, untouched: ObjectSnapshot) -> list[Finding]:
 
 def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Finding]) -> str:
     """Adds to `findings`, and says how far it came."""
-    notes = Notes()
+    notes, captures = Notes(), trainer.compute.capture
+    trainer.compute = replace(trainer.compute, capture=False)  # a rehearsal looks into every step
     try:
         stage = Stage(trainer, untouched)
         straight = Rehearsal(stage)
@@ -83,11 +85,13 @@ def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Findin
         return "the rehearsal ended there, so check again once that is mended"
     scope = f"rehearsed {counted(len(notes.steps), 'step')} of the first {max(notes.steps, default=0)}"
     findings += idle_parameters(trainer, stage.snapshot.parameters, notes)
+    on_cuda = False
     parameters = [each for each in stage.snapshot.parameters.values() if not is_lazy(each)]
     trained = {id(each): copy_to("cpu", each) for each in parameters if id(each) in notes.trained}
     try:
         stage.reset()
         with running(trainer, FitOptions(MemoryFolder())) as loop:
+            on_cuda = loop.run.runtime.device.type == "cuda"
             findings.extend(_probes(loop.run, trained, notes))
     except Exception as error:
         findings.append(failure(error, trainer, Notes()))
@@ -101,7 +105,13 @@ def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Findin
         findings += resume.compare(notes, broken, Rehearsal(stage, straight.plan), bool(unseeded))
     except Exception as error:
         findings.append(failure(error, trainer, broken.notes, resumed=bool(broken.pauses)))
-    return f"{scope}, straight on and with {counted(len(broken.pauses), 'resume')}"
+    scope += f", straight on and with {counted(len(broken.pauses), 'resume')}"
+    if captures or on_cuda:
+        trial = try_capture(trainer, stage.reset)
+        advice = "The run is right without a graph, only slower. The manual's page on GPUs says what a graph can hold."
+        findings += [Finding("capture", each, advice, fault=False) for each in trial.obstacles if captures]
+        scope += f"; {trial.verdict if captures else trial}"
+    return scope
 
 
 def _probes(run: Run, trained: dict[int, Tensor], notes: Notes) -> Iterator[Finding]:

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-KINDS = ("setup", "review", "monitor", "hook", "evaluation", "loss", "gradient", "optimizer", "leak", "data", "resume")
+KINDS = (
+    *("setup", "review", "monitor", "hook", "evaluation", "loss", "gradient", "optimizer", "leak", "data", "resume"),
+    "capture",
+)
 
 
 @dataclass(frozen=True)
