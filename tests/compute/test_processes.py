@@ -275,7 +275,7 @@ def refusals(folder):
         "shard=True cannot be combined with Reinitialise", job(2, sharded, hooks=[onward.Reinitialise("0", "1 epoch")])
     )
     refused("a dict of counts cannot be combined with shard=True", shared_jobs.terms(2, sharded))
-    refused("cannot shard the parameter w", walker("1 step", compute=sharded))
+    refused("cannot shard the 0-dimensional parameter w", walker("1 step", compute=sharded))
     refused("sparse gradients", job(2, CPU, model=nn.Embedding(2, 2, sparse=True)))
     refused("SyncBatchNorm would hang", job(2, CPU, model=nn.SyncBatchNorm(4)))
     shuffled = job(2, CPU)

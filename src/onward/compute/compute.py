@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from onward.compute.compilation import MODES, WITHOUT_GRAPHS, compiled
 from onward.compute.distributed.ddp import IdleRankMask, broadcast_buffers, broadcast_tensors
+from onward.compute.distributed.gpus import refuse_shared_gpu
 from onward.compute.distributed.launch import local_gpu
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import is_sharded
@@ -38,7 +39,8 @@ class Compute:
         compile: True, or one of torch.compile's modes, to compile the model while it is in onward's hands.
         tune: Use fused optimizers, channels-last convolutions and TF32 where they apply. Rounding may change.
         shard: With several processes, spread the parameters, gradients and optimizer state over them (FSDP2),
-            rather than keep a copy in each (DDP). The model stays sharded afterwards.
+            rather than keep a copy in each (DDP). A number N above 1 shards within groups of N processes, and
+            keeps a copy in each group (HSDP). The model stays sharded afterwards.
         capture: Replay the training step as a CUDA graph, which makes small and middle-sized models several
             times faster. A step that cannot be captured runs eagerly, and a warning says why.
         recompute: Activation checkpointing: each of the model's blocks keeps only its inputs, and runs again in the
@@ -52,7 +54,7 @@ class Compute:
     precision: str | None = None
     compile: bool | str = False
     tune: bool = False
-    shard: bool = False
+    shard: bool | int = False
     _: KW_ONLY
     capture: bool = False
     recompute: bool = False
@@ -65,6 +67,8 @@ class Compute:
             raise not_among("precision", self.precision, "the mixed precisions", _PRECISIONS)
         if self.compile not in (True, False, *MODES):
             raise not_among("compile", self.compile, "True, False and torch.compile's modes", MODES)
+        if not isinstance(self.shard, int | None) or (self.shard or 0) < 0:
+            raise UsageError(f"shard is {self.shard!r}; give True, or the number of processes that share one copy")
         if self.device == "auto":
             self.device = None
 
@@ -127,17 +131,19 @@ class Runtime:
             self.device = _resolve(f"cuda:{local_gpu()}" if torch.cuda.is_available() else "cpu")
         else:
             self.device = _resolve(_available()[0])
-        self.idle_mask: IdleRankMask = vars(model).get("_onward_idle_mask") or IdleRankMask()
-        self.sharded: Sharded | None = None
+        self.dtype = _PRECISIONS.get(compute.precision or "")
         if self.world.size > 1:
-            self._share(model, tensors)
+            self._check_for_several_processes(tensors)
+        self.sharded = (
+            self._shard() if any(map(is_sharded, tensors)) or (compute.shard and self.world.size > 1) else None
+        )
+        self.idle_mask = self.sharded.idle_mask if self.sharded else IdleRankMask()
         if len(devices) == 1 and devices != [self.device] and not self.sharded:
             model.to(self.device)
             accelerators = []
         if self.world.size > 1:  # a script need not have seeded its weights
             broadcast_tensors(() if self.sharded else model.parameters())
             broadcast_buffers(model)
-        self.dtype = _PRECISIONS.get(compute.precision or "")
         self.generators = [
             _generator(device) for device in {self.device, *accelerators} if device.type in ("cuda", "mps")
         ]
@@ -149,10 +155,11 @@ class Runtime:
         self.syncs_batch_norm = compute.sync_batch_norm and self.world.size > 1
         self.in_lockstep = "shard=True" if self.sharded else "sync_batch_norm=True" if self.syncs_batch_norm else ""
 
-    def _share(self, model: nn.Module, tensors: list[torch.Tensor]) -> None:
-        """Refuses what cannot run on several processes, and shards the model if asked."""
+    def _check_for_several_processes(self, tensors: list[torch.Tensor]) -> None:
+        model = self._model
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+            refuse_shared_gpu(self.device, self.world)
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise UsageError(
                 "the model is wrapped in DistributedDataParallel; give the plain model, as onward does that"
@@ -163,18 +170,18 @@ class Runtime:
             raise UsageError(
                 "SyncBatchNorm would hang on an idle process; use BatchNorm and Compute(sync_batch_norm=True)"
             )
-        by_user = any(map(is_sharded, tensors))
-        if by_user or self.compute.shard:
-            from onward.compute.distributed import fsdp  # FSDP takes a second to import
 
-            if self.compute.precision == "fp16":
-                raise UsageError("shard=True cannot be combined with fp16; use bf16")
-            if not by_user:
-                model.cpu()  # it may be on another process's GPU
-                broadcast_tensors(model.parameters())
-                fsdp.shard(model, self.device)
-            vars(model)["_onward_idle_mask"] = self.idle_mask  # an evaluation from a hook must share that of the run
-            self.sharded = fsdp.Sharded(model, self.idle_mask)
+    def _shard(self) -> "Sharded":
+        from onward.compute.distributed import fsdp  # FSDP takes a second to import
+
+        if self.dtype is torch.float16:
+            raise UsageError("shard=True cannot be combined with fp16; use bf16")
+        shards = self.compute.shard if (self.compute.shard or 0) > 1 else self.world.size
+        sharded = fsdp.sharded(self._model, self.device, shards, bf16=self.dtype is torch.bfloat16)
+        if sharded.gathers_in_bf16 and self.dtype is None:
+            warnings.warn("the model was sharded for bf16, and goes on computing in bf16", OnwardWarning, stacklevel=1)
+            self.dtype = torch.bfloat16
+        return sharded
 
     def scaler(self) -> torch.amp.GradScaler | None:
         return torch.amp.GradScaler(self.device.type) if self.dtype is torch.float16 else None

@@ -1,4 +1,7 @@
-"""Tensors of which each process holds some rows. Nothing here imports torch's distributed tensors needlessly."""
+"""Tensors of which each process holds some rows. Nothing here imports torch's distributed tensors needlessly.
+
+A mesh has one dimension, over which tensors are sharded, or two: replicas, and the shards within each (HSDP).
+"""
 
 import sys
 from typing import Any
@@ -29,23 +32,40 @@ def mesh_of(model: nn.Module) -> Any:
     return next((getattr(each, "device_mesh", None) for each in model.parameters() if is_sharded(each)), None)
 
 
-def rows_of(length: int, rank: int, size: int) -> range:
-    """The rows that FSDP gives to a rank."""
-    each = -(-length // size)
-    return range(min(rank * each, length), min((rank + 1) * each, length))
+def row_placements(mesh: Any) -> tuple[Any, ...]:
+    """FSDP2's placements of a parameter."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    return (*[Replicate()] * (mesh.ndim - 1), Shard(0))
+
+
+def own_shard(mesh: Any) -> tuple[int, int]:
+    """The number of this process's shard, and how many there are."""
+    return mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
+
+
+def rows_of(length: int, shard: int, shards: int) -> range:
+    from torch.distributed.tensor import Shard
+
+    size, offset = Shard(0)._local_shard_size_and_offset(length, shards, shard)
+    return range(offset, offset + size)
 
 
 def from_rows(rows: Tensor, shape: torch.Size, mesh: Any) -> Tensor:
-    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor import DTensor
 
     stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(rows.to(mesh.device_type).contiguous(), mesh, [Shard(0)], shape=shape, stride=stride)
+    rows = rows.to(mesh.device_type).contiguous()
+    return DTensor.from_local(rows, mesh, row_placements(mesh), shape=shape, stride=stride)
 
 
 def placed_like(value: Any, parameter: Any) -> Any:
-    """`value`, sharded if it is a whole tensor that goes with a sharded parameter."""
+    """`value`, sharded if it is a whole tensor that goes with a sharded parameter.
+
+    It touches only this process's rows, where `distribute_tensor` would first bring all of them to the device.
+    """
     if not is_sharded(parameter) or is_sharded(value) or getattr(value, "shape", None) != parameter.shape:
         return value
     mesh = parameter.device_mesh
-    own = rows_of(len(value), mesh.get_rank(), mesh.size())
+    own = rows_of(len(value), *own_shard(mesh))
     return from_rows(value[own.start : own.stop].clone(), value.shape, mesh)

@@ -20,6 +20,7 @@ class Stream:
         epochs: Epochs consumed, with the share of the current one if every set has a length.
         batches: How many a step takes over all processes. Of a chunked set it takes `accumulate` chunks.
         rounds: The most micro-batches that any process has in the last group.
+        evenly_dealt: Whether every process is known to have that many.
     """
 
     def __init__(self, feeds: dict[str, Feed], seed: int, accumulate: int, notices: Notices, world: World) -> None:
@@ -32,7 +33,7 @@ class Stream:
         self._chunks, self.notices, self._world = accumulate, notices, world
         self.deals_batches = not all(feed.chunking for feed in feeds.values())
         self.batches = accumulate * (world.size if self.deals_batches else 1)
-        self.rounds = 0
+        self.rounds, self.evenly_dealt = 0, True
         self.epoch = self.index = 0
         self.epochs = 0.0
         self._microbatches: Generator[tuple[MicroBatch, bool], None, None] | None = None
@@ -110,11 +111,13 @@ class Stream:
         started = reader.position.batch > 0
         if not reader.own:
             self.rounds = len(group) if reader.feed.chunking else math.ceil(len(group) / self._world.size)
+            self.evenly_dealt = not reader.feed.chunking and len(group) % self._world.size == 0
             return [microbatch for microbatch in group if microbatch.batch is not ABSENT], last, started
         reader.spent = last
         states = self._world.all_gather((len(group), self.index, last, started, math.inf if last else self.epochs))
         rounds, indices, lasts, starts, epochs = zip(*states, strict=True)
         self.rounds, self.epochs = max(rounds), min(epochs)
+        self.evenly_dealt = min(rounds) == self.rounds
         if all(lasts):
             self.index, self.epochs = max(indices), float(self.epoch)
         return group, all(lasts), any(starts)

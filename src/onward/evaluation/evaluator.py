@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from onward.compute.compute import Runtime
-from onward.compute.distributed.world import on_host
+from onward.compute.distributed.gpus import Parcel
 from onward.compute.signals import Signals
 from onward.core.clock import Clock
 from onward.core.errors import UsageError
@@ -114,10 +114,11 @@ class Evaluator:
         """Gives every process's outputs to the scorer, in the order of the set. Tells whether there were any."""
         world, counted = self.runtime.world, False
         if world.size > 1:
-            own = [(index, on_host(output) if scorer.metrics else None) for index, output in outputs]
+            own = [(index, Parcel(output if scorer.metrics else None)) for index, output in outputs]
             if signals is not None:
                 signals.interrupt()
-            outputs = sorted(chain.from_iterable(world.all_gather(own)), key=lambda pair: pair[0])
+            parcels = sorted(chain.from_iterable(world.all_gather(own)), key=lambda pair: pair[0])
+            outputs = ((index, parcel.unpack(self.runtime.device)) for index, parcel in parcels)  # as on one process
         for _, output in outputs:
             scorer.add(output)
             counted = True

@@ -12,7 +12,7 @@ from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.weight_norm import WeightNorm
 
-from onward.compute.dtensor import is_sharded, local, placed_like
+from onward.compute.dtensor import is_sharded, local, own_shard, placed_like
 from onward.compute.tensors import require_arithmetic
 from onward.compute.weights import strip_compile_prefix
 from onward.core.durations import Duration, interval, share_between, single_span
@@ -186,7 +186,8 @@ class Prune(BuiltinHook):
             if name in self._masks:
                 size.masked_fill_(local(self._masks[name]) == 0, -1)  # what is gone stays gone
         if is_sharded(weights[0]):
-            kept = all_but_smallest_shared(sizes, count, self._world)
+            _, shards = own_shard(weights[0].device_mesh)  # type: ignore[attr-defined]
+            kept = all_but_smallest_shared(sizes, count, self._world, shards)
         else:
             kept = all_but_smallest(sizes, count)
         for name, weight, keep in zip(names, weights, kept, strict=True):

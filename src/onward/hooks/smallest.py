@@ -19,8 +19,10 @@ def all_but_smallest(sizes: list[Tensor], count: int) -> list[Tensor]:
     return [part.view(size.shape) for part, size in zip(parts, sizes, strict=True)]
 
 
-def all_but_smallest_shared(sizes: list[Tensor], count: int, world: World) -> list[Tensor]:
+def all_but_smallest_shared(sizes: list[Tensor], count: int, world: World, shards: int) -> list[Tensor]:
     """The same where each process has some rows of each tensor, and none may hold them all.
+
+    The first `shards` processes hold each row once. Any others hold replicas.
 
     Floats of one sign sort as their bits do, so bisecting the bits finds the threshold exactly. The only negative
     value is the one that marks what is gone already.
@@ -30,16 +32,16 @@ def all_but_smallest_shared(sizes: list[Tensor], count: int, world: World) -> li
     low, high = -1, torch.iinfo(bits[0].dtype).max
 
     def number_up_to(value: int) -> int:
-        return sum(world.all_gather(int(sum((each <= value).sum() for each in bits))))
+        return sum(world.all_gather(int(sum((each <= value).sum() for each in bits)))[:shards])
 
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if number_up_to(middle) >= count else (middle + 1, high)
     left = count - number_up_to(low - 1)
-    ties = world.all_gather([int((each == low).sum()) for each in bits])
+    ties = world.all_gather([int((each == low).sum()) for each in bits])[:shards]
     kept = []
     for index, each in enumerate(bits):
-        own_turn = left - sum(counts[index] for counts in ties[: world.rank])
+        own_turn = left - sum(counts[index] for counts in ties[: world.rank % shards])
         tied = each == low
         kept.append(~((each < low) | (tied & (tied.flatten().cumsum(0).view(each.shape) <= own_turn))))
         left -= sum(counts[index] for counts in ties)

@@ -120,7 +120,7 @@ class MinRate(StopRule):
     def after_step(self, trainer: Trainer) -> None:
         highest = max(each.rates.highest(trainer.clock) for each in handle_of(trainer).optimizers)
         if highest < min(self.rate * (1 - 1e-9), self._previous):
-            trainer.stop(f"the rate has fallen to {highest:.3g}, below {self.rate:g}")
+            handle_of(trainer).stop(f"the rate has fallen to {highest:.3g}, below {self.rate:g}", unanimous=True)
         self._previous = highest
 
     def after_validation(self, trainer: Trainer, scores: Scores) -> None:
@@ -156,6 +156,6 @@ class TimeLimit(StopRule):
     def after_step(self, trainer: Trainer) -> None:
         if not self.per_job:
             if self.limit.reached(trainer.clock):
-                trainer.stop(f"reached the time limit of {self.limit}")
+                handle_of(trainer).stop(f"reached the time limit of {self.limit}", unanimous=True)
         elif time.monotonic() >= self._deadline:
             handle_of(trainer).pause(f"the job's time limit of {self.limit}")

@@ -34,10 +34,11 @@ class Consensus(Part):
         self.tally = Tally()
         self._counts: tuple[tuple[float, int], ...] = ()
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str, *, unanimous: bool = False) -> None:
+        """A stop is `unanimous` if it follows from what all processes know, and then needs no exchange."""
         if self._stop_rules:
             self._own_reason = self._own_reason or reason
-            if self._world.size == 1:
+            if unanimous or self._world.size == 1:
                 self.reason = self.reason or reason
 
     def pause(self, reason: str, code: int = TRY_AGAIN) -> None:

@@ -73,8 +73,8 @@ class RunHandle:
 
     # Steering it.
 
-    def stop(self, reason: str) -> None:
-        self._run.consensus.stop(reason)
+    def stop(self, reason: str, *, unanimous: bool = False) -> None:
+        self._run.consensus.stop(reason, unanimous=unanimous)
 
     def save(self) -> None:
         self._run.consensus.wants_save = True

@@ -21,6 +21,9 @@ from onward.step.recovery import Retreat
 from onward.step.train_step import TrainStep
 from onward.writers.writer import Record
 
+# These come after the step's exchange, and a user's hook may stop or save the run there on one process alone.
+_AFTER_EXCHANGE = frozenset({"after_batch", "before_update", "after_step"})
+
 
 class StepStage(Enum):
     """How far a step has come."""
@@ -170,7 +173,7 @@ class Loop:
                 rates.step_scheduler()
         if run.hooks.calls["after_step"]:
             self._call_hooks("after_step")
-        if run.hooks.all:
+        if not _AFTER_EXCHANGE.isdisjoint(run.hooks.users_events):
             run.consensus.agree()
         if window.media:  # written at once, so that no picture has to wait in memory or in a checkpoint
             media, window.media = window.media, {}

@@ -86,7 +86,8 @@ class Run:
         self.stream = self._stream()
         self.consensus = Consensus(self.world, signals, self.timer, self.stream, stop_rules=options.stop_rules)
 
-        self.sync = GradientSync(self.model, runtime, self.consensus.gather)
+        late_hooks = bool(self.hooks.users_events & {"after_batch", "before_update"})
+        self.sync = GradientSync(self.model, runtime, self.consensus.gather, self.stream, late_hooks=late_hooks)
         self.callbacks = StepCallbacks(
             after_batch=list(self.hooks.calls["after_batch"]),
             before_update=list(self.hooks.calls["before_update"]),

@@ -62,11 +62,31 @@ class Accumulation:
         """How many sets of gradients are kept apart until `finish`."""
         return len(self._pools) if self.size > 1 else 1
 
-    def expect(self, counts: Mapping[str | None, float]) -> None:
-        """Before each `backward`: the terms' counts, as a mean over the processes, whose gradients are averaged."""
-        self.has_loss = True
+    @property
+    def totals(self) -> dict[str | None, float]:
+        """Each term's counts so far."""
+        return {name: pool.total for name, pool in self._pools.items()}
+
+    def expect(self, counts: Mapping[str | None, float], total: float | None = None) -> None:
+        """Before each `backward`: the terms' counts. By default the group's `total` is expected from the first."""
+        self.has_loss |= bool(counts)
         for name, count in counts.items():
-            self._pools.setdefault(name, _Pool(count * self.size)).total += count
+            self._pools.setdefault(name, _Pool(total or count * self.size)).total += count
+
+    def adopt(self, totals: Mapping[str | None, float], expected: float | None = None) -> None:
+        """Before the last `backward` on several processes: the totals as a mean over them, as their gradients will be.
+
+        The gradients so far are weighted anew, unless all processes have `expected` the same.
+        """
+        for name, total in totals.items():
+            self.has_loss = True
+            pool = self._pools.setdefault(name, _Pool(expected or total))
+            if expected is None and pool.expected != total:
+                held = [each.grad for each in self._parameters] if pool is self._active else pool.gradients
+                if gradients := [each for each in held or () if each is not None]:
+                    torch._foreach_mul_(gradients, pool.expected / total)
+                pool.expected = total
+            pool.total = total
 
     def backward(self, terms: list[Term], wrap: Callable[[Tensor], Tensor] | None = None) -> None:
         """Adds one batch's gradients. `wrap` is applied to each loss just before its backward pass."""

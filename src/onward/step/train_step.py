@@ -119,7 +119,7 @@ class TrainStep(Part):
         microbatches = self._memory.split(step.microbatches)
         rounds = max(step.rounds, len(microbatches))
         accumulation = Accumulation(self.parameters() if rounds > 1 else [], rounds, self._scaler)
-        with self._sync.accumulating():
+        with self._sync.accumulating(rounds):
             for number in range(rounds):
                 last, snapshot = number == rounds - 1, step.window.fresh and number == 0
                 own = microbatches[number] if number < len(microbatches) else None
@@ -201,8 +201,7 @@ class TrainStep(Part):
         last: bool,
         borrowed: bool = False,
     ) -> None:
-        if counts := self._sync.mean_counts(terms):
-            accumulation.expect(counts)
+        if self._sync.weigh(review, terms, accumulation, last=last):
             if terms:
                 accumulation.backward(terms, self._sync.overlap(accumulation, last=last))
             elif review is not None:

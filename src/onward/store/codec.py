@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onward.compute.dtensor import from_rows, is_sharded, local, rows_of
+from onward.compute.dtensor import from_rows, is_sharded, local, own_shard, row_placements, rows_of
 from onward.compute.tensors import attributes_of, is_dense, kind_of, put_together, take_apart
 from onward.core.errors import StoreError, UsageError
 from onward.core.nested import children, is_record
 from onward.store import classes
 
-SHARD = ".shard-"  # "model.shard-1" holds rank 1's rows of the sharded tensors of the part "model"
+SHARD = ".shard-"  # "model.shard-1" holds the second shard of each sharded tensor of the part "model"
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": Counter}
@@ -184,16 +184,16 @@ class _Encoder:
         return encoded
 
     def _sharded(self, part: str, tensor: Any, path: str) -> dict[str, Any]:
-        if [placement.is_shard(0) for placement in tensor.placements] != [True]:
+        if tuple(tensor.placements) != row_placements(tensor.device_mesh):
             raise UsageError(
                 f"the state '{part}/{path}' is distributed, but not by rows, so a checkpoint cannot hold it"
             )
         if not is_dense(rows := local(tensor)):
             raise _refusal(part, path, f"a sharded {type(rows).__name__}", "train without shard, or with plain tensors")
         # Its name must be the same on every rank, so it is not looked up by its memory, which some may lack.
-        mesh = tensor.device_mesh
-        name = self._add(f"{part}{SHARD}{mesh.get_rank()}", rows, path)
-        return {"sharded": [part, name], "shape": list(tensor.shape), "ranks": mesh.size()}
+        shard, shards = own_shard(tensor.device_mesh)
+        name = self._add(f"{part}{SHARD}{shard}", rows, path)
+        return {"sharded": [part, name], "shape": list(tensor.shape), "ranks": shards}
 
 
 def _may_be_filled(kind: type) -> bool:
@@ -226,17 +226,19 @@ ON_CPU = Placement()
 def _joined(tree: dict[str, Any], fetch: Callable[[str, str], Tensor], mesh: Any) -> Tensor:
     """Reads only the shards that hold wanted rows, however many processes wrote them."""
     (part, name), shape = tree["sharded"], torch.Size(tree["shape"])
-    wanted = range(shape[0]) if mesh is None else rows_of(shape[0], mesh.get_rank(), mesh.size())
-    held = {rank: rows_of(shape[0], rank, tree["ranks"]) for rank in range(tree["ranks"])}
-    ranks = [rank for rank, rows in held.items() if rows.start < wanted.stop and wanted.start < rows.stop]
-    pieces = [
-        fetch(f"{part}{SHARD}{rank}", name)[
-            max(wanted.start - held[rank].start, 0) : max(wanted.stop - held[rank].start, 0)
-        ]
-        for rank in ranks or [min(mesh.get_rank() if mesh else 0, tree["ranks"] - 1)]
-    ]
-    rows = torch.cat(pieces)[: len(wanted)]
-    return rows if mesh is None else from_rows(rows, shape, mesh)
+    shards = range(tree["ranks"])
+    if mesh is None:
+        return torch.cat([fetch(f"{part}{SHARD}{shard}", name) for shard in shards])
+    own, count = own_shard(mesh)
+    wanted, pieces = rows_of(shape[0], own, count), []
+    for shard in shards:
+        held = rows_of(shape[0], shard, len(shards))
+        first, last = max(wanted.start, held.start), min(wanted.stop, held.stop)
+        if first < last:
+            pieces.append(fetch(f"{part}{SHARD}{shard}", name)[first - held.start : last - held.start])
+    if not pieces:  # a process without rows still needs their dtype
+        pieces.append(fetch(f"{part}{SHARD}{min(own, shards[-1])}", name)[:0])
+    return from_rows(torch.cat(pieces), shape, mesh)
 
 
 def _constant(name: str) -> Any:

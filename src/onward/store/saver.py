@@ -87,9 +87,15 @@ class Saver:
 
     def _own(self, tensors: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
         """Those that this process writes."""
+        rank = self._world.rank
         if self._world.is_main or self.checkpoints.in_memory:
             return tensors
-        return {part: each for part, each in tensors.items() if part == own_part(self._world.rank) or SHARD in part}
+        # Shard k is written by rank k, so that of several replicas only the first writes.
+        return {
+            part: each
+            for part, each in tensors.items()
+            if part.partition(SHARD)[0] == own_part(rank) or part.endswith(f"{SHARD}{rank}")
+        }
 
     def reserve(self, parts: Mapping[str, Any]) -> None:
         """Makes the buffer for these parts in the background: fresh memory would stall the first save threefold.

@@ -14,6 +14,7 @@ from onward.compute.tensors import copy_to, dense_parts, form_of, is_dense, over
 from onward.compute.weights import state_buffers
 
 _BROADCAST_BYTES = 2**26
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
@@ -27,22 +28,33 @@ def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
     _broadcast_parts([*dense, *others])
 
 
-def broadcast_buffers(model: nn.Module) -> None:
+def digest_of_resizable_buffers(model: nn.Module) -> int:
+    """Equal on processes whose buffers have the same forms. It is 0 if there are none but those of norm layers."""
+    return _digest([buffer for module, _, buffer in state_buffers(model) if type(module) not in _NORMS])
+
+
+def broadcast_buffers(model: nn.Module, *, known_alike: bool = False) -> None:
+    """One may have grown, as a memory bank does, unless their forms are `known_alike`."""
     if not (held := list(state_buffers(model))):
         return
-    if not _are_alike_everywhere([buffer for _, _, buffer in held]):  # one may grow, as a memory bank does
+    if not known_alike and not _are_alike_everywhere([buffer for _, _, buffer in held]):
         shapes = current_world().broadcast([shape_of(buffer) for _, _, buffer in held])
         for (module, name, buffer), shape in zip(held, shapes, strict=True):
             if not is_dense(buffer):
                 module._buffers[name] = copy_to(buffer.device, _of_main_process(buffer))
             elif buffer.shape != shape:
                 module._buffers[name] = buffer.new_empty(shape or ())
-    _broadcast_parts([buffer for _, _, buffer in state_buffers(model)])
+        held = list(state_buffers(model))
+    _broadcast_parts([buffer for _, _, buffer in held])
 
 
 def _are_alike_everywhere(tensors: list[Tensor]) -> bool:
     """Whether they differ between the processes in nothing but the values of their dense parts."""
-    return len(set(current_world().all_gather(zlib.crc32(repr(list(map(form_of, tensors))).encode())))) == 1
+    return len(set(current_world().all_gather(_digest(tensors)))) == 1
+
+
+def _digest(tensors: list[Tensor]) -> int:
+    return zlib.crc32("".join(repr(form_of(each)) for each in tensors).encode())
 
 
 def _of_main_process(tensor: Tensor) -> Tensor:

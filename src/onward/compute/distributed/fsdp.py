@@ -1,7 +1,8 @@
 """Spreads a model's parameters over the processes, with FSDP2."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -9,27 +10,42 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-from onward.compute.distributed.ddp import IdleRankMask
-from onward.compute.dtensor import mesh_of
+from onward.compute.blocks import blocks_of, has_forward
+from onward.compute.distributed.ddp import IdleRankMask, broadcast_tensors
+from onward.compute.distributed.mixed_precision import BF16_POLICY, adapt_to_bf16
+from onward.compute.dtensor import is_sharded, mesh_of, row_placements
 from onward.core.errors import UsageError
 from onward.core.review import Review
 
 _AROUND = "_onward_review"
+_SHARDED = "_onward_sharded"
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The items of the outermost ModuleLists and Sequentials, which is where a large model repeats itself."""
-    listing = isinstance(module, nn.ModuleList | nn.Sequential)
-    for child in module.children():
-        if listing and type(child).forward is not nn.Module.forward:
-            yield child
-        else:
-            yield from _blocks(child)
+def sharded(model: nn.Module, device: torch.device, shards: int, *, bf16: bool) -> "Sharded":
+    """Shards the model within groups of `shards` processes, unless the user or an earlier call has sharded it."""
+    if _SHARDED not in vars(model):
+        by_user = any(map(is_sharded, model.parameters()))
+        bf16 = bf16 and not by_user and not any(each.dtype is torch.float64 for each in model.parameters())
+        if not by_user:
+            _shard(model, device, _mesh(device, shards), bf16=bf16)
+        vars(model)[_SHARDED] = Sharded(model, gathers_in_bf16=bf16)
+    found: Sharded = vars(model)[_SHARDED]
+    return found
 
 
-def shard(model: nn.Module, device: torch.device) -> None:
+def _mesh(device: torch.device, shards: int) -> Any:
+    processes = dist.get_world_size()
+    if processes % shards:
+        fitting = ", ".join(str(number) for number in range(2, processes + 1) if processes % number == 0)
+        raise UsageError(f"shard={shards} does not divide the {processes} processes; choose among {fitting}")
+    if shards == processes:
+        return init_device_mesh(device.type, (processes,))
+    return init_device_mesh(device.type, (processes // shards, shards), mesh_dim_names=("replicate", "shard"))
+
+
+def _shard(model: nn.Module, device: torch.device, mesh: Any, *, bf16: bool) -> None:
     """Each block is gathered only while it runs. Parameters outside blocks, or tied across them, stay gathered."""
     before = dict(model.named_parameters())
     for name, parameter in before.items():
@@ -37,17 +53,35 @@ def shard(model: nn.Module, device: torch.device) -> None:
             raise UsageError(
                 f"Compute(shard=True) cannot shard the 0-dimensional parameter {name}; give it the shape (1,)"
             )
+    model._apply(lambda each: each if each.is_meta else each.cpu())  # it may be on another process's GPU
+    for parameter in before.values():
         parameter.data = parameter.data.contiguous()
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    broadcast_tensors(each for each in before.values() if not each.is_meta)
+    if bf16:
+        adapt_to_bf16(model, device)
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-    for block in list(_blocks(model)):
-        own = Counter(id(each) for _, each in block.named_parameters(remove_duplicate=False))
-        if own and all(uses[key] == count for key, count in own.items()):
-            fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
-    for name, parameter in model.named_parameters():
-        before[name].successor = parameter  # type: ignore[attr-defined]  # optimizers still hold the old one
-        before[name].data = before[name].new_empty(0)
+    units = [block for block in blocks_of(model) if _shares_nothing(block, uses)]
+    for unit in (*units, model):
+        held = {name: each for name, each in unit.named_parameters() if not is_sharded(each)}
+        _fully_shard(unit, mesh, BF16_POLICY if bf16 else MixedPrecisionPolicy())
+        for name, old in held.items():
+            old.successor = unit.get_parameter(name)  # type: ignore[attr-defined]  # optimizers still hold the old one
+            old.data = old.new_empty(0)  # at once, or all blocks would lie whole on the device
+
+
+def _fully_shard(unit: nn.Module, mesh: Any, policy: MixedPrecisionPolicy) -> None:
+    """torch refuses a model that is a bare ModuleDict or ModuleList, which has no `forward`; the review stands in."""
+    if has_forward(unit):
+        fully_shard(unit, mesh=mesh, mp_policy=policy)
+        return
+    unit.__class__ = stand_in = type(type(unit).__name__, (type(unit),), {"forward": None})
+    fully_shard(unit, mesh=mesh, mp_policy=policy)
+    delattr(stand_in, "forward")
+
+
+def _shares_nothing(block: nn.Module, uses: Counter[int]) -> bool:
+    own = Counter(id(each) for _, each in block.named_parameters(remove_duplicate=False))
+    return all(uses[key] == count for key, count in own.items())
 
 
 class _MutableReduceScatter:
@@ -65,26 +99,71 @@ class _MutableReduceScatter:
 
 
 class Sharded:
-    """A model under FSDP2, whether `shard` or the user put it there."""
+    """A model under FSDP2, whether onward or the user put it there. It lasts as long as the model.
 
-    def __init__(self, model: nn.Module, idle_mask: IdleRankMask) -> None:
+    Attributes:
+        has_replicas: Whether several groups of processes each hold the whole model (HSDP).
+        order: A hash of the order in which the blocks have run. Where it differs between processes, they have
+            gathered pieces of different blocks into one.
+    """
+
+    def __init__(self, model: nn.Module, *, gathers_in_bf16: bool) -> None:
         if not isinstance(model, FSDPModule):
             raise UsageError("parts of the model are sharded, but not the model itself; call fully_shard on it last")
-        self._model: Any = model
         mesh = mesh_of(model)
-        if mesh.ndim != 1 or mesh.size() != dist.get_world_size():
-            raise UsageError("the model is sharded over a mesh of its own; onward shards over all processes alike")
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.set_custom_reduce_scatter(_MutableReduceScatter(idle_mask))  # type: ignore[arg-type]
-        if hasattr(model, "set_reduce_scatter_unused_params"):  # or batches that use different ones would hang
-            model.set_reduce_scatter_unused_params(True)
-        if not hasattr(model, _AROUND):
-            setattr(model, _AROUND, MethodType(lambda _, call: call(), model))
-            register_fsdp_forward_method(model, _AROUND)
+        placements = {each.placements for each in model.parameters() if is_sharded(each)}  # type: ignore[attr-defined]
+        in_order = mesh.mesh.flatten().tolist() == list(range(dist.get_world_size()))
+        if not in_order or placements != {row_placements(mesh)}:
+            raise UsageError(
+                "the model is sharded in a way of its own; onward needs fully_shard's default placements, on a mesh "
+                "that init_device_mesh has made of all processes"
+            )
+        self._model: Any = model
+        self.gathers_in_bf16, self.has_replicas = gathers_in_bf16, mesh.ndim > 1
+        self.idle_mask, self.order = IdleRankMask(), 0
+        self._has_run = False
+        self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        for number, unit in enumerate(self._units):
+            unit.set_custom_reduce_scatter(_MutableReduceScatter(self.idle_mask))
+            if unit is not model:
+                unit.register_forward_pre_hook(partial(self._note_call, number))
+            # Every process must send the gradients of the same parameters, whichever its batch has used.
+            if hasattr(unit, "set_reduce_scatter_unused_params"):
+                unit.set_reduce_scatter_unused_params(True, recurse=False)
+            else:
+                _reduce_unused_parameters(unit)
+        setattr(model, _AROUND, MethodType(lambda _, call: call(), model))
+        register_fsdp_forward_method(model, _AROUND)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note_call(self, number: int, *_: object) -> None:
+        self.order = hash((self.order, number))
+
+    def _fix_gradient_dtypes(self) -> None:
+        """At its first pass FSDP2 takes them from the trainable parameters, so a frozen block could never thaw."""
+        thawed = []
+        for unit in self._units:
+            inner = [each for each in unit.modules() if each is not unit and each in self._units]
+            theirs = {id(parameter) for each in inner for parameter in each.parameters()}
+            own = [each for each in unit.parameters() if id(each) not in theirs]
+            if not any(each.requires_grad for each in own):
+                thawed += [each.requires_grad_() for each in own if each.dtype is torch.float32]
+        with torch.no_grad():
+            getattr(self._model, _AROUND)(list)
+        self.reshard()
+        for each in thawed:
+            each.requires_grad_(False)
+
+    def reduce_across_replicas(self, now: bool) -> None:
+        """Under gradient accumulation, only a step's last backward pass needs to."""
+        if self.has_replicas:
+            self._model.set_requires_all_reduce(now)
 
     def around(self, review: Callable[[], Review]) -> Review:
         """Runs a review as the model's forward pass, so that it may call any part, or read a parameter."""
+        if self.gathers_in_bf16 and not self._has_run:
+            self._fix_gradient_dtypes()
+        self._has_run = True
         given: list[Any] = []
 
         def call() -> list[Any]:
@@ -100,3 +179,20 @@ class Sharded:
     def reshard(self) -> None:
         """Without a backward pass, the parameters outside the blocks would stay gathered."""
         self._model.reshard()
+
+
+def _reduce_unused_parameters(unit: Any) -> None:
+    """What `set_reduce_scatter_unused_params` does from torch 2.13 on."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is None:
+        return
+    post_backward = group.post_backward
+
+    def with_zero_gradients(*args: Any) -> None:
+        for each in group.fsdp_params:
+            gathered = getattr(each, "_unsharded_param", None)
+            if gathered is not None and gathered.requires_grad and gathered.grad is None:
+                gathered.grad = torch.zeros_like(gathered)
+        post_backward(*args)
+
+    group.post_backward = with_zero_gradients

@@ -53,8 +53,20 @@ def join_group() -> bool:
         store = dist.PrefixStore(f"onward-{_attempt(store, rank, size)}", store)  # type: ignore[attr-defined]
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave_group)
     return dist.get_world_size() > 1
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def abandon_group_at_exit() -> None:
+    """After a failure. The others may be waiting in a collective, and an orderly end would wait for them in turn."""
+    atexit.unregister(_leave_group)
+    if "nccl" in dist.get_backend_config():
+        atexit.register(lambda: dist.is_initialized() and dist.distributed_c10d._abort_process_group())
 
 
 def _attempt(store: Any, rank: int, size: int) -> str:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from onward.compute.distributed.launch import join_group
+from onward.compute.distributed.launch import abandon_group_at_exit, join_group
 from onward.compute.tensors import map_dense
 from onward.core.errors import OnwardError
 from onward.core.nested import map_tensors
@@ -36,6 +36,14 @@ class _Failure:
 def is_from_peer(error: BaseException) -> bool:
     lost = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
     return lost or isinstance(error, PeerError)
+
+
+@cache
+def _giving_up_after(timeout: timedelta) -> Any:
+    """A timeout of the wait alone would leave the exchange pending, and the process could then never exit."""
+    options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
+    options.timeout = timeout
+    return options
 
 
 class World:
@@ -65,7 +73,7 @@ class World:
         message = pickle.dumps(value)
         first = (len(message).to_bytes(8, "little") + message[: _FIRST_MESSAGE - 8]).ljust(_FIRST_MESSAGE)
         self._sent[:] = first
-        self.group.allgather([self._inbox], [self._outbox]).wait(timeout)
+        self.group.allgather([self._inbox], [self._outbox], _giving_up_after(timeout)).wait()
         firsts = [self._received[start : start + _FIRST_MESSAGE] for start in range(0, len(self._received), len(first))]
         longest = max(int.from_bytes(each[:8], "little") for each in firsts)
         if longest <= _FIRST_MESSAGE - 8:
@@ -73,7 +81,7 @@ class World:
         else:
             own = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
             wholes = [torch.empty_like(own) for _ in range(self.size)]
-            self.group.allgather([wholes], [own]).wait(timeout)
+            self.group.allgather([wholes], [own], _giving_up_after(timeout)).wait()
             values = [pickle.loads(each.numpy().data) for each in wholes]
         for each in values:
             if isinstance(each, _Failure) and not isinstance(value, _Failure):
@@ -95,6 +103,7 @@ class World:
         except Exception as error:
             if self.size == 1:
                 raise
+            abandon_group_at_exit()
             if not is_from_peer(error):
                 with suppress(RuntimeError):  # those that wait for its gradients learn of it when it exits
                     self.all_gather(_Failure(f"rank {self.rank} failed: {type(error).__name__}: {error}"), _LAST_WORDS)

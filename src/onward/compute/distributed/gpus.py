@@ -1,0 +1,37 @@
+"""What differs where each of several processes has a GPU."""
+
+import socket
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from onward.compute.distributed.world import World, on_host
+from onward.core.errors import UsageError
+from onward.core.nested import map_tensors, tensors_in
+
+
+def refuse_shared_gpu(device: torch.device, world: World) -> None:
+    """NCCL would fail later, and less clearly. The index alone tells nothing: under SLURM, each task's may be 0."""
+    if "nccl" not in dist.get_backend_config():  # gloo lets processes share one
+        return
+    gpus = world.all_gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
+    for host, _ in gpus:
+        on_host = [gpu for each, gpu in gpus if each == host]
+        if len(set(on_host)) < len(on_host):
+            raise UsageError(
+                f"the {len(on_host)} processes on {host} are on {len(set(on_host))} of its GPUs, and each needs its "
+                "own; start one process for each GPU, and name no GPU by its number in Compute(device=...)"
+            )
+
+
+class Parcel:
+    """Tensors on their way to other processes, by way of the host."""
+
+    def __init__(self, value: Any) -> None:
+        self._value, self._from_host = on_host(value), [each.is_cpu for each in tensors_in(value)]
+
+    def unpack(self, device: torch.device) -> Any:
+        """Those that came from the sender's device go to this one."""
+        from_host = iter(self._from_host)
+        return map_tensors(lambda each: each if next(from_host) else each.to(device), self._value)
