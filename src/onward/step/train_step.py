@@ -1,12 +1,10 @@
 """One objective's training step: zero the gradients, forward, backward, accumulate, clip, update."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from onward.capture.capture import Capture
@@ -17,7 +15,7 @@ from onward.core.clock import Tally
 from onward.core.durations import Steps
 from onward.core.errors import UsageError
 from onward.core.host_work import free_to_read
-from onward.core.meters import Row, read
+from onward.core.meters import Row
 from onward.core.nested import is_stateful, map_tensors
 from onward.core.review import Context, Review
 from onward.core.seeding import derive, reseed
@@ -28,7 +26,9 @@ from onward.metrics.timer import Timer
 from onward.metrics.window import Mark, Window
 from onward.step.accumulation import Accumulation, gradients_of
 from onward.step.captured import CapturedStep
+from onward.step.closure_passes import NoLoss, second_pass, update_by_closure
 from onward.step.closures import Closure
+from onward.step.finite_check import FiniteCheck
 from onward.step.forward import ForwardPass
 from onward.step.gradient_sync import GradientSync
 from onward.step.interface import StepCallbacks, StepInput, StepResult
@@ -78,11 +78,11 @@ class TrainStep(Part):
         self._model, self._runtime, self._sync, self._callbacks = model, runtime, sync, callbacks
         self._lap = timer.lap
         self._seed = derive(seed, "train", name)
-        self._scaler = runtime.scaler()
+        self._finite = FiniteCheck(self.optimizers, runtime, skips=skips)
+        self._scaler = self._finite.scaler
         self._memory = MemoryLimit(adapts=runtime.world.size == 1)
-        self._skips, self._tally = skips, tally
-        self._checks_finite = skips or self._scaler is not None
-        self._always_measures = self._checks_finite or self.every is not None
+        self._tally = tally
+        self._always_measures = self._finite.is_on or self.every is not None
         if any(each.caller.closure_first for each in self.optimizers):
             self._check_closure_fits()
         sync.admit(self.optimizers)
@@ -97,14 +97,14 @@ class TrainStep(Part):
         result = StepResult()
         if self.optimizers[0].caller.closure_first and self._update_by_closure(step, result):
             return result
-        second_pass = partial(self._second_pass, step, self.forward.carry)
-        buffers = SavedBuffers(self._model) if self._skips else None
+        make_closure = partial(self._second_pass, step, self.forward.carry)
+        buffers = SavedBuffers(self._model) if self._finite.skips else None
         mark = step.window.mark()
         if self._accumulate_within_memory(step, mark, buffers, result):
             norms = self.clip(step.measure or self._always_measures, step)
-            if not self._checks_finite or self._is_finite(norms, step.window, mark, buffers, result):
-                self.update(second_pass, step)
-                self._record_update(norms, step)
+            if not self._finite.is_on or self._is_finite(norms, step.window, mark, buffers, result):
+                self.update(make_closure, step)
+                self.record_update(norms, step)
                 self._lap("update")
                 result.updated = True
         self._sync.share_buffers()
@@ -222,10 +222,7 @@ class TrainStep(Part):
 
     def clip(self, measure: bool, step: StepInput) -> list[Tensor | None]:
         """Unscales, lets hooks see the true gradients, and clips. Gives each optimizer's norm from before clipping."""
-        if self._scaler is not None:
-            self._scaler.scale(torch.zeros((), device=self._runtime.device))  # an idle process has not used it yet
-            for each in self._optimizers_with_gradients():
-                self._scaler.unscale_(each.optimizer)
+        self._finite.unscale()
         for callback in self._callbacks.before_update:
             callback(self.objective)
         if self._captured is not None:
@@ -243,7 +240,7 @@ class TrainStep(Part):
         if self._captured is not None and self._callbacks.may_keep_gradients:
             self._captured.hand_out_gradients()
 
-    def _record_update(self, norms: list[Tensor | None], step: StepInput) -> None:
+    def record_update(self, norms: list[Tensor | None], step: StepInput) -> None:
         window = step.window
         for each, norm in zip(self.optimizers, norms, strict=True):
             window.last.update(each.rates.logged())
@@ -274,22 +271,11 @@ class TrainStep(Part):
             if buffers is not None:
                 buffers.restore()
 
-    def _optimizers_with_gradients(self) -> list[OptimizerState]:
-        return [each for each in self.optimizers if any(p.grad is not None for p in each.parameters())]
-
     def _is_finite(
         self, norms: list[Tensor | None], window: Window, mark: Mark, buffers: SavedBuffers | None, result: StepResult
     ) -> bool:
-        """The one read of a step, under fp16 or `Skip`. What is not finite goes into the result."""
-        checked = [(row.name, row.value) for row in window.meters.pending[mark[0] :] if row.step is not None]
-        checked += buffers.damage() if buffers else ()
-        checked += [("gradient", norm) for norm in norms if norm is not None]
-        numbers = read(value for _, value in checked)
-        bad = next((name for (name, _), value in zip(checked, numbers, strict=True) if not math.isfinite(value)), None)
-        # One process's bad loss is a bad gradient on the others.
-        bad = min(filter(None, self._runtime.world.all_gather(bad)), key=lambda name: name == "gradient", default=None)
-        if self._scaler is not None and self._optimizers_with_gradients():
-            self._scaler.update()
+        """What is not finite goes into the result."""
+        bad = self._finite.first_bad(window.meters.pending[mark[0] :], buffers, norms)
         if bad == "gradient" and self._scaler is not None:
             result.loss_scale = self._scaler.get_scale()
         elif bad is not None and buffers is not None:
@@ -299,55 +285,24 @@ class TrainStep(Part):
         return bad is None  # a non-finite loss that is not skipped stays in the window, for the finiteness check
 
     def _check_closure_fits(self) -> None:
-        if self._checks_finite or len(self.optimizers) > 1:
+        if self._finite.is_on or len(self.optimizers) > 1:
             raise UsageError(
                 "an optimizer that needs a closure, such as LBFGS or SAM, cannot be combined with fp16, with skipping "
                 "bad steps, or with other optimizers in one objective"
             )
 
     def _update_by_closure(self, step: StepInput, result: StepResult) -> bool:
-        """As LBFGS has it: the first of its passes is the one that is logged. False if it expects gradients."""
-        carry, calls = self.forward.carry, 0
-
-        def closure() -> float:
-            nonlocal calls
-            calls += 1
-            return self._closure_pass(step, carry, logged=calls == 1)
-
+        """Gives whether the step is done."""
         try:
-            result.updated = self.optimizers[0].caller.step_by_closure(closure)
-        except _NoLoss:
+            result.updated = update_by_closure(self.optimizers[0].caller, self, step)
+        except NoLoss:
             return True
         self._lap("update")
         return result.updated
 
     def _second_pass(self, step: StepInput, carry_before: Any) -> Closure:
-        """As SAM has it: the same batches again at other weights, of which only the gradients are kept."""
         self._check_closure_fits()
-
-        def closure() -> float:
-            carry_after = self.forward.carry
-            loss = self._closure_pass(step, carry_before, logged=False)
-            self.forward.carry = carry_after
-            return loss
-
-        return closure
-
-    def _closure_pass(self, step: StepInput, carry: Any, *, logged: bool) -> float:
-        """Leaves the clipped gradients, and gives the loss."""
-        self.forward.carry = carry
-        scratch = Window()
-        scratch.fresh = False
-        window = step.window if logged else scratch
-        start = len(window.meters.pending)
-        with torch.enable_grad():
-            if not self.accumulate(replace(step, window=window)):
-                raise _NoLoss
-        scratch.meters.pending = window.meters.pending[start:]
-        norms = self.clip(True, step)
-        if logged:
-            self._record_update(norms, step)
-        return scratch.joined(self._runtime.world).summary()[0][self.prefix + "loss"]
+        return second_pass(self, step, carry_before)
 
     def close(self) -> None:
         if self._captured is not None:
@@ -378,7 +333,3 @@ class TrainStep(Part):
         self._memory.samples = state["samples"] if self._memory.adapts else None
         if self._scaler is not None and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-
-
-class _NoLoss(Exception):
-    """No batch of the step counts."""
