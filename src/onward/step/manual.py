@@ -20,7 +20,7 @@ class ManualStep(TrainStep):
             "fp16": compute.precision == "fp16",
             "tune": compute.tune,
             "capture": compute.capture,
-            "skipping bad steps": self._skips,
+            "skipping bad steps": self._finite.skips,
             "clip": any(each.clip for each in self.optimizers),
         }
         for name, applies in unfit.items():
@@ -39,7 +39,7 @@ class ManualStep(TrainStep):
             if (losses := self.losses.read(review, microbatch, context.step + 1 if has_loss else None)) is not None:
                 self.record(batch, microbatch, context, review, losses, step.window)
         self.evidence = {}
-        self._record_update([None] * len(self.optimizers), step)
+        self.record_update([None] * len(self.optimizers), step)
         return StepResult(updated=True)
 
     def _named_parameters(self) -> dict[str, Any]:
