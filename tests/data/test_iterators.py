@@ -1,6 +1,10 @@
 """Data that is empty, endless, or can be read only once."""
 
 import itertools
+import os
+import signal
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +15,14 @@ from onward import (
     UsageError,
     Validate,
 )
+from onward.data import iterated
 from tests.support import (
     Noisy,
     assert_resumes_exactly,
+    checkpoint_steps,
     classifier,
     column,
+    processes,
     walker,
 )
 
@@ -76,3 +83,28 @@ def test_a_generator_that_is_under_way_is_not_replayed():
     trainer.until = "4 steps"
     with pytest.raises(UsageError, match="an earlier fit has read from"):
         trainer.fit()
+
+
+def slow_to_replay(folder, step):
+    def batches():
+        for number in itertools.count():
+            if number == 1 and step > 900:
+                Path(folder, f"replaying-{os.environ.get('RANK', 0)}").touch()
+            time.sleep(1 if step > 900 else 0)
+            yield torch.ones(1)
+
+    iterated._REPORT_EVERY = 0
+    walker(f"{step} steps", batches, log_every=1000).fit(folder / "run", progress=False)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_signal_ends_a_replay_at_once(size, tmp_path):
+    assert processes.run_ranks(size, slow_to_replay, tmp_path, 100) == [0] * size
+    with processes.ranks(size, slow_to_replay, tmp_path, 999) as jobs:
+        processes.wait_until(lambda: len(list(tmp_path.glob("replaying-*"))) == size)
+        for job in jobs:
+            job.signal(signal.SIGTERM)
+        assert [job.wait(60) for job in jobs] == [128 + signal.SIGTERM] * size
+    log = (tmp_path / "run" / "log.txt").read_text()
+    assert f"replayed 1 of {100 * size} batches" in log and "paused by SIGTERM: saved at step 100" in log
+    assert checkpoint_steps(tmp_path / "run")[-1] == 100

@@ -198,7 +198,7 @@ def test_a_run_on_a_trillion_samples_resumes(loader, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"weights": {"a": 3, "b": 1}}, "train.mixed.weights was {'a': 0.5, 'b': 0.5} and is now {'a': 0.75"),
+        ({"weights": {"a": 3, "b": 1}}, "train.mixed.weights was {'a': '1/2', 'b': '1/2'} and is now {'a': '3/4'"),
         ({"weights": [(0, {"a": 1, "b": 1}), (99, {"a": 1, "b": 0})]}, "weights from 99 was None"),
         ({"b": (1.0, 2.0)}, "train.mixed.b.length was 3 and is now 2"),
         ({"seed": 1}, "train.mixed.seed"),

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, get_worker_info
 
 import onward
 from onward import Objective, Review, Trainer, Validate
@@ -296,6 +296,29 @@ def manual():
     return trainer
 
 
+class Tape(IterableDataset):
+    """Each worker has another number of augmented samples, and can seek in them."""
+
+    place = 0
+
+    def __iter__(self):
+        worker, samples = get_worker_info().id, Noisy()
+        while self.place < 20 - 7 * worker:
+            self.place += 1
+            yield samples[self.place + 20 * worker]
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def seeking():
+    """An iterable with a state in each of its workers."""
+    return classifier("3 epochs", data=DataLoader(Tape(), 3, num_workers=2, drop_last=True), save_every="1 step")
+
+
 # The first release can run these.
 RELEASED_JOBS = {job.__name__: job for job in (plain, steered, rolling_back, curriculum, composed, sharded)}
 JOBS = RELEASED_JOBS | {
@@ -306,6 +329,7 @@ JOBS = RELEASED_JOBS | {
         manual,
         frozen_base,
         schedule_free,
+        seeking,
     )
 }
 

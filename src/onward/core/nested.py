@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from numbers import Number
 from pathlib import PurePath
@@ -116,3 +117,8 @@ def equal(first: Any, second: Any) -> bool:
 def is_opaque(value: object) -> bool:
     """Whether this leaf is of a class of the user's, which may hold any number of samples."""
     return not (is_array(value) or isinstance(value, str | bytes | Number | np.generic | PurePath | None))
+
+
+def is_plain(tree: Any) -> bool:
+    """Whether it holds nothing of a class of the user's."""
+    return not any(is_opaque(leaf) and not isinstance(leaf, set | deque) for leaf in leaves(tree))

@@ -1,37 +1,17 @@
 """Tells cheaply whether data is the same as before, without loading a sample."""
 
-import hashlib
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
-from onward.core.nested import leaves
+from onward.core.digest import digest, digest_of_indices
 from onward.data.corpus.documents import is_arrow
 from onward.data.corpus.mixed import Mixed
 from onward.data.source import parts_of
 
-_ROWS, _VALUES = 16, 64  # how much of a column and of an array is looked at
-
-
-def digest(tree: Any) -> str:
-    """A short hash of the plain values in `tree`, from a spread sample of each array."""
-    state = hashlib.blake2b(digest_size=8)
-    for leaf in leaves(tree):
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not (leaf.is_meta or leaf.is_nested):
-            spread = torch.arange(0, leaf.numel(), leaf.numel() // _VALUES + 1, device=leaf.device)
-            leaf = (tuple(leaf.shape), leaf.detach().take(spread).tolist())
-        elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
-            leaf = (leaf.shape, leaf.flat[:: leaf.size // _VALUES + 1].tolist())
-        elif isinstance(leaf, str | PurePath):
-            leaf = PurePath(leaf).name  # data that has moved to another folder is the same data
-        elif not isinstance(leaf, int | float | bytes | np.generic):
-            continue
-        state.update(repr(leaf).encode(errors="replace"))
-    return state.hexdigest()
+_ROWS = 16  # how much of a column is looked at
 
 
 def _columns(part: Any) -> dict[str, Any]:
@@ -84,5 +64,5 @@ def fingerprint(data: Any) -> dict[str, Any]:
                 marks[f"{label} {name}"] = digest(rows)
     for part in parts_of(data):
         if type(part) is SubsetRandomSampler:
-            marks["SubsetRandomSampler indices"] = digest(np.asarray(part.indices))
+            marks["SubsetRandomSampler indices"] = digest_of_indices(part.indices)
     return marks

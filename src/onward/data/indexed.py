@@ -76,22 +76,6 @@ def _cut_batch(dataset: Any, indices: Any) -> list[torch.Tensor]:
     return [tensor[index].contiguous() for tensor in dataset.tensors]
 
 
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-class _ShowDataset:
-    """Users' code expects its own dataset in `get_worker_info()`, not the fetcher around it."""
-
-    def __init__(self, initialise: Callable[[int], None] | None) -> None:
-        self.initialise = workers.Shielded(initialise)
-
-    def __call__(self, worker: int) -> None:
-        info: Any = stock.get_worker_info()
-        object.__setattr__(info, "dataset", info.dataset.dataset)
-        self.initialise(worker)
-
-
 class _RequestSampler:
     """The sampler of the rebuilt loader, pointed at a new pass each time."""
 
@@ -119,8 +103,8 @@ class IndexedSource(Source):
                 dataset=self._fetcher,
                 batch_size=None,
                 sampler=self._requests,
-                collate_fn=_unchanged,
-                worker_init_fn=_ShowDataset(loader.worker_init_fn),
+                collate_fn=workers.unchanged,
+                worker_init_fn=workers.ShowDataset(loader.worker_init_fn),
                 persistent_workers=loader.persistent_workers,
                 generator=torch.Generator(),  # iter() would draw from the global one
             )

@@ -1,20 +1,26 @@
-"""Data that is not addressed by sample: lists of batches, loaders with a state, and plain iterables."""
+"""Data that is not addressed by sample: lists of batches, and iterables that can only be read again."""
 
-import copy
-from collections.abc import Generator
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from onward.compute.signals import Interrupted
+from onward.core.digest import digest
 from onward.core.errors import UsageError
 from onward.core.seeding import reseed
 from onward.data import workers
 from onward.data.feed import is_one_shot
-from onward.data.fingerprint import digest
 from onward.data.source import ABSENT, DataPosition, Reading, Source, with_last
+
+_REPORT_EVERY = 10  # seconds of a replay
+
+# As a `Reading`, with None in front, which it gives when it has come to the position.
+Approach = Generator[tuple[Any, bool, Any] | None, None, None]
 
 
 class ListSource(Source):
@@ -27,14 +33,64 @@ class ListSource(Source):
         return self.data[number] if number < (self.length() or 0) else ABSENT
 
 
-class _IteratedSource(Source):
-    def _seeded(self, data: Any, position: DataPosition) -> Generator[Any, None, None]:
-        """The batches that `iter(data)` gives, numbered from `place`, each made under its own seed."""
+class IteratedSource(Source):
+    """Data that may have to be read for a long time to come to a position."""
+
+    _arrived: Approach | None = None
+    _stop: Callable[[], bool] | None = None
+
+    @abstractmethod
+    def _approach(self, position: DataPosition) -> Approach: ...
+
+    def _is_far(self, position: DataPosition) -> bool:
+        return position.batch > 0
+
+    def catch_up(self, position: DataPosition, stop: Callable[[], bool]) -> None:
+        if self._arrived is None and self._is_far(position):
+            approach, self._stop = self._approach(position), stop
+            try:
+                next(approach)
+            finally:
+                self._stop = None
+            self._arrived = approach
+
+    def read(self, position: DataPosition) -> Reading:
+        approach, self._arrived = self._arrived or self._approach(position), None
+        with closing(approach):
+            yield from filter(None, approach)
+
+    def close(self) -> None:
+        if self._arrived is not None:
+            self._arrived.close()
+            self._arrived = None
+
+    def _replay(self, batches: Iterator[Any], number: int) -> None:
+        """Passes over that many."""
+        reported = time.monotonic()
+        for done, _ in enumerate(islice(batches, number), 1):
+            if self._stop is not None and self._stop():
+                raise Interrupted
+            if time.monotonic() - reported >= _REPORT_EVERY:
+                reported = time.monotonic()
+                self.notices.inform(f"replayed {done:,} of {number:,} batches of the {self.name} data")
+
+    def _announce_replay(self, batches: int) -> None:
+        self.notices.inform(f"the {self.name} data cannot seek: replaying {batches} batches to reach its position")
+
+    def _warn_of_other_start(self) -> None:
+        self.known_to_differ = True
+        self.notices.warn(
+            f"the {self.name} data does not begin this epoch as it did before the restart, so the run will not equal "
+            f"an unbroken one; seed the data, and keep its number of workers. {_IF_IT_REMEMBERS}"
+        )
+
+    def _seeded(self, data: Any, position: DataPosition, first: int = 0) -> Generator[Any, None, None]:
+        """The batches that `iter(data)` gives, numbered from `first`, each made under its own seed."""
         reseed(self.order_seed(position.epoch))
         iterator = workers.start(data)
         seed = self.first_batch_seed(position)
         try:
-            for number in islice(count(), position.batch, self.limit):
+            for number in count(first):
                 reseed(seed + number)
                 try:
                     yield next(iterator)
@@ -43,8 +99,34 @@ class _IteratedSource(Source):
         finally:
             workers.stop(iterator)
 
+    def _rebuilt(self) -> Any:
+        loader = self.data
+        if type(loader) is not DataLoader:
+            return loader
+        initialise = workers.Shielded(loader.worker_init_fn)
+        return workers.rebuild_loader(
+            loader, batch_size=loader.batch_size, drop_last=loader.drop_last, worker_init_fn=initialise
+        )
 
-class ReplaySource(_IteratedSource):
+    def _remembers(self, position: DataPosition) -> bool:
+        """Whether it begins the same pass otherwise a second time."""
+        if type(self.data) is DataLoader and self.data.num_workers:  # each pass has new workers, with new copies
+            return False
+        starts = set()
+        for _ in range(2):
+            self.set_epoch(position.epoch)
+            with closing(self._seeded(self._rebuilt(), position)) as batches:
+                starts.add(digest(next(batches, None)))
+        return len(starts) > 1
+
+
+_IF_IT_REMEMBERS = (
+    "If it reshuffles itself or counts its epochs, give a generator function that builds it anew for each epoch, "
+    "or give it set_epoch, or state_dict and load_state_dict"
+)
+
+
+class ReplaySource(IteratedSource):
     """Any iterable. It cannot seek, so it is read again from the start of the epoch.
 
     Its `loader_state` is a digest of the epoch's first batch, which tells whether the replay gives the same data.
@@ -60,66 +142,43 @@ class ReplaySource(_IteratedSource):
             )
         self._fresh = True
 
-    def _rebuilt(self) -> Any:
-        loader = self.data
-        if type(loader) is not DataLoader:
-            return loader
-        initialise = workers.Shielded(loader.worker_init_fn)
-        return workers.rebuild_loader(
-            loader, batch_size=loader.batch_size, drop_last=loader.drop_last, worker_init_fn=initialise
-        )
+    def _is_far(self, position: DataPosition) -> bool:
+        return position.batch > 0 or (self.one_shot and position.batches_before > 0)
 
-    def read(self, position: DataPosition) -> Reading:
-        earlier = position.batches_before if self.one_shot and self._fresh else 0
-        self._fresh = False
+    def _earlier_epochs(self) -> Iterator[Any]:
+        """A generator goes on from epoch to epoch."""
+        for seed in count(self.first_batch_seed(DataPosition())):
+            reseed(seed)
+            yield next(self.data, None)
+
+    def _approach(self, position: DataPosition) -> Approach:
+        fresh, self._fresh = self._fresh, False
+        earlier = position.batches_before if self.one_shot and fresh else 0
         if earlier or position.batch:
-            self.notices.inform(
-                f"the {self.name} data cannot seek: replaying {earlier + position.batch} batches to reach its position"
-            )
-        for number in range(earlier):  # a generator goes on from epoch to epoch
-            reseed(self.first_batch_seed(DataPosition()) + number)
-            next(self.data, None)
+            self._announce_replay(earlier + position.batch)
+        self._replay(self._earlier_epochs(), earlier)
+        if not position.batch:
+            yield None
+            # No checkpoint knows how an epoch was to begin, so the data itself is asked.
+            if fresh and position.epoch and self.built_anew and not self.one_shot and self._remembers(position):
+                self._warn_of_memory()
         self.set_epoch(position.epoch)
-        loader_state = None
-        with closing(self._seeded(self._rebuilt(), replace(position, batch=0))) as batches:
-            for number, (batch, last) in enumerate(with_last(self.noting(batches, 0))):
-                if number == 0 and not self.repeatable:
-                    loader_state = digest(batch)
-                    if position.batch and loader_state != position.loader_state:
-                        self.known_to_differ = True
-                        self.notices.warn(
-                            f"the {self.name} data does not begin this epoch as it did before the restart, so "
-                            "the run will not equal an unbroken one; seed the data and keep its number of workers"
-                        )
-                if number >= position.batch:
-                    yield batch, last, loader_state
-                else:
-                    del self.ahead[number]
+        with closing(self._seeded(self._rebuilt(), position)) as seeded:
+            head = list(islice(seeded, 1))
+            first = digest(head[0]) if head and not self.repeatable else None
+            batches = islice(chain(iter(head), seeded), self.limit)
+            del head  # which would keep its batch in memory
+            if position.batch:
+                if first not in (None, position.loader_state):
+                    self._warn_of_other_start()
+                self._replay(batches, position.batch)
+                yield None
+            for batch, last in with_last(self.noting(batches, position.batch)):
+                yield batch, last, first
 
-
-class StatefulSource(_IteratedSource):
-    """A loader with `state_dict` and `load_state_dict`. Its position holds that state, from before reading ahead."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        reseed(self.order_seed(0))  # some loaders start their iterator to tell their state
-        self._initial = self._state(self.data)
-
-    @staticmethod
-    def _state(loader: Any) -> Any:
-        return copy.deepcopy(loader.state_dict())
-
-    def read(self, position: DataPosition) -> Reading:
-        loader = copy.copy(self.data) if self.repeatable else self.data
-        # Every pass begins by loading a state, so that the first after a restart is like any other.
-        loader.load_state_dict(copy.deepcopy(self._initial if position.loader_state is None else position.loader_state))
-        self.set_epoch(position.epoch)
-        # A limit may have cut the last pass at the loader's very end. It then needs an empty pass to start anew.
-        for _ in range(2 if self.limit and not position.batch else 1):
-            with closing(self._seeded(loader, position)) as batches:
-                noted = self.noting(batches, position.batch)
-                marked = ((batch, None if self.repeatable else self._state(loader)) for batch in noted)
-                for (batch, state), last in with_last(marked):
-                    yield batch, last, self._state(loader) if last and not self.repeatable else state
-                    if last:
-                        return
+    def _warn_of_memory(self) -> None:
+        self.known_to_differ = True
+        self.notices.warn(
+            f"the {self.name} data begins otherwise each time that it is read, and no checkpoint holds what it "
+            f"remembers of earlier epochs, so the run will not equal an unbroken one. {_IF_IT_REMEMBERS}"
+        )

@@ -7,7 +7,7 @@ keeps what it began with.
 import copy
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils import data as stock
 
-from onward.core.nested import equal, is_opaque, is_stateful, leaves
+from onward.core.nested import equal, is_plain, is_stateful
 from onward.core.seeding import preserved_randomness, reseed
 from onward.data.source import ABSENT, Source, parts_of
 
@@ -82,22 +82,23 @@ class _Drawn(Order):
     _began_with: dict[str, Any] | None = None
 
     def _basis(self) -> dict[str, Any]:
+        """As it stands, and not yet copied."""
         inner = _innermost(self._sampler)
         if type(inner) is stock.SubsetRandomSampler:  # its indices may be in any container, such as a table's index
             if not isinstance(next(iter(inner.indices), None), _INDEX):
                 return {}  # keys that are no numbers stay the sampler's
-            indices = np.asarray(inner.indices).copy()
+            if type(inner.indices) in (list, tuple, range) and isinstance(inner.indices[0], int):
+                return {"indices": inner.indices}  # an array of them would take as long to make as the shuffle
+            indices = np.asarray(inner.indices)
             return {"indices": indices} if indices.ndim == 1 else {}
         values = {name: getattr(inner, name) for name in _BASES[type(inner)]}
-        return {name: len(value) if name in _DATASETS else copy.deepcopy(value) for name, value in values.items()}
+        return {name: len(value) if name in _DATASETS else value for name, value in values.items()}
 
     def _twin(self, sampler: Any) -> Any:
         if type(sampler) is stock.BatchSampler:
             return stock.BatchSampler(self._twin(sampler.sampler), sampler.batch_size, sampler.drop_last)
         basis = self._began_with or self._basis()
         basis = {name: range(value) if name in _DATASETS else value for name, value in basis.items()}
-        if "indices" in basis:
-            basis["indices"] = basis["indices"].tolist()
         if type(sampler) is stock.DistributedSampler:  # all samples, without padding: the stream deals them out
             twin: Any = stock.DistributedSampler(basis["dataset"], 1, 0, sampler.shuffle, sampler.seed)
             twin.set_epoch(sampler.epoch)
@@ -115,14 +116,17 @@ class _Drawn(Order):
         source = self._source
         source.set_epoch(epoch)
         reseed(source.order_seed(epoch))
-        self._began_with = self._began_with or self._basis()
+        self._began_with = self._began_with or {name: _copied(value) for name, value in self._basis().items()}
         sampler = self._twin(self._sampler)
         if _is_sequential(sampler):  # the loader makes no batches
             return iter(range(start, source.length() or 0))
-        if (order := _plain_order(sampler)) is None:
+        batched = type(sampler) is stock.BatchSampler
+        if not batched or (order := _plain_order(sampler.sampler, drawn="indices" in self._began_with)) is None:
+            if isinstance(chosen := self._began_with.get("indices"), np.ndarray):
+                _innermost(sampler).indices = chosen.tolist()
             return islice(sampler, start, source.limit)
         size = sampler.batch_size
-        return (list(order[number * size : (number + 1) * size]) for number in range(start, source.length() or 0))
+        return (order(slice(number * size, (number + 1) * size)) for number in range(start, source.length() or 0))
 
     def first(self, epoch: int) -> Any:
         if any(hasattr(part, "set_epoch") for part in parts_of(self._source.data)):
@@ -137,8 +141,12 @@ class _Drawn(Order):
         self._began_with = None
 
     def state_dict(self, start: int) -> dict[str, Any] | None:
-        changed = self._began_with and not equal(self._began_with, self._basis())
-        return {"basis": self._began_with} if changed else None
+        began_with, now = self._began_with, self._basis()
+        if not began_with or (began_with.keys() == now.keys() and all(map(_same, began_with.values(), now.values()))):
+            return None
+        return {
+            "basis": {name: np.asarray(value) if name == "indices" else value for name, value in began_with.items()}
+        }
 
     def load_state_dict(self, state: dict[str, Any], *, alike: bool, live: bool) -> None:
         if state.get("basis", {}).keys() == self._basis().keys():
@@ -155,13 +163,30 @@ def _is_sequential(sampler: Any) -> bool:
     return kind is stock.SequentialSampler or (kind is stock.DistributedSampler and not sampler.shuffle)
 
 
-def _plain_order(batches: Any) -> Sequence[int] | None:
-    """The indices of a shuffled or sequential epoch, in which any batch is found at once; None for other samplers."""
-    sampler: Any = batches.sampler if type(batches) is stock.BatchSampler else None
+def _copied(value: Any) -> Any:
+    return copy.copy(value) if type(value) in (list, tuple) else copy.deepcopy(value)
+
+
+def _same(first: Any, second: Any) -> bool:
+    if type(first) is not type(second):  # a checkpoint has indices as an array
+        return np.array_equal(first, second)
+    return bool(first == second) if type(first) in (list, tuple, range) else equal(first, second)
+
+
+def _plain_order(sampler: Any, *, drawn: bool) -> Callable[[slice], list[int]] | None:
+    """Gives any part of a shuffled or sequential epoch at once; None for other samplers.
+
+    `drawn` says that a SubsetRandomSampler's indices are numbers.
+    """
     if _is_sequential(sampler):
-        return range(len(sampler))
+        everything = range(len(sampler))
+        return lambda part: list(everything[part])
     if type(sampler) is stock.RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
-        return memoryview(torch.randperm(len(sampler), device="cpu").numpy())  # type: ignore[arg-type]
+        shuffled = torch.randperm(len(sampler), device="cpu").numpy()
+        return lambda part: shuffled[part].tolist()
+    if type(sampler) is stock.SubsetRandomSampler and drawn:
+        places = torch.randperm(len(sampler), device="cpu").numpy()
+        return lambda part: [int(sampler.indices[place]) for place in places[part].tolist()]
     return None
 
 
@@ -185,7 +210,7 @@ class _Replayed(Order):
         if not is_stateful(part):
             return False
         with suppress(Exception):  # it may have a state only while it is being read
-            if _is_plain(part.state_dict()):
+            if is_plain(part.state_dict()):
                 return True
         self._source.notices.warn(
             f"the state_dict of the {self._source.name} data's {type(part).__name__} cannot be taken or stored; on "
@@ -297,7 +322,7 @@ class _Pass:
 
     def state_dict(self, start: int) -> dict[str, Any]:
         ahead = self.ahead_of(start)
-        read = {"read": start + len(ahead), "ahead": ahead if _is_plain(ahead) else [], "ended": self._ended}
+        read = {"read": start + len(ahead), "ahead": ahead if is_plain(ahead) else [], "ended": self._ended}
         return {"began_with": self._began_with, "length": self.length, **read}
 
     def replay(self, state: dict[str, Any]) -> None:
@@ -305,10 +330,6 @@ class _Pass:
         deque(islice(self, None if state["ended"] else state["read"]), maxlen=0)
         self._recent.extend(state["ahead"])
         self._read, self.length = state["read"], state["length"]
-
-
-def _is_plain(tree: Any) -> bool:
-    return not any(is_opaque(leaf) and not isinstance(leaf, set | deque) for leaf in leaves(tree))
 
 
 def _with_outside_changes(began_with: Any, replayed: Any, saved: Any) -> Any:

@@ -9,13 +9,16 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from onward.compute.distributed.world import SOLO, World
+from onward.core.digest import digest
 from onward.core.errors import UsageError
 from onward.core.nested import is_stateful, leaves
 from onward.data.feed import Feed
-from onward.data.fingerprint import digest, fingerprint
+from onward.data.fingerprint import fingerprint
 from onward.data.indexed import IndexedSource
-from onward.data.iterated import ListSource, ReplaySource, StatefulSource
+from onward.data.iterated import ListSource, ReplaySource
+from onward.data.seeking import StatefulSource
 from onward.data.source import ABSENT, DataPosition, Notices, Source
+from onward.data.stateful_dataset import StatefulDatasetSource, has_stateful_dataset
 from onward.data.workers import is_ordinary_loader
 
 
@@ -38,9 +41,11 @@ class MicroBatch:
     samples: int | None = None
 
 
-def _source_class(data: Any) -> type[Source]:
+def _source_class(data: Any, repeatable: bool) -> type[Source]:
     if is_stateful(data):
         return StatefulSource
+    if has_stateful_dataset(data) and not repeatable:
+        return StatefulDatasetSource
     if type(data) in (list, tuple):
         return ListSource
     return IndexedSource if is_ordinary_loader(data) and not isinstance(data.dataset, IterableDataset) else ReplaySource
@@ -62,7 +67,7 @@ class Reader:
         self, name: str, feed: Feed, seed: int, notices: Notices, *, repeatable: bool, world: World = SOLO
     ) -> None:
         self.name, self.feed, self._world = name, feed, world
-        self.source = _source_class(feed.data)(feed.data, name, seed, feed.limit, repeatable, notices)
+        self.source = _source_class(feed.data, repeatable)(feed.data, name, seed, feed.limit, repeatable, notices)
         self.position = DataPosition()
         self.chunk = 0  # chunks consumed of the current batch
         self.share_of_batch = 0.0

@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from onward.core.errors import OnwardWarning
 from onward.core.seeding import derive, reseed
+from onward.data.bookmark import Bookmark
 from onward.data.corpus.mixed import Mixed
 
 
@@ -32,11 +33,15 @@ class DataPosition:
     loader_state: Any = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "batch": self.batch, "earlier": self.batches_before, "mark": self.loader_state}
+        place = {"epoch": self.epoch, "batch": self.batch, "earlier": self.batches_before}
+        if isinstance(self.loader_state, Bookmark):
+            return place | {"bookmark": self.loader_state.state_dict()}
+        return place | {"mark": self.loader_state}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "DataPosition":
-        return cls(state["epoch"], state["batch"], state["earlier"], state["mark"])
+        mark = Bookmark.from_state_dict(state["bookmark"]) if "bookmark" in state else state["mark"]
+        return cls(state["epoch"], state["batch"], state["earlier"], mark)
 
 
 ABSENT: Any = object()  # stands for a batch that another process takes
@@ -65,13 +70,14 @@ class Source(ABC):
     Attributes:
         ahead: What is known of the batches that are read but not yet consumed, by number: each, or its indices.
         known_to_differ: The user has been warned that the data is not as it was before the restart.
+        built_anew: The run has resumed, with other objects for its data than it had read before.
     """
 
     def __init__(self, data: Any, name: str, seed: int, limit: int | None, repeatable: bool, notices: Notices) -> None:
         self.data, self.name, self.seed, self.limit = data, name, seed, limit
         self.repeatable, self.notices = repeatable, notices
         self.ahead: dict[int, Any] = {}
-        self.known_to_differ = False
+        self.known_to_differ = self.built_anew = False
         self.may_keep_workers = True
 
     def dealt(self, position: DataPosition, mine: Callable[[int, Any], bool]) -> Reading:
@@ -106,6 +112,10 @@ class Source(ABC):
         """What it needs beside the position to go on with the pass, or None."""
         return None
 
+    def stored_position(self, position: DataPosition) -> DataPosition:
+        """The position, without what a checkpoint cannot hold of it."""
+        return position
+
     def load_state_dict(self, state: Any, *, alike: bool, live: bool) -> None:  # noqa: B027
         """Takes what `state_dict` gave, if that was not None.
 
@@ -116,6 +126,9 @@ class Source(ABC):
 
     def prepare(self, position: DataPosition) -> None:  # noqa: B027
         """After a restart, once the hooks have done to the data what they had done before."""
+
+    def catch_up(self, position: DataPosition, stop: Callable[[], bool]) -> None:  # noqa: B027
+        """Before the first step: does any long reading on the way there. Raises `Interrupted` once `stop` says so."""
 
     def batches(self) -> int:
         return len(self.data)

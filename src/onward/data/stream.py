@@ -1,7 +1,8 @@
 """The stream of batches that a run consumes, and its position in them."""
 
 import math
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator
+from dataclasses import replace
 from typing import Any
 
 from onward.compute.distributed.world import World
@@ -158,6 +159,11 @@ class Stream:
         for reader in self.readers:
             reader.source.prepare(reader.position)
 
+    def catch_up(self, stop: Callable[[], bool]) -> None:
+        for reader in self.readers:
+            if not reader.spent:
+                reader.source.catch_up(replace(reader.position), stop)
+
     def close(self) -> None:
         self._close_pass()
         for reader in self.readers:
@@ -178,7 +184,7 @@ class Stream:
             "sources": {reader.name: reader.source.state_dict(reader.position) for reader in self.readers},
             "sets": {
                 reader.name: {
-                    **reader.position.state_dict(),
+                    **reader.source.stored_position(reader.position).state_dict(),
                     "chunk": reader.chunk,
                     "own": reader.own,
                     "spent": reader.spent,

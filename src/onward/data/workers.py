@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from onward.compute.signals import PAUSE_SIGNALS
 from onward.compute.streams import flush_streams
@@ -63,6 +63,22 @@ class Shielded:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
         if self.initialise is not None:
             self.initialise(worker)
+
+
+def unchanged(item: Any) -> Any:
+    return item
+
+
+class ShowDataset:
+    """Users' code expects its own dataset in `get_worker_info()`, not onward's around it."""
+
+    def __init__(self, initialise: Callable[[int], None] | None) -> None:
+        self.initialise = Shielded(initialise)
+
+    def __call__(self, worker: int) -> None:
+        info: Any = get_worker_info()
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+        self.initialise(worker)
 
 
 def _end_with_parent() -> None:

@@ -1,7 +1,7 @@
 """The loop: the order of steps, validations, logs and checkpoints."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from enum import Enum, auto
 from typing import Any
@@ -71,6 +71,8 @@ class Loop:
         run, first = self.run, True
         if not run.settled.value:
             self._settle()
+        if not self.ended and run.signals.reason is None:
+            self._catch_up()
         while not self.ended and run.signals.reason is None:
             yield StepStage.STARTING
             after = self._begin_step()
@@ -86,6 +88,16 @@ class Loop:
                 check_token_counts(run, self.clock)
             self._settle()
             yield StepStage.COMPLETE
+
+    def _catch_up(self) -> None:
+        """Data that cannot seek is replayed up to its position, which a signal cuts short."""
+        run = self.run
+        run.timer.lap("other")
+        with suppress(Interrupted):
+            run.stream.catch_up(run.signals.urgent)
+        run.timer.lap("loading")
+        with suppress(Interrupted):
+            run.signals.interrupt()  # the other processes may not have had the signal
 
     def _begin_step(self) -> Clock:
         """Gives the clock as it will stand after the step, but with the last step's time, tokens and samples."""

@@ -107,8 +107,9 @@ class StreamPosition(Part):
     def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
         stream = self._stream
         stream.load_state_dict(state, resume.changed, same_processes=resume.same_processes, live=resume.in_memory)
-        for reader in stream.readers:  # with another batch size, it goes on from the same sample
-            name = f"{reader.name}.batch_size"
+        for reader in stream.readers:
+            reader.source.built_anew = not resume.current
+            name = f"{reader.name}.batch_size"  # with another, it goes on from the same sample
             old, new = resume.changed.get(name), resume.settings.get(name)
             if isinstance(old, int) and isinstance(new, int):
                 reader.position.batch = reader.position.batch * old // new

@@ -137,7 +137,7 @@ class Mixed(Dataset[Any]):
         settings: dict[str, Any] = {"size": self._size, "seed": self._seed}
         settings |= {f"{name}.length": length for name, length in zip(self.sources, self._lengths, strict=True)}
         for phase in self._phases:
-            shares = {name: float(share) for name, share in zip(self.sources, phase.shares, strict=True) if share}
+            shares = {name: str(share) for name, share in zip(self.sources, phase.shares, strict=True) if share}
             settings[f"weights from {phase.first}" if phase.first else "weights"] = shares
         return settings
 
@@ -179,7 +179,9 @@ def _shares(weights: Mapping[str, Any], names: list[str], where: str) -> list[Fr
         if name not in weights:
             raise UsageError(f"mixed's source {name!r} has no weight{where}; give it one, or 0 to leave it out")
     # As they were typed, so that 0.1 and 0.3 make the same mix as 1 and 3.
-    exact = [Fraction(repr(float(weights[name]))) for name in names]
+    exact = [
+        Fraction(each if isinstance(each, Fraction) else repr(float(each))) for each in map(weights.__getitem__, names)
+    ]
     if not (total := sum(exact)):
         raise UsageError(f"mixed's weights{where} are all 0; at least one source must have a share")
     return [weight / total for weight in exact]

@@ -24,6 +24,7 @@ from onward.tools.check.randomness import unseeded_data, unsteady_evaluation
 from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import KINDS, CheckReport, Finding, counted
 from onward.tools.check.stage import Stage, given_sets
+from onward.tools.check.streams import resume_further_on
 from onward.tools.object_snapshot import ObjectSnapshot
 from onward.tools.object_walker import ObjectWalker
 from onward.tools.sandbox import running, sandboxed
@@ -125,3 +126,4 @@ def _probes(run: Run, trained: dict[int, Tensor], notes: Notes) -> Iterator[Find
     # With the trained weights: a layer that starts at zero would hide what comes before it.
     yield from unsteady_evaluation(run)
     yield from leaking_samples(run, microbatches[0])
+    resume_further_on(run.stream)

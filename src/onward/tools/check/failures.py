@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from onward.core.errors import NonFiniteError, OnwardError, OnwardWarning
+from onward.data.seeking import INCOMPLETE_STATE
 from onward.loop.hook import EVENTS
 from onward.loop.trainer import Trainer
 from onward.tools.check.rehearsal import Notes
@@ -68,7 +69,12 @@ def failure(error: Exception, trainer: Trainer, notes: Notes, *, resumed: bool =
 
 def warned(caught: list[warnings.WarningMessage]) -> Iterator[Finding]:
     for each in caught:
-        if issubclass(each.category, OnwardWarning):
+        if issubclass(each.category, OnwardWarning) and INCOMPLETE_STATE in str(each.message):
+            advice = (
+                "Late in a long epoch, that takes long. onward.mixed shuffles without a buffer, and resumes at once."
+            )
+            yield Finding("resume", str(each.message), advice)
+        elif issubclass(each.category, OnwardWarning):
             yield Finding("setup", str(each.message), "The run can go on, but perhaps not as you meant.", fault=False)
     if broadcast := next((each for each in caught if str(each.message).startswith("Using a target size")), None):
         yield Finding(
