@@ -91,7 +91,7 @@ class CapturedUpdate:
             for parameter, state in self._optimizer.state.items():  # counters, of an earlier run without graphs
                 on_host = {key: each for key, each in state.items() if isinstance(each, Tensor) and each.is_cpu}
                 state.update({key: each.to(parameter.device) for key, each in on_host.items()})
-        self._state.caller.step_without_closure()
+        self._state.caller.step_stock_optimizer()
 
     def close(self) -> None:
         """An optimizer that is not capturable would wait for the device at each counter."""

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.overrides import TorchFunctionMode
 
+from onward.step.lean_step import LeanStep
+
 Closure = Callable[[], float]
 
 
@@ -27,6 +29,8 @@ class StepCaller:
         self._is_known = False
         self._is_torchs = type(optimizer).__module__.startswith("torch.")
         self.counters: set[str] = set()
+        is_stock = type(optimizer).__module__.startswith("torch.optim.") and not self.closure_first
+        self._lean_step = LeanStep(optimizer) if is_stock else None
 
     def step_by_closure(self, closure: Closure) -> bool:
         """Gives False, and has not called the closure, if the optimizer turns out to expect gradients."""
@@ -49,6 +53,9 @@ class StepCaller:
 
     def step(self, make_closure: Callable[[], Closure]) -> None:
         """After a backward pass."""
+        if self._lean_step is not None:
+            self.step_stock_optimizer()
+            return
         if not self._needs_closure:
             try:
                 self._step()
@@ -60,19 +67,21 @@ class StepCaller:
                 self._needs_closure = True
         self._step(make_closure())
 
-    def step_without_closure(self) -> None:
-        self._step()
-
-    def _step(self, *closure: Closure) -> None:
-        before = [] if self._is_torchs else [dict(group) for group in self._optimizer.param_groups]
-        unfused = _with_partial_momentum(self._optimizer) if isinstance(self._optimizer, SGD) else ()
+    def step_stock_optimizer(self) -> None:
+        """One of torch's own that needs no closure."""
+        assert self._lean_step is not None
+        unfused = _with_partial_momentum(self._optimizer) if type(self._optimizer) is SGD else ()
         for group in unfused:
             group["fused"] = False
         try:
-            self._optimizer.step(*closure)
+            self._lean_step()
         finally:
             for group in unfused:
                 group["fused"] = True
+
+    def _step(self, *closure: Closure) -> None:
+        before = [] if self._is_torchs else [dict(group) for group in self._optimizer.param_groups]
+        self._optimizer.step(*closure)
         for old, group in zip(before, self._optimizer.param_groups, strict=False):
             self.counters.update(key for key, value in group.items() if value is not old.get(key) and key != "lr")
 
