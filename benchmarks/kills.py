@@ -28,7 +28,7 @@ def main():
     jobs = (
         ["plain", "steered", "rolling_back", "curriculum", "composed", "frozen_base"]
         if size == 1
-        else ["curriculum", "composed", "sharded"]
+        else ["curriculum", "composed", "sharded", *(["meta_in_groups"] if size % 2 == 0 else [])]
     )
     seconds = {job: crashing.unbroken(job, folder / job, size)[0] for job in jobs}
     kills, runs, failed = dict.fromkeys(seconds, 0), 0, []

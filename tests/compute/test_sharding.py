@@ -18,8 +18,18 @@ import onward
 from onward import Compute, Objective, Review, Trainer, UsageError
 from onward.compute.distributed.world import World, current_world
 from tests.compute.test_processes import assert_same_numbers, rank
-from tests.support import CPU, classifier, processes, sharding_jobs, shared_jobs, walker
-from tests.support.sharding_jobs import whole_state
+from tests.support import (
+    CPU,
+    assert_same_run,
+    assert_same_weights,
+    classifier,
+    crashing,
+    processes,
+    sharding_jobs,
+    shared_jobs,
+    walker,
+)
+from tests.support.sharding_jobs import language_job, language_model_loss, meta_transformer, small_llama, whole_state
 
 
 def bf16_equals_hand_written_fsdp2(folder):
@@ -32,6 +42,60 @@ def bf16_with_norms_and_a_block_that_thaws(folder):
 
 def lora_on_a_frozen_bf16_base(folder):
     sharding_jobs.lora_on_a_frozen_bf16_base("cpu")
+
+
+def _started_from(start, model, **options):
+    """Gives the weights and the loss before the first step."""
+    seen = []
+
+    class Look(onward.Hook):
+        def before_step(self, trainer):
+            seen.extend([whole_state(trainer.model), trainer.evaluate(trainer.data)["loss"]])
+
+    trainer = language_job(model, Compute("cpu", shard=True), until="1 step", hooks=[Look()], **options)
+    trainer.fit(start_from=start, progress=False)
+    return seen
+
+
+def a_meta_model_starts_from_a_state_dict_a_file_or_a_run(folder):
+    torch.manual_seed(0)
+    source = sharding_jobs.Transformer().double()
+    trainer = language_job(source, CPU, until="1 step")
+    trainer.fit(folder / "source", progress=False)
+    state, loss = source.state_dict(), trainer.evaluate(trainer.data)["loss"]
+    torch.save(state, folder / f"{rank()}.pt")
+    for start in (state, folder / f"{rank()}.pt", folder / "source/checkpoints/step-00000001"):
+        weights, found = _started_from(start, meta_transformer())
+        assert_same_weights(weights, state)
+        assert found == pytest.approx(loss, abs=1e-6)
+
+
+def a_meta_model_reads_its_share_of_a_hugging_face_folder(folder):
+    from onward.store.pretrained import PretrainedFolder
+
+    torch.manual_seed(0)
+    source = small_llama(tie_word_embeddings=True)
+    if rank() == 0:
+        source.save_pretrained(folder / "llama", max_shard_size="2KB")
+    current_world().barrier()
+    with torch.device("meta"):
+        model = small_llama(tie_word_embeddings=True)
+    with mock.patch.object(PretrainedFolder, "__getitem__", side_effect=AssertionError("a whole tensor was read")):
+        weights, loss = _started_from(folder / "llama", model, review=language_model_loss)
+    assert_same_weights(weights, source.state_dict())
+    assert_same_weights(model.named_buffers(), source.named_buffers())
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    words = torch.cat(sharding_jobs.sentences())
+    assert loss == pytest.approx(source(words, labels=words).loss.item())
+
+
+def a_meta_model_that_the_script_has_sharded_is_initialised_as_any_other(folder):
+    from torch.distributed.fsdp import fully_shard
+
+    model = meta_transformer()
+    for unit in (*model.blocks.values(), model):
+        fully_shard(unit)
+    assert_same_weights(_started_from(None, model)[0], _started_from(None, meta_transformer())[0])
 
 
 def _with_a_head_for_each_rank(names, shard):
@@ -132,6 +196,9 @@ ON_TWO = [
     bf16_equals_hand_written_fsdp2,
     bf16_with_norms_and_a_block_that_thaws,
     lora_on_a_frozen_bf16_base,
+    a_meta_model_starts_from_a_state_dict_a_file_or_a_run,
+    a_meta_model_reads_its_share_of_a_hugging_face_folder,
+    a_meta_model_that_the_script_has_sharded_is_initialised_as_any_other,
     each_head_gets_its_own_gradient_also_before_torch_2_13,
     a_round_in_which_no_process_has_a_loss,
     a_step_makes_one_exchange,
@@ -177,6 +244,9 @@ def in_two_groups_of_two(folder):
         trainer.until, trainer.keep = until, "all"
         trainer.fit(folder / "methods", progress=False)
     shared_jobs.uneven_counts(2, Compute("cpu", shard=2)).fit(folder / "uneven_counts", progress=False)
+    for until in ("2 steps", "4 steps"):
+        compute = Compute("cpu", shard=2, recompute=True)
+        language_job(meta_transformer(), compute, until=until).fit(folder / "meta", progress=False)
 
 
 def test_replicas_of_a_sharded_model_equal_one_process_and_write_each_shard_once(tmp_path):
@@ -184,9 +254,17 @@ def test_replicas_of_a_sharded_model_equal_one_process_and_write_each_shard_once
     for make in (shared_jobs.methods, shared_jobs.uneven_counts):
         make(8, CPU).fit(tmp_path / "one" / make.__name__, progress=False)
         assert_same_numbers(tmp_path / "one" / make.__name__, tmp_path / make.__name__)
+    language_job(meta_transformer(), CPU, until="4 steps", accumulate=4).fit(tmp_path / "one" / "meta", progress=False)
+    assert_same_numbers(tmp_path / "one" / "meta", tmp_path / "meta")
     for step, shards in ((2, 2), (3, 4)):
         manifest = json.loads((tmp_path / f"methods/checkpoints/step-{step:08d}/manifest.json").read_text())
         assert sum(name.startswith("model.shard") for name in manifest["files"]) == shards
+
+
+def test_a_random_one_of_four_processes_in_two_groups_is_killed_at_random_times(tmp_path):
+    seconds, _ = crashing.unbroken("meta_in_groups", tmp_path / "unbroken", size=4)
+    assert crashing.kill_until_done("meta_in_groups", tmp_path / "killed", seconds, seed=1, size=4) > 0
+    assert_same_run(tmp_path / "unbroken", tmp_path / "killed")
 
 
 FAILS_IN_BACKWARD = """

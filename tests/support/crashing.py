@@ -319,12 +319,23 @@ def seeking():
     return classifier("3 epochs", data=DataLoader(Tape(), 3, num_workers=2, drop_last=True), save_every="1 step")
 
 
+def meta_in_groups():
+    """Built on the meta device and recomputed. On four processes, it is also sharded within two groups."""
+    from tests.support.sharding_jobs import Transformer, language_job
+
+    with torch.device("meta"):
+        model = Transformer(blocks=1)
+    compute = onward.Compute("cpu", "bf16", shard=2, recompute=True)
+    return language_job(model, compute, until="4 steps", hooks=[onward.EMA(0.5)], save_every="1 step")
+
+
 # The first release can run these.
 RELEASED_JOBS = {job.__name__: job for job in (plain, steered, rolling_back, curriculum, composed, sharded)}
 JOBS = RELEASED_JOBS | {
     job.__name__: job
     for job in (
         captured,
+        meta_in_groups,
         corpus,
         manual,
         frozen_base,

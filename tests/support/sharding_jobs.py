@@ -135,6 +135,11 @@ def bf16_with_norms_and_a_block_that_thaws(device):
         Trainer(model, objective, [], until="1 step", compute=Compute(device)).evaluate([torch.ones(2, 4)])
 
 
+def meta_transformer(**sizes):
+    with torch.device("meta"):
+        return Transformer(**sizes).double()
+
+
 def small_llama(**options):
     import transformers
 

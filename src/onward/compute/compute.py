@@ -17,6 +17,7 @@ from onward.compute.distributed.launch import local_gpu
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import is_sharded
 from onward.compute.graphs import BY_DEVICE, GraphsFactory
+from onward.compute.meta_model import allocate, note_meta_tensors
 from onward.compute.recompute import recomputing
 from onward.compute.switches import deterministic_kernels, forks_keeping_garbage, tf32_unless_chosen
 from onward.core.errors import OnwardWarning, UsageError, not_among
@@ -119,7 +120,7 @@ class Runtime:
     def __init__(self, compute: Compute, model: nn.Module, graphs: GraphsFactory | None = None) -> None:
         self.compute, self.world, self._model = compute, current_world(), model
         tensors = [*model.parameters(), *model.buffers()]
-        devices = list(dict.fromkeys(tensor.device for tensor in tensors))
+        devices = list(dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_meta))
         accelerators = [device for device in devices if device.type != "cpu"]
         if compute.device is not None:
             self.device = _resolve(compute.device)
@@ -134,9 +135,10 @@ class Runtime:
         self.dtype = _PRECISIONS.get(compute.precision or "")
         if self.world.size > 1:
             self._check_for_several_processes(tensors)
-        self.sharded = (
-            self._shard() if any(map(is_sharded, tensors)) or (compute.shard and self.world.size > 1) else None
-        )
+        note_meta_tensors(model)
+        shards = any(map(is_sharded, tensors)) or (compute.shard and self.world.size > 1)
+        self.sharded = self._shard() if shards else None
+        allocate(model, self.device)
         self.idle_mask = self.sharded.idle_mask if self.sharded else IdleRankMask()
         if len(devices) == 1 and devices != [self.device] and not self.sharded:
             model.to(self.device)

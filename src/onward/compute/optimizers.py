@@ -34,10 +34,11 @@ def take_over_shards(optimizer: Optimizer) -> None:
     """Sharding has replaced the model's parameters, and an optimizer that was made earlier holds the old ones."""
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
-            if (new := getattr(old, "successor", None)) is not None:
-                group["params"][index] = new
-                if old in optimizer.state:
-                    optimizer.state[new] = {key: placed_like(v, new) for key, v in optimizer.state.pop(old).items()}
+            group["params"][index] = new = getattr(old, "successor", old)
+            if isinstance(optimizer, Adagrad) and old in optimizer.state and optimizer.state[old]["sum"].is_meta:
+                optimizer.state[old]["sum"] = torch.full_like(new, optimizer.defaults["initial_accumulator_value"])
+            if new is not old and old in optimizer.state:
+                optimizer.state[new] = {key: placed_like(v, new) for key, v in optimizer.state.pop(old).items()}
 
 
 def has_torch_layout(state: Mapping[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import mesh_of, whole
+from onward.compute.meta_model import allocate, initialise, waits_for_values
 from onward.compute.optimizers import load_non_model_parameters, non_model_parameters
 from onward.compute.tensors import contiguous, exact_copy, map_dense
 from onward.compute.weights import as_in_training, load_into, load_what_fits, swapped
@@ -26,11 +27,11 @@ from onward.step.loss_weights import set_loss_weights
 from onward.step.optimizer import labelled
 from onward.store.checkpoint import Checkpoint
 from onward.store.checkpoint_store import AnyCheckpoint
-from onward.store.checkpointer import clock_of, read_own
+from onward.store.checkpointer import clock_of, read_own, weights_placement
 from onward.store.codec import Placement
 from onward.store.find import Found, find_checkpoint, is_checkpoint
 from onward.store.pretrained import is_pretrained_folder, read_pretrained
-from onward.store.weights import found_weights, load_weights
+from onward.store.weights import found_weights, read_weights_file
 
 Start = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -51,7 +52,7 @@ def warm_start(run: Run, start: Start, *, strict: bool = True) -> None:
     elif not isinstance(start, str | os.PathLike):
         raise UsageError(f"start_from must be a state dict or a path, not of type {type(start).__name__}")
     elif Path(start).is_file():
-        load(load_weights(start), str(start))
+        load(read_weights_file(Path(start), mapped=run.runtime.sharded is not None), str(start))
     elif is_pretrained_folder(Path(start).expanduser()):
         load(read_pretrained(Path(start).expanduser(), run.model), str(start))
     else:
@@ -72,6 +73,7 @@ def at_checkpoint(
     horizon = saved.about.get("horizon") or found.info.get("horizon", experiment.until)  # a fork's may be its parent's
     clock = clock_of(saved, duration(horizon))
     hooks = Hooks([hook for hook in experiment.hooks if isinstance(hook, BuiltinHook)], experiment)
+    allocate(model, "cpu")
     with as_in_training(model), ExitStack() as undo:
         if for_good:
             hooks.bind()
@@ -82,10 +84,11 @@ def at_checkpoint(
             if not for_good:
                 undo.callback(load, own)
             load(stored)
-        weights = found_weights(found, average, Placement(mesh=mesh_of(model)))
-        # A lazy model has no weights of its own to get back.
-        if for_good or any(map(is_lazy, model.state_dict(keep_vars=True).values())):
+        weights = found_weights(found, average, weights_placement(model))
+        # A lazy model, or one from the meta device, has no weights of its own to get back.
+        if for_good or waits_for_values(model) or any(map(is_lazy, model.state_dict(keep_vars=True).values())):
             load_into(model, weights)
+            initialise(model, found.info.get("seed", 0))
         else:
             undo.enter_context(swapped(model, weights))
         yield clock

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World, current_world
+from onward.compute.meta_model import initialise
 from onward.compute.optimizers import parameters_of
 from onward.compute.signals import Signals
 from onward.compute.tensors import count_non_zero
@@ -124,6 +125,7 @@ class Startup:
             self._resume(self._saved)
         elif options.start_from is not None:
             warm_start(run, options.start_from, strict=options.strict)
+        initialise(run.model, seed)
         if any(map(is_lazy, [*run.model.parameters(), *run.model.buffers()])):
             _dry_run(run)
 

@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from onward.compute.compute import Compute, activated
+from onward.compute.meta_model import initialise
 from onward.core.clock import Clock
 from onward.core.describe import described
 from onward.core.durations import Duration
@@ -307,6 +308,7 @@ def evaluating(trainer: Trainer, plan: Validate, single: str) -> Iterator[Evalua
     """Outside a run, or within one and unknown to it. One set on its own is called `single`."""
     with activated(trainer.compute, trainer.model) as runtime, trainer._fit_state.evaluating():
         seed = trainer._fit_state.seed_now(trainer)
+        initialise(trainer.model, seed)
         with closing(Evaluator(plan, single, trainer.model, trainer.objectives, runtime, seed, QUIET)) as evaluator:
             yield evaluator
 
@@ -318,6 +320,7 @@ def chosen_weights(
     """Gives the clock and the seed that go with the weights. With nothing chosen, the model stays as it stands."""
     seed = trainer._fit_state.seed_now(trainer)
     if run_dir is None and checkpoint is None and not average:
+        initialise(trainer.model, seed)
         with trainer._fit_state.evaluating():
             yield trainer.clock, seed
         return

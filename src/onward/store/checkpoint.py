@@ -43,7 +43,8 @@ class MemoryCheckpoint:
     tensors: dict[str, dict[str, Tensor]]
 
     def read(self, part: str, place: codec.Placement = codec.ON_CPU) -> Any:
-        return codec.decode(self.trees[part], _fetcher(self.tensors, self.tensors.__getitem__), place)
+        copying = replace(place, mapped=frozenset())  # or the caller could change the snapshot
+        return codec.decode(self.trees[part], _fetcher(self.tensors, self.tensors.__getitem__), copying)
 
     def verify(self) -> None:
         """Memory has no checksums to fail."""

@@ -8,7 +8,7 @@ from torch import nn
 
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World
-from onward.compute.dtensor import mesh_of
+from onward.compute.dtensor import is_sharded, mesh_of
 from onward.core.clock import Clock
 from onward.core.durations import Duration
 from onward.core.stateful import Part, ResumeInfo
@@ -70,8 +70,14 @@ class Placements:
 def placements_for(model: nn.Module, runtime: Runtime) -> Placements:
     """Weights are read on the host. Any other tensor returns to its device if the run uses that, or to the run's."""
     in_use = {str(each.device) for each in runtime.generators}
-    mesh = mesh_of(model)
-    return Placements(Placement(mesh=mesh), Placement(lambda name: name if name in in_use else runtime.device, mesh))
+    weights = weights_placement(model)
+    return Placements(weights, Placement(lambda name: name if name in in_use else runtime.device, weights.mesh))
+
+
+def weights_placement(model: nn.Module) -> Placement:
+    """A sharded model's process reads only its own rows, also from a checkpoint that is not sharded."""
+    shapes = frozenset(each.shape for each in model.parameters() if is_sharded(each) and each.ndim > 1)
+    return Placement(mesh=mesh_of(model), mapped=shapes)
 
 
 class Checkpointer:

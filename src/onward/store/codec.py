@@ -214,10 +214,12 @@ class Placement:
     Attributes:
         device: From the device that a tensor was on, to its new one.
         mesh: The processes to shard over what was sharded. Without one, such a tensor comes back whole.
+        mapped: A whole tensor of one of these shapes stays mapped from its file, for the caller to copy rows out of.
     """
 
     device: Callable[[str], torch.device | str] = lambda _: "cpu"
     mesh: Any = None
+    mapped: frozenset[torch.Size] = frozenset()
 
 
 ON_CPU = Placement()
@@ -273,6 +275,8 @@ def decode(tree: Any, fetch: Callable[[str, str], Tensor], place: Placement) -> 
     match kind:
         case "tensor":
             stored = fetch(*content)
+            if stored.shape in place.mapped:
+                return stored
             device = place.device(tree["device"]) if "device" in tree else "cpu"
             stride = tree.get("stride", stored.stride())
             return torch.empty_strided(stored.shape, stride, dtype=stored.dtype, device=device).copy_(stored)

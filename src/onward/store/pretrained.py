@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from onward.compute.dtensor import from_rows, is_sharded, own_shard, rows_of
 from onward.compute.weights import strip_compile_prefix
 from onward.core.errors import OnwardWarning, StoreError
 from onward.core.seeding import preserved_randomness
@@ -56,7 +57,7 @@ class PretrainedFolder(Mapping[str, Tensor]):
         name = main_file([each.name for each in path.glob("*")])
         if name is None:
             raise StoreError(f"{path} is not a folder of save_pretrained, as it has no {_FILES[0]}")
-        self._pickled = lru_cache(maxsize=1)(lambda file: read_file(file, None))
+        self._pickled = lru_cache(maxsize=1)(lambda file: read_file(file, None, mapped=True))
         if name.endswith(_INDEX):
             self._files = _shards_in(path / name)
         elif name.endswith(".bin"):
@@ -83,14 +84,14 @@ class PretrainedFolder(Mapping[str, Tensor]):
 
     def shape(self, name: str) -> tuple[int, ...]:
         if self._files[name].suffix == ".bin":
-            return tuple(self[name].shape)
+            return tuple(self._pickled(self._files[name])[name].shape)
         with _opened(self._files[name]) as file:
             return tuple(file.get_slice(name).get_shape())
 
     def _read(self, name: str, pick: Callable[[Any], Tensor]) -> Tensor:
         path = self._files[name]
         if path.suffix == ".bin":
-            return pick(self._pickled(path)[name])
+            return pick(self._pickled(path)[name]).clone()
         with _opened(path) as file:
             return pick(file.get_slice(name)).clone()  # or it would change with the file
 
@@ -104,7 +105,8 @@ class PretrainedFolder(Mapping[str, Tensor]):
         prefix = f"{getattr(model, 'base_model_prefix', '')}."
         names = {}
         for key in state:
-            spellings = (key, key.removeprefix(prefix), prefix + key, _without_adapter_name(key))
+            base = key.removeprefix("base_model.model.").replace(".base_layer.", ".")  # as without peft around it
+            spellings = (key, base, base.removeprefix(prefix), prefix + base, _without_adapter_name(key))
             if name := next((each for each in spellings if each in self), None):
                 names[key] = name
         tied = {id(state[key]): name for key, name in names.items() if isinstance(state[key], Tensor)}
@@ -154,8 +156,18 @@ def read_pretrained(path: Path, model: nn.Module | None = None) -> dict[str, Any
     names, keys = folder.names_for(model), set(map(strip_compile_prefix, model.state_dict()))
     if keys - names.keys() and names.keys() - keys and (converted := _converted(folder, model)) is not None:
         return converted
-    tensors = {name: folder[name] for name in dict.fromkeys(names.values())}
+    state = {strip_compile_prefix(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    targets = {name: state.get(key) for key, name in names.items()}
+    tensors = {name: _own_share(folder, name, target) for name, target in targets.items()}
     return {key: tensors[name] for key, name in names.items()}
+
+
+def _own_share(folder: PretrainedFolder, name: str, target: Any) -> Tensor:
+    """For a sharded parameter, only this process's rows are read."""
+    if not is_sharded(target) or folder.shape(name) != target.shape:
+        return folder[name]
+    mesh = target.device_mesh
+    return from_rows(folder.rows(name, rows_of(len(target), *own_shard(mesh))), target.shape, mesh)
 
 
 def _config(path: Path) -> dict[str, Any]:

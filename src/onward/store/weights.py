@@ -60,6 +60,14 @@ def part_of(weights: dict[str, Any], submodule: str | None) -> dict[str, Any]:
     return part
 
 
+def read_weights_file(path: Path, average: bool | str | None = None, *, mapped: bool = False) -> dict[str, Any]:
+    weights = read_file(path, average, mapped=mapped)
+    if is_one_shard(path):
+        message = f"{path.name} is one of several shards, and holds only some of the weights; name its folder"
+        warnings.warn(message, OnwardWarning, stacklevel=3)
+    return weights
+
+
 def load_weights(
     path: str | os.PathLike[str],
     checkpoint: Which = "best",
@@ -88,10 +96,7 @@ def load_weights(
     if checkpoint not in ("best", "last") and (place.is_file() or pretrained):
         raise UsageError(f"{place} is one checkpoint already; name a run folder to choose {checkpoint!r}")
     if place.is_file():
-        weights = read_file(place, average)
-        if is_one_shard(place):
-            message = f"{place.name} is one of several shards, and holds only some of the weights; name its folder"
-            warnings.warn(message, OnwardWarning, stacklevel=2)
+        weights = read_weights_file(place, average)
     elif pretrained:
         if average:
             raise UsageError(f"{place} has no average")

@@ -62,8 +62,8 @@ def write_file(weights: Mapping[str, Any], path: Path, **about: str) -> None:
     path.chmod(mode)
 
 
-def read_file(path: Path, average: bool | str | None) -> dict[str, Any]:
-    """A plain state dict on the CPU."""
+def read_file(path: Path, average: bool | str | None, *, mapped: bool = False) -> dict[str, Any]:
+    """A plain state dict on the CPU. If it is `mapped`, only those parts of the file are read that get used."""
     try:
         with path.open("rb") as file:
             head = file.read(32)
@@ -73,23 +73,23 @@ def read_file(path: Path, average: bool | str | None) -> dict[str, Any]:
         try:
             with safe_open(path, "pt") as opened:
                 ours = _OURS in (opened.metadata() or {})
-            weights = _weights_in(load_file(path, backend="pread"), path, average)
+            weights = _weights_in(load_file(path, backend="mmap" if mapped else "pread"), path, average)
         except SafetensorError as error:
             raise StoreError(f"{path} is a damaged safetensors file: {error}") from None
         return weights if ours else _plain(weights)
     if head.startswith(b"PK") or _PRE_ZIP in head:
-        return _plain(_weights_in(_unpickled(path, zipped=head.startswith(b"PK")), path, average))
+        return _plain(_weights_in(_unpickled(path, zipped=head.startswith(b"PK"), mapped=mapped), path, average))
     if head.startswith(pickle.PROTO):
         raise _unsafe(path, "is a plain pickle", "dill.load(open({!r}, 'rb'))")
     raise _unknown(path)
 
 
-def _unpickled(path: Path, *, zipped: bool) -> Any:
+def _unpickled(path: Path, *, zipped: bool, mapped: bool) -> Any:
     try:
         objects = set(torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else ()) - _BYSTANDERS
         allowed = stand_ins(_BYSTANDERS | objects, path if objects else None)
         with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and zipped)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         raise _unsafe(path, f"holds {named[1] if named else 'more than torch reads safely'}") from None

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from onward.compute.distributed.world import current_world
+from onward.compute.meta_model import allocate, initialise
 from onward.core.clock import Clock
 from onward.core.durations import Steps
 from onward.core.errors import UsageError
@@ -25,6 +26,8 @@ NEVER = Steps(2**62)
 def sandboxed(trainer: Trainer, tool: str) -> Iterator[ObjectSnapshot]:
     """Whatever is done to the trainer, or to anything that it reaches, is undone afterwards."""
     _refuse_if_busy(trainer, tool)
+    allocate(trainer.model, "cpu")  # the meta device is the one thing that a model does not return to
+    initialise(trainer.model, trainer._fit_state.seed_now(trainer))
     untouched = ObjectSnapshot(trainer)
     try:
         set_aside(trainer, tool)

@@ -1,0 +1,189 @@
+"""A model that was built on the meta device: it gets memory once it is sharded, and values after that.
+
+New memory is filled with a mark. What still bears the mark once a checkpoint or `start_from` has been loaded gets the
+model's own initialisation, and what bears it even then is refused.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from onward.compute.blocks import blocks_of
+from onward.compute.distributed.world import current_world
+from onward.compute.dtensor import local, placed_like
+from onward.compute.initialisers import initialisers_of
+from onward.compute.resized_buffers import buffer_slots
+from onward.compute.tensors import is_dense, kind_in_words
+from onward.core.errors import OnwardWarning, UsageError
+from onward.core.seeding import derive, preserved_randomness, reseed
+
+# For each model that waits for values: its tensors' names, with the number of times that its constructor wrote to each.
+_waiting: WeakKeyDictionary[nn.Module, dict[str, int]] = WeakKeyDictionary()
+
+
+def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict((*model.named_parameters(), *model.named_buffers()))
+
+
+def note_meta_tensors(model: nn.Module) -> None:
+    """Call it before sharding, which replaces the parameters."""
+    found = {name: each for name, each in _named_tensors(model).items() if each.is_meta}
+    for name, each in found.items():
+        if not is_dense(each):
+            raise UsageError(f"{name} is {kind_in_words(each)} on the meta device; build that part on the CPU")
+    if found:
+        _waiting[model] = {name: each._version for name, each in found.items()} | _waiting.get(model, {})
+
+
+def waits_for_values(model: nn.Module) -> bool:
+    return model in _waiting
+
+
+@torch.no_grad()
+def allocate(model: nn.Module, device: torch.device | str) -> None:
+    """Gives memory to what is on the meta device. Unlike after `to_empty`, ties and the optimizers' references hold."""
+    note_meta_tensors(model)
+    meta = [each for each in _named_tensors(model).values() if each.is_meta]
+    if not meta:
+        return
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module._flat_weight_refs = []  # a tensor with weak references cannot be swapped
+    for old in meta:
+        new = torch.empty_like(old, device=device)
+        _bytes_of(new).fill_(_mark(new))
+        new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+        vars(new).update(vars(old))
+        torch.utils.swap_tensors(old, new)
+    model._apply(lambda each: each)  # after which FSDP2 and RNNs look up their tensors again
+
+
+def _mark(tensor: Tensor) -> int:
+    """A byte that makes a NaN of any float, and an unlikely number of any integer."""
+    return 0xFF if tensor.is_floating_point() or tensor.is_complex() else 0xA5
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """Those of this process's rows, in the order of memory."""
+    rows = local(tensor).detach()
+    return rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    content, mark = _bytes_of(tensor), _mark(tensor)
+    return len(content) > 0 and bool(content[0] == mark) and bool(content.min() == content.max())
+
+
+@torch.no_grad()
+def initialise(model: nn.Module, seed: int) -> None:
+    """Fills what nothing has been loaded into. The values depend on the seed alone, and not on the processes.
+
+    Each process initialises one whole block at a time on the CPU, and keeps its own rows.
+    """
+    if model not in _waiting:
+        return
+    tensors, writes = _named_tensors(model), _waiting[model]
+    writes = {name: count for name, count in writes.items() if name in tensors}
+    marked = set().union(*current_world().all_gather([name for name in writes if _is_marked(tensors[name])]))
+    unfilled, differing = [], []
+    with preserved_randomness():
+        for number, group in enumerate(_groups(model, {name: tensors[name] for name in writes})):
+            if marked.isdisjoint(group):
+                continue
+            reseed(derive(seed, "initialise", number))
+            for name, (value, own_writes) in _initialised(model, group).items():
+                if name not in marked:
+                    continue
+                if value.is_meta or _is_marked(value) or (value.is_floating_point() and value.isnan().any()):
+                    unfilled.append(name)
+                    continue
+                tensors[name].copy_(placed_like(value, tensors[name]))
+                if own_writes is not None and own_writes < writes[name]:
+                    differing.append(name)
+    if unfilled := [*unfilled, *_meta_attributes(model)]:
+        raise UsageError(
+            f"the model was built on the meta device, and nothing gives values to {_listed(unfilled)}. Set them in a "
+            "reset_parameters() or init_weights() method, build them on the CPU, or load them with start_from"
+        )
+    del _waiting[model]
+    if differing and current_world().is_main:
+        warnings.warn(
+            f"on the meta device, what the constructor did to {_listed(differing)} is lost, and they start with their "
+            "layer's default; move that code into a reset_parameters() or init_weights() method",
+            OnwardWarning,
+            stacklevel=1,
+        )
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _groups(model: nn.Module, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """The buffers that no checkpoint holds, and so every start must fill; then each block; then the rest."""
+    stored = {id(module._buffers[name]) for _, module, name in buffer_slots(model)}
+    members = [{id(each) for each in model.buffers()} - stored]
+    members += [set(map(id, _named_tensors(module).values())) for module in (*blocks_of(model), model)]
+    groups, left = [], dict(tensors)
+    for identities in members:
+        groups.append({name: left.pop(name) for name in list(left) if id(left[name]) in identities})
+    return groups
+
+
+def _initialised(model: nn.Module, group: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, int | None]]:
+    """The group's values, and for a parameter that was filled in place, in how many writes."""
+    blanks = {}
+    for each in group.values():
+        blanks[id(each)] = blank = torch.empty(each.shape, dtype=each.dtype, device="cpu")
+        _bytes_of(blank).fill_(_mark(blank))
+    holders = {module for module in model.modules() if any(id(each) in blanks for _, each in _own_tensors(module))}
+    with _substituted(model, blanks):
+        before = {name: _tensor_at(model, name) for name in group}
+        versions = {name: each._version for name, each in before.items()}
+        for initialiser in initialisers_of(model, holders):
+            initialiser()
+        after = {name: _tensor_at(model, name) for name in group}
+    in_place = [name for name, each in after.items() if each is before[name] and isinstance(each, nn.Parameter)]
+    writes = {name: after[name]._version - versions[name] for name in in_place}
+    return {name: (each.detach(), writes.get(name)) for name, each in after.items()}
+
+
+def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return [(name, each) for name, each in (*module._parameters.items(), *module._buffers.items()) if each is not None]
+
+
+def _tensor_at(model: nn.Module, name: str) -> Tensor:
+    path, _, attribute = name.rpartition(".")
+    tensor: Tensor = getattr(model.get_submodule(path), attribute)
+    return tensor
+
+
+@contextmanager
+def _substituted(model: nn.Module, blanks: Mapping[int, Tensor]) -> Iterator[None]:
+    """For a while the model is whole and plain: it holds the blanks, and in place of all else, meta tensors."""
+    slots = [(module, name, each) for module in model.modules() for name, each in _own_tensors(module)]
+    twins: dict[int, Tensor] = {}
+    for _, _, each in slots:
+        twin = blanks[id(each)] if id(each) in blanks else torch.empty(each.shape, dtype=each.dtype, device="meta")
+        twins[id(each)] = nn.Parameter(twin, each.requires_grad) if isinstance(each, nn.Parameter) else twin
+    try:
+        for module, name, each in slots:
+            setattr(module, name, twins[id(each)])
+        yield
+    finally:
+        for module, name, each in slots:
+            setattr(module, name, each)
+
+
+def _meta_attributes(model: nn.Module) -> list[str]:
+    """Tensors that are neither parameters nor buffers. One with a history is computed anew in each forward pass."""
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, each in vars(module).items()
+        if isinstance(each, Tensor) and each.is_meta and each.grad_fn is None
+    ]
