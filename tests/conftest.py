@@ -6,6 +6,7 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +25,25 @@ def real_data():
     if not os.environ.get("ONWARD_TEST_DATA"):
         pytest.skip("ONWARD_TEST_DATA is not set")
     return Path(os.environ["ONWARD_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def _s3_server(tmp_path_factory):
+    from tests.support.s3 import S3Server, is_installed
+
+    if not is_installed():
+        pytest.skip("SeaweedFS's weed is not on the PATH")
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(_s3_server, monkeypatch, tmp_path):
+    """The S3 server that all tests share. One that kills it must start it again."""
+    for name, value in _s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
+    return _s3_server
 
 
 def pytest_configure(config):

@@ -34,4 +34,5 @@ jobs:
           python -m venv .venv
           .venv/bin/python -m pip install --no-deps --constraint constraints.txt \
             --index-url https://download.pytorch.org/whl/cpu torch
+      - uses: mamba-org/setup-micromamba@v2  # .ci/run installs an S3 server with it
       - run: .ci/run

@@ -288,21 +288,21 @@ def test_a_folder_that_holds_something_else_is_left_alone(name, content, tmp_pat
     assert folder_content(tmp_path) == {name: content.encode()}
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run"), "simplecache::s3://bucket/run"], ids=str)
+@pytest.mark.parametrize("url", [Path("memory://bucket/run"), "memory:/bucket/run"], ids=str)
 def test_a_url_is_not_taken_for_a_local_folder(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for attempt in (walker("1 step").fit, load_weights, lambda url: walker("1 step").fit(start_from=url)):
-        with pytest.raises(UsageError, match="is a URL"):
+        with pytest.raises(UsageError, match="is a URL that has lost a slash"):
             attempt(url)
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_local_folder_that_is_named_like_a_url_still_opens(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    walker("1 step").fit(tmp_path / "s3:/bucket/run")
-    with pytest.raises(UsageError, match=f"write {tmp_path}/s3:/bucket/run"):
-        walker("2 steps").fit("s3://bucket/run")
-    assert walker("2 steps").fit("s3:/bucket/run").step == 2
+    walker("1 step").fit(tmp_path / "memory:/bucket/run")
+    with pytest.raises(UsageError, match=f"write {tmp_path}/memory:/bucket/run"):
+        walker("2 steps").fit("memory://bucket/run")
+    assert walker("2 steps").fit("memory:/bucket/run").step == 2
 
 
 def test_state_that_cannot_be_stored_is_named_at_the_start(run_dir):

@@ -25,10 +25,10 @@ def main(arguments: list[str]) -> int:
         parser.error("name the new run's folder with --run-dir")
 
     from onward.config.stored import stored_config
-    from onward.store.folder import RunFolder
     from onward.store.fork import has_not_begun
+    from onward.store.locate import open_run
 
-    info = None if options.run_dir is None else RunFolder(options.run_dir).read_info()
+    info = None if options.run_dir is None else open_run(options.run_dir).read_info()
     source = options.parent if info is None or has_not_begun(info) else options.run_dir  # the parent may be gone by now
     name, stored = stored_config(source, "in its script, call fit(NEW, fork_from=RUN, fork_step=N)")
     options.config, options.start_from = os.path.join(source, "config.yaml"), None

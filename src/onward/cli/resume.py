@@ -1,6 +1,6 @@
 """`onward resume`."""
 
-from pathlib import Path
+import os
 
 from onward.cli.parser import CommandParser
 from onward.cli.train import add_training_options, train
@@ -22,10 +22,10 @@ def main(arguments: list[str]) -> int:
         return parser.show_help() if options.help else parser.error("name a run folder")
 
     from onward.config.stored import stored_config
-    from onward.store.folder import RunFolder
+    from onward.store.locate import open_run
 
     name, stored = stored_config(options.run_dir)
-    if not RunFolder(options.run_dir).checkpoints.steps():  # it would begin afresh, and without its --start-from
+    if not open_run(options.run_dir).checkpoints.steps():  # it would begin afresh, and without its --start-from
         raise UsageError(f"{options.run_dir} has no checkpoint yet; repeat the `onward train` command that began it")
-    options.config, options.start_from = Path(options.run_dir, "config.yaml"), None
+    options.config, options.start_from = os.path.join(options.run_dir, "config.yaml"), None
     return train(parser, options, flags, name, stored)

@@ -64,7 +64,7 @@ def train(
     from onward.config.recipe import Recipe
     from onward.core.describe import to_yaml
     from onward.loop.resume import ChangedSettingsError
-    from onward.store.folder import RunFolder
+    from onward.store.locate import open_run
 
     with redirect_stdout(sys.stderr if options.print_config else sys.stdout):  # a module may print as it is imported
         recipe = Recipe(name)
@@ -80,7 +80,7 @@ def train(
         print(to_yaml(config), end="")
         return 0
     run_dir = Path("runs", recipe.title) if options.run_dir is None else options.run_dir
-    RunFolder(run_dir).read_info()  # refuses a foreign folder before the recipe spends time on its data
+    open_run(run_dir).read_info()  # refuses a foreign folder before the recipe spends time on its data
     if is_launcher(options.processes):
         return launch(options.processes, options.command_line)
     trainer, config = recipe.build(config)

@@ -11,7 +11,7 @@ from onward.config.flags import option
 from onward.config.hints import typed
 from onward.core.describe import flat, to_yaml
 from onward.core.errors import OnwardWarning, UsageError
-from onward.store.folder import RunFolder
+from onward.store.locate import open_run
 
 RUN_THE_SCRIPT = "run its script again, or read its weights with onward.load_weights"
 
@@ -25,7 +25,7 @@ class Lost:
 
 def stored_config(run: str | os.PathLike[str], instead: str = RUN_THE_SCRIPT) -> tuple[str, dict[str, Any]]:
     """The name of a run's recipe, and its config as `Recipe.resolve` takes it. `instead` advises a script's user."""
-    folder = RunFolder(run)
+    folder = open_run(run)
     settings = folder.require_info().get("settings", {})
     recorded = _recorded_config(settings)
     file = folder.path / "config.yaml"

@@ -25,6 +25,7 @@ from onward.loop.run import Run
 from onward.loop.start import FitOptions, Startup, opened
 from onward.loop.state import TrainerState
 from onward.store.failure import write_failure
+from onward.store.remote.folder import MirroredFolder
 from onward.store.run_info import RunInfo
 
 
@@ -38,6 +39,9 @@ def fit(
     """`drive` takes the steps."""
     with opened(experiment, state, options) as startup:
         result = _recall(startup) if startup.finished else _train(startup, options, drive)
+        if isinstance(options.folder, MirroredFolder):
+            options.folder.wait_for_upload()
+            startup.loop.run.world.barrier()  # a launcher would end the main process soon after any other has exited
     signals = startup.loop.run.signals
     if signals.reason is None:
         signals.adopt([signals.heard])

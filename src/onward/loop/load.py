@@ -32,6 +32,7 @@ from onward.store.codec import Placement
 from onward.store.find import Found, find_checkpoint, is_checkpoint
 from onward.store.pretrained import is_pretrained_folder, read_pretrained
 from onward.store.weights import found_weights, read_weights_file
+from onward.store.weights_url import downloaded
 
 Start = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -49,19 +50,22 @@ def warm_start(run: Run, start: Start, *, strict: bool = True) -> None:
 
     if isinstance(start, Mapping):
         load(start, "start_from")
-    elif not isinstance(start, str | os.PathLike):
+        return
+    if not isinstance(start, str | os.PathLike):
         raise UsageError(f"start_from must be a state dict or a path, not of type {type(start).__name__}")
-    elif Path(start).is_file():
-        load(read_weights_file(Path(start), mapped=run.runtime.sharded is not None), str(start))
-    elif is_pretrained_folder(Path(start).expanduser()):
-        load(read_pretrained(Path(start).expanduser(), run.model), str(start))
-    else:
-        found = find_checkpoint(start, "last" if is_checkpoint(start) else None)
-        all_fit = load(found_weights(found, False, run.checkpointer.placements.weights), str(start))
-        run.logger.inform(f"starting from the weights of step {found.saved.step} of {start}")
-        if all_fit and run.hooks.averages:
-            states = found.saved.read("hooks", run.checkpointer.placements.others)
-            run.hooks.stored = {name: state for name, state in states.items() if name in run.hooks.averages}
+    with downloaded(start) as source:
+        path = Path(source).expanduser()
+        if path.is_file():
+            load(read_weights_file(path, mapped=run.runtime.sharded is not None), str(start))
+        elif is_pretrained_folder(path):
+            load(read_pretrained(path, run.model), str(start))
+        else:
+            found = find_checkpoint(source, "last" if is_checkpoint(source) else None)
+            all_fit = load(found_weights(found, False, run.checkpointer.placements.weights), str(start))
+            run.logger.inform(f"starting from the weights of step {found.saved.step} of {start}")
+            if all_fit and run.hooks.averages:
+                states = found.saved.read("hooks", run.checkpointer.placements.others)
+                run.hooks.stored = {name: state for name, state in states.items() if name in run.hooks.averages}
 
 
 @contextmanager

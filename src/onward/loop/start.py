@@ -42,6 +42,7 @@ from onward.store.folder import Folder, MemoryFolder, RunFolder
 from onward.store.fork import has_not_begun
 from onward.store.jsonl import METRICS, Line, read_lines
 from onward.store.rebuilt_info import FORKED_FROM
+from onward.store.remote.folder import MirroredFolder
 from onward.store.run_info import RunInfo
 from onward.writers.logger import RunLogger, now
 from onward.writers.writer import Writer
@@ -93,9 +94,11 @@ class Startup:
         folder, world = options.folder, current_world()
         if not world.is_main and isinstance(folder, RunFolder):
             folder = MemoryFolder(folder.checkpoints)
-        self._locked = folder.read_info() is not None
+        self._locked = isinstance(folder, MirroredFolder) or folder.read_info() is not None
         if self._locked:
             lock.enter_context(folder.locked())
+        if isinstance(options.folder, MirroredFolder):
+            options.folder.require_shared(world)
         before, self._saved, seed = _found_in(folder, world, experiment.seed)
         self._forking = has_not_begun(before) or (options.fork is not None and self._saved is None)
         if self._forking:
@@ -107,6 +110,8 @@ class Startup:
         runtime = Runtime(experiment.compute, experiment.model, options.run.graphs)
         logger = RunLogger(folder, options.writers, options.progress, silent=not world.is_main)
         closing.callback(logger.close)
+        if isinstance(folder, MirroredFolder):
+            folder.report_to(logger.warn, logger.inform)
         closing.enter_context(runtime.applied(logger.warn))
         reseed(derive(seed, "start"), runtime.generators)
         if "damage" in before:

@@ -39,8 +39,9 @@ from onward.metrics.scorer import check_name
 from onward.step.objective import Objective
 from onward.step.recovery import Rollback, Skip
 from onward.store.find import Found, Which, find_checkpoint
-from onward.store.folder import MemoryFolder, RunFolder
+from onward.store.folder import MemoryFolder
 from onward.store.keep import Keep
+from onward.store.locate import address_of, folder_to_train_in
 from onward.writers.predictions import PredictionWriter
 from onward.writers.writer import Writer
 
@@ -140,7 +141,8 @@ class Trainer(Experiment):
         On SIGTERM, SIGINT, SIGUSR1 or SIGUSR2 it saves and exits the process; in a notebook it returns.
 
         Args:
-            run_dir: The run folder. Without one, checkpoints and history stay in this trainer's memory.
+            run_dir: The run folder, which may be a URL such as "s3://bucket/run". Without one, checkpoints and history
+                stay in this trainer's memory.
             writers: More trackers to send the records to.
             progress: Whether to show a bar, or lines where there is no terminal.
             start_from: For a new run only: a state dict, a file of weights, a folder of `save_pretrained`,
@@ -159,14 +161,14 @@ class Trainer(Experiment):
             raise UsageError("fit was called on a trainer that is fitting already")
         if not isinstance(writers, list | tuple) or not isinstance(config, Mapping | None):
             raise UsageError("fit takes its writers as a list, and its config as a dict, such as vars(arguments)")
-        folder = state.memory if run_dir is None else RunFolder(run_dir)
+        folder = state.memory if run_dir is None else folder_to_train_in(run_dir)
         current = state.is_current and state.folder is not None and state.folder.path == folder.path
         state.folder, state.is_current = folder, False
         options = FitOptions(folder, writers, progress, start_from, accept_changes, config, current, strict=strict)
         if fork_from is not None:
             from onward.tools.fork import fork_into  # its replay is built on this class
 
-            if start_from is not None or RunFolder(fork_from).path == folder.path:
+            if start_from is not None or address_of(fork_from) == folder.address:
                 raise UsageError("a fork needs a folder of its own, and takes its weights from fork_from alone")
             options = replace(options, fork=partial(fork_into, self, fork_from, fork_step, config, progress))
         elif fork_step is not None:
@@ -334,5 +336,5 @@ def _find(state: TrainerState, run_dir: str | os.PathLike[str] | None, checkpoin
     if state.run is not None:
         state.run.wait_for_save()
     if run_dir is None and state.folder is not None:
-        run_dir = state.folder.path
+        run_dir = state.folder.path if state.run else state.folder.address  # a bucket may lag behind a run
     return find_checkpoint(state.memory if run_dir is None else run_dir, checkpoint)

@@ -68,8 +68,8 @@ def _seal(manifest: dict[str, Any]) -> str:
 class Checkpoint:
     """A checkpoint on disk, with the attributes of a `MemoryCheckpoint`. Each file is verified before it is used."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path, self.name = path, name or str(path)
         try:
             manifest = json.loads((path / "manifest.json").read_bytes())
             sound = isinstance(manifest, dict) and manifest.get("sha256") == _seal(manifest)
@@ -78,8 +78,9 @@ class Checkpoint:
         except OSError as error:
             raise StoreError(f"could not read {path}: {error.strerror}") from error
         if not sound:
-            raise DamagedError(f"checkpoint {path} is damaged: manifest.json is missing or altered")
+            raise DamagedError(f"checkpoint {self.name} is damaged: manifest.json is missing or altered")
         check_format(manifest["format"], path)
+        self.manifest: dict[str, Any] = manifest
         self.step: int = manifest["step"]
         self.about: dict[str, Any] = manifest["about"]
         self.files: dict[str, str] = manifest["files"]  # with their checksums
@@ -95,7 +96,7 @@ class Checkpoint:
             except OSError as error:
                 raise StoreError(f"could not read {path}: {error.strerror}") from error
             if not sound:
-                raise DamagedError(f"checkpoint {self.path} is damaged: {name} is missing or fails its checksum")
+                raise DamagedError(f"checkpoint {self.name} is damaged: {name} is missing or fails its checksum")
             del self._unverified[name]
         return path
 

@@ -1,7 +1,9 @@
 """A run's checkpoints: finding the newest sound one, adding one, and deciding which to keep."""
 
 import re
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -11,7 +13,7 @@ from onward.compute.distributed.world import World
 from onward.core.errors import StoreError
 from onward.store import checkpoint
 from onward.store.checkpoint import Checkpoint, DamagedError, MemoryCheckpoint
-from onward.store.files import writing
+from onward.store.files import UnreachableError, writing
 
 AnyCheckpoint = Checkpoint | MemoryCheckpoint
 
@@ -21,6 +23,7 @@ class CheckpointStore:
 
     Attributes:
         run_facts: What each new checkpoint keeps of run.json, so that the run can go on without that file.
+        after_commit: Is called on the main process, once a new checkpoint stands.
     """
 
     in_memory = False
@@ -30,7 +33,10 @@ class CheckpointStore:
         self._check_owner = check_owner
         self.run_facts: dict[str, Any] = {}
         self.damaged: dict[int, str] = {}
+        self.after_commit: Callable[[], None] = lambda: None
         self._permanent: set[int] = set()
+        self._pinned: set[int] = set()
+        self._deleting = threading.Lock()
 
     def _path(self, step: int) -> Path:
         return self.path / f"step-{step:08d}"
@@ -49,6 +55,8 @@ class CheckpointStore:
         """For a reader of a run that may be in progress. None if the checkpoint is gone or damaged."""
         try:
             return self.open(step).loaded()
+        except UnreachableError:
+            raise
         except StoreError:
             return None
 
@@ -108,14 +116,37 @@ class CheckpointStore:
         if world.is_main:
             self._check_owner()  # a large checkpoint takes minutes to write
             self.prune()
+            self.after_commit()
+
+    @contextmanager
+    def pinned(self) -> Iterator[dict[int, dict[str, Any]]]:
+        """Gives the manifests of the newest checkpoint, those that it needs and the permanent ones, by step.
+
+        None of them is deleted within the block, which is for a thread that copies them.
+        """
+        with self._deleting:
+            sound = {}
+            for step in set(self.steps()) - set(self.damaged):
+                with suppress(StoreError):
+                    sound[step] = self.open(step)
+            wanted = {max(sound), *sound[max(sound)].about["needs"]} if sound else set()
+            self._pinned = {step for step, saved in sound.items() if step in wanted or saved.about["permanent"]}
+        try:
+            yield {step: sound[step].manifest for step in sorted(self._pinned)}
+        finally:
+            self._pinned = set()
 
     def prune(self) -> None:
+        with self._deleting:
+            self._prune()
+
+    def _prune(self) -> None:
         steps = self.steps()
         try:
             needed = {step for recent in steps[-2:] for step in self.open(recent).about["needs"]}
         except DamagedError:
             return  # what it needs is unknown, so all stay until it is no longer recent
-        for step in set(steps[:-2]) - needed - self._permanent:
+        for step in set(steps[:-2]) - needed - self._permanent - self._pinned:
             try:
                 permanent = self.open(step).about["permanent"]
             except DamagedError:

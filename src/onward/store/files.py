@@ -14,11 +14,16 @@ from typing import Any
 from onward.core.errors import StoreError
 
 FORMAT = 2  # format 1 has no files of frozen tensors
-INFO, LOCK = "run.json", ".lock"
+INFO, LOCK, MANIFEST = "run.json", ".lock", "manifest.json"
 PARTIAL = ".partial-"  # the prefix of whatever is not complete yet, or is on its way out
+CLUTTER = {LOCK, PARTIAL + INFO, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 
 
-def check_format(version: object, path: Path) -> None:
+class UnreachableError(StoreError):
+    """A bucket did not answer, or refused. That says nothing of what it holds."""
+
+
+def check_format(version: object, path: Path | str) -> None:
     if isinstance(version, int) and version > FORMAT:
         raise StoreError(
             f"{path} has format version {version}, and this onward reads up to version {FORMAT}; upgrade onward"

@@ -12,6 +12,7 @@ from onward.store import codec
 from onward.store.checkpoint import Checkpoint
 from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.folder import Folder, MemoryFolder, RunFolder
+from onward.store.locate import open_run, run_of_checkpoint
 
 Which = str | int | Sequence[int]
 
@@ -36,7 +37,7 @@ class Found(NamedTuple):
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
-    return (Path(path).expanduser() / "manifest.json").is_file()
+    return run_of_checkpoint(path) is not None or (Path(path).expanduser() / "manifest.json").is_file()
 
 
 def find_checkpoint(run: str | os.PathLike[str] | MemoryFolder, which: Which | None = None) -> Found:
@@ -45,8 +46,8 @@ def find_checkpoint(run: str | os.PathLike[str] | MemoryFolder, which: Which | N
     `run` may also be the folder of one checkpoint, which is then its own best and last.
     """
     if not isinstance(run, MemoryFolder) and is_checkpoint(run):
-        return _on_its_own(RunFolder(run), which)
-    folder = run if isinstance(run, MemoryFolder) else RunFolder(run)
+        return _on_its_own(run, which)
+    folder = run if isinstance(run, MemoryFolder) else open_run(run)
     info = folder.require_info() if isinstance(folder, RunFolder) else folder.read_info()
     if not info:
         raise UsageError(
@@ -105,9 +106,12 @@ def find_or_warn(run: str | os.PathLike[str], which: Which | None) -> Found:
     return found
 
 
-def _on_its_own(folder: RunFolder, which: Which | None) -> Found:
+def _on_its_own(path: str | os.PathLike[str], which: Which | None) -> Found:
     if which not in ("best", "last", None):
-        raise UsageError(f"{folder.name} is one checkpoint already; name its run folder to choose {which!r}")
+        raise UsageError(f"{path} is one checkpoint already; name its run folder to choose {which!r}")
+    if in_bucket := run_of_checkpoint(path):
+        return find_checkpoint(*in_bucket)._replace(as_scored=which != "last")
+    folder = RunFolder(path)
     around = RunFolder(folder.path.parent.parent)
     info = around.require_info() if (around.path / "run.json").is_file() else {}
     return Found(Checkpoint(folder.path), which != "last", info)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import json
 import os
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,34 +12,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from onward.core.errors import OnwardWarning, StoreError, UsageError
-from onward.store.files import FORMAT, INFO, LOCK, PARTIAL, check_format, remove_partials, to_json, write_bytes
+from onward.core.errors import OnwardWarning, StoreError
+from onward.store.files import CLUTTER, FORMAT, INFO, check_format, remove_partials, to_json, write_bytes
 from onward.store.lock import FolderLock
 from onward.store.rebuilt_info import DamagedInfoError, facts_for_checkpoints, malformed_key, rebuilt_info
+from onward.store.url import refuse_url
 
 if TYPE_CHECKING:
     from onward.store.checkpoint_store import CheckpointStore
-
-_CLUTTER = {
-    LOCK,
-    PARTIAL + INFO,
-    ".DS_Store",
-    "Thumbs.db",
-    "desktop.ini",
-    ".ipynb_checkpoints",
-    "lost+found",
-}
-
-
-def refuse_url(name: str) -> None:
-    """`Path("s3://bucket")` has lost one slash, so one is enough, unless a local folder really has that name."""
-    url = re.match(r"[a-zA-Z][\w+.:-]+:(//?)", name)
-    if url is None or (url[1] == "/" and os.path.exists(name)):
-        return
-    advice = "name a local folder, and copy it there afterwards"
-    if os.path.exists(name):
-        advice = f"for the local folder of that name, write {os.path.abspath(name)}"
-    raise UsageError(f"{name} is a URL, but a run folder must be on a mounted file system; {advice}")
 
 
 def _as_bytes(content: str | bytes) -> bytes:
@@ -67,7 +46,7 @@ class RunFolder:
         return CheckpointStore(self.path / "checkpoints", self._lock.check)
 
     def _stored_info(self) -> dict[str, Any] | None:
-        file = self.path / INFO
+        file, shown = self.path / INFO, f"{self.address}/{INFO}"
         try:
             if not self.path.exists():
                 return None
@@ -76,7 +55,7 @@ class RunFolder:
             names = {entry.name for entry in self.path.iterdir()}
         except OSError as error:
             raise StoreError(f"could not read {self.name}: {error.strerror}") from error
-        found = sorted(names - _CLUTTER)
+        found = sorted(names - CLUTTER)
         if not found:
             return None
         if INFO not in found:
@@ -88,22 +67,23 @@ class RunFolder:
         try:
             info = json.loads(file.read_bytes())
         except OSError as error:
-            raise self._bad_info(f"could not read {file}: {error.strerror}") from error
+            raise self._bad_info(f"could not read {shown}: {error.strerror}") from error
         except ValueError as error:
-            raise self._bad_info(f"{file} is not valid JSON: {error}") from None
+            raise self._bad_info(f"{shown} is not valid JSON: {error}") from None
         if not isinstance(info, dict) or not isinstance(info.get("format"), int) or "status" not in info:
             raise self._bad_info(
-                f"{file} is not as onward wrote it",
+                f"{shown} is not as onward wrote it",
                 f"{self.name} is not a run folder: its run.json was not written by onward",
             )
-        check_format(info["format"], self.path)
+        check_format(info["format"], self.address)
         return info
 
     def _bad_info(self, damage: str, foreign: str | None = None) -> StoreError:
         """Only checkpoints tell a run with a damaged run.json from a folder that holds something else."""
-        if any(self.path.glob("checkpoints/step-*/manifest.json")):
-            return DamagedInfoError(damage)
-        return StoreError(foreign or damage)
+        return DamagedInfoError(damage) if self._has_checkpoints() else StoreError(foreign or damage)
+
+    def _has_checkpoints(self) -> bool:
+        return any(self.path.glob("checkpoints/step-*/manifest.json"))
 
     def read_info(self) -> dict[str, Any] | None:
         """Returns the content of run.json, or None where a run may begin. Any other folder is refused.
@@ -114,7 +94,9 @@ class RunFolder:
         try:
             info = self._stored_info()
             if info is not None and (key := malformed_key(info)):
-                raise self._bad_info(f"{self.path / INFO} is not as onward wrote it: its {key!r} is missing or altered")
+                raise self._bad_info(
+                    f"{self.address}/{INFO} is not as onward wrote it: its {key!r} is missing or altered"
+                )
         except DamagedInfoError as error:
             return rebuilt_info(self.checkpoints, error.damage)
         return info
@@ -179,7 +161,7 @@ class MemoryFolder:
     """
 
     name = "memory"
-    path = None
+    path = address = None
 
     def __init__(self, checkpoints: CheckpointStore | None = None) -> None:
         from onward.store.checkpoint_store import MemoryCheckpointStore

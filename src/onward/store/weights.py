@@ -10,10 +10,11 @@ from onward.core.errors import OnwardWarning, StoreError, UsageError, not_among
 from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.codec import ON_CPU, Placement
 from onward.store.find import Found, Which, find_checkpoint
-from onward.store.folder import refuse_url
 from onward.store.mean import mean_of
 from onward.store.pretrained import is_one_shard, is_pretrained_folder, read_pretrained
+from onward.store.url import is_url
 from onward.store.weights_file import read_file
+from onward.store.weights_url import downloaded
 
 AVERAGE = "average-"  # the prefix of the parts that hold averaged weights
 
@@ -82,15 +83,21 @@ def load_weights(
     Args:
         path: A run folder, one checkpoint's folder, a safetensors file, a state dict from `torch.save`, a
             folder of Hugging Face's `save_pretrained`, or a checkpoint of Lightning, padertorch or the CP-JKU trainer.
+            Each may be at a URL, such as "s3://bucket/run".
         checkpoint: Of a run: "best" (the weights that were scored), "last" or a step. For the mean of several
             checkpoints, a list of steps, or "best-k" for the best ones that are kept.
         average: True, or a hook's name, for that checkpoint's average; False for the live weights. By default
             the live weights, unless "best" was chosen by the score of an average.
         submodule: A dotted name, such as "encoder", for the state dict of that part alone.
     """
-    refuse_url(os.fspath(path))
+    with downloaded(path) as source:
+        part = part_of(_read(source, checkpoint, average), submodule)
+    return {key: contiguous(value) for key, value in part.items()}
+
+
+def _read(path: str | os.PathLike[str], checkpoint: Which, average: bool | str | None) -> dict[str, Any]:
     place = Path(path).expanduser()
-    if place.suffix and not os.path.exists(place):
+    if place.suffix and not is_url(path) and not os.path.exists(place):
         raise StoreError(f"there is no file or run folder {place}")
     pretrained = is_pretrained_folder(place)
     if checkpoint not in ("best", "last") and (place.is_file() or pretrained):
@@ -103,5 +110,4 @@ def load_weights(
         weights = read_pretrained(place)
     else:
         weights = found_weights(find_checkpoint(path, checkpoint), average)
-    part = part_of(weights, submodule)
-    return {key: contiguous(value) for key, value in part.items()}
+    return weights

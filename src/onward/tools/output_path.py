@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from onward.core.errors import UsageError
+from onward.store.url import refuse_url
 
 
 def output_path(given: str, run: str) -> Path:
+    refuse_url(given)
     path = Path(given).expanduser().resolve()
-    if path.is_relative_to(Path(run).expanduser().resolve()):
+    if path.is_relative_to(Path(run.removeprefix("file://")).expanduser().resolve()):
         raise UsageError(f"--out {given} is inside the run folder, which holds the run's own records only")
     return path

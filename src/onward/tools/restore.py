@@ -3,7 +3,6 @@
 import os
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ def rebuilt(
     name, stored = stored_config(run, instead)
     with preserved_randomness(torch.cuda.default_generators):
         recipe = Recipe(name)
-        return recipe.build(recipe.resolve(stored, str(Path(run, "config.yaml")), flags))
+        return recipe.build(recipe.resolve(stored, os.path.join(run, "config.yaml"), flags))
 
 
 @dataclass

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+import time
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -21,8 +22,13 @@ from onward.core.ranking import Best
 from onward.store.files import INFO, LOCK
 from onward.store.folder import RunFolder
 from onward.store.jsonl import METRICS, TIMINGS, parse_line, read_backwards
+from onward.store.locate import open_run
 from onward.store.rebuilt_info import FORKED_FROM
+from onward.store.remote.bucket import open_bucket
+from onward.store.remote.index import HEARTBEAT
+from onward.store.remote.reader import RemoteFolder
 from onward.store.restarts import DIFFERS, VERIFIED, restart_outcomes
+from onward.store.url import is_url, without_keys
 
 UNREADABLE = "unreadable"
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)  # from JSON of the wrong shape
@@ -60,7 +66,7 @@ def statuses(paths: Iterable[str]) -> list[Status]:
     """Each run once. A folder of runs stands for the runs in it, and one that cannot be read is a row too."""
     rows: dict[str, Status] = {}
     for path in paths:
-        runs = list(_runs_in(os.path.expanduser(path), _DEPTH))
+        runs = list(_runs_at(path.rstrip("/"), _DEPTH) if is_url(path) else _runs_in(os.path.expanduser(path), _DEPTH))
         if not runs:
             rows[path] = Status(path, UNREADABLE, f"there is no run in {path}, nor down to {_DEPTH} levels below it")
         for run in runs:
@@ -85,6 +91,20 @@ def _runs_in(path: str, depth: int) -> Iterator[str]:
                 yield from _runs_in(entry.path, depth - 1)
 
 
+def _runs_at(url: str, depth: int) -> Iterator[str]:
+    try:
+        names = open_bucket(url).names()
+    except OnwardError:
+        yield url  # its row gives the reason
+        return
+    if INFO in names or TIMINGS in names:
+        yield url
+    elif depth:
+        for name in sorted((name[:-1] for name in names if name.endswith("/")), key=numbers_by_value):
+            if not name.startswith("."):
+                yield from _runs_at(f"{url}/{name}", depth - 1)
+
+
 def numbers_by_value(name: str) -> str:
     """A key that sorts `run-2` before `run-10`, and `0.05` before `0.1`."""
     return re.sub(r"([0-9]+)(\.[0-9]+)?", lambda number: number[1].zfill(20) + (number[2] or ""), name)
@@ -92,9 +112,9 @@ def numbers_by_value(name: str) -> str:
 
 def _status_or_trouble(run: str) -> Status:
     try:
-        return _status(RunFolder(run))
+        return _status(open_run(run))
     except OnwardError as error:
-        return Status(run, UNREADABLE, str(error))
+        return Status(without_keys(run) if is_url(run) else run, UNREADABLE, str(error))
     except OSError as error:
         return Status(run, UNREADABLE, f"could not read {error.filename or run}: {error.strerror}")
     except MALFORMED as error:
@@ -103,7 +123,10 @@ def _status_or_trouble(run: str) -> Status:
 
 def _status(folder: RunFolder) -> Status:
     info = folder.require_info(rebuild=False)
-    if info["status"] == "running" and (found := _test_lock(folder.path / LOCK)):
+    if isinstance(folder, RemoteFolder):
+        folder.fetch_newest_manifest()
+        info |= _heartbeat_in_bucket(folder) if info["status"] == "running" else {}
+    elif info["status"] == "running" and (found := _test_lock(folder.path / LOCK)):
         info = folder.require_info(rebuild=False)  # it may have ended in good order a moment ago
         if info["status"] == "running":
             info |= found
@@ -148,6 +171,15 @@ def _status(folder: RunFolder) -> Status:
         samples=clock.samples,
         forked_from=origin and {key: origin.get(key) for key in ("run", "step", "changes")},
     )
+
+
+def _heartbeat_in_bucket(folder: RemoteFolder) -> dict[str, str]:
+    """What to correct in a run.json that says "running". A lost machine frees no lock; it only falls silent."""
+    if folder.index.time is None:  # the folder was copied there
+        return {"status": "interrupted", "reason": "its process is gone"}
+    if (silent := time.time() - folder.index.time) > 5 * HEARTBEAT:
+        return {"status": "interrupted", "reason": f"its trainer has uploaded nothing for {show_seconds(silent)}"}
+    return {}
 
 
 def _test_lock(lock: Path) -> dict[str, str]:

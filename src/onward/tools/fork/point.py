@@ -17,6 +17,7 @@ from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.folder import Folder, RunFolder
 from onward.store.fork import ForkPoint, fill
 from onward.store.jsonl import METRICS, read_lines
+from onward.store.locate import open_run
 from onward.tools.fork.replaying import ForkRoute, InexactError, replay_to
 from onward.writers.console import Console
 from onward.writers.resumed_log import end_of_step, is_as_saved
@@ -32,7 +33,7 @@ def fork_into(
 ) -> Callable[[Folder], None]:
     """Reads the parent's state at `step`, or refuses. Returns what writes that state into the fork's folder."""
     step = None if step is None else whole_number("the step to fork at", step, 0)
-    point = _Parent(RunFolder(parent), trainer, config, Console(progress).say).point_at(step)
+    point = _Parent(open_run(parent), trainer, config, Console(progress).say).point_at(step)
 
     def write(folder: Folder) -> None:
         fill(folder, point, trainer.until)

@@ -4,7 +4,7 @@ import os
 
 from onward.core.errors import whole_number
 from onward.loop.trainer import Trainer
-from onward.store.folder import RunFolder
+from onward.store.locate import open_run
 from onward.tools.output_path import output_path
 from onward.tools.replay import Replay, Route, check_folder, walk, write_folder
 
@@ -34,7 +34,7 @@ def replay(
     folder = None if out is None else output_path(os.fspath(out), run)
     if folder is not None:
         check_folder(folder)
-    route = Route(RunFolder(run), whole_number("the step", step))
+    route = Route(open_run(run), whole_number("the step", step))
     trainer = trainer or rebuilt(run, instead=f"in its script, call onward.replay({run!r}, {step}, trainer=trainer)")[0]
     result = walk(trainer, route, debug=debug, inexact=inexact)
     if folder is not None:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onward.store.folder import RunFolder
 from onward.store.jsonl import METRICS, TIMINGS, read_lines
+from onward.store.locate import open_run
 from onward.store.restarts import DIFFERS, EVENT, SKIPPED
 from onward.tools.report.curve import Curve
 from onward.tools.status import MALFORMED, Status, show_origin
@@ -39,7 +39,7 @@ class History:
     """
 
     def __init__(self, status: Status) -> None:
-        self.status, self._folder = status, RunFolder(status.run)
+        self.status, self._folder = status, open_run(status.run)
         self.settings = _settings(self._folder.require_info(rebuild=False))
         self.curves: defaultdict[tuple[str, str], Curve] = defaultdict(Curve)
         self.monitored: tuple[str, str] | None = None

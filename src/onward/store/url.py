@@ -1,0 +1,49 @@
+"""Tells a URL from a path, and keeps keys out of the names that are logged and stored."""
+
+import os
+import re
+
+from onward.core.errors import UsageError
+
+_SCHEME = r"[a-zA-Z][\w+.:-]+:"
+_KEYS = re.compile(r"(?<=://)[^/@:]*:.*(?=@)|(?<=\?).*=.*")  # "user:password@", or a query such as a signature
+_KEY_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "FSSPEC_S3_KEY",
+    "FSSPEC_S3_SECRET",
+)
+
+
+def is_url(name: str | os.PathLike[str]) -> bool:
+    return re.match(_SCHEME + "//", os.fspath(name)) is not None
+
+
+def without_keys(text: str) -> str:
+    """For a URL, or for a library's complaint about one."""
+    for variable in _KEY_VARIABLES:
+        if len(key := os.environ.get(variable, "")) > 3:
+            text = text.replace(key, "***")
+    return _KEYS.sub("***", text)
+
+
+def checked_url(url: str) -> str:
+    """Returns it without a final slash, or refuses it."""
+    if _KEYS.search(url):
+        raise UsageError(
+            f"{without_keys(url)} holds a password or a query, which would be logged with the run's name; give those "
+            "in the environment, as AWS_SECRET_ACCESS_KEY or FSSPEC_SFTP_PASSWORD, or in fsspec's config"
+        )
+    if re.search(r"(^|::)\w*cached?::", url):
+        raise UsageError(f"{url} goes through a cache, which would hide what a trainer writes; leave that part out")
+    return url.rstrip("/")
+
+
+def refuse_url(name: str) -> None:
+    """Where only a path will do. `Path("s3://bucket")` has lost one slash, unless a local folder has that name."""
+    if is_url(name):
+        raise UsageError(f"{without_keys(name)} is a URL, but this needs a path on a mounted file system")
+    if re.match(_SCHEME + "/", name) and not os.path.exists(name):
+        meant = without_keys(name.replace(":/", "://", 1))
+        raise UsageError(f"{meant} is a URL that has lost a slash, as it does in a Path; give it as a string")
