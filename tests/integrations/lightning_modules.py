@@ -347,7 +347,7 @@ class Gradients(Base):
 
     def on_before_optimizer_step(self, optimizer):
         self.net[4].bias.grad += 0.1
-        self.log("head_norm", self.net[4].weight.grad.norm())
+        self.log("head_norm", self.net[4].weight.grad.norm(), on_epoch=True)
 
     def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
         self.clip_gradients(optimizer, 0.1 * (self.current_epoch + 1), "norm")

@@ -80,6 +80,17 @@ def on_two_ranks(folder):
     result = with_onward(module, "2 epochs").fit(folder / "ranks", progress=False)
     torch.save((module.state_dict(), column(result, "f1", "val")[-1], result.step), folder / str(dist.get_rank()))
 
+    class Decays(modules.TwoSchedulers):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, -1)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.net[0].weight.data.mul_(0.9)
+
+    with_onward(module := Decays(), "2 epochs").fit(progress=False)
+    found = module.state_dict(), module.trainer.optimizers[0].param_groups[0]["lr"]
+    torch.save(found, folder / f"decays-{dist.get_rank()}")
+
 
 def fork(function, *arguments):
     process = multiprocessing.Process(target=function, args=arguments)
@@ -260,6 +271,11 @@ def test_two_processes_score_each_sample_once(killed):
     module = modules.Metrics()
     module.load_state_dict(weights)
     assert (steps, f1) == (6, with_onward(module).evaluate()["f1"])
+
+
+def test_a_process_without_a_batch_keeps_up_with_the_weights_and_the_rate(killed):
+    first, second = (torch.load(killed / f"decays-{rank}") for rank in "01")
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def subclass(base=Base, **methods):

@@ -166,6 +166,7 @@ class Prediction:
         step = module.predict_step
         outputs = step(batch, batch_idx) if takes_batch_idx(step) else step(batch)
         module.on_predict_batch_end(outputs, batch, batch_idx)
+        self._facade.log_calls.clear()  # prediction has no line to log them in
         return outputs
 
     def end(self, *, failed: bool) -> None:

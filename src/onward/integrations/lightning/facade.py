@@ -174,7 +174,7 @@ class TrainerFacade(_Partial):
         self.precision = {"bf16": "bf16-mixed", "fp16": "16-mixed"}.get(compute.precision or "", "32-true")
         self.log_dir = self.default_root_dir = os.getcwd()
         self.run: Trainer | None = None
-        self.current_epoch = self.global_step = self.batches_done = 0
+        self.current_epoch = self.global_step = self.batches_done = self.steps_in_epoch = 0
         self.is_last_batch = self.should_stop = self.has_validated = self.plans_ahead = False
         self.stage = "train"
         self.optimizers: list[Any] = []

@@ -107,7 +107,10 @@ class LightningSchedulers(LRScheduler):
         trainer = self._trainer
         if not trainer.lightning_module.automatic_optimization:
             return
-        done = trainer.batches_done if interval == "step" else trainer.current_epoch + 1
+        batches = trainer.batches_done
+        if trainer.world_size > 1:  # one that was left without a batch must keep to the others' rate
+            batches = trainer.steps_in_epoch * trainer.accumulate_grad_batches
+        done = batches if interval == "step" else trainer.current_epoch + 1
         for config in self._configs:
             if (config.interval, config.reduce_on_plateau) != (interval, on_plateau) or done % config.frequency:
                 continue

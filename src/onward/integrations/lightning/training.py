@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.api import BackOff, Context, Hook, Last, Objective, OnwardWarning, Review, Rollback, Trainer, UsageError
+from onward.api import BackOff, Context, Hook, Objective, OnwardWarning, Review, Rollback, Trainer, UsageError
 from onward.integrations.lightning.attributes import scalars_of
-from onward.integrations.lightning.facade import TrainerFacade, gathered
+from onward.integrations.lightning.facade import TrainerFacade
 from onward.integrations.lightning.loaders import Transfer
-from onward.integrations.lightning.logs import Totals, logged_name
 from onward.integrations.lightning.methods import overrides, takes_batch_idx
 from onward.integrations.lightning.optimizers import LightningSchedulers
 from onward.integrations.lightning.state import ModuleState
+from onward.integrations.lightning.training_logs import TrainingLogs
 
 _NOTHING = nullcontext()
 _OWN_UPDATE = ("backward", "optimizer_step", "optimizer_zero_grad")
@@ -54,7 +54,8 @@ class Training(Hook):
         self._module = module = facade.lightning_module
         self._has = {name for name in _PER_BATCH if overrides(module, name)}
         self._updates_itself, self._takes_idx = updates_itself(module), takes_batch_idx(module.training_step)
-        self._totals, self._live_metrics = Totals(module), Totals(module)
+        self._logs = TrainingLogs(facade)
+        self._batch: Any = None  # the last of this step
         self._epoch_is_open = self._mixed_precision = False
         self._reviews = self._with_loss = 0  # in this step
         self._group = 1  # the number of batches that this step is expected to have
@@ -77,7 +78,7 @@ class Training(Hook):
         if self._mixed_precision:
             torch.set_autocast_cache_enabled(False)  # as in Lightning; leaving the review's autocast undoes it
         with outside_autocast(module.device) if self._mixed_precision else _NOTHING:
-            batch = self._transfer(batch)
+            batch = self._batch = self._transfer(batch)
             if not repeated:
                 self._begin_batch(batch)
         if self._updates_itself and module.automatic_optimization:
@@ -91,9 +92,9 @@ class Training(Hook):
             outputs = _as_lightning_gives(outputs, loss, facade.accumulate_grad_batches)
         self._unfinished = (outputs, batch, batch_idx) if "on_train_batch_end" in self._has else None
         if loss is None and not self._updates_itself:
-            self._log(batch)
+            self._logs.write(batch)
             return Review(count=0)
-        return Review(loss, scalars=self._take_logs(batch) if facade.log_calls or facade.media else None, count=1)
+        return Review(loss, scalars=self._logs.take(batch) if facade.log_calls or facade.media else None, count=1)
 
     def _training_step(self, batch: Any, batch_idx: int) -> Any:
         return self._module.training_step(batch, batch_idx) if self._takes_idx else self._module.training_step(batch)
@@ -127,7 +128,7 @@ class Training(Hook):
         if self._unfinished is not None:
             arguments, self._unfinished = self._unfinished, None
             self._module.on_train_batch_end(*arguments)
-            self._log(arguments[1])
+            self._logs.write(arguments[1])
 
     def _before_backward(self, loss: Tensor) -> None:
         facade, module = self._facade, self._module
@@ -173,47 +174,6 @@ class Training(Hook):
         if "configure_gradient_clipping" in self._has:
             self._module.configure_gradient_clipping(optimizer, facade.gradient_clip_val, None)
 
-    # What it logs.
-
-    def _take_logs(self, batch: Any) -> dict[str, Any]:
-        """Gives the values of this step, and adds to those of the epoch. `batch` is None outside a step."""
-        facade, values = self._facade, {}
-        for call in facade.log_calls:
-            on_step = batch is not None if call.on_step is None else call.on_step
-            on_epoch = batch is None if call.on_epoch is None else call.on_epoch
-            both = on_step and on_epoch
-            if on_epoch:
-                self._totals.add([(call.name + "_epoch" * both, self._totals.entry(call, batch))])
-            elif not isinstance(call.value, Tensor):
-                self._live_metrics.add([(call.name, self._live_metrics.entry(call, batch))])
-            value = call.value if isinstance(call.value, Tensor) else call.value._forward_cache
-            if on_step and value is not None:
-                name = call.name + "_step" * both
-                facade.callback_metrics[call.name] = facade.callback_metrics[name] = value
-                values[logged_name(name, "train")] = value
-        values |= {logged_name(name, "train"): item for name, item in facade.media.items()}
-        facade.log_calls.clear()
-        facade.media.clear()
-        return values
-
-    def _log(self, batch: Any = None) -> None:
-        facade = self._facade
-        for name, value in self._take_logs(batch).items():
-            if facade.run is not None:
-                facade.run.log(name, value)
-
-    def _epoch_values(self) -> dict[str, Tensor]:
-        """Over all processes, so that all take the same decisions."""
-        facade, joined = self._facade, Totals(self._module)
-        for entries in gathered(_on_cpu(self._totals.entries), facade.world_size if facade.run else 1):
-            joined.add(entries.items())
-        values = joined.values()
-        for name, value in values.items():
-            facade.callback_metrics[name] = value
-            if name.removesuffix("_epoch") + "_step" in facade.callback_metrics:
-                facade.callback_metrics[name.removesuffix("_epoch")] = value
-        return values
-
     # Steps and epochs.
 
     def start(self, trainer: Trainer) -> None:
@@ -224,22 +184,25 @@ class Training(Hook):
         facade.current_epoch, facade.global_step, facade.batches_done = trainer.epoch, trainer.step, 0
         facade.should_stop = facade.has_validated = self._epoch_is_open = False
         self._mixed_precision = trainer.compute.precision is not None
-        self._totals.entries, self._unfinished = {}, None
+        self._logs = TrainingLogs(facade)
         self._module.on_train_start()
-        self._take_logs(None)
+        if trainer.step:  # the first attempt has logged it
+            facade.log_calls.clear()
+            facade.media.clear()
 
     def before_step(self, trainer: Trainer) -> None:
         facade = self._facade
         if not self._epoch_is_open or facade.current_epoch < trainer.epoch:
             self.end_epoch()
             self._begin_epoch()
+        facade.steps_in_epoch += 1
         self._reviews = self._with_loss = 0
         left = facade.num_training_batches - facade.batches_done if facade.world_size == 1 else math.inf
         self._group = int(min(facade.accumulate_grad_batches, left if left > 0 else math.inf))
 
     def _begin_epoch(self) -> None:
         self._state.let_go_of_weights()
-        self._epoch_is_open, self._facade.batches_done = True, 0
+        self._epoch_is_open, self._facade.batches_done, self._facade.steps_in_epoch = True, 0, 0
         loader = self._facade.train_dataloader
         parts = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")]
         before = [scalars_of(each) for each in parts]
@@ -249,17 +212,25 @@ class Training(Hook):
                 "from_lightning cannot honour a change to the data in on_train_epoch_start, as the epoch's first batch "
                 "is read before it; make it in on_train_epoch_end, or in a set_epoch of the dataset"
             )
-        self._log()
+        self._logs.write()
 
     def after_step(self, trainer: Trainer) -> None:
         facade = self._facade
         facade.count_step()
         self._state.let_go_of_weights()
         self._end_batch()
-        if facade.log_calls or facade.media:
-            self._log(())
+        self._logs.write(self._batch)
+        self._batch = None
+        if facade.is_last_batch and facade.world_size > 1:
+            self._share_weights()
         if not (self._on_plateau or facade.is_last_batch) or not _validates_now(trainer):
             self._settle(trainer)
+
+    def _share_weights(self) -> None:
+        """A process that had no batch in an epoch's last step has missed the module's own edits of its weights."""
+        for parameter in self._module.parameters():
+            if type(parameter.data) is Tensor:  # a sharded model's processes all take every step
+                torch.distributed.broadcast(parameter.data, 0)
 
     def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
         self._facade.has_validated = True
@@ -282,14 +253,9 @@ class Training(Hook):
         facade = self._facade
         if not self._epoch_is_open:
             return
-        self._epoch_values()
+        self._logs.compute_epoch()
         self._module.on_train_epoch_end()
-        self._log()
-        for name, value in self._epoch_values().items():
-            if facade.run is not None:
-                facade.run.log(logged_name(name, "train"), Last(value))
-        self._totals.reset()
-        self._live_metrics.reset()
+        self._logs.end_epoch()
         for each in self.schedulers if facade.run is not None else ():
             each.step_those_of("epoch", on_plateau=True)
         self._epoch_is_open = False
@@ -298,7 +264,7 @@ class Training(Hook):
     def close(self, trainer: Trainer) -> None:
         self.abandon_evaluation()
         self._state.end_fit()
-        self._facade.run = self._unfinished = None
+        self._facade.run = self._unfinished = self._batch = None
 
     # Checkpoints.
 
@@ -311,16 +277,16 @@ class Training(Hook):
         return {
             "place": [facade.current_epoch, facade.global_step, facade.batches_done, self._epoch_is_open],
             "has_validated": facade.has_validated,
-            "totals": [self._totals.entries, self._live_metrics.entries],
-            "callback_metrics": {name: value.detach() for name, value in facade.callback_metrics.items()},
+            "steps_in_epoch": facade.steps_in_epoch,
+            "logs": self._logs.state_dict(),
             "module": self._state.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         facade = self._facade
         facade.current_epoch, facade.global_step, facade.batches_done, self._epoch_is_open = state["place"]
-        self._totals.entries, self._live_metrics.entries = map(dict, state["totals"])
-        facade.callback_metrics, facade.has_validated = dict(state["callback_metrics"]), state["has_validated"]
+        facade.has_validated, facade.steps_in_epoch = state["has_validated"], state["steps_in_epoch"]
+        self._logs.load_state_dict(state["logs"])
         self._state.load_state_dict(state["module"])
 
 
@@ -334,10 +300,6 @@ def _loss_in(outputs: Any, *, needed: bool) -> Tensor | None:
 def _as_lightning_gives(outputs: Any, loss: Tensor | None, accumulate: int) -> dict[str, Any]:
     others = dict(outputs) if isinstance(outputs, Mapping) else {}
     return {} if loss is None else others | {"loss": loss.detach() / accumulate}
-
-
-def _on_cpu(entries: Mapping[str, tuple[str, Any, int]]) -> dict[str, tuple[str, Any, int]]:
-    return {name: (kind, total if kind == "metric" else total.cpu(), n) for name, (kind, total, n) in entries.items()}
 
 
 def _validates_now(trainer: Trainer) -> bool:
