@@ -236,6 +236,12 @@ def test_on_two_processes(check, on_two):
             pytest.fail(outcome, pytrace=False)
 
 
+def test_fsdp2_in_a_group_of_one(run_dir, tmp_path):
+    assert processes.run_ranks(1, sharding_jobs.in_a_group_of_one, run_dir, "cpu", "gloo") == [0]
+    language_job(meta_transformer(), CPU, until="4 steps", accumulate=2).fit(tmp_path / "alone")
+    assert_same_numbers(tmp_path / "alone", run_dir)
+
+
 def in_two_groups_of_two(folder):
     with pytest.raises(UsageError, match="shard=3 does not divide the 4 processes; choose among 2, 4"):
         shared_jobs.job(1, Compute("cpu", shard=3)).fit(progress=False)

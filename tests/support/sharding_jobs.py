@@ -170,3 +170,16 @@ def lora_on_a_frozen_bf16_base(device):
     largest = max(each.abs().max().item() for each in expected.values())
     assert largest > 0
     torch.testing.assert_close(moved, expected, rtol=0, atol=0.03 * largest)
+
+
+def in_a_group_of_one(run_dir, device, backend):
+    """FSDP2 as the script has applied it, which is all of sharding that one device can run."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group(backend)
+    for until in ("2 steps", "4 steps"):
+        model, mesh = meta_transformer(), init_device_mesh(device, (1,))
+        for unit in (*model.blocks.values(), model):
+            fully_shard(unit, mesh=mesh)
+        language_job(model, Compute(device, recompute=True), until=until, accumulate=2).fit(run_dir, progress=False)

@@ -195,7 +195,8 @@ def test_the_best_is_ringed_among_equals_in_a_thinned_curve(cli):
 
 def test_time_is_weighted_by_seconds_and_a_kill_loses_some(cli):
     def window(step, seconds, loading):
-        return {"step": step, "seconds": seconds, "samples_per_second": step, "loading": loading, "other": 1 - loading}
+        figures = {"samples_per_second": step, "tokens_per_second": 9 * step, "peak_memory_gib": 2, "mfu": 0.4}
+        return {"step": step, "seconds": seconds, "loading": loading, "other": 1 - loading, "tokens": 99, **figures}
 
     rows = [{"step": 0, "event": "start"}, window(10, 10, 1), window(20, 40, 0), window(30, 50, 0)]
     rows += [{"step": 20, "event": "resume", "seconds": 40}, window(25, 50, 1) | {"event": "pause", "reason": "SIGINT"}]
@@ -209,6 +210,7 @@ def test_time_is_weighted_by_seconds_and_a_kill_loses_some(cli):
     page = report(cli, "run")
     titles = [span.get("title") for span in page.root.findall(".//div[@class='bar']/span")]
     assert titles == ["loading: 20.0 s, 25.0 %", "other: 60.0 s, 75.0 %"]
+    assert all(page.chart(name).curves() for name in ("tokens_per_second", "peak_memory_gib", "mfu"))
     assert words(page.root.find(".//span[@class='total']")) == "70.0 s + 10.0 s lost"
     np.testing.assert_allclose(
         page.chart("samples_per_second").curves()[0][0], [[10] * 2, [20] * 2, [30] * 2], atol=0.1

@@ -265,7 +265,8 @@ class Loop:
         if splits:
             run.timer.samples = sum(run.world.all_gather(run.timer.samples))
             counted = {"tokens": clock.tokens, "samples": clock.samples}
-            run.logger.time(clock.step, run.timer.report() | run.capture.report() | counted)
+            timings = run.timer.report() | run.throughput.report(clock, run.timer.training_seconds)
+            run.logger.time(clock.step, timings | run.capture.report() | counted)
 
     def event(self, name: str, values: dict[str, Any], step: int | None = None) -> None:
         self.run.logger.write(Record(step or self.clock.step, self.clock.epoch, "event", {"event": name, **values}))

@@ -24,6 +24,7 @@ from onward.loop import parts
 from onward.loop.consensus import Consensus
 from onward.loop.experiment import Experiment
 from onward.loop.hook import Hooks
+from onward.metrics.throughput import Throughput
 from onward.metrics.timer import Timer, timer_for
 from onward.metrics.training_log import TrainingLog
 from onward.step.gradient_sync import GradientSync
@@ -81,6 +82,7 @@ class Run:
         self.notices = Notices(logger.inform, logger.warn)
         self.restart_check = RestartCheck(logger)
         self.timer = options.timer(runtime.device)
+        self.throughput = Throughput(self.model, runtime.device, self.world)
         self.hooks = Hooks(experiment.hooks, experiment)
         self.hooks.bind()
         self.stream = self._stream()

@@ -216,6 +216,7 @@ class Startup:
         if not self.loop.ended:
             check_rates(run, self.loop.clock)
         run.timer.restart(saved.about["seconds"] if saved else 0.0)
+        run.throughput.restart(self.loop.clock)
         self._announce()
         run.capture.announce()
         on_disk = self._options.folder.path is not None  # the tools resume in memory, and compare too

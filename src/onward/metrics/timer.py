@@ -17,6 +17,7 @@ class Timer:
 
     def __init__(self) -> None:
         self.samples = 0
+        self.training_seconds = 0.0  # of the time that the last report covered
         self._origin = self._mark = perf_counter()
         self._spent = dict.fromkeys(PHASES, 0.0)
 
@@ -41,7 +42,7 @@ class Timer:
         """The shares of the phases since the last report."""
         self._settle()
         total = sum(self._spent.values()) or 1e-9
-        training = sum(self._spent[phase] for phase in _TRAINING) or 1e-9
+        self.training_seconds = training = sum(self._spent[phase] for phase in _TRAINING) or 1e-9
         report = {"seconds": round(self.seconds(), 3), "samples_per_second": round(self.samples / training, 1)}
         report |= {phase: round(spent / total, 4) for phase, spent in self._spent.items()}
         self._spent, self.samples = dict.fromkeys(PHASES, 0.0), 0

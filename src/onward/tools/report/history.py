@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from onward.metrics.throughput import FIGURES
+from onward.metrics.timer import PHASES
 from onward.store.jsonl import METRICS, TIMINGS, read_lines
 from onward.store.locate import open_run
 from onward.store.restarts import DIFFERS, EVENT, SKIPPED
@@ -107,13 +109,14 @@ class History:
         elif event in ("pause", "end"):
             self._ending = f"a pause by {reason}" if event == "pause" else "it had finished"
 
-    def _spend(self, step: int, shares: dict[str, Any]) -> dict[str, Any]:
-        """Each line has the shares of the time since the one before. Gives its other value."""
-        seconds, speed = float(shares.pop("seconds")), shares.pop("samples_per_second")
-        for phase, share in shares.items():
-            self.phases[phase] += share * max(0.0, seconds - self._seconds)
+    def _spend(self, step: int, line: dict[str, Any]) -> dict[str, Any]:
+        """Each line has the shares of the time since the one before. Gives those of its other values that are drawn."""
+        seconds = float(line["seconds"])
+        for phase, share in line.items():
+            if phase in PHASES:
+                self.phases[phase] += share * max(0.0, seconds - self._seconds)
         self._step, self._seconds = step, seconds
-        return {"samples_per_second": speed}
+        return {name: line[name] for name in ("samples_per_second", *FIGURES) if name in line}
 
     def _restart(self, step: int, seconds: float, details: str) -> None:
         """The run's clock goes back to the checkpoint's reading. This log, unlike the metrics, keeps what is void."""

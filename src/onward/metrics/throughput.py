@@ -1,0 +1,86 @@
+"""Tokens a second, peak memory and model FLOPs utilisation (MFU), for each log window."""
+
+import re
+import sys
+
+import torch
+from torch import nn
+
+from onward.compute.blocks import blocks_of
+from onward.compute.distributed.world import World
+from onward.core.clock import Clock
+
+FIGURES = ("tokens_per_second", "peak_memory_gib", "mfu")
+
+# In bf16 without sparsity, as the makers state them. The first match counts.
+_PEAK_TERAFLOPS = {
+    "H[12]00 NVL": 835,
+    "H100 PCIe": 756,
+    "G?H[12]00": 989,
+    "B200": 2250,
+    "A100": 312,
+    "A40": 150,
+    "L40S": 362,
+    "L4": 121,
+    "MI300X": 1307,
+}
+
+
+def peak_flops(device: torch.device) -> float | None:
+    """None where it is not known, as for a slice of a GPU."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    matches = (peak * 1e12 for pattern, peak in _PEAK_TERAFLOPS.items() if re.search(rf"\b{pattern}\b", name))
+    return None if "MIG" in name else next(matches, None)
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """The most bytes that this process has held so far. torch's statistics are not reset, as a script may read them."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type != "cpu" or sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def flops_per_token(model: nn.Module, length: float) -> float | None:
+    """The usual estimate for a language model: 6 for each weight, and 12 x blocks x width x length for attention.
+
+    A frozen weight takes 4, and an embedding none unless it is also the head. Recomputation does not count. None for a
+    model without an embedding, or with experts, of which a token meets only some.
+    """
+    modules = list(model.modules())
+    embeddings = [each for each in modules if isinstance(each, nn.Embedding)]
+    if not embeddings or any("expert" in name for name, _ in model.named_parameters()):
+        return None
+    weights = [each for module in modules if module not in embeddings for each in module.parameters(recurse=False)]
+    flops = sum((6 if each.requires_grad else 4) * each.numel() for each in weights)
+    if not any("Attention" in type(each).__name__ for each in modules):
+        return flops
+    return flops + 12 * len(blocks_of(model)) * max(each.embedding_dim for each in embeddings) * length
+
+
+class Throughput:
+    """The figures are those of all processes together; the memory is that of the fullest."""
+
+    def __init__(self, model: nn.Module, device: torch.device, world: World) -> None:
+        self._model, self._device, self._world = model, device, world
+        self._peak_flops = peak_flops(device)
+        self._tokens = self._samples = 0.0
+
+    def restart(self, clock: Clock) -> None:
+        self._tokens, self._samples = clock.tokens or 0, clock.samples or 0
+
+    def report(self, clock: Clock, seconds: float) -> dict[str, float]:
+        """Since the last report, of which time `seconds` went into training. Every process must call it."""
+        tokens, samples = (clock.tokens or 0) - self._tokens, (clock.samples or 0) - self._samples
+        self.restart(clock)
+        figures = {}
+        if tokens and samples and tokens != samples:  # a review without a count counts its samples
+            figures["tokens_per_second"] = round(tokens / seconds, 1)
+            if self._peak_flops and (flops := flops_per_token(self._model, tokens / samples)):
+                figures["mfu"] = round(flops * tokens / seconds / (self._peak_flops * self._world.size), 4)
+        if memory := max(self._world.all_gather(peak_memory(self._device) or 0)):
+            figures["peak_memory_gib"] = round(memory / 2**30, 3)
+        return figures
