@@ -34,7 +34,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         element = SubElement(self._open[-1], tag, dict(attributes))
-        if tag not in ("meta", "input"):
+        if tag not in ("meta", "input", "br"):
             self._open.append(element)
 
     def handle_endtag(self, tag):
