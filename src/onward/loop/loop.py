@@ -316,6 +316,8 @@ class Loop:
 
     def rewind(self, step: int, *, as_scored: bool = False) -> None:
         """Returns the weights, buffers, optimizer state and averages to `step`. All else goes on."""
+        for each in self.run.optimizers:
+            each.zero_grad()  # they belong to other weights, and take room
         with self.run.modes.evaluating():
             self.run.checkpointer.rewind(step, prefer={"model": "scored"} if as_scored else {})
         self.run.validator.ranking.forget([self.clock.step])

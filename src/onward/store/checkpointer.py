@@ -148,7 +148,7 @@ class Checkpointer:
 
     def rewind(self, step: int, *, prefer: Mapping[str, str]) -> None:
         """Returns the parts that rewind to `step`. `prefer` names for some another part to take, if it is stored."""
-        self._saver.wait()
+        self._saver.free_buffer()  # its room is needed for what is read
         saved = self._store.open(step)
         for name, part in self._parts.items():
             if part.rewinds:

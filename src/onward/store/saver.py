@@ -169,6 +169,11 @@ class Saver:
         if job is not None:
             job.result()
 
+    def free_buffer(self) -> None:
+        """The next save makes it anew."""
+        self.wait()
+        self._buffer = {}
+
     def close(self) -> None:
         """Lets a save in progress finish. Its error is for `wait` to raise."""
         self._thread.shutdown()
