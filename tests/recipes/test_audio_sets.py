@@ -111,6 +111,8 @@ def test_the_fold_before_the_test_fold_validates(tmp_path):
     assert folds_of(audio(table, group="src_file"))["train"] == {1, 2, 3, 4, 5}
     with pytest.raises(UsageError, match="fold is 6, but its folds are 1, 2, 3, 4, 5"):
         audio(table, fold=6)
+    table.write_text(table.read_text().replace(".wav,5,", ".wav,Fold5,").replace(".wav,4,", ".wav,4.00,"))
+    assert {name[0] for name, _ in splits_of(audio(table))["train"]} == {"1", "2", "3"}
     table.write_text(table.read_text().replace(".wav,1,", ".wav,,", 1))
     with pytest.raises(UsageError, match=r"row 2 \(1-100-A-0.wav\): the fold is not a whole number"):
         audio(table)

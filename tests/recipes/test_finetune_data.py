@@ -47,7 +47,7 @@ def learned(model, path, rows=None, **settings):
             "<begin>[user]hi<turn>\n[assistant]{yo<turn>}\n[user]so?<turn>\n[assistant]{no<turn>}",
         ),
         (
-            {"prompt": chat("hi", "yo", "so?"), "completion": chat("", "no")[1:]},
+            {"prompt": chat("hi", "yo", "so?"), "completion": [{"role": "Assistant ", "content": "no"}]},
             "User: hi\nAssistant: yo<end>\nUser: so?\nAssistant:{ no<end>}",
             "<begin>[user]hi<turn>\n[assistant]yo<turn>\n[user]so?<turn>\n[assistant]{no<turn>}",
         ),

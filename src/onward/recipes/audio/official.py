@@ -11,7 +11,6 @@ from onward.recipes.audio.files import tables_in
 from onward.recipes.audio.manifest import Columns, heading_of, is_labelled
 from onward.recipes.reading import read_text
 
-_FOLD = re.compile(r"(?:fold[ _]?)?(-?\d+)(?:\.0)?", re.IGNORECASE)
 _TRAINING_TABLE = re.compile(r"(?<![a-z])(train|training|dev|development)(?![a-z])")
 _TABLE_WORDS = {
     "val": ["val", "valid", "validate", "validation", "dev"],
@@ -22,8 +21,15 @@ _NOISE = "_background_noise_"  # what keyword sets ship for mixing into their cl
 
 def _fold_numbers(clips: list[Clip]) -> list[int | None]:
     heading = heading_of(clips[0], "fold") or ""
-    matches = [_FOLD.fullmatch(clip.columns.get(heading, "")) for clip in clips]
-    return [int(match[1]) if match else None for match in matches]
+    return [_fold_number(clip.columns.get(heading, "")) for clip in clips]
+
+
+def _fold_number(cell: str) -> int | None:
+    try:
+        number = float(cell.casefold().removeprefix("fold").lstrip("_"))
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() else None
 
 
 def folds_of(clips: list[Clip]) -> list[int]:

@@ -140,7 +140,8 @@ def _messages(given: dict[str, Any], key: str) -> list[Message]:
     checked = []
     for number, each in enumerate(messages, 1):
         message = {name: item for name, item in each.items() if item is not None}
-        if message.get("role") not in _ROLES:
+        message["role"] = str(each.get("role")).strip().lower()
+        if message["role"] not in _ROLES:
             raise BadRowError(f"message {number} has the role {each.get('role')!r}; write one of {', '.join(_ROLES)}")
         if "tool_calls" in message:
             message.setdefault("content", "")
