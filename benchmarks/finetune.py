@@ -164,7 +164,7 @@ def main():
         for job in options.only:
             ours, our_losses = in_a_process(by_onward, job, folder, options)
             lines = map(json.loads, (folder / f"onward-{job}/metrics.jsonl").read_text().splitlines())
-            rates = [line["lr"] for line in lines if line["split"] == "train"]
+            rates = [line.get("lr", line.get("lr/matrices")) for line in lines if line["split"] == "train"]
             theirs, their_losses = in_a_process(by_transformers, job, folder, options, rates)
             apart = max(abs(first - second) for first, second in zip(our_losses, their_losses, strict=True))
             same &= apart < 1e-3

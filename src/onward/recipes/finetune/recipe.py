@@ -154,7 +154,7 @@ def _adamw(network: torch.nn.Module, lr: float, weight_decay: float) -> torch.op
     """Biases and the gains of normalisation do not decay."""
     trained = [each for each in network.parameters() if each.requires_grad]
     groups = [
-        {"params": [each for each in trained if each.ndim > 1], "weight_decay": weight_decay},
-        {"params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
+        {"name": "matrices", "params": [each for each in trained if each.ndim > 1], "weight_decay": weight_decay},
+        {"name": "vectors", "params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW([group for group in groups if group["params"]], lr, fused=True)
