@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import onward
 from onward import OnwardWarning, UsageError, from_lightning
+from onward.tools.capture_trial import try_capture
 from tests.integrations import lightning_modules as modules
 from tests.integrations.lightning_modules import STYLES, Base, loader
 from tests.integrations.tracked import free_port
@@ -61,6 +62,8 @@ def test_mixed_precision_rounds_as_lightnings():
 
 
 def test_the_tools_take_such_a_trainer():
+    trainer = with_onward(Base())
+    assert "from_lightning cannot be combined with capture" in str(try_capture(trainer, lambda: None))
     assert len(onward.find_rate(with_onward(modules.Metrics()), steps=12).rates) > 5  # which never validates
     assert list(with_onward(modules.OwnAccumulation()).check().findings) == []
 

@@ -120,6 +120,20 @@ def test_a_fork_is_a_new_run_that_names_its_parent(client, database, tmp_path):
     )
 
 
+def test_a_run_at_a_url_is_one_run_from_any_machine(client, database, tmp_path, monkeypatch):
+    def fit(machine, *hooks):
+        monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / machine))
+        writers = [InProcess("bucket", tracking_uri=database)]
+        job("2 epochs", hooks=list(hooks)).fit(f"file://{tmp_path}/bucket/run", writers=writers, progress=False)
+
+    (tmp_path / "bucket").mkdir()
+    with pytest.raises(Crash):
+        fit("first", CrashAt(7))
+    fit("second")
+    (run,) = runs(client, "bucket")
+    assert (points(client, run), run.info.run_name) == (recorded(tmp_path / "bucket/run"), "run")
+
+
 def test_a_run_in_memory_on_sqlite(client, database, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", database)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "memory")

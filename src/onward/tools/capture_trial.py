@@ -11,7 +11,7 @@ import torch
 from onward.capture.no_graphs import NoGraphs
 from onward.compute.compute import Runtime
 from onward.compute.graphs import BY_DEVICE
-from onward.core.errors import OnwardWarning
+from onward.core.errors import OnwardWarning, UsageError
 from onward.loop.checks import planned_steps
 from onward.loop.run import RunOptions
 from onward.loop.start import FitOptions
@@ -52,7 +52,10 @@ def try_capture(trainer: Trainer, reset: Callable[[], None]) -> CaptureTrial:
     """`reset` returns the trainer to its start."""
     reset()
     has_graphs = Runtime(trainer.compute, trainer.model).device.type in BY_DEVICE
-    seconds, obstacles = _take_steps(trainer, capture=True, has_graphs=has_graphs)
+    try:
+        seconds, obstacles = _take_steps(trainer, capture=True, has_graphs=has_graphs)
+    except UsageError as refusal:  # the same trainer has just run without it
+        return CaptureTrial((str(refusal),), None)
     if not seconds:
         return CaptureTrial(obstacles, None)
     reset()

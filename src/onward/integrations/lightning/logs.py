@@ -77,9 +77,11 @@ def logged_name(name: str, split: str) -> str:
 def samples_in(batch: Any) -> int | None:
     """The length of the first tensor, as Lightning has it."""
     if isinstance(batch, Tensor):
-        return len(batch) if batch.ndim else 1
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else None
-    for part in getattr(batch, "__dict__", {}).values() if parts is None else parts:
+        return batch.size(0) if batch.ndim else 1
+    parts = batch if isinstance(batch, list | tuple) else batch.values() if isinstance(batch, Mapping) else None
+    if parts is None:  # of an object, only its own tensors: it may refer to anything, itself included
+        parts = [each for each in getattr(batch, "__dict__", {}).values() if isinstance(each, Tensor)]
+    for part in parts:
         if (samples := samples_in(part)) is not None:
             return samples
     return None

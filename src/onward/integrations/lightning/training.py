@@ -13,6 +13,7 @@ from onward.api import BackOff, Context, Hook, Objective, OnwardWarning, Review,
 from onward.integrations.lightning.attributes import scalars_of
 from onward.integrations.lightning.facade import TrainerFacade
 from onward.integrations.lightning.loaders import Transfer
+from onward.integrations.lightning.logs import samples_in
 from onward.integrations.lightning.methods import overrides, takes_batch_idx
 from onward.integrations.lightning.optimizers import LightningSchedulers
 from onward.integrations.lightning.state import ModuleState
@@ -94,7 +95,9 @@ class Training(Hook):
         if loss is None and not self._updates_itself:
             self._logs.write(batch)
             return Review(count=0)
-        return Review(loss, scalars=self._logs.take(batch) if facade.log_calls or facade.media else None, count=1)
+        # Lightning weights the batches of a step equally, whatever their sizes.
+        count = 1 if facade.accumulate_grad_batches * facade.world_size > 1 else samples_in(batch) or 1
+        return Review(loss, scalars=self._logs.take(batch) if facade.log_calls or facade.media else None, count=count)
 
     def _training_step(self, batch: Any, batch_idx: int) -> Any:
         return self._module.training_step(batch, batch_idx) if self._takes_idx else self._module.training_step(batch)
