@@ -82,7 +82,7 @@ def test_the_options_of_the_commands_that_run_a_recipe_are_reserved(cli, monkeyp
         return split(parser, arguments)
 
     monkeypatch.setattr(CommandParser, "split", noting)
-    for command in COMMANDS.keys() - {"sweep", "fork", "replay", "export", "status", "report"}:
+    for command in COMMANDS.keys() - {"sweep", "fork", "replay", "samples", "export", "status", "report"}:
         assert cli(command, "--help").status == 0
     assert {"run_dir", "checkpoint"} <= options - {"data"} <= RESERVED  # predict's --data is meant to replace it
 

@@ -1,6 +1,7 @@
 """The examples at a small size, through the command line, judged by what they log."""
 
 import io
+import json
 import runpy
 from pathlib import Path
 
@@ -94,3 +95,22 @@ def test_as_a_script(name, clips, tmp_path, monkeypatch):
 def test_denoiser_refuses_a_folder_without_sound(tmp_path, capsys):
     assert main(["check", f"{EXAMPLES}/denoiser.py:denoiser", "--folder", str(tmp_path)]) == 2
     assert "holds 0 WAV files" in capsys.readouterr().err
+
+
+def test_pretraining_with_a_cool_down_forked_from_it(tmp_path, capsys):
+    root, long, cooled = EXAMPLES.parent, tmp_path / "long", tmp_path / "cooled"
+    sources = json.dumps({"prose": str(root / "docs" / "training.md"), "code": str(EXAMPLES / "gan.py")})
+    small = ["--sources", sources, "--width", "32", "--layers", "1", "--context", "32", "--lr", "0.01"]
+    recipe = [f"{EXAMPLES}/pretrain.py:pretrain", *small, "--until", "40k tokens", "--every", "10k tokens"]
+    assert main(["check", *recipe]) == 0
+    assert main(["train", *recipe, "--run-dir", str(long)]) == 0
+    scores = lines(long, "prose")
+    assert len(scores) == 4 and scores[-1]["loss"] < min(scores[0]["loss"], 3.2)
+    step = scores[2]["step"]
+    flags = ["--cool-down", "30k tokens", "--until", "35k tokens"]
+    assert main(["fork", str(long), "--step", str(step), "--run-dir", str(cooled), *flags]) == 0
+    rates = {line["step"]: line["lr"] for line in lines(cooled, "train")}
+    assert lines(long, "train")[-1]["lr"] == 0.01 and 0 < rates[max(rates)] < 0.0011
+    capsys.readouterr()
+    assert main(["samples", str(cooled), "--step", str(step + 1), "--show"]) == 0
+    assert "8 of code" in capsys.readouterr().out

@@ -125,6 +125,10 @@ def test_tokens_are_those_of_the_first_term_of_the_first_objective():
         Trainer(model, {"b": second, "a": first}, BATCHES, until="8 steps").fit()
 
 
+def test_a_review_that_steps_its_own_optimizer_counts_too():
+    assert counts_after(by_tokens("3 steps", objective={"manual": True})) == (80, 8)
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_chunked_sequence_is_one_sample(dim):
     batch = torch.ones(3, 10).movedim(1, dim)

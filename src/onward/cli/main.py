@@ -26,6 +26,7 @@ COMMANDS = {
     "sweep": "Search a space of settings, with a run for each trial.",
     "check": "Rehearse a recipe in a few seconds, and report what would spoil its run.",
     "profile": "Take a few steps of a recipe, and say where the time goes and what to try.",
+    "samples": "List the samples that a step saw, by source and index.",
     "replay": "Rebuild the weights, optimizer state and batches from just before a step.",
 }
 

@@ -107,6 +107,12 @@ def named_feeds(data: Any, single: str) -> dict[str, Feed]:
     return {name: as_feed(item).built(name, training=training) for name, item in data.items()}
 
 
+def training_feeds(data: Any) -> dict[str, Feed]:
+    """Each training set, built, by the name that it is logged under."""
+    feeds = named_feeds(data, "train")
+    return feeds if list(feeds) == ["train"] else {f"train/{name}": feed for name, feed in feeds.items()}
+
+
 def chunked(
     data: Data,
     size: int | None,

@@ -93,6 +93,7 @@ class IndexedSource(Source):
         loader = self.data
         check_not_reshuffled(loader, self.name, self.notices)
         self.order: Order = order_of(self)
+        self.finds_any_batch = not self.order.remembers
         self._fetcher = Fetcher(loader, self.seed)
         self._requests = _RequestSampler()
         self._iterator: Iterator[Any] | None = None

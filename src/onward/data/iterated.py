@@ -24,6 +24,8 @@ Approach = Generator[tuple[Any, bool, Any] | None, None, None]
 
 
 class ListSource(Source):
+    finds_any_batch = True
+
     def read(self, position: DataPosition) -> Reading:
         length = self.length() or 0
         for number in range(position.batch, length):

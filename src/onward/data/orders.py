@@ -36,6 +36,8 @@ _MOST_AHEAD = 4096  # batches that workers may have asked for, over all processe
 
 
 class Order(ABC):
+    remembers = False  # whether an epoch may depend on those before it
+
     def __init__(self, source: Source, sampler: Any) -> None:
         self._source, self._sampler = source, sampler
 
@@ -196,6 +198,8 @@ class _Replayed(Order):
     Its `state_dict` may hold its position, which loading would count twice, or what a hook has set. So an epoch is
     replayed from the state that it began with, and then only what the replay does not bring about is loaded.
     """
+
+    remembers = True
 
     def __init__(self, source: Source, sampler: Any) -> None:
         super().__init__(source, sampler)

@@ -73,6 +73,8 @@ class Source(ABC):
         built_anew: The run has resumed, with other objects for its data than it had read before.
     """
 
+    finds_any_batch = False  # whether its length is true, and a pass can begin at any batch without a state
+
     def __init__(self, data: Any, name: str, seed: int, limit: int | None, repeatable: bool, notices: Notices) -> None:
         self.data, self.name, self.seed, self.limit = data, name, seed, limit
         self.repeatable, self.notices = repeatable, notices

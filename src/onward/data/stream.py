@@ -73,6 +73,24 @@ class Stream:
         steps = sum((self._steps_of([reader]) or 0) * (whole // reader.feed.period) for reader in self.readers)
         return steps + math.ceil((epochs - whole) * (self._steps_of(self._due(whole)) or 0) - 1e-9)
 
+    @property
+    def next_reader(self) -> Reader:
+        return self._waiting[0]
+
+    def skip(self, steps: int) -> bool:
+        """Passes over steps unread, where each source `finds_any_batch`. It goes back only within a pass, or fails."""
+        while True:
+            reader = self.next_reader
+            position, size, length = reader.position, self._group_size(reader), reader.source.length() or 0
+            left = max(-(-(length - position.batch) // size), 1)
+            if position.batch + steps * size < 0:
+                return False
+            if steps < left:
+                position.batch += steps * size
+                return True
+            position.batch, steps = length, steps - left
+            self._end_pass(reader)
+
     def take(self) -> list[MicroBatch]:
         """This process's micro-batches of the next step. A group never spans two sets or epochs."""
         reader = self.reader = self._waiting[0]

@@ -15,6 +15,7 @@ from onward.core.errors import UsageError
 from onward.core.settings import changes, needing_consent
 from onward.core.stateful import ResumeInfo
 from onward.data.corpus_checks import corpus_settings
+from onward.data.feed import Feed
 from onward.loop.checks import wall_time_causes
 from onward.loop.parts import same_tensors
 from onward.loop.run import Run
@@ -154,17 +155,23 @@ def settings_of(run: Run, config: Mapping[str, Any] | None) -> dict[str, Any]:
     for train_step in run.train_steps:
         settings |= train_step.settings()
     for reader in run.stream.readers:
-        feed = reader.feed
-        settings[f"{reader.name}.batch_size"] = getattr(feed.batcher, "batch_size", None)
-        settings |= {f"{reader.name}.sampler.{name}": number for name, number in _sampler_numbers(feed.data).items()}
-        settings[f"{reader.name}.batches"] = feed.limit
-        settings[f"{reader.name}.epochs_between"] = feed.period
-        settings[f"{reader.name}.chunks"] = feed.chunking and vars(feed.chunking)
-        settings |= corpus_settings(feed.data, reader.name)
+        settings |= data_settings(reader.name, reader.feed)
     for name, module in run.model.named_modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
             settings[f"model.{strip_compile_prefix(name)}.p"] = module.p
     return {name: described(value) for name, value in settings.items()}
+
+
+def data_settings(split: str, feed: Feed) -> dict[str, Any]:
+    """Those of one training set."""
+    settings: dict[str, Any] = {}
+    settings[f"{split}.batch_size"] = getattr(feed.batcher, "batch_size", None)
+    settings |= {f"{split}.sampler.{name}": number for name, number in _sampler_numbers(feed.data).items()}
+    settings[f"{split}.batches"] = feed.limit
+    settings[f"{split}.epochs_between"] = feed.period
+    settings[f"{split}.chunks"] = feed.chunking and vars(feed.chunking)
+    settings |= corpus_settings(feed.data, split)
+    return settings
 
 
 def _sampler_numbers(data: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from onward.compute.graphs import GraphsFactory
 from onward.compute.signals import Signals
 from onward.core.clock import Tally
 from onward.core.stateful import Group, Part
-from onward.data.feed import named_feeds
+from onward.data.feed import training_feeds
 from onward.data.source import Notices
 from onward.data.stream import Stream
 from onward.evaluation.evaluator import Evaluator
@@ -122,9 +122,7 @@ class Run:
         )
 
     def _stream(self) -> Stream:
-        feeds = named_feeds(self.experiment.data, "train")
-        if list(feeds) != ["train"]:
-            feeds = {f"train/{name}": feed for name, feed in feeds.items()}
+        feeds = training_feeds(self.experiment.data)
         stream = Stream(feeds, self.seed, self.experiment.accumulate, self.notices, self.world)
         if most := self.options.most_batches:
             for reader in stream.readers:

@@ -37,6 +37,7 @@ class ManualStep(TrainStep):
             self._lap("forward")
             has_loss = review.loss is not None or review.losses is not None
             if (losses := self.losses.read(review, microbatch, context.step + 1 if has_loss else None)) is not None:
+                self._tally.tokens += losses.tokens
                 self.record(batch, microbatch, context, review, losses, step.window)
         self.evidence = {}
         self.record_update([None] * len(self.optimizers), step)

@@ -295,11 +295,16 @@ def show_table(rows: Sequence[Status]) -> str:
         column = table[0].index(name)
         if all(line[column] == "-" for line in table[1:]):
             table = [line[:column] + line[column + 1 :] for line in table]
+    return "\n".join(aligned(table))
+
+
+def aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    """A line for each row, with the cells in columns."""
     widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
-    return "\n".join(
+    return [
         "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()
         for line in table
-    )
+    ]
 
 
 def _width(text: str) -> int:

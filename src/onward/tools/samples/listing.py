@@ -1,0 +1,128 @@
+"""The samples of a step, from the run's record of its mix or else from its recipe."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from onward.config.flags import Flags
+from onward.core.describe import described
+from onward.core.errors import OnwardWarning, whole_number
+from onward.core.seeding import reseed
+from onward.data.feed import Feed, training_feeds
+from onward.data.fingerprint import fingerprint
+from onward.loop.resume import data_settings
+from onward.store.locate import open_run
+from onward.tools.restore import rebuilt
+from onward.tools.samples.anchor import Anchors
+from onward.tools.samples.origin import documents_in, origin, recorded_mix
+from onward.tools.samples.walk import Batch, OtherData, batches_of_step
+
+_MIX = "train.mixed"
+_INSTEAD = (
+    "without one, only the places of a mix in a plain DataLoader can be listed. In its script, "
+    "onward.replay(RUN, STEP, trainer=trainer).batches has the step's batches"
+)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One sample of a step; or a whole batch, of data that has no indices. docs/corpora.md describes the fields."""
+
+    split: str
+    epoch: int
+    batch: int
+    position: Any = None
+    source: str | None = None
+    index: Any = None
+    documents: list[str] = field(default_factory=list)
+    content: Any = None
+
+
+def samples_of(run: str, step: int, flags: Flags = (), *, load: bool = False) -> list[Sample]:
+    """With `load`, each has its content, drawn under the seed that it had in the run."""
+    anchors = Anchors(open_run(run), whole_number("the step", step))
+    recorded = _from_record(anchors)
+    if recorded is not None and not load and not flags:
+        return recorded
+    feeds = training_feeds(rebuilt(run, flags, _INSTEAD)[0].data)
+    # Weights that were changed for later positions are no obstacle, as the places themselves can be compared.
+    _check_settings(feeds, anchors, but="" if recorded is None else _MIX)
+    try:
+        samples = [sample for batch in batches_of_step(feeds, anchors) for sample in _samples_in(batch, load)]
+    except OtherData:
+        raise anchors.refusal(
+            f"the recipe's data does not go on from step {anchors.start.step} as the run's did"
+        ) from None
+    if recorded is not None and not all(map(_is_from, samples, recorded)):
+        _check_settings(feeds, anchors)
+    _warn_of_other_data(feeds, anchors)
+    return samples
+
+
+def _from_record(anchors: Anchors) -> list[Sample] | None:
+    """Where the settings say all that is needed, neither the recipe nor the corpus is."""
+    settings, marks = anchors.start.settings, anchors.info["data"].get("train", {})
+    is_mix = f"{_MIX}.weights" in settings and all(key.startswith("Mixed#0 ") for key in marks)
+    if not is_mix or settings["train.chunks"] or not (size := settings["train.batch_size"]):
+        return None
+    mix = recorded_mix(settings, _MIX)
+    with suppress(OtherData):  # the loader had a sampler
+        feed = Feed(DataLoader(mix, size), settings["train.batches"])
+        batches = batches_of_step({"train": feed}, anchors, guessed=True)
+        if len(mix) % size == 0 or (batches[0].epoch == 0 and batches[-1].number < len(mix) // size):
+            return [sample for batch in batches for sample in _samples_in(batch, load=False)]
+    return None  # a short batch is in play, which the loader may have dropped
+
+
+def _is_from(sample: Sample, recorded: Sample) -> bool:
+    """A source that is itself a mix is followed further than the record goes."""
+    if sample.source != recorded.source:
+        return f"{sample.source}".startswith(f"{recorded.source}/")
+    return bool(sample.position == recorded.position and sample.index == recorded.index)
+
+
+def _check_settings(feeds: Mapping[str, Feed], anchors: Anchors, but: str = "") -> None:
+    then = {name: value for name, value in anchors.start.settings.items() if name.startswith(("train.", "train/"))}
+    now = {
+        name: described(value) for split, feed in feeds.items() for name, value in data_settings(split, feed).items()
+    }
+    for name in then | now:
+        compared = name.rpartition(".")[0] in feeds or name in now or name.startswith(_MIX)
+        if compared and then.get(name) != now.get(name) and not (but and name.startswith(but)):
+            raise anchors.refusal(
+                f"{name} was {then.get(name)!r} there and is now {now.get(name)!r}; give the recipe's settings of "
+                "that time as flags"
+            )
+
+
+def _warn_of_other_data(feeds: Mapping[str, Feed], anchors: Anchors) -> None:
+    doubts = [f"later in the run, {change}" for change in anchors.later_changes[:3]]
+    for split, feed in feeds.items():
+        stored = anchors.info["data"].get(split, {})
+        if any(stored.get(key, mark) != mark for key, mark in fingerprint(feed.data).items()):
+            doubts.append(f"the {split} data is not what the run had")
+    if doubts:
+        warnings.warn(f"the samples may have been others then: {'; '.join(doubts)}", OnwardWarning, stacklevel=1)
+
+
+def _samples_in(batch: Batch, load: bool) -> Iterator[Sample]:
+    place = batch.split, batch.epoch, batch.number
+    if batch.dataset is None:
+        yield Sample(*place, content=batch.content if load else None)
+        return
+    reseed(batch.seed)
+    for position in batch.content:
+        names, holder, index = origin(batch.dataset, position)
+        content = _loaded(batch.dataset, position) if load else None
+        yield Sample(*place, position, "/".join(names) or batch.split, index, documents_in(holder, index), content)
+
+
+def _loaded(dataset: Any, position: Any) -> Any:
+    try:
+        return dataset[position]
+    except Exception as error:  # which may be just what the user is looking for
+        return f"it cannot be read: {type(error).__name__}: {error}"

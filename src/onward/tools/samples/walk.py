@@ -1,0 +1,154 @@
+"""Takes the run's stream of batches from a checkpoint to a step. Of a map-style dataset it reads only indices."""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from onward.compute.distributed.world import SOLO
+from onward.core.errors import OnwardWarning
+from onward.data.feed import Feed
+from onward.data.reader import MicroBatch
+from onward.data.source import QUIET
+from onward.data.stream import Stream
+from onward.data.workers import is_ordinary_loader, unchanged
+from onward.tools.samples.anchor import Anchors
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One batch of a step.
+
+    Attributes:
+        split: The name of its training set.
+        epoch: The set's completed passes.
+        number: Among the batches of this pass.
+        seed: What it was loaded under.
+        dataset: What `content` has the indices of; None if that is the batch itself.
+    """
+
+    split: str
+    epoch: int
+    number: int
+    seed: int
+    dataset: Any
+    content: Any
+
+
+class OtherData(Exception):
+    """At the checkpoint, the data goes on with another batch than it did in the run."""
+
+
+class _Indices(Subset[Any]):
+    """Gives each index in place of its sample. As a Subset, it lets `set_epoch` through to the dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, ())
+
+    def __len__(self) -> int:
+        return len(self.dataset)  # type: ignore[arg-type]
+
+    def __getitem__(self, index: Any) -> list[Any]:
+        return [index]
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        return list(indices)
+
+
+def _of_indices(feed: Feed) -> Feed:
+    loader: Any = feed.data
+    if feed.chunking or not is_ordinary_loader(loader) or isinstance(loader.dataset, IterableDataset):
+        return feed
+    if loader.batch_sampler is None:
+        return replace(
+            feed, data=DataLoader(_Indices(loader.dataset), None, sampler=loader.sampler, collate_fn=unchanged)
+        )
+    return replace(
+        feed, data=DataLoader(_Indices(loader.dataset), batch_sampler=loader.batch_sampler, collate_fn=unchanged)
+    )
+
+
+def batches_of_step(feeds: Mapping[str, Feed], anchors: Anchors, *, guessed: bool = False) -> list[Batch]:
+    """Feeds that are `guessed`, rather than the recipe's, must be borne out by a checkpoint, and belied by none."""
+    walk = _Walk({name: _of_indices(feed) for name, feed in feeds.items()}, anchors)
+    known = [anchors.start, *([anchors.witness] if anchors.witness and walk.loads_nothing else [])]
+    with closing(walk.stream):
+        taken = {step: walk.take(step) for step in sorted({anchors.step, *(each.step + 1 for each in known)})}
+    if walk.agrees.get(anchors.start.step) is False or (guessed and set(walk.agrees.values()) != {True}):
+        raise OtherData
+    if anchors.witness and walk.agrees.get(anchors.witness.step) is False:
+        warnings.warn(
+            f"the data does not come to where the run stood at step {anchors.witness.step}, so these may be the wrong "
+            "samples. If a hook steers the data, onward replay gives the step's true batches",
+            OnwardWarning,
+            stacklevel=1,
+        )
+    return taken[anchors.step]
+
+
+class _Walk:
+    """`agrees` says, for the steps of the checkpoints on its way, whether the next batch was the one they expect."""
+
+    def __init__(self, feeds: dict[str, Feed], anchors: Anchors) -> None:
+        self._anchors, self._start = anchors, anchors.start
+        settings = self._start.settings
+        self.stream = stream = Stream(feeds, settings["seed"], settings["accumulate"], QUIET, SOLO)
+        stream.batches = settings["batches_per_step"]
+        self.loads_nothing = all(_dataset(feed) is not None for feed in feeds.values())
+        self._leaps = all(reader.source.finds_any_batch and not reader.feed.chunking for reader in stream.readers)
+        self._leaps &= not any(self._start.stream.get("sources", {}).values())
+        self.agrees: dict[int, bool] = {}
+        self._return_to_start()
+
+    def _return_to_start(self) -> None:
+        self.stream.close()
+        self.stream.load_state_dict(copy.deepcopy(self._start.stream), (), same_processes=True, live=False)
+        self.stream.prepare()
+        self._done = self._start.step
+
+    def take(self, step: int) -> list[Batch]:
+        """The batches of that step. Unless the data can be leapt through, steps must be asked for in order."""
+        if self._leaps:
+            self._return_to_start()
+            if self.stream.skip(step - 1 - self._done):
+                self._done = step - 1
+        if self._done >= step:
+            raise self._anchors.out_of_reach()
+        while self._done < step - 1:
+            self._take_next()
+        return self._take_next()
+
+    def _take_next(self) -> list[Batch]:
+        reader, witness = self.stream.next_reader, self._anchors.witness
+        position = replace(reader.position)
+        saved = next((each for each in (self._start, witness) if each and each.step == self._done), None)
+        reader.compared = None
+        reader.expected = saved.stream.get("next", {}).get(reader.name) if saved else None
+        microbatches = self.stream.take()
+        if reader.compared is not None:
+            self.agrees[self._done] = len(set(reader.compared)) == 1
+        self._done += 1
+        seed, dataset = reader.source.first_batch_seed(position), _dataset(reader.feed)
+        return [
+            Batch(reader.name, position.epoch, number, seed + number, dataset, microbatch.batch)
+            for number, microbatch in zip(_numbers(position.batch, microbatches), microbatches, strict=True)
+        ]
+
+
+def _dataset(feed: Feed) -> Any:
+    """The one whose indices it gives, if it does."""
+    dataset = getattr(feed.data, "dataset", None)
+    return dataset.dataset if isinstance(dataset, _Indices) else None
+
+
+def _numbers(first: int, microbatches: list[MicroBatch]) -> list[int]:
+    """Of the batch that each is, or is a chunk of."""
+    numbers = []
+    for microbatch in microbatches:
+        numbers.append(first)
+        first += microbatch.samples != 0
+    return numbers
