@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from onward import Compute, Objective, Review, Trainer
-from onward.compute.pinned import pinned_like
+from onward.compute.host_buffers import buffer_for, pin
 from tests.support import (
     walker,
 )
@@ -76,7 +76,8 @@ def test_pinned_memory_has_the_size_of_the_tensor_and_is_given_back(monkeypatch)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     tensor = torch.rand(600, 600).T
-    copy = pinned_like(tensor).copy_(tensor)
+    copy = buffer_for(tensor).copy_(tensor)
+    pin(copy.view(-1), copy.device, None)
     assert registered == {copy.data_ptr(): 1_440_000} and torch.equal(copy, tensor)
     del copy
     assert registered == {}

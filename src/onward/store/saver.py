@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from onward.compute.distributed.world import World
-from onward.compute.pinned import pinned_like
+from onward.compute.host_buffers import buffer_for
 from onward.core.errors import NonFiniteError
 from onward.core.meters import read
 from onward.store.checkpoint import MemoryCheckpoint
@@ -41,9 +41,7 @@ def non_finite(tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
 
 def _room(tensor: Tensor, *, reused: bool = True) -> Tensor:
     """Pinning takes longer than it saves on a single copy."""
-    if tensor.is_cuda and reused:
-        return pinned_like(tensor)
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return buffer_for(tensor) if reused else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
 class Saver:
