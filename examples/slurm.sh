@@ -5,12 +5,27 @@
 #SBATCH --signal=USR1@120
 #SBATCH --open-mode=append
 
+# torchrun turns every exit status into 1, so a run that wants to go on also writes its status into this file.
+export ONWARD_REQUEUE_FILE="$PWD/.onward-requeue-$SLURM_JOB_ID"
+rm -f "$ONWARD_REQUEUE_FILE"
+
 srun "$@"
 status=$?
 
-# 138 is a pause on SIGUSR1, two minutes before the time limit; 75 is TimeLimit(per_job=True).
-# A job that is preempted is requeued by SLURM itself.
-if [ "$status" = 138 ] || [ "$status" = 75 ]; then
-  scontrol requeue "$SLURM_JOB_ID"
+if [ -s "$ONWARD_REQUEUE_FILE" ]; then
+  status=$(head -n 1 "$ONWARD_REQUEUE_FILE")
 fi
+rm -f "$ONWARD_REQUEUE_FILE"
+
+# One task of an array has the array's own number, which would requeue them all.
+job=$SLURM_JOB_ID
+if [ -n "$SLURM_ARRAY_JOB_ID" ]; then
+  job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+fi
+
+# 138 and 140 are pauses on SIGUSR1 and SIGUSR2, ahead of the time limit; 75 is TimeLimit(per_job=True) or a hang.
+# A job that is preempted is requeued by SLURM itself.
+case $status in
+  75 | 138 | 140) scontrol requeue "$job" ;;
+esac
 exit "$status"

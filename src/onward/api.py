@@ -11,7 +11,7 @@ from onward.core.review import Context, Review
 from onward.core.schedules import Cosine, Linear, Milestones, Piecewise, Product, Schedule, Warmup
 from onward.data.corpus.mixed import mixed
 from onward.data.corpus.packed import packed
-from onward.data.feed import chunked, limited, occasional, per_process
+from onward.data.feed import chunked, limited, occasional, per_process, tolerant
 from onward.data.samplers import StratifiedBatches
 from onward.evaluation.predict import Predict, Predictions
 from onward.evaluation.validate import Validate
@@ -114,4 +114,5 @@ __all__ = [
     "occasional",
     "packed",
     "per_process",
+    "tolerant",
 ]

@@ -1,66 +1,80 @@
-"""`--processes N`: the same command again, under torchrun."""
+"""`--processes`, `--restarts` and `--timeout`: the same command again, in child processes under a supervisor."""
 
-import logging
 import os
-import signal
 import sys
-import threading
-import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
+from onward.cli.parser import CommandParser
+from onward.config.flags import Flags, option
 from onward.core.errors import UsageError, whole_number
 
-_LAUNCHER = "ONWARD_LAUNCHER_PID"
+# A recipe's own setting of such a name wins, so these are taken from its flags rather than by the parser.
+_OPTIONS = {
+    "restarts": ("N", "start again after a hang, a crash or a kill, up to N times"),
+    "timeout": ("TIME", "the longest time without progress, such as '15 min' (default: the recipe's Compute)"),
+}
 
 
-def is_launcher(processes: int | None) -> bool:
-    """False in the processes that it starts, which from here on end when it does."""
-    if _LAUNCHER in os.environ:
-        threading.Thread(target=_follow, args=(int(os.environ.pop(_LAUNCHER)),), daemon=True).start()
-        return False
-    if processes is None or whole_number("--processes", processes) == 1:
-        return False
-    if "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        raise UsageError("torchrun or srun has started several processes already; leave out --processes")
-    return True
+def show_supervision_options(parser: CommandParser, has_setting: Callable[[str], bool] = lambda name: False) -> None:
+    for name, (placeholder, description) in _OPTIONS.items():
+        if not has_setting(name):
+            parser.add_argument(option(name), metavar=placeholder, help=description)
 
 
-def _follow(launcher: int) -> None:
-    """torchrun gives each worker a session of its own, where it would outlive a kill and hold the folder."""
-    while os.getppid() == launcher:
-        time.sleep(0.2)
-    os.kill(os.getpid(), signal.SIGKILL)
+@dataclass(frozen=True)
+class Supervision:
+    processes: int
+    restarts: int
+    timeout: str | None
+
+    def is_needed(self) -> bool:
+        """False in the processes that the supervisor starts."""
+        from onward.compute.distributed.launch import from_slurm
+        from onward.resilience.attempt import supervised
+
+        if supervised() is not None or (self.processes == 1 and not self.restarts):
+            return False
+        several = bool(from_slurm(os.environ)) or int(os.environ.get("WORLD_SIZE", 1)) > 1
+        if self.processes > 1 and (several or "RANK" in os.environ):
+            raise UsageError("torchrun or srun has started several processes already; leave out --processes")
+        if several:
+            raise UsageError(
+                "--restarts cannot start again the processes that torchrun or srun has started; use it with "
+                "--processes on one node, or leave the restarts to torchrun --max-restarts or to SLURM's requeueing"
+            )
+        if os.name != "posix":
+            raise UsageError("--processes and --restarts need Linux or macOS; start the processes with torchrun")
+        return True
+
+    def launch(self, arguments: list[str]) -> int:
+        """Gives the exit status that one process would have had."""
+        from onward.compute.compute import timeout_seconds
+        from onward.resilience.supervisor import supervise
+
+        python = [os.environ.get("PYTHON_EXEC", sys.executable), "-u"]
+        if not {"", os.getcwd()} & set(sys.path):
+            python.append("-P")  # the children search the working directory only if this process does
+        command = [*python, "-m", "onward", *arguments]
+        timeout = timeout_seconds(self.timeout)
+        return supervise(command, processes=self.processes, restarts=self.restarts, timeout=timeout)
 
 
-def launch(processes: int, arguments: list[str]) -> int:
-    """Gives the exit status that one process would have had."""
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.api import SignalException, _terminate_process_handler
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+def split_supervision(
+    processes: int | None, flags: Flags, has_setting: Callable[[str], bool]
+) -> tuple[Supervision, Flags]:
+    """Gives also the flags that are left for the recipe."""
+    from onward.compute.compute import timeout_seconds
 
-    from onward.compute.distributed.launch import usable_cores
-
-    os.environ[_LAUNCHER] = str(os.getpid())
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
-    if os.path.exists("/sys/class/net/lo"):  # all on this machine, whose name need not even resolve
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the workers say what happened
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
-    if "--signals-to-handle" in torchrun.get_args_parser().format_usage():
-        options += ["--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2"]
-    else:  # torch 2.9 handles only its own choice of signals, but in a way that serves for any
-        for number in (signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(number, _terminate_process_handler)
-    python_options = ["-u"]
-    if not {"", os.getcwd()} & set(sys.path):
-        python_options.append("-P")  # the workers search the working directory only if this process does
-    parsed = torchrun.parse_args([*options, "--no-python", os.environ.get("PYTHON_EXEC", sys.executable)])
-    # torchrun's parser would take some of these for its own.
-    parsed.training_script_args = [*python_options, "-m", "onward", *arguments]
-    try:
-        torchrun.run(parsed)
-    except SignalException as error:
-        return 128 + error.sigval
-    except ChildFailedError as error:
-        code = error.get_first_failure()[1].exitcode
-        return code if code > 0 else 128 - code
-    return 0
+    given = {name: text for name, text in flags if name in _OPTIONS and not has_setting(name)}
+    for name, text in given.items():
+        if text is None:
+            raise UsageError(f"{option(name)} needs a value")
+    restarts = given.get("restarts") or "0"
+    timeout_seconds(given.get("timeout"), "--timeout")
+    supervision = Supervision(
+        whole_number("--processes", 1 if processes is None else processes),
+        whole_number("--restarts", int(restarts) if restarts.isdecimal() else restarts, least=0),
+        given.get("timeout"),
+    )
+    return supervision, [(name, text) for name, text in flags if name not in given]

@@ -7,7 +7,7 @@ import select
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from onward.compute.streams import reserve_standard_descriptors
 from onward.core.errors import OnwardError, UsageError, not_among
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with suppress(OSError, ValueError):  # a run's name need not fit the terminal's encoding
             sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with plain_warnings():
+        with plain_warnings(), _reporting():
             status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         if sys.stdout is not None and not sys.stdout.closed:
             sys.stdout.flush()
@@ -54,6 +54,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("onward: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
+
+
+def _reporting() -> AbstractContextManager[None]:
+    """A child of `--restarts` or `--processes` tells its supervisor how it has ended."""
+    if "ONWARD_ATTEMPT" not in os.environ:
+        return nullcontext()
+    from onward.resilience.processes import reporting_to_supervisor  # it imports torch
+
+    return reporting_to_supervisor()
 
 
 def _reader_is_gone() -> bool:

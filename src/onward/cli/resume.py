@@ -2,6 +2,7 @@
 
 import os
 
+from onward.cli.launcher import show_supervision_options
 from onward.cli.parser import CommandParser
 from onward.cli.train import add_training_options, train
 from onward.core.errors import UsageError
@@ -19,6 +20,7 @@ def main(arguments: list[str]) -> int:
     options, flags = parser.split(arguments)
     options.command_line = ["resume", *arguments]
     if options.run_dir is None:
+        show_supervision_options(parser)
         return parser.show_help() if options.help else parser.error("name a run folder")
 
     from onward.config.stored import stored_config

@@ -12,8 +12,8 @@ def main(arguments: list[str]) -> int:
     parser = CommandParser(
         "status",
         "RUN... [--json]",
-        "Shows whether each run is running, interrupted, finished or failed, how far it has come, its best score "
-        "and why it ended. It changes nothing. The exit status is 1 if a folder could not be read.",
+        "Shows whether each run is running, stalled, interrupted, finished or failed, how far it has come, its "
+        "best score and why it ended. It changes nothing. The exit status is 1 if a folder could not be read.",
     )
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run folder, or a folder of runs")
     parser.add_argument("--json", action="store_true", help="print a JSON list, with an object for each run")

@@ -4,10 +4,11 @@ import argparse
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onward.cli.launcher import is_launcher, launch
+from onward.cli.launcher import show_supervision_options, split_supervision
 from onward.cli.parser import CommandParser
 from onward.config.file import read_config
 from onward.config.flags import Flags
@@ -31,6 +32,7 @@ def main(arguments: list[str]) -> int:
     options.command_line = ["train", *arguments]
     name, stored = chosen_recipe(parser, options)
     if name is None:
+        show_supervision_options(parser)
         return parser.show_help()
     return train(parser, options, flags, name, stored)
 
@@ -52,7 +54,7 @@ def chosen_recipe(parser: CommandParser, options: argparse.Namespace) -> tuple[s
 def add_training_options(parser: CommandParser) -> None:
     parser.add_argument("--accept-changes", action="store_true", help="go on although settings differ from the run's")
     parser.add_argument("--print-config", action="store_true", help="print every setting as YAML, and do not train")
-    parser.add_argument("--processes", type=int, metavar="N", help="train on this many processes, under torchrun")
+    parser.add_argument("--processes", type=int, metavar="N", help="train on this many processes of this machine")
     parser.add_argument("--quiet", action="store_true", help="print warnings and errors only")
 
 
@@ -72,18 +74,22 @@ def train(
     if options.help:
         if tracks:
             parser.add_argument("--track", metavar="NAME", help="also send the run to wandb, mlflow, or both: a,b")
+        show_supervision_options(parser, recipe.has_setting)
         return parser.show_help(*recipe.help())
     writers = [writer for name, text in flags if tracks and name == "track" for writer in _trackers(text)]
     flags = [(name, text) for name, text in flags if not (tracks and name == "track")]
+    supervision, flags = split_supervision(options.processes, flags, recipe.has_setting)
     config = recipe.resolve(stored, str(options.config), flags)
     if options.print_config:
         print(to_yaml(config), end="")
         return 0
     run_dir = Path("runs", recipe.title) if options.run_dir is None else options.run_dir
     open_run(run_dir).read_info()  # refuses a foreign folder before the recipe spends time on its data
-    if is_launcher(options.processes):
-        return launch(options.processes, options.command_line)
+    if supervision.is_needed():
+        return supervision.launch(options.command_line)
     trainer, config = recipe.build(config)
+    if supervision.timeout is not None:
+        trainer.compute = replace(trainer.compute, timeout=supervision.timeout)
     try:
         trainer.fit(
             run_dir,

@@ -20,6 +20,7 @@ from onward.compute.graphs import BY_DEVICE, GraphsFactory
 from onward.compute.meta_model import allocate, note_meta_tensors
 from onward.compute.recompute import recomputing
 from onward.compute.switches import deterministic_kernels, forks_keeping_garbage, tf32_unless_chosen
+from onward.core.durations import Duration, wall_time
 from onward.core.errors import OnwardWarning, UsageError, not_among
 from onward.core.seeding import preserved_randomness
 
@@ -48,6 +49,8 @@ class Compute:
             backward pass. That takes about a third longer, and changes no number.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over all their batches.
         deterministic: Makes torch choose deterministic kernels, which exact resuming needs on CUDA.
+        timeout: The longest time without progress, such as "15 min". After it, the run says what hangs, saves what
+            it can, and exits with 75. Without one, a stall only gets a warning.
         move: `move(batch, device)` in place of the built-in way of bringing a batch to the device.
     """
 
@@ -62,8 +65,10 @@ class Compute:
     sync_batch_norm: bool = False
     deterministic: bool = False
     move: Callable[[Any, torch.device], Any] | None = None
+    timeout: str | Duration | None = None
 
     def __post_init__(self) -> None:
+        timeout_seconds(self.timeout)
         if self.precision is not None and self.precision not in _PRECISIONS:
             raise not_among("precision", self.precision, "the mixed precisions", _PRECISIONS)
         if self.compile not in (True, False, *MODES):
@@ -82,6 +87,13 @@ class Compute:
     def processes(self) -> int:
         """How many processes the job has."""
         return current_world().size
+
+
+def timeout_seconds(timeout: object, name: str = "Compute's timeout") -> float | None:
+    seconds = None if timeout is None else wall_time(timeout, name)
+    if seconds is not None and seconds < 1:
+        raise UsageError(f"{name} is '{timeout}', but it must be at least 1 s; leave it out to wait for ever")
+    return seconds
 
 
 def _available() -> list[str]:

@@ -12,13 +12,22 @@ from types import FrameType
 from onward.compute.distributed.world import SOLO, World
 
 PAUSE_SIGNALS = tuple(
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP") if hasattr(signal, name)
 )
 TRY_AGAIN = 75  # EX_TEMPFAIL, which batch systems can be told to requeue on
 
 
 class Interrupted(BaseException):
     """Cuts an evaluation short. Not an Exception, so that no `except Exception` in user code holds it up."""
+
+
+def signals_to_handle() -> list[signal.Signals]:
+    """SIGHUP is left alone where the process ignores it, as under nohup, or has a use of its own for it."""
+    return [each for each in PAUSE_SIGNALS if each.name != "SIGHUP" or _is_free(signal.getsignal(each))]
+
+
+def _is_free(handler: object) -> bool:
+    return handler == signal.SIG_DFL or isinstance(getattr(handler, "__self__", None), Signals)
 
 
 def in_notebook() -> bool:
@@ -37,12 +46,14 @@ class Signals:
         heard: This process's own reason and exit code.
         reason: What all processes have agreed to pause for, or None while the run may go on.
         code: What they are to exit with.
+        abandoned: The exception with which the watchdog has broken off a step. Nothing may be saved after it.
     """
 
     def __init__(self) -> None:
         self.heard: tuple[str, int] | None = None
         self.reason: str | None = None
         self.code = TRY_AGAIN
+        self.abandoned: BaseException | None = None
         self._world = SOLO
         self._process = os.getpid()
         self._interrupts = 0
@@ -78,7 +89,7 @@ class Signals:
     @contextmanager
     def installed(self) -> Iterator[None]:
         on_main = threading.current_thread() is threading.main_thread()  # Python allows handlers nowhere else
-        before = {number: signal.signal(number, self._handle) for number in PAUSE_SIGNALS if on_main}
+        before = {number: signal.signal(number, self._handle) for number in signals_to_handle() if on_main}
         try:
             yield
         finally:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from onward.core.heartbeat import beat
+
 _MASK = 0xFFFF_FFFF  # torch's CPU generator keeps 32 bits of a seed
 _NUMPY_OFFSET = 0x9E37_79B9  # torch and NumPy share an algorithm: equal seeds would correlate their draws
 _seed_cpu = torch.default_generator.manual_seed  # torch.manual_seed costs a hundred times as much
@@ -20,6 +22,7 @@ def derive(*parts: object) -> int:
 
 def reseed(seed: int, generators: Sequence[torch.Generator] = ()) -> None:
     """Seeds torch, NumPy, `random` and the given device generators."""
+    beat()  # each batch is seeded before it is read, learnt from or scored, so this is progress
     seed &= _MASK
     _seed_cpu(seed)
     np.random.seed(seed ^ _NUMPY_OFFSET)

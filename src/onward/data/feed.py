@@ -13,19 +13,21 @@ from torch.utils.data import Dataset, IterableDataset
 from onward.core.durations import Epochs, duration
 from onward.core.errors import UsageError, whole_number
 from onward.data.chunks import Chunking
+from onward.data.indexed import is_indexed_loader, readable_batches
 
 Data = Iterable[Any] | Callable[[], Iterable[Any]]
 
 
 @dataclass(frozen=True)
 class Feed:
-    """What `chunked`, `limited`, `occasional` and `per_process` return. They nest in any order."""
+    """What `chunked`, `limited`, `occasional`, `per_process` and `tolerant` return. They nest in any order."""
 
     data: Data
     limit: int | None = None
     period: int = 1
     chunking: Chunking | None = None
     per_process: bool = False
+    most_unreadable: int | None = None
 
     def built(self, name: str, *, training: bool = False) -> "Feed":
         """This feed around data that is ready to iterate: a function that builds it is called now."""
@@ -38,7 +40,8 @@ class Feed:
             limits = [limit for limit in (self.limit, inner.limit) if limit is not None]
             period = max(self.period, inner.period)
             chunking, own = self.chunking or inner.chunking, self.per_process or inner.per_process
-            return Feed(inner.data, min(limits, default=None), period, chunking, own)
+            most = inner.most_unreadable if self.most_unreadable is None else self.most_unreadable
+            return Feed(inner.data, min(limits, default=None), period, chunking, own, most)
         if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
             raise UsageError(f"the {name} data is a Dataset of single samples; wrap it in a DataLoader")
         if isinstance(data, str | bytes | Tensor | np.ndarray | Mapping) or not (
@@ -47,6 +50,11 @@ class Feed:
             raise UsageError(
                 f"the {name} data is of type {type(data).__name__}; "
                 "give a DataLoader, a list of batches, or a function that returns one"
+            )
+        if self.most_unreadable is not None and not is_indexed_loader(data):
+            raise UsageError(
+                f"tolerant needs a plain DataLoader over a map-style dataset, which the {name} data is not: an "
+                "iterable cannot go on after an error, so catch the error inside it"
             )
         return self
 
@@ -58,7 +66,8 @@ class Feed:
 
     def __iter__(self) -> Iterator[Any]:
         feed = self.built("given")
-        for batch in islice(feed.data, feed.limit):  # type: ignore[arg-type]
+        data: Any = feed.data if feed.most_unreadable is None else readable_batches(feed.data, feed.most_unreadable)
+        for batch in islice(data, feed.limit):
             if feed.chunking is None:
                 yield batch
             else:
@@ -144,6 +153,19 @@ def limited(data: Data, batches: int) -> Feed:
 def per_process(data: Data) -> Feed:
     """Data that is this process's own share already, so that all of it is read, however long the others' are."""
     return replace(as_feed(data), per_process=True)
+
+
+def tolerant(loader: Data, most: int) -> Feed:
+    """Leaves out samples that cannot be read, so that one corrupt file does not end the run.
+
+    A batch goes on without such a sample, and metrics.jsonl gets an `unreadable_sample` event with its index and
+    the error. For example: `Trainer(model, objective, tolerant(DataLoader(images, 32), 100), until="9 epochs")`.
+
+    Args:
+        loader: A DataLoader over a map-style dataset.
+        most: How many distinct samples may be left out. One more fails the run, with the list.
+    """
+    return replace(as_feed(loader), most_unreadable=whole_number("tolerant's most", most, least=0))
 
 
 def occasional(data: Data, every: str | Epochs) -> Feed:

@@ -1,23 +1,33 @@
 """An ordinary DataLoader, made to start at any batch without loading the ones before it."""
 
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import count, tee
 from typing import Any
 
 import torch
 from torch.utils import data as stock
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
+from onward.core.errors import OnwardWarning
 from onward.core.nested import is_stateful
 from onward.core.seeding import reseed
 from onward.data import workers
 from onward.data.corpus_checks import check_not_reshuffled
 from onward.data.orders import Order, order_of
 from onward.data.source import ABSENT, DataPosition, Reading, Source, set_epoch, with_last
+from onward.data.unreadable import LeftOut, read_each, read_together, show_indices, within_limit
 
 # The batch's indices, its seed, the epoch to tell the dataset, and whether it is the last.
 BatchRequest = tuple[Any, int, int | None, bool]
+# The batch, whether it is the last, and the samples that it lacks. If it lacks all, the batch is None.
+Fetched = tuple[Any, bool, list[LeftOut] | None]
+
+
+def is_indexed_loader(data: Any) -> bool:
+    return workers.is_ordinary_loader(data) and not isinstance(data.dataset, IterableDataset)
 
 
 class Fetcher(stock.Dataset[Any]):
@@ -29,24 +39,63 @@ class Fetcher(stock.Dataset[Any]):
         self.collate = loader.collate_fn
         self.batched = loader.batch_sampler is not None
         self.epoch: int | None = None
+        self.tolerant = False
         default = self.batched and self.collate is stock.default_collate
         self.whole = default and _in_memory(self.dataset)
         self.stacks = default and not loader.num_workers  # a worker's collate writes into shared memory
 
-    def __getitem__(self, request: BatchRequest) -> tuple[Any, bool]:
+    def __getitem__(self, request: BatchRequest) -> Fetched:
         indices, seed, epoch, last = request
         if self.whole:
-            return _cut_batch(self.dataset, indices), last
+            return _cut_batch(self.dataset, indices), last, None
         if epoch != self.epoch and epoch is not None:
             set_epoch(self.dataset, epoch, self.seed)
             self.epoch = epoch
         reseed(seed)
+        left_out: list[LeftOut] | None = [] if self.tolerant else None
+        return self._batch(indices, left_out), last, left_out
+
+    def _batch(self, indices: Any, left_out: list[LeftOut] | None) -> Any:
         dataset = self.dataset
         if not self.batched:
-            return self.collate(dataset[indices]), last
-        fetch_many = getattr(dataset, "__getitems__", None)
-        samples = fetch_many(indices) if fetch_many else [dataset[i] for i in indices]
-        return (self.stacks and _stacked(samples)) or self.collate(samples), last
+            samples = read_each(dataset.__getitem__, [indices], left_out)
+            return self.collate(samples[0]) if samples else None
+        if read_many := getattr(dataset, "__getitems__", None):
+            samples = read_together(read_many, indices, left_out)  # type: ignore[assignment]
+        else:
+            samples = read_each(dataset.__getitem__, indices, left_out)
+        if left_out and len(left_out) == len(indices):
+            return None
+        return (self.stacks and _stacked(samples)) or self.collate(samples)
+
+
+def readable_batches(loader: Any, most: int) -> Iterator[Any]:
+    """A pass over a `tolerant` loader in a loop of the user's own. Each sample that is left out gets a warning."""
+    fetcher = Fetcher(loader, 0)
+    fetcher.tolerant = True
+    seed = int(torch.randint(2**31, ()))
+    order = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    requests = ((indices, seed + number, None, False) for number, indices in enumerate(order))
+    known: list[LeftOut] = []
+    for batch, _, left_out in _fetching_loader(loader, fetcher, requests):
+        known = within_limit(known, left_out or (), most, "given")
+        for each in left_out or ():
+            warnings.warn(f"sample {each.sample!r} is left out: {each.error}", OnwardWarning, stacklevel=3)
+        if batch is not None:
+            yield batch
+
+
+def _fetching_loader(loader: DataLoader[Any], fetcher: Fetcher, requests: Any, **changes: Any) -> DataLoader[Any]:
+    initialise = workers.ShowDataset(loader.worker_init_fn)
+    return workers.rebuild_loader(
+        loader,
+        dataset=fetcher,
+        batch_size=None,
+        sampler=requests,
+        collate_fn=workers.unchanged,
+        worker_init_fn=initialise,
+        **changes,
+    )
 
 
 def _stacked(samples: Any) -> list[torch.Tensor] | None:
@@ -77,12 +126,21 @@ def _cut_batch(dataset: Any, indices: Any) -> list[torch.Tensor]:
 
 
 class _RequestSampler:
-    """The sampler of the rebuilt loader, pointed at a new pass each time."""
+    """The sampler of the rebuilt loader, pointed at a new pass each time.
 
-    current: Iterator[BatchRequest] = iter(())
+    Attributes:
+        unanswered: The indices of each batch that the workers have been asked for and have not delivered.
+    """
+
+    def __init__(self) -> None:
+        self.current: Iterator[BatchRequest] = iter(())
+        self.unanswered: deque[Any] = deque()
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        return self.current
+        self.unanswered.clear()
+        for request in self.current:
+            self.unanswered.append(request[0])
+            yield request
 
 
 class IndexedSource(Source):
@@ -99,16 +157,21 @@ class IndexedSource(Source):
         self._iterator: Iterator[Any] | None = None
         self._loader: DataLoader[Any] | None = None
         if loader.num_workers or (loader.pin_memory and torch.cuda.is_available()):
-            self._loader = workers.rebuild_loader(
+            self._loader = _fetching_loader(
                 loader,
-                dataset=self._fetcher,
-                batch_size=None,
-                sampler=self._requests,
-                collate_fn=workers.unchanged,
-                worker_init_fn=workers.ShowDataset(loader.worker_init_fn),
+                self._fetcher,
+                self._requests,
                 persistent_workers=loader.persistent_workers,
                 generator=torch.Generator(),  # iter() would draw from the global one
             )
+
+    def tolerate(self) -> None:
+        """From here on, samples that cannot be read go into `left_out`."""
+        self._fetcher.tolerant = True
+
+    def survives_failure(self) -> bool:
+        """A dataset's own state has seen a part of the batch that failed."""
+        return bool(self.data.num_workers) or not is_stateful(self.data.dataset)
 
     def stateful_dataset(self) -> Any:
         """In workers its state is out of reach, and ahead of the run."""
@@ -139,8 +202,19 @@ class IndexedSource(Source):
         remaining = with_last(self.noting(self.order.indices(position.epoch, position.batch), position.batch))
         return ((indices, next(seeds), epoch, last) for indices, last in remaining)
 
+    @contextmanager
+    def _open_pass(self) -> Iterator[None]:
+        """After a failure in training the pass stays open, since the checkpoint that follows needs its state."""
+        try:
+            yield
+        except BaseException as error:
+            if self.repeatable or isinstance(error, GeneratorExit):
+                self.order.close()
+            raise
+        self.order.close()
+
     def read(self, position: DataPosition) -> Reading:
-        with closing(self.order):
+        with self._open_pass():
             yield from self._fetch(self._requests_from(position), position)
 
     def dealt(self, position: DataPosition, mine: Callable[[int, Any], bool]) -> Reading:
@@ -148,7 +222,7 @@ class IndexedSource(Source):
         numbered = enumerate(self._requests_from(position), position.batch)
         everyones, to_fetch = tee((request, mine(number, request[0])) for number, request in numbered)
         fetched = self._fetch((request for request, own in to_fetch if own), position)
-        with closing(self.order), closing(fetched):
+        with self._open_pass(), closing(fetched):
             for request, own in everyones:
                 yield next(fetched) if own else (ABSENT, request[3], None)
 
@@ -156,17 +230,29 @@ class IndexedSource(Source):
         if self._loader is None:
             self._fetcher.epoch = position.epoch  # the order tells the dataset of this process
             for request in requests:
-                yield *self._fetcher[request], None
+                yield self._received(self._fetcher[request])
             return
         self._requests.current = requests
         self._loader.generator.manual_seed(self.order_seed(position.epoch))
         self._iterator = workers.start(self._loader)
         try:
             while (fetched := next(self._iterator, None)) is not None:
-                yield fetched[0], fetched[1], None
+                self._requests.unanswered.popleft()
+                yield self._received(fetched)
+        except Exception as error:
+            if self._requests.unanswered and "while reading" not in str(error):  # a worker has died, or timed out
+                error.add_note(f"while waiting for the samples {show_indices(self._requests.unanswered[0])}")
+            raise
         finally:
             if not (self._loader.persistent_workers and self.may_keep_workers):
                 self.close()
+
+    def _received(self, fetched: Fetched) -> tuple[Any, bool, None]:
+        batch, last, left_out = fetched
+        if left_out:
+            self.left_out += left_out
+            batch = ABSENT if batch is None else batch
+        return batch, last, None
 
     def close(self) -> None:
         workers.stop(self._iterator)

@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
 
 from onward.compute.distributed.world import SOLO, World
 from onward.core.digest import digest
 from onward.core.errors import UsageError
+from onward.core.heartbeat import beat
 from onward.core.nested import is_stateful, leaves
 from onward.data.feed import Feed
 from onward.data.fingerprint import fingerprint
-from onward.data.indexed import IndexedSource
 from onward.data.iterated import ListSource, ReplaySource
 from onward.data.seeking import StatefulSource
 from onward.data.source import ABSENT, DataPosition, Notices, Source
 from onward.data.stateful_dataset import StatefulDatasetSource, has_stateful_dataset
-from onward.data.workers import is_ordinary_loader
+from onward.data.indexed import IndexedSource, is_indexed_loader
+from onward.data.unreadable import LeftOut, within_limit
 
 
 @dataclass(slots=True)
@@ -48,7 +48,7 @@ def _source_class(data: Any, repeatable: bool) -> type[Source]:
         return StatefulDatasetSource
     if type(data) in (list, tuple):
         return ListSource
-    return IndexedSource if is_ordinary_loader(data) and not isinstance(data.dataset, IterableDataset) else ReplaySource
+    return IndexedSource if is_indexed_loader(data) else ReplaySource
 
 
 class Reader:
@@ -61,6 +61,7 @@ class Reader:
         spent: Whether its own data has ended, while another process's goes on.
         expected: After a restart and until it reads, the digest that the checkpoint has of the next batch.
         compared: From then on, that digest and the one that it has found.
+        unreadable: Each distinct sample that `tolerant` has left out.
     """
 
     def __init__(
@@ -75,6 +76,20 @@ class Reader:
         self.spent = False
         self.expected: str | None = None
         self.compared: tuple[str, str] | None = None
+        self.unreadable: list[LeftOut] = []
+        if feed.most_unreadable is not None and isinstance(self.source, IndexedSource):
+            self.source.tolerate()
+
+    def count_left_out(self) -> list[LeftOut]:
+        """Gives the samples that any process has left out since the last call, and holds them to the limit."""
+        if self.feed.most_unreadable is None:
+            return []
+        own, self.source.left_out = self.source.left_out, []
+        shared = self.feed.chunking and not self.own  # every process has read the same batches
+        new = own if shared else [each for some in self._world.all_gather(own) for each in some]
+        if new:
+            self.unreadable = within_limit(self.unreadable, new, self.feed.most_unreadable, self.name)
+        return sorted(new, key=lambda each: (isinstance(each.sample, str), each.sample))
 
     def next_digest(self) -> str | None:
         """Of the first batch that training has not touched, or of its indices. None if that is not known yet."""
@@ -106,11 +121,12 @@ class Reader:
         reading = self.source.read(replace(position)) if self.own else self.source.dealt(replace(position), self._mine)
         with closing(reading):
             for batch, last, loader_state in reading:
+                beat()
                 if self.expected is not None:
                     expected, self.expected = self.expected, None
                     self.compared = expected, self.next_digest() or "none"
                 self.source.ahead.pop(position.batch, None)
-                if chunking is None:
+                if chunking is None or batch is ABSENT:
                     position.batch, position.loader_state = position.batch + 1, loader_state
                     yield MicroBatch(batch, index * size + rank if self.own else index, True, None), last
                     index += 1
@@ -132,7 +148,7 @@ class Reader:
 
     def whole_pass(self) -> Generator[MicroBatch, None, None]:
         """This process's share of a repeatable set, from its start."""
-        self.position, self.chunk = DataPosition(), 0
+        self.position, self.chunk, self.source.left_out = DataPosition(), 0, []
         with closing(self.microbatches()) as microbatches:
             yield from (microbatch for microbatch, _ in microbatches if microbatch.batch is not ABSENT)
         if not self.position.batch and (self._world.size == 1 or not self.own):

@@ -14,6 +14,7 @@ from onward.core.errors import OnwardWarning
 from onward.core.seeding import derive, reseed
 from onward.data.bookmark import Bookmark
 from onward.data.corpus.mixed import Mixed
+from onward.data.unreadable import LeftOut
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class DataPosition:
         return cls(state["epoch"], state["batch"], state["earlier"], mark)
 
 
-ABSENT: Any = object()  # stands for a batch that another process takes
+ABSENT: Any = object()  # stands for a batch that another process takes, or of which no sample can be read
 
 Reading = Generator[tuple[Any, bool, Any], None, None]
 
@@ -71,6 +72,7 @@ class Source(ABC):
         ahead: What is known of the batches that are read but not yet consumed, by number: each, or its indices.
         known_to_differ: The user has been warned that the data is not as it was before the restart.
         built_anew: The run has resumed, with other objects for its data than it had read before.
+        left_out: The unreadable samples of the batches that were given since this list was last emptied.
     """
 
     finds_any_batch = False  # whether its length is true, and a pass can begin at any batch without a state
@@ -81,6 +83,7 @@ class Source(ABC):
         self.ahead: dict[int, Any] = {}
         self.known_to_differ = self.built_anew = False
         self.may_keep_workers = True
+        self.left_out: list[LeftOut] = []
 
     def dealt(self, position: DataPosition, mine: Callable[[int, Any], bool]) -> Reading:
         """As `read`, with ABSENT for each batch that is not `mine`, which gets its number and what is known of it."""
@@ -105,6 +108,10 @@ class Source(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Ends any workers that were kept between passes."""
+
+    def survives_failure(self) -> bool:
+        """Whether a checkpoint at an earlier position of this pass is still exact after reading has failed."""
+        return True
 
     def stateful_dataset(self) -> Any:
         """A dataset whose `state_dict` belongs with the position, if there is one."""

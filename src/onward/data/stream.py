@@ -1,7 +1,7 @@
 """The stream of batches that a run consumes, and its position in them."""
 
 import math
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from onward.core.seeding import derive
 from onward.data.feed import Feed
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import ABSENT, DataPosition, Notices
+from onward.data.unreadable import LeftOut
 
 
 class Stream:
@@ -22,6 +23,10 @@ class Stream:
         batches: How many a step takes over all processes. Of a chunked set it takes `accumulate` chunks.
         rounds: The most micro-batches that any process has in the last group.
         evenly_dealt: Whether every process is known to have that many.
+        left_out: The samples that `tolerant` has left out of the last group.
+        loads_together: Whether the processes wait for each other's batches, so that none has begun the step when
+            another's loading fails.
+        intact: Whether `take` has failed and left the stream as it stood before, so that the run can be saved.
     """
 
     def __init__(self, feeds: dict[str, Feed], seed: int, accumulate: int, notices: Notices, world: World) -> None:
@@ -35,6 +40,8 @@ class Stream:
         self.deals_batches = not all(feed.chunking for feed in feeds.values())
         self.batches = accumulate * (world.size if self.deals_batches else 1)
         self.rounds, self.evenly_dealt = 0, True
+        self.left_out: Sequence[LeftOut] = ()
+        self.loads_together = self.intact = False
         self.epoch = self.index = 0
         self.epochs = 0.0
         self._microbatches: Generator[tuple[MicroBatch, bool], None, None] | None = None
@@ -95,13 +102,7 @@ class Stream:
         """This process's micro-batches of the next step. A group never spans two sets or epochs."""
         reader = self.reader = self._waiting[0]
         starting = self._microbatches is None
-        microbatches = self._microbatches = self._microbatches or reader.microbatches(self.index)
-        group: list[MicroBatch] = []
-        last = True
-        for microbatch, last in microbatches:
-            group.append(microbatch)
-            if last or len(group) == self._group_size(reader):
-                break
+        group, last = self._read_group(reader)
         if starting:
             due = self._due(self.epoch)
             self._steps_in_epoch = self._steps_of(due)
@@ -114,6 +115,8 @@ class Stream:
         self.rounds, started = len(group), reader.position.batch > 0
         if self._world.size > 1:
             group, last, started = self._dealt(reader, group, last)
+        if self.left_out:
+            group = [microbatch for microbatch in group if microbatch.batch is not ABSENT]
         if not self.rounds:
             if not started:
                 raise reader.empty()
@@ -124,6 +127,28 @@ class Stream:
         if last:
             self._end_pass(reader)
         return group
+
+    def _read_group(self, reader: Reader) -> tuple[list[MicroBatch], bool]:
+        """Gives the next micro-batches, and whether they end the pass."""
+        position = reader.position
+        before = position.batch, position.loader_state, reader.chunk, reader.share_of_batch
+        microbatches = self._microbatches = self._microbatches or reader.microbatches(self.index)
+        group: list[MicroBatch] = []
+        last = True
+        try:
+            for microbatch, last in microbatches:
+                group.append(microbatch)
+                if last or len(group) == self._group_size(reader):
+                    break
+            if reader.feed.most_unreadable is not None or self.left_out:
+                self.left_out = reader.count_left_out()
+            if self.loads_together:
+                self._world.barrier()
+        except BaseException:
+            position.batch, position.loader_state, reader.chunk, reader.share_of_batch = before
+            self.intact = reader.source.survives_failure()
+            raise
+        return group, last
 
     def _dealt(self, reader: Reader, group: list[MicroBatch], last: bool) -> tuple[list[MicroBatch], bool, bool]:
         """This process's part of the group, whether the set has ended for all, and whether it gave any a batch."""
@@ -206,6 +231,7 @@ class Stream:
                     "chunk": reader.chunk,
                     "own": reader.own,
                     "spent": reader.spent,
+                    **({"unreadable": [list(each) for each in reader.unreadable]} if reader.unreadable else {}),
                 }
                 for reader in self.readers
             },
@@ -223,6 +249,7 @@ class Stream:
             if reader.name in state["sets"]:
                 saved = dict(state["sets"][reader.name])
                 reader.chunk, own, spent = saved.pop("chunk"), saved.pop("own"), saved.pop("spent")
+                reader.unreadable = [LeftOut(*each) for each in saved.pop("unreadable", ())]
                 if same_processes:
                     reader.own, reader.spent = reader.own or own, spent
                 reader.expected = state.get("next", {}).get(reader.name)

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from onward.compute import stacks
 from onward.compute.signals import PAUSE_SIGNALS
 from onward.compute.streams import flush_streams
 
@@ -31,6 +33,9 @@ def start(data: Any) -> Iterator[Any]:
     if not (_CAN_BLOCK and isinstance(data, DataLoader) and data.num_workers):
         return iter(data)  # type: ignore[no-any-return]
     flush_streams()  # multiprocessing flushes them before it forks, and would raise on a broken pipe
+    context = data.multiprocessing_context or multiprocessing.get_context()
+    if context.get_start_method() == "forkserver":  # its server would pass the mask on to all that the script starts
+        return iter(data)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
     try:
         return iter(data)
@@ -42,21 +47,33 @@ def stop(iterator: object) -> None:
     """Ends a DataLoader iterator's workers now: a traceback could keep it from being collected."""
     workers: list[multiprocessing.Process] = getattr(iterator, "_workers", [])
     if workers and hasattr(iterator, "_shutdown_workers"):
+        # torch would wait 10 s for each one that hangs, and after a failure a checkpoint is waiting too.
+        failing = not isinstance(sys.exception(), GeneratorExit | None)
+        deadline = threading.Timer(0.5 if failing else 5, _kill, [workers])
+        with suppress(RuntimeError):  # no thread starts while Python exits
+            deadline.start()
         with suppress(RuntimeError):  # it reports workers that are dead already
             iterator._shutdown_workers()
+        deadline.cancel()
+        _kill(workers)
         for worker in workers:
-            worker.kill()  # one that is stuck does not hear the loader's SIGTERM
             worker.join()
 
 
+def _kill(workers: list[multiprocessing.Process]) -> None:
+    for worker in workers:
+        worker.kill()  # one that is stuck does not hear the loader's SIGTERM
+
+
 class Shielded:
-    """A `worker_init_fn` that leaves the pause signals to the training process, and then calls the user's."""
+    """A `worker_init_fn` that leaves pause signals to the trainer, tells it the stacks, and calls the user's."""
 
     def __init__(self, initialise: Callable[[int], None] | None) -> None:
-        self.initialise = initialise
+        self.initialise, self.stacks = initialise, stacks.channel()
 
     def __call__(self, worker: int) -> None:
         threading.Thread(target=_end_with_parent, daemon=True).start()
+        stacks.answer_into(self.stacks)
         for number in PAUSE_SIGNALS:
             signal.signal(number, lambda *_: None)  # unlike SIG_IGN, programs that it starts do not inherit this
         if _CAN_BLOCK:

@@ -21,6 +21,7 @@ from onward.data.feed import named_feeds
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import Notices
 from onward.data.uneven import padded_batches
+from onward.data.unreadable import LeftOut
 from onward.evaluation.validate import Validate
 from onward.metrics.scorer import Scorer
 from onward.metrics.window import Scores, Window, split_media
@@ -33,7 +34,11 @@ Watcher = Callable[[Any, Review, str], None]
 
 
 class Evaluator:
-    """The sets of one `Validate`. Each pass has the same randomness, so equal weights get equal scores."""
+    """The sets of one `Validate`. Each pass has the same randomness, so equal weights get equal scores.
+
+    Attributes:
+        left_out: Is given a split and each sample that `tolerant` has left out of its score. By default it warns.
+    """
 
     def __init__(
         self,
@@ -50,6 +55,9 @@ class Evaluator:
         self._memory = MemoryLimit(adapts=not runtime.sharded)
         self._source: int | None = None  # the number of the review whose outputs the metrics get
         self.evidence: dict[str, Any] = {}
+        self.left_out: Callable[[str, LeftOut], None] = lambda split, each: notices.warn(
+            f"sample {each.sample!r} of the {split} data is left out: {each.error}"
+        )
         self.readers = {
             name: Reader(name, feed, self._seed, notices, repeatable=True, world=runtime.world)
             for name, feed in named_feeds(validate.data, single).items()
@@ -146,6 +154,8 @@ class Evaluator:
             with closing(self._review(name, context, window, watch, cut)) as outputs:
                 counted = self._feed(outputs, scorer, signals)
             reader.check_alike(world.all_gather(reader.position.batch))
+            for each in reader.count_left_out():
+                self.left_out(split, each)
             if not counted:
                 raise UsageError(f"every batch of the {name} data has a count of 0, so there is nothing to score")
             values, media = window.joined(world).summary()

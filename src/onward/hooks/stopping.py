@@ -11,6 +11,7 @@ from onward.core.errors import UsageError, number_between, whole_number
 from onward.core.ranking import Ranking
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
+from onward.resilience.attempt import supervised
 
 Scores = Mapping[str, Mapping[str, float]]
 
@@ -151,7 +152,8 @@ class TimeLimit(StopRule):
         return {} if self.per_job else {"limit": self.limit}  # the next job may well be longer
 
     def start(self, trainer: Trainer) -> None:
-        self._deadline = time.monotonic() + self.limit.amount
+        link = supervised()  # a restart within the job gets no new allowance
+        self._deadline = (link.began if link and link.after else time.monotonic()) + self.limit.amount
 
     def after_step(self, trainer: Trainer) -> None:
         if not self.per_job:

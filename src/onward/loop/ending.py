@@ -82,6 +82,7 @@ def final_test(loop: Loop, evaluator: Evaluator, best: Best | None) -> tuple[dic
         for average in ["", *averages_in(saved)]:
             with at_checkpoint(run.experiment, found, average or False) as clock:
                 for each in score_sets(evaluator, clock, under="test", average=average, signals=run.signals, **options):
+                    loop.log_left_out()
                     line = each.values | {"checkpoint": saved.step}
                     run.logger.write(Record(last.step, last.epoch, each.split, line, each.media))
                     scores |= each.prefixed_values

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from onward.compute.distributed.world import is_from_peer
+from onward.compute.compute import timeout_seconds
+from onward.compute.distributed.world import PeerError, current_world, is_from_peer
 from onward.compute.signals import Interrupted, interactive
 from onward.compute.weights import weights_of
 from onward.core.errors import NonFiniteError, OnwardError
@@ -24,24 +25,43 @@ from onward.loop.loop import Loop
 from onward.loop.run import Run
 from onward.loop.start import FitOptions, Startup, opened
 from onward.loop.state import TrainerState
+from onward.resilience.attempt import REFUSAL, Hang, ask_for_requeue, ending_of, supervised
+from onward.resilience.watchdog import Watchdog, Watched
 from onward.store.failure import write_failure
 from onward.store.remote.folder import MirroredFolder
+from onward.store.restarts import FAILURE
 from onward.store.run_info import RunInfo
 
 
 def _take_all_steps(loop: Loop) -> None:
-    deque(loop.stages(), maxlen=0)
+    if (link := supervised()) is None:
+        deque(loop.stages(), maxlen=0)
+        return
+    link.slot.step = loop.clock.step
+    for clock in loop.steps():
+        link.slot.step = clock.step
 
 
 def fit(
     experiment: Experiment, state: TrainerState, options: FitOptions, drive: Callable[[Loop], None] = _take_all_steps
 ) -> Result:
     """`drive` takes the steps."""
-    with opened(experiment, state, options) as startup:
-        result = _recall(startup) if startup.finished else _train(startup, options, drive)
-        if isinstance(options.folder, MirroredFolder):
-            options.folder.wait_for_upload()
-            startup.loop.run.world.barrier()  # a launcher would end the main process soon after any other has exited
+    timeout = timeout_seconds(experiment.compute.timeout)
+    watchdog = Watchdog(timeout, experiment.model, options.folder)
+    try:
+        with watchdog.running():
+            watchdog.share_with(current_world())
+            with opened(experiment, state, options) as startup:
+                try:
+                    result = _recall(startup) if startup.finished else _train(startup, options, drive, watchdog)
+                finally:
+                    watchdog.closing()
+                if isinstance(options.folder, MirroredFolder):
+                    options.folder.wait_for_upload()
+                    startup.loop.run.world.barrier()  # a launcher would end the main process soon after any other
+    except Hang as hang:
+        ask_for_requeue(hang.status)
+        raise
     signals = startup.loop.run.signals
     if signals.reason is None:
         signals.adopt([signals.heard])
@@ -49,14 +69,16 @@ def fit(
         return result
     if startup.info.now["status"] == "finished" and signals.code < 128:
         return result  # a job's time limit that came with the end of the run
+    ask_for_requeue(signals.code)
     raise SystemExit(signals.code)  # the rest of the script must not run on a half-trained model
 
 
-def _train(startup: Startup, options: FitOptions, drive: Callable[[Loop], None]) -> Result:
+def _train(startup: Startup, options: FitOptions, drive: Callable[[Loop], None], watchdog: Watchdog) -> Result:
     loop, run, info = startup.loop, startup.loop.run, startup.info
     test_data = run.experiment.test
     test = None if test_data is None else run.evaluator(plan_for(run.experiment, test_data), "test")
     startup.begin()
+    _watch(loop, info, watchdog)
     try:
         startup.save_first()
         run.logger.console.start_bar(loop.clock, planned_length(run))
@@ -69,11 +91,62 @@ def _train(startup: Startup, options: FitOptions, drive: Callable[[Loop], None])
             with suppress(Interrupted):
                 return _finish(loop, info, test)
     except BaseException as error:
+        if (hang := _save_finished_steps(loop, watchdog, error)) is not None:
+            watchdog.log.ended(hang, loop.clock.step, saved=loop.saved)
+            raise hang from None
         if not _follows_from_signal(run, error):
             _fail(loop, info, test, options, error)
             raise
         run.logger.inform(f"{run.signals.reason} was followed by {type(error).__name__}: {error}")
     return _pause(loop, info)
+
+
+def _watch(loop: Loop, info: RunInfo, watchdog: Watchdog) -> None:
+    run = loop.run
+    watchdog.log.open(run.logger, info)
+    watchdog.begin(Watched(run.signals, lambda: loop.clock.step, run.checkpointer.wait, _saves_on_failure(run)))
+    if any(getattr(reader.feed.data, "num_workers", 0) for reader in (*run.stream.readers, *run.validator.readers())):
+        watchdog.interrupter.defer_worker_deaths()
+
+
+def _saves_on_failure(run: Run) -> bool:
+    return run.world.size == 1 or run.stream.loads_together
+
+
+def _save_finished_steps(loop: Loop, watchdog: Watchdog, error: BaseException) -> Hang | None:
+    """A failure in loading or in validation leaves the run between two steps, where it is saved as for a pause.
+
+    Gives the hang that is behind the error, on this process or on another.
+    """
+    run = loop.run
+    watchdog.interrupter.disarm()
+    hang = error if isinstance(error, Hang) else watchdog.hang
+    if error is run.signals.abandoned:
+        run.signals.abandoned = None
+    intact = (run.stream.intact or loop.validation_failed) and run.signals.abandoned is None
+    if not (_saves_on_failure(run) and isinstance(error, Exception | Hang)):
+        return hang
+    saved_before = loop.saved
+    try:
+        if is_from_peer(error):
+            together = isinstance(error, PeerError) and error.saves
+        else:
+            together = intact and run.world.ask_to_save(error)
+        if not together:
+            return hang
+        states = run.world.all_gather((intact, hang and (hang.reason, hang.status, hang.seconds)))
+        hang = hang or next((Hang(*theirs) for _, theirs in states if theirs), None)
+        if all(each for each, _ in states) and not loop.saved:
+            run.timer.restart(run.timer.seconds() - (hang.seconds if hang else 0))  # a hang is no training time
+            loop.save()
+            run.checkpointer.wait()
+            if hang is None and loop.saved:
+                run.logger.inform(f"the finished steps are saved, up to step {loop.clock.step}")
+    except Exception as failure:  # the first error is the one that the caller needs
+        loop.saved = saved_before
+        with suppress(Exception):
+            run.logger.note(f"the finished steps could not be saved: {failure}")
+    return hang
 
 
 def _follows_from_signal(run: Run, error: BaseException) -> bool:
@@ -141,12 +214,16 @@ def _fail(loop: Loop, info: RunInfo, test: Evaluator | None, options: FitOptions
     if isinstance(error, NonFiniteError) and error.step and folder is not None and run.world.size == 1:
         _add_replay_command(error, info.name, options.config)
     status = "failed" if isinstance(error, Exception) else "interrupted"
-    reason = f"{type(error).__name__}: {error}"
+    reason = "; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
     with suppress(Exception):
         info.record(status, reason)
         run.logger.note(f"{status} at step {loop.clock.step}: {reason}")
+    with suppress(Exception):
+        cause = ending_of(error).cause
+        run.logger.time(loop.clock.step, {"event": FAILURE, "cause": FAILURE if cause == REFUSAL else cause})
     if isinstance(error, Exception) and folder is not None and not is_from_peer(error):
         with suppress(Exception):
+            options.folder.check_owner()
             _keep_evidence(run, test, error, folder)
 
 

@@ -16,6 +16,7 @@ from onward.data.reader import MicroBatch
 from onward.evaluation.validator import Validated, Validation
 from onward.loop.checks import check_gradients, check_token_counts
 from onward.loop.run import Run
+from onward.resilience.early_saves import EarlySaves
 from onward.step.interface import StepInput, StepResult
 from onward.step.recovery import Retreat
 from onward.step.train_step import TrainStep
@@ -43,13 +44,15 @@ class Loop:
         score: The monitored score of the last validation, or None if that was not ranked.
         saved: Whether the newest checkpoint holds the run as it stands.
         complete: Whether that checkpoint's averages are also ready to be scored.
+        validation_failed: Whether an exception has cut a validation short, and left all else as it was.
         kept_step: The last step that was saved for good, as on a hook's request. It may be saved again.
     """
 
     def __init__(self, run: Run, clock: Clock) -> None:
         self.run, self.clock = run, clock
         self.microbatches: list[MicroBatch] = []
-        self.updated = self.saved = self.complete = False
+        self.updated = self.saved = self.complete = self.validation_failed = False
+        self.early_saves = EarlySaves()
         self.score: float | None = None
         self.kept_step: int | None = None
         self._put_in_eval_by: str | None = None
@@ -106,6 +109,9 @@ class Loop:
         self.microbatches = run.stream.take()
         run.timer.lap("loading")
         self._count_samples()
+        if run.stream.left_out:
+            run.left_out += [(run.stream.split, each) for each in run.stream.left_out]
+            self.log_left_out(now.step + 1)
         self.saved = self.complete = False
         run.scored.weights = None
         for rates in run.rates:
@@ -209,7 +215,12 @@ class Loop:
             self.flush()
         run.settled.value = True
         scored = among_best or ended or run.consensus.reason is not None or self._kept_for_good()
-        if (scored or is_anchor or run.experiment.save_every.due(clock)) and (due or not self.saved):
+        regular, early = run.experiment.save_every.due(clock), clock.step >= self.early_saves.due
+        if regular:
+            self.early_saves = EarlySaves()
+        elif early:
+            self.early_saves.advance(clock.step)
+        if (scored or is_anchor or regular or early) and (due or not self.saved):
             self.save(scored=scored)
         run.checkpointer.poll()
 
@@ -229,7 +240,13 @@ class Loop:
         run, clock = self.run, self.clock
         run.timer.lap("other")
         with run.modes.evaluating():
-            validated = run.validator.validate(due, clock, ranks=run.hooks.settled())
+            try:
+                validated = run.validator.validate(due, clock, ranks=run.hooks.settled())
+            except BaseException as error:
+                uncounted = all(each.step != clock.step for each in due)
+                self.validation_failed = uncounted and not (run.runtime.sharded or isinstance(error, Interrupted))
+                raise
+        self.log_left_out()
         for split, (values, media) in validated.splits.items():
             run.logger.write(Record(clock.step, clock.epoch, split, values, media))
         run.timer.lap("validation")
@@ -271,6 +288,11 @@ class Loop:
     def event(self, name: str, values: dict[str, Any], step: int | None = None) -> None:
         self.run.logger.write(Record(step or self.clock.step, self.clock.epoch, "event", {"event": name, **values}))
 
+    def log_left_out(self, step: int | None = None) -> None:
+        for split, each in self.run.left_out:
+            self.event("unreadable_sample", {"data": split, "index": each.sample, "error": each.error}, step)
+        self.run.left_out.clear()
+
     def _kept_for_good(self) -> bool:
         every = self.run.experiment.keep.every
         return self.run.consensus.wants_save or (every is not None and every.due(self.clock))
@@ -278,6 +300,8 @@ class Loop:
     def save(self, *, scored: bool = False) -> None:
         """Saves in the background. With `scored`, the averages are first made fit to be scored or shipped."""
         run, clock = self.run, self.clock
+        if run.signals.abandoned is not None:  # the user's code has swallowed it
+            raise run.signals.abandoned
         if not run.recovery.fit_to_save():
             return
         run.timer.lap("other")
@@ -300,6 +324,8 @@ class Loop:
             "permanent": clock.step in (0, self.kept_step) or run.experiment.keep.all,
             "keep_best": ranking.size,
         }
+        if self.early_saves.active:
+            about["early"] = True
         with run.modes.evaluating():
             run.checkpointer.save(clock.step, about, run.frozen())
         if clock.step == 0:

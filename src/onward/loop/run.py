@@ -17,6 +17,7 @@ from onward.core.stateful import Group, Part
 from onward.data.feed import training_feeds
 from onward.data.source import Notices
 from onward.data.stream import Stream
+from onward.data.unreadable import LeftOut
 from onward.evaluation.evaluator import Evaluator
 from onward.evaluation.validate import Validate
 from onward.evaluation.validator import Validator
@@ -81,11 +82,14 @@ class Run:
         self.folder, self.logger, self.signals = folder, logger, signals
         self.notices = Notices(logger.inform, logger.warn)
         self.restart_check = RestartCheck(logger)
+        self.left_out: list[tuple[str, LeftOut]] = []  # of evaluations, by split, until their scores are logged
         self.timer = options.timer(runtime.device)
         self.throughput = Throughput(self.model, runtime.device, self.world)
         self.hooks = Hooks(experiment.hooks, experiment)
         self.hooks.bind()
         self.stream = self._stream()
+        tolerant = any(reader.feed.most_unreadable is not None for reader in self.stream.readers)
+        self.stream.loads_together = self.world.size > 1 and (tolerant or experiment.compute.timeout is not None)
         self.consensus = Consensus(self.world, signals, self.timer, self.stream, stop_rules=options.stop_rules)
 
         late_hooks = bool(self.hooks.users_events & {"after_batch", "before_update"})
@@ -186,7 +190,10 @@ class Run:
 
     def evaluator(self, validate: Validate, single: str) -> Evaluator:
         objectives = self.experiment.objectives
-        return Evaluator(validate, single, self.model, objectives, self.runtime, self.seed, self.notices)
+        evaluator = Evaluator(validate, single, self.model, objectives, self.runtime, self.seed, self.notices)
+        left_out = self.left_out
+        evaluator.left_out = lambda split, each: left_out.append((split, each))
+        return evaluator
 
     def parameters(self) -> list[Tensor]:
         """Those that the optimizers hold, in the model or outside it."""

@@ -33,6 +33,8 @@ from onward.loop.loop import Loop
 from onward.loop.resume import batches_per_step, resume, settings_of, warn_of_other_data, why_not_comparable
 from onward.loop.run import Run, RunOptions
 from onward.loop.state import TrainerState
+from onward.resilience.attempt import supervised
+from onward.resilience.early_saves import EarlySaves, first_early_save
 from onward.step.dry_run import dry_run
 from onward.step.tuning import tune
 from onward.store.checkpoint_store import AnyCheckpoint
@@ -40,9 +42,9 @@ from onward.store.checkpointer import clock_of
 from onward.store.environment import differences, environment
 from onward.store.folder import Folder, MemoryFolder, RunFolder
 from onward.store.fork import has_not_begun
-from onward.store.jsonl import METRICS, Line, read_lines
 from onward.store.rebuilt_info import FORKED_FROM
 from onward.store.remote.folder import MirroredFolder
+from onward.store.jsonl import METRICS, TIMINGS, Line, read_lines
 from onward.store.run_info import RunInfo
 from onward.writers.logger import RunLogger, now
 from onward.writers.writer import Writer
@@ -217,6 +219,8 @@ class Startup:
             check_rates(run, self.loop.clock)
         run.timer.restart(saved.about["seconds"] if saved else 0.0)
         run.throughput.restart(self.loop.clock)
+        if saved is not None and self._options.folder.path is not None and not self._forking:
+            self._plan_early_saves(saved)
         self._announce()
         run.capture.announce()
         on_disk = self._options.folder.path is not None  # the tools resume in memory, and compare too
@@ -225,6 +229,17 @@ class Startup:
                 run.restart_check.skip(saved.step, reason)
             else:
                 run.restart_check.begin(saved.step, dropped)
+
+    def _plan_early_saves(self, saved: AnyCheckpoint) -> None:
+        run = self._run
+        with run.folder.open(TIMINGS) as timings:
+            first = run.world.broadcast(first_early_save(timings, saved.step, saved_early="early" in saved.about))
+        if first is not None and not self.loop.ended:
+            self.loop.early_saves = EarlySaves(saved.step, first)
+            run.logger.warn(
+                f"the last start was cut off before save_every ({run.experiment.save_every}) came round, so this one "
+                f"saves sooner, first at step {saved.step + first}; lower save_every if jobs are often that short"
+            )
 
     def _tune(self) -> dict[str, Any]:
         run, stored = self._run, self.info.before.get("tuning")
@@ -261,6 +276,7 @@ class Startup:
                 "horizon": str(self.loop.clock.horizon),
                 "parameters": self.info.before.get("parameters") or _parameter_counts(run),
                 "tuning": tuning,
+                "heartbeat": True,  # the lock file's time is renewed
                 **environment(run.runtime.device, run.world.size),
                 "settings": run.settings.values,
                 "data": self._data,
@@ -282,6 +298,9 @@ class Startup:
         seconds = round(run.timer.seconds(), 3)
         event = "resume" if saved and not self._forking else "start"
         began = {"event": event, "processes": run.world.size, "seconds": seconds}
+        began["time"] = now("milliseconds")  # `status` adds up the times between starts
+        if (link := supervised()) and link.after:
+            began["after"] = link.after
         run.logger.time(self.loop.clock.step, began | ({"changes": self._accepted} if self._accepted else {}))
         if saved is None:
             _warn_of_placeholders(self._options.config or {}, run.logger)

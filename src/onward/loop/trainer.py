@@ -138,7 +138,7 @@ class Trainer(Experiment):
     ) -> Result:
         """Trains, or resumes. Afterwards the model holds the last weights.
 
-        On SIGTERM, SIGINT, SIGUSR1 or SIGUSR2 it saves and exits the process; in a notebook it returns.
+        On SIGTERM, SIGINT, SIGHUP, SIGUSR1 or SIGUSR2 it saves and exits the process; in a notebook it returns.
 
         Args:
             run_dir: The run folder, which may be a URL such as "s3://bucket/run". Without one, checkpoints and history

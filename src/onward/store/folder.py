@@ -123,6 +123,11 @@ class RunFolder:
         """Raises `FolderLostError` if the folder that was locked is gone, or has become another trainer's."""
         self._lock.check()
 
+    @property
+    def lockless(self) -> bool:
+        """Whether the file system has no locks, so that another trainer may take over at any time."""
+        return self._lock.lockless
+
     def write(self, name: str, content: str | bytes) -> None:
         self.check_owner()
         write_bytes(self.path / name, _as_bytes(content))
@@ -162,6 +167,7 @@ class MemoryFolder:
 
     name = "memory"
     path = address = None
+    lockless = False
 
     def __init__(self, checkpoints: CheckpointStore | None = None) -> None:
         from onward.store.checkpoint_store import MemoryCheckpointStore

@@ -1,5 +1,6 @@
 """Keeps a run folder to one trainer, also when the folder or its lock file is deleted under that trainer."""
 
+import errno
 import json
 import os
 import re
@@ -19,15 +20,25 @@ class FolderLostError(StoreError):
     """The run folder was deleted, moved or taken by another trainer while this one was training."""
 
 
+def lacks_flock(error: OSError) -> bool:
+    """As Lustre without its `flock` option, or NFS without a lock daemon."""
+    return error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
 class FolderLock:
     """A lock file keeps a second trainer from starting, but it does not survive `rm -rf`.
 
-    So each trainer also puts a random `owner` into run.json, and looks for it before it writes to a path.
+    So each trainer also puts a random `owner` into run.json, and looks for it before it writes to a path. On a
+    file system without locks that is all there is: a new trainer takes over, and the older one stops.
+
+    Attributes:
+        lockless: Whether the folder is held without a lock.
     """
 
     def __init__(self, path: Path, name: str) -> None:
         self._path, self._name = path, name
         self._file_lock: Any = None
+        self.lockless = False
         self._mutex = threading.Lock()  # `renew` runs in the thread that saves checkpoints
         self._token = secrets.token_hex(8)
         self._earlier_owner: str | None = None
@@ -45,7 +56,8 @@ class FolderLock:
             raise StoreError(f"the path {str(self._path)!a} is not valid UTF-8; choose another run folder")
         reserve_standard_descriptors()
         # It waits a second, as `onward status` holds the lock for an instant.
-        lock = filelock.FileLock(self._path / LOCK, timeout=1, thread_local=False)
+        # The fallback would be a file that outlives a kill, and that no other host can know to be stale.
+        lock = filelock.FileLock(self._path / LOCK, timeout=1, thread_local=False, fallback_to_soft=False)
         with writing(self._name):
             self._path.mkdir(parents=True, exist_ok=True)
             try:
@@ -54,6 +66,11 @@ class FolderLock:
                 raise StoreError(
                     f"another trainer is running in {self._name}; stop it, or choose another folder"
                 ) from None
+            except OSError as error:
+                if not lacks_flock(error):
+                    raise
+                (self._path / LOCK).touch()  # its time is the trainer's heartbeat
+                self.lockless = True
         with ExitStack() as stack:
             stack.callback(lock.release)
             with suppress(OSError):  # while the folder is open, no new folder gets its inode. Windows cannot open one
@@ -88,7 +105,7 @@ class FolderLock:
             if self._info is not None and self._stored_owner() != self._token:
                 with suppress(StoreError):  # the run does not depend on it
                     write_text(self._path / INFO, self._info)
-            if self._file_lock is not None and not os.path.lexists(self._path / LOCK):
+            if self._file_lock is not None and not self.lockless and not os.path.lexists(self._path / LOCK):
                 self._file_lock.release()
                 with suppress(OSError):  # the owner in run.json still decides between two trainers
                     self._file_lock.acquire()

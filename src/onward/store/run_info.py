@@ -3,6 +3,7 @@
 import json
 import re
 import uuid
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -27,6 +28,7 @@ class RunInfo:
     def __init__(self, folder: Folder, name: str, before: Mapping[str, Any]) -> None:
         self._folder, self.name, self.before = folder, name, before
         self.now = dict(before)
+        self._mutex = threading.RLock()  # the watchdog writes too
 
     def begin(self, facts: Mapping[str, Any]) -> None:
         """Marks the run as running, with the facts of this start. An earlier end no longer stands."""
@@ -45,8 +47,15 @@ class RunInfo:
             _remove_tables(self._folder.path, (before.get("result") or {}).get("tables", []))
 
     def record(self, status: str, reason: str | None, **more: Any) -> None:
-        self.now |= {"status": status, "reason": reason, **more}
-        self._folder.write_info(self.now)
+        with self._mutex:
+            self.now |= {"status": status, "reason": reason, **more}
+            self._folder.write_info(self.now)
+
+    def note_stall(self, reason: str | None) -> None:
+        """A run that is running has a reason only while it has stalled."""
+        with self._mutex:
+            if self.now["status"] == "running":
+                self.record("running", reason)
 
     def description(self) -> dict[str, Any]:
         """Returns the run as `Writer.onward_describe` gets it."""

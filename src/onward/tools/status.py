@@ -7,6 +7,7 @@ import re
 import sys
 import time
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,10 +28,11 @@ from onward.store.rebuilt_info import FORKED_FROM
 from onward.store.remote.bucket import open_bucket
 from onward.store.remote.index import HEARTBEAT
 from onward.store.remote.reader import RemoteFolder
-from onward.store.restarts import DIFFERS, VERIFIED, restart_outcomes
 from onward.store.url import is_url, without_keys
+from onward.store.restarts import DIFFERS, VERIFIED, attempts, wall_seconds
 
-UNREADABLE = "unreadable"
+UNREADABLE, STALLED = "unreadable", "stalled"
+_SILENT = 120  # seconds without a trainer's heartbeat, which comes every 5
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)  # from JSON of the wrong shape
 _DEPTH = 4  # of the search for runs: enough for a folder of sweeps, of trials, of seeds
 _REASON = 100  # characters
@@ -60,6 +62,9 @@ class Status:
     tokens: float | None = None
     samples: int | None = None
     forked_from: dict[str, Any] | None = None
+    causes: dict[str, int] | None = None
+    wall_seconds: float | None = None
+    goodput: float | None = None
 
 
 def statuses(paths: Iterable[str]) -> list[Status]:
@@ -125,8 +130,8 @@ def _status(folder: RunFolder) -> Status:
     info = folder.require_info(rebuild=False)
     if isinstance(folder, RemoteFolder):
         folder.fetch_newest_manifest()
-        info |= _heartbeat_in_bucket(folder) if info["status"] == "running" else {}
-    elif info["status"] == "running" and (found := _test_lock(folder.path / LOCK)):
+        info |= _heartbeat_in_bucket(folder, info) if info["status"] == "running" else {}
+    elif info["status"] == "running" and (found := _signs_of_life(folder.path / LOCK, info)):
         info = folder.require_info(rebuild=False)  # it may have ended in good order a moment ago
         if info["status"] == "running":
             info |= found
@@ -149,7 +154,11 @@ def _status(folder: RunFolder) -> Status:
     best = (result or saved).get("best")
     written = max(file.stat().st_mtime for name in (INFO, TIMINGS) if (file := folder.path / name).exists())
     with folder.open(TIMINGS) as timings:
-        restarts = restart_outcomes(timings)
+        starts = attempts(timings)
+    restarts = [each.outcome for each in starts[1:]]
+    wall = wall_seconds(starts, clock.seconds)
+    kept = saved.get("seconds", 0.0) if info["status"] in ("interrupted", "failed") else clock.seconds
+    kept = max(0.0, kept - starts[0].seconds) if starts else 0.0  # a fork begins with its parent's time
     return Status(
         run=folder.name,
         state=str(info["status"]),
@@ -170,16 +179,30 @@ def _status(folder: RunFolder) -> Status:
         tokens=clock.tokens,
         samples=clock.samples,
         forked_from=origin and {key: origin.get(key) for key in ("run", "step", "changes")},
+        causes=dict(Counter(each.cause for each in starts[:-1]).most_common()),
+        wall_seconds=wall and round(wall, 3),
+        goodput=round(min(1.0, kept / wall), 4) if wall else None,
     )
 
 
-def _heartbeat_in_bucket(folder: RemoteFolder) -> dict[str, str]:
+def _heartbeat_in_bucket(folder: RemoteFolder, info: dict[str, Any]) -> dict[str, str]:
     """What to correct in a run.json that says "running". A lost machine frees no lock; it only falls silent."""
     if folder.index.time is None:  # the folder was copied there
         return {"status": "interrupted", "reason": "its process is gone"}
     if (silent := time.time() - folder.index.time) > 5 * HEARTBEAT:
         return {"status": "interrupted", "reason": f"its trainer has uploaded nothing for {show_seconds(silent)}"}
-    return {}
+    return {"status": STALLED} if info["reason"] else {}
+def _signs_of_life(lock: Path, info: dict[str, Any]) -> dict[str, str]:
+    """What to correct in a run.json that says "running", by the lock and by the time of the last heartbeat."""
+    found = _test_lock(lock)
+    if "status" in found:
+        return found
+    with suppress(OSError):
+        silent = time.time() - max(each.stat().st_mtime for each in (lock, lock.with_name(INFO)))
+        if info.get("heartbeat") and silent > _SILENT:
+            state = "interrupted" if found else STALLED  # where there are no locks, it has most likely been killed
+            return {"status": state, "reason": f"its process has given no sign of life for {show_seconds(silent)}"}
+    return {"status": STALLED} if info["reason"] else found
 
 
 def _test_lock(lock: Path) -> dict[str, str]:
@@ -264,6 +287,12 @@ def show_restarts(status: Status) -> str:
 
 def show_origin(status: Status) -> str:
     return f"{status.forked_from['run']} at step {status.forked_from['step']}" if status.forked_from else ""
+def show_causes(status: Status) -> str:
+    return ", ".join(f"{count} {cause}" for cause, count in (status.causes or {}).items())
+
+
+def show_goodput(status: Status) -> str:
+    return "" if status.goodput is None else f"{100 * status.goodput:.0f} %"
 
 
 def show_reason(status: Status) -> str:
@@ -273,8 +302,9 @@ def show_reason(status: Status) -> str:
 
 
 def show_table(rows: Sequence[Status]) -> str:
+    of_restarts = ["GOODPUT", "RESTARTS", "CAUSES"]
     table = [
-        ["RUN", "STATE", "STEP", "TOKENS", "SAMPLES", "PROGRESS", "TIME", "BEST", "RESTARTS", "FORKED FROM", "REASON"]
+        ["RUN", "STATE", "STEP", "TOKENS", "SAMPLES", "PROGRESS", "TIME", "BEST", *of_restarts, "FORKED FROM", "REASON"]
     ]
     for row in rows:
         cells = [
@@ -286,12 +316,14 @@ def show_table(rows: Sequence[Status]) -> str:
             show_progress(row),
             "" if row.seconds is None else show_seconds(row.seconds),
             f"{row.monitor} {row.best.score:.4g} at step {row.best.step}" if row.best else "",
+            show_goodput(row) if row.restarts else "",
             show_restarts(row),
+            show_causes(row),
             show_origin(row),
             show_reason(row),
         ]
         table.append([printable(cell) or "-" for cell in cells])
-    for name in ("TOKENS", "SAMPLES", "RESTARTS", "FORKED FROM"):
+    for name in ("TOKENS", "SAMPLES", *of_restarts, "FORKED FROM"):
         column = table[0].index(name)
         if all(line[column] == "-" for line in table[1:]):
             table = [line[:column] + line[column + 1 :] for line in table]

@@ -97,6 +97,8 @@ class LogFile:
         self._warn = lambda _: None  # no cycle with the logger may keep a finished run in memory
 
     def _write_waiting(self) -> None:
+        if self._folder.lockless:
+            self._folder.check_owner()
         if self.file.seek(0, os.SEEK_END) != self._written:
             self._folder.check_owner()
             self._written = drop_torn_line(self.file)

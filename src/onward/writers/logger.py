@@ -21,8 +21,8 @@ from onward.writers.resumed_log import end_of_step, is_as_saved, last_lines
 from onward.writers.writer import Record, Writer
 
 
-def now() -> str:
-    return datetime.now().astimezone().isoformat(timespec="seconds")
+def now(precision: str = "seconds") -> str:
+    return datetime.now().astimezone().isoformat(timespec=precision)
 
 
 class RunLogger:

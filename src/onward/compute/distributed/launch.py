@@ -4,14 +4,16 @@ import atexit
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from onward.core.errors import UsageError
+from onward.core.errors import OnwardError, UsageError
 
 
 def first_host(nodes: str) -> str:
@@ -19,10 +21,24 @@ def first_host(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
+def _in_interactive_shell(environ: Mapping[str, str]) -> bool:
+    """Under `srun -n 8 --pty bash`, the first task is a shell that waits for commands, and the other seven are gone.
+
+    An srun that is typed into that shell inherits its variables, but gives its own tasks something to run.
+    """
+    if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_PROCID", "0") != "0":
+        return False
+    try:
+        words = Path("/proc", environ["SLURM_TASK_PID"], "cmdline").read_bytes().split(b"\0")[:-1]
+    except (KeyError, OSError):
+        return True
+    return environ["SLURM_TASK_PID"] != str(os.getpid()) and all(word.startswith(b"-") for word in words[1:])
+
+
 def from_slurm(environ: Mapping[str, str]) -> dict[str, str]:
     """torchrun's variables for one of several tasks of an srun step; nothing for any other process."""
     # A batch script has SLURM_NTASKS too, but it is one process; only srun sets the step's number.
-    if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) < 2:
+    if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) < 2 or _in_interactive_shell(environ):
         return {}
     port = 15000 + (int(environ["SLURM_JOB_ID"]) * 16 + int(environ["SLURM_STEP_ID"])) % 15000
     one_node = environ.get("SLURM_STEP_NUM_NODES") == "1"
@@ -52,7 +68,8 @@ def join_group() -> bool:
         # torchrun keeps its store when it restarts the workers, with the addresses of the dead ones in it.
         store = dist.PrefixStore(f"onward-{_attempt(store, rank, size)}", store)  # type: ignore[attr-defined]
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        with naming_the_interface():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.register(_leave_group)
     return dist.get_world_size() > 1
 
@@ -67,6 +84,22 @@ def abandon_group_at_exit() -> None:
     atexit.unregister(_leave_group)
     if "nccl" in dist.get_backend_config():
         atexit.register(lambda: dist.is_initialized() and dist.distributed_c10d._abort_process_group())
+
+
+@contextmanager
+def naming_the_interface() -> Iterator[None]:
+    """Surrounds the making of a gloo group, which offers the others whatever address its host's name resolves to."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "connectFullMesh" not in str(error):
+            raise
+        chosen = os.environ.get("GLOO_SOCKET_IFNAME")
+        cause = f"GLOO_SOCKET_IFNAME is {chosen}" if chosen else "a host's name may resolve to a loopback address"
+        raise OnwardError(
+            f"the processes could not connect to each other. Unless one has just died, the cause is that {cause}: set "
+            f"GLOO_SOCKET_IFNAME to the network interface that joins the nodes, such as eth0 or ib0 ({error})"
+        ) from error
 
 
 def _attempt(store: Any, rank: int, size: int) -> str:

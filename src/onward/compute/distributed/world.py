@@ -1,5 +1,6 @@
 """The processes of a run, and how they agree. One process is a world of one."""
 
+import atexit
 import pickle
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from onward.compute.distributed.launch import abandon_group_at_exit, join_group
+from onward.compute.distributed.launch import abandon_group_at_exit, join_group, naming_the_interface
 from onward.compute.tensors import map_dense
 from onward.core.errors import OnwardError
 from onward.core.nested import map_tensors
@@ -25,12 +26,19 @@ _LAST_WORDS = timedelta(seconds=3)
 
 
 class PeerError(OnwardError):
-    """Another process has failed."""
+    """Another process has failed. If it `saves`, it waits for the others to save their finished steps with it."""
+
+    saves = False
 
 
 @dataclass(frozen=True)
 class _Failure:
     message: str
+    saves: bool = False
+
+
+def _all_save(values: list[Any]) -> bool:
+    return all(each.saves for each in values if isinstance(each, _Failure))
 
 
 def is_from_peer(error: BaseException) -> bool:
@@ -61,6 +69,7 @@ class World:
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(), dist.get_world_size())
         self.is_main = self.rank == 0
         self.background = background or self
+        self._unfinished = 0
         self._sent = bytearray(_FIRST_MESSAGE)
         self._received = bytearray(_FIRST_MESSAGE * self.size)
         self._outbox = torch.frombuffer(self._sent, dtype=torch.uint8)
@@ -73,7 +82,7 @@ class World:
         message = pickle.dumps(value)
         first = (len(message).to_bytes(8, "little") + message[: _FIRST_MESSAGE - 8]).ljust(_FIRST_MESSAGE)
         self._sent[:] = first
-        self.group.allgather([self._inbox], [self._outbox], _giving_up_after(timeout)).wait()
+        self._exchange(self._inbox, self._outbox, timeout)
         firsts = [self._received[start : start + _FIRST_MESSAGE] for start in range(0, len(self._received), len(first))]
         longest = max(int.from_bytes(each[:8], "little") for each in firsts)
         if longest <= _FIRST_MESSAGE - 8:
@@ -81,12 +90,37 @@ class World:
         else:
             own = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
             wholes = [torch.empty_like(own) for _ in range(self.size)]
-            self.group.allgather([wholes], [own], _giving_up_after(timeout)).wait()
+            self._exchange(wholes, own, timeout)
             values = [pickle.loads(each.numpy().data) for each in wholes]
         for each in values:
             if isinstance(each, _Failure) and not isinstance(value, _Failure):
-                raise PeerError(each.message)
+                error = PeerError(each.message)
+                error.saves = _all_save(values)
+                raise error
         return values
+
+    def _exchange(self, inbox: list[torch.Tensor], outbox: torch.Tensor, timeout: timedelta) -> None:
+        self._unfinished += 1
+        self.group.allgather([inbox], [outbox], _giving_up_after(timeout)).wait()
+        self._unfinished -= 1
+
+    def close(self) -> None:
+        """Ends the group's threads before Python does.
+
+        Such a thread needs the GIL to let go of an exchange's tensors. If it asks once the interpreter is shutting
+        down, the process aborts with 134. The group joins its threads when its last reference goes, and so would
+        wait for an exchange that has not finished.
+        """
+        if not self._unfinished:
+            group, self.group = self.group, None
+            with suppress(ValueError):  # it has been destroyed with the default group
+                if group is not None and dist.is_initialized():
+                    dist.destroy_process_group(group)
+
+    def ask_to_save(self, error: BaseException) -> bool:
+        """Takes the place of this process's next exchange, where the others get a `PeerError` that `saves`."""
+        failure = _Failure(f"rank {self.rank} failed: {type(error).__name__}: {error}", saves=True)
+        return _all_save(self.all_gather(failure))
 
     def barrier(self) -> None:
         self.all_gather(None)
@@ -124,8 +158,12 @@ def on_host(value: T) -> T:
 
 @lru_cache(maxsize=1)
 def _world_of(default_group: object) -> World:
-    background, main = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
-    return World(main, World(background))
+    with naming_the_interface():
+        background, main = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
+    world = World(main, World(background))
+    for each in (world, world.background):
+        atexit.register(each.close)
+    return world
 
 
 def current_world() -> World:

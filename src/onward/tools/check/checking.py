@@ -118,7 +118,8 @@ def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Findin
 def _probes(run: Run, trained: dict[int, Tensor], notes: Notes) -> Iterator[Finding]:
     for before_step in run.hooks.calls["before_step"]:
         before_step()
-    microbatches = run.stream.take()[:1]
+    while not (microbatches := run.stream.take()[:1]) and not run.stream.epoch:
+        pass  # `tolerant` has left out every sample of this step
     if not run.stream.epoch:
         microbatches += run.stream.take()[:1]
     yield from stray_backward(run, microbatches[0])

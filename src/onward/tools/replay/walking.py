@@ -145,7 +145,7 @@ class Walker:
         result.weights = on_host(weights_of(run.model))
         result.optimizers = {each.label: on_host(each.optimizer.state_dict()) for each in run.optimizers}
         result.batches = [on_host(microbatch.batch) for microbatch in microbatches]
-        if not microbatches[0].starts_sequence:
+        if microbatches and not microbatches[0].starts_sequence:
             carries = {each.name: each.forward.carry for each in run.train_steps}
             result.carry = {name: on_host(carry) for name, carry in carries.items() if carry is not None}
 

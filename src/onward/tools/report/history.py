@@ -1,6 +1,7 @@
 """What a run's logs say, read a line at a time."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from onward.metrics.throughput import FIGURES
 from onward.metrics.timer import PHASES
 from onward.store.jsonl import METRICS, TIMINGS, read_lines
 from onward.store.locate import open_run
-from onward.store.restarts import DIFFERS, EVENT, SKIPPED
+from onward.store.restarts import DIFFERS, EVENT, FAILURE, HANG, SKIPPED
 from onward.tools.report.curve import Curve
 from onward.tools.status import MALFORMED, Status, show_origin
 
@@ -97,7 +98,7 @@ class History:
         if event in ("start", "resume"):
             seconds = float(line.get("seconds", self._seconds))
             if self._ending is not None:
-                self._restart(step, seconds, f"after {self._ending}, at {time}")
+                self._restart(step, seconds, f"after {self._ending}, at {re.sub(r'[.][0-9]+', '', str(time))}")
             self._step, self._seconds, self._ending = step, seconds, "a kill or a failure"
             return
         if event == EVENT:
@@ -108,6 +109,10 @@ class History:
             self._add(CLOCK, step, line)
         elif event in ("pause", "end"):
             self._ending = f"a pause by {reason}" if event == "pause" else "it had finished"
+        elif event in (HANG, FAILURE):
+            self._ending = f"a {line.get('cause', event)}"
+        if event in (HANG, "stall"):
+            self._note(step, event, str(reason))
 
     def _spend(self, step: int, line: dict[str, Any]) -> dict[str, Any]:
         """Each line has the shares of the time since the one before. Gives those of its other values that are drawn."""

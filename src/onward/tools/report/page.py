@@ -21,6 +21,8 @@ from onward.tools.status import (
     UNREADABLE,
     Status,
     printable,
+    show_causes,
+    show_goodput,
     show_progress,
     show_reason,
     show_restarts,
@@ -92,6 +94,8 @@ def _template() -> Any:
         "samples": show_samples,
         "reason": show_reason,
         "restarts": show_restarts,
+        "causes": show_causes,
+        "goodput": show_goodput,
     }
     environment.globals |= {"MARKED": MARKED, "MOST_LISTED": MOST_LISTED, "version": __version__}
     return environment.get_template("page.html")

@@ -1,6 +1,6 @@
 """A sweep's folder, which its workers share.
 
-Every lock is one that the system frees when its process dies, and every change is one line of Optuna's journal or
+Every lock becomes free when its process dies, and every change is one line of Optuna's journal or
 one atomic file. A trial that has not ended, and whose lock is free, is there for any worker to take.
 """
 
@@ -20,6 +20,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from onward.core.errors import StoreError, UsageError
 from onward.store.files import write_text, writing
 from onward.store.folder import RunFolder
+from onward.tools.sweep.locks import Locks
 from onward.tools.sweep.results import Outcome, Trial, of_finished_run, rows_of, trial_name, write_results
 from onward.tools.sweep.search import Axes, propose
 from onward.writers.log_file import drop_torn_line
@@ -41,7 +42,8 @@ class SweepStore:
                 raise StoreError(f"{self.name} holds {foreign[0]} but no sweep; choose a new or empty folder")
             for name in (".locks", "failures"):
                 (self.path / name).mkdir(exist_ok=True)
-        self._lock = filelock.FileLock(self.path / ".locks" / "sweep")
+        self._locks = Locks(self.path / ".locks")
+        self._lock = self._locks.main
         self._claims: dict[int, filelock.BaseFileLock] = {}
         with self.locked():
             # Optuna's own lock is a file that outlives a kill.
@@ -146,11 +148,11 @@ class SweepStore:
         return self.take(search, axes, combinations, seeds, values_of)
 
     def _claim(self, number: int) -> bool:
-        claim = filelock.FileLock(self.path / ".locks" / trial_name(number), timeout=0, thread_local=False)
+        claim = self._locks.new(trial_name(number), thread_local=False)
         if number in self._claims:
             return False
         try:
-            claim.acquire()
+            self._locks.claim(claim)
             if (folder := RunFolder(self.path / trial_name(number))).path.is_dir():
                 with folder.locked():  # `onward resume` may be at work in it
                     pass

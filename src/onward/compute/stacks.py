@@ -1,0 +1,87 @@
+"""Gets the stacks of this process and of its loader workers, even of one that hangs in C with the GIL held.
+
+A process that is asked by a signal writes them into a pipe, from faulthandler's handler in C.
+"""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from multiprocessing.connection import Connection
+from typing import Any
+
+REQUEST = getattr(signal, "SIGURG", None)  # a process that does not expect it ignores it. Windows has none
+_PATIENCE = 0.5  # seconds for a worker to begin its answer
+
+
+@cache
+def _pipe(process: int) -> tuple[Any, Any]:
+    """The ends to read and to write. A forked process must not read its parent's answers, so it has its own."""
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    if REQUEST is not None:
+        os.set_blocking(writer.fileno(), False)  # a full pipe must not hold up the process that answers
+    return reader, writer
+
+
+def answers() -> Connection:
+    reader: Connection = _pipe(os.getpid())[0]
+    return reader
+
+
+def channel() -> Connection:
+    """Where this process's workers are to answer. It can be sent to one under any start method."""
+    writer: Connection = _pipe(os.getpid())[1]
+    return writer
+
+
+def answer_into(writer: Connection) -> None:
+    if REQUEST is not None:
+        faulthandler.register(REQUEST, writer.fileno(), all_threads=True, chain=True)
+
+
+@contextmanager
+def answering() -> Iterator[None]:
+    """For this process, and for any that it forks meanwhile."""
+    answer_into(channel())
+    try:
+        yield
+    finally:
+        if REQUEST is not None:
+            faulthandler.unregister(REQUEST)
+
+
+def all_stacks(first: int | None) -> str:
+    """Of every thread, beginning with the one whose identifier is `first`, and of every child process."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sorted(sys._current_frames().items(), key=lambda pair: pair[0] != first)
+    sections = [
+        f"Thread {names.get(identifier, identifier)} (most recent call last):\n{''.join(traceback.format_stack(frame))}"
+        for identifier, frame in frames
+        if not names.get(identifier, "").startswith("onward-watchdog")
+    ]
+    for child in sorted(multiprocessing.active_children(), key=lambda child: child.pid or 0):
+        stacks = _ask(child.pid or 0) or "It does not answer: it is stopped, in the kernel, or no loader worker.\n"
+        sections.append(f"Worker process {child.pid}:\n{stacks}")
+    return "\n".join(sections)
+
+
+def _ask(process: int) -> str:
+    if REQUEST is None:
+        return ""
+    _read(0)  # what nobody has asked for
+    with suppress(ProcessLookupError):
+        os.kill(process, REQUEST)
+    return _read(_PATIENCE)
+
+
+def _read(patience: float) -> str:
+    reader, text = answers(), b""
+    while reader.poll(0.02 if text else patience):
+        text += os.read(reader.fileno(), 2**16)
+    return text.decode(errors="replace")

@@ -1,0 +1,97 @@
+"""What the watchdogs of a run's processes tell each other, and which rank they conclude is at fault.
+
+They talk through the store that the process group was set up with, since a hang blocks the group itself.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from onward.compute.distributed.world import World
+from onward.resilience.phases import STEP
+
+SILENT = 3.0  # seconds without a word from a rank's watchdog, after which it counts as missing
+
+
+@dataclass(frozen=True)
+class RankState:
+    """One process, as its watchdog sees it.
+
+    Attributes:
+        tick: Changes for as long as the watchdog runs.
+        waiting: It waits for the other ranks.
+        limit: The seconds that its phase may take.
+        unusual: It has stalled for long enough to warn.
+        overdue: It has stalled for long enough to give up.
+        signal: The number of a signal that it has heard.
+    """
+
+    tick: int = 0
+    phase: str = STEP
+    waiting: bool = False
+    limit: float = math.inf
+    unusual: bool = False
+    overdue: bool = False
+    signal: int | None = None
+
+
+class Peers:
+    """The other processes. `exchange` may block, so it has a thread that is not the watchdog's own.
+
+    Attributes:
+        states: The last word of each.
+        silent: For how many seconds of this stall each has said nothing new.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._store: Any = world.group.get_group_store()
+        self._rank, self._others = world.rank, [rank for rank in range(world.size) if rank != world.rank]
+        self._seen: dict[int, int | None] = {}
+        self.states: dict[int, RankState] = {}
+        self.silent = dict.fromkeys(self._others, 0.0)
+        self.store_answers = True
+
+    def exchange(self, own: RankState, *, listen: bool) -> None:
+        """Only a process that has stalled needs to `listen`."""
+        self.store_answers = False
+        with suppress(RuntimeError):  # the store has gone with its process
+            self._store.set(_key(self._rank), json.dumps(astuple(own)))
+            if listen:
+                known = [rank for rank in self._others if rank in self.states or self._store.check([_key(rank)])]
+                words = self._store.multi_get([_key(rank) for rank in known]) if known else []
+                self.states = {rank: RankState(*json.loads(word)) for rank, word in zip(known, words, strict=True)}
+            else:
+                self.states = {}
+            self.store_answers = True
+
+    def count_silence(self, seconds: float, *, stalled: bool) -> None:
+        states = self.states
+        for rank in self._others:
+            tick = states[rank].tick if rank in states else None
+            self.silent[rank] = self.silent[rank] + seconds if stalled and tick == self._seen.get(rank) else 0.0
+            self._seen[rank] = tick
+
+    def missing(self) -> list[int]:
+        return [rank for rank, seconds in self.silent.items() if seconds >= SILENT]
+
+
+def _key(rank: int) -> str:
+    return f"onward/watchdog/{rank}"
+
+
+def show_ranks(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if ranks[8:] else "")
+    return f"ranks {listed}" if ranks[1:] else f"rank {listed}"
+
+
+def who_hangs(states: Mapping[int, RankState]) -> str:
+    """Those that are not waiting for the others, by phase."""
+    busy = {rank: state for rank, state in sorted(states.items()) if not state.waiting}
+    by_phase: dict[str, list[int]] = {}
+    for rank, state in (busy or dict(sorted(states.items()))).items():
+        by_phase.setdefault(state.phase, []).append(rank)
+    verb = "in" if busy else "waiting for other ranks in"
+    return "; ".join(f"{show_ranks(ranks)} {verb} {phase}" for phase, ranks in by_phase.items())

@@ -1,0 +1,296 @@
+"""A thread that notices when a run makes no progress: it warns, or saves what it can and ends the process."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from onward.compute import stacks
+from onward.compute.distributed.world import World
+from onward.compute.signals import TRY_AGAIN, Signals, interactive
+from onward.compute.streams import flush_streams
+from onward.core import heartbeat
+from onward.resilience import limits, phases
+from onward.resilience.attempt import Hang, report_hang
+from onward.resilience.interrupter import Interrupter
+from onward.resilience.limits import Limits
+from onward.resilience.ranks import Peers, RankState, show_ranks, who_hangs
+from onward.resilience.sentinel import Sentinel
+from onward.resilience.stall_log import StallLog
+from onward.store.folder import Folder
+
+TICK = 0.25  # seconds
+_TO_UNWIND = 4.0  # seconds that the main thread gets in each phase on its way out, but for saving and closing
+
+
+@dataclass(frozen=True)
+class Watched:
+    """What the watchdog needs of a run that has begun.
+
+    Attributes:
+        step: Gives the number of completed steps.
+        wait_for_save: Returns once no checkpoint is being written.
+        can_save: Whether a hang in loading or in validation leaves the run fit to be saved.
+    """
+
+    signals: Signals
+    step: Callable[[], int]
+    wait_for_save: Callable[[], None]
+    can_save: bool
+
+
+class Watchdog:
+    """Watches one `fit`, from the thread that calls it.
+
+    Progress is a beat of `core.heartbeat`. A stall is timed by the watchdog's own ticks, so the time for which a
+    whole job is suspended does not count. Of several processes, all must have stalled: one may wait for another.
+
+    Attributes:
+        hang: The verdict, once there is one.
+        log: Where it leaves word.
+    """
+
+    def __init__(self, timeout: float | None, model: nn.Module, folder: Folder) -> None:
+        self._thread, self._timeout = threading.get_ident(), timeout
+        self.hang: Hang | None = None
+        self.log = StallLog(folder, self._thread)
+        self.interrupter = Interrupter()
+        weights = sum(each.numel() for each in model.parameters() if not is_lazy(each))
+        self._limits = Limits(timeout, state_bytes=16 * weights)  # with Adam's moments and an average
+        self._run: Watched | None = None
+        self._peers: Peers | None = None
+        self._sentinel: Sentinel | None = None
+        self._state = RankState(tick=time.time_ns())
+        self._beats = self._step = self._first_step = 0
+        self._stalled: defaultdict[str, float] = defaultdict(float)  # the seconds of this stall, by phase
+        self._signal: int | None = None
+        self._since_signal = 0.0
+        self._warned = self._closing = False
+        self._done = threading.Event()
+        self._other_children = set(multiprocessing.active_children())
+
+    @contextmanager
+    def running(self) -> Iterator["Watchdog"]:
+        with ExitStack() as stack:
+            stack.enter_context(self.interrupter.installed())
+            stack.enter_context(stacks.answering())
+            if self._timeout is not None and stacks.REQUEST is not None and not interactive():
+                self._sentinel = Sentinel(stacks.answers().fileno())
+                stack.callback(self._sentinel.close)
+            threads = [_started(self._watch), _started(self._show_life)]
+            try:
+                yield self
+            finally:
+                self._done.set()
+                for thread in threads:
+                    thread.join(2)
+                self.log.close()
+                self._run = self._peers = None
+                if self.hang is not None and not interactive():
+                    _leave_if_shutdown_hangs(self.hang.status)
+
+    def share_with(self, world: World) -> None:
+        self.log.rank = world.rank
+        if world.size > 1:
+            self._peers = Peers(world)
+
+    def begin(self, run: Watched) -> None:
+        self._step = self._first_step = run.step()
+        self._run = run
+
+    def closing(self) -> None:
+        """The steps are over; hooks and writers may take their time to finish."""
+        self._closing = True
+
+    def _show_life(self) -> None:
+        """The store and the file system may block, which must not hold up `_watch`."""
+        for tick in count():
+            if self._done.wait(TICK):
+                return
+            if (peers := self._peers) is not None:
+                peers.exchange(self._state, listen=bool(self._stalled))
+            if tick % 20 == 19:
+                self.log.show_life()
+
+    def _ticks(self) -> Iterator[float]:
+        """The seconds since the last one, for each tick until `fit` is over."""
+        before = time.monotonic()
+        while not self._done.wait(TICK):
+            now = time.monotonic()
+            yield min(now - before, 4 * TICK)
+            before = now
+
+    def _watch(self) -> None:
+        for seconds in self._ticks():
+            self._observe(seconds)
+            if not self._stalled:
+                continue
+            if self._state.phase == phases.LOADING and (death := self.interrupter.worker_death):
+                self.interrupter.worker_death = None
+                self.interrupter.interrupt(death)
+            elif self._is_hung():
+                self._give_up()
+                return
+            elif not self._warned and self._state.unusual and all(each.unusual for each in self._others().values()):
+                self._warned = True
+                _within(5, self.log.stalled, self._describe(), self._step)
+
+    def _observe(self, seconds: float) -> None:
+        """Brings `_state` up to date, and tells the sentinel."""
+        run, beats = self._run, heartbeat.beats
+        step = run.step() if run else 0
+        moved, self._beats, self._step = (beats, step) != (self._beats, self._step), beats, step
+        if moved:
+            self._end_stall()
+        activity = phases.Activity(phases.STEP) if moved else phases.activity_of(self._thread)
+        phase = activity.phase
+        if phase not in (phases.SAVING, phases.COMPILING):
+            phase = phases.CLOSING if self._closing else phase if run else phases.STARTING
+        if not moved:
+            self._stalled[phase] += seconds
+        if self._peers is not None:
+            self._peers.count_silence(seconds, stalled=not moved)
+        self._listen(seconds, moved=moved)
+
+        stalled, first_step = self._stalled.get(phase, 0.0), step == self._first_step
+        limit = self._limits.hang(phase, first_step=first_step)
+        grace = self._limits.after_signal(phase, can_save=bool(run and run.can_save))
+        self._state = RankState(
+            self._state.tick + 1,
+            phase,
+            activity.waiting,
+            limit,
+            unusual=stalled >= self._limits.warning(phase, first_step=first_step),
+            overdue=self.hang is not None or stalled >= limit or min(stalled, self._since_signal) >= grace,
+            signal=self._signal,
+        )
+        if self._sentinel is not None:
+            self._sentinel.tell(limit=limit, step=step, rank=self.log.rank, **self.log.paths())
+
+    def _end_stall(self) -> None:
+        for phase, seconds in self._stalled.items():
+            self._limits.learn(phase, seconds)
+        self._stalled.clear()
+        if self._warned:
+            self._warned = False
+            _within(5, self.log.moving_again)
+
+    def _listen(self, seconds: float, *, moved: bool) -> None:
+        heard = self._run.signals.heard if self._run else None
+        if heard is not None and heard[1] != TRY_AGAIN:
+            self._signal = heard[1] - 128
+        elif moved and self._run:  # the main thread has run its handlers, and none has asked for a pause
+            self._signal = None
+        theirs = (state.signal for state in self._others().values() if not moved)
+        self._signal = self.interrupter.heard() or self._signal or next(filter(None, theirs), None)
+        patient = self._signal is None or (self._signal == signal.SIGINT and interactive())
+        self._since_signal = 0.0 if patient else self._since_signal + seconds
+
+    def _missing(self) -> list[int]:
+        return self._peers.missing() if self._peers else []
+
+    def _others(self) -> dict[int, RankState]:
+        """The ranks that are not missing. One that has not been heard yet counts as making progress."""
+        if self._peers is None:
+            return {}
+        states, missing = self._peers.states, self._missing()
+        return {rank: states.get(rank, RankState()) for rank in self._peers.silent if rank not in missing}
+
+    def _is_hung(self) -> bool:
+        if self._peers is None or not (missing := self._missing()):
+            return self._state.overdue and all(each.overdue for each in self._others().values())
+        states, silent = self._peers.states, self._peers.silent
+        return any(
+            silent[rank] >= states.get(rank, self._state).limit
+            or min(silent[rank], self._since_signal) >= limits.AFTER_SIGNAL
+            for rank in missing
+        )
+
+    def _describe(self) -> str:
+        if self._peers is None or not (missing := self._missing()):
+            who = who_hangs(self._others() | {self.log.rank: self._state})
+        elif self._peers.store_answers:
+            who = f"no answer from {show_ranks(missing)} during {self._state.phase}"
+        else:
+            who = f"no answer from rank 0, or the launcher beside it, during {self._state.phase}"
+        return f"no progress for {sum(self._stalled.values()):.0f} s after step {self._step}: {who}"
+
+    def _give_up(self) -> None:
+        """Asks the main thread to leave, and ends the process if it does not."""
+        number, missing, stuck_in = self._signal, self._missing(), self._state.phase
+        reason = self._describe() + (f" (on {signal.Signals(number).name})" if number else "")
+        self.hang = hang = Hang(reason, 128 + number if number else TRY_AGAIN, sum(self._stalled.values()))
+        self._state = replace(self._state, overdue=True)
+        _within(5, self.log.found, hang)
+        if self._peers is not None and self._done.wait(4 * TICK):  # the others are to reach their verdict too
+            return
+        self.interrupter.interrupt(hang, on_raise=self._abandon)
+        step = self._step
+        self._stalled.clear()
+        for seconds in self._ticks():
+            self._observe(seconds)
+            phase = self._state.phase
+            has_its_due = phase in (phases.SAVING, phases.CLOSING) and phase != stuck_in and not missing
+            limit = self._limits.after_signal(phase, can_save=False) if has_its_due else _TO_UNWIND
+            # If it trains on, then the user's code has swallowed the exception.
+            lost = self._step != step or (missing and self._state.waiting) or self._stalled.get(phase, 0) >= limit
+            if lost and not interactive():
+                self._exit(hang, step, wait_for_save=not missing and phases.SAVING not in (phase, stuck_in))
+
+    def _abandon(self) -> None:
+        if self._run is not None:
+            self._run.signals.abandoned = self.hang
+
+    def _exit(self, hang: Hang, step: int, *, wait_for_save: bool) -> None:
+        """As with any kill, the last checkpoint stands."""
+        if self._sentinel is not None:
+            self._sentinel.close()
+        if wait_for_save and self._run is not None:
+            _within(2 + self._limits.to_write, self._run.wait_for_save)
+        _within(1, report_hang, hang)
+        _within(1, partial(self.log.ended, hang, step, saved=False))
+        _within(1, flush_streams)
+        for child in set(multiprocessing.active_children()) - self._other_children:
+            child.kill()
+        os._exit(hang.status)
+
+
+def _started(target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name="onward-watchdog", daemon=True)
+    thread.start()
+    return thread
+
+
+def _within(seconds: float, function: Callable[..., object], *arguments: object) -> None:
+    """Whatever has stalled the run, such as a file system or a pipe, may hold up or fail this call too."""
+
+    def call() -> None:
+        with suppress(Exception):
+            function(*arguments)
+
+    _started(call).join(seconds)
+
+
+def _leave_if_shutdown_hangs(status: int) -> None:
+    """Python waits at exit for the threads of a pool, and one of those may be what hangs."""
+    exiting = threading.Event()
+
+    def leave() -> None:
+        exiting.wait()
+        time.sleep(_TO_UNWIND)
+        if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
+            os._exit(status)
+
+    _started(leave)
+    with suppress(RuntimeError):  # it is exiting already
+        threading._register_atexit(exiting.set)  # type: ignore[attr-defined]

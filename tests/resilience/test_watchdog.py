@@ -1,0 +1,246 @@
+"""Hangs, in real processes. The waits that are not the user's to set are cut short."""
+
+import ctypes
+import json
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import onward
+from onward import Compute, OnwardWarning, UsageError, Validate
+from onward.resilience import limits, phases, ranks, watchdog
+from onward.resilience.limits import Limits
+from onward.tools.status import statuses
+from tests.support import Noisy, assert_same_run, checkpoint_steps, classifier, classify, lines, processes, walker
+
+
+def wait_for_ever():
+    time.sleep(300)
+
+
+class Stuck(Noisy):
+    def __init__(self, size, index=None, wait=wait_for_ever):
+        super().__init__(size)
+        self.index, self.wait = index, wait
+
+    def __getitem__(self, index):
+        if index == self.index:
+            self.wait()
+        return super().__getitem__(index)
+
+
+def swallowing():
+    with suppress(BaseException):
+        wait_for_ever()
+
+
+def uninterruptible():
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    wait_for_ever()
+
+
+def deadlock_with_the_gil():
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+
+WAITS = {
+    "step": wait_for_ever,
+    "deaf": uninterruptible,
+    "gil": deadlock_with_the_gil,
+    "pool": lambda: ThreadPoolExecutor().submit(wait_for_ever).result(),
+    "stopped": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+}
+
+
+def hanging(run_dir, where, timeout, size=1):
+    """10 steps an epoch. It hangs after step 7, or in the first validation; of several ranks, rank 1 does."""
+    limits.AFTER_SIGNAL, ranks.SILENT, watchdog._TO_UNWIND = 1.5, 1.0, 2.0
+    here = int(os.environ.get("RANK", 1)) == 1
+
+    def review(model, batch, ctx):
+        if where in WAITS and ctx.step == 7 and here:
+            WAITS[where]()
+        return classify(model, batch, ctx)
+
+    index = 4 * (7 * size + size // 2) if where in ("worker", "spawned", "swallowed") else None
+    dataset = Stuck(40 * size, index, swallowing if where == "swallowed" else wait_for_ever)
+    workers = {"worker": {"num_workers": 2}, "spawned": {"num_workers": 1, "multiprocessing_context": "forkserver"}}
+    validate = Validate(DataLoader(Stuck(12, 11 if where == "validation" else None), 5))
+    data, compute = DataLoader(dataset, 4, **workers.get(where, {})), Compute("cpu", timeout=timeout)
+    classifier("2 epochs", data=data, validate=validate, review=review, compute=compute).fit(run_dir, progress=False)
+
+
+CASES = {
+    "worker": (75, 7, "rank 0 in loading data"),
+    "validation": (75, 10, "rank 0 in loading data"),
+    "step": (75, 0, "rank 0 in the training step"),
+    "deaf": (75, 0, "rank 0 in the training step"),
+    "pool": (75, 0, "rank 0 in the training step"),
+    "swallowed": (75, 0, "rank 0 in loading data"),
+    "gil": (-signal.SIGKILL, 0, "holds the GIL"),
+}
+
+
+@pytest.fixture(scope="module")
+def hung(tmp_path_factory):
+    """They mostly sleep, so all run at once."""
+    folder = tmp_path_factory.mktemp("hung")
+    assert processes.run(hanging, folder / "unbroken", None, None) == 0
+    with ExitStack() as stack:
+        yield (
+            folder,
+            {
+                where: stack.enter_context(
+                    processes.Job(hanging, folder / where, where, "2 s", output=folder / f"{where}.txt")
+                )
+                for where in CASES
+            },
+        )
+
+
+@pytest.mark.parametrize("where", CASES)
+def test_a_timeout_names_the_hang_saves_what_is_safe_and_exits(where, hung):
+    (folder, jobs), (status, saved, said) = hung, CASES[where]
+    run_dir = folder / where
+    assert jobs[where].wait() == status
+    processes.wait_until(lambda: not jobs[where].survivors(), timeout=10)
+    output, stacks = (folder / f"{where}.txt").read_text(), (run_dir / "stalls.txt").read_text()
+    assert said in output and "Traceback" not in output
+    assert ("in deadlock_with_the_gil" if where == "gil" else "in wait_for_ever") in stacks
+    assert ("Worker process" in stacks) == (where == "worker")
+    assert checkpoint_steps(run_dir)[-1] == saved
+    assert statuses([str(run_dir)])[0].state == "interrupted"
+
+    assert processes.run(hanging, run_dir, None, None, output=folder / f"{where}.txt") == 0
+    assert_same_run(folder / "unbroken", run_dir)
+    assert (run_dir / "stalls.txt").read_text() == stacks
+    assert statuses([str(run_dir)])[0].causes == {"hang": 1}
+
+
+def logged_step(run_dir, step):
+    path = run_dir / "metrics.jsonl"
+    processes.wait_until(lambda: path.exists() and f'"step": {step},' in path.read_text())
+    time.sleep(0.5)
+
+
+def test_without_a_timeout_a_signal_is_answered_although_a_worker_hangs(run_dir, tmp_path):
+    with processes.Job(hanging, run_dir, "worker", None, output=tmp_path / "output") as job:
+        logged_step(run_dir, 6)
+        assert job.wait(2) is None
+        job.signal(signal.SIGTERM, group=True)
+        assert job.wait() == 143
+        assert job.survivors() == []
+    assert checkpoint_steps(run_dir) == [0, 7]
+
+
+def test_a_worker_that_was_not_forked_from_the_trainer_gives_its_stacks_too(run_dir):
+    assert processes.run(hanging, run_dir, "spawned", "1 s", output=run_dir.with_name("output")) == 75
+    assert "in wait_for_ever" in (run_dir / "stalls.txt").read_text().partition("Worker process")[2]
+
+
+def test_a_hung_worker_of_one_rank_is_named_and_all_save_the_finished_steps(run_dir, tmp_path):
+    assert processes.run_ranks(3, hanging, run_dir, "worker", "3 s", 3, output=tmp_path) == [75] * 3
+    assert "after step 7: rank 1 in loading data" in (tmp_path / "0.txt").read_text()
+    assert "in wait_for_ever" in (run_dir / "stalls-rank-1.txt").read_text()
+    assert checkpoint_steps(run_dir) == [0, 7]
+    for folder in (run_dir, tmp_path / "unbroken"):
+        assert processes.run_ranks(3, hanging, folder, None, None, 3) == [0] * 3
+    assert_same_run(tmp_path / "unbroken", run_dir)
+
+
+def test_a_signal_is_answered_although_a_rank_is_stopped(run_dir, tmp_path):
+    with processes.ranks(3, hanging, run_dir, "stopped", None, 3, output=tmp_path) as jobs:
+        logged_step(run_dir, 6)
+        jobs[0].signal(signal.SIGTERM)
+        assert jobs[0].wait() == 143
+        assert jobs[2].wait() is not None
+    assert "no answer from rank 1" in (tmp_path / "0.txt").read_text()
+    assert "no answer from rank 1" in json.loads((run_dir / "run.json").read_text())["reason"]
+
+
+def test_without_a_timeout_a_stall_gets_one_warning_and_shows_in_the_status(run_dir, monkeypatch):
+    monkeypatch.setattr(limits, "BEFORE_WARNING", 0.5)
+    states = []
+
+    class Stall(onward.Hook):
+        def after_step(self, trainer):
+            if trainer.step == 3:
+                processes.wait_until(lambda: (run_dir / "stalls.txt").exists() and "stall" in log.read_text())
+                time.sleep(0.6)
+            if trainer.step == 4:
+                processes.wait_until(lambda: statuses([str(run_dir)])[0].state == "running")
+            if trainer.step in (3, 4):
+                states.extend((each.state, bool(each.reason)) for each in statuses([str(run_dir)]))
+
+    log = run_dir / "log.txt"
+    with pytest.warns(OnwardWarning, match="stalled, with no progress .* after step 3: rank 0 in a hook") as warned:
+        assert walker("5 steps", hooks=[Stall()]).fit(run_dir).step == 5
+    assert len(warned) == 1 and states == [("stalled", True), ("running", False)]
+    assert "in after_step" in (run_dir / "stalls.txt").read_text()
+
+
+def slow_but_sound(run_dir):
+    def review(model, batch, ctx):
+        time.sleep(2.5 if (ctx.step, ctx.training) == (0, True) else 0.25 if ctx.step and not ctx.training else 0)
+        return classify(model, batch, ctx)
+
+    class Suspend(onward.Hook):
+        def after_step(self, trainer):
+            if trainer.step == 3:
+                os.killpg(0, signal.SIGSTOP)
+
+    validate, compute = Validate(DataLoader(Noisy(12), 1)), Compute("cpu", timeout="2 s")
+    classifier("1 epoch", review=review, validate=validate, compute=compute, hooks=[Suspend()]).fit(run_dir)
+
+
+def test_a_slow_first_step_a_long_validation_and_a_suspended_job_are_no_hangs(run_dir, tmp_path):
+    with processes.Job(slow_but_sound, run_dir, output=tmp_path / "output") as job:
+        processes.wait_until(lambda: ") T " in open(f"/proc/{job.pid}/stat").read())  # noqa: SIM115
+        time.sleep(2.5)
+        job.signal(signal.SIGCONT, group=True)
+        assert job.wait() == 0
+    assert [line for line in lines(run_dir, name="timings.jsonl") if line.get("event") == "hang"] == []
+
+
+def test_compiling_is_told_from_a_step():
+    seen, thread = [], threading.get_ident()
+
+    def backend(graph, inputs):
+        seen.append(phases.activity_of(thread).phase)
+        return graph
+
+    def review(model, batch, ctx):
+        seen.append(phases.activity_of(thread).phase)
+        return onward.Review(model.w * compiled(batch).sum())
+
+    compiled = torch.compile(lambda batch: batch + 1, backend=backend)
+    walker("1 step", review=review).fit()
+    assert seen == [phases.STEP, phases.COMPILING]
+
+
+def test_what_each_phase_may_take():
+    due = Limits(100, state_bytes=10**9)
+    assert [due.hang(phase, first_step=False) for phase in (phases.STEP, phases.SAVING, phases.COMPILING)] == [
+        100,
+        5 * 100 + 100,
+        100 + 3600,
+    ]
+    for phase in (phases.STEP, phases.LOADING):
+        due.learn(phase, 40)
+    assert due.warning(phases.STEP, first_step=False) == 400
+    assert [due.after_signal(phase, can_save=True) for phase in (phases.STEP, phases.LOADING)] == [80, 10]
+
+
+@pytest.mark.parametrize("timeout", [900, "3 epochs", "0 s", "soon"])
+def test_a_timeout_is_a_wall_time(timeout):
+    with pytest.raises(UsageError, match="timeout"):
+        Compute(timeout=timeout)
