@@ -2,6 +2,7 @@
 
 import os
 
+from onward.cli.launcher import show_supervision_options
 from onward.cli.parser import CommandParser
 from onward.cli.train import add_training_options, train
 
@@ -20,6 +21,7 @@ def main(arguments: list[str]) -> int:
     options, flags = parser.split(arguments)
     options.command_line = ["fork", *arguments]
     if options.parent is None:
+        show_supervision_options(parser)
         return parser.show_help() if options.help else parser.error("name the run to fork")
     if options.run_dir is None and not (options.help or options.print_config):
         parser.error("name the new run's folder with --run-dir")

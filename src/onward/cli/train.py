@@ -54,7 +54,7 @@ def chosen_recipe(parser: CommandParser, options: argparse.Namespace) -> tuple[s
 def add_training_options(parser: CommandParser) -> None:
     parser.add_argument("--accept-changes", action="store_true", help="go on although settings differ from the run's")
     parser.add_argument("--print-config", action="store_true", help="print every setting as YAML, and do not train")
-    parser.add_argument("--processes", type=int, metavar="N", help="train on this many processes of this machine")
+    parser.add_argument("--processes", type=int, metavar="N", help="train on this many processes, on this machine")
     parser.add_argument("--quiet", action="store_true", help="print warnings and errors only")
 
 

@@ -45,6 +45,7 @@ from onward.store.fork import has_not_begun
 from onward.store.rebuilt_info import FORKED_FROM
 from onward.store.remote.folder import MirroredFolder
 from onward.store.jsonl import METRICS, TIMINGS, Line, read_lines
+from onward.store.rebuilt_info import FORKED_FROM
 from onward.store.run_info import RunInfo
 from onward.writers.logger import RunLogger, now
 from onward.writers.writer import Writer

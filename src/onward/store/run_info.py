@@ -2,8 +2,8 @@
 
 import json
 import re
-import uuid
 import threading
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePath

@@ -287,6 +287,8 @@ def show_restarts(status: Status) -> str:
 
 def show_origin(status: Status) -> str:
     return f"{status.forked_from['run']} at step {status.forked_from['step']}" if status.forked_from else ""
+
+
 def show_causes(status: Status) -> str:
     return ", ".join(f"{count} {cause}" for cause, count in (status.causes or {}).items())
 
