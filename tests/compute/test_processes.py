@@ -357,7 +357,7 @@ def test_the_place_of_a_task_under_srun():
     assert from_slurm(step | {"RANK": "2"}) == {}  # srun has started torchrun
 
 
-def test_the_command_line_starts_torchrun_and_passes_on_signals_and_kills(run_dir, tmp_path):
+def test_the_command_line_starts_the_processes_and_passes_on_signals_and_kills(run_dir, tmp_path):
     command = [sys.executable, "-m", "onward", "train", "digits", "--run-dir", run_dir, "--processes", "2"]
 
     def event(name):

@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 import onward
 from onward import OnwardWarning, Review, UsageError, Validate, tolerant
@@ -198,6 +198,39 @@ def test_a_dataset_whose_state_has_seen_the_failed_batch_is_not_saved(run_dir):
     with pytest.raises(OSError, match="sample 5"):
         walker("1 epoch", DataLoader(Counting(9, {5}), 2)).fit(run_dir)
     assert checkpoint_steps(run_dir) == [0]
+
+
+@pytest.mark.parametrize("fails_at", [5, 9, 15])
+@pytest.mark.parametrize("stateful", [False, True])
+def test_an_iterable_that_fails_loses_no_step(stateful, fails_at, run_dir, tmp_path):
+    class Plain(IterableDataset):
+        reads = place = 0
+
+        def __iter__(self):
+            for index in range(self.place, 8):
+                Plain.reads += 1
+                if Plain.reads == fails_at:
+                    raise OSError("a glitch")
+                self.place = index + 1 if stateful else 0
+                yield torch.tensor(float(index))
+            self.place = 0
+
+    class Stateful(Plain):
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            self.place = state["place"]
+
+    def fit(folder):
+        walker("3 epochs", DataLoader(Stateful() if stateful else Plain(), 1), accumulate=2).fit(folder)
+
+    with pytest.raises(OSError, match="a glitch"):
+        fit(run_dir)
+    assert checkpoint_steps(run_dir)[-1] == lines(run_dir)[-1]["step"] > 0
+    fit(run_dir)
+    fit(tmp_path / "unbroken")
+    assert_same_run(tmp_path / "unbroken", run_dir)
 
 
 def test_a_bad_validation_sample_loses_no_step(run_dir, tmp_path):

@@ -169,7 +169,7 @@ class IndexedSource(Source):
         """From here on, samples that cannot be read go into `left_out`."""
         self._fetcher.tolerant = True
 
-    def survives_failure(self) -> bool:
+    def survives_failure(self, position: DataPosition) -> bool:
         """A dataset's own state has seen a part of the batch that failed."""
         return bool(self.data.num_workers) or not is_stateful(self.data.dataset)
 

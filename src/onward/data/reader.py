@@ -14,11 +14,11 @@ from onward.core.heartbeat import beat
 from onward.core.nested import is_stateful, leaves
 from onward.data.feed import Feed
 from onward.data.fingerprint import fingerprint
+from onward.data.indexed import IndexedSource, is_indexed_loader
 from onward.data.iterated import ListSource, ReplaySource
 from onward.data.seeking import StatefulSource
 from onward.data.source import ABSENT, DataPosition, Notices, Source
 from onward.data.stateful_dataset import StatefulDatasetSource, has_stateful_dataset
-from onward.data.indexed import IndexedSource, is_indexed_loader
 from onward.data.unreadable import LeftOut, within_limit
 
 

@@ -109,8 +109,8 @@ class Source(ABC):
     def close(self) -> None:  # noqa: B027
         """Ends any workers that were kept between passes."""
 
-    def survives_failure(self) -> bool:
-        """Whether a checkpoint at an earlier position of this pass is still exact after reading has failed."""
+    def survives_failure(self, position: DataPosition) -> bool:
+        """Whether a checkpoint at this position is still exact, now that reading on from it has failed."""
         return True
 
     def stateful_dataset(self) -> Any:

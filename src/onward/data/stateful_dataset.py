@@ -112,6 +112,9 @@ class StatefulDatasetSource(SeekingSource):
         if "dataset" in state and not self.data.num_workers and not live:
             self._began_with, self._restarted = Snapshot(state["dataset"]), True
 
+    def survives_failure(self, position: DataPosition) -> bool:
+        return bool(position.batch or self.data.num_workers) or self._began_with is not None
+
     def stored_position(self, position: DataPosition) -> DataPosition:
         bookmark = position.loader_state
         if isinstance(bookmark, Bookmark) and not is_plain(bookmark.state_dict()):

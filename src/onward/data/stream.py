@@ -116,6 +116,7 @@ class Stream:
         if self._world.size > 1:
             group, last, started = self._dealt(reader, group, last)
         if self.left_out:
+            self.evenly_dealt = self._world.size == 1
             group = [microbatch for microbatch in group if microbatch.batch is not ABSENT]
         if not self.rounds:
             if not started:
@@ -146,7 +147,7 @@ class Stream:
                 self._world.barrier()
         except BaseException:
             position.batch, position.loader_state, reader.chunk, reader.share_of_batch = before
-            self.intact = reader.source.survives_failure()
+            self.intact = reader.source.survives_failure(position)
             raise
         return group, last
 

@@ -42,10 +42,9 @@ from onward.store.checkpointer import clock_of
 from onward.store.environment import differences, environment
 from onward.store.folder import Folder, MemoryFolder, RunFolder
 from onward.store.fork import has_not_begun
-from onward.store.rebuilt_info import FORKED_FROM
-from onward.store.remote.folder import MirroredFolder
 from onward.store.jsonl import METRICS, TIMINGS, Line, read_lines
 from onward.store.rebuilt_info import FORKED_FROM
+from onward.store.remote.folder import MirroredFolder
 from onward.store.run_info import RunInfo
 from onward.writers.logger import RunLogger, now
 from onward.writers.writer import Writer

@@ -52,9 +52,9 @@ def ending_of(error: BaseException) -> Ending:
         return Ending(PAUSE, "")
     detail = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     if is_from_peer(error):
-        return Ending(STORAGE if "failed: StoreError: could not" in detail else LOST_PROCESS, detail)
-    if isinstance(error, StoreError):  # without a cause, it is about what the folder holds or who owns it
-        return Ending(REFUSAL if error.__cause__ is None else STORAGE, detail)
+        return Ending(STORAGE if "Error: could not write" in detail else LOST_PROCESS, detail)
+    if isinstance(error, StoreError):  # any other is about what the folder holds, or who owns it
+        return Ending(STORAGE if "could not " in detail else REFUSAL, detail)
     if isinstance(error, OSError) and error.errno is not None and error.errno in _OF_STORAGE:
         return Ending(STORAGE, detail)
     return Ending(REFUSAL if isinstance(error, UsageError) else FAILURE, detail)

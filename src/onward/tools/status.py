@@ -28,8 +28,8 @@ from onward.store.rebuilt_info import FORKED_FROM
 from onward.store.remote.bucket import open_bucket
 from onward.store.remote.index import HEARTBEAT
 from onward.store.remote.reader import RemoteFolder
-from onward.store.url import is_url, without_keys
 from onward.store.restarts import DIFFERS, VERIFIED, attempts, wall_seconds
+from onward.store.url import is_url, without_keys
 
 UNREADABLE, STALLED = "unreadable", "stalled"
 _SILENT = 120  # seconds without a trainer's heartbeat, which comes every 5
@@ -192,6 +192,8 @@ def _heartbeat_in_bucket(folder: RemoteFolder, info: dict[str, Any]) -> dict[str
     if (silent := time.time() - folder.index.time) > 5 * HEARTBEAT:
         return {"status": "interrupted", "reason": f"its trainer has uploaded nothing for {show_seconds(silent)}"}
     return {"status": STALLED} if info["reason"] else {}
+
+
 def _signs_of_life(lock: Path, info: dict[str, Any]) -> dict[str, str]:
     """What to correct in a run.json that says "running", by the lock and by the time of the last heartbeat."""
     found = _test_lock(lock)

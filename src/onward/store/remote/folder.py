@@ -71,7 +71,7 @@ class MirroredFolder(RunFolder):
                         self._take_over(own_step, only_from=[self._found.owner])
                     yield
                     self.wait_for_upload()
-                except Exception as error:
+                except (Exception, SystemExit) as error:  # a run that hangs may have saved on its way out
                     self._upload_after(error)
                     raise
                 finally:
@@ -158,7 +158,7 @@ class MirroredFolder(RunFolder):
         if self._mirror is not None:
             self._mirror.wait()
 
-    def _upload_after(self, error: Exception) -> None:
+    def _upload_after(self, error: BaseException) -> None:
         try:
             self.wait_for_upload()
         except Exception as another:
