@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from onward.compute import stacks
 from onward.compute.distributed.world import World
 from onward.compute.signals import TRY_AGAIN, Signals, interactive
-from onward.compute.streams import flush_streams
+from onward.compute.streams import flush_streams, reserve_standard_descriptors
 from onward.core import heartbeat
 from onward.resilience import limits, phases
 from onward.resilience.attempt import Hang, report_hang
@@ -81,6 +81,7 @@ class Watchdog:
 
     @contextmanager
     def running(self) -> Iterator["Watchdog"]:
+        reserve_standard_descriptors()  # before it opens any
         with ExitStack() as stack:
             stack.enter_context(self.interrupter.installed())
             stack.enter_context(stacks.answering())
