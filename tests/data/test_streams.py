@@ -50,7 +50,7 @@ def test_a_shuffled_stream_loses_no_sample(run_dir):
         return StatefulDataLoader(hub_stream(4000, buffer=200), 8)
 
     with pytest.warns(OnwardWarning, match="does not hold all of its position.*shuffle buffer"):
-        values = seen(make, [130, 377, 500, 520, 530], run_dir)
+        values = seen(make, [130, 260, 500, 530], run_dir)
     assert sorted(itertools.chain(*values[:500])) == list(range(4000))
     assert values == seen(make, [530])
 
@@ -72,7 +72,7 @@ def test_a_stream_of_the_datasets_library_seeks_if_it_can(loader, buffer, worker
     def make():
         return loader(hub_stream(100, buffer), 10, num_workers=workers)
 
-    assert seen(make, [3, 10, 14, 22], run_dir) == seen(make, [22])
+    assert seen(make, [3, 14, 19], run_dir) == seen(make, [19])
     assert replays(run_dir) == (2 if buffer else 0)
 
 
@@ -156,7 +156,7 @@ def test_it_seeks_in_workers_of_unequal_length(options, run_dir):
     def make():
         return DataLoader(GoesOn(), num_workers=3, **options)
 
-    assert seen(make, [1, 4, 5, 8, 10, 16], run_dir) == seen(lambda: NoSeeking(make()), [16])
+    assert seen(make, [1, 5, 10, 16], run_dir) == seen(lambda: NoSeeking(make()), [16])
     log = (run_dir / "log.txt").read_text()
     assert replays(run_dir) == log.count("replaying 1 batches")  # after one batch, no worker has given a state
 

@@ -10,8 +10,6 @@ from onward.compute.blocks import blocks_of
 from onward.compute.distributed.world import World
 from onward.core.clock import Clock
 
-FIGURES = ("tokens_per_second", "peak_memory_gib", "mfu")
-
 # In bf16 without sparsity, as the makers state them. The first match counts.
 _PEAK_TERAFLOPS = {
     "H[12]00 NVL": 835,
