@@ -15,6 +15,7 @@ from onward import (
     UsageError,
     Validate,
 )
+from onward.core import heartbeat
 from onward.data import iterated
 from tests.support import (
     Noisy,
@@ -108,3 +109,17 @@ def test_a_signal_ends_a_replay_at_once(size, tmp_path):
     log = (tmp_path / "run" / "log.txt").read_text()
     assert f"replayed 1 of {100 * size} batches" in log and "paused by SIGTERM: saved at step 100" in log
     assert checkpoint_steps(tmp_path / "run")[-1] == 100
+
+
+def test_a_replay_is_progress_to_the_watchdog(run_dir):
+    beats = []
+
+    def batches():
+        while True:
+            beats.append(heartbeat.beats)
+            yield torch.ones(1)
+
+    for until in ("5 steps", "6 steps"):
+        beats.clear()
+        walker(until, batches).fit(run_dir, progress=False)
+    assert len(beats) == len(set(beats)) == 7

@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from onward.metrics import throughput
+from onward.metrics.names import FIGURES
 from tests.support import CPU, classifier, lines, network, tensorboard_events
 from tests.support.sharding_jobs import Transformer, language_job, sentences, small_llama
 
@@ -36,14 +37,14 @@ def test_each_window_has_its_own_figures_also_after_a_restart(run_dir, monkeypat
         assert line["tokens_per_second"] == pytest.approx(line["samples_per_second"] * tokens / 2, abs=0.5)
         flops = throughput.flops_per_token(model, tokens / 2)
         assert line["mfu"] == pytest.approx(line["tokens_per_second"] * flops / 1e4, abs=0.1)
-    assert {f"timings/{name}" for name in throughput.FIGURES} <= set(tensorboard_events(run_dir).Tags()["tensors"])
+    assert {f"timings/{name}" for name in FIGURES} <= set(tensorboard_events(run_dir).Tags()["tensors"])
 
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
 def test_without_tokens_there_is_only_the_memory(run_dir):
     classifier("3 steps").fit(run_dir)
     (line,) = windows(run_dir)
-    assert line.keys() & set(throughput.FIGURES) == {"peak_memory_gib"}
+    assert line.keys() & set(FIGURES) == {"peak_memory_gib"}
     status = dict(each.split(":", 1) for each in Path("/proc/self/status").read_text().splitlines())
     assert line["peak_memory_gib"] == pytest.approx(int(status["VmHWM"].split()[0]) / 2**20, rel=0.2)
 

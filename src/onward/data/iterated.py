@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from onward.compute.signals import Interrupted
 from onward.core.digest import digest
 from onward.core.errors import UsageError
+from onward.core.heartbeat import beat
 from onward.core.seeding import reseed
 from onward.data import workers
 from onward.data.feed import is_one_shot
@@ -95,9 +96,11 @@ class IteratedSource(Source):
             for number in count(first):
                 reseed(seed + number)
                 try:
-                    yield next(iterator)
+                    batch = next(iterator)
                 except StopIteration:
                     return
+                beat()  # a batch that is only replayed is progress too
+                yield batch
         finally:
             workers.stop(iterator)
 
@@ -151,6 +154,7 @@ class ReplaySource(IteratedSource):
         """A generator goes on from epoch to epoch."""
         for seed in count(self.first_batch_seed(DataPosition())):
             reseed(seed)
+            beat()
             yield next(self.data, None)
 
     def _approach(self, position: DataPosition) -> Approach:

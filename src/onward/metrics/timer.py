@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-PHASES = ("loading", "transfer", "forward", "backward", "update", "validation", "saving", "other")
+from onward.metrics.names import PHASES
+
 _TRAINING = tuple(phase for phase in PHASES if phase not in ("validation", "saving"))
 _SAMPLE_EVERY = 17  # steps; a prime, so as not to fall in with an interval of the run
 _MOST_SPANS = 256

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onward.metrics.timer import PHASES
+from onward.metrics.names import FIGURES, PHASES
 from onward.store.jsonl import METRICS, TIMINGS, read_lines
 from onward.store.locate import open_run
 from onward.store.restarts import DIFFERS, EVENT, FAILURE, HANG, SKIPPED
@@ -120,11 +120,7 @@ class History:
             if phase in PHASES:
                 self.phases[phase] += share * max(0.0, seconds - self._seconds)
         self._step, self._seconds = step, seconds
-        return {
-            name: line[name]
-            for name in ("samples_per_second", "tokens_per_second", "peak_memory_gib", "mfu")
-            if name in line
-        }
+        return {name: line[name] for name in ("samples_per_second", *FIGURES) if name in line}
 
     def _restart(self, step: int, seconds: float, details: str) -> None:
         """The run's clock goes back to the checkpoint's reading. This log, unlike the metrics, keeps what is void."""
