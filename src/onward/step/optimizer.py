@@ -192,9 +192,12 @@ class OptimizerState:
 
     def rewind(self, state: dict[str, Any]) -> None:
         """Takes the moments of an earlier state. The rates and other settings stay as they are."""
+        orders = [list(group) for group in self.optimizer.param_groups]
         for group, key in product(self.optimizer.param_groups, self.caller.counters):
             group.pop(key, None)  # it may not have existed then
         self._load(state, keeps=lambda key: key not in self.caller.counters)
+        for group, order in zip(self.optimizer.param_groups, orders, strict=True):  # as a resumed run has them
+            group.update({key: group.pop(key) for key in dict.fromkeys([*order, *group]) if key in group})
 
     def _load(self, state: dict[str, Any], keeps: Callable[[str], bool]) -> None:
         """`keeps` tells which entries of the groups stay as they are."""
