@@ -8,6 +8,7 @@ metrics.jsonl are compared byte for byte.
 """
 
 import argparse
+import multiprocessing
 import os
 import random
 import shutil
@@ -28,7 +29,7 @@ def with_server_killed(job, url, server, scratch, seed):
 
     environment = server.environment | {"ONWARD_CACHE": str(scratch / "cache")}
     with processes.Job(buckets.train, job, url, environment, output=scratch / "output.txt") as trainer:
-        processes.wait_until(lambda: server.file_system().exists(f"{url}/metrics.jsonl"))
+        processes.wait_until(lambda: "metrics.jsonl" in buckets.keys_at(url)[2])
         time.sleep(random.Random(seed).uniform(0, 0.1))
         server.kill()
         time.sleep(2)
@@ -39,13 +40,14 @@ def with_server_killed(job, url, server, scratch, seed):
 
 
 def main():
-    from tests.support import buckets, crashing, outcome
+    from tests.support import buckets, crashing, outcome, processes
     from tests.support.s3 import S3Server
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--server-kills", type=int, default=3)
     options = parser.parse_args()
+    multiprocessing.set_forkserver_preload([*processes.PRELOADED, "s3fs"])
     folder = Path(tempfile.mkdtemp(prefix="onward-bucket-kills-"))
     for job in JOBS:
         crashing.unbroken(job, folder / job)

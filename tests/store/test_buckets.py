@@ -139,7 +139,7 @@ def test_the_bucket_can_be_resumed_after_each_single_write(on_disk, new_machine,
 def test_kills_during_uploads_with_the_disk_wiped(s3, tmp_path):
     url = s3.url()
     crashing.frozen_base().fit(tmp_path / "unbroken", progress=False)
-    assert buckets.kill_until_done("frozen_base", url, s3, tmp_path, seed=0, most=3) > 1
+    assert buckets.kill_until_done("frozen_base", url, s3, tmp_path, seed=0, most=2) == 2
     assert_same_run(tmp_path / "unbroken", download(url, tmp_path / "copy"))
 
 

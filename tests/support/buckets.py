@@ -16,7 +16,7 @@ from tests.support import crashing, processes
 
 
 def keys_at(url):
-    file_system, root = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+    file_system, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
     return file_system, root, {path.removeprefix(f"{root}/") for path in file_system.find(root)} - {".lock"}
 
 
@@ -80,7 +80,7 @@ def kill_until_done(job, url, server, scratch, seed, most=500):
     environment, newest = server.environment | {"ONWARD_CACHE": str(cache)}, -1
     for kills in range(most + 1):
         shutil.rmtree(cache, ignore_errors=True)
-        when = (draw.randint(1, 30 + 2 * kills), draw.uniform(0, 0.01)) if kills < most else ()
+        when = (draw.randint(1, 12 + 2 * kills), draw.uniform(0, 0.01)) if kills < most else ()
         code = processes.run(train, job, url, environment, *when, output=output)
         if code == 0:
             return kills

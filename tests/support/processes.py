@@ -9,9 +9,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "onward.api", "onward.writers.tensorboard", "pytest", "tqdm.auto"]
-)
+PRELOADED = [
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "onward.api",
+    "onward.writers.tensorboard",
+    "pytest",
+    "tqdm.auto",
+]
+_CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 def _main(function, arguments, output):

@@ -7,12 +7,15 @@
 In tests, the fixture `s3` gives one that they all share, with its environment set.
 """
 
+import ctypes
 import json
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -20,6 +23,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 BUCKET = "runs"
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _PORTS = [f"-{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 
 
@@ -31,6 +35,12 @@ def _free_ports(count):
     with ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [probe.getsockname()[1] for probe in probes]
+
+
+def _die_with_parent():
+    """So that a test run that is killed leaves no server behind."""
+    if _LIBC is not None:
+        _LIBC.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
 class S3Server:
@@ -100,7 +110,9 @@ class S3Server:
             *(f"{flag}={port}" for flag, port in self._ports.items()),
         ]
         with (self._folder / "log.txt").open("ab") as log:
-            self._process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
+            self._process = subprocess.Popen(
+                command, cwd=self._folder, stdout=log, stderr=log, preexec_fn=_die_with_parent
+            )
         file_system, deadline = self.file_system(), time.monotonic() + 180
         while True:
             try:

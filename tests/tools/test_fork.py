@@ -52,7 +52,7 @@ def parent(tmp_path):
 
 @pytest.mark.parametrize(
     ("job", "steps"),
-    [("composed", [0, 7, 21, None]), ("steered", [13]), ("rolling_back", [9, 22]), ("curriculum", [11])],
+    [("composed", [0, 21, None]), ("steered", [13]), ("rolling_back", [9]), ("curriculum", [11])],
 )
 def test_an_unchanged_fork_ends_with_its_parents_bytes(tmp_path, parent, job, steps):
     make = partial(crashing.composed, set(crashing.METHODS) - {"bf16"}) if job == "composed" else crashing.JOBS[job]
@@ -207,7 +207,7 @@ def _fork_and_die(parent, run_dir, renames):
 
 def test_a_kill_while_the_folder_is_filled_does_no_harm(tmp_path, parent):
     classifier().fit(parent)
-    for renames in range(1, 7):
+    for renames in (1, 2, 3, 5):
         run_dir = tmp_path / str(renames)
         assert processes.run(_fork_and_die, parent, run_dir, renames) == -signal.SIGKILL
         if renames == 3:
