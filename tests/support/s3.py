@@ -64,7 +64,7 @@ class S3Server:
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "AWS_MAX_ATTEMPTS": "1",  # or each request to a dead server takes seconds
+            "AWS_MAX_ATTEMPTS": "3",  # a new server fails a request now and then, and a dead one must not take long
             "no_proxy": "127.0.0.1",
         }
 

@@ -223,7 +223,9 @@ class S3Bucket(Bucket):
         if isinstance(source, bytes):
             self._call("put_object", Key=self._key(key), Body=source, **condition)
         else:
-            self._fs.put_file(str(source), self._path(key), mode="create" if condition else "overwrite")
+            # Each part is copied under the GIL, which stops training, so they are small. S3 takes 10,000 at most.
+            part = max(2**24, source.stat().st_size // 9000)
+            self._fs.put_file(str(source), self._path(key), mode="create" if condition else "overwrite", chunksize=part)
 
 
 def _file_system_for(url: str) -> Any:
