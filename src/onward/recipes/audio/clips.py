@@ -25,7 +25,6 @@ class Clip:
         split: "train", "val" or "test"; empty if the data does not say.
         row: Its line in the manifest; 0 for a file of a folder.
         table: The name of its manifest, if that is not the one that the user gave.
-        plural: Whether the heading of its label is a plural, such as "labels".
         columns: The manifest's other cells, by heading.
         checksum: Of its features, once they are made.
     """
@@ -37,8 +36,7 @@ class Clip:
     row: int = 0
     columns: dict[str, str] = field(default_factory=dict)
     checksum: int = 0
-    table: str = ""
-    plural: bool = False
+    table: str | None = None  # a run's fingerprint of its data covers every field that is not None
 
     def __str__(self) -> str:
         place = f"row {self.row} of {self.table}" if self.table else f"row {self.row}"
@@ -62,7 +60,7 @@ class Problems:
         self._found: list[tuple[str, int, str]] = []
 
     def add(self, text: str, clip: Clip | None = None) -> None:
-        self._found.append(("", 0, text) if clip is None else (clip.table, clip.row, f"{clip}: {text}"))
+        self._found.append(("", 0, text) if clip is None else (clip.table or "", clip.row, f"{clip}: {text}"))
 
     def raise_if_any(self) -> None:
         if self._found:

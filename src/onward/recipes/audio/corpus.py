@@ -20,7 +20,7 @@ from onward.recipes.audio.files import SUFFIXES
 from onward.recipes.audio.folders import read_folder, refuse_false_classes
 from onward.recipes.audio.labels import classes_of, holds_lists, refuse_leaks, refuse_unknown, settle_labels
 from onward.recipes.audio.locate import locate
-from onward.recipes.audio.manifest import Columns, read_manifest
+from onward.recipes.audio.manifest import Columns, has_plural_heading, read_manifest
 from onward.recipes.audio.official import folds_of, split_by_fold, split_by_lists, split_lists, split_tables
 from onward.recipes.audio.sound import BrokenClipError, sample_rate
 from onward.recipes.audio.splits import draw_splits
@@ -96,7 +96,9 @@ class Corpus:
             or (layout.official_splits is None and not splitting.group)
         ):
             clips, layout = self._split_officially(data, clips, problems, splitting)
-        multi_label = True if self.multi_label is None and holds_lists(clips, self.separators) else self.multi_label
+        multi_label = self.multi_label
+        if multi_label is None and data.is_file() and has_plural_heading(data, layout.columns):
+            multi_label = holds_lists(clips, self.separators) or None
         clips = settle_labels(clips, multi_label, self.separators, problems)
         for clip in clips:
             clip.split = clip.split or "train"

@@ -57,8 +57,8 @@ def settle_labels(clips: list[Clip], multi_label: bool | None, separators: str, 
 
 
 def holds_lists(clips: list[Clip], separators: str) -> bool:
-    """Whether a heading such as "labels" stands over lists. "Chirp, tweet" by itself is the name of one class."""
-    if not (separators and clips[0].plural):
+    """Whether any label cell is a list. "Chirp, tweet" by itself is the name of one class."""
+    if not separators:
         return False
     tight = re.compile(rf"\S[{re.escape(separators)}]\S")
     return any(map(tight.search, _by_label(clips))) or bool(_likely_lists(clips, separators))

@@ -60,6 +60,13 @@ def is_labelled(file: Path, columns: Columns) -> bool:
     return True
 
 
+def has_plural_heading(file: Path, columns: Columns) -> bool:
+    """Whether its labels stand under a heading such as "labels"."""
+    lines = io.StringIO(read_text(file)).readlines()
+    _, header = next(_rows(file, lines, *_find_header(file, lines, columns, labelled=True)))
+    return heading_key(header[_roles(file, header, columns)["label"]]) in _PLURALS
+
+
 def read_manifest(
     file: Path, problems: Problems, columns: Columns, *, labelled: bool, beside: bool = False
 ) -> list[Clip]:
@@ -75,7 +82,7 @@ def read_manifest(
     others = {index: heading for index, heading in enumerate(header) if heading and index not in roles.values()}
     width = max(index for index, heading in enumerate(header) if heading) + 1
     folder = os.path.abspath(file.parent)
-    table = file.name if beside else ""
+    table = file.name if beside else None
     clips = []
     for row, cells in rows:
         if cells == header:  # where two files were joined
@@ -92,7 +99,6 @@ def read_manifest(
         if labelled:
             label = cells[roles["label"]]
             clip.labels = (label_of(label),) if label else ()
-            clip.plural = heading_key(header[roles["label"]]) in _PLURALS
         if labelled and "split" in roles:
             split = cells[roles["split"]]
             clip.split = SPLITS.get(split.casefold(), "")
