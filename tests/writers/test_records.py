@@ -223,3 +223,9 @@ def test_a_bare_tensor_is_refused_as_media():
 
     with pytest.raises(UsageError, match="'picture' is a bare array; wrap it in Image"):
         walker("1 step", review=review).fit(progress=False)
+
+
+def test_tensorboard_keeps_the_timings_of_a_step_whose_closing_lines_were_void(run_dir):
+    for until in ("6 steps", "9 steps"):  # the closing validation of step 6 is taken back
+        classifier(until).fit(run_dir, progress=False)
+    assert [event.step for event in tensorboard_events(run_dir).Tensors("timings/seconds")] == [3, 6, 9]

@@ -74,6 +74,9 @@ class RunLogger:
             for line in map(dict, standing):
                 if "epoch" in line and "split" in line:
                     writer.write(Record(line.pop("step"), line.pop("epoch"), line.pop("split"), line))
+        if step is not None and any(line.get("split", "").startswith("train") for line in standing):
+            for line in [each for each in last_lines(self._timings.file, step) if "event" not in each][-1:]:
+                self._send_timings(line)
         early, self._early = self._early, []
         for say in early:
             say()
@@ -156,6 +159,9 @@ class RunLogger:
             return
         line = {"step": step, "time": now(), **values}
         self._timings.add(json_line(line))
+        self._send_timings(line)
+
+    def _send_timings(self, line: dict[str, Any]) -> None:
         for writer in self.writers:
             if take_timings := getattr(writer, "onward_timings", None):
                 take_timings(line)
