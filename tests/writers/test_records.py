@@ -26,6 +26,7 @@ from tests.support import (
     fit_with_crashes,
     lines,
     slope,
+    tensorboard_events,
     walker,
 )
 from tests.support import tensorboard_events as events_of
