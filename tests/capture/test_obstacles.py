@@ -16,6 +16,7 @@ import onward
 from onward import Review
 from onward.capture.guard import Guard
 from onward.capture.probe import Backup, Probe
+from onward.compute.graphs import BY_DEVICE
 from tests.support import assert_same_weights, classifier, classify, crashing
 from tests.support.graphs import replayed_steps, standing_in
 
@@ -160,6 +161,27 @@ def test_graphs_give_way_when_memory_runs_out(capturing, run_dir):
     data = [(torch.randn(size, 4), torch.ones(size).long()) for size in (4, 4, 4, 4, 6, 4)]
     (said,) = warnings_of(linear(review, "1 epoch", data=data, compute=capturing()), run_dir)
     assert "memory ran out beside its graphs" in said and replayed_steps(run_dir) == 2
+
+
+def test_a_failed_capture_ends_all_graphs_and_loses_nothing(capturing, run_dir, monkeypatch):
+    def make():
+        data = [(torch.ones(size, 4), torch.ones(size).long()) for size in (4, 4, 4, 4, 6, 6, 6, 4, 4)]
+        return classifier("1 epoch", data=data, validate=None, log_every=50, compute=capturing())
+
+    def capture(self, function):
+        captures.append(function)
+        if len(captures) == 3:  # after the first shape's pass and update
+            raise RuntimeError("operation not permitted")
+        return own(self, function)
+
+    backend, captures = BY_DEVICE[capturing().device], []
+    own = backend.capture
+    monkeypatch.setattr(backend, "capture", capture)
+    (said,) = warnings_of(ours := make(), run_dir)
+    with standing_in(eager=True):
+        (eager := make()).fit()
+    assert_same_weights(ours.model.state_dict(), eager.model.state_dict())
+    assert "operation not permitted" in said and replayed_steps(run_dir) == 2
 
 
 def test_an_error_of_the_review_comes_through(capturing):

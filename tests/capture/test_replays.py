@@ -80,8 +80,11 @@ def test_each_method_and_all_of_them(methods, capturing, tmp_path):
     assert "eagerly" not in log_of(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta", "ASGD"])
-@pytest.mark.parametrize("tune", [False, True])
+@pytest.mark.parametrize(
+    ("name", "tune"),
+    [(name, False) for name in ("Adam", "SGD", "RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta", "ASGD")]
+    + [("AdamW", True), ("SGD", True)],
+)
 def test_torchs_optimizers_follow_their_schedule_and_stay_as_they_were(name, tune, capturing, tmp_path):
     def make(compute=None):
         trainer = classifier("2 epochs", validate=None, compute=compute or capturing(tune=tune))

@@ -19,6 +19,7 @@ from onward.capture.no_graphs import NoGraphs
 from onward.compute import graphs
 
 aten = torch.ops.aten
+_DEVICES = ["cpu", "cuda"]  # on which optimizers take the paths that they take on CUDA
 
 
 def _memory(tensor):
@@ -108,10 +109,10 @@ def standing_in(*, eager=False):
     optimizers = [each for name, each in sys.modules.items() if name.startswith("torch.optim.")]
     with ExitStack() as stack:
         stack.enter_context(patch.dict(graphs.BY_DEVICE, backends))
-        stack.enter_context(patch("torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: ["cpu"]))
+        stack.enter_context(patch("torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: _DEVICES))
         for module in optimizers:
             if hasattr(module, "_get_capturable_supported_devices"):
-                stack.enter_context(patch.object(module, "_get_capturable_supported_devices", lambda **_: ["cpu"]))
+                stack.enter_context(patch.object(module, "_get_capturable_supported_devices", lambda **_: _DEVICES))
         yield
 
 

@@ -35,8 +35,15 @@ class Capture:
         runtime = self._runtime
         assert runtime.graphs is not None
         graphs = runtime.graphs(runtime.device)
-        self._functions.append(Graphed(target, graphs, runtime.device, runtime.generators, tell=tell, warn=self._warn))
-        return self._functions[-1]
+        function = Graphed(
+            target, graphs, runtime.device, runtime.generators, tell=tell, warn=self._warn, after_failure=self._give_up
+        )
+        self._functions.append(function)
+        return function
+
+    def _give_up(self) -> None:
+        for each in self._functions:
+            each.give_up()
 
     def announce(self) -> None:
         runtime = self._runtime

@@ -84,6 +84,7 @@ class Graphed:
     Args:
         tell: Is told why calls stay eager.
         warn: Is told if replays were wrong.
+        after_failure: Is called when a capture has failed, which may have spoilt every graph on the device.
 
     Attributes:
         replayed: Whether the last call was a replay.
@@ -98,9 +99,10 @@ class Graphed:
         *,
         tell: Callable[[str], None],
         warn: Callable[[str], None],
+        after_failure: Callable[[], None],
     ) -> None:
         self._target, self._graphs, self._device, self._generators = target, graphs, device, generators
-        self._tell, self._warn = tell, warn
+        self._tell, self._warn, self._after_failure = tell, warn, after_failure
         self._shapes: dict[Hashable, _Shape] = {}
         self._last_shape = _Shape()
         self._guard: Guard | None = None
@@ -259,7 +261,12 @@ class Graphed:
         expected = Digest(result, backup.tensors)
         del result
         static = call.copied()
-        if (captured := self._graphs.capture(lambda: self._call(static))) is None:
+        try:
+            captured = self._graphs.capture(lambda: self._call(static))
+        except Exception:
+            self._after_failure()
+            raise
+        if captured is None:
             return None
         undo()
         graph = _Graph(captured[0], static.tensors, captured[1], backup.tensors, probe.used)

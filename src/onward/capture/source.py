@@ -1,5 +1,6 @@
 """Tells the user's code from that of libraries, and finds the line that an obstacle comes from."""
 
+import os
 import sys
 import sysconfig
 import traceback
@@ -11,7 +12,7 @@ from types import FrameType
 
 import torch
 
-_ONWARD, _TORCH = (str(Path(file).parent) for file in (Path(__file__).parent, torch.__file__))
+_ONWARD, _TORCH = (str(Path(file).parent) + os.sep for file in (Path(__file__).parent, torch.__file__))
 _STEP = str(Path(_ONWARD, "step"))
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 

@@ -35,6 +35,7 @@ class CapturedStep:
         self.passes = CapturedPass(what, capture, forward, losses, self._gradients, parameters, scaler)
         device = forward.runtime.device
         self._updates = [CapturedUpdate(each, forward.model, capture, self._gradients, device) for each in optimizers]
+        self.has_foreign_optimizer = not all(each.is_torchs for each in self._updates)  # it may keep a gradient
         self.make_room = capture.make_room
 
     def clip(self, measure: bool, step: int) -> list[torch.Tensor | None]:

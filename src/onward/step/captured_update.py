@@ -43,14 +43,13 @@ class CapturedUpdate:
             self._step.give_up(f"{type(optimizer).__name__} is not known to be fit for one")
 
     def clip(self, measure: bool, context: Context) -> Tensor | None:
-        if not (measure or self._state.clip):
-            return None
+        if not (self.is_torchs and (measure or self._state.clip)):
+            return self._state.clip_gradients(measure)
         norm: Tensor = self._clip(measure, context, (self._state.clip, self._variant()))
         return norm.clone()
 
     def step(self, make_closure: Callable[[], Closure], context: Context) -> None:
         if not (self.is_torchs and self._has_graphs):
-            self._gradients.hand_out_copies(self._state.parameters())
             self._state.caller.step(make_closure)
             return
         groups = self._optimizer.param_groups

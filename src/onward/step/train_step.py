@@ -237,7 +237,7 @@ class TrainStep(Part):
                 each.caller.step(make_closure)
 
     def _hand_out_gradients(self) -> None:
-        if self._captured is not None and self._callbacks.may_keep_gradients:
+        if self._captured is not None and (self._callbacks.may_keep_gradients or self._captured.has_foreign_optimizer):
             self._captured.hand_out_gradients()
 
     def record_update(self, norms: list[Tensor | None], step: StepInput) -> None:
