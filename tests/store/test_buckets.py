@@ -111,6 +111,7 @@ def test_any_other_file_system_of_fsspec(new_machine, unbroken, tmp_path):
     assert "has no conditional writes" in (tmp_path / "copy" / "log.txt").read_text()
 
 
+@pytest.mark.filterwarnings("ignore:the last start was cut off")
 def test_the_bucket_can_be_resumed_after_each_single_write(on_disk, new_machine, tmp_path, monkeypatch):
     def short(*hooks):
         return scripted([3, 1, 2, 0], hooks=hooks, test=[torch.ones(1)], save_every=1)
