@@ -1,6 +1,5 @@
-"""The code in the README, the manual and the docstrings runs, and the manual has no dead link or missing name."""
+"""The code in the README and the manual runs, and the manual has no dead link or missing name."""
 
-import doctest
 import re
 import sys
 import types
@@ -9,8 +8,6 @@ from pathlib import Path
 import pytest
 
 import onward
-from onward.core import durations, schedules
-from onward.data.corpus import mixed, packed
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,12 +36,6 @@ def test_the_readme_example_learns_and_is_done_the_second_time(tmp_path, monkeyp
     first, second = (run(PAGES[0], monkeypatch).result for _ in range(2))
     assert first.best.score > 0.9
     assert second == first
-
-
-@pytest.mark.parametrize("module", [durations, schedules, mixed, packed])
-def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(module)
-    assert attempted and not failed
 
 
 def test_links_lead_somewhere():

@@ -32,12 +32,15 @@ _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass
 class Compute:
-    """How it runs. By default: the best device, the model's own dtype, and a hand-written loop's arithmetic.
+    """Sets the device, mixed precision (AMP), compilation, CUDA graphs and multi-GPU sharding.
+
+    By default the model trains in its own dtype on the best device there is, with the arithmetic of a hand-written
+    loop. Under `torchrun` or SLURM, training is data parallel (DDP) unless `shard` is set.
 
     Attributes:
         device: "cpu", "cuda", "cuda:1" or "mps". By default a model that is already on an accelerator, or
             spread over several devices, stays where it is; any other goes to the best device.
-        precision: "bf16", or "fp16" with loss scaling, for mixed precision.
+        precision: Automatic mixed precision (AMP): "bf16", or "fp16" with loss scaling.
         compile: True, or one of torch.compile's modes, to compile the model while it is in onward's hands.
         tune: Use fused optimizers, channels-last convolutions and TF32 where they apply. Rounding may change.
         shard: With several processes, spread the parameters, gradients and optimizer state over them (FSDP2),
@@ -45,13 +48,17 @@ class Compute:
             keeps a copy in each group (HSDP). The model stays sharded afterwards.
         capture: Replay the training step as a CUDA graph, which makes small and middle-sized models several
             times faster. A step that cannot be captured runs eagerly, and a warning says why.
-        recompute: Activation checkpointing: each of the model's blocks keeps only its inputs, and runs again in the
-            backward pass. That takes about a third longer, and changes no number.
+        recompute: Activation checkpointing, or gradient checkpointing: each of the model's blocks keeps only its
+            inputs, and runs again in the backward pass. That takes about a third longer, and changes no number.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over all their batches.
-        deterministic: Makes torch choose deterministic kernels, which exact resuming needs on CUDA.
+        deterministic: Makes torch choose deterministic kernels, which reproducibility and exact resuming need on CUDA.
         timeout: The longest time without progress, such as "15 min". After it, the run says what hangs, saves what
             it can, and exits with 75. Without one, a stall only gets a warning.
         move: `move(batch, device)` in place of the built-in way of bringing a batch to the device.
+
+    Example:
+        >>> trainer.compute = onward.Compute(device="cpu", precision="bf16")
+        >>> result = trainer.fit()
     """
 
     device: str | torch.device | None = None
@@ -80,12 +87,12 @@ class Compute:
 
     @property
     def rank(self) -> int:
-        """The number of this process among those of the job, from 0."""
+        """This is the global rank: the number of this process among those of the job, from 0."""
         return current_world().rank
 
     @property
     def processes(self) -> int:
-        """How many processes the job has."""
+        """This is the world size: the number of processes in the job."""
         return current_world().size
 
 

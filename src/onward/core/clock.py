@@ -11,10 +11,10 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Clock:
-    """How far a run has come.
+    """The clock says how far a run has come. Schedules and intervals are functions of it.
 
     Attributes:
-        step: Completed rounds of optimizer updates.
+        step: Completed optimizer steps.
         epochs: Completed epochs, with the share of the current one where the data has a length.
         seconds: Wall time spent in `fit`, summed over restarts.
         previous_epochs: `epochs` one step earlier. A trigger compares the two, so it needs no state.
@@ -41,20 +41,21 @@ class Clock:
 
     @property
     def epoch(self) -> int:
-        """Completed epochs."""
+        """This is the number of epochs that are complete."""
         return int(self.epochs)
 
     @property
     def epoch_ended(self) -> bool:
-        """Whether the last step completed an epoch."""
+        """This is true if the last step completed an epoch."""
         return int(self.epochs) > int(self.previous_epochs)
 
     @property
     def fraction(self) -> float:
-        """The share of the run that is done. It passes 1 in a run that was extended."""
+        """This is the share of the run that is done, from 0 to 1. It passes 1 in a run that was extended."""
         return self.horizon.progress(self) if self.horizon else 0.0
 
     def previous(self) -> Clock:
+        """Returns the clock as it stood one step earlier."""
         return Clock(
             self.step - 1,
             self.previous_epochs,

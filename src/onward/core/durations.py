@@ -20,37 +20,41 @@ SUFFIXES = {"T": 10**12, "B": 10**9, "M": 10**6, "k": 10**3}
 
 
 class Duration(ABC):
-    """A span such as `Steps(500)` or `"500 steps"`. Spans combine with `|`, `&` and `~`.
+    """A duration is a limit or an interval of training, such as `Steps(500)`.
 
-    >>> str(Epochs(2) | Steps(4) & ~Seconds(60))
-    '2 epochs or 4 steps and not 1 min'
+    Wherever one is taken, text such as "500 steps", "2 epochs", "2B tokens", "10 min" or "75 %" serves too. Durations
+    combine with `|`, `&` and `~`, or in text with "or", "and" and "not".
+
+    Example:
+        >>> str(onward.Epochs(2) | onward.Steps(4) & ~onward.Seconds(60))
+        '2 epochs or 4 steps and not 1 min'
     """
 
     @abstractmethod
     def due(self, clock: Clock) -> bool:
-        """Whether the last step completed another multiple of this span."""
+        """Returns whether the last step completed another multiple of this duration."""
 
     @abstractmethod
     def reached(self, clock: Clock) -> bool:
-        """Whether this span has passed since the run began."""
+        """Returns whether this duration has passed since the run began."""
 
     @abstractmethod
     def progress(self, clock: Clock) -> float:
-        """How many times this span has passed."""
+        """Returns how many times this duration has passed, with the fraction."""
 
     def spans(self) -> Iterator[Span]:
-        """The plain spans that this one is made of."""
+        """Yields the durations of a single unit that this one is made of."""
         for part in getattr(self, "parts", ()):
             yield from part.spans()
 
     @cached_property
     def timed(self) -> bool:
-        """Whether it depends on wall time."""
+        """This is true if the duration depends on wall time."""
         return any(isinstance(span, Seconds) for span in self.spans())
 
     @cached_property
     def counted(self) -> bool:
-        """Whether it depends on tokens or samples, which are known only once a step has been taken."""
+        """This is true if the duration depends on tokens or samples, which are known only after a step."""
         return any(isinstance(span, Count) for span in self.spans())
 
     def __or__(self, other: str | Duration) -> Duration:
@@ -74,7 +78,7 @@ class Span(Duration):
 
     @abstractmethod
     def elapsed(self, clock: Clock) -> float:
-        """The clock's reading in this unit."""
+        """Returns how much of this duration's unit has passed since the run began."""
 
     def _multiples(self, reading: float) -> int:
         return int(reading / self.amount + _ROUNDING)
@@ -93,7 +97,7 @@ class Span(Duration):
 
 
 class Steps(Span):
-    """Rounds of optimizer updates."""
+    """Counts optimizer steps, as "500 steps" does. With gradient accumulation, one step takes several batches."""
 
     def __post_init__(self) -> None:
         whole_number("Steps", self.amount, least=0)
@@ -112,7 +116,7 @@ class Steps(Span):
 
 
 class Epochs(Span):
-    """Passes over the training data. A fraction needs data with a length."""
+    """Counts passes over the training data, as "2 epochs" does. A fraction needs data with a length."""
 
     def elapsed(self, clock: Clock) -> float:
         return clock.epochs
@@ -128,7 +132,7 @@ class Epochs(Span):
 
 
 class Seconds(Span):
-    """Wall time in `fit`, summed over restarts."""
+    """Counts wall time in `fit`, summed over restarts, as "10 min" does."""
 
     def elapsed(self, clock: Clock) -> float:
         return clock.seconds
@@ -173,25 +177,26 @@ class Count(Span):
 
 
 class Tokens(Count):
-    """Tokens trained on, over all processes: the sum of the reviews' `count`.
+    """Counts the tokens trained on, over all processes: the sum of the reviews' `count`.
 
     With several objectives it is the count of the first, and of a dict of counts that of the first term.
 
-    >>> str(Tokens(2.5e9))
-    '2.5B tokens'
+    Example:
+        >>> str(onward.Tokens(2.5e9))
+        '2.5B tokens'
     """
 
     unit = "tokens"
 
 
 class Samples(Count):
-    """Samples trained on, over all processes: the sum of the batches' sizes."""
+    """Counts the samples trained on, over all processes: the sum of the batch sizes."""
 
     unit = "samples"
 
 
 class Percent(Span):
-    """A share of the run, as it was planned at its first start."""
+    """Counts hundredths of the run as it was planned at its first start, as "75 %" does."""
 
     def elapsed(self, clock: Clock) -> float:
         return 100 * clock.fraction

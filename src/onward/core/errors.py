@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 
 class OnwardError(Exception):
-    """The base of every error that onward raises on purpose."""
+    """Every error that onward raises on purpose derives from this class."""
 
 
 class UsageError(OnwardError, ValueError):
@@ -26,7 +26,7 @@ class NonFiniteError(OnwardError, FloatingPointError):
 
 
 class OnwardWarning(UserWarning):
-    """The run goes on, but perhaps not as its author meant."""
+    """Warns that the run goes on, but perhaps not as its author meant."""
 
 
 def not_among(what: str, name: object, where: str, options: Iterable[object]) -> UsageError:

@@ -13,21 +13,21 @@ from onward.core.nested import as_tensor
 
 @dataclass(slots=True)
 class Last:
-    """A scalar that is logged as it last stood, rather than averaged."""
+    """Marks a scalar that is logged as it last stood, rather than averaged."""
 
     value: float | Tensor
 
 
 @dataclass(slots=True)
 class Histogram:
-    """Values to count. The batches of a log window or validation add up, in constant memory."""
+    """Logs a histogram of the values. The batches of a logging interval or validation add up, in constant memory."""
 
     values: Any
 
 
 @dataclass(slots=True)
 class Image:
-    """A picture of shape (H, W) or (1, 3 or 4, H, W): bytes, or floats from 0 to 1.
+    """Logs a picture of the shape (H, W) or (1, 3 or 4, H, W), given as bytes or as floats from 0 to 1.
 
     With `normalize`, the lowest value becomes black and the highest white, as a spectrogram needs.
     """
@@ -58,7 +58,7 @@ class Image:
 
 @dataclass(slots=True)
 class Audio:
-    """One channel of samples, at `rate` a second. Sound that passes 1 is scaled down rather than clipped."""
+    """Logs one channel of sound with the sample rate `rate`. Sound that passes 1 is scaled down, not clipped."""
 
     samples: Any
     rate: int
@@ -77,7 +77,10 @@ class Audio:
 
 @dataclass(slots=True)
 class Table:
-    """Rows of text and numbers. TensorBoard shows the first; those of the final test are also saved as CSV."""
+    """Logs rows of text and numbers, such as a confusion matrix.
+
+    TensorBoard shows the first rows. The tables of the final test are also saved as CSV.
+    """
 
     header: Sequence[str]
     rows: Sequence[Sequence[str | int | float]]

@@ -39,7 +39,7 @@ def direction(metric: str) -> str:
 
 @dataclass(frozen=True)
 class Best:
-    """A ranked validation.
+    """Describes the validation with the best score, as `Result.best` and `Trainer.best` give it.
 
     Attributes:
         step: The step of its checkpoint.

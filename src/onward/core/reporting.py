@@ -10,9 +10,18 @@ inbox: ContextVar[list[tuple[nn.Module, str, Any]] | None] = ContextVar("inbox",
 
 
 def log(module: nn.Module, name: str, value: Any) -> None:
-    """Logs a scalar or media as `path.of.module/name`, as if the review had returned it.
+    """Logs a scalar or media from inside a module, as `path.of.module/name`, as if the review had returned it.
 
     Outside a trainer's review it does nothing, so the model runs unchanged anywhere else.
+
+    Example:
+        >>> class Head(torch.nn.Linear):
+        ...     def forward(self, inputs):
+        ...         onward.log(self, "input_norm", inputs.norm())
+        ...         return super().forward(inputs)
+        >>> trainer.model = torch.nn.Sequential(Head(4, 3))
+        >>> sorted(trainer.evaluate())
+        ['0/input_norm', 'accuracy', 'loss']
     """
     reports = inbox.get()
     if reports is not None:

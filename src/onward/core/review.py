@@ -9,19 +9,30 @@ from torch import Tensor
 
 @dataclass(slots=True)
 class Review:
-    """The verdict on one batch.
+    """A review function (your training step) returns this for each batch: the loss, and the values to log.
 
     Attributes:
         loss: A single number: the mean over the batch.
         losses: Named terms in place of `loss`, added up with the objective's weights.
         scalars: Values to average and log. One with dimensions is a value per element; a single number is
             weighted by `count`; `Last(value)` is logged without averaging.
-        count: The number of samples or tokens that the loss averages over, or a dict with one per term. By
-            default it is the first tensor's leading size, times the chunk's length under `chunked`; or the
-            `len` of a batch of your own class. A batch with a count of 0 is left out.
-        carry: State for the next chunk, which finds it, detached, in `ctx.carry`.
+        count: The number of samples or tokens that the loss averages over, or a dict with one per term. Batches are
+            weighted by it in gradient accumulation, across processes and in the logs. By default it is the first
+            tensor's leading size, times the chunk's length under `chunked`; or the `len` of a batch of your own class.
+            A batch with a count of 0 is left out.
+        carry: The hidden state for the next chunk, which finds it, detached, in `ctx.carry`.
         output: What whole-set metrics and hooks receive, such as `(predictions, targets)`.
         media: Histograms, images, audio, text and figures by name.
+
+    Example:
+        >>> def review(model, batch, ctx):
+        ...     inputs, targets = batch
+        ...     logits = model(inputs)
+        ...     loss = torch.nn.functional.cross_entropy(logits, targets)
+        ...     return onward.Review(loss, scalars={"accuracy": logits.argmax(1) == targets})
+        >>> objective.review = review
+        >>> sorted(trainer.evaluate())
+        ['accuracy', 'loss']
     """
 
     loss: Tensor | None = None
@@ -36,14 +47,14 @@ class Review:
 
 @dataclass(slots=True)
 class Context:
-    """Where in the run a batch is reviewed.
+    """A review function gets this as its third argument, `ctx`. It says where in the run the batch stands.
 
     Attributes:
         training: False in validation, tests and prediction.
         step: Completed steps.
         epoch: Completed epochs.
-        carry: The previous chunk's `Review.carry`, or None at the start of a sequence.
-        snapshot: True for the first batch of each log window and validation: the time to build costly media.
+        carry: The hidden state that the previous chunk gave as `Review.carry`, or None at the start of a sequence.
+        snapshot: True for the first batch of each logging interval and validation: the time to build costly media.
         split: The name that this batch is logged under, such as "train" or "val".
     """
 

@@ -15,7 +15,16 @@ Curve = Callable[[Clock], float]
 
 
 class Schedule(ABC):
-    """A factor on a base value. Any function of the clock serves too, and `*` joins them."""
+    """A learning rate schedule gives a factor on the optimizer's learning rate, as a function of the `Clock`.
+
+    It has no state to lose in a restart. Any function of the clock serves too, and `*` multiplies schedules. Give one
+    to `Objective(schedule=...)`, or to `Anneal` for another hyperparameter.
+
+    Example:
+        >>> schedule = onward.Warmup("10 steps") * onward.Linear("110 steps", start="10 steps")
+        >>> [schedule(onward.Clock(step)) for step in (0, 5, 10, 60, 110)]
+        [0.0, 0.5, 1.0, 0.5, 0.0]
+    """
 
     @abstractmethod
     def __call__(self, clock: Clock) -> float: ...
@@ -44,7 +53,7 @@ def _in_order(name: str, places: Sequence[Span]) -> None:
 
 
 class Product(Schedule):
-    """The product of several schedules, as `a * b` gives it."""
+    """Multiplies several schedules, as `a * b` does. This form is for config files."""
 
     def __init__(self, factors: Sequence[Schedule | Curve]) -> None:
         for factor in factors:
@@ -57,10 +66,13 @@ class Product(Schedule):
 
 
 class Piecewise(Schedule):
-    """Straight lines through (place, factor) points, flat after the last. It starts at (0, 1) unless told.
+    """A piecewise linear schedule joins (duration, factor) points by straight lines, and is flat after the last.
 
-    >>> Piecewise({"0 steps": 0, "5 steps": 1, "10 steps": 0})(Clock(step=6))
-    0.8
+    It starts at the factor 1, unless a point at 0 is given.
+
+    Example:
+        >>> onward.Piecewise({"0 steps": 0, "5 steps": 1, "10 steps": 0})(onward.Clock(step=6))
+        0.8
     """
 
     def __init__(self, points: Mapping[str, float] | Sequence[tuple[str | Duration, float]]) -> None:
@@ -78,24 +90,32 @@ class Piecewise(Schedule):
 
 
 class Warmup(Piecewise):
-    """Rises in a straight line from `initial` to 1 at `end`, then holds."""
+    """A linear warmup raises the factor from `initial` to 1 at `end`, and then holds it."""
 
     def __init__(self, end: str | Duration, initial: float = 0.0) -> None:
         super().__init__([(Steps(0), initial), (end, 1.0)])
 
 
 class Linear(Piecewise):
-    """Holds 1 until `start`, goes in a straight line to `final` at `end`, then holds that."""
+    """A linear decay holds the factor at 1 until `start`, lowers it to `final` at `end`, and then holds it.
+
+    With `start="80 %"` and a `Warmup`, it makes a warmup-stable-decay (WSD) schedule.
+    """
 
     def __init__(self, end: str | Duration = "100 %", final: float = 0.0, *, start: str | Duration = "0 steps") -> None:
         super().__init__([(start, 1.0), (end, final)])
 
 
 class Cosine(Schedule):
-    """final + (1 - final) (1 + cos(pi u)) / 2, where u goes from 0 at `start` to 1 at `end`.
+    """Cosine annealing lowers the factor from 1 at `start` to `final` at `end`, along half a cosine.
 
-    After `end` it holds `final`, or with `restarts` it begins again, each cycle `stretch` times as long as
-    the one before (Loshchilov and Hutter, SGDR, 2017).
+    The factor is `final + (1 - final) * (1 + cos(pi * u)) / 2`, where u goes from 0 to 1. After `end` it holds `final`.
+    With `restarts` it makes warm restarts instead, each cycle `stretch` times as long as the one before (Loshchilov and
+    Hutter, SGDR, 2017).
+
+    Example:
+        >>> [round(onward.Cosine("100 steps", final=0.1)(onward.Clock(step)), 2) for step in (0, 50, 100)]
+        [1.0, 0.55, 0.1]
     """
 
     def __init__(
@@ -128,7 +148,7 @@ class Cosine(Schedule):
 
 
 class Milestones(Schedule):
-    """Multiplies by `factor` at each of the given places."""
+    """A step decay multiplies by `factor` at each of the durations in `at`, as torch's `MultiStepLR` does."""
 
     def __init__(self, at: Sequence[str | Duration], factor: float = 0.1) -> None:
         places = [at] if isinstance(at, str) else at

@@ -130,7 +130,9 @@ def chunked(
     contiguous: bool = False,
     fields: Sequence[str | int] | None = None,
 ) -> Feed:
-    """Splits each batch along time, for truncated backpropagation. The chunk is the span of the gradient.
+    """Splits each batch into chunks along time, for truncated backpropagation through time (TBPTT).
+
+    Gradients flow within one chunk. The review passes the hidden state on to the next as `Review.carry`.
 
     Args:
         data: Batches of whole sequences.
@@ -139,6 +141,16 @@ def chunked(
         contiguous: Each batch continues the one before, so the carried state lasts for the whole epoch.
         fields: The keys or positions in the batch that hold sequences. By default, every array that is as
             long along `dim` as the first one. All else passes through to each chunk.
+
+    Example:
+        >>> rnn = torch.nn.GRU(1, 1, batch_first=True)
+        >>> def review(model, chunk, ctx):
+        ...     outputs, hidden = model(chunk, ctx.carry)
+        ...     return onward.Review((outputs - chunk).square().mean(), carry=hidden)
+        >>> objective = onward.Objective(review, torch.optim.Adam(rnn.parameters()))
+        >>> data = onward.chunked([torch.randn(8, 100, 1)], 25)
+        >>> onward.Trainer(rnn, objective, data, until="1 epoch").fit().step
+        4
     """
     size = None if size is None else whole_number("the size of a chunk", size)
     chunking = Chunking(size, dim, contiguous, None if fields is None else tuple(fields))
@@ -146,30 +158,42 @@ def chunked(
 
 
 def limited(data: Data, batches: int) -> Feed:
-    """At most this many batches in each epoch or evaluation."""
+    """Limits the data to at most this many batches in each epoch or evaluation.
+
+    Example:
+        >>> onward.Trainer(model, objective, onward.limited(batches, 2), until="3 epochs").fit().step
+        6
+    """
     return replace(as_feed(data), limit=whole_number("the limit on batches", batches))
 
 
 def per_process(data: Data) -> Feed:
-    """Data that is this process's own share already, so that all of it is read, however long the others' are."""
+    """Marks data that is already sharded for distributed training.
+
+    Each process then reads all of its own data, however long that of the others is.
+    """
     return replace(as_feed(data), per_process=True)
 
 
 def tolerant(loader: Data, most: int) -> Feed:
-    """Leaves out samples that cannot be read, so that one corrupt file does not end the run.
+    """Skips samples that cannot be read, so that one corrupt file does not end the run.
 
-    A batch goes on without such a sample, and metrics.jsonl gets an `unreadable_sample` event with its index and
-    the error. For example: `Trainer(model, objective, tolerant(DataLoader(images, 32), 100), until="9 epochs")`.
+    A batch goes on without such a sample, and metrics.jsonl gets an `unreadable_sample` event with its index and the
+    error.
 
     Args:
         loader: A DataLoader over a map-style dataset.
         most: How many distinct samples may be left out. One more fails the run, with the list.
+
+    Example:
+        >>> dataset = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.randint(3, (40,)))
+        >>> trainer.data = onward.tolerant(torch.utils.data.DataLoader(dataset, 8), most=10)
     """
     return replace(as_feed(loader), most_unreadable=whole_number("tolerant's most", most, least=0))
 
 
 def occasional(data: Data, every: str | Epochs) -> Feed:
-    """One of several training sets, which takes part in every n-th epoch only."""
+    """Makes one of several training sets take part in every n-th epoch only, as with `every="3 epochs"`."""
     period = duration(every, "occasional's every")
     if not isinstance(period, Epochs) or period.amount < 1 or period.amount % 1:
         raise UsageError(f"occasional's every is '{period}', but it must be a whole number of epochs")

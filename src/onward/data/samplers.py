@@ -13,14 +13,19 @@ from onward.core.errors import UsageError, whole_number
 
 
 class StratifiedBatches(Sampler[list[int]]):
-    """A `batch_sampler` that gives every sample once an epoch, and each batch the class shares of the whole set.
+    """This `batch_sampler` for stratified sampling gives each batch the class shares of the whole set.
 
-    In each batch, a class has its exact share, rounded up or down. The order is drawn from torch's global
-    generator, which the loop seeds for each epoch.
+    Every sample comes once an epoch. In each batch, a class has its exact share, rounded up or down. The order is drawn
+    from torch's global generator, which the trainer seeds for each epoch.
 
     Args:
         labels: Each sample's class, as numbers or names. A row of several labels counts as one combination.
         batch_size: The largest batch. Samples are spread evenly, so batches differ in size by one at most.
+
+    Example:
+        >>> labels = ["cat"] * 6 + ["dog"] * 2
+        >>> [sorted(labels[index] for index in batch) for batch in onward.StratifiedBatches(labels, 4)]
+        [['cat', 'cat', 'cat', 'dog'], ['cat', 'cat', 'cat', 'dog']]
     """
 
     def __init__(self, labels: Iterable[Any], batch_size: int) -> None:

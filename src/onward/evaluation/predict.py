@@ -43,7 +43,7 @@ PredictFunction = Callable[[Any, Any, Context], Any]
 
 @dataclass(frozen=True)
 class Predict:
-    """How to get outputs from unlabelled batches.
+    """Says how to run inference on unlabelled batches. Give it as `Trainer(predict=...)`.
 
     Attributes:
         function: `function(model, batch, ctx)` gives outputs with a row for each sample, or a
@@ -55,6 +55,11 @@ class Predict:
         writer: The writer for tables, where `predict` is given none.
         join: How the outputs of chunks become a sequence's: their time axis, or "last" for the last chunk's.
             By default the axis that was chunked.
+
+    Example:
+        >>> trainer.predict = onward.Predict(lambda model, batch, ctx: model(batch[0]).argmax(1))
+        >>> trainer.predict(batches).outputs.shape
+        torch.Size([40])
     """
 
     function: PredictFunction | None = None
@@ -77,7 +82,10 @@ class Predict:
 
 
 class Predictions(NamedTuple):
-    """Each sample's id, and the outputs of the whole set, joined on the CPU."""
+    """`Trainer.predict` returns this when it is given no file.
+
+    It holds each sample's id in `ids`, and the outputs of the whole set, joined on the CPU, in `outputs`.
+    """
 
     ids: list[Any]
     outputs: Any

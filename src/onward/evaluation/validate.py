@@ -12,9 +12,9 @@ from onward.metrics.scorer import as_metrics
 
 
 class Validate:
-    """Evaluation during training.
+    """Says what to validate on during training, how often, and which metric selects the best checkpoint.
 
-    In a list of these, each runs at its own interval, and the first alone takes part in selection.
+    In a list of these, each runs at its own interval, and the first alone selects the best checkpoint.
 
     Args:
         data: One set, logged as `val`, or a dict of named sets. Any of them may be a function that builds it.
@@ -29,6 +29,12 @@ class Validate:
         before_training: Also validate before the first step.
         budget: The largest share of the wall time to spend on it. `every` is then the least gap.
         review: A review function in place of the objectives' own. Its named losses all have the weight 1.
+
+    Example:
+        >>> validate = onward.Validate(batches, every="5 steps", monitor="accuracy")
+        >>> result = onward.Trainer(model, objective, batches, until="10 steps", validate=validate).fit()
+        >>> [line["step"] for line in result.history if line["split"] == "val"]
+        [5, 10]
     """
 
     def __init__(
@@ -58,4 +64,5 @@ class Validate:
 
     @property
     def timed(self) -> bool:
+        """This is true if wall time decides when to validate."""
         return self.budget is not None or self.every.timed

@@ -22,7 +22,9 @@ Slot = tuple[Callable[[], Any], Callable[[float], None]]  # how to read a number
 
 
 class Anneal(BuiltinHook):
-    """Sets `value = base x schedule`, where the base is the value that the run began with.
+    """Schedules a hyperparameter other than the learning rate, such as a loss weight, dropout or momentum.
+
+    It sets `value = base * schedule`, where the base is the value that the run began with.
 
     Args:
         target: "weights.NAME" for a loss weight, "model.PATH" for a dotted attribute of the model, or
@@ -30,6 +32,10 @@ class Anneal(BuiltinHook):
         schedule: A schedule, or any function of the clock.
         objective: Whose weights or optimizers are meant. By default, all that have the target.
         base: In place of the starting value; 1 makes the schedule give the value itself.
+
+    Example:
+        >>> trainer.hooks = [onward.Anneal("optimizer.momentum", onward.Linear(final=0.5))]
+        >>> result = trainer.fit()
     """
 
     priority = 10

@@ -36,7 +36,7 @@ class _RunningAverage(Average):
             self.name = name
 
     def share(self, count: int) -> float:
-        """How much of the way to the live weights the average moves, once it holds `count` samples."""
+        """Returns the share of the live weights in the next update, after `count` updates."""
         raise NotImplementedError
 
     def start(self, trainer: Trainer) -> None:
@@ -117,10 +117,12 @@ def _wide(parameter: Tensor) -> torch.dtype:
 
 
 class EMA(_RunningAverage):
-    """An exponential moving average: average = decay x average + (1 - decay) x weights. The first update copies.
+    """Keeps an exponential moving average of the weights, which is validated, saved and tested beside them.
+
+    Each update sets `average = decay * average + (1 - decay) * weights`, and the first one copies the weights.
 
     Args:
-        decay: From 0 to below 1.
+        decay: The share of the old average in each update, from 0 to below 1.
         start: Only steps after this are averaged.
         every: The interval between updates.
         refresh_batch_norm: Measure BatchNorm statistics for the average, in a pass over the training data,
@@ -128,6 +130,12 @@ class EMA(_RunningAverage):
         name: In place of "ema", in logs and checkpoints.
         warmup: Let the average keep up in a short run: the decay at update n is min(decay, (1 + n) / (10 + n)),
             where the update that copies is number 0.
+
+    Example:
+        >>> trainer.hooks = [onward.EMA(0.99)]
+        >>> result = trainer.fit()
+        >>> model.load_state_dict(trainer.weights("last", average=True))
+        <All keys matched successfully>
     """
 
     added_settings = MappingProxyType({"warmup": False})
@@ -153,7 +161,14 @@ class EMA(_RunningAverage):
 
 
 class SWA(_RunningAverage):
-    """The plain mean of the weights at each interval after `start` (Izmailov et al., 2018). See `EMA`."""
+    """Stochastic weight averaging keeps the plain mean of the weights at each interval after `start`.
+
+    The method is that of Izmailov et al., 2018. The arguments are those of `EMA`, and the average is validated, saved
+    and tested in the same way.
+
+    Example:
+        >>> trainer.hooks = [onward.SWA(start="75 %", refresh_batch_norm=True)]
+    """
 
     def __init__(
         self,

@@ -12,19 +12,23 @@ from onward.loop.trainer import Trainer, handle_of
 
 
 class BackOff(BuiltinHook):
-    """At the `patience`-th validation in a row without a better score: back to the best, with the rates cut.
+    """Reduces the learning rate on a plateau, and returns to the best checkpoint.
 
-    It restores the weights, buffers, optimizer state and averages. The step, the data, the schedules and the
-    logs go on, and the count of misses starts again for every rule.
+    It acts at the `patience`-th validation in a row without an improvement, and restores the weights, buffers,
+    optimizer state and averages. The step, the data, the schedules and the logs go on, and patience starts again for
+    every rule.
 
     Args:
-        patience: Validations without a strictly better score.
-        factor: What the rates are multiplied by.
-        times: How often at most; None for no limit.
-        restore: False only cuts the rates.
+        patience: The number of validations without a strictly better score.
+        factor: What the learning rates are multiplied by.
+        times: How often it may act; None for no limit.
+        restore: False only reduces the learning rates, as torch's `ReduceLROnPlateau` does.
         reset_optimizer: Also forget the optimizers' moments.
-        floor: Cease once another cut would take the highest base rate below this.
+        floor: Cease once another cut would take the highest base learning rate below this.
         min_delta: As in `EarlyStop`.
+
+    Example:
+        >>> trainer.hooks = [onward.BackOff(patience=2, factor=0.5), onward.EarlyStop(patience=5)]
     """
 
     priority = -10  # before the stop rules, which count the same misses

@@ -42,10 +42,11 @@ def _weight_norm_gains(model: nn.Module) -> Iterator[Tensor]:
 
 
 class Prune(BuiltinHook):
-    """Zeroes the smallest weights, more of them as the ramp rises, and holds them at zero (Zhu and Gupta, 2017).
+    """Gradual magnitude pruning zeroes more and more of the smallest weights, and holds them at zero.
 
-    Of n prunable weights, round(p x n) are removed at sparsity p. The model is not reparametrised: saved weights,
-    averages too, hold real zeros under plain keys. Ranking and patience start once the ramp has ended.
+    The method is that of Zhu and Gupta, 2017. Of n prunable weights, round(p x n) are removed at sparsity p. The model
+    is not reparametrised: saved weights, averages too, hold real zeros under plain keys. Ranking and patience start
+    once the ramp has ended.
 
     Args:
         sparsity: The share of the prunable weights to remove.
@@ -58,6 +59,12 @@ class Prune(BuiltinHook):
             of all, those with two or more dimensions are pruned, but for the gains of weight normalisation.
         every: The interval at which the masks follow the ramp, beside at its start and end. By default they
             follow it in a hundred stages, or at each step if the ramp has fewer.
+
+    Example:
+        >>> trainer.hooks = [onward.Prune(0.5, end="1 epoch")]
+        >>> result = trainer.fit()
+        >>> int((model.weight == 0).sum()), model.weight.numel()
+        (6, 12)
     """
 
     priority = 30  # before the averages take the step's weights

@@ -18,9 +18,10 @@ def _reset_of(module: nn.Module) -> object:
 
 
 class Reinitialise(BuiltinHook):
-    """Calls `reset_parameters` on the named modules and all within them, and clears their optimizer state.
+    """Resets the weights of the named modules at an interval, and clears their optimizer state.
 
-    It acts before the step that follows each interval, so validations and checkpoints see the trained weights.
+    It calls `reset_parameters` on them and on all modules within them. It acts before the step that follows each
+    interval, so validations and checkpoints see the trained weights.
     """
 
     shardable = False

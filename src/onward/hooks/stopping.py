@@ -27,6 +27,7 @@ class ScoreRule(StopRule):
     needs_monitor = True
 
     def verdict(self, trainer: Trainer, ranking: Ranking) -> str | None:
+        """Returns the reason to stop after this validation, or None to go on."""
         raise NotImplementedError
 
     def after_validation(self, trainer: Trainer, scores: Scores) -> None:
@@ -41,10 +42,15 @@ def _reaches(ranking: Ranking, threshold: float) -> bool:
 
 
 class EarlyStop(ScoreRule):
-    """Early stopping: stops at the `patience`-th validation in a row without an improvement.
+    """Early stopping ends the run at the `patience`-th validation in a row without an improvement.
 
     An improvement is a score that is better by more than `min_delta` than that of the last improvement. The best
     checkpoint is still the one with the best score, however small its lead.
+
+    Example:
+        >>> trainer.until, trainer.hooks = "100 epochs", [onward.EarlyStop(patience=2, min_delta=10.0)]
+        >>> trainer.fit().reason
+        'early stop: no improvement in 2 validations'
     """
 
     steers = True
@@ -85,7 +91,7 @@ class GiveUp(ScoreRule):
 
 
 class NoImprovement(ScoreRule):
-    """Stops at a validation that comes `duration` or more after the last improvement or back-off."""
+    """Stops early, at a validation that comes `duration` or more after the last improvement or back-off."""
 
     def __init__(self, duration: str | Duration) -> None:
         self.duration = single_span(duration, "NoImprovement's duration")
@@ -109,7 +115,7 @@ class NoImprovement(ScoreRule):
 
 
 class MinRate(StopRule):
-    """Stops once every rate has fallen below `rate`. A warm-up that is still rising towards it does not count."""
+    """Stops once every learning rate has fallen below `rate`. A warmup that is still rising does not count."""
 
     def __init__(self, rate: float) -> None:
         self.rate = number_between("MinRate's rate", rate, 0, math.inf)

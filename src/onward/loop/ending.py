@@ -19,7 +19,7 @@ from onward.writers.writer import Record
 
 @dataclass(frozen=True)
 class Result:
-    """What `fit` returns.
+    """`Trainer.fit` returns this summary of the run.
 
     Attributes:
         step: Completed steps.

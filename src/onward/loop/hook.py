@@ -22,17 +22,27 @@ EVENTS = ("start", "before_step", "after_batch", "before_update", "after_step", 
 
 
 class Hook:
-    """Acts at seven points of a run. Override what you need, and keep all mutable state in `state_dict`.
+    """A hook is a callback, which the trainer calls at seven points of a run.
+
+    Subclass it, override the methods that you need, and pass it in `Trainer(hooks=[...])`. Keep all mutable state in
+    `state_dict`, so that it survives a restart.
 
     Attributes:
         priority: Hooks run from the highest to the lowest, and in the order of the list where equal.
+
+    Example:
+        >>> class Unfreeze(onward.Hook):
+        ...     def before_step(self, trainer):
+        ...         trainer.model.bias.requires_grad_(trainer.epoch >= 1)
+        >>> trainer.hooks = [Unfreeze()]
+        >>> result = trainer.fit()
     """
 
     priority = 0
 
     @property
     def name(self) -> str:
-        """Names its state in a checkpoint; by default the class name in snake case. It can be assigned."""
+        """The hook's state is saved under this name, by default that of its class in snake case. It can be assigned."""
         return vars(self).get("name") or default_name(self)
 
     @name.setter
@@ -40,34 +50,35 @@ class Hook:
         vars(self)["name"] = name
 
     def start(self, trainer: Trainer) -> None:
-        """At each start and restart: after the model and the clock are restored, before `load_state_dict`."""
+        """Runs at each start and restart, after the model and the clock are restored and before `load_state_dict`."""
 
     def before_step(self, trainer: Trainer) -> None:
-        """The step's rates are set; its batches are not reviewed yet."""
+        """Runs once the step's learning rates are set, before its first forward pass."""
 
     def after_batch(self, trainer: Trainer, batch: Any, review: Review, split: str) -> None:
-        """After each review, in evaluation too. `split` is the name that the batch is logged under."""
+        """Runs after each batch's review, in evaluation too. `split` is the name that the batch is logged under."""
 
     def before_update(self, trainer: Trainer, objective: Objective) -> None:
-        """The objective's gradients are complete and unscaled, and not clipped yet."""
+        """Runs before the optimizer step, when the objective's gradients are complete and unscaled, but not clipped."""
 
     def after_step(self, trainer: Trainer) -> None:
-        """The step is counted. Validation, logging and saving follow."""
+        """Runs once the step is counted, before validation, logging and saving."""
 
     def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
-        """With the scores of each set, once they are ranked. The closing validation of a run is not shown."""
+        """Runs with each validation set's metrics, once they are ranked. A run's closing validation is left out."""
 
     def close(self, trainer: Trainer) -> None:
-        """`fit` is over, however it ended. Nothing is saved after this."""
+        """Runs when `fit` is over, however it ended. Nothing is saved after this."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the state to save in each checkpoint: tensors, arrays, numbers, text, and containers of these."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called on resuming, with what `state_dict` gave."""
+        """Restores what `state_dict` returned, when the run resumes."""
 
     def settings(self) -> dict[str, Any]:
-        """Values that a resumed run must share with its first start, unless changes are accepted."""
+        """Returns the values that a resumed run must share with its first start, unless changes are accepted."""
         return {}
 
 

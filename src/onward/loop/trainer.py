@@ -50,32 +50,45 @@ if TYPE_CHECKING:
 
 
 class Trainer(Experiment):
-    """Describes an experiment; `fit` runs it.
+    """Trains a model in a run that resumes exactly after it is killed.
 
-    Any data may be given as a function that builds it, which is called only when that data is needed. Each
-    argument can also be assigned before `fit`, as in `trainer.until = "30 epochs"`.
+    The constructor only describes the experiment, and `fit` runs it. Any data may be given as a function that builds
+    it, which is called only when that data is needed. Each argument can also be assigned before `fit`, as in
+    `trainer.until = "30 epochs"`.
 
     Args:
-        model: Any module. It is never wrapped, renamed or reparametrised.
-        objective: What is minimised. Several, in a dict, run in its order on the same batches.
+        model: Any `nn.Module`. It is never wrapped, renamed or reparametrised.
+        objective: An `Objective`: the training step and its optimizers. Several, in a dict, run in its order on the
+            same batches, as a GAN needs.
         data: A DataLoader, a list of batches or any re-iterable; or a dict of sets, taken in turn each epoch.
-        until: The limit, such as "20 epochs" or "100000 steps or 24 h".
+        until: The length of training, such as "20 epochs", "2B tokens" or "100000 steps or 24 h".
         validate: A `Validate`, or a list of them, of which the first selects the best checkpoint.
         test: Data, a dict of sets, or a `Validate`, on which the best weights are scored at the end.
-        predict: How to get outputs from unlabelled batches.
+        predict: A `Predict`, or its function, which says how to run inference on unlabelled batches.
         hooks: Callbacks, such as `EMA` or `EarlyStop`, in any order.
         accumulate: Gradient accumulation: the number of batches in each optimizer step.
-        seed: Of the data order, augmentation and dropout. None takes the run's stored seed, or torch's
-            current one for a new run.
-        log_every: The length of a log window. A bare number counts steps.
-        save_every: When to save, beside at each new best and at the end.
+        seed: The random seed of the data order, augmentation and dropout, but not of the weights that the model was
+            built with. None takes the run's stored seed, or torch's current one for a new run.
+        log_every: The logging interval. Each line holds the means since the line before. A bare number counts steps.
+        save_every: The interval between checkpoints. One is also saved at each new best score and at the end.
         keep: How many of the best checkpoints to keep, "all", or a `Keep`.
-        recover: What to do about a non-finite step: "raise", "skip" or a `Skip`, "rollback" or a `Rollback`.
-        compute: The device and the precision.
+        recover: What to do about NaN or infinity in a step: "raise" (the default), "skip" or a `Skip`, "rollback" or a
+            `Rollback`.
+        compute: A `Compute`, which sets the device, mixed precision, compilation and sharding.
 
     Attributes:
         derived: Settings that a recipe has worked out from its data, such as class names. The command line
             stores them with the run, and passes them to the recipe whenever the model is rebuilt.
+
+    Example:
+        >>> import torch
+        >>> import onward
+        >>> model = torch.nn.Linear(4, 3)
+        >>> batches = [(torch.randn(8, 4), torch.randint(3, (8,))) for _ in range(5)]
+        >>> objective = onward.Objective(onward.MultiClass(), torch.optim.AdamW(model.parameters()))
+        >>> trainer = onward.Trainer(model, objective, batches, until="2 epochs", validate=onward.Validate(batches))
+        >>> trainer.fit("runs/first").step
+        10
     """
 
     def __init__(
@@ -136,15 +149,17 @@ class Trainer(Experiment):
         accept_changes: bool = False,
         config: Mapping[str, Any] | None = None,
     ) -> Result:
-        """Trains, or resumes. Afterwards the model holds the last weights.
+        """Trains the model, or resumes from the run folder's newest checkpoint, and returns a `Result`.
 
-        On SIGTERM, SIGINT, SIGHUP, SIGUSR1 or SIGUSR2 it saves and exits the process; in a notebook it returns.
+        Afterwards the model holds the last weights. On SIGTERM, SIGINT, SIGHUP, SIGUSR1 or SIGUSR2, as at a preemption,
+        it saves a checkpoint and exits the process; in a notebook it returns.
 
         Args:
             run_dir: The run folder, which may be a URL such as "s3://bucket/run". Without one, checkpoints and history
                 stay in this trainer's memory.
-            writers: More trackers to send the records to.
-            progress: Whether to show a bar, or lines where there is no terminal.
+            writers: More loggers, such as `WandB` or `MLflow`. A run folder gets metrics.jsonl and TensorBoard's files
+                in any case.
+            progress: Whether to show a progress bar, or lines where there is no terminal.
             start_from: For a new run only: a state dict, a file of weights, a folder of `save_pretrained`,
                 another run's folder (its best checkpoint), or one of its checkpoint folders. Averages of the same
                 name come along.
@@ -153,8 +168,15 @@ class Trainer(Experiment):
                 the schedule and the limit may differ from that run's. It is only read, and may be running.
             fork_step: The step of `fork_from` to go on from, by default that of its newest checkpoint. One without
                 a checkpoint is reached by a replay.
-            accept_changes: Go on although settings, such as the rate, differ from those of the run so far.
-            config: Your own settings, to be stored as config.yaml and compared on resuming.
+            accept_changes: Resume although settings, such as the learning rate, differ from those of the run so far.
+            config: Your own hyperparameters, to be stored as config.yaml and compared on resuming.
+
+        Example:
+            >>> trainer.fit("runs/first").step
+            10
+            >>> trainer.until = "3 epochs"  # a higher limit extends the finished run
+            >>> trainer.fit("runs/first").step
+            15
         """
         state = self._fit_state
         if state.run is not None:
@@ -184,16 +206,31 @@ class Trainer(Experiment):
         return result
 
     def weights(self, checkpoint: Which = "best", *, average: bool | str | None = None) -> dict[str, Any]:
-        """What `load_weights` gives, for the run that this trainer last fitted, also if that is in memory."""
+        """Returns the state dict of a checkpoint of the run that this trainer last fitted.
+
+        It takes `checkpoint` and `average` as `load_weights` does, and also works for a run in memory.
+
+        Example:
+            >>> result = trainer.fit()
+            >>> model.load_state_dict(trainer.weights("best"))
+            <All keys matched successfully>
+        """
         return whole_weights(self, _find(self._fit_state, None, checkpoint), average)
 
     def evaluate(
         self, data: Sets | Validate | None = None, *, tables: str | os.PathLike[str] | None = None
     ) -> dict[str, float]:
-        """Scores the model as it stands, on `data` or else on the validation sets. It changes nothing.
+        """Evaluates the model with its present weights, and returns the metrics by name. It changes nothing.
 
-        The metrics of named sets have the set's name in front, as in "dev/wer". Each `Table` that they
-        give is saved as CSV in the folder `tables`.
+        The metrics of named sets have the set's name in front, as in "dev/wer".
+
+        Args:
+            data: Batches, a dict of named sets, or a `Validate`. By default the trainer's validation sets.
+            tables: A folder in which each `Table` among the metrics is saved as CSV.
+
+        Example:
+            >>> sorted(trainer.evaluate(batches))
+            ['accuracy', 'loss']
         """
         if data is None and not self.validations:
             raise UsageError("evaluate needs data, as this trainer has no validation set")
@@ -214,17 +251,22 @@ class Trainer(Experiment):
         checkpoint: Which | None = None,
         average: bool | str | None = None,
     ) -> Predictions | None:
-        """Outputs for every sample once, in order, with its id. It changes nothing.
+        """Runs inference, and gives the outputs for every sample once, in order, with its id. It changes nothing.
 
-        Without `run_dir`, `checkpoint` and `average`, it uses the model as it stands.
+        Without `run_dir`, `checkpoint` and `average`, it uses the model's present weights.
 
         Args:
             data: Batches, a function that builds them, or a path for the `data` function of `Predict`.
-            out: A file to stream them to, which appears whole or not at all. Without one they are returned.
+            out: A file to stream the outputs to, which appears whole or not at all. Without one they are returned.
             writer: `writer(path, batches)`. By default it follows from the file's ending and the task.
             run_dir: The run to take weights from; by default the one that this trainer last fitted.
             checkpoint: "best", "last" or a step; by default the best, or the last if there is none.
             average: As in `load_weights`.
+
+        Example:
+            >>> ids, probabilities = trainer.predict(batches)
+            >>> probabilities.shape
+            torch.Size([40, 3])
         """
         job = PredictionJob(self._predict, self.objectives, data, out, writer)
         with (
@@ -234,10 +276,12 @@ class Trainer(Experiment):
             return job.run(self.model, runtime, clock, seed)
 
     def check(self, *, ignore: Collection[str] = ()) -> CheckReport:
-        """Rehearses the run in a few seconds, leaving no trace, and reports what would spoil it. Print the result.
+        """Makes a dry run of a few seconds, which leaves no trace, and reports what would spoil the real run.
+
+        Print the `CheckReport` that it returns.
 
         Args:
-            ignore: Kinds of findings that are meant, such as "leak".
+            ignore: Kinds of findings that are intended, such as "leak".
         """
         from onward.tools.check import check  # it is built on this class
 
@@ -247,31 +291,32 @@ class Trainer(Experiment):
 
     @property
     def clock(self) -> Clock:
+        """The `Clock` says how far the run has come, in steps, epochs, tokens and seconds."""
         return self._fit_state.clock_now(self)
 
     @property
     def step(self) -> int:
-        """Completed steps."""
+        """This is the number of optimizer steps that are complete."""
         return self.clock.step
 
     @property
     def epoch(self) -> int:
-        """Completed epochs."""
+        """This is the number of epochs that are complete."""
         return self.clock.epoch
 
     @property
     def epoch_ended(self) -> bool:
-        """Whether the last step completed an epoch."""
+        """This is true if the last step completed an epoch."""
         return self.clock.epoch_ended
 
     @property
     def best(self) -> Best | None:
-        """The best validation so far."""
+        """This is the best validation so far, or None before there is one."""
         state = self._fit_state
         return state.run.ranking.best if state.run else state.best
 
     def stop(self, reason: str) -> None:
-        """Ends the run after this step, for good: it is validated, saved and tested."""
+        """Ends the run for good after this step, which is still validated, saved and tested. Call it from a hook."""
         handle_of(self).stop(str(reason) or "stopped")
 
     def save(self) -> None:
@@ -282,12 +327,12 @@ class Trainer(Experiment):
         handle_of(self).save()
 
     def log(self, name: str, value: Any) -> None:
-        """Adds a scalar or media to the current training line. Scalars are averaged over the calls."""
+        """Adds a scalar or media to the training log, from a hook. Scalars are averaged over the logging interval."""
         check_name(name)
         handle_of(self).log(name, value)
 
     def event(self, name: str, /, **values: Any) -> None:
-        """Writes a line with the split "event" at once."""
+        """Writes a line of its own to the log at once, with the split "event". Call it from a hook."""
         for key in values.keys() & {"step", "epoch", "split", "event"}:
             check_name(key)
         handle_of(self).event(name, {key: _plain(value) for key, value in values.items()})

@@ -22,7 +22,12 @@ def check_name(name: object, what: str = "metric") -> None:
 
 
 class Costly:
-    """A metric that is computed at every n-th validation only, or from every n-th training step."""
+    """Wraps an expensive metric, so that it is computed less often.
+
+    Args:
+        metric: A function or an object, as in `Validate(metrics=...)`.
+        every: It is computed at every n-th validation only, or from every n-th training step.
+    """
 
     def __init__(self, metric: Any, every: int) -> None:
         self.metric, self.every = metric, whole_number("Costly's every", every)

@@ -25,13 +25,13 @@ def digits(
     device: str = "cpu",
     capture: bool | None = None,
 ) -> Trainer:
-    """A small convolutional network that reads 8x8 digits.
+    """Returns a trainer for a small convolutional network that classifies 8x8 images of digits.
 
     Args:
         epochs: Passes over the training data. Raise it to go on with a finished run.
         lr: Adam's learning rate.
-        batch_size: Images to a step.
-        seed: Of the first weights, the data order and dropout. The split is the same for all seeds.
+        batch_size: The number of images in a batch.
+        seed: The random seed of the first weights, the data order and dropout. The split is the same for all seeds.
         device: cpu, cuda, mps or auto. The network is too small to gain from an accelerator.
         capture: Replay the training step as a CUDA graph, which is several times faster on a GPU.
     """

@@ -42,23 +42,23 @@ def text(
     device: str = "auto",
     capture: bool | None = None,
 ) -> Trainer:
-    """An LSTM that learns to continue a text, one character at a time.
+    """Returns a trainer for an LSTM language model, which continues a text one character at a time.
 
     Args:
         data: A text file.
         epochs: Passes over the text.
-        lr: Adam's highest learning rate.
+        lr: Adam's peak learning rate.
         batch_size: The text is cut into this many streams, which are read side by side. By default 64, or down to 4
             so that a short text has 500 steps an epoch.
-        seed: Of the first weights and the samples.
-        chunk: Characters of each stream to a step, which is the span of the gradient.
-        carry: Carry the state from one chunk to the next. If false, each chunk starts from nothing.
+        seed: The random seed of the first weights and the samples.
+        chunk: The characters of each stream in a step: the span of truncated backpropagation (TBPTT).
+        carry: Carry the hidden state from one chunk to the next. If false, each chunk starts from nothing.
         width: Units in a layer.
         layers: LSTM layers.
         val_share: The share at the end of the text that validates.
         test_data: Another text file, on which the best checkpoint is scored.
         alphabet: The characters that the model knows. By default those of the data.
-        save_every: When to save, beside at each new best.
+        save_every: The interval between checkpoints. One is also saved at each new best score.
         device: auto, cpu, cuda or mps.
         capture: Replay the training step as a CUDA graph, which is several times faster on a GPU.
     """

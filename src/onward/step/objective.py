@@ -19,7 +19,16 @@ from onward.metrics.scorer import as_metrics
 
 
 class Stepped:
-    """A torch scheduler, and the interval at which it is stepped."""
+    """Steps one of torch's learning rate schedulers at a given interval. Its state is saved in each checkpoint.
+
+    Args:
+        scheduler: Any `torch.optim.lr_scheduler.LRScheduler` but `ReduceLROnPlateau`, which needs no `Stepped`.
+        every: The interval between two calls of its `step`.
+
+    Example:
+        >>> halving = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.5)
+        >>> objective.schedule = onward.Stepped(halving, every="1 epoch")
+    """
 
     def __init__(self, scheduler: LRScheduler, every: str | Duration = "1 step") -> None:
         if not isinstance(scheduler, LRScheduler):
@@ -113,19 +122,30 @@ def _by_optimizer(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Objective(Assignable):
-    """A review function, and the optimizers that lower its loss. Each argument can also be assigned before `fit`.
+    """Joins a review function (your training step) to the optimizers that minimise its loss.
+
+    Gradient clipping and the learning rate schedule are set here too. Each argument can also be assigned before `fit`.
 
     Args:
-        review: `review(model, batch, ctx)`, which returns a `Review`.
+        review: `review(model, batch, ctx)`, which runs the forward pass and returns a `Review`. It serves for
+            validation too. `MultiClass`, `Binary`, `MultiLabel` and `Regression` are ready ones.
         optimizer: Any torch optimizer; or a list or dict of them, all driven by one backward pass.
         weights: The weight of each of the review's `losses`. By default they are all 1.
-        clip: The largest gradient norm, for each optimizer; or a dict of norms by optimizer.
-        schedule: A factor on the rates, as a function of the clock; a torch scheduler, in `Stepped` if it is
-            not to be stepped at each step; or a dict of either by optimizer.
+        clip: Gradient clipping: the largest gradient norm, for each optimizer; or a dict of norms by optimizer.
+        schedule: The learning rate schedule: a `Schedule` or any function of the `Clock`, which gives a factor; a torch
+            scheduler, in `Stepped` if it is not to be stepped at each step; or a dict of either by optimizer.
         every: The objective takes part in every n-th step only. A bare number counts steps.
-        metrics: As in `Validate`, but over the outputs of each log window.
-        manual: The review itself clears the gradients, calls `backward` and steps the optimizers, and need not give a
-            loss. This works on one process, without `clip`, fp16, `tune` and skipped steps.
+        metrics: As in `Validate`, but over the training outputs of each logging interval.
+        manual: Manual optimization: the review itself clears the gradients, calls `backward` and steps the optimizers,
+            and need not give a loss. This works on one process, without `clip`, fp16, `tune` and skipped steps.
+
+    Example:
+        >>> def review(model, batch, ctx):
+        ...     inputs, targets = batch
+        ...     return onward.Review(torch.nn.functional.cross_entropy(model(inputs), targets))
+        >>> schedule = onward.Warmup("2 steps") * onward.Cosine()
+        >>> objective = onward.Objective(review, optimizer, clip=1.0, schedule=schedule)
+        >>> result = onward.Trainer(model, objective, batches, until="10 steps").fit()
     """
 
     review: Setting[ReviewFunction] = Setting(_checked_review)

@@ -16,7 +16,9 @@ _REFERENCE_CHECKS = 10  # a spike is judged against this many of the checks befo
 
 
 class Skip:
-    """Leaves out an update whose loss, gradient or buffers are not finite. It costs one device read a step.
+    """Skips an update whose loss, gradient or buffers hold NaN or infinity. Give it as `Trainer(recover=...)`.
+
+    It costs one read from the device in each step.
 
     Args:
         times: How many updates in a row may be skipped before the run fails.
@@ -30,7 +32,9 @@ class Skip:
 
 
 class Rollback:
-    """On a non-finite value or a loss spike, returns to the last anchor checkpoint and goes on with new batches.
+    """Rolls back to an earlier checkpoint after NaN, infinity or a loss spike, and goes on with new batches.
+
+    Give it as `Trainer(recover=...)`. The checkpoints that it saves to return to are called anchors.
 
     Args:
         every: The steps between anchors.
@@ -38,6 +42,9 @@ class Rollback:
         spike: Roll back when the mean loss since the last check is this many times that of the ten checks
             before it. By default only non-finite values count.
         check: The steps between checks. Each costs one device read.
+
+    Example:
+        >>> trainer.recover = onward.Rollback(every="500 steps", spike=3.0)
     """
 
     def __init__(

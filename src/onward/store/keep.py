@@ -5,11 +5,16 @@ from onward.core.errors import UsageError, whole_number
 
 
 class Keep:
-    """Which checkpoints stay, beside step 0, the newest, one fallback, and whatever those two refer to.
+    """Says which checkpoints are kept. Give it as `Trainer(keep=...)`.
+
+    Step 0, the newest checkpoint, one fallback, and whatever those two refer to are always kept.
 
     Args:
-        best: How many of the best validations.
+        best: How many of the checkpoints with the best validation scores to keep (the top k).
         every: Also save at this interval, and keep those for good. "all" keeps every checkpoint that is made.
+
+    Example:
+        >>> trainer.keep = onward.Keep(best=3, every="1000 steps")
     """
 
     def __init__(self, best: int = 1, every: str | Duration | None = None) -> None:

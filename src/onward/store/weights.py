@@ -76,19 +76,22 @@ def load_weights(
     average: bool | str | None = None,
     submodule: str | None = None,
 ) -> dict[str, Any]:
-    """Returns a plain state dict on the CPU. It runs no stored code.
-
-    For example, `model.load_state_dict(load_weights("runs/first", [1000, 2000]))` loads the mean of two checkpoints.
+    """Returns a checkpoint's weights as a plain state dict on the CPU. It runs no stored code.
 
     Args:
         path: A run folder, one checkpoint's folder, a safetensors file, a state dict from `torch.save`, a
             folder of Hugging Face's `save_pretrained`, or a checkpoint of Lightning, padertorch or the CP-JKU trainer.
             Each may be at a URL, such as "s3://bucket/run".
-        checkpoint: Of a run: "best" (the weights that were scored), "last" or a step. For the mean of several
-            checkpoints, a list of steps, or "best-k" for the best ones that are kept.
-        average: True, or a hook's name, for that checkpoint's average; False for the live weights. By default
-            the live weights, unless "best" was chosen by the score of an average.
+        checkpoint: Of a run: "best" (the weights that were scored), "last" or a step. For checkpoint averaging, a list
+            of steps, or "best-k" for the best ones that are kept.
+        average: True, or a hook's name, for that checkpoint's EMA or SWA weights; False for the live weights. By
+            default the live weights, unless "best" was chosen by the score of an average.
         submodule: A dotted name, such as "encoder", for the state dict of that part alone.
+
+    Example:
+        >>> result = trainer.fit("runs/first")
+        >>> model.load_state_dict(onward.load_weights("runs/first"))
+        <All keys matched successfully>
     """
     with downloaded(path) as source:
         part = part_of(_read(source, checkpoint, average), submodule)

@@ -108,13 +108,13 @@ class Task(ABC):
         return Review(loss=loss, scalars=scalars, count=count, carry=carry, output=compared)
 
     def predict(self, model: nn.Module, batch: Any, ctx: Context) -> Review:
-        """Probabilities, or a regression's values, for a batch that needs no targets."""
+        """Returns probabilities, or a regression's values, for a batch that needs no targets."""
         inputs, by_keyword = (batch, False) if isinstance(batch, Tensor) else self._inputs_of(model, batch)
         outputs, state = self._forward(model, inputs, ctx.carry, by_keyword)
         return Review(output=self._predictions_as_given(widened(outputs)), carry=state)
 
     def settings(self) -> dict[str, Any]:
-        """What a resumed run must share with its first start."""
+        """Returns what a resumed run must share with its first start."""
         own = {name: value for name, value in vars(self).items() if name not in ("criterion", "mixup", "metrics")}
         mixup = self.mixup and self.mixup.settings()
         return {"task": type(self).__name__, "criterion": _description(self.criterion), "mixup": mixup, **own}

@@ -21,14 +21,18 @@ Pairing = tuple[Tensor, Tensor]  # each sample's partner, and its own weight: on
 
 
 class Mixup:
-    """Blends each input with another of its batch, by the weight max(b, 1 - b), where b ~ Beta(alpha, alpha).
+    """Mixup augmentation blends each input with another of its batch.
 
-    It draws from torch's global generator, which the loop seeds for each batch, so it has no state.
+    The input's own weight is max(b, 1 - b), where b ~ Beta(alpha, alpha). It draws from torch's global generator, which
+    the trainer seeds for each batch, so it has no state.
 
     Args:
         alpha: Near 0, most samples stay almost as they are; 1 makes all weights from 0.5 to 1 equally likely.
         per: "sample" draws a weight for each sample, "batch" one for the whole batch.
         start: When mixing begins: after a number of steps, or of whole epochs.
+
+    Example:
+        >>> objective = onward.Objective(onward.MultiClass(mixup=onward.Mixup(0.4)), optimizer)
     """
 
     def __init__(self, alpha: float = 0.2, *, per: str = "sample", start: str | Duration = "0 steps") -> None:
@@ -41,6 +45,7 @@ class Mixup:
             raise UsageError(f"Mixup's start is '{self.start}', but it must be a number of steps or of whole epochs")
 
     def settings(self) -> dict[str, Any]:
+        """Returns what a resumed run must share with its first start."""
         return {"alpha": self.alpha, "per": self.per, "start": self.start}
 
     def __call__(self, inputs: Any, ctx: Context, pairing: Pairing | None = None) -> "Mixed":

@@ -13,14 +13,20 @@ from onward.tasks.criteria import IGNORED, Criterion, may_ignore, option, weighs
 
 
 class MultiClass(Task):
-    """One class for each sample, or for each position of a sequence. Logs `accuracy`.
+    """This ready review function is for classification, with one class for each sample or position of a sequence.
 
-    The model gives logits, and the targets are class indices or probabilities. The default criterion is the
-    cross-entropy. The output is (probabilities, class indices), of the shapes (M, classes) and (M,), without the
-    ignored targets.
+    The model gives logits, and the targets are class indices or probabilities. It logs `accuracy`. The review's output
+    is (probabilities, class indices), of the shapes (M, classes) and (M,), without the ignored targets.
 
     Args:
         dim: The axis of the classes in the model's outputs: -1 for (batch, time, classes).
+        criterion: The loss function, by default the cross-entropy. For label smoothing or class weights, give an
+            `nn.CrossEntropyLoss` that has them.
+        **options: `mixup`, `metrics`, `inputs`, `targets` and `carry`, as in `Regression`.
+
+    Example:
+        >>> review = onward.MultiClass(torch.nn.CrossEntropyLoss(label_smoothing=0.1))
+        >>> objective = onward.Objective(review, optimizer)
     """
 
     _logs = ("accuracy",)
@@ -84,15 +90,17 @@ class MultiClass(Task):
 
 
 class Binary(Task):
-    """Yes or no for each output. Logs `accuracy`.
+    """This ready review function is for binary classification, with a yes or no for each output.
 
-    Targets lie from 0 to 1, and count as yes from 0.5 on. The default criterion is the binary cross-entropy. The
-    output is (probabilities, targets as 0 or 1).
+    Targets lie from 0 to 1, and count as yes from 0.5 on. It logs `accuracy`. The review's output is (probabilities,
+    targets as 0 or 1).
 
     Args:
         threshold: The probability from which a prediction counts as yes.
         logits: False if the model ends in a sigmoid and gives probabilities.
-        smoothing: Moves the targets of the loss towards 0.5: 0.1 makes them 0.05 and 0.95.
+        smoothing: Label smoothing, which moves the targets of the loss towards 0.5: 0.1 makes them 0.05 and 0.95.
+        criterion: The loss function, by default the binary cross-entropy.
+        **options: `mixup`, `metrics`, `inputs`, `targets` and `carry`, as in `Regression`.
     """
 
     _logs: tuple[str, ...] = ("accuracy",)
@@ -142,9 +150,10 @@ class Binary(Task):
 
 
 class MultiLabel(Binary):
-    """Any number of labels for each sample, as a row of 0s and 1s on the last axis. It takes `Binary`'s options.
+    """This ready review function is for multi-label classification. It takes the arguments of `Binary`.
 
-    Logs `accuracy`, the share of samples whose whole set is right, and `label_accuracy`, that of single decisions.
+    A sample's labels are a row of 0s and 1s on the last axis. It logs `accuracy`, the share of samples whose whole set
+    of labels is right, and `label_accuracy`, the share of single decisions that are.
     """
 
     _logs = ("accuracy", "label_accuracy")
@@ -159,7 +168,19 @@ class MultiLabel(Binary):
 
 
 class Regression(Task):
-    """Numbers. Logs `mae` and `mse`. The default criterion is the mean squared error."""
+    """This ready review function is for regression. It logs `mae` and `mse`.
+
+    Args:
+        criterion: Any `criterion(outputs, targets)`, a loss module or a function. By default the mean squared error.
+        mixup: A `Mixup`, applied in training.
+        metrics: More values to log, by name: functions of a batch's `(predictions, targets)` that give a value for each
+            sample, or their mean. What is not a mean, such as an F1 score, belongs in `Validate`.
+        inputs: The position or key of the inputs in a batch. By default the first field; of a dict batch, all fields
+            but the targets and the ids, as keyword arguments.
+        targets: The position or key of the targets. By default the second field; of a dict batch, the one named labels,
+            label, targets, target or y.
+        carry: The model is called as `model(inputs, state)` and returns `(outputs, state)`, for `chunked` data.
+    """
 
     _logs = ("mae", "mse")
     _default = staticmethod(functional.mse_loss)

@@ -12,17 +12,16 @@ def load(
     *,
     average: bool | str | None = None,
 ) -> nn.Module:
-    """The model of a run that `onward train` made, with a checkpoint's weights, in eval mode.
+    """Returns the model of a run that `onward train` made, with a checkpoint's weights, in eval mode.
 
-    It imports and calls the recipe that the folder names, so load only folders that you trust.
-    `load_weights` runs no code.
+    It imports and calls the recipe that the folder names, so load only folders that you trust. `load_weights` runs no
+    code.
 
     Args:
         run_dir: The run folder.
         checkpoint: "best", "last" or a step. By default the best; if none was ranked, the last, with a warning.
             A list of steps, or "best-k", gives their mean.
-        average: True, or a hook's name, for that checkpoint's average; False for the live weights. By default
-            the live weights, unless the best was chosen by the score of an average.
+        average: As in `load_weights`.
     """
     from onward.tools.restore import restore  # jsonargparse is of no use to a training script
 

@@ -52,7 +52,7 @@ class ReceptiveField(Hook):
 
 
 class Latency(Hook):
-    """Writes what `latency` measures to timings.jsonl, at each start of the run.
+    """Measures the inference latency at each start of the run, as `latency` does, and writes it to timings.jsonl.
 
     Args:
         inputs: One batch of inputs, or a function that builds one.

@@ -50,10 +50,10 @@ def receptive_field(
     channel_dim: int = 1,
     call: Call = _call,
 ) -> np.ndarray:
-    """The effective receptive field (Luo et al., 2016): the mean absolute input gradient of a layer's centre.
+    """Returns a layer's effective receptive field: the mean absolute input gradient of the centre of its output.
 
-    The centre's channels are summed. The mean is over the samples, and over the input's channels unless the input
-    has fewer axes than the layer's output, or just two, as a waveform has.
+    The method is that of Luo et al., 2016. The centre's channels are summed. The mean is over the samples, and over the
+    input's channels unless the input has fewer axes than the layer's output, or just two, as a waveform has.
 
     Args:
         model: It is run in eval mode.
@@ -62,6 +62,11 @@ def receptive_field(
         picture: A PNG file to draw the field in, from black for 0 to white for its peak.
         channel_dim: The axis of the channels: -1 for (batch, time, channels).
         call: `call(model, inputs)`, for a model that takes more than one argument.
+
+    Example:
+        >>> field = onward.receptive_field(torch.nn.Conv1d(1, 1, 3, padding=1), torch.randn(2, 1, 7))
+        >>> (field > 0).tolist()
+        [False, False, True, True, True, False, False]
     """
     chosen = find_layer(model, layer)
     inputs = torch.as_tensor(inputs) if isinstance(inputs, np.ndarray) else inputs
@@ -139,10 +144,10 @@ def draw(field: np.ndarray, path: Path) -> None:
 
 @dataclass(frozen=True)
 class Timing:
-    """What `latency` measures.
+    """`latency` returns these measurements.
 
     Attributes:
-        median_ms: Of one call of the model, until its device is done.
+        median_ms: The median time of one call of the model, until its device is done.
         p95_ms: 95 % of the calls took no longer.
         frames_per_second: Rows of the batch, over the mean time of a call.
     """
@@ -163,7 +168,9 @@ def latency(
     precision: str | None = None,
     call: Call = _call,
 ) -> Timing:
-    """Times inference on the model's own device. The inputs are moved there first, outside the timing.
+    """Measures the latency of inference on the model's own device, and returns a `Timing`.
+
+    The inputs are moved there first, outside the timing.
 
     Args:
         model: It is run in eval mode, without gradients.
@@ -175,6 +182,11 @@ def latency(
         repeats: Calls that are.
         precision: "bf16" or "fp16", as in `Compute`.
         call: `call(model, inputs)`, or `call(model, frame, state)`, for a model that is called in another way.
+
+    Example:
+        >>> timing = onward.latency(model, torch.randn(1, 4), repeats=20)
+        >>> timing.median_ms <= timing.p95_ms
+        True
     """
     calls = whole_number("warmup", warmup, least=0) + whole_number("repeats", repeats)
     if streaming and not any(is_array(leaf) and leaf.ndim > abs(time_dim) for leaf in leaves(inputs)):

@@ -27,10 +27,10 @@ _LEAST_STEPS = 2 * _WINDOW
 
 @dataclass(frozen=True)
 class RateCurve:
-    """What `find_rate` saw.
+    """`find_rate` returns this curve of the loss against the learning rate.
 
     Attributes:
-        rates: The rate of each step, up to where the loss blew up.
+        rates: The learning rate of each step, up to where the loss blew up.
         losses: The training loss of each step, before its update.
     """
 
@@ -42,7 +42,10 @@ class RateCurve:
 
     @property
     def suggestion(self) -> float | None:
-        """A tenth of the rate at the lowest smoothed loss. None if the loss fell by no more than its noise."""
+        """The suggested learning rate is a tenth of that at the lowest smoothed loss.
+
+        It is None if the loss fell by no more than its noise.
+        """
         if len(self.losses) < _LEAST_STEPS:
             return None
         lowest = int(np.argmin(_smoothed(self.losses)))
@@ -54,7 +57,7 @@ class RateCurve:
         return float(f"{self.rates[lowest] / 10:.2g}") if fell else None
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Saves the loss against the rate, in the format of the file's ending: .png, .svg or .pdf."""
+        """Saves a plot of the loss against the learning rate, as .png, .svg or .pdf by the file's ending."""
         path = Path(path).expanduser()
         if path.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UsageError(f"the plot's name must end in .png, .svg or .pdf, unlike {path}")
@@ -85,10 +88,16 @@ def _smoothed(losses: list[float]) -> list[float]:
 
 
 def find_rate(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps: int = 100) -> RateCurve:
-    """Trains in memory while the rate grows by a constant factor from `low` to `high`. The trainer is left as it was.
+    """Runs a learning rate finder (the LR range test), and returns a `RateCurve`. The trainer is left as it was.
 
-    The rate is that of the parameter group with the highest one; the others keep their ratios to it. Schedules on the
-    rate are set aside. It stops early once the loss blows up.
+    It trains in memory while the learning rate grows by a constant factor from `low` to `high`, and stops early once
+    the loss blows up. The learning rate is that of the parameter group with the highest one; the others keep their
+    ratios to it. Learning rate schedules are set aside.
+
+    Example:
+        >>> curve = onward.find_rate(trainer, low=1e-4, high=1.0, steps=20)
+        >>> round(curve.rates[0], 6)
+        0.0001
     """
     low = number_between("low", low, 0, math.inf)
     rates = np.geomspace(low, number_between("high", high, low, math.inf), whole_number("steps", steps, _LEAST_STEPS))

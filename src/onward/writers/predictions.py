@@ -17,7 +17,9 @@ PredictionWriter = Callable[[Path, Batches], object]
 
 
 class ValueTable:
-    """The id, and a column for each output. A file name that ends in .tsv or .tab gets tabs, any other commas.
+    """Writes predictions as a CSV table, with the id and a column for each output.
+
+    A file name that ends in .tsv or .tab gets tabs, and any other gets commas.
 
     Args:
         names: A name for each output, in the model's order. By default their numbers.
@@ -69,7 +71,7 @@ class ValueTable:
 
 
 class ProbabilityTable(ValueTable):
-    """The id, and each class's probability under its name."""
+    """Writes predictions as a CSV table, with the id and each class's probability under its name."""
 
     def _matrix(self, outputs: Any, ids: list[Any]) -> Tensor:
         matrix = super()._matrix(outputs, ids)
@@ -89,9 +91,13 @@ class ProbabilityTable(ValueTable):
 
 
 class ClassTable(ValueTable):
-    """The id, and under `label` the class with the highest logit or probability.
+    """Writes predictions as a CSV table, with the id and, under `label`, the class with the highest output.
 
-    A single output is the probability of the second of two classes, which is chosen from `threshold` on.
+    The outputs may be logits or probabilities. A single output is the probability of the second of two classes, which
+    is chosen from `threshold` on. `names` and `id_column` are as in `ValueTable`.
+
+    Example:
+        >>> trainer.predict(batches, "labels.csv", writer=onward.ClassTable(["cat", "dog", "bird"]))
     """
 
     def __init__(self, names: Sequence[object] | None = None, *, threshold: float = 0.5, id_column: str = "id") -> None:
@@ -114,7 +120,10 @@ class ClassTable(ValueTable):
 
 
 class LabelSetTable(ProbabilityTable):
-    """The id, and under `labels` every class whose probability reaches `threshold`, joined by `separator`."""
+    """Writes multi-label predictions as a CSV table, with the id and a column `labels`.
+
+    That column holds every class whose probability reaches `threshold`, joined by `separator`.
+    """
 
     def __init__(
         self,

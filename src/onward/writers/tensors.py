@@ -18,9 +18,10 @@ from onward.writers.predictions import Batches
 
 
 class TensorFile:
-    """A .npz file with the arrays `ids` and `outputs`; nested outputs are named like `outputs.logits`.
+    """Writes predictions as a NumPy .npz file, with the arrays `ids` and `outputs`.
 
-    An output whose shape differs between samples is stored flat, beside their shapes in `outputs.shapes`.
+    Nested outputs are named like `outputs.logits`. An output whose shape differs between samples is stored flat, beside
+    their shapes in `outputs.shapes`.
     """
 
     def __call__(self, path: Path, batches: Batches) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One line of the run's history.
+    """A `Writer` gets one of these for each line of the run's log.
 
     Attributes:
         step: Completed steps.
@@ -25,13 +25,23 @@ class Record:
 
 
 class Writer:
-    """Sends a run's records elsewhere: pass it as `fit(writers=[...])`. Only `write` is required.
+    """A writer is a logger, which sends a run's metrics to an experiment tracker or anywhere else.
 
-    Only the main process calls a writer. The methods that begin with `onward_` do so to stay clear of a subclass's own.
+    Subclass it and pass it in `fit(writers=[...])`. Only `write` is required. Only the main process calls a writer. The
+    methods that begin with `onward_` do so to stay clear of a subclass's own.
+
+    Example:
+        >>> class Printer(onward.Writer):
+        ...     def write(self, record):
+        ...         if record.split == "val":
+        ...             print(record.step, sorted(record.values))
+        >>> result = trainer.fit(writers=[Printer()])
+        5 ['accuracy', 'loss']
+        10 ['accuracy', 'loss']
     """
 
     def onward_describe(self, run: Mapping[str, Any]) -> None:
-        """Called first, also if the run is finished already.
+        """Receives the description of the run. It is called first, also if the run is finished already.
 
         Args:
             run: Its `id`, which stays the same across restarts and moves; its `name`; its `folder`, a `Path` or None;
@@ -40,16 +50,17 @@ class Writer:
         """
 
     def start(self, step: int) -> None:
-        """Records from `step` on are about to be written; any that an earlier attempt sent are void."""
+        """Announces that records from `step` on will follow. Any of those that an earlier attempt sent are void."""
 
     def write(self, record: Record) -> None:
+        """Receives each line of the log, as a `Record`."""
         raise NotImplementedError
 
     def onward_timings(self, line: Mapping[str, Any]) -> None:
-        """Called with each line of timings.jsonl: a log window's speed, or an `event` such as "resume" or "energy"."""
+        """Receives each line of timings.jsonl: the throughput, or an `event` such as "resume" or "energy"."""
 
     def onward_outcome(self, outcome: Mapping[str, Any]) -> None:
-        """Called before `close`, with the `status` ("finished", "interrupted" or "failed"), `reason` and `result`."""
+        """Receives the `status` ("finished", "interrupted" or "failed"), `reason` and `result`, before `close`."""
 
     def close(self) -> None:
-        """`fit` is over, however it ended."""
+        """Runs when `fit` is over, however it ended."""

@@ -26,14 +26,10 @@ _BLOCK = 2**14  # the positions that are worked out together when batches come i
 def mixed(
     sources: Mapping[str, Any], weights: Weights | Sequence[tuple[int, Weights]], *, size: int, seed: int = 0
 ) -> "Mixed":
-    """A map-style dataset that draws from several in given shares. It is shuffled already.
+    """Returns a weighted mixture of datasets, as one map-style dataset that is shuffled already.
 
     Each source gives all its samples before it repeats one, and has a new order in each pass. A sample depends on its
     position alone, so a run resumes at once, on any number of workers and processes.
-
-    >>> mix = mixed({"letters": ["a", "b", "c"], "digits": [1, 2]}, {"letters": 3, "digits": 1}, size=8)
-    >>> sorted(str(mix[position]) for position in range(8))
-    ['1', '2', 'a', 'a', 'b', 'b', 'c', 'c']
 
     Args:
         sources: Map-style datasets by name.
@@ -41,6 +37,11 @@ def mixed(
             them on the way, give a list of `(first position, weights)` that begins at position 0.
         size: The length of the mix. It costs neither time nor memory, and no sample depends on it.
         seed: Chooses the order within each source.
+
+    Example:
+        >>> mix = onward.mixed({"letters": ["a", "b", "c"], "digits": [1, 2]}, {"letters": 3, "digits": 1}, size=8)
+        >>> sorted(str(mix[position]) for position in range(8))
+        ['1', '2', 'a', 'a', 'b', 'b', 'c', 'c']
     """
     return Mixed(sources, weights, size, seed)
 

@@ -20,14 +20,11 @@ _SAMPLED_WINDOWS = 16
 
 
 def packed(documents: Any, length: int, *, separator: int | None = None) -> "Packed":
-    """A map-style dataset of windows of `length` tokens, over documents that are laid end to end.
+    """Packs documents end to end, and returns a map-style dataset of sequences of `length` tokens.
 
-    Every token stands in one window, but for fewer than `length` at the end. An item is a dict of two int64 tensors:
-    `input_ids`, and `position_ids`, which start again from 0 at each document and at each window.
-
-    >>> window = packed([[5, 6], [7, 8, 9]], 5, separator=0)[0]
-    >>> window["input_ids"].tolist(), window["position_ids"].tolist()
-    ([5, 6, 0, 7, 8], [0, 1, 2, 0, 1])
+    With sequence packing no padding is needed. Every token stands in one window, but for fewer than `length` at the
+    end. An item is a dict of two int64 tensors: `input_ids`, and `position_ids`, which start again from 0 at each
+    document and at each window.
 
     Args:
         documents: A map-style dataset of token sequences, or of dicts with `input_ids`: a list, a matrix, a
@@ -35,6 +32,11 @@ def packed(documents: Any, length: int, *, separator: int | None = None) -> "Pac
         length: The tokens in a window.
         separator: A token to put after each document, such as the end of text. In a flat array nothing is put in,
             and a document ends wherever this token stands.
+
+    Example:
+        >>> window = onward.packed([[5, 6], [7, 8, 9]], 5, separator=0)[0]
+        >>> window["input_ids"].tolist(), window["position_ids"].tolist()
+        ([5, 6, 0, 7, 8], [0, 1, 2, 0, 1])
     """
     return Packed(documents, length, separator)
 

@@ -142,19 +142,19 @@ class _Tracker(Writer):
 
 
 class WandB(_Tracker):
-    """Sends a run's config, metrics, media, timings and status to Weights & Biases.
+    """This logger sends a run's config, metrics, media, timings and status to Weights & Biases (W&B).
 
     However often the run is killed or moved, it is one run there, with each step once. What is not given here follows
     W&B's own environment variables, such as `WANDB_PROJECT` and `WANDB_MODE`.
-
-    Example:
-        trainer.fit("runs/first", writers=[onward.WandB("speech", tags=["baseline"])])
 
     Args:
         project: The W&B project.
         name: The run's name there; by default that of its folder.
         timeout: When `fit` is over, the seconds to wait for a tracker that does not answer.
         options: More arguments of `wandb.init`, such as `entity`, `group`, `tags`, `mode` or `dir`.
+
+    Example:
+        trainer.fit("runs/first", writers=[onward.WandB("speech", tags=["baseline"])])
     """
 
     def __init__(
@@ -166,13 +166,10 @@ class WandB(_Tracker):
 
 
 class MLflow(_Tracker):
-    """Sends a run's config, metrics, media, timings and status to MLflow.
+    """This logger sends a run's config, metrics, media, timings and status to MLflow.
 
     However often the run is killed or moved, it is one run there, with each step once. What is not given here follows
     MLflow's own environment variables, such as `MLFLOW_TRACKING_URI` and `MLFLOW_EXPERIMENT_NAME`.
-
-    Example:
-        trainer.fit("runs/first", writers=[onward.MLflow("speech", tracking_uri="sqlite:///mlflow.db")])
 
     Args:
         experiment: The name of the experiment, which is created if need be.
@@ -180,6 +177,9 @@ class MLflow(_Tracker):
         name: The run's name there; by default that of its folder.
         tags: More tags for the run.
         timeout: When `fit` is over, the seconds to wait for a tracker that does not answer.
+
+    Example:
+        trainer.fit("runs/first", writers=[onward.MLflow("speech", tracking_uri="sqlite:///mlflow.db")])
     """
 
     def __init__(

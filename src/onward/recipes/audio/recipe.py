@@ -65,14 +65,14 @@ def audio(
     device: str = "auto",
     capture: bool | None = None,
 ) -> Trainer:
-    """Classifies or tags recordings with a small residual CNN on log-mel spectrograms.
+    """Returns a trainer for audio classification or tagging, with a small residual CNN on log-mel spectrograms.
 
     Args:
         data: A manifest with the columns path, label and optionally split; or a folder with a subfolder per class.
         epochs: Passes over the training clips.
-        lr: AdamW's highest learning rate.
+        lr: AdamW's peak learning rate.
         batch_size: Clips to a step. By default 32, or down to 4 so that a small set has 25 steps an epoch.
-        seed: Of the first weights, the data order and the augmentation.
+        seed: The random seed of the first weights, the data order and the augmentation.
         width: Channels of the CNN's first stage; the later ones have two and three times as many.
         receptive_field: The most frames (of 16 ms) and mel bands that one unit of the CNN may see.
         model: Your own model in place of the CNN, as package.module:Class. It is built as Class(number of classes)
@@ -80,7 +80,7 @@ def audio(
         model_args: More keyword arguments for your model.
         mixup: Mixup's alpha, such as 0.2; 0 is off.
         shift: The largest random shift in time of a training clip, in seconds.
-        swa: Average the weights over the last 30 percent of the run, and select by that average.
+        swa: Stochastic weight averaging over the last 30 percent of the run. That average selects the best checkpoint.
         prune: The share of the weights to prune, such as 0.8.
         stratified: Give each batch the class shares of the whole training set.
         multi_label: Whether a clip can have several labels. By default only if lists stand under a heading such as
@@ -97,7 +97,7 @@ def audio(
         val_share: The share of the training clips to validate on, if the data has no validation split.
         test_share: The share of the training clips to test on, if the data has no test split.
         group: A column, such as speaker, whose clips stay together when a split is drawn.
-        split_seed: Of the drawn splits.
+        split_seed: The random seed of the splits that are drawn.
         classes: The class names, in the order of the model's outputs. By default those of the training clips.
         rate: The features cover frequencies up to half of this. By default the lowest sample rate, at most 32000.
         mels: Mel bands. By default 64, or 32 at a rate below 16000.
@@ -106,7 +106,7 @@ def audio(
         std: The features are divided by it. By default that of the training clips.
         cache: The folder for features. By default onward in XDG_CACHE_HOME or ~/.cache.
         workers: Processes that load batches.
-        save_every: When to save, beside at each new best.
+        save_every: The interval between checkpoints. One is also saved at each new best score.
         device: auto, cpu, cuda or mps.
         capture: Replay the training step as a CUDA graph, which is several times faster on a GPU.
     """

@@ -49,7 +49,7 @@ def finetune(
     save_every: str = "5 min",
     device: str = "auto",
 ) -> Trainer:
-    """Fine-tunes a pretrained causal language model, with LoRA or in full.
+    """Returns a trainer that fine-tunes a pretrained causal language model, with LoRA or in full.
 
     Args:
         model: A model's name on the Hugging Face Hub, or a folder that save_pretrained has written.
@@ -58,19 +58,19 @@ def finetune(
         lora: The rank of LoRA's adapters, such as 8. With 0, all weights are trained.
         epochs: Passes over the data.
         steps: Optimizer updates, in place of epochs.
-        lr: AdamW's highest learning rate. By default 0.0002 with LoRA, and 0.00002 without.
+        lr: AdamW's peak learning rate. By default 0.0002 with LoRA, and 0.00002 without.
         batch_size: Sequences to a batch.
-        accumulate: Gradient accumulation: batches to a step.
+        accumulate: Gradient accumulation: the number of batches in each optimizer step.
         length: The most tokens in a sequence. By default 512, or enough for the longest prompt with its answer, up
             to 4096 and the model's own limit.
-        pack: Fill each sequence with several rows, which cannot attend to each other.
-        precision: Mixed precision. With LoRA, the frozen weights are also kept in it.
-        recompute: Activation checkpointing, which saves memory for another forward pass.
+        pack: Sequence packing: fill each sequence with several rows, which cannot attend to each other.
+        precision: Mixed precision (AMP). With LoRA, the frozen weights are also kept in it.
+        recompute: Activation checkpointing, or gradient checkpointing, which saves memory for another forward pass.
         lora_alpha: The adapters are scaled by this over the rank. By default twice the rank.
-        lora_dropout: Of the adapters' inputs.
+        lora_dropout: The dropout on the adapters' inputs.
         lora_targets: The layers that get adapters, such as [q_proj, v_proj]. By default all linear ones but the head.
-        weight_decay: AdamW's, on the matrices.
-        seed: Of the adapters' first weights, the data order, dropout and sampling.
+        weight_decay: AdamW's weight decay, on the matrices.
+        seed: The random seed of the adapters' first weights, the data order, dropout and sampling.
         val_share: The share of the tokens to validate on, at most 250,000 of them.
         val_data: A file to validate on, in place of that share.
         test_data: A file on which the best checkpoint is scored.
@@ -79,7 +79,7 @@ def finetune(
         new_tokens: The most tokens to generate for a prompt.
         temperature: Of generation. At 0, each token is the likeliest one.
         deterministic: Use deterministic kernels only, which exact resuming needs on a GPU.
-        save_every: When to save, beside at each new best.
+        save_every: The interval between checkpoints. One is also saved at each new best score.
         device: auto, cpu, cuda or mps.
     """
     require_positive(epochs=epochs, steps=steps, lr=lr, batch_size=batch_size, accumulate=accumulate, length=length)

@@ -11,7 +11,7 @@ KINDS = (
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong, or may be.
+    """Describes one thing that `Trainer.check` found to be wrong, or perhaps wrong.
 
     Attributes:
         kind: What it concerns, such as "resume" or "leak".
@@ -31,7 +31,7 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class CheckReport:
-    """What `Trainer.check` returns. Print it.
+    """`Trainer.check` returns this report. Print it to read the findings.
 
     Attributes:
         findings: The faults, and then the warnings.
@@ -43,7 +43,7 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
-        """Whether no fault was found. There may be warnings."""
+        """This is true if no fault was found. There may still be warnings."""
         return not any(finding.fault for finding in self.findings)
 
     def __bool__(self) -> bool:

@@ -26,7 +26,9 @@ def export(
     format: str | None = None,
     merge: bool = False,
 ) -> Export:
-    """Writes a checkpoint's weights, or its model with the outputs verified. The file appears whole or not at all.
+    """Exports a checkpoint for inference: as safetensors, ONNX, `torch.export` or a Hugging Face folder.
+
+    An exported model's outputs are compared with the original's. The file appears whole or not at all.
 
     Args:
         run_dir: The run folder.
@@ -41,7 +43,12 @@ def export(
         submodule: A dotted name, for that part of the model alone.
         format: "pretrained" writes a model of transformers, or a peft model's adapter, for `from_pretrained`. A
             tokenizer in the model's attribute `tokenizer` goes with it. By default the file's ending decides.
-        merge: With that format, write the whole model with its adapter merged in.
+        merge: With that format, write the whole model with its LoRA adapter merged in.
+
+    Example:
+        >>> result = trainer.fit("runs/first")
+        >>> onward.export("runs/first", "model.safetensors", checkpoint="last").step
+        10
     """
     from onward.tools.restore import rebuilt  # jsonargparse is of no use to a training script
 

@@ -8,7 +8,7 @@ Shape = tuple[int | None, ...]
 
 @dataclass(frozen=True)
 class Export:
-    """What was written. Print it.
+    """`export` returns this description of what it wrote. Print it for a summary.
 
     Attributes:
         path: The file.

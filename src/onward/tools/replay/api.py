@@ -18,7 +18,9 @@ def replay(
     debug: bool = False,
     inexact: bool = False,
 ) -> Replay:
-    """The weights, optimizer state and batches from just before a step. The run and the trainer stay as they are.
+    """Rebuilds the weights, optimizer state and batches from just before a step, as to debug a loss spike or a NaN.
+
+    The run and the trainer stay as they are.
 
     Args:
         run_dir: The run folder. The run may be in progress.
@@ -27,6 +29,12 @@ def replay(
         out: A folder to write them to.
         debug: Take that step under anomaly detection, and find where its first non-finite value comes from.
         inexact: Warn, rather than fail, where the replay differs from the run's log.
+
+    Example:
+        >>> result = trainer.fit("runs/first")
+        >>> before = onward.replay("runs/first", 7, trainer=trainer)
+        >>> torch.equal(before.batches[0][0], batches[1][0])  # the second batch of the second epoch
+        True
     """
     from onward.tools.restore import rebuilt  # jsonargparse is of no use to a training script
 

@@ -17,13 +17,13 @@ _FILES = {"replay.json", "model.safetensors", "model.pt", "optimizers.pt", "batc
 
 @dataclass
 class Replay:
-    """A run just before one step, on the CPU. Print it.
+    """`replay` returns this state of a run just before one step, on the CPU. Print it for a summary.
 
     Attributes:
         step: The update that comes next; the first is 1.
         start: The step of the checkpoint that the replay began at.
         weights: The model's state dict.
-        optimizers: Each optimizer's state dict, with the rates of this step, under "optimizer" if there is one.
+        optimizers: Each optimizer's state dict, with this step's learning rates, under "optimizer" if there is one.
         batches: The step's batches, as the data gave them.
         carry: What each objective's last review passed on, where this step goes on with a sequence.
         confirmed: The steps whose logged lines came out the same again.

@@ -29,7 +29,7 @@ def sweep(
     gpus: Sequence[int] = (),
     progress: bool = True,
 ) -> list[dict[str, Any]]:
-    """Trains a recipe with many settings, or goes on doing so. Gives the rows of results.csv, the best first.
+    """Runs or resumes a hyperparameter search over a recipe, and returns the rows of results.csv, the best first.
 
     On a signal it saves the running trials and exits the process, as `fit` does.
 
