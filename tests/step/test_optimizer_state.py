@@ -128,7 +128,7 @@ def test_extending_a_run_whose_rate_has_fallen_to_zero_gets_a_warning():
     trainer = walker("2 steps", objective={"schedule": onward.Cosine()})
     trainer.fit()
     trainer.until = "4 steps"
-    with pytest.warns(onward.OnwardWarning, match="the rate is 0.*2 steps"):
+    with pytest.warns(onward.OnwardWarning, match="the learning rate is 0.*2 steps"):
         trainer.fit()
 
 

@@ -95,7 +95,7 @@ def test_a_cool_down_from_a_step_without_a_checkpoint(parent, run_dir, schedule,
 @pytest.mark.parametrize(("until", "rate"), [("20 steps", 1 - 8 / 10), ("16 steps", 1 - 8 / 16)])
 def test_shares_are_of_the_forks_own_limit_only_if_it_has_one(parent, until, rate):
     walker("10 steps", objective={"schedule": Linear()}).fit(parent)
-    with pytest.warns(onward.OnwardWarning, match="the rate is 0"):
+    with pytest.warns(onward.OnwardWarning, match="the learning rate is 0"):
         walker("20 steps", objective={"schedule": Linear()}).fit(parent)
     result = walker(until, objective={"schedule": Linear()}).fit(fork_from=parent, fork_step=8)
     assert column(result, "lr")[:9] == pytest.approx([*(1 - step / 10 for step in range(8)), rate])

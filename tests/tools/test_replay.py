@@ -207,8 +207,8 @@ def test_changed_code_is_noticed_even_between_two_lines(tmp_path):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        (lambda: {"objective": {"schedule": onward.Warmup("2 steps") * onward.Cosine("1 h")}}, "schedule of the rate"),
-        (lambda: {"objective": {"schedule": lambda clock: 1 / (1 + clock.seconds)}}, "schedule of the rate"),
+        (lambda: {"objective": {"schedule": onward.Warmup("2 steps") * onward.Cosine("1 h")}}, "rate schedule"),
+        (lambda: {"objective": {"schedule": lambda clock: 1 / (1 + clock.seconds)}}, "rate schedule"),
         (lambda: {"until": "4 steps and 0.000001 s", "hooks": [onward.SWA("10 %")]}, "SWA follows wall time"),
         (lambda: {"hooks": [onward.EMA(0.5, every="1 min")]}, "EMA follows wall time"),
         (lambda: {"hooks": [onward.BackOff(1)], "validate": Validate([torch.ones(1)], every="1 h")}, "BackOff acts"),

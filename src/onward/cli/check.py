@@ -15,11 +15,11 @@ def main(arguments: list[str]) -> int:
     parser = CommandParser(
         "check",
         "RECIPE [--config FILE] [--ignore-findings KINDS] [--NAME VALUE ...]",
-        "Rehearses a recipe's run in a few seconds, and reports what would spoil it. It writes nothing, and exits "
-        "with 1 if it finds a fault.",
+        "Makes a dry run of a recipe in a few seconds, and reports what would spoil the real run. It writes nothing, "
+        "and exits with 1 if it finds a fault.",
     )
     add_recipe_options(parser)
-    parser.add_argument("--ignore-findings", metavar="KINDS", default="", help="kinds that are meant, as in leak,loss")
+    parser.add_argument("--ignore-findings", metavar="KINDS", default="", help="kinds to ignore, as in leak,loss")
     options, flags = parser.split(arguments)
     if (trainer := trainer_or_help(parser, options, flags)) is None:
         return 0

@@ -13,7 +13,7 @@ def main(arguments: list[str]) -> int:
         "export",
         "RUN [--out FILE] [--format pretrained [--merge]] [--checkpoint WHICH] [--average [NAME]] [--half [bf16]] ...",
         "Writes a checkpoint's weights, or its model with the outputs verified. Other flags override the recipe's "
-        "settings, such as the place of its data. The run folder is only read.",
+        "settings, such as the path of its data. The run folder is only read.",
     )
     parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")
     parser.add_argument(
@@ -24,10 +24,10 @@ def main(arguments: list[str]) -> int:
         "with .safetensors, here)",
     )
     parser.add_argument(
-        "--format", metavar="pretrained", help="write a folder for from_pretrained: a model, or LoRA's adapter"
+        "--format", metavar="pretrained", help="write a Hugging Face folder: a model, or a LoRA adapter"
     )
     parser.add_argument(
-        "--merge", nargs="?", const="true", help="with --format: the whole model, its adapter merged in"
+        "--merge", nargs="?", const="true", help="with --format: the whole model, its LoRA adapter merged in"
     )
     parser.add_checkpoint_options()
     parser.add_argument("--half", nargs="?", const=True, metavar="bf16", help="weights in fp16, or in bf16")

@@ -12,7 +12,7 @@ def main(arguments: list[str]) -> int:
         "fork",
         "RUN [--step N] --run-dir NEW [--NAME VALUE ...]",
         "Trains a new run that goes on from a step of another, with its recipe and its settings. Flags override "
-        "those. RUN is only read, and may be running. The same command again goes on with the new run.",
+        "those. RUN is only read, and may be running. The same command again resumes the new run.",
     )
     parser.add_argument("parent", nargs="?", metavar="RUN", help="the run to go on from")
     parser.add_argument("--step", type=int, metavar="N", help="any step of it (default: its newest checkpoint)")

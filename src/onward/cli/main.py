@@ -15,19 +15,19 @@ from onward.core.version import __version__
 from onward.writers.plain_warnings import plain_warnings
 
 COMMANDS = {
-    "train": "Train a recipe; the same command again goes on with the run.",
-    "resume": "Go on with a run, with the settings that it has stored.",
-    "fork": "Train a new run that goes on from any step of another.",
-    "test": "Score a run's checkpoint on its test data, or on other data.",
-    "predict": "Write a run's predictions for new data.",
-    "export": "Write a run's weights or model in a format for other programs.",
+    "train": "Train a recipe; the same command again resumes the run.",
+    "resume": "Resume a run from its newest checkpoint, with the settings that it has stored.",
+    "fork": "Branch a new run off any step of another, as for a learning rate cool-down.",
+    "test": "Evaluate a run's checkpoint on its test data, or on other data.",
+    "predict": "Run inference on new data, and write the predictions.",
+    "export": "Export a checkpoint as safetensors, ONNX, torch.export or a Hugging Face folder.",
     "status": "Show the state and progress of runs.",
-    "report": "Write one HTML page about runs.",
-    "sweep": "Search a space of settings, with a run for each trial.",
-    "check": "Rehearse a recipe in a few seconds, and report what would spoil its run.",
+    "report": "Write one HTML page with the curves and settings of runs.",
+    "sweep": "Search hyperparameters by grid, at random or by TPE, with a run for each trial.",
+    "check": "Make a dry run of a few seconds, and report what would spoil the real run.",
     "profile": "Take a few steps of a recipe, and say where the time goes and what to try.",
     "samples": "List the samples that a step saw, by source and index.",
-    "replay": "Rebuild the weights, optimizer state and batches from just before a step.",
+    "replay": "Rebuild the weights, optimizer state and batches before a step, to debug a NaN or a loss spike.",
 }
 
 

@@ -22,10 +22,10 @@ class CommandParser(argparse.ArgumentParser):
         self.add_argument(
             "--checkpoint",
             metavar="WHICH",
-            help="best, last or a step; for a mean, best-k or steps as in 10,20 (default: the best, or else the last)",
+            help="best, last or a step; to average, best-k or steps as in 10,20 (default: the best, or else the last)",
         )
         self.add_argument(
-            "--average", nargs="?", const=True, metavar="NAME", help="use the averaged weights, or those of this name"
+            "--average", nargs="?", const=True, metavar="NAME", help="use the EMA or SWA weights, or those so named"
         )
 
     def split(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, Flags]:

@@ -22,8 +22,8 @@ def main(arguments: list[str]) -> int:
     parser = CommandParser(
         "predict",
         "RUN [--data NEW] [--out FILE] [--probabilities] [--checkpoint WHICH] [--average [NAME]] [--NAME VALUE ...]",
-        "Predicts every sample once, in order, with its id. Other flags override the recipe's settings, such as "
-        "its batch size. The run folder is only read.",
+        "Runs inference on every sample once, in order, with its id. Other flags override the recipe's settings, "
+        "such as its batch size. The run folder is only read.",
     )
     parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")
     parser.add_argument("--data", metavar="NEW", help="what to predict (default: the recipe's test data)")

@@ -11,13 +11,13 @@ def main(arguments: list[str]) -> int:
         "replay",
         "RUN --step N [--out DIR] [--debug] [--inexact] [--NAME VALUE ...]",
         "Rebuilds the weights, the optimizer state and the batches from just before a step, and confirms the way "
-        "there against the log. Other flags override the recipe's settings, such as the place of its data. The run "
+        "there against the log. Other flags override the recipe's settings, such as the path of its data. The run "
         "folder is only read.",
     )
     parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")
-    parser.add_argument("--step", type=int, metavar="N", help="the update to stop before; the first is 1")
-    parser.add_argument("--out", "--output", metavar="DIR", help="a folder to write them to")
-    parser.add_argument("--debug", action="store_true", help="take that step, and find its first non-finite value")
+    parser.add_argument("--step", type=int, metavar="N", help="the optimizer step to stop before; the first is 1")
+    parser.add_argument("--out", "--output", metavar="DIR", help="a folder for the weights, state and batches")
+    parser.add_argument("--debug", action="store_true", help="take that step, and find its first NaN or infinity")
     parser.add_argument("--inexact", action="store_true", help="go on although the replay differs from the log")
     options, flags = parser.split(arguments)
     if options.help:

@@ -12,7 +12,7 @@ def main(arguments: list[str]) -> int:
     parser = CommandParser(
         "resume",
         "RUN [--NAME VALUE ...]",
-        "Goes on with a run, with the recipe and the settings that it has stored. Flags override those: a higher "
+        "Resumes a run, with the recipe and the settings that it has stored. Flags override those: a higher "
         "limit, such as --epochs, extends a finished run.",
     )
     parser.add_argument("run_dir", nargs="?", metavar="RUN", help="the run folder")

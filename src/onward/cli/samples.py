@@ -11,10 +11,10 @@ def main(arguments: list[str]) -> int:
         "samples",
         "RUN --step N [--show] [--json] [--NAME VALUE ...]",
         "Lists the samples that a step saw, by source and index, without training. Other flags override the "
-        "recipe's settings, such as the place of its data. The run folder is only read.",
+        "recipe's settings, such as the path of its data. The run folder is only read.",
     )
     parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")
-    parser.add_argument("--step", type=int, metavar="N", help="the update; the first is 1")
+    parser.add_argument("--step", type=int, metavar="N", help="the optimizer step; the first is 1")
     parser.add_argument("--show", action="store_true", help="load the samples, and print them too")
     parser.add_argument("--json", action="store_true", help="print a list with an object for each sample")
     options, flags = parser.split(arguments)

@@ -9,8 +9,8 @@ def main(arguments: list[str]) -> int:
     parser = CommandParser(
         "sweep",
         "RECIPE --run-dir DIR --space FILE [--NAME VALUE ...]",
-        "Trains a recipe with many settings, each in a run folder of its own. The recipe's flags set what all trials "
-        "share. The same command again goes on with the sweep, or joins it as one more worker.",
+        "Searches a recipe's hyperparameters, with a run folder for each trial. The recipe's flags set what all trials "
+        "share. The same command again resumes the sweep, or joins it as one more worker.",
     )
     add_recipe_options(parser)
     parser.add_argument("--run-dir", metavar="DIR", help="the folder of the sweep")

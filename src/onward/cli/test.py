@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> int:
     parser = CommandParser(
         "test",
         "RUN [--checkpoint WHICH] [--out DIR] [--NAME VALUE ...]",
-        "Scores a checkpoint and its averages on the recipe's test data, and prints the result as JSON. Override "
+        "Evaluates a checkpoint and its averages on the recipe's test data, and prints the result as JSON. Override "
         "the recipe's settings to score other data. The run folder is only read.",
     )
     parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")

@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> int:
     parser = CommandParser(
         "train",
         "RECIPE [--run-dir DIR] [--config FILE] [--NAME VALUE ...]",
-        "Trains a recipe. The same command again goes on with the run. `onward train RECIPE --help` adds the "
+        "Trains a recipe. The same command again resumes the run. `onward train RECIPE --help` adds the "
         "recipe's own settings to this list.",
     )
     add_recipe_options(parser)
@@ -52,9 +52,9 @@ def chosen_recipe(parser: CommandParser, options: argparse.Namespace) -> tuple[s
 
 
 def add_training_options(parser: CommandParser) -> None:
-    parser.add_argument("--accept-changes", action="store_true", help="go on although settings differ from the run's")
+    parser.add_argument("--accept-changes", action="store_true", help="resume although settings differ from the run's")
     parser.add_argument("--print-config", action="store_true", help="print every setting as YAML, and do not train")
-    parser.add_argument("--processes", type=int, metavar="N", help="train on this many processes, on this machine")
+    parser.add_argument("--processes", type=int, metavar="N", help="multi-GPU training: processes on this machine")
     parser.add_argument("--quiet", action="store_true", help="print warnings and errors only")
 
 
@@ -73,7 +73,7 @@ def train(
     tracks = not recipe.has_setting("track")  # the user's own setting of that name wins
     if options.help:
         if tracks:
-            parser.add_argument("--track", metavar="NAME", help="also send the run to wandb, mlflow, or both: a,b")
+            parser.add_argument("--track", metavar="NAME", help="also log to wandb, mlflow, or both: a,b")
         show_supervision_options(parser, recipe.has_setting)
         return parser.show_help(*recipe.help())
     writers = [writer for name, text in flags if tracks and name == "track" for writer in _trackers(text)]

@@ -92,7 +92,7 @@ class Recipe:
         self._parser.add_function_arguments(self._function, as_group=False, fail_untyped=False)
         self._takes_seed = any(action.dest == "seed" for action in self._parser._actions)
         if not self._takes_seed:
-            self._parser.add_argument("--seed", type=int, default=0, help="Of the weights, the data order and dropout.")
+            self._parser.add_argument("--seed", type=int, default=0, help="Seeds the weights, data order and dropout.")
         self._actions = {action.dest: action for action in self._parser._actions if not action.dest.endswith(".help")}
         self._refuse_reserved(self._actions)
         self._required = [name for name, action in self._actions.items() if action.required]

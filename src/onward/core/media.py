@@ -64,7 +64,7 @@ class Audio:
     rate: int
 
     def __post_init__(self) -> None:
-        self.rate = whole_number("the rate of Audio", self.rate)
+        self.rate = whole_number("the sample rate of Audio", self.rate)
         self.samples = as_tensor(self.samples).detach().squeeze()
         if self.samples.ndim != 1:
             raise UsageError(f"Audio takes one channel, not the shape {tuple(self.samples.shape)}")

@@ -47,7 +47,7 @@ class Anneal(BuiltinHook):
         if kind not in ("weights", "model", "optimizer") or not path:
             raise UsageError(f"Anneal's target is {target!r}; write 'weights.NAME', 'model.PATH' or 'optimizer.KEY'")
         if target == "optimizer.lr":
-            raise UsageError("the rate is driven by Objective(schedule=...), not by Anneal")
+            raise UsageError("the learning rate is driven by Objective(schedule=...), not by Anneal")
         if not callable(schedule):
             raise UsageError(f"Anneal's schedule must be a function of the clock, not {schedule!r}")
         self.target, self.schedule, self.objective, self.base = target, schedule, objective, base

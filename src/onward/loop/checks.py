@@ -205,7 +205,7 @@ def wall_time_causes(run: Run, clock: Clock, log_every: Duration) -> Iterator[st
         yield "Rollback acts at logs or validations that fall by wall time"
     for rates in run.rates:
         if _is_timed([rates.schedule, rates.scheduler_every], clock) or _varies_with_time(rates.schedule, clock):
-            yield "the schedule of the rate follows wall time"
+            yield "the learning rate schedule follows wall time"
     if any(_is_timed(each.every, clock) for each in run.train_steps):
         yield "an objective takes part by wall time"
     for hook in run.hooks.builtin:
@@ -241,7 +241,7 @@ def _varies(schedule: Curve, clocks: list[Clock]) -> bool:
 def check_rates(run: Run, clock: Clock) -> None:
     if clock.fraction >= 1 and not any(rates.highest(clock) for rates in run.rates):
         run.logger.warn(
-            f"the rate is 0, as a learning rate schedule keeps the horizon of the run's first start, {clock.horizon}. "
+            f"the learning rate is 0, as its schedule keeps the horizon of the run's first start, {clock.horizon}. "
             "Give a new schedule in steps or epochs and accept the change, or start a new run from this one"
         )
 

@@ -102,7 +102,9 @@ def find_rate(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps:
     low = number_between("low", low, 0, math.inf)
     rates = np.geomspace(low, number_between("high", high, low, math.inf), whole_number("steps", steps, _LEAST_STEPS))
     if len(trainer.objectives) > 1:
-        raise UsageError("find_rate follows one loss, but this trainer has several objectives; sweep their rates")
+        raise UsageError(
+            "find_rate follows one loss, but this trainer has several objectives; sweep their learning rates"
+        )
     with sandboxed(trainer, "find_rate") as untouched:
         if spent := [each.path for each in untouched.iterators if each.in_data]:
             raise UsageError(
@@ -121,7 +123,7 @@ def _climb(loop: Loop, rates: list[float]) -> list[float]:
     """The loss at each rate, up to where it blows up."""
     run, steps = loop.run, loop.steps()
     if not (base := max(each.highest_base() for each in run.rates)):
-        raise UsageError("find_rate scales the optimizer's rate, so that must be above 0")
+        raise UsageError("find_rate scales the optimizer's learning rate, so that must be above 0")
     losses: list[float] = []
     for rate in rates:
         for each in run.rates:

@@ -319,7 +319,7 @@ def _refuse_unfit(trainer: Trainer, facade: TrainerFacade, own_update: str | Non
         raise UsageError(f"accumulate cannot be combined with {own_update}")
     cuts_rates = isinstance(trainer.recover, Rollback) or any(isinstance(each, BackOff) for each in trainer.hooks)
     if own_update and cuts_rates:
-        raise UsageError(f"BackOff and Rollback cannot be combined with {own_update}, which may set the rates itself")
+        raise UsageError(f"BackOff and Rollback cannot be combined with {own_update}, which may set learning rates")
     if own_update and any(type(each).before_update is not Hook.before_update for each in _other_hooks(trainer)):
         warnings.warn(f"with {own_update}, no hook's before_update is called", OnwardWarning, stacklevel=2)
 

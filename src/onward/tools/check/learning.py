@@ -110,6 +110,6 @@ def unchanged_losses(
                 f"({before[0]:.6g}), " + ("although the weights moved" if moved else "nor any weight"),
                 "The loss hardly depends on what the optimizer trains: see that it is computed from the model's output."
                 if moved
-                else "Look for a rate or a schedule of zero, a gradient of zero, or an optimizer of another model.",
+                else "Look for a learning rate, schedule or gradient of zero, or an optimizer of another model.",
             )
     _exchange(list({id(each): each for each in run.parameters() if id(each) in trained}.values()), trained)
