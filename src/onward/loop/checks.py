@@ -1,6 +1,6 @@
 """Looks over a run's plan before its first step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,12 +12,15 @@ from torch.optim import Optimizer
 from onward.compute.optimizers import non_model_parameters
 from onward.compute.weights import strip_compile_prefix
 from onward.core.clock import Clock
+from onward.core.describe import placeholders_in
 from onward.core.durations import Count, Duration, Epochs, Percent, Span, Steps, Tokens
 from onward.core.errors import UsageError
 from onward.core.schedules import Curve, Schedule
 from onward.core.seeding import preserved_randomness
 from onward.data.corpus.mixed import Mixed
+from onward.data.iterated import ReplaySource
 from onward.loop.run import Run
+from onward.writers.logger import RunLogger
 
 _scheduled: WeakSet[Optimizer] = WeakSet()  # a later phase of training may go on without the scheduler
 _SECONDS = [0.0, *(3.0**power for power in range(-6, 16))]  # from a millisecond to months
@@ -258,3 +261,23 @@ def planned_length(run: Run) -> Steps | Count | None:
     steps = planned_steps(run)
     counts = (span for span in run.experiment.until.spans() if isinstance(span, Count))
     return next(counts, None) if steps is None else Steps(steps)
+
+
+def warn_of_placeholders(config: Mapping[str, Any], logger: RunLogger) -> None:
+    if entries := list(placeholders_in(config)):
+        logger.warn(
+            f"of the config's {', '.join(entries[:5])}{' and more' if entries[5:] else ''} only the type can be "
+            "stored, so a resume will not notice another value; put in a name, or the arguments that make it"
+        )
+
+
+def claim_iterators(run: Run, spent: list[object]) -> None:
+    """Replaying an iterator that is under way already would drop batches."""
+    for reader in run.stream.readers:
+        if isinstance(reader.source, ReplaySource) and reader.source.one_shot:
+            if any(reader.feed.data is each for each in spent):
+                raise UsageError(
+                    f"the {reader.name} data is a generator that an earlier fit has read from; "
+                    "give the generator function itself, or a new generator"
+                )
+            spent.append(reader.feed.data)

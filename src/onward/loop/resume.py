@@ -16,6 +16,7 @@ from onward.core.settings import changes, needing_consent
 from onward.core.stateful import ResumeInfo
 from onward.data.corpus_checks import corpus_settings
 from onward.data.feed import Feed
+from onward.data.fingerprint import fingerprint
 from onward.loop.checks import wall_time_causes
 from onward.loop.parts import same_tensors
 from onward.loop.run import Run
@@ -182,3 +183,7 @@ def _sampler_numbers(data: Any) -> dict[str, Any]:
         return {}
     names = [name for name in inspect.signature(constructor).parameters if not re.search("epoch|step|iter|rank", name)]
     return {name: value for name in names if isinstance(value := getattr(sampler, name, None), int | float)}
+
+
+def fingerprints(run: Run) -> dict[str, Any]:
+    return {reader.name: fingerprint(reader.feed.data) for reader in (*run.stream.readers, *run.validator.readers())}

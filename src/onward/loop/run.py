@@ -12,6 +12,7 @@ from onward.compute.compute import Runtime
 from onward.compute.extra_state import extra_state_parts
 from onward.compute.graphs import GraphsFactory
 from onward.compute.signals import Signals
+from onward.compute.tensors import count_non_zero
 from onward.core.clock import Tally
 from onward.core.stateful import Group, Part
 from onward.data.feed import training_feeds
@@ -203,6 +204,16 @@ class Run:
         """The names of what training leaves alone, in the model and in reviews that hold a teacher."""
         reviews = [each.review for each in self.experiment.objectives.values() if isinstance(each.review, nn.Module)]
         return frozen_names([self.model, *reviews], self.parameters())
+
+    def parameter_counts(self) -> dict[str, int]:
+        trained = {id(parameter) for parameter in self.parameters()}
+        parameters = list(self.model.parameters())
+        trainable = sum(each.numel() for each in parameters if each.requires_grad and id(each) in trained)
+        return {
+            "trainable": trainable,
+            "frozen": sum(each.numel() for each in parameters) - trainable,
+            "non_zero": sum(map(count_non_zero, parameters)),
+        }
 
     def check_first_batch(self, step: int) -> None:
         """After the first step: whether the data went on as it would have without the restart."""

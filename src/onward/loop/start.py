@@ -12,25 +12,28 @@ from torch.nn.parameter import is_lazy
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World, current_world
 from onward.compute.meta_model import initialise
-from onward.compute.optimizers import parameters_of
 from onward.compute.signals import Signals
-from onward.compute.tensors import count_non_zero
-from onward.compute.weights import wholly_in_eval
+from onward.compute.training_mode import put_in_training_mode
 from onward.core.assignable import fitting
 from onward.core.clock import Clock
-from onward.core.describe import placeholders_in, to_yaml
+from onward.core.describe import to_yaml
 from onward.core.durations import duration
-from onward.core.errors import StoreError, UsageError
+from onward.core.errors import UsageError
 from onward.core.seeding import derive, reseed
-from onward.data.fingerprint import fingerprint
-from onward.data.iterated import ReplaySource
-from onward.loop.checks import check_counters, check_plan, check_rates
+from onward.loop.checks import check_counters, check_plan, check_rates, claim_iterators, warn_of_placeholders
 from onward.loop.experiment import Experiment
 from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook
 from onward.loop.load import Start, warm_start
 from onward.loop.loop import Loop
-from onward.loop.resume import batches_per_step, resume, settings_of, warn_of_other_data, why_not_comparable
+from onward.loop.resume import (
+    batches_per_step,
+    fingerprints,
+    resume,
+    settings_of,
+    warn_of_other_data,
+    why_not_comparable,
+)
 from onward.loop.run import Run, RunOptions
 from onward.loop.state import TrainerState
 from onward.resilience.attempt import supervised
@@ -42,9 +45,10 @@ from onward.store.checkpointer import clock_of
 from onward.store.environment import differences, environment
 from onward.store.folder import Folder, MemoryFolder, RunFolder
 from onward.store.fork import has_not_begun
-from onward.store.jsonl import METRICS, TIMINGS, Line, read_lines
+from onward.store.jsonl import TIMINGS, Line
 from onward.store.rebuilt_info import FORKED_FROM
 from onward.store.remote.folder import MirroredFolder
+from onward.store.resume_point import found_in
 from onward.store.run_info import RunInfo
 from onward.writers.logger import RunLogger, now
 from onward.writers.writer import Writer
@@ -101,11 +105,11 @@ class Startup:
             lock.enter_context(folder.locked())
         if isinstance(options.folder, MirroredFolder):
             options.folder.require_shared(world)
-        before, self._saved, seed = _found_in(folder, world, experiment.seed)
+        before, self._saved, seed = found_in(folder, world, experiment.seed)
         self._forking = has_not_begun(before) or (options.fork is not None and self._saved is None)
         if self._forking:
             self._fork(folder, world)
-            before, self._saved, seed = _found_in(folder, world, experiment.seed)
+            before, self._saved, seed = found_in(folder, world, experiment.seed)
             self._options = options = replace(options, accept_changes=True, current=False)
         self.info = RunInfo(folder, options.folder.name, before)
 
@@ -118,7 +122,8 @@ class Startup:
         reseed(derive(seed, "start"), runtime.generators)
         if "damage" in before:
             logger.warn(before["damage"])
-        _put_in_training_mode(experiment, logger)
+        optimizers = [optimizer for each in experiment.objectives.values() for optimizer in each.optimizers.values()]
+        put_in_training_mode(experiment.model, optimizers, logger.inform)
         self._run = run = Run(experiment, runtime, folder, logger, signals, seed, options.run)
         run.stream.batches = batches_per_step(run, before.get("settings", {}), options.accept_changes)
         run.settings.values = state.declared_settings(experiment).read(settings_of(run, options.config))
@@ -126,7 +131,7 @@ class Startup:
         self._hand_to_trainer()
 
         check_plan(run, self.loop.clock)
-        self._data = _fingerprints(run)  # before anything has read it
+        self._data = fingerprints(run)  # before anything has read it
         self._accepted: list[str] = []
         if self._saved is not None:
             self._resume(self._saved)
@@ -211,7 +216,7 @@ class Startup:
         if saved is None:
             run.checkpointer.refuse_unstorable()
             run.non_finite.allow_present()
-        _claim_iterators(run, self._state.spent)
+        claim_iterators(run, self._state.spent)
         run.world.barrier()  # whatever any process refuses is refused before this
         dropped = self._take_folder(tuning)
         run.world.barrier()  # the others write into the folder only once it is tidy
@@ -274,7 +279,7 @@ class Startup:
                 "seed": run.seed,
                 "until": str(run.experiment.until),
                 "horizon": str(self.loop.clock.horizon),
-                "parameters": self.info.before.get("parameters") or _parameter_counts(run),
+                "parameters": self.info.before.get("parameters") or run.parameter_counts(),
                 "tuning": tuning,
                 "heartbeat": True,  # the lock file's time is renewed
                 **environment(run.runtime.device, run.world.size),
@@ -303,7 +308,7 @@ class Startup:
             began["after"] = link.after
         run.logger.time(self.loop.clock.step, began | ({"changes": self._accepted} if self._accepted else {}))
         if saved is None:
-            _warn_of_placeholders(self._options.config or {}, run.logger)
+            warn_of_placeholders(self._options.config or {}, run.logger)
             counts = self.info.now["parameters"]
             inform(
                 f"training on {run.runtime.device} until {run.experiment.until}; parameters: "
@@ -327,77 +332,6 @@ class Startup:
             self.loop.save()
 
 
-def _found_in(folder: Folder, world: World, seed: int | None) -> tuple[dict[str, Any], AnyCheckpoint | None, int]:
-    """Rank 0's run.json, newest checkpoint and seed. A run that never saved has only its seed to stay true to."""
-    info = folder.read_info() or {}
-    saved = folder.checkpoints.newest() if info else None
-    if info and saved is None and not has_not_begun(info):
-        with folder.open(METRICS) as file:
-            if any(line["step"] for line in read_lines(file)):
-                raise StoreError(
-                    f"the run in {folder.name} has lost its checkpoints; put them back, or use another folder"
-                )
-    chosen: int = info.get("seed", torch.initial_seed()) if seed is None else seed
-    info, step, chosen = world.broadcast((info, saved.step if saved else None, chosen))
-    if step is None:
-        return info if has_not_begun(info) else {}, None, chosen
-    return info, saved or folder.checkpoints.open(step), chosen
-
-
-def _put_in_training_mode(experiment: Experiment, logger: RunLogger) -> None:
-    model = experiment.model
-    if wholly_in_eval(model):
-        model.train()
-        if not all(parameter.requires_grad for parameter in model.parameters()):
-            logger.inform("the model was wholly in eval mode, and is switched to training, its frozen parts too")
-    optimizers = [optimizer for each in experiment.objectives.values() for optimizer in each.optimizers.values()]
-    trained = {id(each) for optimizer in optimizers for each in parameters_of(optimizer) if each.requires_grad}
-    for module in model.modules():
-        if _is_pretrained(module) and not module.training and not trained.isdisjoint(map(id, module.parameters())):
-            module.train()
-            logger.inform(f"{type(module).__name__} is switched to training, as from_pretrained leaves it in eval mode")
-
-
-def _is_pretrained(module: torch.nn.Module) -> bool:
-    """Whether it is a model of Hugging Face's libraries, none of which is imported for the question."""
-    return any(each.__name__ in ("PreTrainedModel", "ModelMixin") for each in type(module).__mro__)
-
-
-def _warn_of_placeholders(config: Mapping[str, Any], logger: RunLogger) -> None:
-    if entries := list(placeholders_in(config)):
-        logger.warn(
-            f"of the config's {', '.join(entries[:5])}{' and more' if entries[5:] else ''} only the type can be "
-            "stored, so a resume will not notice another value; put in a name, or the arguments that make it"
-        )
-
-
 def _dry_run(run: Run) -> None:
     reviews = [each.review for each in run.experiment.objectives.values()]
     dry_run(run.model, reviews, run.stream.readers[0], run.runtime, run.seed)
-
-
-def _claim_iterators(run: Run, spent: list[object]) -> None:
-    """Replaying an iterator that is under way already would drop batches."""
-    for reader in run.stream.readers:
-        if isinstance(reader.source, ReplaySource) and reader.source.one_shot:
-            if any(reader.feed.data is each for each in spent):
-                raise UsageError(
-                    f"the {reader.name} data is a generator that an earlier fit has read from; "
-                    "give the generator function itself, or a new generator"
-                )
-            spent.append(reader.feed.data)
-
-
-def _fingerprints(run: Run) -> dict[str, Any]:
-    return {reader.name: fingerprint(reader.feed.data) for reader in (*run.stream.readers, *run.validator.readers())}
-
-
-def _parameter_counts(run: Run) -> dict[str, int]:
-    trained = {id(parameter) for parameter in run.parameters()}
-    parameters = list(run.model.parameters())
-    trainable = sum(each.numel() for each in parameters if each.requires_grad and id(each) in trained)
-    return {
-        "trainable": trainable,
-        "frozen": sum(each.numel() for each in parameters) - trainable,
-        "non_zero": sum(map(count_non_zero, parameters)),
-    }
