@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 import onward
 from onward import Compute, Trainer
 from onward.store.jsonl import read_lines
-from tests.support import Noisy, checkpoint_steps, classifier, classify, outcome, processes, supervised
+from tests.support import Noisy, buckets, checkpoint_steps, classifier, classify, outcome, processes, supervised
 
 PAUSES = ("SIGTERM", "SIGHUP", "SIGTERM to a rank")
 HANGS = ("SIGSTOP", "hung worker")
@@ -63,13 +63,20 @@ def recipe(steps: int = 200, pace: float = 0.01) -> Trainer:
     )
 
 
+def _forked(arguments, environment):
+    os.environ.update(environment)
+    supervised.command_line(arguments)
+
+
 class _Real(subprocess.Popen):
     """With the methods of `processes.Job` that are needed here."""
 
-    def __init__(self, arguments, output):
+    def __init__(self, arguments, environment, output):
         with open(output, "ab") as file:
             command = [sys.executable, "-m", "onward", *map(str, arguments)]
-            super().__init__(command, stdout=file, stderr=file, cwd=Path(__file__).parents[2])
+            super().__init__(
+                command, stdout=file, stderr=file, cwd=Path(__file__).parents[2], env=os.environ | environment
+            )
 
     def wait(self, timeout=None):
         with suppress(subprocess.TimeoutExpired):
@@ -79,18 +86,22 @@ class _Real(subprocess.Popen):
 class Chaos:
     """One run, from its first start to its end.
 
+    Args:
+        url: Where the run is kept, if not in `run_dir`, to which it is then downloaded at the end. Each new job may
+            be on a machine with an empty disk.
+
     Attributes:
         injected: The faults so far.
         recoveries: For each hang, the seconds until training went on.
         start_up: The seconds from the first command to the first step.
     """
 
-    def __init__(self, run_dir, *, size=1, steps=200, pace=0.01, timeout=2, forked=True, seed=0):
+    def __init__(self, run_dir, *, size=1, steps=200, pace=0.01, timeout=2, forked=True, seed=0, url=None):
         self.run_dir, self._output = Path(run_dir), Path(f"{run_dir}.txt")
-        self._arguments = ["train", f"{__name__}:recipe", "--run-dir", run_dir, "--steps", steps, "--processes", size]
-        self._arguments += ["--restarts", 1000, "--timeout", f"{timeout} s", "--pace", pace]
+        self._arguments = ["train", f"{__name__}:recipe", "--run-dir", url or run_dir, "--steps", steps]
+        self._arguments += ["--processes", size, "--restarts", 1000, "--timeout", f"{timeout} s", "--pace", pace]
         self._forked, self._draw, self._steps = forked, random.Random(seed), steps
-        self._seen = set()
+        self._seen, self._url, self._cache = set(), url, Path(f"{run_dir}-cache")
         self.injected, self.recoveries = [], []
 
     def run(self, faults):
@@ -98,7 +109,7 @@ class Chaos:
         began = time.monotonic()
         self._start()
         try:
-            self._wait(self._starts)
+            self._wait(self._last_start)
             self.start_up = time.monotonic() - began
             for fault in faults:
                 if not self._wait_for_progress():
@@ -112,21 +123,31 @@ class Chaos:
         finally:
             self._job.kill()
             self._job.wait()
+        if self._url:
+            buckets.download(self._url, self.run_dir)
+            shutil.rmtree(self._cache)
         return self
 
+    @property
+    def _live(self):
+        """The folder that the trainer writes to."""
+        return next(self._cache.glob("*/run"), self.run_dir) if self._url else self.run_dir
+
     def _start(self):
+        environment = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "no_proxy"))}
+        environment["ONWARD_CACHE"] = str(self._cache)
         if self._forked:
-            self._job = processes.Job(supervised.command_line, self._arguments, output=self._output)
+            self._job = processes.Job(_forked, self._arguments, environment, output=self._output)
         else:
-            self._job = _Real(self._arguments, self._output)
+            self._job = _Real(self._arguments, environment, self._output)
 
     def _timings(self):
-        with suppress(FileNotFoundError), (self.run_dir / "timings.jsonl").open("rb") as file:
+        with suppress(FileNotFoundError), (self._live / "timings.jsonl").open("rb") as file:
             return list(read_lines(file))
         return []
 
-    def _starts(self):
-        return sum(line.get("event") in ("start", "resume") for line in self._timings())
+    def _last_start(self):
+        return max((line["time"] for line in self._timings() if line.get("event") in ("start", "resume")), default="")
 
     def hangs(self):
         return sum(line.get("event") == "hang" for line in self._timings())
@@ -154,7 +175,7 @@ class Chaos:
             os.kill(self._draw.choice(pids), number)
 
     def _inject(self, fault):
-        supervisor, starts, began = self._job.pid, self._starts(), time.monotonic()
+        supervisor, start, began = self._job.pid, self._last_start(), time.monotonic()
         ranks = supervised.children(supervisor)
         self._seen.update(supervised.descendants(supervisor))
         workers = [each for rank in ranks for each in supervised.children(rank) if not _is_sentinel(each)]
@@ -174,32 +195,48 @@ class Chaos:
             self._signal(workers if "worker" in fault else ranks, number)
         if fault == "SIGKILL in start-up" and self._wait(lambda: set(supervised.children(supervisor)) - set(ranks)):
             self._signal(supervised.children(supervisor), signal.SIGKILL)
-        if self._wait(lambda: self._starts() > starts) and fault in HANGS:
+        if self._wait(lambda: self._last_start() > start) and fault in HANGS:
             self.recoveries.append(time.monotonic() - began)
 
     def _start_again_after(self, expected, damage=None):
         status = self._job.wait(_PATIENCE)
         assert status in (expected, 0), f"exit status {status} after {self.injected}; see {self._output}"
         self._assert_all_gone()
-        steps = checkpoint_steps(self.run_dir)
-        if damage == "damaged checkpoint" and len(steps) > 1:
-            self._damage(self._draw.choice(sorted((self.run_dir / "checkpoints" / f"step-{steps[-1]:08d}").iterdir())))
-        elif damage == "damaged log":
-            self._damage(self.run_dir / "metrics.jsonl")
+        if self._url and self._draw.random() < 0.5:
+            shutil.rmtree(self._cache)
+            self._damage_bucket(damage)
+        else:
+            self._damage_folder(damage)
         self._start()
+
+    def _damage_folder(self, damage):
+        steps, path = checkpoint_steps(self._live), self._live / "metrics.jsonl"
+        if damage == "damaged checkpoint" and len(steps) > 1:
+            path = self._draw.choice(sorted((self._live / "checkpoints" / f"step-{steps[-1]:08d}").iterdir()))
+        elif damage != "damaged log":
+            return
+        path.write_bytes(self._damaged(path.read_bytes()))
+
+    def _damage_bucket(self, damage):
+        (file_system, root, keys), key = buckets.keys_at(self._url), "metrics.jsonl"
+        if damage == "damaged checkpoint" and len(steps := buckets.steps_at(self._url)) > 1:
+            key = buckets.index_at(self._url)["checkpoints"][str(steps[-1])]["files"]["model.safetensors"][0]
+        elif damage != "damaged log" or key not in keys:
+            return
+        file_system.pipe_file(f"{root}/{key}", self._damaged(file_system.cat_file(f"{root}/{key}")))
 
     def _assert_all_gone(self):
         processes.wait_until(lambda: not supervised.alive(self._seen), timeout=20)
         self._seen.clear()
 
-    def _damage(self, path):
-        content = path.read_bytes()
+    def _damaged(self, content):
+        """Cut short, or overwritten in one place."""
         place = self._draw.randrange(len(content) or 1)
-        path.write_bytes(content[:place] + self._draw.choice([b"", b"\1" * 64 + content[place + 64 :]]))
+        return content[:place] + self._draw.choice([b"", b"\1" * 64 + content[place + 64 :]])
 
     def _fill_disk(self, pids, seconds):
         """A small file system is really filled. On any other, a limit on file sizes fails the same writes."""
-        if shutil.disk_usage(self.run_dir).total < 2**28:
+        if shutil.disk_usage(self.run_dir.parent).total < 2**28:
             ballast = Path(f"{self.run_dir}.ballast")
             deadline = time.monotonic() + seconds
             while time.monotonic() < deadline:
