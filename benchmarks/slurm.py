@@ -1,11 +1,14 @@
 """examples/slurm.sh on a real SLURM of one node: a warning signal, then a preemption, and the same bytes.
 
+It also runs an array whose last task meets a `TimeLimit` under torchrun, and a script in `srun --pty bash`.
+
     sudo unshare --net python benchmarks/slurm.py      # needs Debian's slurmctld, slurmd, slurm-client, munge, iproute2
 
 The daemons are this script's own, with all their files in a temporary folder. `unshare` leaves them only loopback.
 """
 
 import os
+import pty
 import socket
 import subprocess
 import sys
@@ -34,6 +37,17 @@ SlurmdParameters=config_overrides
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2
 PartitionName=all Nodes={host} Default=YES State=UP
 """
+LIMITED = """
+import os, onward
+from tests.support import walker
+
+task, restarts = os.environ["SLURM_ARRAY_TASK_ID"], os.environ.get("SLURM_RESTART_COUNT", "0")
+open(f"started-{task}-{restarts}", "w").close()
+hooks = [onward.TimeLimit("0.000001 s", per_job=True)] if (task, restarts) == ("1", "0") else []
+walker("9 steps", hooks=hooks).fit(f"task-{task}")
+"""
+WORLD = "import os; from onward.compute.distributed.launch import from_slurm; print('is', bool(from_slurm(os.environ)))"
+SCRIPT = Path(__file__).parents[1] / "examples" / "slurm.sh"
 
 
 def call(*command):
@@ -53,15 +67,39 @@ def events(run_dir, name):
 
 
 def submit(run_dir):
-    script = Path(__file__).parents[1] / "examples" / "slurm.sh"
     train = [sys.executable, "-m", "onward", "train", "digits", "--epochs", "40", "--run-dir", run_dir]
-    return call("sbatch", "--parsable", "--ntasks=2", f"--output={run_dir}.txt", script, *train)
+    return call("sbatch", "--parsable", "--ntasks=2", f"--output={run_dir}.txt", SCRIPT, *train)
 
 
 def restart_soon(job):
     """SLURM would hold a requeued job back for two minutes."""
     wait_until(lambda: call("squeue", "--noheader", "--format=%T", "--job", job) == "PENDING")
     call("scontrol", "update", f"JobId={job}", "StartTime=now")
+
+
+def array_under_torchrun(folder):
+    (folder / "limited.py").write_text(f"import sys; sys.path.insert(0, {sys.path[0]!r})\n{LIMITED}")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "limited.py"]
+    job = call("sbatch", "--parsable", "--array=0-1%1", f"--chdir={folder}", SCRIPT, *torchrun)
+    wait_until(lambda: events(folder / "task-1", "pause"))
+    restart_soon(f"{job}_1")
+    wait_until(lambda: not call("squeue", "--noheader"))
+    starts = sorted(path.name for path in folder.glob("started-*"))
+    assert starts == ["started-0-0", "started-1-0", "started-1-1"] and events(folder / "task-1", "end"), starts
+    print("an array's last task met its time limit under torchrun, and was requeued alone")
+
+
+def interactive_shell(folder):
+    """In the shell a script is one process; under an srun that is typed there, it is a rank."""
+    (folder / "world.py").write_text(WORLD)
+    python = f"{sys.executable} {folder}/world.py"
+    typed = f"{python} > {folder}/alone; srun --overlap {python} > {folder}/ranks < /dev/null; exit\n"
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, typed.encode())
+    subprocess.run(["srun", "--ntasks=2", "--pty", "bash"], stdin=terminal, stdout=terminal, timeout=600, check=True)
+    found = [(folder / name).read_text() for name in ("alone", "ranks")]
+    assert found == ["is False\n", "is True\n" * 2], found
+    print("in `srun -n 2 --pty bash` a script is one process, and two under another srun")
 
 
 def main():
@@ -85,6 +123,9 @@ def main():
             stack.callback(daemon.terminate)
             time.sleep(1)
         wait_until(lambda: call("sinfo", "--noheader", "--format=%T") == "idle")
+
+        array_under_torchrun(folder)
+        interactive_shell(folder)
 
         unbroken, broken = folder / "unbroken", folder / "broken"
         submit(unbroken)
