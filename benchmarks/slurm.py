@@ -74,6 +74,7 @@ def submit(run_dir):
 def restart_soon(job):
     """SLURM would hold a requeued job back for two minutes."""
     wait_until(lambda: call("squeue", "--noheader", "--format=%T", "--job", job) == "PENDING")
+    time.sleep(5)  # or the node takes the new start's credential for the one that it has just revoked
     call("scontrol", "update", f"JobId={job}", "StartTime=now")
 
 

@@ -119,6 +119,17 @@ def test_a_recipes_own_settings_of_those_names_win(cli):
     assert all("--restarts N" in cli(*words, "--help").out for words in (["train"], ["train", "digits"], ["resume"]))
 
 
+def with_compute(compute: onward.Compute = onward.Compute("cpu")) -> Trainer:  # noqa: B008
+    received.update(timeout=compute.timeout)
+    return walker("1 step", compute=compute)
+
+
+def test_a_recipe_that_takes_a_compute_may_resume_with_another_timeout(cli):
+    for timeout in ("15 min", "1 h"):
+        assert cli("train", f"{__name__}:with_compute", "--compute.timeout", timeout).status == 0
+        assert received["timeout"] == timeout
+
+
 def test_bad_options_are_refused(cli, monkeypatch):
     cli("train", "digits", "--restarts", "-1").refused("--restarts must be a whole number")
     cli("train", "digits", "--restarts").refused("--restarts needs a value")

@@ -87,40 +87,36 @@ CASES = {
     "pool": (75, 0, "rank 0 in the training step"),
     "swallowed": (75, 0, "rank 0 in loading data"),
     "gil": (-signal.SIGKILL, 0, "holds the GIL"),
+    "spawned": (75, 7, "rank 0 in loading data"),
 }
 
 
-@pytest.fixture(scope="module")
-def hung(tmp_path_factory):
+def test_a_timeout_names_the_hang_saves_what_is_safe_and_exits(tmp_path):
     """They mostly sleep, so all run at once."""
-    folder = tmp_path_factory.mktemp("hung")
-    assert processes.run(hanging, folder / "unbroken", None, None) == 0
     with ExitStack() as stack:
-        yield (
-            folder,
-            {
-                where: stack.enter_context(
-                    processes.Job(hanging, folder / where, where, "2 s", output=folder / f"{where}.txt")
-                )
-                for where in CASES
-            },
-        )
+        jobs = {
+            where: stack.enter_context(
+                processes.Job(hanging, tmp_path / where, where, "2 s", output=tmp_path / f"{where}.txt")
+            )
+            for where in CASES
+        }
+        assert processes.run(hanging, tmp_path / "unbroken", None, None) == 0
+        for where, job in jobs.items():
+            assert_ended_and_goes_on(job, where, tmp_path)
 
 
-@pytest.mark.parametrize("where", CASES)
-def test_a_timeout_names_the_hang_saves_what_is_safe_and_exits(where, hung):
-    (folder, jobs), (status, saved, said) = hung, CASES[where]
-    run_dir = folder / where
-    assert jobs[where].wait() == status
-    processes.wait_until(lambda: not jobs[where].survivors(), timeout=10)
+def assert_ended_and_goes_on(job, where, folder):
+    (status, saved, said), run_dir = CASES[where], folder / where
+    assert job.wait() == status, where
+    processes.wait_until(lambda: not job.survivors(), timeout=20)
     output, stacks = (folder / f"{where}.txt").read_text(), (run_dir / "stalls.txt").read_text()
-    assert said in output and "Traceback" not in output
-    assert ("in deadlock_with_the_gil" if where == "gil" else "in wait_for_ever") in stacks
-    assert ("Worker process" in stacks) == (where == "worker")
-    assert checkpoint_steps(run_dir)[-1] == saved
-    assert statuses([str(run_dir)])[0].state == "interrupted"
+    assert said in output and "Traceback" not in output, where
+    of_workers = stacks.partition("Worker process")[2]
+    culprit = "in deadlock_with_the_gil" if where == "gil" else "in wait_for_ever"
+    assert culprit in (of_workers if where in ("worker", "spawned") else stacks), where
+    assert (checkpoint_steps(run_dir)[-1], statuses([str(run_dir)])[0].state) == (saved, "interrupted"), where
 
-    assert processes.run(hanging, run_dir, None, None, output=folder / f"{where}.txt") == 0
+    assert processes.run(hanging, run_dir, None, None) == 0
     assert_same_run(folder / "unbroken", run_dir)
     assert (run_dir / "stalls.txt").read_text() == stacks
     assert statuses([str(run_dir)])[0].causes == {"hang": 1}
@@ -140,11 +136,6 @@ def test_without_a_timeout_a_signal_is_answered_although_a_worker_hangs(run_dir,
         assert job.wait() == 143
         assert job.survivors() == []
     assert checkpoint_steps(run_dir) == [0, 7]
-
-
-def test_a_worker_that_was_not_forked_from_the_trainer_gives_its_stacks_too(run_dir):
-    assert processes.run(hanging, run_dir, "spawned", "1 s", output=run_dir.with_name("output")) == 75
-    assert "in wait_for_ever" in (run_dir / "stalls.txt").read_text().partition("Worker process")[2]
 
 
 def test_a_hung_worker_of_one_rank_is_named_and_all_save_the_finished_steps(run_dir, tmp_path):

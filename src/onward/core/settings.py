@@ -100,7 +100,7 @@ def needing_consent(
     has_config = any(name.startswith("config.") for name in now)
     for name, old in changed.items():
         if name.startswith("config."):
-            if name in limits or not has_config or name.rpartition(".")[2] in FREE:
+            if name in limits or not has_config or name.rpartition(".")[2] in FREE or name.endswith("compute.timeout"):
                 continue
         elif name == "accumulate" and before["batches_per_step"] == now["batches_per_step"]:
             continue  # it makes up for another number of processes

@@ -60,8 +60,9 @@ class StallLog:
         say(f"the stacks of rank {self.rank}:\n{stacks}")
         return "the stacks are on standard error"
 
-    def stalled(self, reason: str, step: int) -> None:
-        text = f"the run has stalled, with {reason}; {self.write_stacks(reason)}"
+    def stalled(self, reason: str, step: int, timeout: float | None) -> None:
+        ending = "Compute(timeout=...) would end a run that hangs" if timeout is None else "It has until its timeout"
+        text = f"the run has stalled, with {reason}; {self.write_stacks(reason)}. {ending}"
         if self._logger is None or self._info is None:
             say(text)
             return
@@ -69,7 +70,7 @@ class StallLog:
             self._info.note_stall(reason)
         self._logger.time(step, {"event": "stall", "reason": reason})
         with suppress(OnwardWarning):  # the user's filter may make it an error, which nobody here would catch
-            self._logger.warn(f"{text}. Compute(timeout=...) would end a run that hangs")
+            self._logger.warn(text)
 
     def moving_again(self) -> None:
         if self._info is not None:

@@ -144,7 +144,7 @@ class Watchdog:
                 return
             elif not self._warned and self._state.unusual and all(each.unusual for each in self._others().values()):
                 self._warned = True
-                _within(5, self.log.stalled, self._describe(), self._step)
+                _within(5, self.log.stalled, self._describe(), self._step, self._timeout)
 
     def _observe(self, seconds: float) -> None:
         """Brings `_state` up to date, and tells the sentinel."""
