@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 DATA ?= $(ONWARD_TEST_DATA)
 
-.PHONY: demo test lint accuracy benchmark gpu
+.PHONY: demo test lint docs accuracy benchmark gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/onward train digits --run-dir runs/digits
@@ -18,6 +18,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/python docs/site/build.py
 
 accuracy: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/accuracy.py $(DATA)
@@ -39,6 +42,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# The site needs neither torch nor onward.
+$(VENV)/.installed-docs: constraints.txt | $(BIN)/python
+	$(INSTALL) zensical
+	touch $@
 
 # pip reads dependency groups from 25.1 on.
 $(VENV)/.installed-peers: $(VENV)/.installed

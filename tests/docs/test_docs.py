@@ -11,6 +11,10 @@ import onward
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TERMS = [
+    *("gradient accumulation", "gradient clipping", "early stopping", "multi-GPU", "learning rate", "mixed precision"),
+    *("truncated backpropagation", "callback", "logger", "inference", "EMA", "SWA", "reproducibility", "LoRA", "OOM"),
+]
 
 
 def code_of(page):
@@ -42,7 +46,20 @@ def test_links_lead_somewhere():
     prose = {page: re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL) for page in PAGES}
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^):#]+)[^):]*\)", prose[page])]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
-    assert {page.name for page in PAGES[1:]} <= {Path(link).name for page, link in links if page == PAGES[0]}
+
+
+def test_every_page_is_in_the_contents_and_in_the_navigation_of_the_site():
+    contents = (ROOT / "docs" / "index.md").read_text("utf-8")
+    navigation = (ROOT / "docs" / "site" / "zensical.toml").read_text("utf-8")
+    names = {page.name for page in PAGES[1:]}
+    assert set(re.findall(r"\]\(([\w-]+\.md)", contents)) == names - {"index.md"}
+    assert set(re.findall(r'"docs/([\w-]+\.md)"', navigation)) == names
+
+
+def test_the_terms_that_people_search_for_are_in_headings():
+    pages = [page.read_text("utf-8") for page in PAGES if page.name != "reference.md"]
+    prose = re.sub(r"```.*?```", "", "".join(pages), flags=re.DOTALL)
+    assert [term for term in TERMS if not re.search(rf"^#+ .*\b{term}", prose, re.MULTILINE | re.IGNORECASE)] == []
 
 
 def test_every_public_name_is_on_a_page_besides_the_reference():
