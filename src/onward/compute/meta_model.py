@@ -18,7 +18,7 @@ from onward.compute.dtensor import local, placed_like
 from onward.compute.initialisers import initialisers_of
 from onward.compute.resized_buffers import buffer_slots
 from onward.compute.tensors import is_dense, kind_in_words
-from onward.core.errors import OnwardWarning, UsageError
+from onward.core.errors import OnwardWarning, UsageError, listed
 from onward.core.seeding import derive, preserved_randomness, reseed
 
 # For each model that waits for values: its tensors' names, with the number of times that its constructor wrote to each.
@@ -106,21 +106,17 @@ def initialise(model: nn.Module, seed: int) -> None:
                     differing.append(name)
     if unfilled := [*unfilled, *_meta_attributes(model)]:
         raise UsageError(
-            f"the model was built on the meta device, and nothing gives values to {_listed(unfilled)}. Set them in a "
+            f"the model was built on the meta device, and nothing gives values to {listed(unfilled, 5)}. Set them in a "
             "reset_parameters() or init_weights() method, build them on the CPU, or load them with start_from"
         )
     del _waiting[model]
     if differing and current_world().is_main:
         warnings.warn(
-            f"on the meta device, what the constructor did to {_listed(differing)} is lost, and they start with their "
-            "layer's default; move that code into a reset_parameters() or init_weights() method",
+            f"on the meta device, what the constructor did to {listed(differing, 5)} is lost, and they start with "
+            "their layer's default; move that code into a reset_parameters() or init_weights() method",
             OnwardWarning,
             stacklevel=1,
         )
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _groups(model: nn.Module, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:

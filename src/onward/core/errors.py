@@ -1,6 +1,6 @@
 """The library's own errors. Each says what is wrong, where, and what to do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from numbers import Integral, Real
 
@@ -27,6 +27,11 @@ class NonFiniteError(OnwardError, FloatingPointError):
 
 class OnwardWarning(UserWarning):
     """Warns that the run goes on, but perhaps not as its author meant."""
+
+
+def listed(items: Sequence[object], most: int = 4) -> str:
+    """The first of them for a message, as in "a, b and 3 more"."""
+    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def not_among(what: str, name: object, where: str, options: Iterable[object]) -> UsageError:

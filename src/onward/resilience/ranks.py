@@ -11,6 +11,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from onward.compute.distributed.world import World
+from onward.core.errors import listed
 from onward.resilience.phases import STEP
 
 SILENT = 3.0  # seconds without a word from a rank's watchdog, after which it counts as missing
@@ -83,8 +84,7 @@ def _key(rank: int) -> str:
 
 
 def show_ranks(ranks: list[int]) -> str:
-    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if ranks[8:] else "")
-    return f"ranks {listed}" if ranks[1:] else f"rank {listed}"
+    return f"ranks {listed(ranks, 8)}" if ranks[1:] else f"rank {listed(ranks)}"
 
 
 def who_hangs(states: Mapping[int, RankState]) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 from onward.compute.optimizers import parameters_of
 from onward.compute.tensors import copy_to, overwrite, same_values
 from onward.compute.weights import SavedBuffers, strip_compile_prefix
+from onward.core.errors import listed
 from onward.core.review import Context
 from onward.core.seeding import reseed
 from onward.data.reader import MicroBatch
@@ -15,7 +16,7 @@ from onward.loop.run import Run
 from onward.loop.trainer import Trainer
 from onward.step.train_step import TrainStep
 from onward.tools.check.rehearsal import Notes
-from onward.tools.check.report import Finding, listed
+from onward.tools.check.report import Finding
 
 
 def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: Notes) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, IterableDataset
 
 from onward.core.clock import Clock
+from onward.core.errors import listed
 from onward.core.nested import leaves
 from onward.core.seeding import reseed
 from onward.data.feed import Feed
@@ -17,7 +18,7 @@ from onward.loop.experiment import plan_for
 from onward.loop.run import Run
 from onward.tools.check.calls import Call, watching
 from onward.tools.check.digests import Digests, differing, digests_of, digests_of_objects, outermost
-from onward.tools.check.report import Finding, listed
+from onward.tools.check.report import Finding
 from onward.tools.object_walker import ObjectWalker
 
 

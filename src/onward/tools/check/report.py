@@ -1,6 +1,5 @@
 """What a check finds."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 KINDS = (
@@ -57,7 +56,3 @@ class CheckReport:
 
 def counted(number: int, noun: str) -> str:
     return f"{number or 'no'} {noun}{'s' * (number != 1)}"
-
-
-def listed(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

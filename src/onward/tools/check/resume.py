@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
+from onward.core.errors import listed
 from onward.tools.check.digests import Digests, differing, outermost
 from onward.tools.check.rehearsal import Notes, Rehearsal
-from onward.tools.check.report import Finding, listed
+from onward.tools.check.report import Finding
 
 _SAVE_IT = (
     "Keep it in a hook's state_dict and load_state_dict, or in a buffer of the model, or work it out from the step; "
