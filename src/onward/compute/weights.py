@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,17 @@ from onward.compute.resized_buffers import SavedAttributes, buffer_slots, make_r
 from onward.compute.tensors import dense_parts, exact_copy, is_dense, load_tensor, overwrite
 from onward.core.errors import UsageError
 
+T = TypeVar("T")
+
 
 def strip_compile_prefix(name: str) -> str:
     """A key as it would be without `torch.compile`."""
     return name.replace("_orig_mod.", "").removesuffix("_orig_mod").removesuffix(".")
+
+
+def by_plain_name(named: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Named modules or tensors, as without `torch.compile`. Of a compiled module and its wrapper, the inner stays."""
+    return {strip_compile_prefix(name): value for name, value in named}
 
 
 def module_prefixes(model: nn.Module) -> dict[nn.Module, str]:
@@ -29,7 +36,7 @@ def module_prefixes(model: nn.Module) -> dict[nn.Module, str]:
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
     note_sizes(model)  # these weights may be loaded again once a buffer has grown
-    return {strip_compile_prefix(key): value for key, value in model.state_dict().items()}
+    return by_plain_name(model.state_dict().items())
 
 
 def copy_of_weights(model: nn.Module) -> dict[str, Any]:
@@ -60,8 +67,8 @@ def _hint_at_submodule(own: Collection[str], given: Collection[str]) -> str:
 
 def load_what_fits(model: nn.Module, weights: Mapping[str, Any], source: str) -> list[str]:
     """Loads the keys that the model has, in the shape that it has. Returns what is left out, in words."""
-    own = {strip_compile_prefix(key): value for key, value in model.state_dict(keep_vars=True).items()}
-    given = {strip_compile_prefix(key): value for key, value in weights.items()}
+    own = by_plain_name(model.state_dict(keep_vars=True).items())
+    given = by_plain_name(weights.items())
     misshapen = {
         key: f"{key} is {shape_of(given[key])} there and {shape_of(value)} in the model"
         for key, value in own.items()
@@ -84,7 +91,7 @@ def load_into(model: nn.Module, weights: Mapping[str, Any], source: str = "the c
     buffers = {key: (module, name) for key, module, name in buffer_slots(model)}
     optional = [key for key, slot in buffers.items() if may_be_none(*slot)]
     keys = {strip_compile_prefix(key): key for key in [*current, *optional]}
-    given = {strip_compile_prefix(key): value for key, value in weights.items()}
+    given = by_plain_name(weights.items())
     problems = [f"the model's {key} is missing" for key in keys if key not in given and keys[key] not in optional]
     problems += [f"the model has no {key}" for key in given if key not in keys]
     for key, value in given.items():

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from onward.compute.optimizers import check_resettable, reset_state
-from onward.compute.weights import strip_compile_prefix
+from onward.compute.weights import by_plain_name
 from onward.core.durations import Duration, interval
 from onward.core.errors import UsageError, not_among
 from onward.loop.hook import BuiltinHook
@@ -32,7 +32,7 @@ class Reinitialise(BuiltinHook):
         self.name = "reinitialise:" + ",".join(map(str, self.modules))
 
     def bind(self, trainer: Trainer) -> None:
-        named = {strip_compile_prefix(name): module for name, module in trainer.model.named_modules()}
+        named = by_plain_name(trainer.model.named_modules())
         self._chosen = []
         for name in self.modules:
             if name not in named:

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from onward.compute.dtensor import from_rows, is_sharded, own_shard, rows_of
-from onward.compute.weights import strip_compile_prefix
+from onward.compute.weights import by_plain_name, strip_compile_prefix
 from onward.core.errors import OnwardWarning, StoreError
 from onward.core.seeding import preserved_randomness
 from onward.store.files import INFO
@@ -101,7 +101,7 @@ class PretrainedFolder(Mapping[str, Tensor]):
         Tied weights are saved under one of their names, and a base model without the prefix that it has under a head.
         A name that the model has no use for stands for itself, so that a strict load lists it.
         """
-        state = {strip_compile_prefix(key): value for key, value in model.state_dict(keep_vars=True).items()}
+        state = by_plain_name(model.state_dict(keep_vars=True).items())
         prefix = f"{getattr(model, 'base_model_prefix', '')}."
         names = {}
         for key in state:
@@ -156,7 +156,7 @@ def read_pretrained(path: Path, model: nn.Module | None = None) -> dict[str, Any
     names, keys = folder.names_for(model), set(map(strip_compile_prefix, model.state_dict()))
     if keys - names.keys() and names.keys() - keys and (converted := _converted(folder, model)) is not None:
         return converted
-    state = {strip_compile_prefix(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    state = by_plain_name(model.state_dict(keep_vars=True).items())
     targets = {name: state.get(key) for key, name in names.items()}
     tensors = {name: _own_share(folder, name, target) for name, target in targets.items()}
     return {key: tensors[name] for key, name in names.items()}

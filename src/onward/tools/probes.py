@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.compute.compute import Compute, Runtime
-from onward.compute.weights import eval_mode, strip_compile_prefix
+from onward.compute.weights import by_plain_name, eval_mode
 from onward.core.batch_size import batch_size
 from onward.core.errors import UsageError, not_among, whole_number
 from onward.core.nested import is_array, leaves, map_tensors
@@ -105,9 +105,7 @@ def receptive_field(
 def find_layer(model: nn.Module, layer: str | nn.Module) -> nn.Module:
     if isinstance(layer, nn.Module):
         return layer
-    named: dict[str, nn.Module] = {
-        strip_compile_prefix(name): module for name, module in model.named_modules(remove_duplicate=False)
-    }
+    named: dict[str, nn.Module] = by_plain_name(model.named_modules(remove_duplicate=False))
     if layer not in named:
         raise not_among("layer", layer, "the model's modules", filter(None, named))
     return named[layer]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.compute.compute import Runtime
-from onward.compute.weights import eval_mode, strip_compile_prefix
+from onward.compute.weights import by_plain_name, eval_mode
 from onward.core.errors import OnwardError, OnwardWarning, UsageError, not_among
 from onward.core.nested import tensors_in
 from onward.core.seeding import preserved_randomness
@@ -46,8 +46,7 @@ def export_model(
     if path.suffix.lower() == ".onnx":
         require("exporting to ONNX", "onnx", "onnxscript", "onnxruntime", extra="onnx")
     require_one_process("export")
-    # Of a compiled module and its wrapper, the inner one stays.
-    modules = {strip_compile_prefix(name): module for name, module in trainer.model.named_modules()}
+    modules = by_plain_name(trainer.model.named_modules())
     if (submodule or "") not in modules:
         raise not_among("submodule", submodule, "the model's submodules", filter(None, modules))
     module = modules[submodule or ""]

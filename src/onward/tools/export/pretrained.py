@@ -4,7 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from onward.compute.weights import strip_compile_prefix
+from onward.compute.weights import by_plain_name
 from onward.core.errors import UsageError, not_among
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
@@ -53,7 +53,7 @@ def export_pretrained(
 
 
 def _pretrained_part(trainer: Trainer, submodule: str | None) -> Any:
-    modules = {strip_compile_prefix(name): module for name, module in trainer.model.named_modules()}
+    modules = by_plain_name(trainer.model.named_modules())
     able = [name for name, module in modules.items() if hasattr(module, "save_pretrained")]
     if (submodule or "") in able:
         return modules[submodule or ""]
