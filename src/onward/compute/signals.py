@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 
@@ -28,6 +28,17 @@ def signals_to_handle() -> list[signal.Signals]:
 
 def _is_free(handler: object) -> bool:
     return handler == signal.SIG_DFL or isinstance(getattr(handler, "__self__", None), Signals)
+
+
+@contextmanager
+def handling(handlers: Mapping[signal.Signals, Callable[[int, FrameType | None], None]]) -> Iterator[None]:
+    """Installs the handlers for a while."""
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 
 def in_notebook() -> bool:
@@ -89,12 +100,8 @@ class Signals:
     @contextmanager
     def installed(self) -> Iterator[None]:
         on_main = threading.current_thread() is threading.main_thread()  # Python allows handlers nowhere else
-        before = {number: signal.signal(number, self._handle) for number in signals_to_handle() if on_main}
-        try:
+        with handling(dict.fromkeys(signals_to_handle() if on_main else (), self._handle)):
             yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:  # a process that user code forked expects the usual effect

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
-from onward.compute.signals import TRY_AGAIN, signals_to_handle
+from onward.compute.signals import TRY_AGAIN, handling, signals_to_handle
 from onward.resilience.attempt import PAUSE, REFUSAL, SLOT_BYTES, ask_for_requeue
 from onward.resilience.processes import POLL, Outcome, Ranks
 from onward.resilience.stall_log import say
@@ -97,13 +97,8 @@ class Supervisor:
 
     @contextmanager
     def _forwarding(self) -> Iterator[None]:
-        before = {number: signal.signal(number, self._forward) for number in signals_to_handle()}
-        before[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, self._suspend)
-        try:
+        with handling(dict.fromkeys(signals_to_handle(), self._forward) | {signal.SIGTSTP: self._suspend}):
             yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _forward(self, number: int, frame: FrameType | None) -> None:
         self._signal = self._signal or number
