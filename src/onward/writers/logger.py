@@ -18,7 +18,7 @@ from onward.writers.console import Console, show_record, show_text
 from onward.writers.log_copy import LogCopy
 from onward.writers.log_file import LogFile, json_line
 from onward.writers.resumed_log import end_of_step, is_as_saved, last_lines
-from onward.writers.writer import Record, Writer
+from onward.writers.writer import Record, Writer, send_lines
 
 
 def now(precision: str = "seconds") -> str:
@@ -71,9 +71,7 @@ class RunLogger:
             self._open.callback(getattr(writer, "close", lambda: None))
             self._describe_to(writer, info)
             getattr(writer, "start", lambda _: None)(first)
-            for line in map(dict, standing):
-                if "epoch" in line and "split" in line:
-                    writer.write(Record(line.pop("step"), line.pop("epoch"), line.pop("split"), line))
+            send_lines(writer, standing)
         if step is not None and any(line.get("split", "").startswith("train") for line in standing):
             for line in [each for each in last_lines(self._timings.file, step) if "event" not in each][-1:]:
                 self._send_timings(line)

@@ -1,6 +1,6 @@
 """The protocol for trackers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,3 +64,10 @@ class Writer:
 
     def close(self) -> None:
         """Runs when `fit` is over, however it ended."""
+
+
+def send_lines(writer: Writer, lines: Iterable[Mapping[str, Any]]) -> None:
+    """Sends lines of metrics.jsonl as records, which have no media."""
+    for line in map(dict, lines):
+        if "epoch" in line and "split" in line:
+            writer.write(Record(line.pop("step"), line.pop("epoch"), line.pop("split"), line))

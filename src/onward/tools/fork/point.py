@@ -21,7 +21,7 @@ from onward.store.locate import open_run
 from onward.tools.fork.replaying import ForkRoute, InexactError, replay_to
 from onward.writers.console import Console
 from onward.writers.resumed_log import end_of_step, is_as_saved
-from onward.writers.writer import Record
+from onward.writers.writer import send_lines
 
 
 def fork_into(
@@ -136,6 +136,4 @@ def _write_curves(folder: Folder, log: bytes) -> None:
     shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
     with closing(TensorBoard(folder.path / "tensorboard", lambda _: None)) as board:  # the run's own start will warn
         board.start(0)
-        for line in read_lines(io.BytesIO(log)):
-            if "epoch" in line and "split" in line:
-                board.write(Record(line.pop("step"), line.pop("epoch"), line.pop("split"), line))
+        send_lines(board, read_lines(io.BytesIO(log)))
