@@ -212,7 +212,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("reference", nargs="?", default=RELEASE, help="a commit or an unpacked tree (the release)")
     parser.add_argument("--jobs", nargs="+", help="the jobs to compare (all)")
-    parser.add_argument("--processes", nargs="+", type=int, default=[1, 3], help="the numbers of processes (1 3)")
+    parser.add_argument("--processes", nargs="+", type=int, default=[1], help="the numbers of processes (1)")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the commit's runs for the next call")
     parser.add_argument("--time", action="store_true", help="compare the time of a step, and not the bytes")
     options = parser.parse_args()

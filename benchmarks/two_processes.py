@@ -1,6 +1,6 @@
 """Two processes on loopback: time per step beside hand-written DDP, and memory for each process, sharded or not.
 
-python benchmarks/processes.py
+python benchmarks/two_processes.py [speed] [whole] [sharded]
 """
 
 import os

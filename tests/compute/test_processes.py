@@ -199,18 +199,16 @@ def test_synchronised_batch_norm_equals_one_joined_batch(shard, tmp_path):
 
 
 def overlap_and_schedule():
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+    events, all_reduce = [], torch.distributed.all_reduce
 
-    events = []
-
-    def counted(state, bucket):
-        events.append(bucket.index())
-        return allreduce_hook(state, bucket)
+    def counted(bucket, **options):
+        events.append(len(bucket))
+        return all_reduce(bucket, **options)
 
     class Watch(onward.Hook):
         def after_step(self, trainer):
             if trainer.step == 1:
-                trainer._fit_state.run._run.sync.reducer._ddp.register_comm_hook(None, counted)
+                torch.distributed.all_reduce = counted
                 trainer.model[0].weight.register_hook(lambda _: events.append("first layer"))
 
     model = nn.Sequential(*(nn.Linear(2600, 2600) for _ in range(2)))  # each fills a bucket
@@ -218,9 +216,8 @@ def overlap_and_schedule():
     Trainer(model, objective, [torch.ones(1, 2600)] * 8, until="2 steps", accumulate=2, hooks=[Watch()]).fit(
         progress=False
     )
-    # No bucket is reduced in the first pass. In the last, each is, once, and some before the first layer is reached.
-    assert events[:2] == ["first layer", 0] and events.count("first layer") == 2, events
-    assert [each for each in events if each != "first layer"] == list(range(len(events) - 2))
+    # No bucket is reduced in the first pass. In the last, each is, once, and one before the first layer is reached.
+    assert [each if each == "first layer" else each // 2600**2 for each in events] == ["first layer", 1] * 2, events
     for accumulate in (1, 4):
         trainer = walker(
             "10 steps", [ONE] * 16, accumulate=accumulate, objective={"schedule": onward.Linear("10 steps")}

@@ -1,6 +1,6 @@
 """Accumulates, measures and clips gradients."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -88,8 +88,8 @@ class Accumulation:
                 pool.expected = total
             pool.total = total
 
-    def backward(self, terms: list[Term], wrap: Callable[[Tensor], Tensor] | None = None) -> None:
-        """Adds one batch's gradients. `wrap` is applied to each loss just before its backward pass."""
+    def backward(self, terms: list[Term]) -> None:
+        """Adds one batch's gradients."""
         trained = [self._weighted(term) for term in terms if term.loss.requires_grad]
         if not trained:
             raise UsageError(
@@ -97,11 +97,11 @@ class Accumulation:
                 "or after detach() or item()"
             )
         if self.size == 1:
-            self._differentiate(total_of(trained), wrap, retain_graph=False)
+            self._differentiate(total_of(trained), retain_graph=False)
             return
         for term in trained:
             self._activate(self._pools[term.name])
-            self._differentiate(term.loss, wrap, retain_graph=term is not trained[-1])
+            self._differentiate(term.loss, retain_graph=term is not trained[-1])
 
     def add(self, gradients: Mapping[Tensor, Tensor], term: Term) -> None:
         """In place of `expect` and `backward`: the whole loss's gradients, taken before its count was known."""
@@ -125,11 +125,9 @@ class Accumulation:
         divisor = self._pools[term.name].expected / term.count
         return term if divisor == 1 else term._replace(loss=term.loss / divisor)
 
-    def _differentiate(self, loss: Tensor, wrap: Callable[[Tensor], Tensor] | None, *, retain_graph: bool) -> None:
+    def _differentiate(self, loss: Tensor, *, retain_graph: bool) -> None:
         if self._scaler is not None:
             loss = self._scaler.scale(loss)
-        if wrap is not None:
-            loss = wrap(loss)
         loss.backward(retain_graph=retain_graph)
 
     def _activate(self, pool: _Pool) -> None:

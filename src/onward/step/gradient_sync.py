@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from onward.compute.compute import Runtime
-from onward.compute.distributed.ddp import Reducer, broadcast_buffers, broadcast_tensors, digest_of_resizable_buffers
+from onward.compute.distributed.ddp import broadcast_buffers, broadcast_tensors, digest_of_resizable_buffers
+from onward.compute.distributed.reducer import Reducer
 from onward.compute.distributed.sync_batch_norm import synchronised_batch_norm
 from onward.compute.optimizers import non_model_parameters
 from onward.core.errors import UsageError
@@ -52,7 +53,6 @@ class GradientSync:
         self._stream, self._late_hooks = stream, late_hooks
         self._alone = runtime.world.size == 1
         self._optimizers: list[OptimizerState] = []
-        self._reduced = False
         self._common_total: float | None = None
         self._rounds_to_estimate = 0
         self._buffers_alike = False
@@ -82,11 +82,10 @@ class GradientSync:
         if self._alone:
             return _NOTHING
         runtime = self._runtime
-        for each in self._optimizers:  # DDP reduces all of them, and must not meet another objective's gradients
+        for each in self._optimizers:  # the reducer sends all of them, and must not meet another objective's gradients
             each.zero_grad()
         if runtime.sharded is None:
             self.reducer.watch([parameter for each in self._optimizers for parameter in each.parameters()])
-        self._reduced = False
         # Where each backward pass mixes the processes' gradients, all must weight alike before they know the counts.
         self._common_total = 1.0 if runtime.in_lockstep and rounds > 1 else None
         self._rounds_to_estimate = rounds if self._common_total and runtime.dtype is torch.float16 else 0
@@ -123,6 +122,8 @@ class GradientSync:
             sharded.reduce_across_replicas(last)
         if last:
             any_terms = self._exchange(accumulation, has_terms=bool(terms))
+            if accumulation.separate_sums <= 1 and not runtime.in_lockstep:  # or they must be weighted first
+                self.reducer.overlap()
             return any_terms or (sharded is not None and sharded.has_replicas and self._common_total is not None)
         if runtime.in_lockstep and not terms and not _losses_with_gradient(review):
             self._wait_until_all_lack_a_loss()
@@ -157,13 +158,6 @@ class GradientSync:
     def _lack_of_loss(self) -> UsageError:
         return UsageError(f"with {self._runtime.in_lockstep}, a review must give a loss even where its count is 0")
 
-    def overlap(self, accumulation: Accumulation, *, last: bool) -> Callable[[Tensor], Tensor] | None:
-        """Wraps the last loss so that its backward pass also averages, unless the gradients must be weighted first."""
-        if self._alone:
-            return None
-        self._reduced = last and accumulation.separate_sums <= 1 and not self._runtime.in_lockstep
-        return self.reducer.reducing if self._reduced else None
-
     def idle_backward(self, review: Review, weights: Mapping[str, float] | None, *, borrowed: bool) -> None:
         """A backward pass that adds zero gradients, since the others' passes wait for this one's messages."""
         runtime = self._runtime
@@ -182,7 +176,7 @@ class GradientSync:
             runtime.idle_mask.forward = runtime.idle_mask.backward = False
 
     def average_gradients(self, accumulation: Accumulation) -> None:
-        """After the last backward pass, unless that has done it."""
+        """After the last backward pass, which may have begun it."""
         sharded = self._runtime.sharded
         if sharded is not None:
             sharded.reshard()  # the last round may have had no backward pass
@@ -190,8 +184,8 @@ class GradientSync:
             return
         if accumulation.separate_sums > 1:
             accumulation.finish()  # which joins them
-        if sharded is None and not self._reduced:
-            self.reducer.reducing(None).backward()
+        if sharded is None:
+            self.reducer.finish()
 
     def share_buffers(self) -> None:
         if not self._alone:

@@ -203,7 +203,7 @@ class TrainStep(Part):
     ) -> None:
         if self._sync.weigh(review, terms, accumulation, last=last):
             if terms:
-                accumulation.backward(terms, self._sync.overlap(accumulation, last=last))
+                accumulation.backward(terms)
             elif review is not None:
                 self._sync.idle_backward(review, self.objective.weights, borrowed=borrowed)
 

@@ -1,4 +1,4 @@
-"""Keeps the copies of a model alike: by DDP for gradients, and by broadcast for the rest."""
+"""Keeps the copies of a model alike by broadcast: its first weights, and its buffers."""
 
 import zlib
 from collections.abc import Iterable
@@ -6,7 +6,6 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from onward.compute.distributed.world import current_world
 from onward.compute.resized_buffers import shape_of
@@ -69,47 +68,6 @@ def _broadcast_parts(tensors: list[Tensor]) -> None:
     for on_host, group in ((True, current_world().group), (False, dist.group.WORLD)):
         if some := [part for part in parts if part.is_cpu == on_host]:
             dist._broadcast_coalesced(group, some, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined, arg-type]
-
-
-class _Through(nn.Module):
-    """What DDP wraps in place of the user's model. DDP finds the parameters in the graph of the loss."""
-
-    def __init__(self, parameters: list[Tensor]) -> None:
-        super().__init__()
-        self.trained = nn.ParameterList(parameters)
-        self.anchor = nn.Parameter(parameters[0].new_zeros(()))  # gives a process without a loss a backward pass
-        if parameters[0].is_cpu:  # DDP warns if it looks for one in vain; on a GPU, finding one makes it wait
-            self.unused = nn.Parameter(parameters[0].new_zeros(()))
-
-    def forward(self, loss: Tensor | None) -> Tensor:
-        return self.anchor * 0 if loss is None else loss + (self.anchor * 0).to(loss)
-
-
-class Reducer:
-    """Averages gradients over the processes, bucket by bucket while the step's last backward pass goes on.
-
-    Looking for unused parameters also keeps DDP from rebuilding its buckets after the first pass, which would
-    make a resumed run add in another order.
-    """
-
-    def __init__(self) -> None:
-        self._identities: list[int] = []
-        self._ddp: DistributedDataParallel | None = None
-
-    def watch(self, parameters: list[Tensor]) -> None:
-        """Before a step's first backward pass. A hook may have frozen or thawed some since the last."""
-        trainable = {id(each): each for each in parameters if each.requires_grad}
-        if list(trainable) != self._identities:
-            self._ddp, self._identities = None, list(trainable)  # the old one takes its autograd hooks with it
-            if trainable:
-                through = _Through(list(trainable.values()))
-                self._ddp = DistributedDataParallel(through, find_unused_parameters=True, init_sync=False)
-
-    def reducing(self, loss: Tensor | None) -> Tensor:
-        """A loss whose backward pass ends with all gradients averaged, those of earlier passes too."""
-        assert self._ddp is not None  # a loss with a gradient has been seen, so something is trainable
-        wrapped: Tensor = self._ddp(loss)
-        return wrapped
 
 
 class IdleRankMask:

@@ -70,9 +70,7 @@ class World:
         self.is_main = self.rank == 0
         self.background = background or self
         self._unfinished = 0
-        self._sent = bytearray(_FIRST_MESSAGE)
         self._received = bytearray(_FIRST_MESSAGE * self.size)
-        self._outbox = torch.frombuffer(self._sent, dtype=torch.uint8)
         self._inbox = list(torch.frombuffer(self._received, dtype=torch.uint8).chunk(self.size))
 
     def all_gather(self, value: T, timeout: timedelta = _PATIENCE) -> list[T]:
@@ -81,8 +79,8 @@ class World:
             return [value]
         message = pickle.dumps(value)
         first = (len(message).to_bytes(8, "little") + message[: _FIRST_MESSAGE - 8]).ljust(_FIRST_MESSAGE)
-        self._sent[:] = first
-        self._exchange(self._inbox, self._outbox, timeout)
+        self._received[self.rank * _FIRST_MESSAGE : (self.rank + 1) * _FIRST_MESSAGE] = first
+        self._send_to_each(timeout)
         firsts = [self._received[start : start + _FIRST_MESSAGE] for start in range(0, len(self._received), len(first))]
         longest = max(int.from_bytes(each[:8], "little") for each in firsts)
         if longest <= _FIRST_MESSAGE - 8:
@@ -98,6 +96,14 @@ class World:
                 error.saves = _all_save(values)
                 raise error
         return values
+
+    def _send_to_each(self, timeout: timedelta) -> None:
+        """Exchanges the first messages. gloo's all-gather takes five times as long, as it goes by way of a thread."""
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        pending = [self.group.recv([self._inbox[rank]], rank, 0) for rank in others]
+        pending += [self.group.send([self._inbox[self.rank]], rank, 0) for rank in others]
+        for each in pending:
+            each.wait(timeout)
 
     def _exchange(self, inbox: list[torch.Tensor], outbox: torch.Tensor, timeout: timedelta) -> None:
         self._unfinished += 1
