@@ -108,7 +108,7 @@ def test_a_run_writes_and_is_tested_without_its_data(file, tmp_path, run_dir, ca
     assert main(["train", "text", "--data", str(file), "--run-dir", str(run_dir), *settings]) == 0
     assert lines(run_dir, "val")[-1]["bits_per_char"] < 0.3
     events = tensorboard_events(run_dir)
-    (tag,) = [tag for tag in events.Tags()["tensors"] if "sample" in tag]
+    (tag,) = [tag for tag in events.Tags()["tensors"] if tag.startswith("val/sample")]
     assert "“café”" in events.Tensors(tag)[-1].tensor_proto.string_val[0].decode()
 
     file.unlink()
