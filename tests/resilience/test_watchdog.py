@@ -1,11 +1,13 @@
 """Hangs, in real processes. The waits that are not the user's to set are cut short."""
 
 import ctypes
+import gc
 import json
 import os
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -15,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Compute, OnwardWarning, UsageError, Validate
+from onward.compute import stacks
 from onward.resilience import limits, phases, ranks, watchdog
 from onward.resilience.limits import Limits
 from onward.tools.status import statuses
@@ -109,16 +112,16 @@ def assert_ended_and_goes_on(job, where, folder):
     (status, saved, said), run_dir = CASES[where], folder / where
     assert job.wait() == status, where
     processes.wait_until(lambda: not job.survivors(), timeout=20)
-    output, stacks = (folder / f"{where}.txt").read_text(), (run_dir / "stalls.txt").read_text()
+    output, stalls = (folder / f"{where}.txt").read_text(), (run_dir / "stalls.txt").read_text()
     assert said in output and "Traceback" not in output, where
-    of_workers = stacks.partition("Worker process")[2]
+    of_workers = stalls.partition("Worker process")[2]
     culprit = "in deadlock_with_the_gil" if where == "gil" else "in wait_for_ever"
-    assert culprit in (of_workers if where in ("worker", "spawned") else stacks), where
+    assert culprit in (of_workers if where in ("worker", "spawned") else stalls), where
     assert (checkpoint_steps(run_dir)[-1], statuses([str(run_dir)])[0].state) == (saved, "interrupted"), where
 
     assert processes.run(hanging, run_dir, None, None) == 0
     assert_same_run(folder / "unbroken", run_dir)
-    assert (run_dir / "stalls.txt").read_text() == stacks
+    assert (run_dir / "stalls.txt").read_text() == stalls
     assert statuses([str(run_dir)])[0].causes == {"hang": 1}
 
 
@@ -216,6 +219,25 @@ def test_compiling_is_told_from_a_step():
     compiled = torch.compile(lambda batch: batch + 1, backend=backend)
     walker("1 step", review=review).fit()
     assert seen == [phases.STEP, phases.COMPILING]
+
+
+def test_a_look_at_a_stalled_run_keeps_nothing_of_it_alive():
+    def review(model, batch, ctx):
+        for look in (phases.activity_of, stacks.all_stacks):
+            looking = threading.Thread(target=look, args=[threading.get_ident()])
+            looking.start()
+            looking.join()
+        return onward.Review(model.w * 1)
+
+    gc.disable()
+    try:
+        trainer = walker("1 step", review=review)
+        trainer.fit()
+        model = weakref.ref(trainer.model)
+        del trainer
+        assert model() is None
+    finally:
+        gc.enable()
 
 
 def test_what_each_phase_may_take():

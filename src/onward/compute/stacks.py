@@ -59,10 +59,12 @@ def answering() -> Iterator[None]:
 def all_stacks(first: int | None) -> str:
     """Of every thread, beginning with the one whose identifier is `first`, and of every child process."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames = sorted(sys._current_frames().items(), key=lambda pair: pair[0] != first)
+    threads = {
+        identifier: "".join(traceback.format_stack(frame)) for identifier, frame in sys._current_frames().items()
+    }
     sections = [
-        f"Thread {names.get(identifier, identifier)} (most recent call last):\n{''.join(traceback.format_stack(frame))}"
-        for identifier, frame in frames
+        f"Thread {names.get(identifier, identifier)} (most recent call last):\n{threads[identifier]}"
+        for identifier in sorted(threads, key=lambda each: each != first)
         if not names.get(identifier, "").startswith("onward-watchdog")
     ]
     for child in sorted(multiprocessing.active_children(), key=lambda child: child.pid or 0):

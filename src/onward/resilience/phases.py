@@ -1,7 +1,6 @@
 """Tells from a thread's stack what a run is doing. It is asked only during a stall, so a step pays nothing for it."""
 
 import sys
-import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -33,8 +32,12 @@ class Activity(NamedTuple):
 
 
 def _calls(frame: FrameType | None) -> list[str]:
-    frames = traceback.walk_stack(frame) if frame else ()
-    return [f"{each.f_globals.get('__name__')}.{each.f_code.co_name}" for each, _ in frames]
+    """From the innermost outwards."""
+    calls = []
+    while frame is not None:
+        calls.append(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}")
+        frame = frame.f_back
+    return calls
 
 
 def is_waiting(frame: FrameType | None) -> bool:
@@ -42,11 +45,13 @@ def is_waiting(frame: FrameType | None) -> bool:
 
 
 def activity_of(thread: int) -> Activity:
-    frames = sys._current_frames()
+    # No frame is kept in a variable: this one would then refer to itself, and hold the others with their tensors.
+    stacks = {identifier: _calls(frame) for identifier, frame in sys._current_frames().items()}
     # A backward pass is compiled in autograd's own thread.
-    if any(call.startswith(_COMPILERS) for frame in frames.values() for call in _calls(frame)):
+    if any(call.startswith(_COMPILERS) for calls in stacks.values() for call in calls):
         return Activity(COMPILING)
-    calls, waiting = _calls(frames.get(thread)), is_waiting(frames.get(thread))
+    calls = stacks.get(thread) or [""]
+    waiting = calls[0].startswith(_EXCHANGES)
     for call in calls:
         for beginning, phase in _PHASES:
             if call.startswith(beginning):
