@@ -105,11 +105,16 @@ def test_a_parameter_outside_the_model_is_saved_too(tmp_path):
     assert_resumes_exactly(make, tmp_path, [2])
 
 
-def test_a_model_that_is_spread_over_devices_stays_where_it_is():
-    trainer = walker("1 step", compute=None)
-    trainer.model.elsewhere = nn.Linear(1, 1, device="meta")
-    assert trainer.evaluate(ONE) == {"loss": 0}
-    assert [each.device.type for each in trainer.model.parameters()] == ["cpu", "meta", "meta"]
+def test_a_model_with_offloaded_layers_stays_where_it_is(tmp_path):
+    from accelerate import dispatch_model
+
+    model, batch = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), torch.eye(2)
+    expected = model(batch).sum().item()
+    dispatch_model(model, {"0": "cpu", "1": "disk"}, main_device="cpu", offload_dir=tmp_path, force_hooks=True)
+    model[1].reset_parameters = lambda: pytest.fail("the offloaded layer was given values")
+    objective = Objective(lambda m, batch, _: Review(m(batch).sum()), torch.optim.SGD(model[0].parameters(), 0.1))
+    assert Trainer(model, objective, [batch], until="1 step").evaluate([batch]) == {"loss": expected}
+    assert [each.device.type for each in model.parameters()] == ["cpu", "cpu", "meta", "meta"]
 
 
 @pytest.mark.gpu

@@ -29,9 +29,17 @@ def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict((*model.named_parameters(), *model.named_buffers()))
 
 
+def _without_values(model: nn.Module) -> dict[str, Tensor]:
+    """What Accelerate has offloaded stands on the meta device too, but its hooks bring the values in each pass."""
+    hooks = (vars(module).get("_hf_hook") for module in model.modules())
+    if any(getattr(each, "offload", False) for hook in hooks for each in getattr(hook, "hooks", [hook])):
+        return {}
+    return {name: each for name, each in _named_tensors(model).items() if each.is_meta}
+
+
 def note_meta_tensors(model: nn.Module) -> None:
     """Call it before sharding, which replaces the parameters."""
-    found = {name: each for name, each in _named_tensors(model).items() if each.is_meta}
+    found = _without_values(model)
     for name, each in found.items():
         if not is_dense(each):
             raise UsageError(f"{name} is {kind_in_words(each)} on the meta device; build that part on the CPU")
@@ -47,7 +55,7 @@ def waits_for_values(model: nn.Module) -> bool:
 def allocate(model: nn.Module, device: torch.device | str) -> None:
     """Gives memory to what is on the meta device. Unlike after `to_empty`, ties and the optimizers' references hold."""
     note_meta_tensors(model)
-    meta = [each for each in _named_tensors(model).values() if each.is_meta]
+    meta = list(_without_values(model).values())
     if not meta:
         return
     for module in model.modules():
