@@ -50,6 +50,7 @@ def uninterruptible():
 
 
 def deadlock_with_the_gil():
+    time.sleep(1)  # the sentinel has the first step's longer limit until the watchdog's next tick
     mutex = ctypes.create_string_buffer(64)
     for _ in range(2):
         ctypes.PyDLL(None).pthread_mutex_lock(mutex)
