@@ -1,5 +1,9 @@
 """Optional dependencies. Any package may use this, recipes and integrations included."""
 
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from onward.core.errors import UsageError
@@ -13,6 +17,20 @@ def require(what: str, *modules: str, extra: str) -> None:
     """
     if missing := [name for name in modules if not _is_installed(name)]:
         raise UsageError(f"{what} needs {' and '.join(missing)}: pip install 'onward[{extra}]'")
+
+
+@contextmanager
+def bars_only_on_a_terminal() -> Iterator[None]:
+    """transformers draws its progress bars into a log file too. Does nothing unless it has been imported."""
+    logging = sys.modules.get("transformers.utils.logging")
+    if logging is None or os.isatty(2) or not logging.is_progress_bar_enabled():
+        yield
+        return
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.enable_progress_bar()
 
 
 def _is_installed(module: str) -> bool:

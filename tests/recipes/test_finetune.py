@@ -141,7 +141,8 @@ def test_an_adapter_and_its_merged_model_have_the_loss_that_the_run_logged(cli, 
         ("adapter", AutoModelForCausalLM, []),
         ("merged", AutoModelForCausalLM, ["--merge"]),
     ]:
-        assert cli("export", "run", "--format", "pretrained", "--out", out, *more).status == 0
+        outcome = cli("export", "run", "--format", "pretrained", "--out", out, *more)
+        assert outcome.status == 0 and "%|" not in outcome.err  # no progress bar, since this is no terminal
         model = reader.from_pretrained(out).eval()
         assert own_loss(model, AutoTokenizer.from_pretrained(out), shouts()).item() == pytest.approx(min(losses), 1e-5)
     assert model.lm_head.weight is model.transformer.wte.weight

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from onward import OnwardWarning, UsageError
+from onward.extras import bars_only_on_a_terminal
 
 
 def model_source(model: str | os.PathLike[str]) -> str:
@@ -30,20 +31,12 @@ def model_source(model: str | os.PathLike[str]) -> str:
 
 @contextmanager
 def _loading(what: str, source: str) -> Iterator[None]:
-    """Without the progress bars, which transformers also draws into a log file."""
-    from transformers.utils import logging
-
-    had_bars = logging.is_progress_bar_enabled()
-    if not os.isatty(2):
-        logging.disable_progress_bar()
     try:
-        yield
+        with bars_only_on_a_terminal():
+            yield
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"cannot load {what} from {source}: {reason}") from None
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()
 
 
 def load_tokenizer(source: str) -> tuple[Any, int | None]:

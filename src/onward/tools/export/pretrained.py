@@ -6,6 +6,7 @@ from typing import Any
 
 from onward.compute.weights import by_plain_name
 from onward.core.errors import UsageError, not_among
+from onward.extras import bars_only_on_a_terminal
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
 from onward.store.files import staged, sync
@@ -43,7 +44,8 @@ def export_pretrained(
             model = model.float().merge_and_unload(safe_merge=True)
         for name, parameter in model.named_parameters() if precision else ():
             parameter.data = narrowed(name, parameter.data, precision)
-        model.save_pretrained(partial)
+        with bars_only_on_a_terminal():
+            model.save_pretrained(partial)
         if tokenizer is not None:
             tokenizer.save_pretrained(partial)
         _refuse_to_lose_files(path, partial)
