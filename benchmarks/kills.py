@@ -26,9 +26,9 @@ def main():
     wanted, size = options.kills, options.processes
     folder = Path(tempfile.mkdtemp(prefix="onward-kills-"))
     jobs = (
-        ["plain", "steered", "rolling_back", "curriculum", "composed", "frozen_base"]
+        [job for job in crashing.JOBS if job != "sharded"]
         if size == 1
-        else ["curriculum", "composed", "sharded", *(["meta_in_groups"] if size % 2 == 0 else [])]
+        else ["curriculum", "composed", "sharded", "corpus", *(["meta_in_groups"] if size % 2 == 0 else [])]
     )
     seconds = {job: crashing.unbroken(job, folder / job, size)[0] for job in jobs}
     kills, runs, failed = dict.fromkeys(seconds, 0), 0, []
