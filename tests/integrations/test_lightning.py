@@ -268,6 +268,18 @@ def test_changed_hyperparameters_and_a_schedule_for_another_limit_need_consent(r
         make("3 epochs", 8).fit(run_dir, progress=False)
 
 
+def test_changed_hyperparameters_of_a_data_module_need_consent_unless_only_its_speed_changes(run_dir):
+    def make(until, **hparams):
+        data = modules.Data(noisy=False)
+        data.hparams.update(hparams)
+        return onward.from_lightning(modules.WithDataModule(), datamodule=data, until=until, compute=CPU)
+
+    make("1 step", noise=0.0, num_workers=0).fit(run_dir, progress=False)
+    with pytest.raises(UsageError, match=r"datamodule\.noise"):
+        make("2 steps", noise=0.5, num_workers=0).fit(run_dir, progress=False)
+    assert make("2 steps", noise=0.0, num_workers=4).fit(run_dir, progress=False).step == 2
+
+
 def test_two_processes_score_each_sample_once(killed):
     (weights, f1, steps), (others, _, _) = (torch.load(killed / rank) for rank in "01")
     assert_same_weights(weights, others)

@@ -10,6 +10,9 @@ from onward.integrations.lightning.attributes import Attributes
 from onward.integrations.lightning.facade import TrainerFacade
 from onward.integrations.lightning.methods import overrides
 
+# A DataLoader's arguments that change no batch, and so may differ on the next machine.
+_SPEED_ALONE = frozenset({"num_workers", "pin_memory", "persistent_workers", "prefetch_factor"})
+
 
 class ModuleState:
     """Its attributes, what `on_save_checkpoint` adds, and the state of the data module.
@@ -25,7 +28,13 @@ class ModuleState:
         self._facade, self._module = facade, facade.lightning_module
         data = {"datamodule": facade.datamodule, "dataset": getattr(facade.train_dataloader, "dataset", None)}
         self.attributes = Attributes(self._module, {name: each for name, each in data.items() if each is not None})
-        self.settings = {f"hparams.{name}": value for name, value in self._module.hparams.items()}
+        hparams = {"hparams": self._module.hparams, "datamodule": getattr(facade.datamodule, "hparams", {})}
+        self.settings = {
+            f"{owner}.{name}": value
+            for owner, values in hparams.items()
+            for name, value in values.items()
+            if name not in _SPEED_ALONE
+        }
         if facade.plans_ahead:  # a schedule that was made for one limit is not that of another
             self.settings["planned_until"] = str(facade.until)
         self._has_started = False
