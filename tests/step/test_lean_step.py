@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from onward.step.lean_adam import step_adam
 from onward.step.lean_step import LeanStep
 from tests.support import walker
 
@@ -13,6 +14,10 @@ from tests.support import walker
     ("kind", "options"),
     [
         ("Adam", {}),
+        ("Adam", {"maximize": True}),
+        ("Adam", {"betas": (torch.tensor(0.5), torch.tensor(0.6))}),
+        ("AdamW", {"betas": (0.3, 0.6), "eps": 0.1}),
+        ("AdamW", {"foreach": True}),
         ("Adam", {"fused": True, "maximize": True}),
         ("Adam", {"fused": True, "amsgrad": True}),
         ("AdamW", {"fused": True, "betas": (0.5, 0.6), "eps": 0.1}),
@@ -20,7 +25,7 @@ from tests.support import walker
         ("Adagrad", {}),
     ],
 )
-@pytest.mark.parametrize("second_dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("second_dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_it_gives_the_bits_of_the_optimizers_own_step(kind, options, second_dtype):
     def train(step_of):
         torch.manual_seed(0)
@@ -35,6 +40,28 @@ def test_it_gives_the_bits_of_the_optimizers_own_step(kind, options, second_dtyp
         return parameters, optimizer.state_dict()["state"]
 
     torch.testing.assert_close(train(LeanStep), train(lambda optimizer: optimizer.step), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("kind", "decay"), [("Adam", 0), ("Adam", 0.01), ("AdamW", 0.01)])
+@torch.no_grad()
+def test_a_small_adam_keeps_torchs_bits_over_a_long_schedule_without_calling_its_step(kind, decay, dtype):
+    def train(step):
+        torch.manual_seed(0)
+        weights = [torch.randn(()), torch.randn(67), torch.randn(9, 33).t(), torch.randn(0)]
+        parameters = [nn.Parameter(each.to(dtype)) for each in weights]
+        optimizer = getattr(torch.optim, kind)(parameters, weight_decay=decay)
+        for number in range(300):
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + number)
+            for each in parameters:
+                each.grad = torch.randn_like(each) * 10.0 ** (number % 9 - 6)
+            if number:
+                step(optimizer)
+            else:
+                optimizer.step()  # which makes the state
+        return parameters, optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(train(step_adam), train(lambda optimizer: optimizer.step()), rtol=0, atol=0)
 
 
 def test_hooks_a_patched_step_and_the_profiler_see_every_step(monkeypatch):

@@ -4,11 +4,12 @@ For a small model that Python takes longer than all of onward's loop.
 """
 
 import inspect
-from typing import Any
 
 import torch
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from onward.step.lean_adam import step_adam
 
 _WRAPPERS_FILE = inspect.getfile(Optimizer)
 
@@ -35,37 +36,5 @@ class LeanStep:
             optimizer.step()
             return
         with torch.set_grad_enabled(False):
-            if not (self._is_adam and self._fused_adam()):
+            if not (self._is_adam and step_adam(optimizer)):
                 self._bare(optimizer)
-
-    def _fused_adam(self) -> bool:
-        """Gives False, and has done nothing, unless each group is one call of the fused kernel."""
-        state, calls = self._optimizer.state, []
-        for group in self._optimizer.param_groups:
-            if not group["fused"] or group["amsgrad"] or type(group["lr"]) is not float:
-                return False
-            parameters = [each for each in group["params"] if each.grad is not None]
-            states: list[Any] = [state.get(each) for each in parameters]
-            kinds = {(type(each), each.device, each.dtype) for each in parameters}
-            if len(kinds) != 1 or kinds.pop()[0] is not torch.nn.Parameter or not all(states):
-                return False
-            calls.append((group, parameters, states))
-        for group, parameters, states in calls:
-            steps = [each["step"] for each in states]
-            torch._foreach_add_(steps, 1)
-            (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
-                parameters,
-                [each.grad for each in parameters],
-                [each["exp_avg"] for each in states],
-                [each["exp_avg_sq"] for each in states],
-                [],
-                steps,
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=group["maximize"],
-            )
-        return True
