@@ -259,6 +259,8 @@ def test_a_replay_is_announced(kind, replayed, run_dir):
         stock.Subset(stock.Subset(TensorDataset(torch.randn(9, 2)), [8, 6, 4, 2, 0]), range(1, 5)),
         [(torch.randn(2), torch.tensor(index)) for index in range(5)],
         stock.Subset(TensorDataset(torch.randn(9, 2)), np.arange(5, dtype=np.uint8)),
+        stock.Subset(TensorDataset(torch.randn(9, 2)), [-1, 3, -9]),
+        stock.Subset(TensorDataset(torch.randn(2, 9).t()), torch.tensor([4, 0, 4])),
         [(torch.randn(2), index) for index in range(5)],
     ],
 )

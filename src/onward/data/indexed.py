@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from itertools import count, tee
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data as stock
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
@@ -121,8 +122,11 @@ def _cut_batch(dataset: Any, indices: Any) -> list[torch.Tensor]:
     """The very batch that stacking its samples would give, in one operation for each tensor."""
     while type(dataset) is Subset:
         indices, dataset = [dataset.indices[i] for i in indices], dataset.dataset
-    index = torch.as_tensor(indices, dtype=torch.long)
-    return [tensor[index].contiguous() for tensor in dataset.tensors]
+    index = torch.from_numpy(np.fromiter(indices, np.int64))
+    try:
+        return [tensor.index_select(0, index) for tensor in dataset.tensors]
+    except (IndexError, RuntimeError):  # negative indices, or a tensor on a GPU; indexing takes twice as long
+        return [tensor[index].contiguous() for tensor in dataset.tensors]
 
 
 class _RequestSampler:
