@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -30,7 +31,8 @@ def cnn():
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
 
 
-JOBS = {"64-64-10 MLP": (mlp, (64,), 306), "CNN on 24x24": (cnn, (1, 24, 24), 56)}  # the last is the steps
+JOBS = {"64-64-10 MLP": (mlp, (64,), 50), "CNN on 24x24": (cnn, (1, 24, 24), 5)}  # the last: steps in a turn
+TURNS = 100
 
 
 class Samples(Dataset):
@@ -44,37 +46,41 @@ class Samples(Dataset):
         return self.x[index], self.y[index]
 
 
-def by_hand(model, optimizer, data, folder):
-    wrapped = DistributedDataParallel(model)
+def by_hand(model, data):
+    """Yields in each step, where the forward pass begins."""
+    wrapped, optimizer = DistributedDataParallel(model), torch.optim.Adam(model.parameters())
     for x, y in DataLoader(data, 32, sampler=DistributedSampler(data)):
         optimizer.zero_grad()
+        yield
         F.cross_entropy(wrapped(x), y).backward()
         optimizer.step()
 
 
-def review(model, batch, ctx):
-    return Review(F.cross_entropy(model(batch[0]), batch[1]))
+def time_in_turns(build, data, turn, folder):
+    """The seconds of each turn, for the hand-written loop and for onward, whose review lets the other one go on."""
+    hand, model, marks = by_hand(build(), data), build(), []
 
+    def review(model, batch, ctx):
+        if ctx.step % turn == 0:
+            begin = time.perf_counter()
+            for _ in range(turn):
+                next(hand)
+            marks.append((begin, time.perf_counter()))
+        return Review(F.cross_entropy(model(batch[0]), batch[1]))
 
-def with_onward(model, optimizer, data, folder):
-    loader = DataLoader(data, 32, shuffle=True)
-    Trainer(model, Objective(review, optimizer), loader, until="1 epoch").fit(folder, progress=False)
+    objective = Objective(review, torch.optim.Adam(model.parameters()))
+    Trainer(model, objective, DataLoader(data, 32, shuffle=True), until="1 epoch").fit(folder, progress=False)
+    return [(end - begin, following - end) for (begin, end), (following, _) in pairwise(marks[2:])]
 
 
 def speed(folder):
     dist.init_process_group("gloo")
-    for name, (build, shape, steps) in JOBS.items():
+    for name, (build, shape, turn) in JOBS.items():
         torch.manual_seed(0)
-        data, times = Samples(64 * steps, shape), {by_hand: [], with_onward: []}
-        for number in range(9):
-            for train in list(times)[:: -1 if number % 2 else 1]:
-                model, marks = build(), []
-                model.register_forward_pre_hook(lambda *_, marks=marks: marks.append(time.perf_counter()))
-                train(model, torch.optim.Adam(model.parameters()), data, Path(folder, f"{steps}-{number}"))
-                times[train].append((marks[-1] - marks[5]) / (steps - 6))  # without the start and the last save
-        low, median, high = statistics.quantiles([own / hand for hand, own in zip(*times.values(), strict=True)], n=4)
+        times = time_in_turns(build, Samples(64 * turn * TURNS, shape), turn, Path(folder, build.__name__))
+        low, median, high = statistics.quantiles([own / hand for hand, own in times], n=4)
         if dist.get_rank() == 0:
-            hand = statistics.median(times[by_hand]) * 1e3
+            hand = statistics.median(hand for hand, _ in times) / turn * 1e3
             print(f"{name}: {hand:.2f} ms by hand; onward {median:.2f}x (quartiles {low:.2f} to {high:.2f})")
     dist.destroy_process_group()
 
