@@ -81,7 +81,7 @@ class Report:
             what = f"Defaults over the fastest peer ({fastest}), {job.title}"
             self.verdict(what, spread(values), "below 1x", statistics.median(values) < 1)
         if "tuned" in loops:
-            self.at_most(f"`tune=True` over by hand, {job.title}", over_hand["tuned"], 0.8 if name == "cnn" else 0.7)
+            self.at_most(f"`tune=True` over by hand, {job.title}", over_hand["tuned"], 0.8 if name == "cnn" else 0.6)
         if "methods" in loops:
             what = f"EMA, pruning, clipping and a schedule over defaults, {job.title}"
             self.at_most(what, ratios(steps["methods"], steps["onward"]), 1.03)
