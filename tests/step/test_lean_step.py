@@ -64,6 +64,22 @@ def test_a_small_adam_keeps_torchs_bits_over_a_long_schedule_without_calling_its
     torch.testing.assert_close(train(step_adam), train(lambda optimizer: optimizer.step()), rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("twin", [lambda weight: weight, lambda weight: nn.Parameter(weight.data)])
+def test_weights_that_stand_twice_in_a_group_get_one_update_after_the_other(twin):
+    def train(step_of):
+        weight = nn.Parameter(torch.ones(3))
+        parameters = [weight, twin(weight)]
+        step = step_of(torch.optim.AdamW(parameters, lr=0.1, weight_decay=0.5))
+        for number in range(3):
+            for each in parameters:
+                each.grad = torch.arange(3.0) - number
+            step()
+        return weight
+
+    assert torch.equal(train(LeanStep), train(lambda optimizer: optimizer.step))
+
+
 def test_hooks_a_patched_step_and_the_profiler_see_every_step(monkeypatch):
     def fit(prepare):
         trainer = walker("3 steps")

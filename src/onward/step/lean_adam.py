@@ -45,6 +45,7 @@ def _is_small_on_cpu(group: dict[str, Any], parameters: list[Any], gradients: li
         and {*map(type, (*group["betas"], group["eps"], group["weight_decay"]))} <= {int, float}
         and all(each.layout is torch.strided for each in gradients)
         and sum(map(Tensor.numel, parameters)) <= _SMALL
+        and len(set(map(Tensor.data_ptr, parameters))) == len(parameters)  # or the order of the calls would matter
     )
 
 
