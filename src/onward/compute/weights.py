@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from onward.compute.dtensor import placed_like
 from onward.compute.resized_buffers import SavedAttributes, buffer_slots, make_room, may_be_none, note_sizes, shape_of
 from onward.compute.tensors import dense_parts, exact_copy, is_dense, load_tensor, overwrite
-from onward.core.errors import UsageError
+from onward.core.errors import UsageError, listed
 
 T = TypeVar("T")
 
@@ -99,9 +99,8 @@ def load_into(model: nn.Module, weights: Mapping[str, Any], source: str = "the c
         if isinstance(own, nn.Parameter) and not is_lazy(own) and shape_of(own) != shape_of(value):
             problems.append(f"{key} is {shape_of(value)} there and {shape_of(own)} in the model")
     if problems:
-        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         hint = _hint_at_submodule([strip_compile_prefix(key) for key in current], given)
-        raise UsageError(f"{source} does not fit the model: {'; '.join(problems[:5])}{more}{hint}")
+        raise UsageError(f"{source} does not fit the model: {listed(problems, 5, '; ')}{hint}")
 
     renamed = OrderedDict((keys[key], placed_like(value, current.get(keys[key]))) for key, value in given.items())
     renamed._metadata = getattr(current, "_metadata", None)  # type: ignore[attr-defined]

@@ -29,9 +29,10 @@ class OnwardWarning(UserWarning):
     """Warns that the run goes on, but perhaps not as its author meant."""
 
 
-def listed(items: Sequence[object], most: int = 4) -> str:
+def listed(items: Sequence[object], most: int = 4, separator: str = ", ") -> str:
     """The first of them for a message, as in "a, b and 3 more"."""
-    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")
+    rest = f"{separator.removeprefix(',')}and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(map(str, items[:most])) + rest
 
 
 def not_among(what: str, name: object, where: str, options: Iterable[object]) -> UsageError:

@@ -14,7 +14,7 @@ from onward.compute.weights import strip_compile_prefix
 from onward.core.clock import Clock
 from onward.core.describe import placeholders_in
 from onward.core.durations import Count, Duration, Epochs, Percent, Span, Steps, Tokens
-from onward.core.errors import UsageError
+from onward.core.errors import UsageError, listed
 from onward.core.schedules import Curve, Schedule
 from onward.core.seeding import preserved_randomness
 from onward.data.corpus.mixed import Mixed
@@ -110,8 +110,8 @@ def check_gradients(run: Run) -> None:
     outside = [parameter for each in optimizers for parameter in non_model_parameters(each, run.model)]
     if any(each.requires_grad and each.grad is None for each in outside):
         run.logger.warn(
-            f"no optimizer holds {', '.join(missed[:5])}{' and more' if len(missed) > 5 else ''}, which will not "
-            "change, while one holds parameters that are no longer in the model; make it after the model's last change"
+            f"no optimizer holds {listed(missed, 5)}, which will not change, while one holds parameters that are no "
+            "longer in the model; make it after the model's last change"
         )
 
 
@@ -266,8 +266,8 @@ def planned_length(run: Run) -> Steps | Count | None:
 def warn_of_placeholders(config: Mapping[str, Any], logger: RunLogger) -> None:
     if entries := list(placeholders_in(config)):
         logger.warn(
-            f"of the config's {', '.join(entries[:5])}{' and more' if entries[5:] else ''} only the type can be "
-            "stored, so a resume will not notice another value; put in a name, or the arguments that make it"
+            f"of the config's {listed(entries, 5)} only the type can be stored, so a resume will not notice another "
+            "value; put in a name, or the arguments that make it"
         )
 
 

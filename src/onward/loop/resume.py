@@ -11,7 +11,7 @@ from onward.compute.weights import strip_compile_prefix
 from onward.core.clock import Clock
 from onward.core.describe import described, flat
 from onward.core.durations import duration
-from onward.core.errors import UsageError
+from onward.core.errors import UsageError, listed
 from onward.core.settings import changes, needing_consent
 from onward.core.stateful import ResumeInfo
 from onward.data.corpus_checks import corpus_settings
@@ -30,9 +30,8 @@ class ChangedSettingsError(UsageError):
 
     def __init__(self, folder: str, changes: list[str], consent: str = "accept_changes=True") -> None:
         self.folder, self.changes = folder, changes
-        more = f"; and {len(changes) - 8} more" if len(changes) > 8 else ""
         super().__init__(
-            f"the run in {folder} has other settings: {'; '.join(changes[:8])}{more}. "
+            f"the run in {folder} has other settings: {listed(changes, 8, '; ')}. "
             f"Use another folder, or pass {consent} to go on with the new values"
         )
 

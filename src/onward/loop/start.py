@@ -18,7 +18,7 @@ from onward.core.assignable import fitting
 from onward.core.clock import Clock
 from onward.core.describe import to_yaml
 from onward.core.durations import duration
-from onward.core.errors import UsageError
+from onward.core.errors import UsageError, listed
 from onward.core.seeding import derive, reseed
 from onward.loop.checks import check_counters, check_plan, check_rates, claim_iterators, warn_of_placeholders
 from onward.loop.experiment import Experiment
@@ -262,8 +262,7 @@ class Startup:
         run.modes.train()
         self._closing.callback(run.modes.eval)  # before the hooks close
         if flags := run.flags.start():
-            more = ", ..." if len(flags) > 3 else ""
-            run.logger.inform(f"restored the requires_grad and train/eval flags: {', '.join(flags[:3])}{more}")
+            run.logger.inform(f"restored the requires_grad and train/eval flags: {listed(flags, 3)}")
         run.stream.prepare()
         if self._saved is not None and self._resumed.hooks_changed and not run.hooks.settled():
             run.validator.ranking.clear()  # a dense best must not beat a new ramp

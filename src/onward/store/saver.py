@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onward.compute.distributed.world import World
 from onward.compute.host_buffers import buffer_for
-from onward.core.errors import NonFiniteError
+from onward.core.errors import NonFiniteError, listed
 from onward.core.meters import read
 from onward.store.checkpoint import MemoryCheckpoint
 from onward.store.checkpoint_store import CheckpointStore, MemoryCheckpointStore
@@ -149,8 +149,7 @@ class Saver:
             named = [(name, tensor) for name, tensor in by_name(snapshot.tensors, scan) if name not in allow]
             if bad := [name for names in world.all_gather(non_finite(named)) for name in names]:
                 raise NonFiniteError(
-                    f"{', '.join(bad[:3])}{' and more' * (len(bad) > 3)} became non-finite at or before step "
-                    f"{snapshot.step}, which was not saved",
+                    f"{listed(bad, 3)} became non-finite at or before step {snapshot.step}, which was not saved",
                     snapshot.step,
                 )
             self._before_commit()
