@@ -2,7 +2,6 @@
 
 import torch
 import torch.nn.functional as F
-import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -38,6 +37,8 @@ def job(accumulate, compute, *, model=None, review=classify, data=None, objectiv
 
 def ordinary(accumulate, compute):
     """Dropout, augmentation in a worker, clipping, a schedule, and whole-set metrics that depend on the order."""
+    import torchmetrics  # here, or each process of every test would spend seconds on it
+
     metrics = {"order": in_order, "auc": torchmetrics.AUROC("binary")}
     data = DataLoader(Noisy(53), 4, shuffle=True, num_workers=1, persistent_workers=True)
     objective = {"clip": 0.3, "schedule": onward.Linear("10 steps"), "metrics": {"order": in_order}}
