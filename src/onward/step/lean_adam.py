@@ -5,7 +5,7 @@ takes several times as long as the arithmetic.
 """
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,37 +14,67 @@ from torch.optim import Optimizer
 _SMALL = 2**18  # weights in a group; beyond it, one parameter at a time is kinder to the cache
 
 
+class _Tensors(NamedTuple):
+    """Those of one group, for each parameter that has a gradient."""
+
+    parameters: list[Tensor]
+    gradients: list[Tensor]
+    means: list[Tensor]
+    squares: list[Tensor]
+    steps: list[Tensor]
+
+
 def step_adam(optimizer: Optimizer) -> bool:
     """Gives False, and has done nothing, unless each group is an ordinary one that has had a step before."""
-    state, calls = optimizer.state, []
+    calls = []
     for group in optimizer.param_groups:
-        parameters = [each for each in group["params"] if each.grad is not None]
-        states: list[Any] = [state.get(each) for each in parameters]
-        kinds = {(type(each), each.device, each.dtype) for each in parameters}
-        if len(kinds) != 1 or kinds.pop()[0] is not torch.nn.Parameter or not all(states):
+        if (tensors := _tensors_of(group, optimizer.state)) is None:
             return False
-        if group["amsgrad"] or type(group["lr"]) is not float:
-            return False
-        gradients = [each.grad for each in parameters]
-        if not (group["fused"] or _is_small_on_cpu(group, parameters, gradients)):
-            return False
-        calls.append((group, parameters, gradients, states))
-    for group, parameters, gradients, states in calls:
-        steps = [each["step"] for each in states]
+        calls.append((group, tensors))
+    for group, tensors in calls:
+        steps = tensors.steps
         torch._foreach_add_(steps, [_constant(1, steps[0].dtype)] * len(steps) if steps[0].is_cpu else 1)
-        moments = [each["exp_avg"] for each in states], [each["exp_avg_sq"] for each in states]
-        (_fused if group["fused"] else _unfused)(group, parameters, gradients, *moments, steps)
+        (_fused if group["fused"] else _unfused)(group, tensors)
     return True
 
 
-def _is_small_on_cpu(group: dict[str, Any], parameters: list[Any], gradients: list[Any]) -> bool:
+def _tensors_of(group: dict[str, Any], state: dict[Tensor, Any]) -> _Tensors | None:
+    """None for a group that is left to torch. That is asked at each step, so the cheap reasons come first."""
+    if group["amsgrad"] or type(group["lr"]) is not float or not (group["fused"] or _has_plain_settings(group)):
+        return None
+    parameters = [each for each in group["params"] if each.grad is not None]
+    if not group["fused"] and sum(map(Tensor.numel, parameters)) > _SMALL:
+        return None
+    states: list[Any] = [state.get(each) for each in parameters]
+    kinds = {(type(each), each.device, each.dtype) for each in parameters}
+    if len(kinds) != 1 or kinds.pop()[0] is not torch.nn.Parameter or not all(states):
+        return None
+    if not (group["fused"] or _are_dense_and_apart(parameters)):
+        return None
+    return _Tensors(
+        parameters,
+        [each.grad for each in parameters],
+        [each["exp_avg"] for each in states],
+        [each["exp_avg_sq"] for each in states],
+        [each["step"] for each in states],
+    )
+
+
+def _has_plain_settings(group: dict[str, Any]) -> bool:
+    """Whether torch would go through it one parameter at a time, on the CPU and with Python's numbers."""
     return (
-        parameters[0].is_cpu
-        and parameters[0].dtype in (torch.float32, torch.float64)
+        all(each.is_cpu for each in group["params"][:1])
         and not (group["foreach"] or group["capturable"] or group["differentiable"] or group["maximize"])
         and {*map(type, (*group["betas"], group["eps"], group["weight_decay"]))} <= {int, float}
-        and all(each.layout is torch.strided for each in gradients)
-        and sum(map(Tensor.numel, parameters)) <= _SMALL
+    )
+
+
+def _are_dense_and_apart(parameters: list[Any]) -> bool:
+    first = parameters[0]
+    return (
+        first.is_cpu
+        and first.dtype in (torch.float32, torch.float64)
+        and all(each.grad.layout is torch.strided for each in parameters)
         and len(set(map(Tensor.data_ptr, parameters))) == len(parameters)  # or the order of the calls would matter
     )
 
@@ -54,22 +84,15 @@ def _constant(value: float, dtype: torch.dtype) -> Tensor:
     return torch.tensor(value, dtype=dtype, device="cpu")
 
 
-def _fused(
-    group: dict[str, Any],
-    parameters: list[Tensor],
-    gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    steps: list[Tensor],
-) -> None:
+def _fused(group: dict[str, Any], tensors: _Tensors) -> None:
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     kernel(
-        parameters,
-        gradients,
-        means,
-        squares,
+        tensors.parameters,
+        tensors.gradients,
+        tensors.means,
+        tensors.squares,
         [],
-        steps,
+        tensors.steps,
         lr=group["lr"],
         beta1=group["betas"][0],
         beta2=group["betas"][1],
@@ -80,14 +103,8 @@ def _fused(
     )
 
 
-def _unfused(
-    group: dict[str, Any],
-    parameters: list[Tensor],
-    gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    steps: list[Tensor],
-) -> None:
+def _unfused(group: dict[str, Any], tensors: _Tensors) -> None:
+    parameters, gradients, means, squares, steps = tensors
     lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
     dtype, number = parameters[0].dtype, len(parameters)
     counts = [each.item() for each in steps]
