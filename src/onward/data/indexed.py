@@ -123,10 +123,17 @@ def _cut_batch(dataset: Any, indices: Any) -> list[torch.Tensor]:
     while type(dataset) is Subset:
         indices, dataset = [dataset.indices[i] for i in indices], dataset.dataset
     index = torch.from_numpy(np.fromiter(indices, np.int64))
-    try:
-        return [tensor.index_select(0, index) for tensor in dataset.tensors]
-    except (IndexError, RuntimeError):  # negative indices, or a tensor on a GPU; indexing takes twice as long
-        return [tensor[index].contiguous() for tensor in dataset.tensors]
+    return [_rows(tensor, index) for tensor in dataset.tensors]
+
+
+def _rows(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """`index_select` takes half the time of indexing, but no negative index, and none from another device."""
+    if tensor.is_cpu:
+        try:
+            return tensor.index_select(0, index)
+        except (IndexError, RuntimeError):
+            pass
+    return tensor[index].contiguous()
 
 
 class _RequestSampler:
