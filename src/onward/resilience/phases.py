@@ -1,6 +1,7 @@
 """Tells from a thread's stack what a run is doing. It is asked only during a stall, so a step pays nothing for it."""
 
 import sys
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -33,15 +34,16 @@ class Activity(NamedTuple):
 
 def _calls(frame: FrameType | None) -> list[str]:
     """From the innermost outwards."""
-    calls = []
-    while frame is not None:
-        calls.append(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}")
-        frame = frame.f_back
-    return calls
+    frames = traceback.walk_stack(frame) if frame else ()
+    return [f"{each.f_globals.get('__name__')}.{each.f_code.co_name}" for each, _ in frames]
+
+
+def _in_exchange(calls: list[str]) -> bool:
+    return bool(calls) and calls[0].startswith(_EXCHANGES)
 
 
 def is_waiting(frame: FrameType | None) -> bool:
-    return frame is not None and _calls(frame)[0].startswith(_EXCHANGES)
+    return _in_exchange(_calls(frame))
 
 
 def activity_of(thread: int) -> Activity:
@@ -50,8 +52,8 @@ def activity_of(thread: int) -> Activity:
     # A backward pass is compiled in autograd's own thread.
     if any(call.startswith(_COMPILERS) for calls in stacks.values() for call in calls):
         return Activity(COMPILING)
-    calls = stacks.get(thread) or [""]
-    waiting = calls[0].startswith(_EXCHANGES)
+    calls = stacks.get(thread, [])
+    waiting = _in_exchange(calls)
     for call in calls:
         for beginning, phase in _PHASES:
             if call.startswith(beginning):
