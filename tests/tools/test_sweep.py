@@ -351,6 +351,7 @@ def assert_same_sweep(first, second):
         assert_same_run(Path(first, name), Path(second, name))
 
 
+@pytest.mark.filterwarnings("ignore:the last start was cut off")
 def test_a_sweep_that_is_killed_again_and_again_ends_as_one_that_never_was():
     space, more = "lr: {uniform: [0, 1]}", ("--search", "random", "--trials", 2, "--seeds", 2, "--quiet")
     assert main(command(space, *more, folder="unbroken")) == 0
