@@ -83,7 +83,10 @@ def stopping(run_dir, number):
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGSTOP, 42)], ids=str)
 def test_without_flock_a_run_resumes_on_another_host_and_an_older_trainer_stops(number, status, run_dir, tmp_path):
     with processes.Job(on_lustre, "first", stopping, run_dir, number) as older:
-        processes.wait_until(lambda: older.wait(0) or ") T " in Path(f"/proc/{older.pid}/stat").read_text())
+        if number == signal.SIGSTOP:
+            processes.wait_until(lambda: ") T " in Path(f"/proc/{older.pid}/stat").read_text())
+        else:
+            assert older.wait() == status
         assert processes.run(on_lustre, "second", stopping, run_dir, None) == 0
         before = {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
         if number == signal.SIGSTOP:
