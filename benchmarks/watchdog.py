@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import onward
-from onward.core import heartbeat
+from onward.base import heartbeat
 
 
 def cpu_seconds(task):

@@ -7,7 +7,7 @@ that `onward --help` does not wait for torch.
 import importlib
 import typing
 
-from onward.core.version import __version__ as __version__
+from onward.base.version import __version__ as __version__
 
 if typing.TYPE_CHECKING:
     from onward.api import *  # noqa: F403

@@ -1,14 +1,14 @@
 """The public names that training needs. These and those of `api_tools` are all that is promised."""
 
+from onward.base.clock import Clock
+from onward.base.durations import Duration, Epochs, Percent, Samples, Seconds, Steps, Tokens
+from onward.base.errors import NonFiniteError, OnwardError, OnwardWarning, StoreError, UsageError
+from onward.base.media import Audio, Histogram, Image, Last, Table
+from onward.base.ranking import Best
+from onward.base.reporting import log
+from onward.base.review import Context, Review
+from onward.base.schedules import Cosine, Linear, Milestones, Piecewise, Product, Schedule, Warmup
 from onward.compute.compute import Compute
-from onward.core.clock import Clock
-from onward.core.durations import Duration, Epochs, Percent, Samples, Seconds, Steps, Tokens
-from onward.core.errors import NonFiniteError, OnwardError, OnwardWarning, StoreError, UsageError
-from onward.core.media import Audio, Histogram, Image, Last, Table
-from onward.core.ranking import Best
-from onward.core.reporting import log
-from onward.core.review import Context, Review
-from onward.core.schedules import Cosine, Linear, Milestones, Piecewise, Product, Schedule, Warmup
 from onward.data.corpus.mixed import mixed
 from onward.data.corpus.packed import packed
 from onward.data.feed import chunked, limited, occasional, per_process, tolerant

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 
 
 def require(what: str, *modules: str, extra: str) -> None:

@@ -15,7 +15,7 @@ from onward import (
     UsageError,
     Validate,
 )
-from onward.core import heartbeat
+from onward.base import heartbeat
 from onward.data import iterated
 from tests.support import (
     Noisy,

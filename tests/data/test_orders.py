@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from onward import OnwardWarning
-from onward.core.seeding import reseed
+from onward.base.seeding import reseed
 from onward.data.indexed import IndexedSource
 from onward.data.source import QUIET
 from tests.support.crashing import Curriculum

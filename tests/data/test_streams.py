@@ -13,7 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import onward
 from onward import OnwardWarning, Review
-from onward.core.digest import digest, digest_of_indices
+from onward.base.digest import digest, digest_of_indices
 from onward.data.feed import as_feed
 from onward.data.reader import Reader
 from onward.data.source import QUIET, DataPosition

@@ -8,7 +8,7 @@ from torch import nn
 
 import onward
 from onward import Objective, OnwardWarning, Review, Samples, Tokens, Trainer, UsageError, Validate
-from onward.core.durations import duration
+from onward.base.durations import duration
 from tests.support import CPU, assert_resumes_exactly, checkpoint_steps, column, walker
 from tests.support.cli import cli  # noqa: F401
 

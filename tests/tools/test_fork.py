@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Cosine, Keep, Linear, UsageError, Validate, Warmup, load_weights
-from onward.core.clock import Clock
-from onward.core.durations import duration
+from onward.base.clock import Clock
+from onward.base.durations import duration
 from onward.tools.fork.settings import parse_schedule
 from tests.store import test_formats
 from tests.support import (

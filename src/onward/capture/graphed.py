@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from onward.base.nested import map_tensors
+from onward.base.review import Context
+from onward.base.seeding import remember_randomness
 from onward.capture.guard import Guard
 from onward.capture.layout import Digest, Unfit, layout_of, with_tensors
 from onward.capture.probe import Backup, Probe, is_plain
 from onward.capture.source import at_line_of
 from onward.capture.watch import Supplied, Watch, doing
 from onward.compute.graphs import Graphs, Replay
-from onward.core.nested import map_tensors
-from onward.core.review import Context
-from onward.core.seeding import remember_randomness
 
 MOST_GRAPHS = 8
 FIRST_CHECK, RAREST_CHECK = 200, 10_000  # replays before a graph is compared again; the interval doubles

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward.base.nested import children, map_tensors
 from onward.capture.probe import is_plain
-from onward.core.nested import children, map_tensors
 
 _VALUES = (int, float, str, bytes, type(None), Enum, np.generic, PurePath)
 

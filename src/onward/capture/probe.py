@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onward.base.nested import tensors_in
 from onward.capture.source import at_current_line
-from onward.core.nested import tensors_in
 
 aten = torch.ops.aten
 

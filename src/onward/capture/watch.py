@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward.base.host_work import Draw, HostWork, Question, host_work
+from onward.base.review import Context
 from onward.capture.source import at_current_line
-from onward.core.host_work import Draw, HostWork, Question, host_work
-from onward.core.review import Context
 
 
 @contextmanager

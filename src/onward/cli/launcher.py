@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from onward.base.errors import UsageError, whole_number
 from onward.cli.parser import CommandParser
 from onward.config.flags import Flags, option
-from onward.core.errors import UsageError, whole_number
 
 # A recipe's own setting of such a name wins, so these are taken from its flags rather than by the parser.
 _OPTIONS = {

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from onward.compute.streams import reserve_standard_descriptors
-from onward.core.errors import OnwardError, UsageError, not_among
-from onward.core.version import __version__
+from onward.base.errors import OnwardError, UsageError, not_among
+from onward.base.streams import reserve_standard_descriptors
+from onward.base.version import __version__
 from onward.writers.plain_warnings import plain_warnings
 
 COMMANDS = {

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from onward.base.errors import UsageError
 from onward.config.flags import Flags, option
-from onward.core.errors import UsageError
 
 
 class CommandParser(argparse.ArgumentParser):

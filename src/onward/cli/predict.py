@@ -9,8 +9,8 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onward.base.errors import UsageError
 from onward.cli.parser import CommandParser
-from onward.core.errors import UsageError
 from onward.tools.output_path import output_path
 
 if TYPE_CHECKING:

@@ -2,10 +2,10 @@
 
 import os
 
+from onward.base.errors import UsageError
 from onward.cli.launcher import show_supervision_options
 from onward.cli.parser import CommandParser
 from onward.cli.train import add_training_options, train
-from onward.core.errors import UsageError
 
 
 def main(arguments: list[str]) -> int:

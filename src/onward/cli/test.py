@@ -4,8 +4,8 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from onward.base.errors import UsageError
 from onward.cli.parser import CommandParser
-from onward.core.errors import UsageError
 from onward.store.files import to_json, write_text, writing
 from onward.tools.output_path import output_path
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onward.base.errors import UsageError, not_among
 from onward.cli.launcher import show_supervision_options, split_supervision
 from onward.cli.parser import CommandParser
 from onward.config.file import read_config
 from onward.config.flags import Flags
 from onward.config.hints import typed
 from onward.config.importing import FORMS
-from onward.core.errors import UsageError, not_among
 
 
 def main(arguments: list[str]) -> int:
@@ -63,8 +63,8 @@ def train(
 ) -> int:
     """`stored` is the content of the file `options.config`, and `more` are further arguments of `fit`."""
     # These import torch, which the help and the complaints above need not wait for.
+    from onward.base.describe import to_yaml
     from onward.config.recipe import Recipe
-    from onward.core.describe import to_yaml
     from onward.loop.resume import ChangedSettingsError
     from onward.store.locate import open_run
 

@@ -10,6 +10,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from onward.base.durations import Duration, wall_time
+from onward.base.errors import OnwardWarning, UsageError, not_among
+from onward.base.seeding import preserved_randomness
 from onward.compute.compilation import MODES, WITHOUT_GRAPHS, compiled
 from onward.compute.distributed.ddp import IdleRankMask, broadcast_buffers, broadcast_tensors
 from onward.compute.distributed.gpus import refuse_shared_gpu
@@ -20,9 +23,6 @@ from onward.compute.graphs import BY_DEVICE, GraphsFactory
 from onward.compute.meta_model import allocate, note_meta_tensors
 from onward.compute.recompute import recomputing
 from onward.compute.switches import deterministic_kernels, forks_keeping_garbage, tf32_unless_chosen
-from onward.core.durations import Duration, wall_time
-from onward.core.errors import OnwardWarning, UsageError, not_among
-from onward.core.seeding import preserved_randomness
 
 if TYPE_CHECKING:
     from onward.compute.distributed.fsdp import Sharded

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
+from onward.base.stateful import Part, ResumeInfo
 from onward.compute.distributed.world import World
 from onward.compute.weights import holders_of_extra_state
-from onward.core.stateful import Part, ResumeInfo
 
 
 class OwnExtraState(Part):

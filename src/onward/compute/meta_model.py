@@ -12,14 +12,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from onward.base.errors import OnwardWarning, UsageError, listed
+from onward.base.seeding import derive, preserved_randomness, reseed
 from onward.compute.blocks import blocks_of
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import local, placed_like
 from onward.compute.initialisers import initialisers_of
 from onward.compute.resized_buffers import buffer_slots
 from onward.compute.tensors import is_dense, kind_in_words
-from onward.core.errors import OnwardWarning, UsageError, listed
-from onward.core.seeding import derive, preserved_randomness, reseed
 
 # For each model that waits for values: its tensors' names, with the number of times that its constructor wrote to each.
 _waiting: WeakKeyDictionary[nn.Module, dict[str, int]] = WeakKeyDictionary()

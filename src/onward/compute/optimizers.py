@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adagrad, Optimizer
 
+from onward.base.errors import UsageError
 from onward.compute.dtensor import placed_like
-from onward.core.errors import UsageError
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from onward.base.errors import UsageError
+from onward.base.nested import map_leaves, tensors_in
 from onward.compute.blocks import blocks_of
 from onward.compute.tensors import exact_copy
-from onward.core.errors import UsageError
-from onward.core.nested import map_leaves, tensors_in
 
 
 @contextmanager

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch.nn.parameter import is_lazy
 
+from onward.base.errors import UsageError
+from onward.base.nested import equal, map_leaves, map_tensors, tensors_in
 from onward.compute.dtensor import is_sharded, local, whole
-from onward.core.errors import UsageError
-from onward.core.nested import equal, map_leaves, map_tensors, tensors_in
 
 # What torch itself notes on a tensor: that it is a parameter or a buffer, and the caches of its compiler.
 _TORCHS_ATTRIBUTES = ("_is_param", "_is_buffer", "_dynamo_", "_has_dynamo_", "_sym_")

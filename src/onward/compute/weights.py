@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from onward.base.errors import UsageError, listed
 from onward.compute.dtensor import placed_like
 from onward.compute.resized_buffers import SavedAttributes, buffer_slots, make_room, may_be_none, note_sizes, shape_of
 from onward.compute.tensors import dense_parts, exact_copy, is_dense, load_tensor, overwrite
-from onward.core.errors import UsageError, listed
 
 T = TypeVar("T")
 

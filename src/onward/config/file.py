@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 
 # The limits are for what users give, where a wrong path may name a checkpoint. A run's own config has none.
 _MOST_BYTES = 64 << 20

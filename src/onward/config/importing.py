@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from onward.core.errors import UsageError, not_among
+from onward.base.errors import UsageError, not_among
 
 BUILT_IN = ("digits", "audio", "text", "finetune")
 FORMS = f"{', '.join(BUILT_IN)}, module:function or file.py:function"

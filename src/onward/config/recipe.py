@@ -18,13 +18,13 @@ import torch
 from jsonargparse import Namespace
 from jsonargparse.typing import register_type
 
+from onward.base.describe import described
+from onward.base.errors import UsageError, not_among, whole_number
 from onward.config.file import Bare, parse
 from onward.config.flags import RESERVED, Flags, option
 from onward.config.hints import alternatives, is_plain_list, only_lists, placeholder, takes_text, typed
 from onward.config.importing import BUILT_IN, import_recipe, search_working_directory
 from onward.config.stored import with_lost_settings
-from onward.core.describe import described
-from onward.core.errors import UsageError, not_among, whole_number
 from onward.loop.trainer import Trainer
 
 _UNSTORABLE = "Unable to serialize instance"  # what jsonargparse writes for a lambda or a ready-made object

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from onward.base.describe import flat, to_yaml
+from onward.base.errors import OnwardWarning, UsageError
 from onward.config.file import read_own_config
 from onward.config.flags import option
 from onward.config.hints import typed
-from onward.core.describe import flat, to_yaml
-from onward.core.errors import OnwardWarning, UsageError
 from onward.store.locate import open_run
 
 RUN_THE_SCRIPT = "run its script again, or read its weights with onward.load_weights"

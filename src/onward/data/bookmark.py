@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from onward.core.digest import digest
+from onward.base.digest import digest
 
 _BYTES_A_BATCH = 8192  # of state, on average: some tens of microseconds
 _LONGEST_GAP = 1000  # batches

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from onward.core.errors import UsageError, not_among
-from onward.core.nested import children, is_array, leaves, map_leaves, rebuild
+from onward.base.errors import UsageError, not_among
+from onward.base.nested import children, is_array, leaves, map_leaves, rebuild
 from onward.data.rows import take_rows
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 from onward.data.corpus.mixed import Mixed
 from onward.data.corpus.packed import Packed
 from onward.data.source import Notices, parts_of

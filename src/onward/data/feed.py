@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from onward.core.durations import Epochs, duration
-from onward.core.errors import UsageError, whole_number
+from onward.base.durations import Epochs, duration
+from onward.base.errors import UsageError, whole_number
 from onward.data.chunks import Chunking
 from onward.data.indexed import is_indexed_loader, readable_batches
 

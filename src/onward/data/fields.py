@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onward.core.errors import UsageError
-from onward.core.nested import children
+from onward.base.errors import UsageError
+from onward.base.nested import children
 
 Field = str | int | Callable[[Any], Any]
 

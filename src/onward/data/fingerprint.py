@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
-from onward.core.digest import digest, digest_of_indices
+from onward.base.digest import digest, digest_of_indices
 from onward.data.corpus.documents import is_arrow
 from onward.data.corpus.mixed import Mixed
 from onward.data.source import parts_of

@@ -12,9 +12,9 @@ import torch
 from torch.utils import data as stock
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from onward.core.errors import OnwardWarning
-from onward.core.nested import is_stateful
-from onward.core.seeding import reseed
+from onward.base.errors import OnwardWarning
+from onward.base.nested import is_stateful
+from onward.base.seeding import reseed
 from onward.data import workers
 from onward.data.corpus_checks import check_not_reshuffled
 from onward.data.orders import Order, order_of

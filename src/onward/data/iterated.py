@@ -9,11 +9,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from onward.base.digest import digest
+from onward.base.errors import UsageError
+from onward.base.heartbeat import beat
+from onward.base.seeding import reseed
 from onward.compute.signals import Interrupted
-from onward.core.digest import digest
-from onward.core.errors import UsageError
-from onward.core.heartbeat import beat
-from onward.core.seeding import reseed
 from onward.data import workers
 from onward.data.feed import is_one_shot
 from onward.data.source import ABSENT, DataPosition, Reading, Source, with_last

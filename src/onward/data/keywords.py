@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from onward.core.errors import UsageError
-from onward.core.nested import is_array, leaves
+from onward.base.errors import UsageError
+from onward.base.nested import is_array, leaves
 
 ID_FIELDS = ("id", "ids")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from onward.core.batch_size import batch_size
-from onward.core.nested import children, is_array
+from onward.base.batch_size import batch_size
+from onward.base.nested import children, is_array
 from onward.data.reader import MicroBatch
 from onward.data.rows import take_rows
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward.base.nested import as_tensor, children, rebuild
 from onward.compute.tensors import is_dense
-from onward.core.nested import as_tensor, children, rebuild
 
 _SENT_WITH_THE_CALL = 64 << 10  # bytes; up to here, CUDA copies from ordinary memory without waiting
 _WORTH_A_STREAM = 4 << 20  # below this, switching streams costs the host more than the copy costs the device

@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils import data as stock
 from torch.utils.data import DataLoader, IterableDataset
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 from onward.data.samplers import StratifiedBatches
 from onward.data.workers import is_ordinary_loader, rebuild_loader
 

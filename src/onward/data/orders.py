@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch.utils import data as stock
 
-from onward.core.nested import equal, is_plain, is_stateful
-from onward.core.seeding import preserved_randomness, reseed
+from onward.base.nested import equal, is_plain, is_stateful
+from onward.base.seeding import preserved_randomness, reseed
 from onward.data.source import ABSENT, Source, parts_of
 
 # These draw all their randomness at the first index, and remember nothing between epochs. Each has what it draws from.

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from onward.base.digest import digest
+from onward.base.errors import UsageError
+from onward.base.heartbeat import beat
+from onward.base.nested import is_stateful, leaves
 from onward.compute.distributed.world import SOLO, World
-from onward.core.digest import digest
-from onward.core.errors import UsageError
-from onward.core.heartbeat import beat
-from onward.core.nested import is_stateful, leaves
 from onward.data.feed import Feed
 from onward.data.fingerprint import fingerprint
 from onward.data.indexed import IndexedSource, is_indexed_loader

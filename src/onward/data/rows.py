@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from onward.core.nested import children, rebuild
+from onward.base.nested import children, rebuild
 
 
 def take_rows(batch: Any, rows: slice, sample_axis: Callable[[Any], int | None]) -> Any:

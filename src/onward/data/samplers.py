@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from onward.core.errors import UsageError, whole_number
+from onward.base.errors import UsageError, whole_number
 
 
 class StratifiedBatches(Sampler[list[int]]):

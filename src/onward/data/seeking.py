@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import chain, islice
 from typing import Any
 
-from onward.core.seeding import reseed
+from onward.base.seeding import reseed
 from onward.data.bookmark import Bookmark, Progress, Snapshot, Tracked, tracked
 from onward.data.iterated import Approach, IteratedSource
 from onward.data.source import DataPosition, with_last

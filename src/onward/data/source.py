@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from onward.core.errors import OnwardWarning
-from onward.core.seeding import derive, reseed
+from onward.base.errors import OnwardWarning
+from onward.base.seeding import derive, reseed
 from onward.data.bookmark import Bookmark
 from onward.data.corpus.mixed import Mixed
 from onward.data.unreadable import LeftOut

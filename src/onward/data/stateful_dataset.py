@@ -15,7 +15,7 @@ import torch
 from torch.utils import data as stock
 from torch.utils.data import DataLoader, IterableDataset
 
-from onward.core.nested import is_plain, is_stateful
+from onward.base.nested import is_plain, is_stateful
 from onward.data import workers
 from onward.data.bookmark import Bookmark, Progress, Snapshot, Tracked, tracked
 from onward.data.seeking import INCOMPLETE_STATE, Pass, SeekingSource

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from onward.base.errors import UsageError
+from onward.base.seeding import derive
 from onward.compute.distributed.world import World
-from onward.core.errors import UsageError
-from onward.core.seeding import derive
 from onward.data.feed import Feed
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import ABSENT, DataPosition, Notices

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 
 _LISTED = 100  # samples that an error names
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in an object's repr; it would differ from one start to the next

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from onward.base.streams import flush_streams
 from onward.compute import stacks
 from onward.compute.signals import PAUSE_SIGNALS
-from onward.compute.streams import flush_streams
 
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")
 _HOW_IT_LOADS = (

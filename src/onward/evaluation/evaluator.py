@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import nn
 
+from onward.base.clock import Clock
+from onward.base.errors import UsageError
+from onward.base.meters import MOST_PENDING
+from onward.base.review import Context, Review
+from onward.base.seeding import derive, reseed
 from onward.compute.compute import Runtime
 from onward.compute.distributed.gpus import Parcel
 from onward.compute.signals import Signals
-from onward.core.clock import Clock
-from onward.core.errors import UsageError
-from onward.core.meters import MOST_PENDING
-from onward.core.review import Context, Review
-from onward.core.seeding import derive, reseed
 from onward.data.feed import named_feeds
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import Notices

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from onward.base.batch_size import batch_size
+from onward.base.clock import Clock
+from onward.base.errors import UsageError
+from onward.base.nested import children, is_array, leaves
+from onward.base.review import Context, Review
+from onward.base.seeding import derive, reseed
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import SOLO
 from onward.compute.weights import eval_mode
-from onward.core.batch_size import batch_size
-from onward.core.clock import Clock
-from onward.core.errors import UsageError
-from onward.core.nested import children, is_array, leaves
-from onward.core.review import Context, Review
-from onward.core.seeding import derive, reseed
 from onward.data.feed import Data, Feed, as_feed
 from onward.data.fields import Field, field_of
 from onward.data.keywords import ID_FIELDS, call_with_fields, input_fields, names_the_keys

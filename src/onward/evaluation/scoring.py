@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onward.core.clock import Clock
+from onward.base.clock import Clock
 from onward.evaluation.evaluator import Evaluator
 from onward.writers.tables import write_tables
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onward.core.durations import Duration, interval
-from onward.core.errors import UsageError, not_among, number_between
-from onward.core.ranking import direction
-from onward.core.review import ReviewFunction
+from onward.base.durations import Duration, interval
+from onward.base.errors import UsageError, not_among, number_between
+from onward.base.ranking import direction
+from onward.base.review import ReviewFunction
 from onward.data.feed import Data
 from onward.metrics.scorer import as_metrics
 

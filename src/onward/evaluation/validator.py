@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from onward.base.clock import Clock
+from onward.base.durations import Seconds
+from onward.base.errors import UsageError, not_among
+from onward.base.ranking import Ranking
+from onward.base.stateful import Part, ResumeInfo
 from onward.compute.signals import Signals
 from onward.compute.weights import swapped
-from onward.core.clock import Clock
-from onward.core.durations import Seconds
-from onward.core.errors import UsageError, not_among
-from onward.core.ranking import Ranking
-from onward.core.stateful import Part, ResumeInfo
 from onward.data.reader import Reader
 from onward.evaluation.evaluator import Evaluator, Watcher
 from onward.metrics.timer import Timer

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.base.clock import Clock
+from onward.base.errors import UsageError, not_among
+from onward.base.media import Last
+from onward.base.schedules import Curve, Schedule
 from onward.compute.compilation import is_compiled
-from onward.core.clock import Clock
-from onward.core.errors import UsageError, not_among
-from onward.core.media import Last
-from onward.core.schedules import Curve, Schedule
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
 from onward.step.objective import Objective

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onward.base.durations import Duration, duration, interval
+from onward.base.errors import UsageError, number_between
 from onward.compute.dtensor import placed_like
 from onward.compute.optimizers import non_model_parameters
 from onward.compute.tensors import is_arithmetic, require_arithmetic
 from onward.compute.weights import strip_compile_prefix, weights_of
-from onward.core.durations import Duration, duration, interval
-from onward.core.errors import UsageError, number_between
 from onward.hooks.batch_norm import BatchNormRefresh
 from onward.loop.hook import Average
 from onward.loop.trainer import Trainer, handle_of

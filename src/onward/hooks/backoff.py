@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+from onward.base.errors import number_between, whole_number
 from onward.compute.optimizers import check_resettable, reset_state
-from onward.core.errors import number_between, whole_number
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
 

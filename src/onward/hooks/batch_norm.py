@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from onward.base.review import Context
+from onward.base.seeding import reseed
 from onward.compute.distributed.world import on_host
 from onward.compute.weights import strip_compile_prefix, swapped
-from onward.core.review import Context
-from onward.core.seeding import reseed
 from onward.data.uneven import padded_batches
 from onward.loop.handle import RunHandle
 from onward.loop.trainer import Trainer, handle_of

@@ -4,8 +4,8 @@ import logging
 import time
 from typing import Any
 
-from onward.core.durations import Duration, wall_time
-from onward.core.errors import UsageError, not_among
+from onward.base.durations import Duration, wall_time
+from onward.base.errors import UsageError, not_among
 from onward.extras import require
 from onward.loop.hook import Hook
 from onward.loop.trainer import Trainer, handle_of

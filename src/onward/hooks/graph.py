@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.base.nested import map_tensors, tensors_in
+from onward.base.seeding import preserved_randomness
 from onward.compute.weights import eval_mode, strip_compile_prefix
-from onward.core.nested import map_tensors, tensors_in
-from onward.core.seeding import preserved_randomness
 from onward.loop.hook import Hook
 from onward.loop.trainer import Trainer, handle_of
 

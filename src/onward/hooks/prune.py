@@ -12,12 +12,12 @@ from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.weight_norm import WeightNorm
 
+from onward.base.durations import Duration, interval, share_between, single_span
+from onward.base.errors import UsageError, not_among, number_between, whole_number
+from onward.base.media import Last
 from onward.compute.dtensor import is_sharded, local, own_shard, placed_like
 from onward.compute.tensors import require_arithmetic
 from onward.compute.weights import strip_compile_prefix
-from onward.core.durations import Duration, interval, share_between, single_span
-from onward.core.errors import UsageError, not_among, number_between, whole_number
-from onward.core.media import Last
 from onward.hooks.smallest import all_but_smallest, all_but_smallest_shared
 from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from onward.base.durations import Duration, interval
+from onward.base.errors import UsageError, not_among
 from onward.compute.optimizers import check_resettable, reset_state
 from onward.compute.weights import by_plain_name
-from onward.core.durations import Duration, interval
-from onward.core.errors import UsageError, not_among
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
 

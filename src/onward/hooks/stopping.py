@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from onward.core.durations import Duration, Seconds, single_span, wall_time
-from onward.core.errors import UsageError, number_between, whole_number
-from onward.core.ranking import Ranking
+from onward.base.durations import Duration, Seconds, single_span, wall_time
+from onward.base.errors import UsageError, number_between, whole_number
+from onward.base.ranking import Ranking
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
 from onward.resilience.attempt import supervised

@@ -9,14 +9,14 @@ from weakref import WeakSet
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
+from onward.base.clock import Clock
+from onward.base.describe import placeholders_in
+from onward.base.durations import Count, Duration, Epochs, Percent, Span, Steps, Tokens
+from onward.base.errors import UsageError, listed
+from onward.base.schedules import Curve, Schedule
+from onward.base.seeding import preserved_randomness
 from onward.compute.optimizers import non_model_parameters
 from onward.compute.weights import strip_compile_prefix
-from onward.core.clock import Clock
-from onward.core.describe import placeholders_in
-from onward.core.durations import Count, Duration, Epochs, Percent, Span, Steps, Tokens
-from onward.core.errors import UsageError, listed
-from onward.core.schedules import Curve, Schedule
-from onward.core.seeding import preserved_randomness
 from onward.data.corpus.mixed import Mixed
 from onward.data.iterated import ReplaySource
 from onward.loop.run import Run

@@ -2,10 +2,10 @@
 
 from typing import TypeVar
 
+from onward.base.clock import Tally
+from onward.base.stateful import Part, ResumeInfo
 from onward.compute.distributed.world import World
 from onward.compute.signals import TRY_AGAIN, Signals
-from onward.core.clock import Tally
-from onward.core.stateful import Part, ResumeInfo
 from onward.data.stream import Stream
 from onward.metrics.timer import Timer
 

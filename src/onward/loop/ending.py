@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
-from onward.core.ranking import Best
+from onward.base.ranking import Best
 from onward.evaluation.evaluator import Evaluator
 from onward.evaluation.scoring import score_sets
 from onward.evaluation.validator import Monitor

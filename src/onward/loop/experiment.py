@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from onward.base.assignable import Assignable, Setting
+from onward.base.durations import Duration, Percent, duration, steps_or_interval
+from onward.base.errors import UsageError, whole_number
 from onward.compute.compute import Compute
-from onward.core.assignable import Assignable, Setting
-from onward.core.durations import Duration, Percent, duration, steps_or_interval
-from onward.core.errors import UsageError, whole_number
 from onward.data.feed import Data
 from onward.evaluation.predict import as_predict
 from onward.evaluation.validate import Validate

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from onward.base.errors import Cause, NonFiniteError, OnwardError
+from onward.base.ranking import Best
 from onward.compute.compute import timeout_seconds
 from onward.compute.distributed.world import PeerError, current_world, is_from_peer
 from onward.compute.signals import Interrupted, interactive
 from onward.compute.weights import weights_of
-from onward.core.errors import NonFiniteError, OnwardError
-from onward.core.ranking import Best
 from onward.evaluation.evaluator import Evaluator
 from onward.loop.checks import planned_length
 from onward.loop.ending import Result, close_records, final_test, summary
@@ -25,7 +25,7 @@ from onward.loop.loop import Loop
 from onward.loop.run import Run
 from onward.loop.start import FitOptions, Startup, opened
 from onward.loop.state import TrainerState
-from onward.resilience.attempt import REFUSAL, Hang, ask_for_requeue, ending_of, supervised
+from onward.resilience.attempt import Hang, ask_for_requeue, ending_of, supervised
 from onward.resilience.watchdog import Watchdog, Watched
 from onward.store.failure import write_failure
 from onward.store.remote.folder import MirroredFolder
@@ -220,7 +220,7 @@ def _fail(loop: Loop, info: RunInfo, test: Evaluator | None, options: FitOptions
         run.logger.note(f"{status} at step {loop.clock.step}: {reason}")
     with suppress(Exception):
         cause = ending_of(error).cause
-        run.logger.time(loop.clock.step, {"event": FAILURE, "cause": FAILURE if cause == REFUSAL else cause})
+        run.logger.time(loop.clock.step, {"event": FAILURE, "cause": FAILURE if cause is Cause.REFUSAL else cause})
     if isinstance(error, Exception) and folder is not None and not is_from_peer(error):
         with suppress(Exception):
             options.folder.check_owner()

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from onward.base.clock import Clock
+from onward.base.ranking import Ranking
+from onward.base.seeding import derive
 from onward.compute.compute import Runtime
 from onward.compute.signals import TRY_AGAIN, Signals
-from onward.core.clock import Clock
-from onward.core.ranking import Ranking
-from onward.core.seeding import derive
 from onward.data.reader import Reader
 from onward.evaluation.validator import Monitor
 from onward.loop.loop import Loop

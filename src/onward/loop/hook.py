@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+from onward.base.clock import Clock
+from onward.base.errors import UsageError, not_among
+from onward.base.review import Review
+from onward.base.stateful import Part, ResumeInfo
 from onward.compute.weights import weights_of
-from onward.core.clock import Clock
-from onward.core.errors import UsageError, not_among
-from onward.core.review import Review
-from onward.core.stateful import Part, ResumeInfo
 from onward.step.objective import Objective
 
 if TYPE_CHECKING:

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from torch.nn.parameter import is_lazy
 
+from onward.base.clock import Clock
+from onward.base.durations import duration
+from onward.base.errors import OnwardWarning, UsageError
+from onward.base.nested import is_stateful, map_tensors
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import mesh_of, whole
 from onward.compute.meta_model import allocate, initialise, waits_for_values
 from onward.compute.optimizers import load_non_model_parameters, non_model_parameters
 from onward.compute.tensors import contiguous, exact_copy, map_dense
 from onward.compute.weights import as_in_training, load_into, load_what_fits, swapped
-from onward.core.clock import Clock
-from onward.core.durations import duration
-from onward.core.errors import OnwardWarning, UsageError
-from onward.core.nested import is_stateful, map_tensors
 from onward.loop.experiment import Experiment
 from onward.loop.hook import BuiltinHook, Hooks
 from onward.loop.run import Run

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from enum import Enum, auto
 from typing import Any
 
+from onward.base.batch_size import batch_size
+from onward.base.clock import Clock
+from onward.base.meters import MOST_PENDING
+from onward.base.ranking import Best
+from onward.base.seeding import derive, reseed
 from onward.compute.signals import Interrupted
-from onward.core.batch_size import batch_size
-from onward.core.clock import Clock
-from onward.core.meters import MOST_PENDING
-from onward.core.ranking import Best
-from onward.core.seeding import derive, reseed
 from onward.data.reader import MicroBatch
 from onward.evaluation.validator import Validated, Validation
 from onward.loop.checks import check_gradients, check_token_counts

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from onward.base.stateful import Part, ResumeInfo
 from onward.compute.distributed.world import World
 from onward.compute.tensors import same_values
 from onward.compute.weights import copy_of_weights, load_into, strip_compile_prefix, weights_of
-from onward.core.stateful import Part, ResumeInfo
 from onward.data.stream import Stream
 from onward.step.optimizer import OptimizerState
 

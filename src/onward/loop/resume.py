@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
+from onward.base.clock import Clock
+from onward.base.describe import described, flat
+from onward.base.durations import duration
+from onward.base.errors import UsageError, listed
+from onward.base.settings import changes, needing_consent
+from onward.base.stateful import ResumeInfo
 from onward.compute.weights import strip_compile_prefix
-from onward.core.clock import Clock
-from onward.core.describe import described, flat
-from onward.core.durations import duration
-from onward.core.errors import UsageError, listed
-from onward.core.settings import changes, needing_consent
-from onward.core.stateful import ResumeInfo
 from onward.data.corpus_checks import corpus_settings
 from onward.data.feed import Feed
 from onward.data.fingerprint import fingerprint

@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from onward.base.clock import Tally
+from onward.base.stateful import Group, Part
 from onward.capture.capture import Capture
 from onward.compute.compute import Runtime
 from onward.compute.extra_state import extra_state_parts
 from onward.compute.graphs import GraphsFactory
 from onward.compute.signals import Signals
 from onward.compute.tensors import count_non_zero
-from onward.core.clock import Tally
-from onward.core.stateful import Group, Part
 from onward.data.feed import training_feeds
 from onward.data.source import Notices
 from onward.data.stream import Stream

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from onward.base.assignable import fitting
+from onward.base.clock import Clock
+from onward.base.describe import to_yaml
+from onward.base.durations import duration
+from onward.base.errors import UsageError, listed
+from onward.base.seeding import derive, reseed
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World, current_world
 from onward.compute.meta_model import initialise
 from onward.compute.signals import Signals
 from onward.compute.training_mode import put_in_training_mode
-from onward.core.assignable import fitting
-from onward.core.clock import Clock
-from onward.core.describe import to_yaml
-from onward.core.durations import duration
-from onward.core.errors import UsageError, listed
-from onward.core.seeding import derive, reseed
 from onward.loop.checks import check_counters, check_plan, check_rates, claim_iterators, warn_of_placeholders
 from onward.loop.experiment import Experiment
 from onward.loop.handle import RunHandle

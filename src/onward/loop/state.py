@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from onward.base.clock import Clock
+from onward.base.ranking import Best
+from onward.base.settings import Declared, declared_for
 from onward.compute.distributed.world import current_world
-from onward.core.clock import Clock
-from onward.core.ranking import Best
-from onward.core.settings import Declared, declared_for
 from onward.loop.experiment import Experiment
 from onward.loop.handle import RunHandle
 from onward.store.folder import Folder, MemoryFolder

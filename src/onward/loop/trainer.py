@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor, nn
 
+from onward.base.clock import Clock
+from onward.base.describe import described
+from onward.base.durations import Duration
+from onward.base.errors import UsageError
+from onward.base.ranking import Best
 from onward.compute.compute import Compute, activated
 from onward.compute.meta_model import initialise
-from onward.core.clock import Clock
-from onward.core.describe import described
-from onward.core.durations import Duration
-from onward.core.errors import UsageError
-from onward.core.ranking import Best
 from onward.data.feed import Data
 from onward.data.source import QUIET
 from onward.evaluation.evaluator import Evaluator

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward.core.errors import UsageError
-from onward.core.nested import children, is_array, map_leaves, rebuild
+from onward.base.errors import UsageError
+from onward.base.nested import children, is_array, map_leaves, rebuild
 
 
 def host_copy(tensor: Tensor) -> Tensor | list[Any]:

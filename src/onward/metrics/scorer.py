@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from onward.core.errors import UsageError, whole_number
-from onward.core.media import is_media
-from onward.core.nested import children, leaves, map_tensors
+from onward.base.errors import UsageError, whole_number
+from onward.base.media import is_media
+from onward.base.nested import children, leaves, map_tensors
 from onward.metrics.outputs import host_copy, joined_batches
 
 RESERVED = frozenset({"step", "epoch", "split", "event", "checkpoint", "loss", "lr", "grad_norm"})

@@ -6,9 +6,9 @@ import sys
 import torch
 from torch import nn
 
+from onward.base.clock import Clock
 from onward.compute.blocks import blocks_of
 from onward.compute.distributed.world import World
-from onward.core.clock import Clock
 
 # In bf16 without sparsity, as the makers state them. The first match counts.
 _PEAK_TERAFLOPS = {

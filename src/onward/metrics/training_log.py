@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from onward.base.seeding import derive, reseed
+from onward.base.stateful import Part, ResumeInfo
 from onward.compute.compute import Runtime
 from onward.compute.weights import eval_mode, module_prefixes
-from onward.core.seeding import derive, reseed
-from onward.core.stateful import Part, ResumeInfo
 from onward.metrics.scorer import Costly, check_name
 from onward.metrics.window import Scores, Window
 

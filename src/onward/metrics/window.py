@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward.base.errors import UsageError
+from onward.base.media import Buckets, Histogram, Last, is_media
+from onward.base.meters import Meters, Ratio, Row, read
 from onward.compute.distributed.world import World, on_host
-from onward.core.errors import UsageError
-from onward.core.media import Buckets, Histogram, Last, is_media
-from onward.core.meters import Meters, Ratio, Row, read
 from onward.metrics.scorer import Costly, Scorer
 
 Mark = tuple[int, dict[str, int]]  # how many values and outputs a window held

@@ -3,7 +3,6 @@
 An exit status is too little. A hang and a time limit both give 75, and torchrun turns every status into 1.
 """
 
-import errno
 import json
 import mmap
 import os
@@ -13,16 +12,13 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from onward.base.errors import Cause, OnwardError, cause_of
 from onward.compute.distributed.world import is_from_peer
 from onward.compute.signals import TRY_AGAIN
-from onward.core.errors import StoreError, UsageError
-from onward.store.restarts import FAILURE, HANG, LOST_PROCESS, STORAGE
 
 VARIABLE = "ONWARD_ATTEMPT"
 REQUEUE_FILE = "ONWARD_REQUEUE_FILE"
-PAUSE, REFUSAL = "pause", "refusal"  # the endings after which nothing is started again
 SLOT_BYTES = mmap.ALLOCATIONGRANULARITY
-_OF_STORAGE = {getattr(errno, name, None) for name in ("ENOSPC", "EDQUOT", "EIO", "ESTALE", "EROFS", "ETIMEDOUT")}
 
 
 class Hang(SystemExit):
@@ -34,30 +30,25 @@ class Hang(SystemExit):
 
 
 class Ending(NamedTuple):
-    """One of the causes in `store.restarts`, PAUSE or REFUSAL; and the same in a few words.
+    """Why a process has ended, and the same in a few words.
 
     Attributes:
         orderly: The process has left `fit` by itself, and was not ended by its watchdog or by a signal.
     """
 
-    cause: str
+    cause: Cause
     detail: str
     orderly: bool = True
 
 
 def ending_of(error: BaseException) -> Ending:
     if isinstance(error, Hang) and error.status == TRY_AGAIN:
-        return Ending(HANG, error.reason)
+        return Ending(Cause.HANG, error.reason)
     if isinstance(error, SystemExit | KeyboardInterrupt):  # also a `sys.exit` of the user's
-        return Ending(PAUSE, "")
+        return Ending(Cause.PAUSE, "")
     detail = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    if is_from_peer(error):
-        return Ending(STORAGE if "Error: could not write" in detail else LOST_PROCESS, detail)
-    if isinstance(error, StoreError):  # any other is about what the folder holds, or who owns it
-        return Ending(STORAGE if "could not " in detail else REFUSAL, detail)
-    if isinstance(error, OSError) and error.errno is not None and error.errno in _OF_STORAGE:
-        return Ending(STORAGE, detail)
-    return Ending(REFUSAL if isinstance(error, UsageError) else FAILURE, detail)
+    lost_contact = is_from_peer(error) and not isinstance(error, OnwardError)
+    return Ending(Cause.LOST_PROCESS if lost_contact else cause_of(error), detail)
 
 
 class Slot:
@@ -82,7 +73,8 @@ class Slot:
     @property
     def ending(self) -> Ending | None:
         with suppress(ValueError):
-            return Ending(*json.loads(self._page[8:].rstrip(b"\0")))
+            cause, *rest = json.loads(self._page[8:].rstrip(b"\0"))
+            return Ending(Cause(cause), *rest)
         return None
 
     @ending.setter

@@ -11,16 +11,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
+from onward.base.errors import Cause
 from onward.compute.distributed.launch import usable_cores
 from onward.compute.signals import PAUSE_SIGNALS
-from onward.resilience.attempt import PAUSE, REFUSAL, REQUEUE_FILE, VARIABLE, Ending, Slot, ending_of, supervised
-from onward.store.restarts import FAILURE, HANG, KILL, LOST_PROCESS, STORAGE
+from onward.resilience.attempt import REQUEUE_FILE, VARIABLE, Ending, Slot, ending_of, supervised
 
 POLL = 0.05  # seconds
 _TO_FOLLOW = 3.0  # seconds for the others to notice that one process has ended, and to leave their evidence
 _TO_EXPLAIN = 30.0
 _TO_FINISH = 600.0  # for those that are ending in good order; the first may have a checkpoint to upload
-_BY_WEIGHT = (PAUSE, REFUSAL, STORAGE, FAILURE, HANG, KILL, LOST_PROCESS)  # a later one may follow from an earlier
+# A later one may follow from an earlier.
+_BY_WEIGHT = (Cause.PAUSE, Cause.REFUSAL, Cause.STORAGE, Cause.FAILURE, Cause.HANG, Cause.KILL, Cause.LOST_PROCESS)
 
 
 class Outcome(NamedTuple):
@@ -72,9 +73,15 @@ class Child:
         status, ending = self.status or 0, self.slot.ending
         if status < 0:
             name, status = signal.strsignal(-status) or "a signal", 128 - status
-            cause = PAUSE if status - 128 in PAUSE_SIGNALS else KILL if status - 128 == signal.SIGKILL else FAILURE
+            cause = (
+                Cause.PAUSE
+                if status - 128 in PAUSE_SIGNALS
+                else Cause.KILL
+                if status - 128 == signal.SIGKILL
+                else Cause.FAILURE
+            )
             ending = ending or Ending(cause, f"signal {status - 128}: {name}", orderly=False)
-        return Outcome(status, ending or Ending(FAILURE, f"exit status {status}"), self.slot.step)
+        return Outcome(status, ending or Ending(Cause.FAILURE, f"exit status {status}"), self.slot.step)
 
 
 class Ranks:
@@ -118,10 +125,10 @@ class Ranks:
             failed = [child.outcome() for child in self.children if child.status]
             if stuck := next((child for child in running if child.stopped > most_stopped), None):
                 detail = f"rank {self.children.index(stuck)} has been stopped for {most_stopped:g} s"
-                failed.append(Outcome(128 + signal.SIGKILL, Ending(HANG, detail), stuck.slot.step))
+                failed.append(Outcome(128 + signal.SIGKILL, Ending(Cause.HANG, detail), stuck.slot.step))
             if not failed:
                 if not running:
-                    return Outcome(0, Ending(PAUSE, ""), None)
+                    return Outcome(0, Ending(Cause.PAUSE, ""), None)
                 continue
             failed_at = failed_at or time.monotonic()
             outcome = min(failed, key=lambda each: _BY_WEIGHT.index(each.ending.cause))
@@ -132,9 +139,9 @@ class Ranks:
 
 def _patience(outcome: Outcome) -> float:
     """The seconds for which the other ranks are waited for, once one has ended in this way."""
-    if outcome.ending.cause == LOST_PROCESS:  # the one at fault has yet to tell its error
+    if outcome.ending.cause == Cause.LOST_PROCESS:  # the one at fault has yet to tell its error
         return _TO_EXPLAIN
-    together = outcome.ending.orderly and outcome.step is not None and outcome.ending.cause in (PAUSE, HANG)
+    together = outcome.ending.orderly and outcome.step is not None and outcome.ending.cause in (Cause.PAUSE, Cause.HANG)
     return _TO_FINISH if together else _TO_FOLLOW
 
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import Any
 
+from onward.base.errors import listed
 from onward.compute.distributed.world import World
-from onward.core.errors import listed
 from onward.resilience.phases import STEP
 
 SILENT = 3.0  # seconds without a word from a rank's watchdog, after which it counts as missing

@@ -5,9 +5,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from onward.base.errors import OnwardWarning, StoreError
+from onward.base.streams import ignoring_console_errors
 from onward.compute.stacks import all_stacks
-from onward.compute.streams import ignoring_console_errors
-from onward.core.errors import OnwardWarning, StoreError
 from onward.resilience.attempt import Hang
 from onward.store.files import INFO, LOCK
 from onward.store.folder import Folder

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
+from onward.base.errors import Cause
 from onward.compute.signals import TRY_AGAIN, handling, signals_to_handle
-from onward.resilience.attempt import PAUSE, REFUSAL, SLOT_BYTES, ask_for_requeue
+from onward.resilience.attempt import SLOT_BYTES, ask_for_requeue
 from onward.resilience.processes import POLL, Outcome, Ranks
 from onward.resilience.stall_log import say
-from onward.store.restarts import FAILURE, HANG, KILL, LOST_PROCESS, STORAGE
 
 FIRST_DELAY, LONGEST_DELAY = 10.0, 600.0  # seconds before a restart after a storage error; it doubles each time
 _MOST_STOPPED = 60.0  # seconds; it covers the start-up, before the child's own watchdog runs
@@ -35,7 +35,7 @@ class RestartPolicy:
     def goes_on(self, outcome: Outcome) -> bool:
         """Says what it has decided, and why."""
         (cause, detail, _), step = outcome.ending, outcome.step
-        if cause in (PAUSE, REFUSAL) or not self._restarts:
+        if cause in (Cause.PAUSE, Cause.REFUSAL) or not self._restarts:
             return False
         what = f"a {cause} {'in start-up' if step is None else f'after step {step}'} ({detail})"
         if self._has_come_back(outcome):
@@ -53,14 +53,14 @@ class RestartPolicy:
     def _has_come_back(self, outcome: Outcome) -> bool:
         """All of start-up is one place, so two kills there tell nothing. A lost process follows from something else."""
         (cause, detail, _), step = outcome.ending, outcome.step
-        if cause in (STORAGE, LOST_PROCESS) or (cause in (KILL, HANG) and step is None):
+        if cause in (Cause.STORAGE, Cause.LOST_PROCESS) or (cause in (Cause.KILL, Cause.HANG) and step is None):
             return False
-        place = step, detail.partition(":")[0] if cause == FAILURE else ""
+        place = step, detail.partition(":")[0] if cause == Cause.FAILURE else ""
         before, self._last[cause] = self._last.get(cause), place
         return before == place
 
     def _set_delay(self, outcome: Outcome) -> None:
-        if outcome.ending.cause != STORAGE:
+        if outcome.ending.cause != Cause.STORAGE:
             self.delay = 0.0
             return
         got_further = outcome.step is not None and outcome.step > self._storage_step

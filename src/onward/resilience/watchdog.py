@@ -15,11 +15,11 @@ from itertools import count
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from onward.base import heartbeat
+from onward.base.streams import flush_streams, reserve_standard_descriptors
 from onward.compute import stacks
 from onward.compute.distributed.world import World
 from onward.compute.signals import TRY_AGAIN, Signals, interactive
-from onward.compute.streams import flush_streams, reserve_standard_descriptors
-from onward.core import heartbeat
 from onward.resilience import limits, phases
 from onward.resilience.attempt import Hang, report_hang
 from onward.resilience.interrupter import Interrupter
@@ -52,7 +52,7 @@ class Watched:
 class Watchdog:
     """Watches one `fit`, from the thread that calls it.
 
-    Progress is a beat of `core.heartbeat`. A stall is timed by the watchdog's own ticks, so the time for which a
+    Progress is a beat of `base.heartbeat`. A stall is timed by the watchdog's own ticks, so the time for which a
     whole job is suspended does not count. Of several processes, all must have stalled: one may wait for another.
 
     Attributes:

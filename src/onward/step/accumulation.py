@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from onward.base.errors import UsageError
 from onward.compute.dtensor import whole
-from onward.core.errors import UsageError
 from onward.step.losses import Term, total_of
 
 

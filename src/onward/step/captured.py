@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from onward.base.review import Context
 from onward.capture.capture import Capture
 from onward.capture.gradients import StaticGradients
-from onward.core.review import Context
 from onward.step.captured_pass import CapturedPass
 from onward.step.captured_update import CapturedUpdate
 from onward.step.closures import Closure

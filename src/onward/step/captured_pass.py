@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from onward.base.nested import map_tensors
+from onward.base.review import Context, Review
 from onward.capture.capture import Capture
 from onward.capture.gradients import StaticGradients
 from onward.capture.graphed import Target
-from onward.core.nested import map_tensors
-from onward.core.review import Context, Review
 from onward.data.reader import MicroBatch
 from onward.step.accumulation import gradients_of
 from onward.step.forward import ForwardPass

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD
 
+from onward.base.review import Context
 from onward.capture.capture import Capture
 from onward.capture.gradients import StaticGradients
 from onward.capture.graphed import Target
 from onward.compute.graphs import BY_DEVICE
-from onward.core.review import Context
 from onward.step.closures import Closure
 from onward.step.optimizer import OptimizerState
 from onward.step.tuning import fastest_kernel

@@ -6,9 +6,9 @@ from contextlib import closing
 import torch
 from torch import nn
 
+from onward.base.review import Context, ReviewFunction
+from onward.base.seeding import derive, reseed
 from onward.compute.compute import Runtime
-from onward.core.review import Context, ReviewFunction
-from onward.core.seeding import derive, reseed
 from onward.data.reader import Reader
 from onward.step.forward import ForwardPass, eval_mode_with_reviews
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from onward.base.meters import Row, read
 from onward.compute.compute import Runtime
 from onward.compute.weights import SavedBuffers
-from onward.core.meters import Row, read
 from onward.step.optimizer import OptimizerState
 
 

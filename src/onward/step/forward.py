@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.base.errors import UsageError
+from onward.base.nested import map_tensors
+from onward.base.reporting import inbox
+from onward.base.review import Context, Review, ReviewFunction
 from onward.compute.compilation import begin_iteration
 from onward.compute.compute import Runtime
 from onward.compute.weights import eval_mode, module_prefixes
-from onward.core.errors import UsageError
-from onward.core.nested import map_tensors
-from onward.core.reporting import inbox
-from onward.core.review import Context, Review, ReviewFunction
 from onward.data.move import move
 from onward.data.reader import MicroBatch
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.base.errors import UsageError
+from onward.base.review import Context, Review
 from onward.compute.compute import Runtime
 from onward.compute.distributed.ddp import broadcast_buffers, broadcast_tensors, digest_of_resizable_buffers
 from onward.compute.distributed.reducer import Reducer
 from onward.compute.distributed.sync_batch_norm import synchronised_batch_norm
 from onward.compute.optimizers import non_model_parameters
-from onward.core.errors import UsageError
-from onward.core.review import Context, Review
 from onward.data.reader import MicroBatch
 from onward.data.stream import Stream
 from onward.data.uneven import padding_batch

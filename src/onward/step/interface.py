@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from onward.core.clock import Clock
-from onward.core.review import Review
+from onward.base.clock import Clock
+from onward.base.review import Review
 from onward.data.reader import MicroBatch
 from onward.metrics.window import Window
 from onward.step.losses import Term

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from onward.core.clock import Clock
-from onward.core.durations import Duration, Steps
-from onward.core.errors import UsageError
-from onward.core.schedules import Curve
+from onward.base.clock import Clock
+from onward.base.durations import Duration, Steps
+from onward.base.errors import UsageError
+from onward.base.schedules import Curve
 from onward.step.objective import AnySchedule, Stepped
 
 

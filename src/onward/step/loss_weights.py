@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onward.core.stateful import Part, ResumeInfo
+from onward.base.stateful import Part, ResumeInfo
 from onward.step.objective import Objective
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from onward.core.batch_size import SizeWatch, batch_size
-from onward.core.errors import UsageError
-from onward.core.media import Last
-from onward.core.meters import PART, Row
-from onward.core.nested import is_array
-from onward.core.review import Review
+from onward.base.batch_size import SizeWatch, batch_size
+from onward.base.errors import UsageError
+from onward.base.media import Last
+from onward.base.meters import PART, Row
+from onward.base.nested import is_array
+from onward.base.review import Review
 from onward.data.reader import MicroBatch
 from onward.metrics.scorer import check_name
 from onward.metrics.window import Window, as_row

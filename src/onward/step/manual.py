@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from onward.core.errors import UsageError
-from onward.core.review import Context
-from onward.core.stateful import ResumeInfo
+from onward.base.errors import UsageError
+from onward.base.review import Context
+from onward.base.stateful import ResumeInfo
 from onward.step.interface import StepInput, StepResult
 from onward.step.train_step import TrainStep
 

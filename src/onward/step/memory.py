@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from onward.core.batch_size import batch_size
+from onward.base.batch_size import batch_size
 from onward.data.microbatch import is_out_of_memory, smaller_limit, split_batch
 from onward.data.reader import MicroBatch
 

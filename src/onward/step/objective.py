@@ -9,12 +9,12 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from onward.base.assignable import Assignable, Setting
+from onward.base.durations import Duration, interval, steps_or_interval
+from onward.base.errors import UsageError, not_among, number_between
+from onward.base.review import ReviewFunction
+from onward.base.schedules import Curve, Schedule
 from onward.compute.optimizers import parameters_of
-from onward.core.assignable import Assignable, Setting
-from onward.core.durations import Duration, interval, steps_or_interval
-from onward.core.errors import UsageError, not_among, number_between
-from onward.core.review import ReviewFunction
-from onward.core.schedules import Curve, Schedule
 from onward.metrics.scorer import as_metrics
 
 

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
+from onward.base.errors import UsageError
+from onward.base.nested import map_tensors
+from onward.base.schedules import Schedule
 from onward.compute.optimizers import (
     has_torch_layout,
     load_exactly,
@@ -18,9 +21,6 @@ from onward.compute.optimizers import (
     unsaved_inner_optimizers,
 )
 from onward.compute.weights import strip_compile_prefix
-from onward.core.errors import UsageError
-from onward.core.nested import map_tensors
-from onward.core.schedules import Schedule
 from onward.step.accumulation import gradient_norm
 from onward.step.closures import StepCaller
 from onward.step.learning_rate import LearningRates

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onward.base.stateful import Part, ResumeInfo
 from onward.compute.dtensor import placed_like
 from onward.compute.tensors import same_values
-from onward.core.stateful import Part, ResumeInfo
 from onward.step.optimizer import OptimizerState
 
 _UNCHANGED = nullcontext()

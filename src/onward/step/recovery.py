@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from onward.base.clock import Clock
+from onward.base.durations import Duration, Steps, interval
+from onward.base.errors import NonFiniteError, UsageError, not_among, number_between, whole_number
+from onward.base.meters import PART, Meters
+from onward.base.stateful import Part, ResumeInfo
 from onward.compute.distributed.world import World
-from onward.core.clock import Clock
-from onward.core.durations import Duration, Steps, interval
-from onward.core.errors import NonFiniteError, UsageError, not_among, number_between, whole_number
-from onward.core.meters import PART, Meters
-from onward.core.stateful import Part, ResumeInfo
 from onward.metrics.window import Window
 
 _REFERENCE_CHECKS = 10  # a spike is judged against this many of the checks before it

@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from onward.base.clock import Tally
+from onward.base.durations import Steps
+from onward.base.errors import UsageError
+from onward.base.host_work import free_to_read
+from onward.base.meters import Row
+from onward.base.nested import is_stateful, map_tensors
+from onward.base.review import Context, Review
+from onward.base.seeding import derive, reseed
+from onward.base.stateful import Part, ResumeInfo
 from onward.capture.capture import Capture
 from onward.compute.compute import Runtime
 from onward.compute.late_read import begin_read
 from onward.compute.weights import SavedBuffers
-from onward.core.clock import Tally
-from onward.core.durations import Steps
-from onward.core.errors import UsageError
-from onward.core.host_work import free_to_read
-from onward.core.meters import Row
-from onward.core.nested import is_stateful, map_tensors
-from onward.core.review import Context, Review
-from onward.core.seeding import derive, reseed
-from onward.core.stateful import Part, ResumeInfo
 from onward.data.microbatch import is_out_of_memory
 from onward.data.reader import MicroBatch
 from onward.metrics.timer import Timer

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from onward.base.errors import UsageError
 from onward.compute.compute import Runtime
 from onward.compute.switches import matmul_precision
-from onward.core.errors import UsageError
 from onward.step.optimizer import OptimizerState
 
 _FUSED = (optim.Adam, optim.AdamW, optim.SGD)

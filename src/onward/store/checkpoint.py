@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from onward.base.errors import StoreError, storage_error
 from onward.compute.distributed.world import World
-from onward.core.errors import StoreError
 from onward.store import codec
 from onward.store.files import FORMAT, PARTIAL, check_format, checksum, commit, sync, withdraw, writing
 from onward.store.frozen import FROZEN, link_if_same, part_of_file
@@ -76,7 +76,7 @@ class Checkpoint:
         except (FileNotFoundError, ValueError):
             sound = False
         except OSError as error:
-            raise StoreError(f"could not read {path}: {error.strerror}") from error
+            raise storage_error("read", path, error) from error
         if not sound:
             raise DamagedError(f"checkpoint {self.name} is damaged: manifest.json is missing or altered")
         check_format(manifest["format"], path)
@@ -94,7 +94,7 @@ class Checkpoint:
             except FileNotFoundError:
                 sound = False
             except OSError as error:
-                raise StoreError(f"could not read {path}: {error.strerror}") from error
+                raise storage_error("read", path, error) from error
             if not sound:
                 raise DamagedError(f"checkpoint {self.name} is damaged: {name} is missing or fails its checksum")
             del self._unverified[name]
@@ -123,7 +123,7 @@ class Checkpoint:
         try:
             tensors = {stem: self._tensors(stem) for stem in self._stems()}
         except (SafetensorError, OSError) as error:
-            raise StoreError(f"could not read {self.path}: {error}") from None
+            raise storage_error("read", self.path, error) from None
         return MemoryCheckpoint(self.step, self.about, self.trees, tensors)
 
 

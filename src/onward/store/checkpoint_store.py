@@ -9,8 +9,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from onward.base.errors import StoreError
 from onward.compute.distributed.world import World
-from onward.core.errors import StoreError
 from onward.store import checkpoint
 from onward.store.checkpoint import Checkpoint, DamagedError, MemoryCheckpoint
 from onward.store.files import UnreachableError, writing

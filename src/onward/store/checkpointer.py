@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from onward.base.clock import Clock
+from onward.base.durations import Duration
+from onward.base.stateful import Part, ResumeInfo
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World
 from onward.compute.dtensor import is_sharded, mesh_of
-from onward.core.clock import Clock
-from onward.core.durations import Duration
-from onward.core.stateful import Part, ResumeInfo
 from onward.store.checkpoint_store import AnyCheckpoint, CheckpointStore, MemoryCheckpointStore
 from onward.store.codec import Placement, encoded
 from onward.store.saver import Saver, by_name, non_finite, own_part

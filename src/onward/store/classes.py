@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from onward.core.errors import StoreError
-from onward.core.nested import subclasses_of
+from onward.base.errors import StoreError
+from onward.base.nested import subclasses_of
 
 
 def full_name(named: Any) -> str:

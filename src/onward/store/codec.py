@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from onward.base.errors import StoreError, UsageError
+from onward.base.nested import children, is_record
 from onward.compute.dtensor import from_rows, is_sharded, local, own_shard, row_placements, rows_of
 from onward.compute.tensors import attributes_of, is_dense, kind_of, put_together, take_apart
-from onward.core.errors import StoreError, UsageError
-from onward.core.nested import children, is_record
 from onward.store import classes
 
 SHARD = ".shard-"  # "model.shard-1" holds the second shard of each sharded tensor of the part "model"

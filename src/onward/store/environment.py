@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onward.core.version import __version__
+from onward.base.version import __version__
 
 
 def _git(*arguments: str) -> str | None:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onward.base.nested import children
 from onward.compute.dtensor import local
 from onward.compute.tensors import is_wrapper, take_apart
-from onward.core.nested import children
 
 _EVIDENCE = ("batch", "review", "outputs", "weights", "gradients")
 

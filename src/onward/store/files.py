@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from onward.core.errors import StoreError
+from onward.base.errors import Cause, StoreError, storage_error
 
 FORMAT = 2  # format 1 has no files of frozen tensors
 INFO, LOCK, MANIFEST = "run.json", ".lock", "manifest.json"
@@ -21,6 +21,9 @@ CLUTTER = {LOCK, PARTIAL + INFO, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipyn
 
 class UnreachableError(StoreError):
     """A bucket did not answer, or refused. That says nothing of what it holds."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, Cause.STORAGE)
 
 
 def check_format(version: object, path: Path | str) -> None:
@@ -53,7 +56,7 @@ def writing(path: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StoreError(f"could not write {path}: {error.strerror or error}") from error
+        raise storage_error("write", path, error) from error
 
 
 def commit(partial: Path, path: Path) -> None:

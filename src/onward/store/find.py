@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onward.core.errors import OnwardWarning, StoreError, UsageError
+from onward.base.errors import OnwardWarning, StoreError, UsageError
 from onward.store import codec
 from onward.store.checkpoint import Checkpoint
 from onward.store.checkpoint_store import AnyCheckpoint

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from onward.core.errors import OnwardWarning, StoreError
+from onward.base.errors import OnwardWarning, StoreError, storage_error
 from onward.store.files import CLUTTER, FORMAT, INFO, check_format, remove_partials, to_json, write_bytes
 from onward.store.lock import FolderLock
 from onward.store.rebuilt_info import DamagedInfoError, facts_for_checkpoints, malformed_key, rebuilt_info
@@ -54,7 +54,7 @@ class RunFolder:
                 raise StoreError(f"{self.name} is a file, not a run folder")
             names = {entry.name for entry in self.path.iterdir()}
         except OSError as error:
-            raise StoreError(f"could not read {self.name}: {error.strerror}") from error
+            raise storage_error("read", self.name, error) from error
         found = sorted(names - CLUTTER)
         if not found:
             return None

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from onward.base.durations import Duration, duration
 from onward.compute.distributed.world import SOLO
-from onward.core.durations import Duration, duration
 from onward.store import codec
 from onward.store.checkpoint import MemoryCheckpoint
 from onward.store.folder import Folder

@@ -1,7 +1,7 @@
 """The retention rule."""
 
-from onward.core.durations import Duration, interval
-from onward.core.errors import UsageError, whole_number
+from onward.base.durations import Duration, interval
+from onward.base.errors import UsageError, whole_number
 
 
 class Keep:

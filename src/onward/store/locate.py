@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 from onward.store.files import INFO
 from onward.store.folder import RunFolder
 from onward.store.remote.bucket import open_bucket

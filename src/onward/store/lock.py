@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from onward.compute.streams import reserve_standard_descriptors
-from onward.core.errors import StoreError
+from onward.base.errors import StoreError, storage_error
+from onward.base.streams import reserve_standard_descriptors
 from onward.store.files import INFO, LOCK, to_json, write_text, writing
 
 
@@ -116,7 +116,7 @@ class FolderLock:
         except (FileNotFoundError, NotADirectoryError):
             return False
         except OSError as error:
-            raise StoreError(f"could not read {self._name}: {error.strerror}") from error
+            raise storage_error("read", self._name, error) from error
 
     def _stored_owner(self) -> str | None:
         try:

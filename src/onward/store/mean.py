@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onward.base.errors import UsageError
 from onward.compute.tensors import is_dense, kind_in_words, same_values
-from onward.core.errors import UsageError
 
 
 def mean_of(state_dicts: Iterable[dict[str, Any]]) -> dict[str, Any]:

@@ -14,10 +14,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from onward.base.errors import OnwardWarning, StoreError
+from onward.base.seeding import preserved_randomness
 from onward.compute.dtensor import from_rows, is_sharded, own_shard, rows_of
 from onward.compute.weights import by_plain_name, strip_compile_prefix
-from onward.core.errors import OnwardWarning, StoreError
-from onward.core.seeding import preserved_randomness
 from onward.store.files import INFO
 from onward.store.weights_file import read_file
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from onward.core.errors import StoreError
+from onward.base.errors import StoreError
 from onward.store.files import FORMAT
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from onward.base.errors import StoreError
 from onward.compute.distributed.world import World
-from onward.core.errors import StoreError
 from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.folder import Folder
 from onward.store.fork import has_not_begun

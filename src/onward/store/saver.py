@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onward.base.errors import NonFiniteError, listed
+from onward.base.meters import read
 from onward.compute.distributed.world import World
 from onward.compute.host_buffers import buffer_for
-from onward.core.errors import NonFiniteError, listed
-from onward.core.meters import read
 from onward.store.checkpoint import MemoryCheckpoint
 from onward.store.checkpoint_store import CheckpointStore, MemoryCheckpointStore
 from onward.store.codec import SHARD, encoded

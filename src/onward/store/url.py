@@ -3,7 +3,7 @@
 import os
 import re
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 
 _SCHEME = r"[a-zA-Z][\w+.:-]+:"
 _KEYS = re.compile(r"(?<=://)[^/@:]*:.*(?=@)|(?<=\?).*=.*")  # "user:password@", or a query such as a signature

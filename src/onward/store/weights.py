@@ -5,8 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from onward.base.errors import OnwardWarning, StoreError, UsageError, not_among
 from onward.compute.tensors import contiguous
-from onward.core.errors import OnwardWarning, StoreError, UsageError, not_among
 from onward.store.checkpoint_store import AnyCheckpoint
 from onward.store.codec import ON_CPU, Placement
 from onward.store.find import Found, Which, find_checkpoint

@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from onward.base.errors import OnwardWarning, StoreError, UsageError, storage_error
+from onward.base.nested import leaves
+from onward.base.version import __version__
 from onward.compute.tensors import is_dense, kind_in_words, kind_of, take_apart
 from onward.compute.weights import strip_compile_prefix
-from onward.core.errors import OnwardWarning, StoreError, UsageError
-from onward.core.nested import leaves
-from onward.core.version import __version__
 from onward.store.stand_ins import Unread, stand_ins
 
 _OURS = "onward"  # in the metadata of a file whose keys are the model's own
@@ -68,7 +68,7 @@ def read_file(path: Path, average: bool | str | None, *, mapped: bool = False) -
         with path.open("rb") as file:
             head = file.read(32)
     except OSError as error:
-        raise StoreError(f"could not read {path}: {error.strerror}") from error
+        raise storage_error("read", path, error) from error
     if head[8:9] == b"{":  # the header of safetensors, after its length
         try:
             with safe_open(path, "pt") as opened:

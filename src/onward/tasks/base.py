@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward.core.describe import described
-from onward.core.errors import UsageError
-from onward.core.host_work import free_to_read
-from onward.core.review import Context, Review
+from onward.base.describe import described
+from onward.base.errors import UsageError
+from onward.base.host_work import free_to_read
+from onward.base.review import Context, Review
 from onward.data.fields import Field, field_of
 from onward.data.keywords import call_with_fields, input_fields, names_the_keys
 from onward.metrics.scorer import check_name

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onward.core.errors import UsageError
-from onward.core.host_work import free_to_read
+from onward.base.errors import UsageError
+from onward.base.host_work import free_to_read
 
 Criterion = Callable[..., Tensor]
 

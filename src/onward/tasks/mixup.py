@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.core.batch_size import batch_size
-from onward.core.clock import Clock
-from onward.core.durations import Duration, Epochs, Steps, duration
-from onward.core.errors import UsageError, not_among, number_between
-from onward.core.host_work import decided, drawn
-from onward.core.nested import leaves, map_tensors
-from onward.core.review import Context
+from onward.base.batch_size import batch_size
+from onward.base.clock import Clock
+from onward.base.durations import Duration, Epochs, Steps, duration
+from onward.base.errors import UsageError, not_among, number_between
+from onward.base.host_work import decided, drawn
+from onward.base.nested import leaves, map_tensors
+from onward.base.review import Context
 from onward.tasks.criteria import Criterion, mean_loss, summed_by_sample
 
 Pairing = tuple[Tensor, Tensor]  # each sample's partner, and its own weight: one for each sample, or one for all

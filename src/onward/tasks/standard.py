@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onward.core.errors import UsageError, number_between
-from onward.core.host_work import free_to_read
-from onward.core.meters import Ratio
+from onward.base.errors import UsageError, number_between
+from onward.base.host_work import free_to_read
+from onward.base.meters import Ratio
 from onward.tasks.base import Task, widened
 from onward.tasks.criteria import IGNORED, Criterion, may_ignore, option, weighs_targets
 

@@ -8,10 +8,10 @@ from time import perf_counter
 
 import torch
 
+from onward.base.errors import OnwardWarning, UsageError
 from onward.capture.no_graphs import NoGraphs
 from onward.compute.compute import Runtime
 from onward.compute.graphs import BY_DEVICE
-from onward.core.errors import OnwardWarning, UsageError
 from onward.loop.checks import planned_steps
 from onward.loop.run import RunOptions
 from onward.loop.start import FitOptions

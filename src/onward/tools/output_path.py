@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 from onward.store.url import refuse_url
 
 

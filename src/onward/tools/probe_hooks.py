@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from onward.core.durations import Duration, interval
-from onward.core.media import Image
-from onward.core.seeding import preserved_randomness
+from onward.base.durations import Duration, interval
+from onward.base.media import Image
+from onward.base.seeding import preserved_randomness
 from onward.loop.hook import Hook
 from onward.loop.trainer import Trainer, handle_of
 from onward.store.files import atomically, writing

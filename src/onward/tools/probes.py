@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from onward.base.batch_size import batch_size
+from onward.base.errors import UsageError, not_among, whole_number
+from onward.base.nested import is_array, leaves, map_tensors
+from onward.base.seeding import preserved_randomness, reseed
 from onward.compute.compute import Compute, Runtime
 from onward.compute.weights import by_plain_name, eval_mode
-from onward.core.batch_size import batch_size
-from onward.core.errors import UsageError, not_among, whole_number
-from onward.core.nested import is_array, leaves, map_tensors
-from onward.core.seeding import preserved_randomness, reseed
 from onward.data.chunks import Chunking
 from onward.data.move import move
 from onward.store.files import atomically, writing

@@ -13,9 +13,9 @@ import torch
 from torch.profiler import ProfilerActivity
 from torch.utils.data import DataLoader
 
+from onward.base.clock import Clock
+from onward.base.errors import UsageError, whole_number
 from onward.compute.distributed.launch import usable_cores
-from onward.core.clock import Clock
-from onward.core.errors import UsageError, whole_number
 from onward.loop.checks import planned_steps
 from onward.loop.loop import Loop
 from onward.loop.run import Run, RunOptions

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from torch.optim.lr_scheduler import LRScheduler
 
-from onward.core.clock import Clock
-from onward.core.errors import UsageError, number_between, whole_number
+from onward.base.clock import Clock
+from onward.base.errors import UsageError, number_between, whole_number
 from onward.extras import require
 from onward.loop.loop import Loop
 from onward.loop.run import Run, RunOptions

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from onward.base.errors import OnwardWarning
+from onward.base.seeding import preserved_randomness
 from onward.config.flags import Flags, option
 from onward.config.recipe import Recipe
 from onward.config.stored import RUN_THE_SCRIPT, stored_config
-from onward.core.errors import OnwardWarning
-from onward.core.seeding import preserved_randomness
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
 from onward.store.find import Found, Which, find_or_warn

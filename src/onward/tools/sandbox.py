@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
+from onward.base.clock import Clock
+from onward.base.durations import Steps
+from onward.base.errors import UsageError
 from onward.compute.distributed.world import current_world
 from onward.compute.meta_model import allocate, initialise
-from onward.core.clock import Clock
-from onward.core.durations import Steps
-from onward.core.errors import UsageError
 from onward.hooks.energy import Energy
 from onward.loop.loop import Loop
 from onward.loop.start import FitOptions, opened

@@ -3,7 +3,7 @@
 import warnings
 from pathlib import Path
 
-from onward.core.errors import OnwardWarning, UsageError
+from onward.base.errors import OnwardWarning, UsageError
 from onward.evaluation.scoring import score_sets
 from onward.loop.experiment import plan_for
 from onward.loop.load import at_checkpoint

@@ -16,10 +16,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from onward.core.clock import Clock
-from onward.core.durations import SUFFIXES, AnyOf, duration
-from onward.core.errors import OnwardError
-from onward.core.ranking import Best
+from onward.base.clock import Clock
+from onward.base.durations import SUFFIXES, AnyOf, duration
+from onward.base.errors import OnwardError
+from onward.base.ranking import Best
 from onward.store.files import INFO, LOCK
 from onward.store.folder import RunFolder
 from onward.store.jsonl import METRICS, TIMINGS, parse_line, read_backwards

@@ -6,10 +6,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from onward.base.clock import Clock
+from onward.base.durations import Count, Steps
+from onward.base.streams import ignoring_console_errors
 from onward.compute.signals import in_notebook
-from onward.compute.streams import ignoring_console_errors
-from onward.core.clock import Clock
-from onward.core.durations import Count, Steps
 from onward.writers.writer import Record
 
 _QUIET_SECONDS = 10  # the least gap between two training lines where there is no bar

@@ -8,7 +8,7 @@ from typing import Any
 
 import filelock
 
-from onward.core.errors import StoreError, UsageError
+from onward.base.errors import StoreError, UsageError
 from onward.store.files import PARTIAL, atomically, writing
 from onward.writers.predictions import Batches, PredictionWriter
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
-from onward.core.errors import StoreError
+from onward.base.errors import StoreError
 from onward.store.files import atomically, strict
 from onward.store.folder import Folder
 from onward.store.jsonl import parse_line, read_backwards

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from typing import Any
 
+from onward.base.errors import OnwardWarning, StoreError, UsageError
+from onward.base.streams import flush_streams, ignoring_console_errors
 from onward.compute.distributed.world import SOLO, World
-from onward.compute.streams import flush_streams, ignoring_console_errors
-from onward.core.errors import OnwardWarning, StoreError, UsageError
 from onward.store.folder import Folder
 from onward.store.jsonl import METRICS as METRICS
 from onward.store.jsonl import TIMINGS as TIMINGS

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from onward.compute.streams import ignoring_console_errors
-from onward.core.errors import OnwardWarning
+from onward.base.errors import OnwardWarning
+from onward.base.streams import ignoring_console_errors
 
 
 @contextmanager

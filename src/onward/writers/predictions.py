@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.core.errors import UsageError, number_between
+from onward.base.errors import UsageError, number_between
 from onward.writers.tables import as_text
 
 Batches = Iterable[tuple[list[Any], Any]]  # the ids of some samples, and their outputs on the CPU

@@ -18,7 +18,7 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
-from onward.core.media import Audio, Buckets, Image, Table, is_figure
+from onward.base.media import Audio, Buckets, Image, Table, is_figure
 from onward.store.files import strict
 from onward.writers.writer import Record, Writer
 

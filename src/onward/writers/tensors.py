@@ -12,8 +12,8 @@ from typing import IO, Any
 import numpy as np
 from torch import Tensor
 
-from onward.core.errors import UsageError
-from onward.core.nested import children
+from onward.base.errors import UsageError
+from onward.base.nested import children
 from onward.writers.predictions import Batches
 
 

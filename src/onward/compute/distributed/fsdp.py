@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
+from onward.base.errors import UsageError
+from onward.base.review import Review
 from onward.compute.blocks import blocks_of, has_forward
 from onward.compute.distributed.ddp import IdleRankMask, broadcast_tensors
 from onward.compute.distributed.mixed_precision import BF16_POLICY, adapt_to_bf16
 from onward.compute.dtensor import is_sharded, mesh_of, row_placements
-from onward.core.errors import UsageError
-from onward.core.review import Review
 
 _AROUND = "_onward_review"
 _SHARDED = "_onward_sharded"

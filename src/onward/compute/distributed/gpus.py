@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from onward.base.errors import UsageError
+from onward.base.nested import map_tensors, tensors_in
 from onward.compute.distributed.world import World, on_host
-from onward.core.errors import UsageError
-from onward.core.nested import map_tensors, tensors_in
 
 
 def refuse_shared_gpu(device: torch.device, world: World) -> None:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from onward.core.errors import OnwardError, UsageError
+from onward.base.errors import OnwardError, UsageError
 
 
 def first_host(nodes: str) -> str:

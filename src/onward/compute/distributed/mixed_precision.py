@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from onward.core.nested import tensors_in
+from onward.base.nested import tensors_in
 
 # Inputs are left to autocast: a waveform or a time step would not survive a cast to bf16.
 BF16_POLICY = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)

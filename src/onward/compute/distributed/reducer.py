@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 
 _FIRST_BUCKET, _BUCKET = 2**20, 25 * 2**20  # bytes, as in DDP; a small first one starts the traffic early
 

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from onward.base.errors import Cause, OnwardError, cause_of
+from onward.base.nested import map_tensors
 from onward.compute.distributed.launch import abandon_group_at_exit, join_group, naming_the_interface
 from onward.compute.tensors import map_dense
-from onward.core.errors import OnwardError
-from onward.core.nested import map_tensors
 
 T = TypeVar("T")
 
@@ -29,11 +29,13 @@ class PeerError(OnwardError):
     """Another process has failed. If it `saves`, it waits for the others to save their finished steps with it."""
 
     saves = False
+    cause = Cause.LOST_PROCESS
 
 
 @dataclass(frozen=True)
 class _Failure:
     message: str
+    cause: Cause
     saves: bool = False
 
 
@@ -94,6 +96,8 @@ class World:
             if isinstance(each, _Failure) and not isinstance(value, _Failure):
                 error = PeerError(each.message)
                 error.saves = _all_save(values)
+                if each.cause is Cause.STORAGE:  # the storage is this process's too
+                    error.cause = each.cause
                 raise error
         return values
 
@@ -125,8 +129,10 @@ class World:
 
     def ask_to_save(self, error: BaseException) -> bool:
         """Takes the place of this process's next exchange, where the others get a `PeerError` that `saves`."""
-        failure = _Failure(f"rank {self.rank} failed: {type(error).__name__}: {error}", saves=True)
-        return _all_save(self.all_gather(failure))
+        return _all_save(self.all_gather(self._failure(error, saves=True)))
+
+    def _failure(self, error: BaseException, *, saves: bool = False) -> _Failure:
+        return _Failure(f"rank {self.rank} failed: {type(error).__name__}: {error}", cause_of(error), saves)
 
     def barrier(self) -> None:
         self.all_gather(None)
@@ -146,7 +152,7 @@ class World:
             abandon_group_at_exit()
             if not is_from_peer(error):
                 with suppress(RuntimeError):  # those that wait for its gradients learn of it when it exits
-                    self.all_gather(_Failure(f"rank {self.rank} failed: {type(error).__name__}: {error}"), _LAST_WORDS)
+                    self.all_gather(self._failure(error), _LAST_WORDS)
                 raise
             time.sleep(0.5)  # a launcher reports the first process that ends, which should be the one at fault
             if isinstance(error, PeerError):

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 from onward.data.corpus.interleaving import Indices
 from onward.data.corpus.mixed import Mixed
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
-from onward.core.errors import UsageError, not_among, whole_number
+from onward.base.errors import UsageError, not_among, whole_number
 from onward.data.corpus.interleaving import MOST_AT_ONCE, Indices, Tree, counts_before, source_at, sources_from, tree_of
 from onward.data.corpus.permutation import shuffled
 

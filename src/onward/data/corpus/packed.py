@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from onward.core.errors import UsageError, whole_number
+from onward.base.errors import UsageError, whole_number
 from onward.data.corpus.documents import ALL, documents_of, not_tokens
 from onward.data.corpus.interleaving import Indices
 from onward.data.corpus.mixed import Mixed, checked_index, length_of

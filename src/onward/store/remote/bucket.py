@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 from onward.extras import require
 from onward.store.files import LOCK, PARTIAL, UnreachableError, sync
 from onward.store.url import checked_url, without_keys

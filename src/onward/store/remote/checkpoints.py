@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from onward.core.errors import StoreError
+from onward.base.errors import StoreError
 from onward.store.checkpoint import Checkpoint
 from onward.store.checkpoint_store import AnyCheckpoint, CheckpointStore
 from onward.store.files import MANIFEST, sync

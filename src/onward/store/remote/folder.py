@@ -12,8 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from onward.base.errors import StoreError, UsageError
 from onward.compute.distributed.world import World
-from onward.core.errors import StoreError, UsageError
 from onward.store.checkpoint_store import CheckpointStore
 from onward.store.files import INFO, write_text, writing
 from onward.store.folder import RunFolder

@@ -8,7 +8,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from onward.core.errors import StoreError
+from onward.base.errors import StoreError
 from onward.store.files import CLUTTER, FORMAT, INFO, MANIFEST, PARTIAL, check_format
 from onward.store.remote.bucket import Bucket
 

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from onward.core.errors import StoreError
+from onward.base.errors import Cause, StoreError
 from onward.store.files import UnreachableError
 from onward.store.remote.index import HEARTBEAT
 from onward.store.remote.uploader import Uploader
@@ -84,7 +84,8 @@ class Mirror:
                 if awaited_since is not None and time.monotonic() - max(awaited_since, failing_since) > PATIENCE:
                     raise StoreError(
                         f"{error}. The last upload could not be made, so the newest state is only in "
-                        f"{self._uploader.folder}; run the same command on this machine to upload it"
+                        f"{self._uploader.folder}; run the same command on this machine to upload it",
+                        Cause.STORAGE,
                     ) from None
             time.sleep(min(pause, 2.0))
             with self._changed:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 from onward.store.checkpoint_store import CheckpointStore
 from onward.store.files import INFO, MANIFEST
 from onward.store.frozen import FROZEN

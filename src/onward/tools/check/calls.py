@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.base.nested import map_tensors
 from onward.compute.weights import strip_compile_prefix
-from onward.core.nested import map_tensors
 from onward.loop.run import Run
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from onward.base.errors import UsageError, not_among
+from onward.base.seeding import preserved_randomness
 from onward.compute.tensors import copy_to
-from onward.core.errors import UsageError, not_among
-from onward.core.seeding import preserved_randomness
 from onward.loop.run import Run
 from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from onward.base.nested import children
 from onward.compute.tensors import is_dense, take_apart
-from onward.core.nested import children
 from onward.tools.object_snapshot import generator_state
 from onward.tools.object_walker import GENERATORS, PLAIN, ObjectWalker
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from onward.core.errors import NonFiniteError, OnwardError, OnwardWarning
+from onward.base.errors import NonFiniteError, OnwardError, OnwardWarning
 from onward.data.seeking import INCOMPLETE_STATE
 from onward.loop.hook import EVENTS
 from onward.loop.trainer import Trainer

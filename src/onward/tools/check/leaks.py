@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
+from onward.base.batch_size import batch_size
+from onward.base.nested import is_array, leaves
+from onward.base.review import Context
+from onward.base.seeding import reseed
 from onward.compute.weights import eval_mode
-from onward.core.batch_size import batch_size
-from onward.core.nested import is_array, leaves
-from onward.core.review import Context
-from onward.core.seeding import reseed
 from onward.data.reader import MicroBatch
 from onward.loop.run import Run
 from onward.tools.check.calls import Call, copied, watching

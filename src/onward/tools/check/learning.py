@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from onward.base.errors import listed
+from onward.base.review import Context
+from onward.base.seeding import reseed
 from onward.compute.optimizers import parameters_of
 from onward.compute.tensors import copy_to, overwrite, same_values
 from onward.compute.weights import SavedBuffers, strip_compile_prefix
-from onward.core.errors import listed
-from onward.core.review import Context
-from onward.core.seeding import reseed
 from onward.data.reader import MicroBatch
 from onward.loop.run import Run
 from onward.loop.trainer import Trainer

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from types import FunctionType
 
-from onward.core.clock import Clock
-from onward.core.durations import Count, Duration, Epochs, Percent, Seconds, Span, Steps
+from onward.base.clock import Clock
+from onward.base.durations import Count, Duration, Epochs, Percent, Seconds, Span, Steps
 from onward.loop.trainer import Trainer
 from onward.tools.object_walker import ObjectWalker, code_parts
 

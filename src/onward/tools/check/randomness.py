@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, IterableDataset
 
-from onward.core.clock import Clock
-from onward.core.errors import listed
-from onward.core.nested import leaves
-from onward.core.seeding import reseed
+from onward.base.clock import Clock
+from onward.base.errors import listed
+from onward.base.nested import leaves
+from onward.base.seeding import reseed
 from onward.data.feed import Feed
 from onward.loop.experiment import plan_for
 from onward.loop.run import Run

@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
+from onward.base.clock import Tally
+from onward.base.durations import Steps
 from onward.compute.optimizers import parameters_of
 from onward.compute.signals import TRY_AGAIN
-from onward.core.clock import Tally
-from onward.core.durations import Steps
 from onward.loop.fit import fit
 from onward.loop.loop import Loop, StepStage
 from onward.loop.run import RunOptions

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from onward.core.errors import listed
+from onward.base.errors import listed
 from onward.tools.check.digests import Digests, differing, outermost
 from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import Finding

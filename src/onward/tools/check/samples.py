@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
-from onward.core.batch_size import size_of
-from onward.core.nested import children, is_array
+from onward.base.batch_size import size_of
+from onward.base.nested import children, is_array
 
 
 @dataclass(frozen=True)

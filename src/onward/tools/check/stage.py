@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler
 
-from onward.core.errors import OnwardWarning
+from onward.base.errors import OnwardWarning
 from onward.data.feed import Feed, as_feed, is_builder, named_feeds
 from onward.data.source import parts_of
 from onward.evaluation.validate import Validate

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from onward.core.errors import UsageError, not_among
+from onward.base.errors import UsageError, not_among
 from onward.loop.trainer import Trainer
 from onward.store.find import Which, find_or_warn
 from onward.tools.export.model import export_model

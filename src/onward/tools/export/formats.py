@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from onward.core.nested import children, map_tensors, tensors_in
+from onward.base.nested import children, map_tensors, tensors_in
 from onward.tools.export.inputs import Call, Size, outputs_of
 
 Runner = Callable[[Call], list[Tensor]]

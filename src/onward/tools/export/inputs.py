@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.base.clock import Clock
+from onward.base.nested import map_tensors, tensors_in
+from onward.base.review import Context
+from onward.base.seeding import reseed
 from onward.compute.compute import Runtime
-from onward.core.clock import Clock
-from onward.core.nested import map_tensors, tensors_in
-from onward.core.review import Context
-from onward.core.seeding import reseed
 from onward.data.feed import named_feeds
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import QUIET

@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from onward.base.errors import OnwardError, OnwardWarning, UsageError, not_among
+from onward.base.nested import tensors_in
+from onward.base.seeding import preserved_randomness
 from onward.compute.compute import Runtime
 from onward.compute.weights import by_plain_name, eval_mode
-from onward.core.errors import OnwardError, OnwardWarning, UsageError, not_among
-from onward.core.nested import tensors_in
-from onward.core.seeding import preserved_randomness
 from onward.extras import require
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer

@@ -4,8 +4,8 @@ import copy
 from pathlib import Path
 from typing import Any
 
+from onward.base.errors import UsageError, not_among
 from onward.compute.weights import by_plain_name
-from onward.core.errors import UsageError, not_among
 from onward.extras import bars_only_on_a_terminal
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.core.errors import UsageError, not_among
+from onward.base.errors import UsageError, not_among
 from onward.store.files import staged
 from onward.store.find import Found
 from onward.store.weights import found_weights, part_of

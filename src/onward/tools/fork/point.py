@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onward.core.errors import StoreError, UsageError, whole_number
+from onward.base.errors import StoreError, UsageError, whole_number
 from onward.hooks.backoff import BackOff
 from onward.loop.trainer import Trainer
 from onward.step.recovery import Rollback

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from onward.base.describe import described, flat
+from onward.base.errors import OnwardError
+from onward.base.settings import needing_consent
 from onward.compute.distributed.world import current_world
-from onward.core.describe import described, flat
-from onward.core.errors import OnwardError
-from onward.core.settings import needing_consent
 from onward.loop.trainer import Trainer
 from onward.store.checkpoint import MemoryCheckpoint
 from onward.store.folder import RunFolder

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from onward.base import schedules
+from onward.base.describe import described
+from onward.base.durations import duration
+from onward.base.schedules import Schedule
 from onward.compute.weights import strip_compile_prefix
-from onward.core import schedules
-from onward.core.describe import described
-from onward.core.durations import duration
-from onward.core.schedules import Schedule
 from onward.loop.trainer import Trainer
 from onward.step.objective import Objective
 from onward.step.optimizer import labelled

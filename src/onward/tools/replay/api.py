@@ -2,7 +2,7 @@
 
 import os
 
-from onward.core.errors import whole_number
+from onward.base.errors import whole_number
 from onward.loop.trainer import Trainer
 from onward.store.locate import open_run
 from onward.tools.output_path import output_path

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward.base.errors import NonFiniteError
+from onward.base.nested import tensors_in
+from onward.base.review import Review
 from onward.compute.tensors import dense_parts
 from onward.compute.weights import strip_compile_prefix
-from onward.core.errors import NonFiniteError
-from onward.core.nested import tensors_in
-from onward.core.review import Review
 from onward.data.reader import MicroBatch
 from onward.loop.run import Run
 from onward.step.losses import Term

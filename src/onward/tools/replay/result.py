@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 from onward.store.failure import storable
 from onward.store.files import PARTIAL, sync, to_json, writing
 from onward.store.weights_file import fits_safetensors, write_file

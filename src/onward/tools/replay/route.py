@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onward.core.clock import Clock
-from onward.core.durations import Duration
-from onward.core.errors import OnwardError, StoreError, UsageError
+from onward.base.clock import Clock
+from onward.base.durations import Duration
+from onward.base.errors import OnwardError, StoreError, UsageError, storage_error
 from onward.store.checkpoint import MemoryCheckpoint
 from onward.store.checkpoint_store import AnyCheckpoint, MemoryCheckpointStore
 from onward.store.folder import RunFolder
@@ -72,7 +72,7 @@ class Route:
             content = self.folder.read(name)
             return content, list(read_lines(io.BytesIO(content)))
         except OSError as error:
-            raise StoreError(f"could not read {name} in {self.folder.name}: {error}") from None
+            raise storage_error("read", f"{name} in {self.folder.name}", error) from None
 
     def _returns(self, start: int, end: int) -> set[int]:
         """The checkpoints before `start` that the run went back to between the two steps."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from onward.base.durations import Duration, duration
+from onward.base.errors import NonFiniteError, OnwardWarning
 from onward.compute.distributed.world import on_host
 from onward.compute.weights import weights_of
-from onward.core.durations import Duration, duration
-from onward.core.errors import NonFiniteError, OnwardWarning
 from onward.loop.checks import wall_time_causes
 from onward.loop.loop import Loop, StepStage
 from onward.loop.resume import ChangedSettingsError

@@ -10,8 +10,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from onward.core.errors import StoreError
-from onward.core.version import __version__
+from onward.base.errors import StoreError
+from onward.base.version import __version__
 from onward.extras import require
 from onward.store.files import write_text, writing
 from onward.tools.report.charts import COLOURS, charts

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from onward.core.errors import OnwardError, StoreError, UsageError
+from onward.base.errors import OnwardError, StoreError, UsageError
 from onward.store.folder import RunFolder
 from onward.store.jsonl import TIMINGS, read_lines
 from onward.store.rebuilt_info import FORKED_FROM

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from onward.base.describe import described
+from onward.base.errors import OnwardWarning, whole_number
+from onward.base.seeding import reseed
 from onward.config.flags import Flags
-from onward.core.describe import described
-from onward.core.errors import OnwardWarning, whole_number
-from onward.core.seeding import reseed
 from onward.data.feed import Feed, training_feeds
 from onward.data.fingerprint import fingerprint
 from onward.loop.resume import data_settings

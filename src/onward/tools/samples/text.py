@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from onward.core.nested import children, is_array
+from onward.base.nested import children, is_array
 from onward.store.files import strict
 from onward.tools.samples.listing import Sample
 from onward.tools.status import aligned, printable

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from onward.base.errors import OnwardWarning
 from onward.compute.distributed.world import SOLO
-from onward.core.errors import OnwardWarning
 from onward.data.feed import Feed
 from onward.data.reader import MicroBatch
 from onward.data.source import QUIET

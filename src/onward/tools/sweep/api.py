@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from onward.base.errors import UsageError
 from onward.config.file import read_config
 from onward.config.flags import Flags
-from onward.core.errors import UsageError
 from onward.extras import require
 
 if TYPE_CHECKING:

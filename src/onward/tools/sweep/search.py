@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from onward.core.seeding import derive
+from onward.base.seeding import derive
 
 Axes = Mapping[str, BaseDistribution]
 _RANDOM_AT_FIRST = 10  # combinations, before TPE has enough to go by

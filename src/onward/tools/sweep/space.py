@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from onward.base.describe import described, flat
+from onward.base.errors import UsageError
+from onward.base.settings import FREE
 from onward.config.file import Bare
 from onward.config.flags import Flags, option
 from onward.config.hints import only_lists, placeholder
 from onward.config.recipe import Recipe
-from onward.core.describe import described, flat
-from onward.core.errors import UsageError
-from onward.core.settings import FREE
 from onward.tools.sweep.search import on_grid, size
 
 _RANGES = ("uniform", "log_uniform")

@@ -17,7 +17,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from onward.core.errors import StoreError, UsageError
+from onward.base.errors import StoreError, UsageError
 from onward.store.files import write_text, writing
 from onward.store.folder import RunFolder
 from onward.tools.sweep.locks import Locks

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from optuna.distributions import CategoricalDistribution
 
+from onward.base.errors import OnwardError, UsageError, not_among, whole_number
 from onward.compute.distributed.launch import from_slurm, usable_cores
 from onward.compute.signals import Signals, interactive
-from onward.core.errors import OnwardError, UsageError, not_among, whole_number
 from onward.tools.sweep.search import size
 from onward.tools.sweep.space import Space
 from onward.tools.sweep.store import SweepStore

@@ -18,9 +18,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from onward.base.errors import UsageError
 from onward.compute.signals import TRY_AGAIN, Signals
 from onward.config.recipe import Recipe
-from onward.core.errors import UsageError
 from onward.hooks.stopping import TimeLimit
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
-from onward.core.clock import Clock
-from onward.core.durations import Duration, Span, Steps, share_between, single_span
-from onward.core.errors import UsageError
+from onward.base.clock import Clock
+from onward.base.durations import Duration, Span, Steps, share_between, single_span
+from onward.base.errors import UsageError
 
 Curve = Callable[[Clock], float]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 
 T = TypeVar("T")
 

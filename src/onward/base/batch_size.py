@@ -14,8 +14,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from onward.core.errors import OnwardWarning
-from onward.core.nested import children, is_array, is_opaque, leaves
+from onward.base.errors import OnwardWarning
+from onward.base.nested import children, is_array, is_opaque, leaves
 
 _MOST_FIELDS = 3  # a longer list of arrays that are alike is hardly a list of fields
 

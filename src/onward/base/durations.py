@@ -12,8 +12,8 @@ from decimal import Decimal
 from functools import cached_property
 from typing import ClassVar
 
-from onward.core.clock import Clock
-from onward.core.errors import UsageError, number_between, whole_number
+from onward.base.clock import Clock
+from onward.base.errors import UsageError, number_between, whole_number
 
 _ROUNDING = 1e-9  # 0.3 / 0.1 must count as 3
 SUFFIXES = {"T": 10**12, "B": 10**9, "M": 10**6, "k": 10**3}

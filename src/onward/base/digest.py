@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward.core.nested import leaves
+from onward.base.nested import leaves
 
 _VALUES = 64  # how much of an array is looked at
 

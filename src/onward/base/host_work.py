@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from onward.core.review import Context
+from onward.base.review import Context
 
 Draw = Callable[[], tuple[Tensor, ...]]
 Question = Callable[[Context], bool]

@@ -1,20 +1,44 @@
 """The library's own errors. Each says what is wrong, where, and what to do."""
 
+import errno
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from enum import StrEnum
 from numbers import Integral, Real
+
+
+class Cause(StrEnum):
+    """Why an attempt at a run has ended, which decides whether it is started again. The values are stored."""
+
+    KILL = "kill"
+    HANG = "hang"
+    FAILURE = "failure"
+    STORAGE = "storage error"  # a disk or a bucket has failed, and may work later
+    LOST_PROCESS = "lost process"  # another rank has failed
+    REFUSAL = "refusal"  # the same command would be refused again
+    PAUSE = "pause"
+    TIME_LIMIT = "time limit"
+    FINISHED = "extension"  # users see it only beside a later start
 
 
 class OnwardError(Exception):
     """Every error that onward raises on purpose derives from this class."""
 
+    cause = Cause.FAILURE
+
 
 class UsageError(OnwardError, ValueError):
     """A setting, a review or the data is not what onward needs."""
 
+    cause = Cause.REFUSAL
+
 
 class StoreError(OnwardError):
     """A run folder or checkpoint cannot be read or written."""
+
+    def __init__(self, message: str, cause: Cause = Cause.REFUSAL) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class NonFiniteError(OnwardError, FloatingPointError):
@@ -27,6 +51,21 @@ class NonFiniteError(OnwardError, FloatingPointError):
 
 class OnwardWarning(UserWarning):
     """Warns that the run goes on, but perhaps not as its author meant."""
+
+
+_STORAGE_ERRNOS = {getattr(errno, name, -1) for name in ("ENOSPC", "EDQUOT", "EIO", "ESTALE", "EROFS", "ETIMEDOUT")}
+
+
+def cause_of(error: BaseException) -> Cause:
+    """Classifies any exception, onward's own or not."""
+    if isinstance(error, OnwardError):
+        return error.cause
+    return Cause.STORAGE if isinstance(error, OSError) and error.errno in _STORAGE_ERRNOS else Cause.FAILURE
+
+
+def storage_error(verb: str, path: object, error: Exception) -> StoreError:
+    """Builds the error for a read or a write that the system has failed, with the system's reason."""
+    return StoreError(f"could not {verb} {path}: {getattr(error, 'strerror', None) or error}", Cause.STORAGE)
 
 
 def listed(items: Sequence[object], most: int = 4, separator: str = ", ") -> str:

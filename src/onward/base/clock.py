@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from onward.core.durations import Duration
+    from onward.base.durations import Duration
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from onward.core.heartbeat import beat
+from onward.base.heartbeat import beat
 
 _MASK = 0xFFFF_FFFF  # torch's CPU generator keeps 32 bits of a seed
 _NUMPY_OFFSET = 0x9E37_79B9  # torch and NumPy share an algorithm: equal seeds would correlate their draws

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from onward.core.describe import is_outdated_placeholder
-from onward.core.durations import Duration, Span, duration
-from onward.core.errors import UsageError
+from onward.base.describe import is_outdated_placeholder
+from onward.base.durations import Duration, Span, duration
+from onward.base.errors import UsageError
 
 # A recipe's settings of these names say how it runs, not what it learns.
 FREE = {"workers", "num_workers", "device", "compile", "tune", "shard", "cache", "save_every", "log_every", "keep"}

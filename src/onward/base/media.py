@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.core.errors import UsageError, whole_number
-from onward.core.nested import as_tensor
+from onward.base.errors import UsageError, whole_number
+from onward.base.nested import as_tensor
 
 
 @dataclass(slots=True)

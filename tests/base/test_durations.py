@@ -10,7 +10,7 @@ import torch
 
 import onward
 from onward import Epochs, Seconds, Steps, UsageError, Validate
-from onward.core.durations import duration
+from onward.base.durations import duration
 from tests.support import column, fit_with_crashes, lines, walker
 
 ONE = [torch.ones(1)]

@@ -22,9 +22,9 @@ import torch
 import yaml
 from torch import Tensor
 
-from onward.core.durations import Duration
-from onward.core.nested import subclasses_of
-from onward.core.schedules import Schedule
+from onward.base.durations import Duration
+from onward.base.nested import subclasses_of
+from onward.base.schedules import Schedule
 
 _TEXTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, np.dtype, UUID, Number)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
-from onward.core.errors import UsageError
+from onward.base.errors import UsageError
 
 _LOWER = {
     *("loss", "losses", "error", "errors", "err", "wer", "cer", "per", "der", "eer", "ser", "ter", "nll"),
