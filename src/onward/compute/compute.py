@@ -1,7 +1,7 @@
 """How a run uses its hardware."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from onward.base.durations import Duration, wall_time
 from onward.base.errors import OnwardWarning, UsageError, not_among
@@ -21,6 +22,7 @@ from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import is_sharded
 from onward.compute.graphs import BY_DEVICE, GraphsFactory
 from onward.compute.meta_model import allocate, note_meta_tensors
+from onward.compute.placement import move_companions
 from onward.compute.recompute import recomputing
 from onward.compute.switches import deterministic_kernels, forks_keeping_garbage, tf32_unless_chosen
 
@@ -134,6 +136,8 @@ class Runtime:
         compiles_graphs: Whether the compiled model runs as CUDA graphs of torch's own making.
         sharded: The model, if it is under FSDP2.
         in_lockstep: The setting that makes the model's passes communicate, if there is one.
+        inexact: Why this run cannot be repeated bit for bit, in reasons worded to follow "this run is not exact: ".
+            Any thread may append to it, and no reason stands in it twice.
     """
 
     def __init__(self, compute: Compute, model: nn.Module, graphs: GraphsFactory | None = None) -> None:
@@ -159,6 +163,9 @@ class Runtime:
         self.sharded = self._shard() if shards else None
         allocate(model, self.device)
         self.idle_mask = self.sharded.idle_mask if self.sharded else IdleRankMask()
+        self.inexact: list[str] = []
+        # Of a model that is spread over several devices, only the user knows where the outputs are.
+        self._sources = {torch.device("cpu"), *devices} - {self.device} if len(devices) <= 1 or shards else set()
         if len(devices) == 1 and devices != [self.device] and not self.sharded:
             model.to(self.device)
             accelerators = []
@@ -203,6 +210,11 @@ class Runtime:
             warnings.warn("the model was sharded for bf16, and goes on computing in bf16", OnwardWarning, stacklevel=1)
             self.dtype = torch.bfloat16
         return sharded
+
+    def bring(self, reviews: Iterable[Any], optimizers: Iterable[Optimizer]) -> None:
+        """Moves the reviews' modules, and all that is trained, to the model's device. Call it before loading state."""
+        if self._sources:
+            move_companions(reviews, optimizers, self._sources, self.device)
 
     def scaler(self) -> torch.amp.GradScaler | None:
         return torch.amp.GradScaler(self.device.type) if self.dtype is torch.float16 else None

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from onward.base.clock import Clock
 from onward.base.errors import UsageError
@@ -31,6 +32,10 @@ from onward.step.memory import MemoryLimit
 from onward.step.objective import Objective
 
 Watcher = Callable[[Any, Review, str], None]
+
+
+def optimizers_of(objectives: Mapping[str, Objective]) -> list[Optimizer]:
+    return [optimizer for objective in objectives.values() for optimizer in objective.optimizers.values()]
 
 
 class Evaluator:
@@ -74,6 +79,7 @@ class Evaluator:
                 LossReader(forward, objective.weights, name + "/" if name else "")
                 for forward, (name, objective) in zip(self._passes, objectives.items(), strict=True)
             ]
+        runtime.bring([forward.review for forward in self._passes], optimizers_of(objectives))
 
     def _eval_mode(self) -> AbstractContextManager[None]:
         return eval_mode_with_reviews(self._model, [each.review for each in self._passes])

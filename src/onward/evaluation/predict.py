@@ -28,6 +28,7 @@ from onward.data.ordered import in_order
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import QUIET
 from onward.data.uneven import padding_batch
+from onward.evaluation.evaluator import optimizers_of
 from onward.metrics.outputs import as_host_tensors, by_sample, joined_batches, joined_chunks
 from onward.step.forward import ForwardPass
 from onward.step.memory import MemoryLimit
@@ -109,7 +110,7 @@ class PredictionJob:
         if out is None and writer is not None:
             raise UsageError("a writer needs a path to write to; give predict an `out`")
         task = _task_of(objectives)
-        self._plan, self._data = plan, data
+        self._plan, self._data, self._objectives = plan, data, objectives
         self._function = plan.function or (task.predict if task else _call_model)
         self._file: tuple[PredictionWriter, Path] | None = None
         if out is not None:
@@ -118,6 +119,8 @@ class PredictionJob:
 
     def run(self, model: nn.Module, runtime: Runtime, clock: Clock, seed: int) -> Predictions | None:
         seed = derive(seed, "predict")
+        reviews = [objective.review for objective in self._objectives.values()]
+        runtime.bring([self._function, *reviews], optimizers_of(self._objectives))
         with eval_mode(model):
             reseed(seed, runtime.generators)
             feed = _feed(self._plan, self._data)

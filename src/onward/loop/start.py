@@ -123,6 +123,7 @@ class Startup:
         if "damage" in before:
             logger.warn(before["damage"])
         optimizers = [optimizer for each in experiment.objectives.values() for optimizer in each.optimizers.values()]
+        runtime.bring([objective.review for objective in experiment.objectives.values()], optimizers)
         put_in_training_mode(experiment.model, optimizers, logger.inform)
         self._run = run = Run(experiment, runtime, folder, logger, signals, seed, options.run)
         run.stream.batches = batches_per_step(run, before.get("settings", {}), options.accept_changes)
