@@ -88,7 +88,7 @@ class CudaTimer(Timer):
 
     def _settle(self) -> None:
         self._event().synchronize()
-        self.lap("other")
+        super().lap("other")  # on the host alone: a further event would not have passed yet
         while self._spans:
             self._count_oldest()
         training, sampled = sum(self._spent[phase] for phase in _TRAINING), sum(self._sampled.values())
