@@ -24,6 +24,8 @@ def _main(function, arguments, output):
     import torch
 
     os.setsid()  # a group of its own, with its loader workers, as a job has
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # a job starts the same if the tests run under nohup,
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or in a shell's background
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     if output is not None:
