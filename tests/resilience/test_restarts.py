@@ -13,7 +13,7 @@ import pytest
 
 import onward
 from onward import Trainer
-from onward.resilience.attempt import Ending
+from onward.child import Ending
 from onward.resilience.processes import Outcome
 from onward.resilience.supervisor import RestartPolicy
 from onward.store import checkpoint
@@ -100,11 +100,27 @@ def test_resume_takes_restarts_too(tmp_path):
 def test_the_delay_doubles_until_the_run_gets_further(capsys):
     policy, delays = RestartPolicy(99), []
     for step in (5, 5, None, 4, 5, 5, 5, 5, 9):
-        assert policy.goes_on(Outcome(1, Ending("storage error", ""), step))
+        assert policy.goes_on(Outcome(Ending("storage error"), step))
         delays.append(policy.delay)
     assert delays == [10, 20, 40, 80, 160, 320, 600, 600, 10]
-    assert all(policy.goes_on(Outcome(137, Ending("kill", ""), step)) for step in (None, None, 3, 4))
+    assert all(policy.goes_on(Outcome(Ending("kill"), step)) for step in (None, None, 3, 4))
     assert policy.delay == 0 and "restart 13 of 99" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        (Ending.of_error(KeyError("a")), Ending.of_error(KeyError("b")), True),
+        (Ending.of_error(KeyError("a")), Ending.of_error(ValueError("a")), False),
+        (Ending.of_exit(-signal.SIGSEGV), Ending.of_exit(-signal.SIGSEGV), True),
+        (Ending.of_exit(-signal.SIGSEGV), Ending.of_exit(-signal.SIGABRT), False),
+    ],
+)
+def test_a_failure_has_come_back_if_it_is_of_the_same_kind_however_it_is_worded(first, second, same):
+    policy = RestartPolicy(9)
+    assert policy.goes_on(Outcome(first._replace(detail="one wording"), 3))
+    assert policy.goes_on(Outcome(second._replace(detail="another"), 3)) != same
+    assert policy.bug == same
 
 
 def own_settings(restarts: int = 0, timeout: float = 0) -> Trainer:

@@ -9,19 +9,21 @@ import types
 from contextlib import suppress
 from pathlib import Path
 
+import onward.child
+from onward.child import PAUSE_SIGNALS
 from onward.cli.main import main
-from onward.compute.signals import PAUSE_SIGNALS
-from onward.resilience import attempt, processes, supervisor
+from onward.resilience import attempt, supervisor
 
 
 def _fork(command, env, **_):
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
     if pid := os.fork():
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        return types.SimpleNamespace(pid=pid)
+        return types.SimpleNamespace(pid=pid, returncode=None, stdout=None, kill=int, wait=int)
     status = 1
     try:
         os.setsid()
+        onward.child.subprocess = subprocess
         for number in (*PAUSE_SIGNALS, signal.SIGTSTP):
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
@@ -41,7 +43,7 @@ def _fork(command, env, **_):
 
 def command_line(arguments, first_delay=0.5):
     """For `processes.Job`."""
-    processes.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": _fork})
+    onward.child.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": _fork})
     supervisor.FIRST_DELAY = first_delay
     sys.exit(main([str(each) for each in arguments]))
 

@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 
+from onward.child import PAUSE_SIGNALS
 from onward.compute.distributed.world import SOLO, World
 
-PAUSE_SIGNALS = tuple(
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP") if hasattr(signal, name)
-)
 TRY_AGAIN = 75  # EX_TEMPFAIL, which batch systems can be told to requeue on
 
 
@@ -22,8 +20,8 @@ class Interrupted(BaseException):
 
 
 def signals_to_handle() -> list[signal.Signals]:
-    """SIGHUP is left alone where the process ignores it, as under nohup, or has a use of its own for it."""
-    return [each for each in PAUSE_SIGNALS if each.name != "SIGHUP" or _is_free(signal.getsignal(each))]
+    """Lists the pause signals, without SIGHUP if the process ignores it, as under nohup, or has its own use for it."""
+    return [number for number in PAUSE_SIGNALS if number.name != "SIGHUP" or _is_free(signal.getsignal(number))]
 
 
 def _is_free(handler: object) -> bool:
@@ -76,14 +74,14 @@ class Signals:
             self.reason, self.code = None, TRY_AGAIN
 
     def request(self, reason: str, code: int = TRY_AGAIN) -> None:
-        """A signal outranks a job's time limit."""
+        """Asks for a pause. A signal outranks a job's time limit."""
         if self.heard is None or self.heard[1] == TRY_AGAIN != code:
             self.heard = (reason, code)
         if self._world.size == 1:
             self.adopt([self.heard])
 
     def adopt(self, heard: Iterable[tuple[str, int] | None]) -> None:
-        """With what each process has heard."""
+        """Settles on the most urgent of the requests that the processes have heard."""
         if loudest := max(filter(None, heard), key=lambda pair: pair[1], default=None):
             self.reason, self.code = loudest
 
@@ -92,7 +90,7 @@ class Signals:
         return self.code != TRY_AGAIN or (self.heard is not None and self.heard[1] != TRY_AGAIN)
 
     def interrupt(self) -> None:
-        """Raises on all processes, or on none."""
+        """Raises `Interrupted` on all processes if any has heard a signal."""
         self.adopt(self._world.all_gather(self.heard))
         if self.code != TRY_AGAIN:
             raise Interrupted

@@ -22,7 +22,7 @@ _PATIENCE = 0.5  # seconds for a worker to begin its answer
 
 @cache
 def _pipe(process: int) -> tuple[Any, Any]:
-    """The ends to read and to write. A forked process must not read its parent's answers, so it has its own."""
+    """Returns a pipe's ends to read and to write. A forked process gets its own, or it would read its parent's."""
     reader, writer = multiprocessing.Pipe(duplex=False)
     if REQUEST is not None:
         os.set_blocking(writer.fileno(), False)  # a full pipe must not hold up the process that answers
@@ -47,7 +47,7 @@ def answer_into(writer: Connection) -> None:
 
 @contextmanager
 def answering() -> Iterator[None]:
-    """For this process, and for any that it forks meanwhile."""
+    """Makes this process, and any that it forks meanwhile, answer requests for its stacks."""
     answer_into(channel())
     try:
         yield
@@ -57,14 +57,14 @@ def answering() -> Iterator[None]:
 
 
 def all_stacks(first: int | None) -> str:
-    """Of every thread, beginning with the one whose identifier is `first`, and of every child process."""
+    """Formats the stacks of every thread, beginning with the thread `first`, and of every child process."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     threads = {
         identifier: "".join(traceback.format_stack(frame)) for identifier, frame in sys._current_frames().items()
     }
     sections = [
         f"Thread {names.get(identifier, identifier)} (most recent call last):\n{threads[identifier]}"
-        for identifier in sorted(threads, key=lambda each: each != first)
+        for identifier in sorted(threads, key=lambda other: other != first)
         if not names.get(identifier, "").startswith("onward-watchdog")
     ]
     for child in sorted(multiprocessing.active_children(), key=lambda child: child.pid or 0):

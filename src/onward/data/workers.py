@@ -1,8 +1,6 @@
 """Loader workers that outlast a signal to the whole job, and never outlast the run."""
 
 import multiprocessing
-import os
-import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,10 +10,9 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from onward.base.streams import flush_streams
+from onward.child import end_with_parent, pause_signals_blocked, shield
 from onward.compute import stacks
-from onward.compute.signals import PAUSE_SIGNALS
 
-_CAN_BLOCK = hasattr(signal, "pthread_sigmask")
 _HOW_IT_LOADS = (
     "dataset",
     "collate_fn",
@@ -29,18 +26,15 @@ _HOW_IT_LOADS = (
 
 
 def start(data: Any) -> Iterator[Any]:
-    """`iter(data)`. A DataLoader's workers are born with the pause signals blocked, so none can hit early."""
-    if not (_CAN_BLOCK and isinstance(data, DataLoader) and data.num_workers):
+    """Returns `iter(data)`. A DataLoader's workers are born with the pause signals blocked, so none can hit early."""
+    if not (isinstance(data, DataLoader) and data.num_workers):
         return iter(data)  # type: ignore[no-any-return]
     flush_streams()  # multiprocessing flushes them before it forks, and would raise on a broken pipe
     context = data.multiprocessing_context or multiprocessing.get_context()
     if context.get_start_method() == "forkserver":  # its server would pass the mask on to all that the script starts
         return iter(data)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
-    try:
+    with pause_signals_blocked():
         return iter(data)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def stop(iterator: object) -> None:
@@ -72,12 +66,11 @@ class Shielded:
         self.initialise, self.stacks = initialise, stacks.channel()
 
     def __call__(self, worker: int) -> None:
-        threading.Thread(target=_end_with_parent, daemon=True).start()
+        # torch's own watch misses a kill that comes while the worker starts, which would keep the run's sockets open.
+        if (parent := multiprocessing.parent_process()) is not None:
+            end_with_parent(parent.join)
         stacks.answer_into(self.stacks)
-        for number in PAUSE_SIGNALS:
-            signal.signal(number, lambda *_: None)  # unlike SIG_IGN, programs that it starts do not inherit this
-        if _CAN_BLOCK:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
+        shield(lambda *_: None)  # unlike SIG_IGN, programs that it starts do not inherit this
         if self.initialise is not None:
             self.initialise(worker)
 
@@ -87,7 +80,7 @@ def unchanged(item: Any) -> Any:
 
 
 class ShowDataset:
-    """Users' code expects its own dataset in `get_worker_info()`, not onward's around it."""
+    """A `Shielded` that also puts the user's dataset into `get_worker_info()`, in place of onward's around it."""
 
     def __init__(self, initialise: Callable[[int], None] | None) -> None:
         self.initialise = Shielded(initialise)
@@ -96,13 +89,6 @@ class ShowDataset:
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)
         self.initialise(worker)
-
-
-def _end_with_parent() -> None:
-    """torch's own watch misses a kill that comes while the worker starts, which would keep the run's sockets open."""
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os._exit(1)
 
 
 def is_ordinary_loader(data: Any) -> bool:

@@ -12,7 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from onward.base.errors import Cause, OnwardError, cause_of
+from onward.base.errors import Cause, OnwardError
+from onward.child import Ending
 from onward.compute.distributed.world import is_from_peer
 from onward.compute.signals import TRY_AGAIN
 
@@ -29,26 +30,15 @@ class Hang(SystemExit):
         self.reason, self.status, self.seconds = reason, code, seconds
 
 
-class Ending(NamedTuple):
-    """Why a process has ended, and the same in a few words.
-
-    Attributes:
-        orderly: The process has left `fit` by itself, and was not ended by its watchdog or by a signal.
-    """
-
-    cause: Cause
-    detail: str
-    orderly: bool = True
-
-
 def ending_of(error: BaseException) -> Ending:
+    """Describes the end of an attempt from the exception that has left it."""
     if isinstance(error, Hang) and error.status == TRY_AGAIN:
         return Ending(Cause.HANG, error.reason)
     if isinstance(error, SystemExit | KeyboardInterrupt):  # also a `sys.exit` of the user's
-        return Ending(Cause.PAUSE, "")
-    detail = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return Ending(Cause.PAUSE)
+    ending = Ending.of_error(error)
     lost_contact = is_from_peer(error) and not isinstance(error, OnwardError)
-    return Ending(Cause.LOST_PROCESS if lost_contact else cause_of(error), detail)
+    return ending._replace(cause=Cause.LOST_PROCESS) if lost_contact else ending
 
 
 class Slot:
@@ -73,13 +63,13 @@ class Slot:
     @property
     def ending(self) -> Ending | None:
         with suppress(ValueError):
-            cause, *rest = json.loads(self._page[8:].rstrip(b"\0"))
-            return Ending(Cause(cause), *rest)
+            return Ending.from_json(self._page[8:].rstrip(b"\0"))
         return None
 
     @ending.setter
     def ending(self, ending: Ending) -> None:
-        self._page[8:] = json.dumps(ending._replace(detail=ending.detail[:300])).encode().ljust(SLOT_BYTES - 8, b"\0")
+        short = ending._replace(detail=ending.detail[:250], kind=ending.kind[:60], trace="")  # 12 bytes each at most
+        self._page[8:] = json.dumps(short).encode().ljust(SLOT_BYTES - 8, b"\0")
 
 
 class Supervised(NamedTuple):
@@ -90,7 +80,6 @@ class Supervised(NamedTuple):
         began: When the first attempt did, by `time.monotonic`.
     """
 
-    supervisor: int
     slot: Slot
     after: str | None
     began: float
@@ -98,24 +87,24 @@ class Supervised(NamedTuple):
 
 @cache
 def supervised() -> Supervised | None:
-    """The variable is taken out of the environment, as it is not meant for what this process starts."""
+    """Returns the link to the supervisor, if there is one. What this process starts does not inherit it."""
     if VARIABLE not in os.environ:
         return None
-    supervisor, descriptor, rank, after, began = json.loads(os.environ.pop(VARIABLE))
+    descriptor, rank, after, began = json.loads(os.environ.pop(VARIABLE))
     slot = Slot(descriptor, rank)
     os.close(descriptor)
-    return Supervised(supervisor, slot, after, began)
+    return Supervised(slot, after, began)
 
 
 def report_hang(hang: Hang) -> None:
-    """For a process that ends without unwinding."""
+    """Tells the supervisor and the batch script of a hang, for a process that ends without unwinding."""
     if (link := supervised()) is not None:
         link.slot.ending = ending_of(hang)._replace(orderly=False)
     ask_for_requeue(hang.status)
 
 
 def ask_for_requeue(status: object) -> None:
-    """After a time limit, a hang or a scheduler's warning, it writes the exit status where a batch script wants it."""
+    """Writes the exit status where a batch script wants it, after a time limit, a hang or a scheduler's warning."""
     warnings = [128 + getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
     if status in (TRY_AGAIN, *warnings) and (path := os.environ.get(REQUEUE_FILE)):
         with suppress(OSError):

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from onward.compute.signals import PAUSE_SIGNALS
+from onward.child import PAUSE_SIGNALS
 from onward.resilience.phases import is_waiting
 
 _INTERRUPT: Any = getattr(signal, "SIGVTALRM", None)  # one that hardly any program uses

@@ -4,17 +4,15 @@ import json
 import os
 import signal
 import socket
-import subprocess
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from onward.base.errors import Cause
+from onward.child import Child, Ending, Parent
 from onward.compute.distributed.launch import usable_cores
-from onward.compute.signals import PAUSE_SIGNALS
-from onward.resilience.attempt import REQUEUE_FILE, VARIABLE, Ending, Slot, ending_of, supervised
+from onward.resilience.attempt import REQUEUE_FILE, VARIABLE, Slot, ending_of, supervised
 
 POLL = 0.05  # seconds
 _TO_FOLLOW = 3.0  # seconds for the others to notice that one process has ended, and to leave their evidence
@@ -25,63 +23,61 @@ _BY_WEIGHT = (Cause.PAUSE, Cause.REFUSAL, Cause.STORAGE, Cause.FAILURE, Cause.HA
 
 
 class Outcome(NamedTuple):
-    """How an attempt has ended. `status` is what a single process would exit with, and `step` None in start-up."""
+    """How an attempt has ended, and after which step; that is None in start-up."""
 
-    status: int
     ending: Ending
     step: int | None
 
 
-class Child:
-    """One rank. It has a session of its own, so that it hears Ctrl-C once, and one call ends all that it started."""
+class Rank(Child):
+    """One training process. In a session of its own, it hears Ctrl-C once, and one call ends all that it started.
+
+    Attributes:
+        stopped: The seconds for which it has been stopped.
+    """
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], descriptor: int, slot: Slot) -> None:
+        super().__init__(command, env=environment, pass_fds=[descriptor], shares_input=True, start_new_session=True)
         self.slot = slot
-        self._process = subprocess.Popen(command, env=environment, pass_fds=[descriptor], start_new_session=True)
-        self.status: int | None = None
-        self.stopped = 0.0  # seconds
+        self.stopped = 0.0
         self._is_stopped = False
 
+    @property
+    def running(self) -> bool:
+        return self.process.returncode is None
+
     def poll(self) -> None:
-        """Only this waits for the process, so its number is no other's while `status` is None."""
-        if self.status is not None:
+        """Notes an end or a stop. Only this waits for the process, so its number is no other's while `running`."""
+        if not self.running:
             return
-        found, how = os.waitpid(self._process.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        found, how = os.waitpid(self.process.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if found and (os.WIFEXITED(how) or os.WIFSIGNALED(how)):
             self.signal_group(signal.SIGKILL)  # loader workers, and whatever else it has left
-            self.status = self._process.returncode = os.waitstatus_to_exitcode(how)
+            self.process.returncode = os.waitstatus_to_exitcode(how)
         if found:
             self._is_stopped = os.WIFSTOPPED(how)
         self.stopped = self.stopped + POLL if self._is_stopped else 0.0
 
     def signal(self, number: int) -> None:
-        if self.status is None:
-            os.kill(self._process.pid, number)
+        if self.running:
+            os.kill(self.process.pid, number)
 
     def signal_group(self, number: int) -> None:
-        if self.status is None:
+        if self.running:
             with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
-                os.killpg(self._process.pid, number)
+                os.killpg(self.process.pid, number)
 
-    def kill(self) -> None:
+    def close(self) -> Ending:
         self.signal_group(signal.SIGKILL)
-        while self.status is None:
+        while self.running:
             time.sleep(0.01)
             self.poll()
+        return super().close()
 
     def outcome(self) -> Outcome:
-        status, ending = self.status or 0, self.slot.ending
-        if status < 0:
-            name, status = signal.strsignal(-status) or "a signal", 128 - status
-            cause = (
-                Cause.PAUSE
-                if status - 128 in PAUSE_SIGNALS
-                else Cause.KILL
-                if status - 128 == signal.SIGKILL
-                else Cause.FAILURE
-            )
-            ending = ending or Ending(cause, f"signal {status - 128}: {name}", orderly=False)
-        return Outcome(status, ending or Ending(Cause.FAILURE, f"exit status {status}"), self.slot.step)
+        """Prefers the process's own word on the cause to what its exit status suggests."""
+        exited = Ending.of_exit(self.process.returncode)
+        return Outcome((self.slot.ending or exited)._replace(status=exited.status), self.slot.step)
 
 
 class Ranks:
@@ -95,11 +91,11 @@ class Ranks:
         self._command, self._size, self._descriptor = command, size, descriptor
         self._slots = [Slot(descriptor, rank) for rank in range(size)]
         self._began = time.monotonic()
-        self.children: list[Child] = []
+        self.children: list[Rank] = []
 
     @contextmanager
     def started(self, after: str | None) -> Iterator[None]:
-        """`after` is why the attempt before has ended."""
+        """Starts the ranks, and ends those that are left at the exit. `after` is why the last attempt has ended."""
         with ExitStack() as stack:
             common = {name: value for name, value in os.environ.items() if name != REQUEUE_FILE}
             if self._size > 1:
@@ -107,10 +103,10 @@ class Ranks:
             self.children = []
             for rank, slot in enumerate(self._slots):
                 slot.clear()
-                link = [os.getpid(), self._descriptor, rank, after, self._began]
+                link = [self._descriptor, rank, after, self._began]
                 place = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if self._size > 1 else {}
-                child = Child(self._command, common | place | {VARIABLE: json.dumps(link)}, self._descriptor, slot)
-                stack.callback(child.kill)
+                child = Rank(self._command, common | place | {VARIABLE: json.dumps(link)}, self._descriptor, slot)
+                stack.callback(child.close)
                 self.children.append(child)
             yield
 
@@ -121,17 +117,17 @@ class Ranks:
             time.sleep(POLL)
             for child in self.children:
                 child.poll()
-            running = [child for child in self.children if child.status is None]
-            failed = [child.outcome() for child in self.children if child.status]
+            running = [child for child in self.children if child.running]
+            failed = [child.outcome() for child in self.children if child.process.returncode]
             if stuck := next((child for child in running if child.stopped > most_stopped), None):
                 detail = f"rank {self.children.index(stuck)} has been stopped for {most_stopped:g} s"
-                failed.append(Outcome(128 + signal.SIGKILL, Ending(Cause.HANG, detail), stuck.slot.step))
+                failed.append(Outcome(Ending(Cause.HANG, detail, 128 + signal.SIGKILL), stuck.slot.step))
             if not failed:
                 if not running:
-                    return Outcome(0, Ending(Cause.PAUSE, ""), None)
+                    return Outcome(Ending.of_exit(0), None)
                 continue
             failed_at = failed_at or time.monotonic()
-            outcome = min(failed, key=lambda each: _BY_WEIGHT.index(each.ending.cause))
+            outcome = min(failed, key=lambda outcome: _BY_WEIGHT.index(outcome.ending.cause))
             awake = [child for child in running if not child.stopped]
             if stuck or not awake or time.monotonic() - failed_at > _patience(outcome):
                 return outcome
@@ -146,7 +142,7 @@ def _patience(outcome: Outcome) -> float:
 
 
 def _defaults(size: int) -> dict[str, str]:
-    """The user's own values stand."""
+    """Returns the variables that the ranks get unless the user has set them."""
     defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // size)), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if os.path.exists("/sys/class/net/lo"):  # all are on this machine, whose name need not even resolve
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
@@ -176,20 +172,13 @@ def _rendezvous(size: int) -> Iterator[dict[str, str]]:
 
 @contextmanager
 def reporting_to_supervisor() -> Iterator[None]:
-    """Surrounds all that a child does."""
+    """Surrounds all that a rank does: ties it to its supervisor, and tells that of the exception that ends it."""
     if (link := supervised()) is None:
         yield
         return
-    threading.Thread(target=_follow, args=[link.supervisor], name="onward-watchdog", daemon=True).start()
+    Parent(with_group=True)  # or it would live on after a kill of the supervisor, and hold the folder
     try:
         yield
     except BaseException as error:
         link.slot.ending = ending_of(error)
         raise
-
-
-def _follow(supervisor: int) -> None:
-    """If the supervisor is killed, its child must not live on and hold the folder."""
-    while os.getppid() == supervisor:
-        time.sleep(0.2)
-    os.killpg(0, signal.SIGKILL)

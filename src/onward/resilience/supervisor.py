@@ -19,7 +19,7 @@ _MOST_STOPPED = 60.0  # seconds; it covers the start-up, before the child's own 
 
 
 class RestartPolicy:
-    """Decides from the way that each attempt has ended.
+    """Decides on restarts, from the way that each attempt has ended.
 
     Attributes:
         delay: The seconds to wait before the next attempt.
@@ -33,8 +33,8 @@ class RestartPolicy:
         self.delay, self.bug = 0.0, False
 
     def goes_on(self, outcome: Outcome) -> bool:
-        """Says what it has decided, and why."""
-        (cause, detail, _), step = outcome.ending, outcome.step
+        """Decides whether to start another attempt, and says why."""
+        cause, detail, step = outcome.ending.cause, outcome.ending.detail, outcome.step
         if cause in (Cause.PAUSE, Cause.REFUSAL) or not self._restarts:
             return False
         what = f"a {cause} {'in start-up' if step is None else f'after step {step}'} ({detail})"
@@ -51,11 +51,14 @@ class RestartPolicy:
         return True
 
     def _has_come_back(self, outcome: Outcome) -> bool:
-        """All of start-up is one place, so two kills there tell nothing. A lost process follows from something else."""
-        (cause, detail, _), step = outcome.ending, outcome.step
+        """Tells whether an attempt has ended like this before, at the same step.
+
+        All of start-up is one place, so two kills there tell nothing. A lost process follows from something else.
+        """
+        cause, step = outcome.ending.cause, outcome.step
         if cause in (Cause.STORAGE, Cause.LOST_PROCESS) or (cause in (Cause.KILL, Cause.HANG) and step is None):
             return False
-        place = step, detail.partition(":")[0] if cause == Cause.FAILURE else ""
+        place = step, outcome.ending.kind
         before, self._last[cause] = self._last.get(cause), place
         return before == place
 
@@ -84,10 +87,10 @@ class Supervisor:
                     if self._signal is not None:  # not all were there to hear it
                         break
                     outcome = self._ranks.wait(self._most_stopped)
-                if outcome.status == 0:
+                if (status := outcome.ending.status) == 0:
                     return 0
                 if self._signal is None and not policy.goes_on(outcome):
-                    return 1 if policy.bug and outcome.status == TRY_AGAIN else outcome.status  # or it is requeued
+                    return 1 if policy.bug and status == TRY_AGAIN else status  # or it is requeued
                 if outcome.step is not None or after is None:  # a start-up leaves no line in the run's log
                     after = outcome.ending.cause
                 deadline = time.monotonic() + policy.delay
@@ -107,7 +110,7 @@ class Supervisor:
             child.signal_group(signal.SIGCONT)  # one that is stopped can then save
 
     def _suspend(self, number: int, frame: FrameType | None) -> None:
-        """Ctrl-Z reaches this process alone."""
+        """Suspends the ranks along with this process, the only one that Ctrl-Z reaches."""
         for child in self._ranks.children:
             child.signal_group(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)

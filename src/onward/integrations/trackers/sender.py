@@ -1,22 +1,18 @@
 """The process that keeps a tracker up to date with a run.
 
-Its standard input brings the job, and then the run's outcome, as a line of JSON each. If it ends without the second,
-the trainer was killed. Each line of its standard output is a warning, or if empty, a sign of progress.
+Its parent sends the job, and then the run's outcome; if the second never comes, the trainer was killed. Each line that
+it answers is a warning, or if empty, a sign of progress.
 """
 
-import json
-import os
-import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from onward.child import Parent
 from onward.integrations.trackers.backlog import Backlog, Say, Tracker
 
 _POLL_SECONDS, _LONGEST_PAUSE = 1, 60
@@ -34,7 +30,7 @@ class Sender:
         self._failures = 0
 
     def end(self, outcome: Mapping[str, Any]) -> None:
-        """From any thread."""
+        """Tells the sender how the run has ended. Any thread may call it."""
         self._outcome = outcome
         self._ended.set()
 
@@ -85,36 +81,16 @@ def _connector(job: Mapping[str, Any], say: Say) -> Callable[[], Tracker]:
     return connect
 
 
-def main() -> None:
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):  # the trainer pauses at these, and then has more to send
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    messages = os.dup(1)
-    with suppress(OSError):
-        os.dup2(2, 1)  # what the libraries print
+def serve(parent: Parent) -> None:
+    """Runs in the sender's process. It outlives a killed trainer by the tracker's timeout at most."""
 
     def say(text: str) -> None:
-        with suppress(OSError):
-            os.write(messages, " ".join(text.split()).encode(errors="replace") + b"\n")
+        parent.answer(" ".join(text.split()))
 
-    orders = os.fdopen(os.dup(0), "rb")  # a thread that reads sys.stdin would abort the interpreter's exit
-    if not (first := orders.readline()).endswith(b"\n"):
+    if (job := parent.receive()) is None:
         return
-    job = json.loads(first)
     state = Path(job["state"])
     sender = Sender(_connector(job, say), Path(job["run"]["folder"]), state / "media", say)
-
-    def listen() -> None:
-        line = orders.readline()
-        sender.end(json.loads(line) if line.endswith(b"\n") else KILLED)
-        orders.read()
-        time.sleep(job["timeout"])  # the trainer is gone, and nobody else would end a sender that hangs
-        os._exit(1)
-
-    threading.Thread(target=listen, daemon=True).start()
+    threading.Thread(target=lambda: sender.end(parent.receive() or KILLED), daemon=True).start()
     with filelock.FileLock(state / ".lock"):  # the sender of a killed attempt may still be closing its run
         sys.exit(0 if sender.run() else 1)
-
-
-if __name__ == "__main__":
-    main()

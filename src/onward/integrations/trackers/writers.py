@@ -2,17 +2,17 @@
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from onward.api import OnwardWarning, Record, UsageError, Writer
+from onward.child import Child
 from onward.extras import require
 from onward.integrations.trackers.spool import spool
 
@@ -30,7 +30,7 @@ class _Tracker(Writer):
             self._options = json.loads(json.dumps(given, default=os.fspath))
         except TypeError:
             raise UsageError(f"{self._title} takes text, numbers, paths, lists and dicts, not {given!r}") from None
-        self._sender: subprocess.Popen[bytes] | None = None
+        self._sender: Child | None = None
         self._messages: TextIO | None = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._warned: set[str] = set()
@@ -45,33 +45,23 @@ class _Tracker(Writer):
                 self._folder = run["folder"]
             self._state = self._folder / "trackers" / f"{self._library}-{run['id']}"
             self._state.mkdir(parents=True, exist_ok=True)
-            self._start_sender()
-            self._tell(
+            self._sender = self._start_sender()
+            self._sender.send(
                 {
                     "library": self._library,
                     "options": self._options,
-                    "timeout": self._timeout,
                     "state": self._state,
                     "run": {**run, "folder": self._folder, "program": sys.argv[0], "pid": os.getpid()},
                 }
             )
 
-    def _start_sender(self) -> None:
+    def _start_sender(self) -> Child:
         messages = self._state / "messages.txt"
         messages.unlink(missing_ok=True)
         with messages.open("ab") as output:
             self._messages = messages.open(encoding="utf-8", errors="replace")
-            self._sender = subprocess.Popen(
-                [sys.executable, "-P", "-m", "onward.integrations.trackers.sender"],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            )
-
-    def _tell(self, message: Mapping[str, Any]) -> None:
-        if self._sender is not None and self._sender.stdin is not None:
-            self._sender.stdin.write(json.dumps(message, default=str).encode() + b"\n")
-            self._sender.stdin.flush()
+            serve = "onward.integrations.trackers.sender:serve"
+            return Child.calling(serve, shielded=True, grace=self._timeout, stdout=output)
 
     def write(self, record: Record) -> None:
         if self._sender is None:
@@ -83,7 +73,7 @@ class _Tracker(Writer):
             for name, item in record.media.items():
                 spool(self._state / "media", record.step, f"{record.split}/{name}", item)
             self._pass_on_warnings()
-        if self._sender.poll() is not None:
+        if self._sender.process.poll() is not None:
             self._warn("its sender has ended early; the next start of this run sends what is missing")
 
     def onward_timings(self, line: Mapping[str, Any]) -> None:
@@ -100,29 +90,27 @@ class _Tracker(Writer):
             return
         try:
             with self._warning_of_trouble():
-                self._tell(outcome)
+                sender.send(outcome)
                 self._wait(sender, while_it_progresses=outcome["status"] == "finished")
         finally:
-            sender.kill()
-            with suppress(OSError):
-                sender.communicate()
+            ending = sender.close()
             self._sender = None
             if self._messages is not None:
                 self._messages.close()
-        if sender.returncode:
+        if ending.status:
             cure = "" if self._in_memory else "; start the run again, also if it is finished, to send the rest"
             self._warn(f"it does not have the whole run{cure}")
 
-    def _wait(self, sender: subprocess.Popen[bytes], *, while_it_progresses: bool) -> None:
+    def _wait(self, sender: Child, *, while_it_progresses: bool) -> None:
         deadline = time.monotonic() + self._timeout
-        while sender.poll() is None and time.monotonic() < deadline:
+        while sender.process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.02)
             if self._pass_on_warnings() and while_it_progresses:
                 deadline = time.monotonic() + self._timeout
         self._pass_on_warnings()
 
     def _pass_on_warnings(self) -> bool:
-        """Tells whether the sender has given a sign of progress, which is an empty line."""
+        """Repeats the sender's warnings, and tells whether it has given a sign of progress: an empty line."""
         lines = self._messages.read().splitlines() if self._messages else []
         for line in filter(None, lines):
             self._warn(line)

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from optuna.distributions import CategoricalDistribution
 
-from onward.base.errors import OnwardError, UsageError, not_among, whole_number
+from onward.base.errors import Cause, OnwardError, UsageError, not_among, whole_number
+from onward.child import Ending
 from onward.compute.distributed.launch import from_slurm, usable_cores
 from onward.compute.signals import Signals, interactive
 from onward.tools.sweep.search import size
 from onward.tools.sweep.space import Space
 from onward.tools.sweep.store import SweepStore
-from onward.tools.sweep.trial import Ending, Job, TrialRunner, Worker, failed
+from onward.tools.sweep.trial import FINISHED, Job, TrialRunner, Worker, failure_text
 from onward.writers.console import Console, show_values
 
 _SEARCHES = ("grid", "random", "tpe")
@@ -117,7 +118,7 @@ class Sweeping:
         store, signals, space = self._store, self._signals, self.space
         needs_score = self.prune_trials or self.search == "tpe"
         while signals.reason is None:
-            ending, config = Ending(), None
+            ending, config = FINISHED, None
             with store.locked():  # which also keeps threads from sharing the recipe's parser
                 trial = store.take(self.search, space.axes, self._combinations, self._seeds, space.values)
                 if trial is None:
@@ -125,7 +126,7 @@ class Sweeping:
                 try:
                     config = space.config(trial.params, trial.seed)
                 except UsageError as error:
-                    ending = failed(error)
+                    ending = Ending.of_error(error)
             try:
                 with store.locked():
                     store.publish()
@@ -135,11 +136,11 @@ class Sweeping:
                     ending = train(job, signals)
             finally:
                 with store.locked():
-                    store.release(trial.number, ending.failure)
+                    store.release(trial.number, failure_text(ending))
             with store.locked():
                 row = next(row for row in store.publish() if row["trial"] == trial.name)
-            if ending.pause is not None:
-                signals.request("a pause", ending.pause)
+            if ending.cause is Cause.PAUSE:
+                signals.request("a pause", ending.status)
             elif row["state"] == "failed":
                 Console(True).say(f"{trial.name} failed: {row['reason']} (see {store.failure(trial.number)})")
             else:

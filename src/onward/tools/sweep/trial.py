@@ -2,14 +2,10 @@
 
 import gc
 import json
-import os
-import queue
 import signal
 import subprocess
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -18,7 +14,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from onward.base.errors import UsageError
+from onward.base.errors import Cause, UsageError
+from onward.child import Child, Ending, Parent
 from onward.compute.signals import TRY_AGAIN, Signals
 from onward.config.recipe import Recipe
 from onward.hooks.stopping import TimeLimit
@@ -28,16 +25,12 @@ from onward.tools.sweep.results import PRUNED, as_cost, trial_name
 from onward.tools.sweep.store import SweepStore
 from onward.writers.plain_warnings import plain_warnings
 
-# The worker's output is the user's, so its answers leave by a copy that is made before anything can print.
-_WORKER = (
-    "import json, os, sys; answers = os.dup(1); os.dup2(2, 1); sys.path[:], sys.argv[:] = json.loads(sys.argv[1]); "
-    "from onward.tools.sweep.trial import serve; serve(answers)"
-)
+FINISHED = Ending(Cause.FINISHED, status=0)  # also a trial that was pruned
 
 
 @dataclass
 class Job:
-    """`began` is when this start of the sweep did, by `time.time`."""
+    """A trial to train. `began` is when this start of the sweep did, by `time.time`."""
 
     number: int
     config: dict[str, Any]
@@ -47,17 +40,13 @@ class Job:
     began: float
 
 
-@dataclass
-class Ending:
-    """Neither is set for a trial that finished or was pruned. `pause` is the status to exit with."""
-
-    failure: str | None = None
-    pause: int | None = None
+def _paused(status: int) -> Ending:
+    return Ending(Cause.PAUSE, status=status)
 
 
-def failed(error: BaseException) -> Ending:
-    reason = " ".join(f"{type(error).__name__}: {error}".split())[:500]
-    return Ending(f"{reason}\n\n{''.join(traceback.format_exception(error))}")
+def failure_text(ending: Ending) -> str | None:
+    """Returns what is stored of a trial that has failed: a line with the reason, and the traceback."""
+    return None if ending.cause in (Cause.FINISHED, Cause.PAUSE) else f"{ending.detail}\n\n{ending.trace}"
 
 
 class TrialRunner:
@@ -73,28 +62,28 @@ class TrialRunner:
             trainer, config = self._recipe.build(job.config)
             self._admit(trainer, job)
             if signals.reason is not None:
-                return Ending(pause=signals.code)
+                return _paused(signals.code)
             trainer.hooks.append(_TrialPruner(self._store, job, signals))
             result = trainer.fit(self._store.path / trial_name(job.number), progress=job.progress, config=config)
         except SystemExit as exit:
             if isinstance(exit.code, int) and (exit.code == TRY_AGAIN or 128 < exit.code < 128 + signal.NSIG):
-                return Ending(pause=exit.code)
-            return failed(exit)
+                return _paused(exit.code)
+            return Ending.of_error(exit)
         except Exception as error:
-            return failed(error) if signals.reason is None else Ending(pause=signals.code)
-        return Ending(pause=128 + signal.SIGINT if result.reason == "interrupted" else None)
+            return Ending.of_error(error) if signals.reason is None else _paused(signals.code)
+        return _paused(128 + signal.SIGINT) if result.reason == "interrupted" else FINISHED
 
     def _admit(self, trainer: Trainer, job: Job) -> None:
         if job.needs_score and not (trainer.validations and trainer.validations[0].monitor):
             raise UsageError("TPE and pruning follow a monitored score; give the trainer validate=Validate(...)")
-        weights = {id(each): each for each in trainer.model.parameters() if each.requires_grad}
+        weights = {id(weight): weight for weight in trainer.model.parameters() if weight.requires_grad}
         if any(key in self._trained for key in weights):
             raise UsageError("an earlier trial has trained these weights; build the model inside the recipe's function")
         self._trained.update(weights)
 
 
 class _TrialPruner(BuiltinHook):
-    """It has neither state nor settings, so the run is the same to `onward resume`, which goes without it."""
+    """Stops a weak trial. Having neither state nor settings, it is not missed by `onward resume`."""
 
     priority = TimeLimit.priority - 1
 
@@ -121,69 +110,62 @@ class Worker:
 
     def __init__(self, store: SweepStore, environment: Mapping[str, str]) -> None:
         self._folder, self._environment = str(store.path), environment
-        self._process: subprocess.Popen[str] | None = None
+        self._child: Child | None = None
 
     def train(self, job: Job, signals: Signals) -> Ending:
-        """A process that dies is replaced once: the second time, the trial is taken for the cause."""
-        deaths: list[int] = []
+        """Trains a trial. A process that dies is replaced once: the second time, the trial is taken for the cause."""
+        has_died = False
         while signals.reason is None:
-            if len(deaths) == 2:
-                how = f"of signal {-deaths[-1]}" if deaths[-1] < 0 else f"with status {deaths[-1]}"
-                return Ending(f"its process died twice, last {how}\n")
-            if answer := self._ask(json.dumps([self._folder, asdict(job)])):
-                ending = Ending(**json.loads(answer))
-                if ending.failure is not None:  # after an error on a GPU, a process is of no further use
+            if answer := self._ask(job):
+                ending = Ending.from_json(answer)
+                if failure_text(ending):  # after an error on a GPU, a process is of no further use
                     self.close()
                 return ending
-            deaths.append(self.close())
-        return Ending(pause=signals.code)
+            death = self.close()
+            if has_died and signals.reason is None:
+                how = "with" if death.orderly else "of"
+                return death._replace(cause=Cause.FAILURE, detail=f"its process died twice, last {how} {death.kind}")
+            has_died = True
+        return _paused(signals.code)
 
-    def _ask(self, line: str) -> str:
-        process = self._process = self._process or subprocess.Popen(
-            [sys.executable, "-uP", "-X", "faulthandler", "-c", _WORKER, json.dumps([sys.path, sys.argv], default=str)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=self._environment,
-            start_new_session=True,  # or it would hear a Ctrl-C twice, and leave without saving
-        )
+    def _ask(self, job: Job) -> bytes:
+        """Returns the worker's answer, or nothing if it has died."""
         with suppress(BrokenPipeError):
-            print(line, file=process.stdin, flush=True)
-        return process.stdout.readline() if process.stdout else ""
+            if self._child is None:
+                self._child = Child.calling(
+                    f"{__name__}:serve",
+                    flags=["-u", "-X", "faulthandler"],
+                    env=self._environment,
+                    stdout=subprocess.PIPE,
+                    start_new_session=True,  # or it would hear a Ctrl-C twice, and leave without saving
+                )
+                self._child.send([self._folder, sys.argv])
+            self._child.send(asdict(job))
+            if (answers := self._child.process.stdout) is not None:
+                return bytes(answers.readline())
+        return b""
 
     def pause(self) -> None:
-        if (process := self._process) is not None:
-            process.terminate()
+        if (child := self._child) is not None:
+            child.process.terminate()
 
-    def close(self) -> int:
-        process, self._process = self._process, None
-        if process is None:
-            return 0
-        with suppress(BrokenPipeError), process:
-            print(file=process.stdin, flush=True)
-            process.wait()
-        return process.wait()
+    def close(self) -> Ending:
+        """Lets the process leave in good order, and waits for that."""
+        child, self._child = self._child, None
+        if child is None:
+            return FINISHED
+        with suppress(BrokenPipeError):
+            child.send(None)
+        child.process.wait()
+        return child.close()
 
 
-def serve(answers: int) -> None:
-    """A worker's life: a job on each line of its input, until an empty line."""
-    jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
-    orders = os.dup(0)  # a thread that waits on sys.stdin would hang the loader workers that are forked meanwhile
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def listen() -> None:
-        with open(orders) as lines:
-            for line in lines:
-                jobs.put(line.strip())
-                if not line.strip():
-                    return
-        os._exit(1)  # the sweep was killed; as with any kill, the last checkpoint stands
-
-    threading.Thread(target=listen, daemon=True).start()
+def serve(parent: Parent) -> None:
+    """Runs in a worker: trains each job that the sweep sends, and answers with its ending."""
+    folder, sys.argv[:] = parent.receive()
     signals, runner = Signals(), None
-    with signals.installed(), plain_warnings(), open(answers, "w") as out:
-        for line in iter(jobs.get, ""):
-            folder, fields = json.loads(line)
+    with signals.installed(), plain_warnings():
+        for fields in iter(parent.receive, None):
             job = Job(**fields)
             runner = runner or TrialRunner(Recipe(job.config["recipe"]), SweepStore(folder))
-            print(json.dumps(asdict(runner.train(job, signals))), file=out, flush=True)
+            parent.answer(json.dumps(runner.train(job, signals)))
