@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 DATA ?= $(ONWARD_TEST_DATA)
 
-.PHONY: demo test lint docs accuracy benchmark gpu
+.PHONY: demo test lint docs accuracy benchmark gpu simulated
 
 demo: $(VENV)/.installed
 	$(BIN)/onward train digits --run-dir runs/digits
@@ -31,6 +31,9 @@ benchmark: $(VENV)/.installed-peers
 gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m gpu --numprocesses 4
 	$(BIN)/python benchmarks/gpu
+
+simulated: $(VENV)/.installed-dev
+	$(BIN)/python tests/support/simulated_cuda pytest -m gpu --numprocesses 2
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

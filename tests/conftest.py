@@ -7,6 +7,7 @@ import torch
 pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+SIMULATED = "SIMULATED_CUDA_DEVICES" in os.environ
 
 
 @pytest.fixture(autouse=True)
@@ -47,11 +48,13 @@ def s3(_s3_server, monkeypatch, tmp_path):
 
 
 def pytest_configure(config):
-    """Only `-m gpu` sees a GPU, which a test that names no device would otherwise take."""
-    if config.option.markexpr != "gpu":
+    """Only `-m gpu` sees a real GPU, which a test that names no device would otherwise take."""
+    if not config.option.markexpr.startswith("gpu") and not SIMULATED:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("it needs a CUDA device, and `make gpu`")
+        pytest.skip("it needs a CUDA device: `make gpu`, or `make simulated`")
+    if (marker := item.get_closest_marker("real_gpu")) and SIMULATED:
+        pytest.skip(f"the simulated device lacks {marker.kwargs['needs']}")

@@ -123,7 +123,7 @@ def test_a_dict_of_counts(capturing):
     torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-5)
 
 
-def test_sparse_gradients_and_batches_of_an_unknown_class(capturing):
+def test_batches_of_an_unknown_class(capturing):
     class Batch:
         def __init__(self, x):
             self.x = x
@@ -137,6 +137,10 @@ def test_sparse_gradients_and_batches_of_an_unknown_class(capturing):
     data = [Batch(torch.ones(2, 4))] * 5
     trainer = linear(lambda model, batch, ctx: Review(model(batch.x).sum()), data=data, compute=capturing())
     assert ["an object of the class Batch" in each for each in warnings_of(trainer)] == [True]
+
+
+@pytest.mark.real_gpu(needs="sparse tensors")
+def test_sparse_gradients(capturing):
     model = nn.Embedding(2, 3, sparse=True)
     trainer = linear(classify, model=model, accumulate=2, compute=capturing())
     optimizer = torch.optim.SparseAdam(model.parameters())

@@ -60,6 +60,7 @@ def test_nothing_synchronises_between_log_lines(precision):
     assert classifier("20 steps", hooks=hooks, objective=objective, **options).fit().step == 20
 
 
+@pytest.mark.real_gpu(needs="streams that race")
 def test_copies_that_overlap_compute_arrive_intact():
     busy, sums = torch.randn(2048, 2048, device="cuda"), []
     for number in range(50):
@@ -92,6 +93,7 @@ def test_classes_of_sequences_are_deterministic_and_no_count_makes_torch_wait():
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.real_gpu(needs="Inductor")
 def test_torchs_own_graphs_with_two_calls_in_a_review(accumulate):
     def weights(mode):
         torch.manual_seed(0)

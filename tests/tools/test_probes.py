@@ -105,6 +105,7 @@ def test_streaming_goes_frame_by_frame_with_the_state(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu(needs="kernels that run while the host goes on")
 def test_latency_waits_for_the_device():
     busy = []
 
