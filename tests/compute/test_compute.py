@@ -75,6 +75,7 @@ def test_pinned_memory_has_the_size_of_the_tensor_and_is_given_back(monkeypatch)
     )
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "set_device", nullcontext)
     tensor = torch.rand(600, 600).T
     copy = buffer_for(tensor).copy_(tensor)
     pin(copy.view(-1), copy.device, None)

@@ -1,8 +1,9 @@
 """Lets the ready reviews do on the host what a CUDA graph cannot hold, so that it is done again for each replay."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -42,3 +43,36 @@ def decided(question: Question, context: Context) -> bool:
 def free_to_read(tensor: Tensor) -> bool:
     """Whether its values can be looked at without waiting for a device, or keeping the step from being captured."""
     return tensor.is_cpu and host_work.get() is None
+
+
+class Labels(NamedTuple):
+    """A batch's tensor of one integer for each sample, on the device, and what the host saw as it sent that."""
+
+    tensor: Tensor
+    version: int
+    natural: bool  # none is negative, and so none is ignored
+
+
+sent_labels: ContextVar[list[Labels] | None] = ContextVar("sent_labels", default=None)  # of the last batch in a run
+
+
+@contextmanager
+def noting_labels(*, needed: bool) -> Iterator[None]:
+    token = sent_labels.set([] if needed else None)
+    try:
+        yield
+    finally:
+        sent_labels.reset(token)
+
+
+def known_to_be_natural(labels: Tensor, context: Context) -> bool:
+    """Tells whether the host has seen that none is negative, which spares the step a wait for the device."""
+    if host_work.get() is not None:  # a graph works on copies, so the answer is for the whole batch
+        return decided(_all_natural, context)
+    sent = sent_labels.get() or ()
+    return any(tensor is labels and natural and version == labels._version for tensor, version, natural in sent)
+
+
+def _all_natural(_: Context) -> bool:
+    sent = sent_labels.get()
+    return bool(sent and all(labels.natural for labels in sent))

@@ -1,9 +1,11 @@
 """Randomness as a function of the place in the run, so that none of it has to be saved."""
 
 import hashlib
+import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +15,31 @@ from onward.base.heartbeat import beat
 _MASK = 0xFFFF_FFFF  # torch's CPU generator keeps 32 bits of a seed
 _NUMPY_OFFSET = 0x9E37_79B9  # torch and NumPy share an algorithm: equal seeds would correlate their draws
 _seed_cpu = torch.default_generator.manual_seed  # torch.manual_seed costs a hundred times as much
+_devices: list[tuple[torch.Generator, ...]] = []  # for each run that is under way, the generators of its accelerator
+
+if hasattr(os, "register_at_fork"):  # a forked loader worker must not touch the accelerator
+    os.register_at_fork(after_in_child=lambda: _devices.append(()) if _devices else None)
+
+
+@contextmanager
+def seeding_devices(generators: Iterable[torch.Generator]) -> Iterator[None]:
+    """Makes the functions here seed and preserve these generators too, so that no caller has to name them."""
+    _devices.append(tuple(generators))
+    try:
+        yield
+    finally:
+        _devices.pop()
+
+
+def _device_generators() -> tuple[torch.Generator, ...]:
+    """Gives those of the run; outside one, those of the accelerator, if it has been started."""
+    if _devices:
+        return _devices[-1]
+    accelerator = torch.accelerator.current_accelerator()
+    backend: Any = accelerator and torch.get_device_module(accelerator)
+    return (
+        tuple(backend.default_generators) if hasattr(backend, "default_generators") and backend.is_initialized() else ()
+    )
 
 
 def derive(*parts: object) -> int:
@@ -21,19 +48,23 @@ def derive(*parts: object) -> int:
 
 
 def reseed(seed: int, generators: Sequence[torch.Generator] = ()) -> None:
-    """Seeds torch, NumPy, `random` and the given device generators."""
+    """Seeds torch, NumPy, `random`, the run's accelerator and the given generators. Outside a run, all devices."""
     beat()  # each batch is seeded before it is read, learnt from or scored, so this is progress
     seed &= _MASK
     _seed_cpu(seed)
     np.random.seed(seed ^ _NUMPY_OFFSET)
     random.seed(seed)
+    generators = _device_generators() or generators
     for generator in generators:
         generator.manual_seed(seed)
+    if not (_devices or generators) and torch.accelerator.current_accelerator() is not None:
+        torch.manual_seed(seed)  # which an accelerator takes up once it is started
 
 
 def remember_randomness(generators: Sequence[torch.Generator] = ()) -> Callable[[], None]:
     """Gives a function that returns the generators to where they are now."""
-    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *generators)]
+    generators = (torch.default_generator, *(_device_generators() or generators))
+    states = [(generator, generator.get_state()) for generator in generators]
     numpy_state, python_state = np.random.get_state(), random.getstate()
 
     def restore() -> None:

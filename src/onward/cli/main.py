@@ -14,6 +14,8 @@ from onward.base.streams import reserve_standard_descriptors
 from onward.base.version import __version__
 from onward.writers.plain_warnings import plain_warnings
 
+_BROKEN_PIPE = 128 + 13  # as a shell reports SIGPIPE, which Windows lacks
+
 COMMANDS = {
     "train": "Train a recipe; the same command again resumes the run.",
     "resume": "Resume a run from its newest checkpoint, with the settings that it has stored.",
@@ -47,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not _reader_is_gone():
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
-        return 128 + signal.SIGPIPE
+        return _BROKEN_PIPE
     except OnwardError as error:
         print(f"onward: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,18 +14,26 @@ from torch.optim import Optimizer
 
 from onward.base.durations import Duration, wall_time
 from onward.base.errors import OnwardWarning, UsageError, not_among
-from onward.base.seeding import preserved_randomness
+from onward.base.host_work import noting_labels
+from onward.base.seeding import preserved_randomness, seeding_devices
 from onward.compute.compilation import MODES, WITHOUT_GRAPHS, compiled
+from onward.compute.determinism import (
+    append_once,
+    deterministic_where_possible,
+    strict_kernels,
+    switches_against_exactness,
+)
+from onward.compute.devices import available, generators_of, refuse_float64, resolve
 from onward.compute.distributed.ddp import IdleRankMask, broadcast_buffers, broadcast_tensors
 from onward.compute.distributed.gpus import refuse_shared_gpu
-from onward.compute.distributed.launch import local_gpu
+from onward.compute.distributed.launch import local_gpu, reduces_in_switch
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import is_sharded
 from onward.compute.graphs import BY_DEVICE, GraphsFactory
 from onward.compute.meta_model import allocate, note_meta_tensors
 from onward.compute.placement import move_companions
 from onward.compute.recompute import recomputing
-from onward.compute.switches import deterministic_kernels, forks_keeping_garbage, tf32_unless_chosen
+from onward.compute.switches import assigned, forks_keeping_garbage, tf32_unless_chosen
 
 if TYPE_CHECKING:
     from onward.compute.distributed.fsdp import Sharded
@@ -40,7 +49,7 @@ class Compute:
     loop. Under `torchrun` or SLURM, training is data parallel (DDP) unless `shard` is set.
 
     Attributes:
-        device: "cpu", "cuda", "cuda:1" or "mps". By default a model that is already on an accelerator, or
+        device: "cpu", "cuda", "cuda:1", "mps" or "xpu". By default a model that is already on an accelerator, or
             spread over several devices, stays where it is; any other goes to the best device.
         precision: Automatic mixed precision (AMP): "bf16", or "fp16" with loss scaling.
         compile: True, or one of torch.compile's modes, to compile the model while it is in onward's hands.
@@ -48,12 +57,14 @@ class Compute:
         shard: With several processes, spread the parameters, gradients and optimizer state over them (FSDP2),
             rather than keep a copy in each (DDP). A number N above 1 shards within groups of N processes, and
             keeps a copy in each group (HSDP). The model stays sharded afterwards.
-        capture: Replay the training step as a CUDA graph, which makes small and middle-sized models several
-            times faster. A step that cannot be captured runs eagerly, and a warning says why.
+        capture: Replay the training step as a CUDA graph, which spares the host the launch of each kernel. A step
+            that cannot be captured runs eagerly, and a warning says why.
         recompute: Activation checkpointing, or gradient checkpointing: each of the model's blocks keeps only its
             inputs, and runs again in the backward pass. That takes about a third longer, and changes no number.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over all their batches.
-        deterministic: Makes torch choose deterministic kernels, which reproducibility and exact resuming need on CUDA.
+        deterministic: Whether kernels give the same bits each time, as exact resuming needs. By default they do on
+            CUDA wherever torch has such a kernel; any other operator runs, and the run is recorded as not exact.
+            True makes that an error, on any device. False leaves torch its fastest kernels.
         timeout: The longest time without progress, such as "15 min". After it, the run says what hangs, saves what
             it can, and exits with 75. Without one, a stall only gets a warning.
         move: `move(batch, device)` in place of the built-in way of bringing a batch to the device.
@@ -72,7 +83,7 @@ class Compute:
     capture: bool = False
     recompute: bool = False
     sync_batch_norm: bool = False
-    deterministic: bool = False
+    deterministic: bool | None = None
     move: Callable[[Any, torch.device], Any] | None = None
     timeout: str | Duration | None = None
 
@@ -105,22 +116,6 @@ def timeout_seconds(timeout: object, name: str = "Compute's timeout") -> float |
     return seconds
 
 
-def _available() -> list[str]:
-    cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    return [*cuda, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
-
-
-def _resolve(wanted: str | torch.device) -> torch.device:
-    available = _available()
-    name = {"cpu:0": "cpu", "mps:0": "mps"}.get(str(wanted), str(wanted))
-    if name == "cuda" and "cuda:0" in available:
-        name = f"cuda:{torch.cuda.current_device()}"
-    if name not in available:
-        reason = "; this build of torch has no CUDA" if "cuda" in name and not torch.version.cuda else ""
-        raise UsageError(f"device '{wanted}' is not available{reason}; choose among {', '.join(available)}")
-    return torch.device("mps:0" if name == "mps" else name)
-
-
 def _warn(text: str) -> None:
     warnings.warn(text, OnwardWarning, stacklevel=2)
 
@@ -136,8 +131,6 @@ class Runtime:
         compiles_graphs: Whether the compiled model runs as CUDA graphs of torch's own making.
         sharded: The model, if it is under FSDP2.
         in_lockstep: The setting that makes the model's passes communicate, if there is one.
-        inexact: Why this run cannot be repeated bit for bit, in reasons worded to follow "this run is not exact: ".
-            Any thread may append to it, and no reason stands in it twice.
     """
 
     def __init__(self, compute: Compute, model: nn.Module, graphs: GraphsFactory | None = None) -> None:
@@ -146,16 +139,19 @@ class Runtime:
         devices = list(dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_meta))
         accelerators = [device for device in devices if device.type != "cpu"]
         if compute.device is not None:
-            self.device = _resolve(compute.device)
+            self.device = resolve(compute.device)
         elif self.world.size > 1 and [each.type for each in devices] == ["cuda"] and not any(map(is_sharded, tensors)):
-            self.device = _resolve(f"cuda:{local_gpu()}")  # model.cuda() has put every process on the first GPU
+            self.device = resolve(f"cuda:{local_gpu()}")  # model.cuda() has put every process on the first GPU
         elif accelerators:
             self.device = devices[0]
         elif self.world.size > 1:
-            self.device = _resolve(f"cuda:{local_gpu()}" if torch.cuda.is_available() else "cpu")
+            self.device = resolve(f"cuda:{local_gpu()}" if torch.cuda.is_available() else "cpu")
         else:
-            self.device = _resolve(_available()[0])
+            self.device = resolve(available()[0])
         self.dtype = _PRECISIONS.get(compute.precision or "")
+        self._inexact: list[str] = []
+        self._watches_switches = False
+        refuse_float64(tensors, self.device, "the model")
         if self.world.size > 1:
             self._check_for_several_processes(tensors)
         note_meta_tensors(model)
@@ -163,7 +159,6 @@ class Runtime:
         self.sharded = self._shard() if shards else None
         allocate(model, self.device)
         self.idle_mask = self.sharded.idle_mask if self.sharded else IdleRankMask()
-        self.inexact: list[str] = []
         # Of a model that is spread over several devices, only the user knows where the outputs are.
         self._sources = {torch.device("cpu"), *devices} - {self.device} if len(devices) <= 1 or shards else set()
         if len(devices) == 1 and devices != [self.device] and not self.sharded:
@@ -172,9 +167,15 @@ class Runtime:
         if self.world.size > 1:  # a script need not have seeded its weights
             broadcast_tensors(() if self.sharded else model.parameters())
             broadcast_buffers(model)
+        self._accelerators = {device for device in (self.device, *accelerators) if device.type != "cpu"}
+        self._default_generators = {device.type: generators_of(device.type) for device in self._accelerators}
         self.generators = [
-            _generator(device) for device in {self.device, *accelerators} if device.type in ("cuda", "mps")
+            generators[device.index]
+            for device in self._accelerators
+            if (generators := self._default_generators[device.type])
         ]
+        for kind in self._default_generators.keys() - {"cuda"}:
+            self._note(f"its kernels on {kind} are not known to be deterministic")
         captures = compute.capture and self.world.size == 1
         self.graphs = (graphs or BY_DEVICE.get(self.device.type)) if captures else None
         mode = compute.compile if isinstance(compute.compile, str) else None
@@ -183,11 +184,30 @@ class Runtime:
         self.syncs_batch_norm = compute.sync_batch_norm and self.world.size > 1
         self.in_lockstep = "shard=True" if self.sharded else "sync_batch_norm=True" if self.syncs_batch_norm else ""
 
+    @property
+    def inexact(self) -> list[str]:
+        """Lists why this run cannot be repeated bit for bit, each reason once, to follow "this run is not exact: ".
+
+        It grows during the run, from any thread.
+        """
+        self._note_switches()  # a hook may set one at any time
+        return self._inexact
+
+    def _note(self, reason: str) -> None:
+        append_once(self._inexact, reason)
+
+    def _note_switches(self) -> None:
+        if self._watches_switches:
+            for reason in switches_against_exactness():
+                self._note(reason)
+
     def _check_for_several_processes(self, tensors: list[torch.Tensor]) -> None:
         model = self._model
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             refuse_shared_gpu(self.device, self.world)
+            if reduces_in_switch(self.device, wanted=self.compute.deterministic is False):
+                self._note("NCCL may reduce with NVLS, whose order varies; start the job with NCCL_ALGO=^NVLS")
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise UsageError(
                 "the model is wrapped in DistributedDataParallel; give the plain model, as onward does that"
@@ -223,10 +243,11 @@ class Runtime:
     def applied(self, warn: Callable[[str], None] = _warn) -> Iterator[None]:
         """Sets torch's process-wide switches and compiles the model. Afterwards they, and the generators, are back."""
         with ExitStack() as undo:
-            undo.enter_context(preserved_randomness(self.generators))
+            undo.enter_context(seeding_devices(chain.from_iterable(self._default_generators.values())))
+            undo.enter_context(preserved_randomness())
+            undo.enter_context(noting_labels(needed=self.device.type != "cpu" or self.graphs is not None))
             undo.enter_context(forks_keeping_garbage())
-            if self.compute.deterministic:
-                undo.enter_context(deterministic_kernels())
+            self._choose_kernels(undo)
             if self.compute.tune and self.device.type == "cuda":
                 undo.enter_context(tf32_unless_chosen())
             if self.compute.recompute:
@@ -235,6 +256,17 @@ class Runtime:
                 undo.enter_context(compiled(self._model, self._compile_mode, warn))
             yield
 
+    def _choose_kernels(self, undo: ExitStack) -> None:
+        on_cuda = "cuda" in self._default_generators
+        if self.compute.deterministic:
+            undo.enter_context(strict_kernels())
+        elif self.compute.deterministic is None and on_cuda:
+            replicated = any(isinstance(module, nn.DataParallel) for module in self._model.modules())
+            several_gpus = len(self._accelerators) > 1 or (replicated and torch.cuda.device_count() > 1)
+            undo.enter_context(deterministic_where_possible(self._note, several_gpus=several_gpus))
+        undo.enter_context(assigned(self, "_watches_switches", on_cuda))
+        undo.callback(self._note_switches)
+
 
 @contextmanager
 def activated(compute: Compute, model: nn.Module) -> Iterator[Runtime]:
@@ -242,10 +274,3 @@ def activated(compute: Compute, model: nn.Module) -> Iterator[Runtime]:
     runtime = Runtime(compute, model)
     with runtime.world.failing_together(), runtime.applied():
         yield runtime
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    if device.type == "mps":
-        return torch.mps._get_default_mps_generator()
-    torch.cuda.init()
-    return torch.cuda.default_generators[device.index]

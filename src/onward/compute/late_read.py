@@ -5,12 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from onward.compute.host_buffers import buffer_for
+
 
 def begin_read(value: Tensor) -> Callable[[], Tensor]:
-    """The call that it gives waits only for the work before this one, and not for what was queued since."""
+    """Starts the copy, and gives a function that waits for it, but not for the work that was queued since."""
     if not value.is_cuda:
         return value.cpu
-    on_host, arrived = value.detach().to("cpu", non_blocking=True), torch.cuda.Event()
+    on_host, arrived = buffer_for(value).copy_(value.detach(), non_blocking=True), torch.cuda.Event()
     arrived.record(torch.cuda.current_stream(value.device))
 
     def finish() -> Tensor:

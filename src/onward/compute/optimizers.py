@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Adagrad, Optimizer
+from torch.optim import ASGD, Adagrad, NAdam, Optimizer
 
 from onward.base.errors import UsageError
 from onward.compute.dtensor import placed_like
@@ -92,6 +92,16 @@ def load_exactly(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bo
         for key, value in saved.items():
             if isinstance(value, Tensor) and isinstance(cast := loaded.get(key), Tensor) and cast.dtype != value.dtype:
                 loaded[key] = value.to(cast.device)
+    _place_counters(optimizer)
+
+
+def _place_counters(optimizer: Optimizer) -> None:
+    """Puts them where the optimizer makes them. torch loads `step` to the host, and all else to the device."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(optimizer, NAdam) and "mu_product" in state:
+            state["mu_product"] = state["mu_product"].to(state["step"].device)
+        elif isinstance(optimizer, ASGD) and "step" in state:
+            state["step"] = state["step"].to(parameter.device)
 
 
 @contextmanager

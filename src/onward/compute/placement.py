@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from onward.compute.devices import refuse_float64
 from onward.compute.optimizers import parameters_of
 
 _DEPTH = 3  # reaches a ready review's criterion that is a partial of a module
@@ -24,11 +25,14 @@ def move_companions(
     be there for work on the host. Tensors keep their identity, so the optimizers' references hold.
     """
     trained = {id(parameter): parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    refuse_float64(trained.values(), device, "an optimizer")
     for review in reviews:
         named = [module for module in _named_modules(review) if any(id(p) in trained for p in module.parameters())]
         for module in (*_held_modules(review), *named):
-            found = {tensor.device for tensor in (*module.parameters(), *module.buffers())} - {device}
+            tensors = [*module.parameters(), *module.buffers()]
+            found = {tensor.device for tensor in tensors} - {device}
             if found and found.issubset(sources):
+                refuse_float64(tensors, device, f"the review's {type(module).__name__}")
                 module.to(device)
     for parameter in trained.values():
         if parameter.device in sources and not hasattr(parameter, "successor"):  # sharding has replaced that one

@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,21 +19,6 @@ def assigned(holder: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(holder, name, before)
-
-
-@contextmanager
-def deterministic_kernels() -> Iterator[None]:
-    if torch.__version__ < "2.10":  # later versions need no such variable, and it slows each matrix product
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    with ExitStack() as undo:
-        undo.callback(torch.use_deterministic_algorithms, enabled, warn_only=warn_only)
-        torch.use_deterministic_algorithms(True)
-        undo.enter_context(assigned(torch.backends.cudnn, "benchmark", False))
-        # Filling costs a kernel for each allocation, and matters only to code that reads what it never wrote.
-        undo.enter_context(assigned(torch.utils.deterministic, "fill_uninitialized_memory", False))
-        yield
 
 
 @contextmanager

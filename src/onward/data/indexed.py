@@ -17,6 +17,7 @@ from onward.base.nested import is_stateful
 from onward.base.seeding import reseed
 from onward.data import workers
 from onward.data.corpus_checks import check_not_reshuffled
+from onward.data.move import send
 from onward.data.orders import Order, order_of
 from onward.data.source import ABSENT, DataPosition, Reading, Source, set_epoch, with_last
 from onward.data.unreadable import LeftOut, read_each, read_together, show_indices, within_limit
@@ -123,11 +124,15 @@ def _cut_batch(dataset: Any, indices: Any) -> list[torch.Tensor]:
     while type(dataset) is Subset:
         indices, dataset = [dataset.indices[i] for i in indices], dataset.dataset
     index = torch.from_numpy(np.fromiter(indices, np.int64))
-    return [_rows(tensor, index) for tensor in dataset.tensors]
+    sent = {index.device: index}  # indexing with one from the host would wait for the device
+    for tensor in dataset.tensors:
+        if tensor.device not in sent:
+            sent[tensor.device] = send(index, tensor.device)
+    return [_rows(tensor, sent[tensor.device]) for tensor in dataset.tensors]
 
 
 def _rows(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """`index_select` takes half the time of indexing, but no negative index, and none from another device."""
+    """`index_select` takes half the time of indexing, but no negative index, which only the CPU refuses safely."""
     if tensor.is_cpu:
         try:
             return tensor.index_select(0, index)
@@ -167,7 +172,7 @@ class IndexedSource(Source):
         self._requests = _RequestSampler()
         self._iterator: Iterator[Any] | None = None
         self._loader: DataLoader[Any] | None = None
-        if loader.num_workers or (loader.pin_memory and torch.cuda.is_available()):
+        if loader.num_workers or (loader.pin_memory and torch.accelerator.is_available()):
             self._loader = _fetching_loader(
                 loader,
                 self._fetcher,
@@ -251,7 +256,7 @@ class IndexedSource(Source):
                 self._requests.unanswered.popleft()
                 yield self._received(fetched)
         except Exception as error:
-            if self._requests.unanswered and "while reading" not in str(error):  # a worker has died, or timed out
+            if self._requests.unanswered:  # a worker that has died or timed out cannot name its sample
                 error.add_note(f"while waiting for the samples {show_indices(self._requests.unanswered[0])}")
             raise
         finally:

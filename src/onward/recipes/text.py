@@ -94,7 +94,7 @@ def text(
         predict=Predict(_continued, ids="prompt", data=_prompts, writer=_write_texts),
         seed=seed,
         save_every=save_every,
-        compute=Compute(device, capture=bool(capture), deterministic=True),
+        compute=Compute(device, capture=bool(capture)),
     )
     trainer.derived = {"alphabet": model.alphabet, "batch_size": size}
     return trainer

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from onward.base.describe import described
 from onward.base.errors import UsageError
-from onward.base.host_work import free_to_read
+from onward.base.host_work import free_to_read, host_work, known_to_be_natural
 from onward.base.review import Context, Review
 from onward.data.fields import Field, field_of
 from onward.data.keywords import call_with_fields, input_fields, names_the_keys
 from onward.metrics.scorer import check_name
-from onward.tasks.criteria import IGNORED, Criterion
-from onward.tasks.mixup import Mixed, Mixup
+from onward.tasks.criteria import IGNORED, Criterion, may_ignore
+from onward.tasks.mixup import Mixed, Mixup, mixed_loss
 
 BatchMetric = Callable[[Tensor, Tensor], Any]
 
@@ -88,22 +88,28 @@ class Task(ABC):
         if not isinstance(targets, Tensor) or not targets.ndim:
             found = "a single number" if isinstance(targets, Tensor) else f"of type {type(targets).__name__}"
             raise UsageError(f"the targets are {found}; they must be a tensor of numbers with a row for each sample")
-        if by_keyword and (free_to_read(targets) or ctx.snapshot):
+        readable = free_to_read(targets)
+        natural = not (readable or targets.is_floating_point()) and known_to_be_natural(targets, ctx)
+        if by_keyword and (readable or ctx.snapshot):
             _refuse_unshifted(model, inputs, targets)
         state, pairing = ctx.carry if self.carry and ctx.carry is not None else (None, None)
         # A carried state has seen one blend of sequences, so the later chunks must keep to it.
         mixed = Mixed(inputs, None) if self.mixup is None else self.mixup(inputs, ctx, pairing)
         outputs, state = self._forward(model, mixed.inputs, state, by_keyword)
         outputs, targets = self._aligned(outputs, targets.to(outputs.device))
+        if readable or (host_work.get() is None and ctx.snapshot):  # a device is waited for only after a log line
+            self._check_values(outputs, targets)
         kind = outputs.device.type  # the loss is in full precision already, and CUDA's autocast refuses BCELoss
         with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
-            loss, count = mixed.loss_and_count(self._criterion_for(outputs), outputs, self._smoothed(targets))
+            criterion, smoothed = self._criterion_for(outputs), self._smoothed(targets)
+            loss, count = mixed_loss(mixed.pairing, criterion, outputs, smoothed, natural=natural)
         with torch.no_grad():
             predictions = self._predictions(widened(outputs.detach()))
         carry = (state, mixed.pairing) if self.carry else None
-        if not observed and (scalars := self._scalars_without_waiting(predictions, targets)) is not None:
+        ignoring = not targets.is_floating_point() and may_ignore(self.criterion, natural=natural)
+        if ignoring and not (observed or readable) and (scalars := self._scalars_without_waiting(predictions, targets)):
             return Review(loss=loss, scalars=scalars, count=count, carry=carry)
-        compared = self._compared(predictions, targets)
+        compared = self._compared(predictions, targets, ignoring=ignoring)
         scalars = self._scalars(*compared) | {name: metric(*compared) for name, metric in self.metrics.items()}
         return Review(loss=loss, scalars=scalars, count=count, carry=carry, output=compared)
 
@@ -184,6 +190,9 @@ class Task(ABC):
         outputs = widened(outputs)
         return outputs, targets.to(outputs.dtype)
 
+    def _check_values(self, outputs: Tensor, targets: Tensor) -> None:  # noqa: B027
+        """Raises if they are out of the task's range."""
+
     def _smoothed(self, targets: Tensor) -> Tensor:
         return targets
 
@@ -193,11 +202,11 @@ class Task(ABC):
     def _predictions_as_given(self, outputs: Tensor) -> Tensor:
         return self._predictions(torch.atleast_1d(outputs))
 
-    def _compared(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _compared(self, predictions: Tensor, targets: Tensor, *, ignoring: bool) -> tuple[Tensor, Tensor]:
         return predictions, targets
 
     def _scalars_without_waiting(self, predictions: Tensor, targets: Tensor) -> dict[str, Any] | None:
-        """In place of `_compared` and `_scalars`, where those would wait for the device."""
+        """Replaces `_compared` and `_scalars`, which wait for the device where targets may be ignored."""
         return None
 
     @abstractmethod

@@ -37,28 +37,22 @@ def weighs_targets(criterion: Criterion) -> bool:
     return stock or inner is functional.cross_entropy or inner is functional.nll_loss
 
 
-def may_ignore(criterion: Criterion, targets: Tensor) -> bool:
-    """Whether to look for ignored targets. Looking waits for the device, which the plainest case is spared."""
-    if targets.is_floating_point():
-        return False
-    return (
-        free_to_read(targets)
-        or targets.ndim > 1
-        or option(criterion, "ignore_index", IGNORED) != IGNORED
-        or not torch.is_grad_enabled()
-    )
-
-
-def _target_weights(criterion: Criterion, targets: Tensor) -> Tensor | None:
-    """What each target adds to the count; None if each adds 1."""
+def _target_weights(criterion: Criterion, targets: Tensor, *, natural: bool) -> Tensor | None:
+    """Gives what each target adds to the count, or None if each adds 1."""
     stock = weighs_targets(criterion)
     if targets.is_floating_point() or not (stock or isinstance(option(criterion, "ignore_index"), int)):
         return None
     weights: Tensor | None = option(criterion, "weight") if stock else None
-    if weights is None and not may_ignore(criterion, targets):
+    if weights is None and not may_ignore(criterion, natural=natural):
         return None
     valid: Tensor = targets != option(criterion, "ignore_index", IGNORED)
     return valid if weights is None else weights[targets * valid] * valid
+
+
+def may_ignore(criterion: Criterion, *, natural: bool) -> bool:
+    """Tells whether targets must be counted one by one. `natural` says that none of them is negative."""
+    index = option(criterion, "ignore_index", IGNORED)
+    return not natural or not isinstance(index, int) or index >= 0
 
 
 def _per_sample(targets: Tensor) -> float:
@@ -66,10 +60,12 @@ def _per_sample(targets: Tensor) -> float:
     return float(math.prod(targets.shape[1:]))
 
 
-def mean_loss(criterion: Criterion, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
-    """The criterion's mean, and what it is a mean over."""
+def mean_loss(
+    criterion: Criterion, outputs: Tensor, targets: Tensor, *, natural: bool
+) -> tuple[Tensor, Tensor | float]:
+    """Gives the criterion's mean, and what it is a mean over."""
     loss = _applied(criterion, outputs, targets)
-    weights = _target_weights(criterion, targets)
+    weights = _target_weights(criterion, targets, natural=natural)
     reduction = option(criterion, "reduction")
     if weights is not None:
         count = weights.sum()
@@ -101,11 +97,11 @@ def _unreduced(criterion: Criterion) -> Criterion | None:
 
 
 def summed_by_sample(
-    criterion: Criterion, outputs: Tensor, targets: Tensor, *, evenly: bool
+    criterion: Criterion, outputs: Tensor, targets: Tensor, *, evenly: bool, natural: bool
 ) -> tuple[Tensor, Tensor | float]:
     """Each sample's part of the summed loss, and of the count. With `evenly`, only their totals need be right."""
     values = _applied(_unreduced(criterion) or criterion, outputs, targets)
-    weights = _target_weights(criterion, targets)
+    weights = _target_weights(criterion, targets, natural=natural)
     counts = None if weights is None else weights.reshape(len(targets), -1).sum(1)
     if values.ndim == 0:
         shares = torch.ones(len(targets), device=values.device) if counts is None else counts

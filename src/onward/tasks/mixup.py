@@ -118,17 +118,23 @@ class Mixed:
 
     def loss_and_count(self, criterion: Criterion, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
         """With the `count` for a Review, which differs from the batch size under class weights or `ignore_index`."""
-        if self.pairing is None:
-            return mean_loss(criterion, outputs, targets)
-        partners, weights = _placed(self.pairing, targets)
-        whole = weights.ndim == 0
-        own, own_count = summed_by_sample(criterion, outputs, targets, evenly=whole)
-        other, other_count = summed_by_sample(criterion, outputs, targets[partners], evenly=whole)
-        total = (weights * own + (1 - weights) * other).sum()
-        if isinstance(own_count, Tensor):
-            count = (weights * own_count + (1 - weights) * other_count).sum()
-            return total / count.where(count > 0, 1), count
-        return total / (own_count * len(targets)), own_count * len(targets)
+        return mixed_loss(self.pairing, criterion, outputs, targets, natural=False)
+
+
+def mixed_loss(
+    pairing: Pairing | None, criterion: Criterion, outputs: Tensor, targets: Tensor, *, natural: bool
+) -> tuple[Tensor, Tensor | float]:
+    """Gives the mean loss and its count. `natural` says that no target is negative."""
+    if pairing is None:
+        return mean_loss(criterion, outputs, targets, natural=natural)
+    partners, weights = _placed(pairing, targets)
+    summed = partial(summed_by_sample, criterion, outputs, evenly=weights.ndim == 0, natural=natural)
+    (own, own_count), (other, other_count) = summed(targets), summed(targets[partners])
+    total = (weights * own + (1 - weights) * other).sum()
+    if isinstance(own_count, Tensor):
+        count = (weights * own_count + (1 - weights) * other_count).sum()
+        return total / count.where(count > 0, 1), count
+    return total / (own_count * len(targets)), own_count * len(targets)
 
 
 def _placed(pairing: Pairing, values: Tensor) -> Pairing:

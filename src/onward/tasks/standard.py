@@ -6,10 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from onward.base.errors import UsageError, number_between
-from onward.base.host_work import free_to_read
 from onward.base.meters import Ratio
 from onward.tasks.base import Task, widened
-from onward.tasks.criteria import IGNORED, Criterion, may_ignore, option, weighs_targets
+from onward.tasks.criteria import IGNORED, Criterion, option, weighs_targets
 
 
 class MultiClass(Task):
@@ -52,17 +51,19 @@ class MultiClass(Task):
             )
         if targets.is_floating_point():
             raise UsageError(f"the class indices are of type {targets.dtype}; convert them with .long()")
-        targets, classes = targets.reshape(shape).long(), outputs.shape[1]
-        ignored = option(self.criterion, "ignore_index", IGNORED)
+        return outputs, targets.reshape(shape).long()
+
+    def _check_values(self, outputs: Tensor, targets: Tensor) -> None:
         # A criterion that is not torch's may hide an ignore_index of its own.
-        if free_to_read(targets) and weighs_targets(self.criterion):
-            wrong = targets[((targets < 0) | (targets >= classes)) & (targets != ignored)]
-            if len(wrong):
-                raise UsageError(
-                    f"a target has the class index {wrong[0]}, but the model has the classes 0 to {classes - 1}, "
-                    f"and the criterion ignores only {ignored}"
-                )
-        return outputs, targets
+        if targets.is_floating_point() or not weighs_targets(self.criterion):
+            return
+        classes, ignored = outputs.shape[1], option(self.criterion, "ignore_index", IGNORED)
+        wrong = targets[((targets < 0) | (targets >= classes)) & (targets != ignored)]
+        if len(wrong):
+            raise UsageError(
+                f"a target has the class index {wrong[0]}, but the model has the classes 0 to {classes - 1}, "
+                f"and the criterion ignores only {ignored}"
+            )
 
     def _predictions(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(1)
@@ -70,12 +71,12 @@ class MultiClass(Task):
     def _predictions_as_given(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(self.dim)
 
-    def _compared(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _compared(self, predictions: Tensor, targets: Tensor, *, ignoring: bool) -> tuple[Tensor, Tensor]:
         predictions = predictions.movedim(1, -1).flatten(0, -2)
         if targets.is_floating_point():
             return predictions, targets.argmax(1).flatten()
-        if not may_ignore(self.criterion, targets):
-            return predictions, targets
+        if not ignoring:
+            return predictions, targets.flatten()
         kept = targets.flatten() != option(self.criterion, "ignore_index", IGNORED)
         return predictions[kept], targets.flatten()[kept]
 
@@ -83,7 +84,7 @@ class MultiClass(Task):
         return {"accuracy": predictions.argmax(1) == targets}
 
     def _scalars_without_waiting(self, predictions: Tensor, targets: Tensor) -> dict[str, Any] | None:
-        if type(self) is not MultiClass or free_to_read(targets) or not may_ignore(self.criterion, targets):
+        if type(self) is not MultiClass:
             return None
         kept = targets != option(self.criterion, "ignore_index", IGNORED)
         return {"accuracy": Ratio(((predictions.argmax(1) == targets) & kept).sum(), kept.sum())}
@@ -127,14 +128,12 @@ class Binary(Task):
             wanted = "logits" if of_logits else "probabilities"
             raise UsageError(f"this criterion takes {wanted}; give logits={of_logits} if the model returns those")
 
-    def _aligned(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, targets = super()._aligned(outputs, targets)
+    def _check_values(self, outputs: Tensor, targets: Tensor) -> None:
         if _outside_0_to_1(targets):
             found = f"{targets.min():g} to {targets.max():g}"
             raise UsageError(f"{type(self).__name__} needs targets from 0 to 1, but these reach from {found}")
         if not self.logits and _outside_0_to_1(outputs):
             raise UsageError("the model's outputs are no probabilities; give logits=True if they are logits")
-        return outputs, targets
 
     def _smoothed(self, targets: Tensor) -> Tensor:
         return targets * (1 - self.smoothing) + self.smoothing / 2 if self.smoothing else targets
@@ -142,7 +141,7 @@ class Binary(Task):
     def _predictions(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() if self.logits else outputs
 
-    def _compared(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _compared(self, predictions: Tensor, targets: Tensor, *, ignoring: bool) -> tuple[Tensor, Tensor]:
         return predictions, (targets >= 0.5).long()
 
     def _scalars(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]:
@@ -191,5 +190,4 @@ class Regression(Task):
 
 
 def _outside_0_to_1(values: Tensor) -> bool:
-    """On an accelerator it does not look, as every step would have to wait for the answer."""
-    return free_to_read(values) and bool(((values < 0) | (values > 1)).any())
+    return bool(((values < 0) | (values > 1)).any())

@@ -10,6 +10,8 @@ from onward.base.errors import UsageError
 from onward.base.nested import map_tensors, tensors_in
 from onward.compute.distributed.world import World, on_host
 
+_NEVER_SENT = 1  # a tag that no message has
+
 
 def refuse_shared_gpu(device: torch.device, world: World) -> None:
     """NCCL would fail later, and less clearly. The index alone tells nothing: under SLURM, each task's may be 0."""
@@ -23,6 +25,21 @@ def refuse_shared_gpu(device: torch.device, world: World) -> None:
                 f"the {len(on_host)} processes on {host} are on {len(set(on_host))} of its GPUs, and each needs its "
                 "own; start one process for each GPU, and name no GPU by its number in Compute(device=...)"
             )
+
+
+def lost_ranks(world: World) -> list[int]:
+    """Lists the processes that have ended. It waits for none, and any thread may call it, during any exchange.
+
+    gloo raises at once when a peer is gone. Under NCCL, the survivors wait in a kernel until the group's timeout, so a
+    process that has stalled must ask.
+    """
+    lost = []
+    for rank in set(range(world.size)) - {world.rank}:
+        try:
+            world.background.group.recv([torch.empty(1, device="cpu")], rank, _NEVER_SENT)
+        except RuntimeError:  # its socket has been closed
+            lost.append(rank)
+    return sorted(lost)
 
 
 class Parcel:

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from onward.base.errors import OnwardError, UsageError
+
+_WITHOUT_NVLS = "^NVLS"  # as torch sets it for a group that is made in the deterministic mode
+_provisional: set[str] = set()  # variables that were set before any run had said what it wants
 
 
 def first_host(nodes: str) -> str:
@@ -63,7 +66,11 @@ def join_group() -> bool:
         if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
             raise UsageError(f"RANK and WORLD_SIZE are set, but {missing[0]} is not; start with torchrun or srun")
         if torch.cuda.is_available():
-            torch.cuda.set_device(local_gpu())
+            with suppress(UsageError):  # a run on the CPU may have more processes than there are GPUs
+                torch.cuda.set_device(local_gpu())
+            if "NCCL_ALGO" not in os.environ:  # now, since the script may use the group before any run does
+                os.environ["NCCL_ALGO"] = _WITHOUT_NVLS
+                _provisional.add("NCCL_ALGO")
         store, rank, size = next(rendezvous("env://"))
         # torchrun keeps its store when it restarts the workers, with the addresses of the dead ones in it.
         store = dist.PrefixStore(f"onward-{_attempt(store, rank, size)}", store)  # type: ignore[attr-defined]
@@ -72,6 +79,20 @@ def join_group() -> bool:
             dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.register(_leave_group)
     return dist.get_world_size() > 1
+
+
+def reduces_in_switch(device: torch.device, *, wanted: bool) -> bool:
+    """Tells whether NCCL may reduce with NVLS, which is faster and not deterministic. Call it before any collective.
+
+    NCCL reads its variables at the first one, so only the first run in a process can still have NVLS if it is `wanted`.
+    """
+    if wanted and _provisional:
+        os.environ.pop("NCCL_ALGO", None)
+    _provisional.clear()
+    if "nccl" not in dist.get_backend_config() or torch.cuda.get_device_properties(device).major < 9:  # before Hopper
+        return False
+    algorithms = os.environ.get("NCCL_ALGO", "nvls").lower()
+    return os.environ.get("NCCL_NVLS_ENABLE") != "0" and ("nvls" in algorithms) != ("^" in algorithms)
 
 
 def _leave_group() -> None:

@@ -175,8 +175,7 @@ def audio(
         hooks=hooks,
         seed=seed,
         save_every=save_every,
-        # A user's layers may have no deterministic kernels.
-        compute=Compute(device, capture=bool(capture), deterministic=model is None),
+        compute=Compute(device, capture=bool(capture)),
     )
     trainer.derived = asdict(encoding) | {"batch_size": size}
     if layout.official_splits:

@@ -78,7 +78,7 @@ def finetune(
         chat: Whether a prompt to continue is a user's message in a chat. By default if the data has messages.
         new_tokens: The most tokens to generate for a prompt.
         temperature: Of generation. At 0, each token is the likeliest one.
-        deterministic: Use deterministic kernels only, which exact resuming needs on a GPU.
+        deterministic: Use deterministic kernels on CUDA, which exact resuming needs.
         save_every: The interval between checkpoints. One is also saved at each new best score.
         device: auto, cpu, cuda or mps.
     """
@@ -89,7 +89,7 @@ def finetune(
     if not lora and (lora_alpha or lora_dropout or lora_targets):
         raise UsageError("lora_alpha, lora_dropout and lora_targets are for LoRA; set lora to a rank too, such as 8")
     require("the finetune recipe", "transformers", "jinja2", *(["peft"] if lora else []), extra="finetune")
-    compute = Compute(device, precision, recompute=recompute, deterministic=deterministic)
+    compute = Compute(device, precision, recompute=recompute, deterministic=None if deterministic else False)
 
     source = model_source(model)
     tokenizer, limit = load_tokenizer(source)

@@ -91,7 +91,7 @@ def unsteady_evaluation(run: Run) -> Iterator[Finding]:
                 f"the same weights score differently each time: {name}{names[0]} is {first.get(names[0])} and then "
                 f"{second.get(names[0])}",
                 "The model, the review or the data keeps state or has a generator of its own. Leave that alone "
-                "unless ctx.training or self.training is true; on a GPU, pass Compute(deterministic=True).",
+                "unless ctx.training or self.training is true; on a GPU, keep deterministic kernels on.",
             )
         elif dropout.active:
             yield Finding(
