@@ -25,9 +25,9 @@ from onward.metrics.timer import Timer
 from onward.store.files import atomically, writing
 from onward.store.folder import MemoryFolder
 from onward.tools.capture_trial import try_capture
-from onward.tools.object_snapshot import ObjectSnapshot
 from onward.tools.profile_report import Operator, Profile, Setup
 from onward.tools.sandbox import forget_fits, running, set_aside, take_step, train_only
+from onward.tools.trainer_objects import ObjectSnapshot
 
 _WARM_UP, _TRACED = 3, 5
 _TIMED, _SECONDS = 50, 10.0  # unless a number of steps is given, whichever comes first

@@ -17,7 +17,7 @@ from onward.loop.start import FitOptions, opened
 from onward.loop.state import TrainerState
 from onward.loop.trainer import Trainer
 from onward.store.keep import Keep
-from onward.tools.object_snapshot import ObjectSnapshot
+from onward.tools.trainer_objects import ObjectSnapshot
 
 NEVER = Steps(2**62)
 

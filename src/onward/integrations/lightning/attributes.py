@@ -3,12 +3,16 @@
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset
+
+from onward.objects.tables import ABSENT, Registered, Table, attribute_tables, set_attribute
+from onward.objects.user_code import UserCode
+from onward.objects.walker import Slot, Walker
 
 _SCALARS = (bool, int, float, str, type(None))
 _SEQUENCES, _DICTS = (list, tuple, deque), (dict, OrderedDict, defaultdict)
@@ -19,24 +23,24 @@ _INTERNAL = {*vars(nn.Module()), "_trainer", "_hparams", "_hparams_initial", "_d
 Place = tuple[Any, str]  # an object, and the name of its attribute
 
 
-def _is_plain(value: Any) -> bool:
+def _is_storable(value: Any) -> bool:
     if type(value) in _SEQUENCES:
-        return all(map(_is_plain, value))
+        return all(map(_is_storable, value))
     if type(value) in _DICTS:
-        return all(type(key) in _SCALARS and _is_plain(each) for key, each in value.items())
+        return all(type(key) in _SCALARS and _is_storable(item) for key, item in value.items())
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf" and not isinstance(value, np.memmap)
     return type(value) in (*_SCALARS, Tensor)
 
 
 def mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """A copy of a plain value's containers, with the function's result in place of each tensor."""
+    """Copies a storable value's containers, with the function's result in place of each tensor."""
     if type(value) in _DICTS:
         result = copy(value)
-        result.update({key: mapped(function, each) for key, each in value.items()})
+        result.update({key: mapped(function, item) for key, item in value.items()})
         return result
     if type(value) in _SEQUENCES:
-        items = [mapped(function, each) for each in value]
+        items = [mapped(function, item) for item in value]
         return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
     return function(value) if isinstance(value, Tensor) else value
 
@@ -52,11 +56,11 @@ class _Identity:
 
 
 def _mark(value: Any) -> Any:
-    """Equal for as long as a plain value is unchanged. It copies no tensor."""
+    """Returns something that stays equal for as long as a storable value is unchanged. It copies no tensor."""
     if type(value) in _DICTS:
-        return {key: _mark(each) for key, each in value.items()}
+        return {key: _mark(item) for key, item in value.items()}
     if type(value) in _SEQUENCES:
-        return [_mark(each) for each in value]
+        return [_mark(item) for item in value]
     if isinstance(value, Tensor):
         return _Identity(value), 0 if value.is_inference() else value._version
     if isinstance(value, np.ndarray):
@@ -79,32 +83,32 @@ class Attributes:
 
     def __init__(self, module: nn.Module, data: Mapping[str, Any]) -> None:
         self._module, self._data = module, data
-        self._packages = {"__main__", type(module).__module__.partition(".")[0]}
+        self._code = UserCode([module])
         self._at_start: dict[str, Any] | None = None
 
-    def _holders(self) -> Iterator[tuple[str, Any]]:
-        waiting: list[tuple[str, Any]] = list(self._module.named_modules())
-        seen = {id(holder) for _, holder in waiting}
-        for path, holder in waiting:
-            yield path, holder
-            for name, value in vars(holder).items():
-                is_own = type(value).__module__.partition(".")[0] in self._packages and hasattr(value, "__dict__")
-                if is_own and id(value) not in seen and not isinstance(value, type | nn.Module | Dataset):
-                    seen.add(id(value))
-                    waiting.append((f"{path}.{name}".lstrip("."), value))
+    def _walk(self) -> Iterator[Slot]:
+        return Walker(self._enter).walk(self._module.named_modules())
+
+    def _enter(self, slot: Slot) -> list[Table]:
+        value = slot.value
+        is_own = self._code.owns(type(value)) and not isinstance(value, type | Tensor | nn.Module | Dataset)
+        return attribute_tables(value) if slot.parent is None or is_own else []
 
     def _places(self) -> Iterator[tuple[str, Place, Any]]:
-        for path, holder in self._holders():
-            caches = {name: holder._buffers.get(name) for name in getattr(holder, "_non_persistent_buffers_set", ())}
-            for name, value in (vars(holder) | caches).items():
-                if name not in _INTERNAL and _is_plain(value):
-                    yield f"{path}:{name}", (holder, name), value
+        """Yields each attribute that can be stored, after its key in a checkpoint."""
+        for slot in self._walk():
+            if slot.parent is None or slot.key in _INTERNAL:
+                continue
+            holder = slot.parent.value
+            is_weight = isinstance(slot.table, Registered) and slot.key not in holder._non_persistent_buffers_set
+            if not is_weight and _is_storable(slot.value):
+                yield f"{_path(slot.parent)}:{slot.key}", (holder, slot.key), slot.value
         for path, holder in self._data.items():
             for name, value in scalars_of(holder).items():
                 yield f"<{path}>:{name}", (holder, name), value
 
     def mark_start(self) -> None:
-        """Once the module is on its device. A later call does nothing."""
+        """Notes the values before training, once the module is on its device. A later call does nothing."""
         if self._at_start is None:
             self._at_start = {key: _mark(value) for key, _, value in self._places()}
 
@@ -124,12 +128,15 @@ class Attributes:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any], device: Any) -> None:
-        holders = dict(self._holders()) | {f"<{path}>": holder for path, holder in self._data.items()}
+        holders = {_path(slot): slot.value for slot in self._walk() if slot.tables}
+        holders |= {f"<{path}>": holder for path, holder in self._data.items()}
         for key, stored in state.items():
             path, _, name = key.rpartition(":")
-            if path in holders:
+            # An object that is held twice may have been stored under its other path.
+            holder = holders[path] if path in holders else reduce(_attribute, path.split("."), self._module)
+            if attribute_tables(holder):
                 placed = partial(Tensor.to, device=device if stored["on_device"] else "cpu", copy=True)
-                _put((holders[path], name), mapped(placed, stored["value"]))
+                _put((holder, name), mapped(placed, stored["value"]))
 
     def remember(self) -> Callable[[], None]:
         """Returns a function that puts them all back. Only a metric's tensors are guarded against writes in place."""
@@ -143,15 +150,23 @@ class Attributes:
             now = {key: (place, value) for key, place, value in self._places()}
             for key, (place, value) in now.items():
                 if key not in before:
-                    delattr(*place)
+                    set_attribute(*place, ABSENT)
                 elif before[key][2] != _mark(value):
                     _put(place, before[key][1])
 
         return restore
 
 
+def _path(slot: Slot) -> str:
+    return slot.path.lstrip(".")
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    return getattr(holder, name, None)
+
+
 def _put(place: Place, value: Any) -> None:
-    """A list or a dict is refilled, since others may refer to it, and it may have a default."""
+    """Sets an attribute. A list or a dict is refilled, since others may refer to it, and it may have a default."""
     present = getattr(*place, None)
     if type(present) in _DICTS and type(value) in _DICTS:
         present.clear()  # type: ignore[union-attr]
@@ -159,9 +174,9 @@ def _put(place: Place, value: Any) -> None:
     elif type(present) is list and type(value) is list:
         present[:] = value
     else:
-        setattr(*place, value)
+        set_attribute(*place, value)
 
 
 def is_metric(value: object) -> bool:
-    """Whether it is a metric of torchmetrics."""
+    """Tells whether it is a metric of torchmetrics."""
     return isinstance(value, nn.Module) and "_forward_cache" in vars(value)

@@ -25,9 +25,8 @@ from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import KINDS, CheckReport, Finding, counted
 from onward.tools.check.stage import Stage, given_sets
 from onward.tools.check.streams import resume_further_on
-from onward.tools.object_snapshot import ObjectSnapshot
-from onward.tools.object_walker import ObjectWalker
 from onward.tools.sandbox import running, sandboxed
+from onward.tools.trainer_objects import ObjectSnapshot, ObjectWalker
 
 
 def check(trainer: Trainer, *, ignore: Collection[str] = ()) -> CheckReport:

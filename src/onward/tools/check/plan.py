@@ -7,7 +7,8 @@ from types import FunctionType
 from onward.base.clock import Clock
 from onward.base.durations import Count, Duration, Epochs, Percent, Seconds, Span, Steps
 from onward.loop.trainer import Trainer
-from onward.tools.object_walker import ObjectWalker, code_parts
+from onward.objects.tables import code_parts
+from onward.tools.trainer_objects import ObjectWalker
 
 OPENING = 6  # steps that are taken one after the other
 PACE = 0.125  # the seconds that a rehearsed step counts for, so that triggers by wall time repeat
@@ -67,22 +68,22 @@ def _step_of(span: Span, pace: Pace, last: int) -> int:
 
 def _landmarks(trainer: Trainer, last: int) -> list[Span]:
     """Each duration in the trainer, and each number in the user's hooks and reviews read as a place in the run."""
-    reach = ObjectWalker(trainer)
+    objects = ObjectWalker(trainer)
     spans: list[Span] = [span for each in trainer.validations for span in each.every.spans()]
     numbers: dict[bool, list[object]] = {True: [], False: []}
-    for reached in reach.walk(empty=False):
-        value, in_hook = reached.value, reached.path.startswith("hooks.")
-        if reached.in_data:
+    for slot in objects.walk(empty=False):
+        value = slot.value
+        if slot.in_data:
             break
         if isinstance(value, Span):
             spans.append(value)
-        elif isinstance(value, FunctionType) and reach.is_own(value):
+        elif isinstance(value, FunctionType) and objects.code.owns(value):
             for code in code_parts(value.__code__):
                 if {"step", "epoch", "epochs", "fraction"} & {*code.co_names, *code.co_varnames}:
                     constants = [each if isinstance(each, tuple | frozenset) else [each] for each in code.co_consts]
                     numbers[True] += [number for group in constants for number in group]
-        elif reached.own and not reached.path.startswith("model"):
-            numbers[in_hook].append(value)
+        elif slot.own and not slot.path.startswith("model"):
+            numbers[slot.path.startswith("hooks.")].append(value)
     for number in (*numbers[True], *numbers[False]):
         if type(number) is int and number > 0:
             spans += [Steps(number), Epochs(number)] if number <= last else []

@@ -16,10 +16,10 @@ from onward.base.seeding import reseed
 from onward.data.feed import Feed
 from onward.loop.experiment import plan_for
 from onward.loop.run import Run
+from onward.objects.digests import Digests, differing, digests_of, digests_of_objects, outermost
 from onward.tools.check.calls import Call, watching
-from onward.tools.check.digests import Digests, differing, digests_of, digests_of_objects, outermost
 from onward.tools.check.report import Finding
-from onward.tools.object_walker import ObjectWalker
+from onward.tools.trainer_objects import ObjectWalker
 
 
 def _fetch(loader: DataLoader[Any], indices: Any) -> Digests:

@@ -14,12 +14,12 @@ from onward.loop.loop import Loop, StepStage
 from onward.loop.run import RunOptions
 from onward.loop.start import FitOptions
 from onward.metrics.timer import Timer
+from onward.objects.digests import Digests, digests_of, digests_of_objects
 from onward.step.objective import Objective
 from onward.store.folder import MemoryFolder
-from onward.tools.check.digests import Digests, digests_of, digests_of_objects
 from onward.tools.check.plan import PACE, CheckPlan, Pace, clock_at, make_plan
 from onward.tools.check.stage import Stage
-from onward.tools.object_walker import ObjectWalker
+from onward.tools.trainer_objects import ObjectWalker
 from onward.writers.writer import Record, Writer
 
 _STEPS_A_PASS = 4  # after which the data begins its next epoch

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from onward.base.errors import listed
-from onward.tools.check.digests import Digests, differing, outermost
+from onward.objects.digests import Digests, differing, outermost
 from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import Finding
 

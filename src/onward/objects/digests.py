@@ -11,8 +11,8 @@ from torch.nn.parameter import is_lazy
 
 from onward.base.nested import children
 from onward.compute.tensors import is_dense, take_apart
-from onward.tools.object_snapshot import generator_state
-from onward.tools.object_walker import GENERATORS, PLAIN, ObjectWalker
+from onward.objects.experiment import ExperimentObjects
+from onward.objects.values import GENERATORS, PLAIN, comparable_state
 
 Digests = dict[str, str]
 _LARGE = 2**18  # elements
@@ -36,7 +36,7 @@ def _of_tensor(tensor: Tensor) -> str:
 
 
 def digest(value: Any) -> str:
-    """A number or text as it is written, and a checksum after "#" for all that is larger."""
+    """Returns a number or text as it is written, and a checksum after "#" for all that is larger."""
     if isinstance(value, Tensor):
         return _of_tensor(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -44,26 +44,28 @@ def digest(value: Any) -> str:
     if isinstance(value, PLAIN):
         text = repr(value)
     elif isinstance(value, GENERATORS):
-        return f"#{zlib.crc32(repr(digests_of(generator_state(value))).encode()):08x}"
+        return f"#{zlib.crc32(repr(comparable_state(value)).encode()):08x}"
     else:
         return f"a {type(value).__name__}"
     return text if len(text) < 40 else f"#{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def digests_of(tree: Any, path: str = "") -> Digests:
-    """The digest of each leaf, by its path."""
+    """Returns the digest of each leaf, by its path."""
     items = None if isinstance(tree, Tensor) else children(list(tree) if isinstance(tree, deque) else tree)
     if items is None:
         return {path: digest(tree)}
-    return {name: each for key, item in items.items() for name, each in digests_of(item, f"{path}/{key}").items()}
+    return {name: text for key, item in items.items() for name, text in digests_of(item, f"{path}/{key}").items()}
 
 
-def digests_of_objects(reach: ObjectWalker) -> tuple[Digests, Digests]:
-    """What the user's objects hold, in a `state_dict` or not: those outside the data, and those within."""
+def digests_of_objects(objects: ExperimentObjects) -> tuple[Digests, Digests]:
+    """Digests what the user's objects hold, in a `state_dict` or not: those outside the data, and those within."""
     both: tuple[Digests, Digests] = {}, {}
-    for reached in reach.walk(empty=False):
-        path, value, digests = reached.path, reached.value, both[reached.in_data]
-        if not (reached.own or isinstance(value, (*GENERATORS, nn.Parameter))) or path.endswith(_INFERRED):
+    for slot in objects.walk(empty=False):
+        if not (slot.own or isinstance(slot.value, (*GENERATORS, nn.Parameter))):
+            continue
+        path, value, digests = slot.path, slot.value, both[slot.in_data]
+        if path.endswith(_INFERRED):
             continue
         if isinstance(value, nn.Parameter):
             digests[path + ".requires_grad"] = digest(value.requires_grad)
@@ -82,5 +84,5 @@ def differing(first: Digests, second: Digests) -> list[str]:
 
 
 def outermost(paths: list[str]) -> list[str]:
-    """Each container once, in place of its items."""
+    """Names each container once, in place of its items."""
     return list(dict.fromkeys(path.partition("[")[0] for path in paths))
