@@ -115,24 +115,24 @@ class LightningTrainer(Trainer):
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """The module's own hook stays, whatever list is assigned."""
-        if name == "hooks" and isinstance(value, list | tuple) and not any(each is self._training for each in value):
+        """Keeps the module's own hook in whatever list of hooks is assigned."""
+        if name == "hooks" and isinstance(value, list | tuple) and not any(hook is self._training for hook in value):
             value = [self._training, *value]
         super().__setattr__(name, value)
 
     def _holders(self) -> list[Any]:
-        return [each for each in (self._facade.datamodule, self._facade.lightning_module) if each is not None]
+        return [holder for holder in (self._facade.datamodule, self._facade.lightning_module) if holder is not None]
 
     def _prepare_module(self) -> None:
         facade = self._facade
         facade.attach()
-        mentioned = {name for each in self._holders() for name in trainer_attributes_in(each)}
+        mentioned = {name for holder in self._holders() for name in trainer_attributes_in(holder)}
         if lacking := sorted(name for name in mentioned if name not in dir(facade)):
             message = f"the module mentions trainer.{', trainer.'.join(lacking)}, which from_lightning does not offer"
             warnings.warn(f"{message}; the run fails if it gets there", OnwardWarning, stacklevel=4)
-        for each in self._holders():
-            if facade.local_rank == 0 if each.prepare_data_per_node else facade.is_global_zero:
-                each.prepare_data()
+        for holder in self._holders():
+            if facade.local_rank == 0 if holder.prepare_data_per_node else facade.is_global_zero:
+                holder.prepare_data()
         facade.strategy.barrier()
         self._set_up("fit")
         facade.lightning_module.configure_model()
@@ -141,14 +141,14 @@ class LightningTrainer(Trainer):
     def _set_up(self, stage: str) -> None:
         if stage not in self._stages:
             self._stages.add(stage)
-            for each in self._holders():
-                each.setup(stage=stage)
+            for holder in self._holders():
+                holder.setup(stage=stage)
 
     def _tear_down(self, *stages: str) -> None:
-        for stage in [each for each in stages if each in self._stages]:
+        for stage in [name for name in stages if name in self._stages]:
             self._stages.remove(stage)
-            for each in self._holders():
-                each.teardown(stage=stage)
+            for holder in self._holders():
+                holder.teardown(stage=stage)
 
     def _loader(self, name: str, given: Any) -> Any:
         build = self._facade.data_hook(f"{name}_dataloader")
@@ -168,17 +168,20 @@ class LightningTrainer(Trainer):
         manual = updates_itself(module) is not None
         if clip and not module.automatic_optimization:
             raise UsageError("clip cannot be combined with manual optimization; call self.clip_gradients in the step")
-        named = {str(index) * (len(training.schedulers) > 1): each for index, each in enumerate(training.schedulers)}
+        named = {
+            str(index) * (len(training.schedulers) > 1): schedulers
+            for index, schedulers in enumerate(training.schedulers)
+        }
         return Objective(
             training.review,
-            {name: each.optimizer for name, each in named.items()},
+            {name: schedulers.optimizer for name, schedulers in named.items()},
             clip=None if manual or overrides(module, "configure_gradient_clipping") else clip or None,
-            schedule={name: Stepped(each) for name, each in named.items() if each._schedulers},
+            schedule={name: Stepped(schedulers) for name, schedulers in named.items() if schedulers._schedulers},
             manual=manual,
         )
 
     def _plan(self, data: Any, monitor: str | None = None, **options: Any) -> Validate:
-        """`data` may be a function that builds it."""
+        """Builds the `Validate` for a set of data, or for a function that builds one."""
         module, evaluation = self._facade.lightning_module, self._evaluation
         built = loaders.evaluation_data(module, data)
         return Validate(built, metrics={"": evaluation}, review=evaluation.review, monitor=monitor, **options)
@@ -234,7 +237,7 @@ class LightningTrainer(Trainer):
             self._evaluation.on_request = False
 
     def predict(self, data: Any = None, *arguments: Any, **options: Any) -> Predictions | None:
-        """As `Trainer.predict`. Without `data`, it takes that of `predict_dataloader`."""
+        """Predicts as `Trainer.predict` does. Without `data`, it takes that of `predict_dataloader`."""
         self._set_up("predict")
         if (data := self._loader("predict", data)) is None:
             raise UsageError("predict needs data, as there is no predict_dataloader")

@@ -75,7 +75,7 @@ class Evaluation:
 
     def _buffer_versions(self) -> dict[str, tuple[int, int]]:
         saved = self._module.state_dict().keys()
-        return {name: (id(each), each._version) for name, each in self._module.named_buffers() if name in saved}
+        return {name: (id(buffer), buffer._version) for name, buffer in self._module.named_buffers() if name in saved}
 
     def _take_logs(self, batch: Any, suffix: str = "") -> list[tuple[str, tuple[str, Any, int]]]:
         calls = self._facade.log_calls

@@ -16,7 +16,7 @@ from onward.integrations.lightning.methods import is_a, overrides
 
 
 class NotOfferedError(UsageError, AttributeError):
-    """Also an AttributeError, so that `hasattr` and `getattr` with a default work."""
+    """The module has read what `self.trainer` lacks here. As an AttributeError, it lets `hasattr` work."""
 
 
 class _Partial:
@@ -29,7 +29,7 @@ class _Partial:
 
 
 def gathered(value: Any, processes: int) -> list[Any]:
-    """The value of each process."""
+    """Gathers the value of each process."""
     values = [value] * processes
     if processes > 1:
         dist.all_gather_object(values, value)
@@ -88,11 +88,11 @@ class Logger(_Partial):
         self._trainer.lightning_module.log_dict(metrics)
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """They are among the run's settings already."""
+        """Does nothing, since the hyperparameters are among the run's settings already."""
 
 
 class Strategy(_Partial):
-    """What `manual_backward`, `optimizer.step`, `clip_gradients` and `all_gather` come down to."""
+    """Carries out the module's `manual_backward`, `optimizer.step`, `clip_gradients` and `all_gather`."""
 
     _title = "self.trainer.strategy"
 
@@ -127,7 +127,7 @@ class Strategy(_Partial):
     def clip_gradients(self, optimizer: Any, clip_val: float, algorithm: str) -> None:
         if clip_val > 0:
             clip = torch.nn.utils.clip_grad_value_ if algorithm == "value" else torch.nn.utils.clip_grad_norm_
-            clip([each for group in optimizer.param_groups for each in group["params"]], clip_val)
+            clip([parameter for group in optimizer.param_groups for parameter in group["params"]], clip_val)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._trainer.world_size == 1:
@@ -205,9 +205,11 @@ class TrainerFacade(_Partial):
                 self.global_step = self.run.step
 
     def data_hook(self, name: str) -> Any:
-        """The user's method of that name, or None. That of the data module comes first."""
+        """Returns the user's method of that name, or None. The data module's comes first."""
         holders = (self.datamodule, self.lightning_module)
-        return next((getattr(each, name) for each in holders if each is not None and overrides(each, name)), None)
+        return next(
+            (getattr(holder, name) for holder in holders if holder is not None and overrides(holder, name)), None
+        )
 
     training = property(lambda self: self.stage == "train")
     validating = property(lambda self: self.stage == "validation")
@@ -230,7 +232,7 @@ class TrainerFacade(_Partial):
 
     @property
     def num_training_batches(self) -> float:
-        """Those of one process in an epoch, or infinity if the data has no length."""
+        """The batches of one process in an epoch, or infinity if the data has no length."""
         batches = self.training_batches
         return batches if batches == math.inf else math.ceil(batches / self.world_size)
 

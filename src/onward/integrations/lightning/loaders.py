@@ -47,14 +47,14 @@ class _SizedTogether(_Together):
 
 
 def _together(combined: Any) -> _Together:
-    sized = all(length(each) < math.inf for each in combined.flattened)
+    sized = all(length(loader) < math.inf for loader in combined.flattened)
     return (_SizedTogether if sized else _Together)(combined)
 
 
 def _holds_loaders(data: Any) -> bool:
-    """Any other list is one of batches, as everywhere in onward."""
+    """Tells whether it is a collection of loaders. Any other list is one of batches, as everywhere in onward."""
     parts = list(data.values()) if isinstance(data, Mapping) else data if isinstance(data, list | tuple) else ()
-    return bool(parts) and all(isinstance(each, DataLoader | IterableDataset) or _holds_loaders(each) for each in parts)
+    return bool(parts) and all(isinstance(part, DataLoader | IterableDataset) or _holds_loaders(part) for part in parts)
 
 
 def _combined(module: Any, data: Any, mode: str) -> Any:
@@ -109,5 +109,5 @@ class Transfer:
 
 
 def left_in_place(batch: Any, device: Any) -> Any:
-    """For `Compute(move=...)`, where `Transfer` moves it."""
+    """Returns the batch unmoved: a `Compute(move=...)` that leaves the moving to `Transfer`."""
     return batch

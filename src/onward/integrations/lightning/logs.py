@@ -69,18 +69,18 @@ def log(
 
 
 def logged_name(name: str, split: str) -> str:
-    """A line has its split already, so "val/acc" is its "acc". A name that onward logs itself gets a prefix."""
+    """Returns the name in a line of the log: "acc" for "val/acc", and with a prefix if onward logs it too."""
     short = name.removeprefix(split + "/")
     return f"logged_{short}" if short in _RESERVED and (short != "loss" or split == "train") else short
 
 
 def samples_in(batch: Any) -> int | None:
-    """The length of the first tensor, as Lightning has it."""
+    """Counts a batch's samples as Lightning does: by the length of its first tensor."""
     if isinstance(batch, Tensor):
         return batch.size(0) if batch.ndim else 1
     parts = batch if isinstance(batch, list | tuple) else batch.values() if isinstance(batch, Mapping) else None
     if parts is None:  # of an object, only its own tensors: it may refer to anything, itself included
-        parts = [each for each in getattr(batch, "__dict__", {}).values() if isinstance(each, Tensor)]
+        parts = [field for field in getattr(batch, "__dict__", {}).values() if isinstance(field, Tensor)]
     for part in parts:
         if (samples := samples_in(part)) is not None:
             return samples
@@ -100,7 +100,7 @@ class Totals:
         self.entries: dict[str, tuple[str, Any, int]] = {}
 
     def entry(self, call: Call, batch: Any) -> tuple[str, Any, int]:
-        """`batch` is None outside a step."""
+        """Returns how a call is reduced, its value, and its weight. `batch` is None outside a step."""
         if not isinstance(call.value, Tensor):
             return "metric", self.path_of(call), 0
         if call.reduction != "mean":
@@ -112,7 +112,7 @@ class Totals:
 
     def path_of(self, call: Call) -> str:
         if id(call.value) not in self._paths:
-            self._paths = {id(each): path for path, each in self._module.named_modules()}
+            self._paths = {id(submodule): path for path, submodule in self._module.named_modules()}
         if id(call.value) not in self._paths:
             raise UsageError(f"the metric of self.log({call.name!r}) must be an attribute of the module")
         return self._paths[id(call.value)]
@@ -142,6 +142,6 @@ class Totals:
 
 
 def _on_one_device(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """A total that comes from a checkpoint or another process is on the CPU."""
+    """Puts two totals on one device; one from a checkpoint or another process is on the CPU."""
     device = second.device if first.is_cpu else first.device
     return first.to(device), second.to(device)

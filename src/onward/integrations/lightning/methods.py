@@ -35,7 +35,7 @@ def _base(holder: object, name: str) -> type | None:
 
 
 def is_a(holder: object, name: str) -> bool:
-    """Whether it is an instance of Lightning's class of that name."""
+    """Tells whether a value is an instance of Lightning's class of that name."""
     return _base(holder, name) is not None
 
 
@@ -46,7 +46,7 @@ def lightning_part(module: object, name: str) -> Any:
 
 
 def overrides(holder: object, name: str) -> bool:
-    """Whether the user has defined this method, in a class or on the instance."""
+    """Tells whether the user has defined this method, in a class or on the instance."""
     if name in getattr(holder, "__dict__", ()):
         return True
     owner = next((kind for kind in type(holder).__mro__ if name in vars(kind)), None)
@@ -54,13 +54,13 @@ def overrides(holder: object, name: str) -> bool:
 
 
 def takes_batch_idx(step: Any) -> bool:
-    """Lightning lets a step leave it out."""
+    """Tells whether a step takes `batch_idx`, which Lightning lets it leave out."""
     parameters = inspect.signature(step).parameters.values()
-    return len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    return len(parameters) > 1 or any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
 
 
 def refuse_what_is_not_honoured(module: Any, datamodule: Any) -> None:
-    """It asks Lightning for its list of hooks, so one that a later version adds is refused too."""
+    """Refuses the hooks that onward would not call. Lightning lists them, so a later version's are refused too."""
     if not is_a(module, "LightningModule"):
         raise UsageError(f"from_lightning takes an instance of a LightningModule, not {module!r:.80}")
     if datamodule is not None and not is_a(datamodule, "LightningDataModule"):
@@ -84,9 +84,9 @@ def refuse_what_is_not_honoured(module: Any, datamodule: Any) -> None:
 
 
 def trainer_attributes_in(holder: object) -> set[str]:
-    """Each NAME that the user's methods mention as `trainer.NAME`, whether or not they will get there."""
-    functions = [each for kind in type(holder).__mro__ if not _is_lightnings(kind) for each in vars(kind).values()]
-    functions = [inspect.unwrap(getattr(each, "fget", None) or each) for each in functions]
+    """Finds each NAME that the user's methods mention as `trainer.NAME`, whether or not they will get there."""
+    functions = [member for kind in type(holder).__mro__ if not _is_lightnings(kind) for member in vars(kind).values()]
+    functions = [inspect.unwrap(getattr(member, "fget", None) or member) for member in functions]
     return {
         second.argval
         for function in functions

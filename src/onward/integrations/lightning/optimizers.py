@@ -37,7 +37,7 @@ def _refuse_other_keys(given: Mapping[str, Any], known: set[str]) -> None:
 
 def _scheduler_config(given: Any, monitor: str | None = None) -> SchedulerConfig:
     given = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
-    _refuse_other_keys(given, {each.name for each in fields(SchedulerConfig)})
+    _refuse_other_keys(given, {field.name for field in fields(SchedulerConfig)})
     if not hasattr(given.get("scheduler"), "state_dict"):
         raise UsageError(
             f"configure_optimizers gave {given.get('scheduler')!r} as a scheduler, which has no state_dict"
@@ -54,13 +54,13 @@ def _parsed(given: Any) -> tuple[list[Any], list[SchedulerConfig]]:
     if items and all(map(_is_optimizer, items)):
         return items, []
     if len(items) == 2 and isinstance(items[0], list) and items[0] and all(map(_is_optimizer, items[0])):
-        return items[0], [_scheduler_config(each) for each in (items[1] if isinstance(items[1], list) else items[1:])]
-    if items and all(isinstance(each, Mapping) and _is_optimizer(each.get("optimizer")) for each in items):
-        for each in items:
-            _refuse_other_keys(each, {"optimizer", "lr_scheduler", "monitor"})
-        scheduled = [each for each in items if "lr_scheduler" in each]
-        configs = [_scheduler_config(each["lr_scheduler"], each.get("monitor")) for each in scheduled]
-        return [each["optimizer"] for each in items], configs
+        return items[0], [_scheduler_config(entry) for entry in (items[1] if isinstance(items[1], list) else items[1:])]
+    if items and all(isinstance(item, Mapping) and _is_optimizer(item.get("optimizer")) for item in items):
+        for item in items:
+            _refuse_other_keys(item, {"optimizer", "lr_scheduler", "monitor"})
+        scheduled = [item for item in items if "lr_scheduler" in item]
+        configs = [_scheduler_config(item["lr_scheduler"], item.get("monitor")) for item in scheduled]
+        return [item["optimizer"] for item in items], configs
     raise UsageError(f"configure_optimizers gave {given!r:.80}; from_lightning needs an optimizer in one of its forms")
 
 
@@ -72,7 +72,7 @@ def configure(trainer: TrainerFacade) -> None:
         raise UsageError("several optimizers need self.automatic_optimization = False, as in Lightning")
     for config in configs:
         kind = type(config.scheduler).__name__
-        if not any(config.scheduler.optimizer is each for each in optimizers):
+        if not any(config.scheduler.optimizer is optimizer for optimizer in optimizers):
             raise UsageError(f"the {kind} was made for an optimizer that configure_optimizers does not return")
         if module.automatic_optimization and config.reduce_on_plateau and config.monitor is None:
             raise UsageError(f"the {kind} needs a 'monitor' in what configure_optimizers returns")
@@ -94,8 +94,8 @@ class LightningSchedulers(LRScheduler):
 
     def __init__(self, trainer: TrainerFacade, optimizer: Any) -> None:
         self.optimizer, self._trainer = optimizer, trainer
-        self._configs = [each for each in trainer.lr_scheduler_configs if each.scheduler.optimizer is optimizer]
-        self._schedulers = [each.scheduler for each in self._configs]
+        self._configs = [config for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer]
+        self._schedulers = [config.scheduler for config in self._configs]
 
     def step(self, epoch: int | None = None) -> None:
         self._trainer.count_step()
@@ -129,7 +129,7 @@ class LightningSchedulers(LRScheduler):
             trainer.lightning_module.lr_scheduler_step(config.scheduler, score)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"schedulers": [each.state_dict() for each in self._schedulers]}
+        return {"schedulers": [scheduler.state_dict() for scheduler in self._schedulers]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for scheduler, state in zip(self._schedulers, state_dict["schedulers"], strict=False):

@@ -15,7 +15,7 @@ _SPEED_ALONE = frozenset({"num_workers", "pin_memory", "persistent_workers", "pr
 
 
 class ModuleState:
-    """Its attributes, what `on_save_checkpoint` adds, and the state of the data module.
+    """A module's attributes, what `on_save_checkpoint` adds, and the state of the data module.
 
     `on_fit_start` and `on_train_start` run at each restart, as in Lightning, since they may build what no checkpoint
     holds. What they do to the weights and the rates is then undone: the checkpoint has it already.
@@ -27,7 +27,9 @@ class ModuleState:
     def __init__(self, facade: TrainerFacade) -> None:
         self._facade, self._module = facade, facade.lightning_module
         data = {"datamodule": facade.datamodule, "dataset": getattr(facade.train_dataloader, "dataset", None)}
-        self.attributes = Attributes(self._module, {name: each for name, each in data.items() if each is not None})
+        self.attributes = Attributes(
+            self._module, {name: holder for name, holder in data.items() if holder is not None}
+        )
         hparams = {"hparams": self._module.hparams, "datamodule": getattr(facade.datamodule, "hparams", {})}
         self.settings = {
             f"{owner}.{name}": value
@@ -41,18 +43,18 @@ class ModuleState:
         self._before_start: tuple[dict[str, Any], list[Any]] | None = None
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for each in self._facade.optimizers for group in each.param_groups]
+        return [group for optimizer in self._facade.optimizers for group in optimizer.param_groups]
 
     def start_fit(self) -> None:
-        """Before the first call of any step, once the weights are in place. A second call does nothing."""
+        """Calls `on_fit_start`, once the weights are in place and before any step. A second call does nothing."""
         module = self._module
         if self._has_started:
             return
         self._has_started = True
-        module._device = next((each.device for each in module.parameters()), module.device)
+        module._device = next((parameter.device for parameter in module.parameters()), module.device)
         self.attributes.mark_start()
         if overrides(module, "on_fit_start") or overrides(module, "on_train_start"):
-            weights = {name: each.clone() for name, each in module.state_dict().items() if _has_values(each)}
+            weights = {name: tensor.clone() for name, tensor in module.state_dict().items() if _has_values(tensor)}
             self._before_start = weights, [group.get("lr") for group in self._groups()]
         module.on_fit_start()
 

@@ -9,15 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.api import BackOff, Context, Hook, Objective, OnwardWarning, Review, Rollback, Trainer, UsageError
+from onward.api import (
+    BackOff,
+    Context,
+    Hook,
+    Last,
+    Objective,
+    OnwardWarning,
+    Review,
+    Rollback,
+    Tokens,
+    Trainer,
+    UsageError,
+)
 from onward.integrations.lightning.attributes import scalars_of
-from onward.integrations.lightning.facade import TrainerFacade
+from onward.integrations.lightning.facade import TrainerFacade, gathered
 from onward.integrations.lightning.loaders import Transfer
-from onward.integrations.lightning.logs import samples_in
+from onward.integrations.lightning.logs import Totals, logged_name, samples_in
 from onward.integrations.lightning.methods import overrides, takes_batch_idx
 from onward.integrations.lightning.optimizers import LightningSchedulers
 from onward.integrations.lightning.state import ModuleState
-from onward.integrations.lightning.training_logs import TrainingLogs
 
 _NOTHING = nullcontext()
 _OWN_UPDATE = ("backward", "optimizer_step", "optimizer_zero_grad")
@@ -27,8 +38,79 @@ _PER_BATCH = (
 )
 
 
+class TrainingLogs:
+    """Takes the facade's calls of `self.log` into onward's training line, and keeps `callback_metrics` up to date."""
+
+    def __init__(self, facade: TrainerFacade) -> None:
+        self._facade = facade
+        self._totals = Totals(facade.lightning_module)
+        self._step_metrics = Totals(facade.lightning_module)  # never computed, but reset with the others
+
+    def take(self, batch: Any) -> dict[str, Any]:
+        """Returns the values of this step, and adds to those of the epoch. `batch` is None outside a step."""
+        facade, values = self._facade, {}
+        for call in facade.log_calls:
+            on_step = batch is not None if call.on_step is None else call.on_step
+            on_epoch = batch is None if call.on_epoch is None else call.on_epoch
+            both = on_step and on_epoch
+            if on_epoch:
+                self._totals.add([(f"{call.name}_epoch" if both else call.name, self._totals.entry(call, batch))])
+            elif not isinstance(call.value, Tensor):
+                self._step_metrics.add([(call.name, self._step_metrics.entry(call, batch))])
+            value = call.value if isinstance(call.value, Tensor) else call.value._forward_cache
+            if on_step and value is not None:
+                name = f"{call.name}_step" if both else call.name
+                facade.callback_metrics[call.name] = facade.callback_metrics[name] = value
+                values[logged_name(name, "train")] = value
+        values |= {logged_name(name, "train"): item for name, item in facade.media.items()}
+        facade.log_calls.clear()
+        facade.media.clear()
+        return values
+
+    def write(self, batch: Any = None) -> None:
+        """Logs what `take` gives, where there is no review to return the values in."""
+        facade = self._facade
+        if facade.log_calls or facade.media:
+            for name, value in self.take(batch).items():
+                if facade.run is not None:
+                    facade.run.log(name, value)
+
+    def compute_epoch(self) -> dict[str, Tensor]:
+        """Computes the epoch's values over all processes, so that all take the same decisions."""
+        facade, joined = self._facade, Totals(self._facade.lightning_module)
+        own = {name: (kind, _on_cpu(total), samples) for name, (kind, total, samples) in self._totals.entries.items()}
+        for entries in gathered(own, facade.world_size):
+            joined.add(entries.items())
+        values = joined.values()
+        for name, value in values.items():
+            facade.callback_metrics[name] = value
+            if name.removesuffix("_epoch") + "_step" in facade.callback_metrics:
+                facade.callback_metrics[name.removesuffix("_epoch")] = value
+        return values
+
+    def end_epoch(self) -> None:
+        self.write()
+        for name, value in self.compute_epoch().items():
+            if self._facade.run is not None:
+                self._facade.run.log(logged_name(name, "train"), Last(value))
+        self._totals.reset()
+        self._step_metrics.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        latest = {name: value.detach() for name, value in self._facade.callback_metrics.items()}
+        return {"totals": self._totals.entries, "step_metrics": self._step_metrics.entries, "latest": latest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._totals.entries, self._step_metrics.entries = dict(state["totals"]), dict(state["step_metrics"])
+        self._facade.callback_metrics = dict(state["latest"])
+
+
+def _on_cpu(total: Any) -> Any:
+    return total.cpu() if isinstance(total, Tensor) else total
+
+
 def updates_itself(module: Any) -> str | None:
-    """What makes the module, rather than onward, run the backward pass and the update."""
+    """Names what makes the module, rather than onward, run the backward pass and the update."""
     if not module.automatic_optimization:
         return "manual optimization"
     return next((f"an overridden {name}" for name in _OWN_UPDATE if overrides(module, name)), None)
@@ -61,8 +143,8 @@ class Training(Hook):
         self._reviews = self._with_loss = 0  # in this step
         self._group = 1  # the number of batches that this step is expected to have
         self._unfinished: tuple[Any, Any, int] | None = None  # the arguments of the next on_train_batch_end
-        self.schedulers = [LightningSchedulers(facade, each) for each in facade.optimizers]
-        self._on_plateau = any(each.reduce_on_plateau for each in facade.lr_scheduler_configs)
+        self.schedulers = [LightningSchedulers(facade, optimizer) for optimizer in facade.optimizers]
+        self._on_plateau = any(config.reduce_on_plateau for config in facade.lr_scheduler_configs)
         self.abandon_evaluation: Callable[[], None] = lambda: None
 
     # One batch.
@@ -103,7 +185,7 @@ class Training(Hook):
         return self._module.training_step(batch, batch_idx) if self._takes_idx else self._module.training_step(batch)
 
     def _dry_review(self, batch: Any) -> Review:
-        """A pass before the run, as for lazy modules. It must leave no trace."""
+        """Makes a pass before the run, as lazy modules need, and leaves no trace of it."""
         if self._updates_itself:
             raise UsageError(f"lazy modules cannot be combined with {self._updates_itself}; run a batch through them")
         self._state.start_fit()
@@ -170,7 +252,7 @@ class Training(Hook):
     def before_update(self, trainer: Trainer, objective: Objective) -> None:
         facade, optimizer = self._facade, self._facade.optimizers[0]
         if self._with_loss < self._group and facade.world_size == 1:  # a batch without a loss, or the end of a stream
-            gradients = [each.grad for each in self._module.parameters() if each.grad is not None]
+            gradients = [parameter.grad for parameter in self._module.parameters() if parameter.grad is not None]
             torch._foreach_mul_(gradients, self._with_loss / self._group)
         if "on_before_optimizer_step" in self._has:
             self._module.on_before_optimizer_step(optimizer)
@@ -208,9 +290,9 @@ class Training(Hook):
         self._epoch_is_open, self._facade.batches_done, self._facade.steps_in_epoch = True, 0, 0
         loader = self._facade.train_dataloader
         parts = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")]
-        before = [scalars_of(each) for each in parts]
+        before = [scalars_of(part) for part in parts]
         self._module.on_train_epoch_start()
-        if before != [scalars_of(each) for each in parts]:
+        if before != [scalars_of(part) for part in parts]:
             raise UsageError(
                 "from_lightning cannot honour a change to the data in on_train_epoch_start, as the epoch's first batch "
                 "is read before it; make it in on_train_epoch_end, or in a set_epoch of the dataset"
@@ -230,7 +312,7 @@ class Training(Hook):
             self._settle(trainer)
 
     def _share_weights(self) -> None:
-        """A process that had no batch in an epoch's last step has missed the module's own edits of its weights."""
+        """Passes the module's own edits of its weights to the processes that had no batch in this step."""
         for parameter in self._module.parameters():
             if type(parameter.data) is Tensor:  # a sharded model's processes all take every step
                 torch.distributed.broadcast(parameter.data, 0)
@@ -243,9 +325,9 @@ class Training(Hook):
             self._settle(trainer)
 
     def _settle(self, trainer: Trainer) -> None:
-        """What follows a step's validation, if it has one."""
-        for each in self.schedulers if self._on_plateau else ():
-            each.step_those_of("step", on_plateau=True)
+        """Does what follows a step's validation, if it has one."""
+        for schedulers in self.schedulers if self._on_plateau else ():
+            schedulers.step_those_of("step", on_plateau=True)
         if trainer.epoch_ended:
             self.end_epoch()
         if self._facade.should_stop:
@@ -259,8 +341,8 @@ class Training(Hook):
         self._logs.compute_epoch()
         self._module.on_train_epoch_end()
         self._logs.end_epoch()
-        for each in self.schedulers if facade.run is not None else ():
-            each.step_those_of("epoch", on_plateau=True)
+        for schedulers in self.schedulers if facade.run is not None else ():
+            schedulers.step_those_of("epoch", on_plateau=True)
         self._epoch_is_open = False
         facade.current_epoch += 1
 
@@ -306,23 +388,24 @@ def _as_lightning_gives(outputs: Any, loss: Tensor | None, accumulate: int) -> d
 
 
 def _validates_now(trainer: Trainer) -> bool:
-    """Whether a validation is sure to follow this step. One that falls by wall time is not waited for."""
-    return any(not each.timed and each.every.due(trainer.clock) for each in trainer.validations)
+    """Tells whether a validation is sure to follow this step. One by wall time is not waited for."""
+    return any(not validate.timed and validate.every.due(trainer.clock) for validate in trainer.validations)
 
 
 def _refuse_unfit(trainer: Trainer, facade: TrainerFacade, own_update: str | None) -> None:
     if trainer.compute.capture:
         raise UsageError("from_lightning cannot be combined with capture, as a replayed step calls no method")
-    if any("token" in str(each) for each in (trainer.until, *(each.every for each in trainer.validations))):
+    durations = [trainer.until, *(validate.every for validate in trainer.validations)]
+    if any(isinstance(span, Tokens) for duration in durations for span in duration.spans()):
         raise UsageError("a training_step does not tell how many tokens it has seen; count in steps or samples")
     if own_update and trainer.accumulate > 1:
         raise UsageError(f"accumulate cannot be combined with {own_update}")
-    cuts_rates = isinstance(trainer.recover, Rollback) or any(isinstance(each, BackOff) for each in trainer.hooks)
+    cuts_rates = isinstance(trainer.recover, Rollback) or any(isinstance(hook, BackOff) for hook in trainer.hooks)
     if own_update and cuts_rates:
         raise UsageError(f"BackOff and Rollback cannot be combined with {own_update}, which may set learning rates")
-    if own_update and any(type(each).before_update is not Hook.before_update for each in _other_hooks(trainer)):
+    if own_update and any(type(hook).before_update is not Hook.before_update for hook in _other_hooks(trainer)):
         warnings.warn(f"with {own_update}, no hook's before_update is called", OnwardWarning, stacklevel=2)
 
 
 def _other_hooks(trainer: Trainer) -> list[Hook]:
-    return [each for each in trainer.hooks if isinstance(each, Hook) and not isinstance(each, Training)]
+    return [hook for hook in trainer.hooks if isinstance(hook, Hook) and not isinstance(hook, Training)]

@@ -34,7 +34,7 @@ def copied(tree: Any) -> Any:
 
 @contextmanager
 def watching(run: Run, *, inner: bool = True) -> Iterator[list[Call]]:
-    """The calls in the order in which they end, so the innermost first. Without `inner`, the review's own only."""
+    """Records the calls as they end, so the innermost first. Without `inner`, only the review's own."""
     paths = {module: strip_compile_prefix(name) for name, module in run.model.named_modules(prefix="model")}
     generators = [torch.default_generator, *run.runtime.generators]
     calls: list[Call] = []

@@ -23,8 +23,8 @@ from onward.tools.check.learning import idle_parameters, stray_backward, unchang
 from onward.tools.check.randomness import unseeded_data, unsteady_evaluation
 from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import KINDS, CheckReport, Finding, counted
+from onward.tools.check.resume import resume_further_on
 from onward.tools.check.stage import Stage, given_sets
-from onward.tools.check.streams import resume_further_on
 from onward.tools.sandbox import running, sandboxed
 from onward.tools.trainer_objects import ObjectSnapshot, ObjectWalker
 

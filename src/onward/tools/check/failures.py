@@ -68,15 +68,19 @@ def failure(error: Exception, trainer: Trainer, notes: Notes, *, resumed: bool =
 
 
 def warned(caught: list[warnings.WarningMessage]) -> Iterator[Finding]:
-    for each in caught:
-        if issubclass(each.category, OnwardWarning) and INCOMPLETE_STATE in str(each.message):
+    for warning in caught:
+        if issubclass(warning.category, OnwardWarning) and INCOMPLETE_STATE in str(warning.message):
             advice = (
                 "Late in a long epoch, that takes long. onward.mixed shuffles without a buffer, and resumes at once."
             )
-            yield Finding("resume", str(each.message), advice)
-        elif issubclass(each.category, OnwardWarning):
-            yield Finding("setup", str(each.message), "The run can go on, but perhaps not as you meant.", fault=False)
-    if broadcast := next((each for each in caught if str(each.message).startswith("Using a target size")), None):
+            yield Finding("resume", str(warning.message), advice)
+        elif issubclass(warning.category, OnwardWarning):
+            yield Finding(
+                "setup", str(warning.message), "The run can go on, but perhaps not as you meant.", fault=False
+            )
+    if broadcast := next(
+        (warning for warning in caught if str(warning.message).startswith("Using a target size")), None
+    ):
         yield Finding(
             "review",
             f"the loss broadcasts its target, at {broadcast.filename}:{broadcast.lineno}",

@@ -1,4 +1,4 @@
-"""Whether one sample's output depends on the others in its batch.
+"""Finds out whether one sample's output depends on the others in its batch.
 
 The model is called again as the review called it, in eval mode, with one sample replaced by another. So BatchNorm's
 statistics, and whatever the review does across the batch, such as mixup or a contrastive loss, are no leak.
@@ -7,14 +7,16 @@ statistics, and whatever the review does across the batch, such as mixup or a co
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 from torch.utils.data import DataLoader, default_collate
 
-from onward.base.batch_size import batch_size
-from onward.base.nested import is_array, leaves
+from onward.base.batch_size import batch_size, size_of
+from onward.base.nested import children, is_array, leaves
 from onward.base.review import Context
 from onward.base.seeding import reseed
 from onward.compute.weights import eval_mode
@@ -22,9 +24,76 @@ from onward.data.reader import MicroBatch
 from onward.loop.run import Run
 from onward.tools.check.calls import Call, copied, watching
 from onward.tools.check.report import Finding
-from onward.tools.check.samples import Samples, each_sample, replace_sample, unequal_samples
 
 _MOST_CALLS = 8  # of one review, which may call a cell for each frame
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The samples of one batch. Those of unequal length come as a PackedSequence, a nested tensor or a list.
+
+    Attributes:
+        count: How many there are.
+        listed: The batch has them in a list. Otherwise a list holds fields, even if its length is `count`.
+    """
+
+    count: int
+    listed: bool = False
+
+    def parts(self, tree: Any) -> Iterator[Any]:
+        """Yields the dense tensors in a tree, and as one part each whatever holds samples of unequal length."""
+        if self.are_in(tree) or (isinstance(tree, Tensor) and tree.layout == torch.strided and not tree.is_nested):
+            yield tree
+        elif not isinstance(tree, Tensor | PackedSequence):
+            for item in (children(tree) or {}).values():
+                yield from self.parts(item)
+
+    def are_in(self, part: Any) -> bool:
+        if isinstance(part, PackedSequence):
+            return int(part.batch_sizes[0]) == self.count
+        if isinstance(part, Tensor):
+            return part.is_nested and part.size(0) == self.count
+        if not (self.listed and isinstance(part, list | tuple) and len(part) == self.count):
+            return False
+        dense = all(isinstance(item, Tensor) and item.layout == torch.strided and item.ndim for item in part)
+        return dense and len({(item.ndim, item.dtype) for item in part}) == 1
+
+
+def unequal_samples(batch: Any) -> Samples | None:
+    """Finds samples of unequal length. Returns None if the batch's first arrays have an axis over the samples."""
+    if (size := size_of(batch)).by_list:
+        return Samples(size.count, listed=True)
+    first = next(_arrays(batch), None)
+    if isinstance(first, PackedSequence):
+        return Samples(int(first.batch_sizes[0]))
+    return Samples(first.size(0)) if isinstance(first, Tensor) and first.is_nested else None
+
+
+def _arrays(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, PackedSequence) or (is_array(tree) and tree.ndim):
+        yield tree
+    else:
+        for item in (children(tree) or {}).values():
+            yield from _arrays(item)
+
+
+def each_sample(part: Any) -> list[Tensor]:
+    """Lists the samples of a part that `Samples.are_in`, in the order of the batch."""
+    if isinstance(part, PackedSequence):
+        return unpack_sequence(part)
+    return list(part.unbind() if isinstance(part, Tensor) else part)
+
+
+def replace_sample(part: Any, sample: int, donor: int) -> None:
+    """Gives one sample the values of another, in place. They are repeated or cut, so that all lengths stay."""
+    samples = each_sample(part)
+    shape, source = samples[sample].shape, samples[donor].flatten()
+    values = source[torch.arange(shape.numel()) % len(source)].view(shape)
+    if isinstance(part, PackedSequence):  # whose samples are copies
+        rows = unpack_sequence(part._replace(data=torch.arange(len(part.data), device=part.data.device)))
+        part.data[rows[sample]] = values
+    else:
+        samples[sample].copy_(values)
 
 
 def _samples(run: Run, microbatch: MicroBatch) -> Samples:
@@ -42,7 +111,7 @@ def _samples(run: Run, microbatch: MicroBatch) -> Samples:
 
 
 def _outputs(run: Run, call: Call, inputs: Any, samples: Samples) -> list[Tensor | list[Tensor]]:
-    """The floats that have an axis over the samples, and those of unequal length as a list with one for each."""
+    """Returns the floats that have an axis over the samples; those of unequal length as a list of samples."""
     reseed(0, run.runtime.generators)
     runtime = run.runtime
     with torch.autocast(runtime.device.type, runtime.dtype, enabled=runtime.dtype is not None):
@@ -52,12 +121,12 @@ def _outputs(run: Run, call: Call, inputs: Any, samples: Samples) -> list[Tensor
         copied(part)
         for part in parts
         if (isinstance(part, list) or samples.count in part.shape[:2])
-        and all(each.is_floating_point() and each.numel() for each in leaves(part))
+        and all(leaf.is_floating_point() and leaf.numel() for leaf in leaves(part))
     ]
 
 
 def _differs(old: Tensor, new: Tensor, size: int, sample: int | None) -> bool:
-    """Apart from `sample`, along any axis of the length `size`."""
+    """Tells whether two outputs differ apart from `sample`, along any axis of the length `size`."""
     if old.shape != new.shape:
         return False
     change = (old - new).abs().nan_to_num(0, 0, 0)
@@ -78,7 +147,7 @@ def _others_changed(before: list[Any], after: list[Any], size: int, sample: int 
 
 
 def _signal(inputs: Any, samples: Samples) -> Any:
-    """The first input that runs over the samples and is no mask."""
+    """Returns the first input that runs over the samples and is no mask."""
     for part in samples.parts(inputs):
         if samples.are_in(part) or (samples.count in part.shape[:2] and part.dtype != torch.bool):
             return part
@@ -112,7 +181,7 @@ def _leaks(run: Run, call: Call, samples: Samples) -> bool:
 
 
 def _on_whole_batches(calls: list[Call], samples: Samples) -> list[Call]:
-    """Without the modules that take listed samples one by one: a clip may by chance be as long as the list."""
+    """Drops the calls that take listed samples one by one: a clip may by chance be as long as the list."""
     if not samples.listed:
         return calls
     counts = Counter(call.path for call in calls)

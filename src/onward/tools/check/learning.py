@@ -20,10 +20,10 @@ from onward.tools.check.report import Finding
 
 
 def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: Notes) -> Iterator[Finding]:
-    """Judged right after a rehearsal, while a parameter that no optimizer clears still has its gradient."""
+    """Finds parameters that do not learn. Call it right after a rehearsal, while uncleared gradients remain."""
     optimizers = [each for objective in trainer.objectives.values() for each in objective.optimizers.values()]
     optimized = {id(each) for one in optimizers for each in parameters_of(one)}
-    paths = {id(each): strip_compile_prefix(path) for path, each in parameters.items()}
+    paths = {id(parameter): strip_compile_prefix(path) for path, parameter in parameters.items()}
     if unreached := [path for key, path in paths.items() if key in notes.trained and key not in notes.gradients]:
         yield Finding(
             "gradient",
@@ -37,8 +37,12 @@ def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: N
         advice = "Look for a factor of zero, a dead or saturated activation, or a step such as round or sign."
         yield Finding("gradient", f"the gradient of {listed(flat)} was always zero", advice, fault=False)
 
-    left_out = [(strip_compile_prefix(path), each) for path, each in parameters.items() if id(each) not in optimized]
-    fed = [path for path, each in left_out if each.requires_grad and each.grad is not None]
+    left_out = [
+        (strip_compile_prefix(path), parameter)
+        for path, parameter in parameters.items()
+        if id(parameter) not in optimized
+    ]
+    fed = [path for path, parameter in left_out if parameter.requires_grad and parameter.grad is not None]
     advice = (
         "Give them to an optimizer, made after the last change to the model; layers in a plain list or dict belong "
         "in an nn.ModuleList or nn.ModuleDict. If they are to stay as they are, call requires_grad_(False) on them."
@@ -49,7 +53,7 @@ def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: N
 
 
 def _automatic_steps(run: Run) -> list[TrainStep]:
-    """A manual objective's review cannot be called without training."""
+    """Lists the steps that are not manual: a manual objective's review cannot be called without training."""
     return [each for each in run.train_steps if not each.objective.manual]
 
 

@@ -67,9 +67,9 @@ def _step_of(span: Span, pace: Pace, last: int) -> int:
 
 
 def _landmarks(trainer: Trainer, last: int) -> list[Span]:
-    """Each duration in the trainer, and each number in the user's hooks and reviews read as a place in the run."""
+    """Collects the trainer's durations, and reads each number in hooks and reviews as a place in the run."""
     objects = ObjectWalker(trainer)
-    spans: list[Span] = [span for each in trainer.validations for span in each.every.spans()]
+    spans: list[Span] = [span for validate in trainer.validations for span in validate.every.spans()]
     numbers: dict[bool, list[object]] = {True: [], False: []}
     for slot in objects.walk(empty=False):
         value = slot.value
@@ -80,7 +80,10 @@ def _landmarks(trainer: Trainer, last: int) -> list[Span]:
         elif isinstance(value, FunctionType) and objects.code.owns(value):
             for code in code_parts(value.__code__):
                 if {"step", "epoch", "epochs", "fraction"} & {*code.co_names, *code.co_varnames}:
-                    constants = [each if isinstance(each, tuple | frozenset) else [each] for each in code.co_consts]
+                    constants = [
+                        constant if isinstance(constant, tuple | frozenset) else [constant]
+                        for constant in code.co_consts
+                    ]
                     numbers[True] += [number for group in constants for number in group]
         elif slot.own and not slot.path.startswith("model"):
             numbers[slot.path.startswith("hooks.")].append(value)
@@ -100,5 +103,5 @@ def make_plan(trainer: Trainer, pace: Pace) -> CheckPlan:
     chosen = [place for place in places if OPENING <= place < last][:_MOST_PLACES]
     # `after_step` sees a place at the step that ends on it; `before_step` and the review, at the next.
     steps = fixed | {place + offset for place in chosen for offset in (0, 1)}
-    counted = any(each.counted for each in (trainer.until, *spans))
+    counted = any(duration.counted for duration in (trainer.until, *spans))
     return CheckPlan(sorted(step for step in steps if 0 < step <= last), counted)

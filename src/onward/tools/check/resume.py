@@ -1,10 +1,15 @@
 """Compares a rehearsal that was saved and resumed with one that went straight on."""
 
+import time
 from collections.abc import Collection, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from onward.base.errors import listed
+from onward.data.seeking import StatefulSource
+from onward.data.source import DataPosition
+from onward.data.stream import Stream
 from onward.objects.digests import Digests, differing, outermost
 from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import Finding
@@ -13,6 +18,8 @@ _SAVE_IT = (
     "Keep it in a hook's state_dict and load_state_dict, or in a buffer of the model, or work it out from the step; "
     "draw random numbers from the global generators, which onward seeds."
 )
+_MOST_BATCHES = 2000
+_MOST_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ def _objects(first: Notes, second: Notes, step: int, in_data: bool) -> list[str]
 
 
 def _lost(straight: Notes, resumed: Notes, pause: int, in_data: bool) -> tuple[list[str], list[str]]:
-    """What a resume did not bring back; and of that, what the next step did not overwrite."""
+    """Lists what a resume did not bring back; and of that, what the next step did not overwrite."""
     lost = _objects(straight, resumed, pause, in_data)
     following = next(step for step in straight.steps if step > pause)
     later = set(_objects(straight, resumed, following, in_data))
@@ -62,7 +69,7 @@ def _with_values(paths: list[str], ours: Digests, theirs: Digests) -> str:
 
 
 def compare(straight: Notes, broken: Rehearsal, again: Rehearsal, data_at_fault: bool) -> Iterator[Finding]:
-    """`again` goes straight on a second time. It is performed only to explain a difference."""
+    """Reports where a resume changes the run. `again`, a second unbroken one, is performed only to explain that."""
     resumed = broken.notes
     # Where the next step ends in a pause too, even what every step overwrites is lost again.
     following = dict(pairwise(straight.steps))
@@ -72,7 +79,7 @@ def compare(straight: Notes, broken: Rehearsal, again: Rehearsal, data_at_fault:
         return
     control = again.perform()
     unsteady = list(_differences(straight, control))
-    if first := next((each for each in unsteady if each.what == "batch" or each.name.startswith("model/")), None):
+    if first := next((found for found in unsteady if found.what == "batch" or found.name.startswith("model/")), None):
         if not (data_at_fault and first.what == "batch"):
             yield Finding(
                 "resume",
@@ -82,9 +89,9 @@ def compare(straight: Notes, broken: Rehearsal, again: Rehearsal, data_at_fault:
             )
         return
     # What else differs between two unbroken runs follows the wall clock, as a hook's own timer does.
-    timers = {each.name for each in unsteady}
+    timers = {found.name for found in unsteady}
     timers |= {path for step in straight.objects for path in _objects(straight, control, step, False)}
-    if logged := next((each for each in unsteady if each.what == "log"), None):
+    if logged := next((found for found in unsteady if found.what == "log"), None):
         advice = "metrics.jsonl will differ from run to run. If it is a time, send it through a Writer instead."
         yield Finding("resume", f"two runs from the same seed differ in {logged}", advice, fault=False)
     if first := next(_differences(straight, resumed, timers), None):
@@ -125,3 +132,22 @@ def _inexact(straight: Notes, broken: Rehearsal, first: _Difference, timers: set
     elif first.name.startswith("hooks/") and first.step == pause:
         advice = "Make the hook's load_state_dict restore all that its state_dict gives."
     return Finding("resume", problem, advice)
+
+
+def resume_further_on(stream: Stream) -> None:
+    """Tries a loader's `state_dict` further into its data than a rehearsal goes, since a buffer must fill to be lost.
+
+    The source warns of what it finds, as it would in a real run.
+    """
+    stream.close()
+    for source in (reader.source for reader in stream.readers if isinstance(reader.source, StatefulSource)):
+        position, deadline = DataPosition(), None
+        with closing(source.read(DataPosition())) as batches:
+            for number, (_, last, bookmark) in enumerate(islice(batches, _MOST_BATCHES), 1):
+                deadline = deadline or time.monotonic() + _MOST_SECONDS
+                if last or time.monotonic() > deadline:
+                    break
+                if number & (number - 1) == 0:  # a power of two, so as not to end up in the last buffer alone
+                    position = DataPosition(batch=number, loader_state=bookmark)
+        with closing(source):
+            source.catch_up(position, lambda: False)

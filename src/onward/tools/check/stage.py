@@ -25,7 +25,7 @@ _UNKNOWN_LENGTH = 100  # the batches assumed where the data has no length
 
 
 def given_sets(data: Any) -> list[Any]:
-    return [as_feed(each).data for each in (data.values() if isinstance(data, Mapping) else [data])]
+    return [as_feed(given).data for given in (data.values() if isinstance(data, Mapping) else [data])]
 
 
 class Stage:
@@ -67,8 +67,8 @@ class Stage:
     def _shorten(self, validate: Validate, single: str) -> None:
         validate.data = self._short_sets(validate.data, single)
         validate.metrics = {
-            name: each if each.streams else Costly(partial(_leniently, name, each.metric), each.every)
-            for name, each in validate.metrics.items()
+            name: metric if metric.streams else Costly(partial(_leniently, name, metric.metric), metric.every)
+            for name, metric in validate.metrics.items()
         }
 
     def reset(self) -> None:

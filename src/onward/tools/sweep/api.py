@@ -64,7 +64,7 @@ def sweep(
 
 
 def _name_of(recipe: str | Callable[..., Any]) -> str:
-    """The name by which workers, `onward resume` and `onward.load` will find it."""
+    """Returns the name by which workers, `onward resume` and `onward.load` will find it."""
     if isinstance(recipe, str):
         return recipe
     module, name = sys.modules.get(getattr(recipe, "__module__", "")), getattr(recipe, "__name__", "")

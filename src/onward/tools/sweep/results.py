@@ -17,7 +17,7 @@ _OWN_COLUMNS = {"trial", "seed", "state", "monitor", "score", "mean", "std", "se
 
 @dataclass
 class Outcome:
-    """`state` is "finished", "pruned", "failed" or "unfinished"."""
+    """How a trial stands. `state` is "finished", "pruned", "failed" or "unfinished"."""
 
     state: str
     reason: str | None = None
@@ -34,7 +34,7 @@ class Outcome:
 
 
 def as_cost(score: float, mode: str) -> float:
-    """The study minimises: it exists before any trainer has said which way is better."""
+    """Turns a score into a cost. The study minimises, as it exists before a trainer says which way is better."""
     return score if mode == "min" else -score
 
 
@@ -74,7 +74,10 @@ def trial_name(number: int) -> str:
 
 
 def rows_of(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    """The best combination first. One that lost seeds comes after those that did not: its mean is of the lucky ones."""
+    """Builds the table, the best combination first.
+
+    One that has lost seeds comes after those that have not, since its mean is of the lucky ones.
+    """
     scored: defaultdict[int, list[Outcome]] = defaultdict(list)
     lost: defaultdict[int, int] = defaultdict(int)
     for trial in trials:
@@ -85,7 +88,7 @@ def rows_of(trials: Sequence[Trial]) -> list[dict[str, Any]]:
 
     def rank(trial: Trial) -> tuple[float, ...]:
         own = scored[trial.combination]
-        cost = statistics.fmean(each.cost for each in own) if own else trial.outcome.cost
+        cost = statistics.fmean(outcome.cost for outcome in own) if own else trial.outcome.cost
         return not own, lost[trial.combination], cost, trial.combination, trial.number
 
     settings = dict.fromkeys(name for trial in trials for name in trial.values)
@@ -93,7 +96,7 @@ def rows_of(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     rows = []
     for trial in sorted(trials, key=rank):
         outcome = trial.outcome
-        scores = [each.score for each in scored[trial.combination] if each.score is not None]
+        scores = [outcome.score for outcome in scored[trial.combination] if outcome.score is not None]
         rows.append(
             {
                 "trial": trial.name,

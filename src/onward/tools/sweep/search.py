@@ -16,7 +16,7 @@ _RANDOM_AT_FIRST = 10  # combinations, before TPE has enough to go by
 
 
 def size(axes: Axes) -> float:
-    """The number of combinations, which a range of floats makes infinite."""
+    """Counts the combinations, which a range of floats makes infinite."""
     return math.prod(map(_length, axes.values()))
 
 
@@ -27,7 +27,7 @@ def _length(axis: BaseDistribution) -> float:
 
 
 def on_grid(axes: Mapping[str, Any], number: int) -> dict[str, Any]:
-    """The last axis varies fastest. Optuna's own grid may hand one combination to two workers."""
+    """Returns a grid's combination, the last axis fastest. Optuna's own grid may hand one to two workers."""
     places = {}
     for name, axis in reversed(list(axes.items())):
         number, places[name] = divmod(number, len(axis.choices))
@@ -35,10 +35,10 @@ def on_grid(axes: Mapping[str, Any], number: int) -> dict[str, Any]:
 
 
 def propose(search: str, axes: Axes, number: int, seed: int, earlier: Sequence[FrozenTrial]) -> dict[str, Any]:
-    """Combination `number`, which none of the earlier trials has. It follows from the arguments alone."""
+    """Chooses combination `number`, which none of the earlier trials has. It follows from the arguments alone."""
     if search == "grid":
         return on_grid(axes, number)
-    taken = [each.params for each in earlier]
+    taken = [trial.params for trial in earlier]
     for attempt in itertools.count():
         state = derive(seed, "sweep", number, attempt) % 2**32
         if search == "tpe" and number >= _RANDOM_AT_FIRST and not attempt:
@@ -52,7 +52,7 @@ def propose(search: str, axes: Axes, number: int, seed: int, earlier: Sequence[F
 
 
 def _as_evidence(trial: FrozenTrial) -> FrozenTrial:
-    """TPE would ignore failed and running trials, and so go back to where rates diverge or another worker is."""
+    """Counts a failed or running trial as the worst, or TPE would go back to where rates diverge or others are."""
     if trial.state in (TrialState.COMPLETE, TrialState.PRUNED):
         return trial
     return create_trial(params=trial.params, distributions=trial.distributions, value=math.inf)

@@ -94,9 +94,9 @@ class Space:
                 raise UsageError(f"{where} is not a range; {_HOW}")
             kind, value = _range_kind(key), ends
         values = list(value) if isinstance(value, list | tuple | range | np.ndarray) else [value]
-        if not values or Bare("") in [each for each in values if isinstance(each, Bare)]:
+        if not values or Bare("") in [value for value in values if isinstance(value, Bare)]:
             raise UsageError(f"{where} lacks a value; {_HOW}")
-        self._texts[name] = texts = [_flag_text(_written(each)) for each in values]
+        self._texts[name] = texts = [_flag_text(_written(value)) for value in values]
         if only_lists(self.recipe.hint(name)) and any(text[:1] != "[" and text != "null" for text in texts):
             raise UsageError(f"{where} takes a list, and a space lists the values to try; write [[1, 2], [3, 4]]")
         return kind
@@ -116,7 +116,7 @@ class Space:
         return IntDistribution(low, high, log) if whole else FloatDistribution(low, high, log)
 
     def _resolve(self, chosen: Mapping[str, str]) -> dict[str, Any]:
-        texts = {name: each[0] for name, each in self._texts.items()} | dict(chosen)
+        texts = {name: choices[0] for name, choices in self._texts.items()} | dict(chosen)
         config = self._with(texts)
         for name, derive in self._derived.items():
             try:
@@ -150,7 +150,7 @@ class Space:
         return self._resolve(self._chosen(params) | ({} if seed is None else {"seed": str(seed)}))
 
     def values(self, params: Mapping[str, Any], seed: int) -> dict[str, Any]:
-        """The settings that vary. An object is as the space wrote it, without all the defaults of its class."""
+        """Returns the settings that vary. An object is as the space wrote it, without all the defaults of its class."""
         values = {name: json.loads(str(params[name])) for name in self.axes}
         values |= {name: text for name, text in self._chosen(params).items() if "'class_path':" in repr(values[name])}
         if self._derived:
@@ -160,9 +160,9 @@ class Space:
         return values
 
     def plan(self) -> dict[str, Any]:
-        """What all workers and all starts of a sweep must agree on, however it was spelled."""
+        """Returns what all workers and all starts of a sweep must agree on, however it was spelled."""
         plan = {name: _told(axis) for name, axis in self.axes.items()}
-        derived = {name: [_at(each, name) for each in self._probes] for name in self._derived}
+        derived = {name: [_at(probe, name) for probe in self._probes] for name in self._derived}
         shared = {name: value for name, value in flat("", self.first).items() if name.rpartition(".")[2] not in FREE}
         return shared | derived | plan | {"the list of axes": list(self.axes)}
 
@@ -187,7 +187,7 @@ def _at(config: Any, name: str) -> Any:
 
 
 def _written(value: Any) -> Any:
-    """A value from Python as a config would hold it."""
+    """Converts a value from Python to how a config would hold it."""
     if isinstance(value, Mapping):
         return {str(key): _written(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -27,7 +27,7 @@ _SEARCHES = ("grid", "random", "tpe")
 
 @dataclass
 class Sweeping:
-    """The arguments of `sweep`. Nothing is written until all of them have been checked."""
+    """Carries out `sweep`. Nothing is written until all of its arguments have been checked."""
 
     space: Space
     search: str
@@ -50,7 +50,7 @@ class Sweeping:
             with store.locked():
                 store.agree({"the search": self.search, "pruning": self.prune_trials, **self.space.plan()})
             if environments:
-                self._oversee([Worker(store, each) for each in environments])
+                self._oversee([Worker(store, environment) for environment in environments])
             else:
                 self._work(TrialRunner(self.space.recipe, store).train)
             with store.locked():
@@ -86,7 +86,7 @@ class Sweeping:
         return self.space.seeds or list(range(first, first + self.seeds))
 
     def _environments(self) -> list[dict[str, str]]:
-        """One for each worker; none if this process is to train."""
+        """Returns the environment of each worker; none if this process is to train."""
         in_notebook = self.space.recipe.name.startswith("__main__:")
         devices = [{"CUDA_VISIBLE_DEVICES": name} for name in _visible_gpus(self.gpus)]
         usual = len(devices) or (0 if in_notebook else 1)
@@ -171,7 +171,7 @@ def _told(row: Mapping[str, Any]) -> str:
 
 
 def _visible_gpus(gpus: Sequence[int | str]) -> list[str]:
-    """The numbers count among the GPUs that this process sees, which under SLURM are the job's own."""
+    """Names the GPUs. Their numbers count among those that this process sees: under SLURM, the job's own."""
     if isinstance(gpus, str) or not isinstance(gpus, Sequence):
         raise UsageError(f"gpus must be a list of numbers, as in [0, 1], not {gpus!r}")
     count = torch.cuda.device_count() if gpus else 0
