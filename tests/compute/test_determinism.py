@@ -236,6 +236,21 @@ def test_a_transformer_resumes_exactly_by_default(precision, tmp_path):
     assert_resumes_exactly(make, tmp_path, [2])
 
 
+@pytest.mark.gpu
+def test_convolutions_resume_exactly_by_default_and_adaptive_pooling_is_named(tmp_path):
+    def make():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(8 * 12 * 12, 2))
+        data = [(torch.randn(64, 1, 16, 16), torch.randint(2, (64,)))]
+        return classifier("4 steps", model=model, data=data, validate=None, compute=Compute())
+
+    assert_resumes_exactly(make, tmp_path, [2])
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.AdaptiveAvgPool2d(4))
+    with activated(Compute(), model) as runtime:
+        model(torch.randn(2, 1, 9, 9, device="cuda")).sum().backward()
+    assert ["adaptive_avg_pool2d_backward" in reason for reason in runtime.inexact] == [True]
+
+
 @pytest.mark.parametrize(
     ("environment", "generation", "expected"),
     [

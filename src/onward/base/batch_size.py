@@ -38,7 +38,7 @@ class Size:
 
 
 def batch_size(batch: Any) -> int:
-    """The number of samples, as `size_of` counts them. The usual batches take no walk."""
+    """Gives the number of samples, as `size_of` counts them. The usual batches take no walk."""
     kind = type(batch)
     first = batch
     if kind is dict:
@@ -56,7 +56,7 @@ def batch_size(batch: Any) -> int:
 
 
 def _leading_rows(batch: Any) -> int | None:
-    """Those of the first array, unless it may stand in a list of samples or in a PackedSequence."""
+    """Gives the rows of the first array, unless it may stand in a list of samples or in a PackedSequence."""
     if isinstance(batch, PackedSequence):
         return None
     if isinstance(batch, list) and (not batch or is_array(batch[0]) == is_array(batch[-1])):
@@ -72,7 +72,7 @@ def _leading_rows(batch: Any) -> int | None:
 
 
 def _rows(part: Any) -> int | None:
-    """The leading size of an array."""
+    """Gives the leading size of an array."""
     if not is_array(part) or not part.ndim:
         return None
     return int(part.size(0) if isinstance(part, Tensor) else len(part))  # a nested tensor has no shape
@@ -87,7 +87,7 @@ def _is_list(part: Any) -> bool:
 
 
 def _outline(item: Any) -> Any:
-    """What the items of a list of samples have in common."""
+    """Gives what the items of a list of samples have in common."""
     if is_array(item):
         return item.ndim, item.dtype
     if isinstance(item, dict):
@@ -121,7 +121,7 @@ def _has_label(item: Any) -> bool:
 
 
 def _fields(part: Any, *, is_batch: bool = False) -> Iterator[Any]:
-    """The arrays, the packed sequences, and the lists whose items are alike."""
+    """Yields the arrays, the packed sequences, and the lists whose items are alike."""
     if is_array(part) or isinstance(part, PackedSequence) or (_is_list(part) and not is_batch and _are_alike(part)):
         yield part
     else:
@@ -160,7 +160,7 @@ def size_of(batch: Any) -> Size:
 
 
 def _is_list_of_samples(batch: list[Any]) -> bool:
-    """For a batch that is itself a list of items that are alike, which the default collate function also gives."""
+    """Tells whether a list of items that are alike holds samples, or fields as the default collate function gives."""
     if _has_label(batch[0]) and not isinstance(batch[0], list):
         return True
     if isinstance(batch[0], list) or not _are_unequal(batch):
@@ -169,7 +169,7 @@ def _is_list_of_samples(batch: list[Any]) -> bool:
 
 
 def _size_of_list(items: Any, rows: int, others: list[set[int | None]]) -> Size:
-    """For a batch whose first arrays stand in a list. `rows` is the leading size of the first of them."""
+    """Gives the size of a batch whose first arrays stand in a list. `rows` is the leading size of the first."""
     length = len(items)
     for_length = sum(length in sizes and rows not in sizes for sizes in others)
     for_rows = sum(rows in sizes and length not in sizes for sizes in others)
@@ -191,7 +191,7 @@ def _either(length: int) -> str:
 
 
 def _size_without_arrays(batch: Any) -> Size:
-    """The length of the first list, or else that of an object of the user's."""
+    """Gives the length of the first list, or else that of an object of the user's."""
     for item in [*(children(batch) or {}).values(), batch]:
         if isinstance(item, list):
             return Size(len(item))

@@ -15,7 +15,7 @@ _VALUES = 64  # how much of an array is looked at
 
 
 def digest(tree: Any) -> str:
-    """A short hash of the plain values in `tree`, from a spread sample of each array."""
+    """Gives a short hash of the plain values in `tree`, from a spread sample of each array."""
     return _hash(_plain_values(tree))
 
 
@@ -34,7 +34,7 @@ def _plain_values(tree: Any) -> Iterator[Any]:
 
 
 def digest_of_indices(indices: Any) -> str:
-    """That of an array of them. A long list is not made into one."""
+    """Gives the digest that an array of them has, without making a long list into one."""
     if isinstance(indices, list | tuple | range) and indices and isinstance(indices[0], int):
         return _hash([((len(indices),), np.asarray(indices[:: len(indices) // _VALUES + 1]).tolist())])
     return digest(np.asarray(indices))

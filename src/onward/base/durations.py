@@ -324,7 +324,7 @@ def duration(value: object, name: str = "the duration") -> Duration:
 
 
 def interval(value: object, name: str) -> Duration:
-    """A duration that repeats, and so cannot be zero."""
+    """Parses a duration that repeats, and so cannot be zero."""
     parsed = duration(value, name)
     if any(span.amount == 0 for span in parsed.spans()):
         raise UsageError(f"{name} is '{parsed}', but an interval must be longer than zero")
@@ -332,12 +332,12 @@ def interval(value: object, name: str) -> Duration:
 
 
 def steps_or_interval(value: object, name: str) -> Duration:
-    """An interval, for which a bare number counts steps."""
+    """Parses an interval, for which a bare number counts steps."""
     return interval(Steps(value) if isinstance(value, int) else value, name)
 
 
 def single_span(value: object, name: str) -> Span:
-    """A duration that marks one place in the run."""
+    """Parses a duration that marks one place in the run."""
     parsed = duration(value, name)
     if not isinstance(parsed, Span):
         raise UsageError(f"{name} is '{parsed}', but it must be a single duration, without 'or', 'and' or 'not'")
@@ -352,7 +352,7 @@ def wall_time(value: object, name: str) -> float:
 
 
 def share_between(start: Span, end: Span, clock: Clock) -> float:
-    """Where the clock stands between two places: 0 at `start` and 1 at `end`, going on beyond it."""
+    """Gives where the clock stands between two places: 0 at `start` and 1 at `end`, going on beyond it."""
     if not start.reached(clock):
         return 0.0
     if type(start) is type(end) or start.amount == 0:

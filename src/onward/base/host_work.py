@@ -24,7 +24,7 @@ host_work: ContextVar[HostWork | None] = ContextVar("host_work", default=None)  
 
 
 def drawn(draw: Callable[[], tuple[Tensor, ...]], device: torch.device) -> tuple[Tensor, ...]:
-    """What `draw` takes from the host's generators, on the device."""
+    """Gives what `draw` takes from the host's generators, on the device."""
 
     def draw_and_send() -> tuple[Tensor, ...]:
         later = device.type == "cuda"  # only a copy to CUDA is ordered by a stream
@@ -35,7 +35,7 @@ def drawn(draw: Callable[[], tuple[Tensor, ...]], device: torch.device) -> tuple
 
 
 def decided(question: Question, context: Context) -> bool:
-    """The answer to a question about the place in the run."""
+    """Gives the answer to a question about the place in the run."""
     work = host_work.get()
     return question(context) if work is None else work.decided(question, context)
 

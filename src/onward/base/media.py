@@ -91,7 +91,7 @@ def is_figure(value: object) -> bool:
 
 
 def is_media(value: object) -> bool:
-    """Text is a plain string, and a figure is matplotlib's."""
+    """Tells whether the value is logged as media. Text is a plain string, and a figure is matplotlib's."""
     return isinstance(value, Histogram | Image | Audio | Table | str) or is_figure(value)
 
 
@@ -108,7 +108,7 @@ class Buckets:
 
     @staticmethod
     def edges() -> list[float]:
-        """The upper edge of each bucket."""
+        """Gives the upper edge of each bucket."""
         positive = [_SMALLEST * _GROWTH**power for power in range(_SIDE + 1)]
         return [-edge for edge in reversed(positive[:-1])] + positive
 

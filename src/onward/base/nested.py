@@ -22,7 +22,7 @@ def is_array(value: object) -> bool:
 
 
 def as_tensor(values: Any) -> Tensor:
-    """As `torch.as_tensor`, also of a NumPy array that is flipped, read-only or of the other byte order."""
+    """Converts as `torch.as_tensor` does, also a NumPy array that is flipped, read-only or of the other byte order."""
     if isinstance(values, np.ndarray):
         usable = values.flags.writeable and values.dtype.isnative and min(values.strides, default=0) >= 0
         values = values if usable else values.astype(values.dtype.newbyteorder("="))
@@ -34,7 +34,7 @@ def is_stateful(value: object) -> bool:
 
 
 def subclasses_of(base: type) -> list[type]:
-    """Every loaded class that derives from `base`. Those of one parent come in the order of their definition."""
+    """Lists every loaded class that derives from `base`. Those of one parent come in the order of their definition."""
     found: dict[int, type] = {}
     queue = [base]
     while queue:
@@ -47,7 +47,7 @@ def subclasses_of(base: type) -> list[type]:
 
 
 def children(tree: Any) -> dict[Any, Any] | None:
-    """A container's items by key, field name or position; None for anything else."""
+    """Gives a container's items by key, field name or position; None for anything else."""
     if isinstance(tree, Mapping):
         return dict(tree)
     if isinstance(tree, list | tuple):
@@ -58,7 +58,7 @@ def children(tree: Any) -> dict[Any, Any] | None:
 
 
 def rebuild(like: Any, items: dict[Any, Any]) -> Any:
-    """A container of the same type as `like`, holding `items`."""
+    """Builds a container of the same type as `like`, holding `items`."""
     if type(like) is dict:
         return items
     if isinstance(like, MutableMapping):
@@ -77,7 +77,7 @@ def rebuild(like: Any, items: dict[Any, Any]) -> Any:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`tree` with `function` applied to everything that is not a container."""
+    """Applies `function` to everything in `tree` that is not a container."""
     items = None if isinstance(tree, Tensor) else children(tree)
     if items is None:
         return function(tree)
@@ -122,3 +122,20 @@ def is_opaque(value: object) -> bool:
 def is_plain(tree: Any) -> bool:
     """Whether it holds nothing of a class of the user's."""
     return not any(is_opaque(leaf) and not isinstance(leaf, set | deque) for leaf in leaves(tree))
+
+
+def take_rows(batch: Any, rows: slice, sample_axis: Callable[[Any], int | None]) -> Any:
+    """Gives the batch with only these samples.
+
+    `sample_axis` is asked about each part of the batch, from the outside in. It gives the axis along which an array or
+    a list holds the samples, or None for a container to look into and for a value that all samples share.
+    """
+    axis = sample_axis(batch)
+    if axis == 0:
+        return batch[rows]
+    if axis is not None:
+        return batch[(slice(None),) * axis + (rows,)]
+    items = children(batch)
+    if items is None:
+        return batch
+    return rebuild(batch, {key: take_rows(item, rows, sample_axis) for key, item in items.items()})

@@ -79,7 +79,7 @@ class Ranking:
         return score < than if self.mode == "min" else score > than
 
     def place(self, score: float) -> int | None:
-        """Where the score would stand, or None if it would not be kept."""
+        """Gives where the score would stand, or None if it would not be kept."""
         if not math.isfinite(score):
             return None
         place = sum(not self.better(score, entry.score) for entry in self.top)
@@ -99,7 +99,7 @@ class Ranking:
                 streak.misses += 1
 
     def count_misses_by(self, margin: float) -> None:
-        """From now on, it also counts the misses for which a gain of `margin` or less is none."""
+        """Counts from now on also the misses for which a gain of `margin` or less is none."""
         if margin:
             self._streaks.setdefault(margin, _Streak(margin, self.best.score if self.best else None, self.misses))
 

@@ -43,7 +43,7 @@ def _device_generators() -> tuple[torch.Generator, ...]:
 
 
 def derive(*parts: object) -> int:
-    """A seed for one purpose. Add a counter to it for a series: a hash for each would collide."""
+    """Gives a seed for one purpose. Add a counter to it for a series: a hash for each would collide."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
 
 

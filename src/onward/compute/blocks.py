@@ -9,7 +9,7 @@ _STACKS = (nn.Sequential, nn.TransformerEncoder, nn.TransformerDecoder)  # these
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The items with parameters of the outermost ModuleLists and Sequentials, and the numbered items of a ModuleDict.
+    """Finds the items with parameters of the outermost ModuleLists and Sequentials, and a ModuleDict's numbered ones.
 
     A ModuleDict's other items, and the lists within a block, may hold task heads or experts that not every batch uses.
     """

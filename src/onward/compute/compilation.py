@@ -41,7 +41,7 @@ def compiled(model: nn.Module, mode: str | None, warn: Callable[[str], None]) ->
 
 
 def _outermost_callable(module: nn.Module) -> Iterator[nn.Module]:
-    """The model, or its parts if it only holds them, as a GAN's does."""
+    """Yields the model, or its parts if it only holds them, as a GAN's does."""
     if type(module).forward is not nn.Module.forward:
         yield module
     else:
@@ -50,7 +50,10 @@ def _outermost_callable(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _caller_of(module: nn.Module) -> Callable[..., Any]:
-    """torch starts no compilation inside its own code, which is all that a `Sequential` of stock layers runs."""
+    """Wraps the module's call in a function of our own.
+
+    torch starts no compilation inside its own code, which is all that a `Sequential` of stock layers runs.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
@@ -60,7 +63,7 @@ def _caller_of(module: nn.Module) -> Callable[..., Any]:
 
 
 class _LimitListener(logging.Handler):
-    """torch tells only its log when it stops compiling new shapes."""
+    """Warns when torch stops compiling new shapes, which it tells only its log."""
 
     def __init__(self, limit: int, warn: Callable[[str], None]) -> None:
         super().__init__(logging.WARNING)
@@ -75,7 +78,7 @@ class _LimitListener(logging.Handler):
 
 
 def begin_iteration(model: nn.Module) -> None:
-    """Under a mode with CUDA graphs, what a compiled model has given lasts until this is called.
+    """Starts a new iteration of torch's CUDA graphs, which ends the life of the compiled model's last outputs.
 
     It comes before each review, which may then call the model several times. Gradients are copied, to be accumulated.
     """

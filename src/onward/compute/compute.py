@@ -23,7 +23,7 @@ from onward.compute.determinism import (
     strict_kernels,
     switches_against_exactness,
 )
-from onward.compute.devices import available, generators_of, refuse_float64, resolve
+from onward.compute.devices import available, generators_of, move_companions, refuse_float64, resolve
 from onward.compute.distributed.ddp import IdleRankMask, broadcast_buffers, broadcast_tensors
 from onward.compute.distributed.gpus import refuse_shared_gpu
 from onward.compute.distributed.launch import local_gpu, reduces_in_switch
@@ -31,7 +31,6 @@ from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import is_sharded
 from onward.compute.graphs import BY_DEVICE, GraphsFactory
 from onward.compute.meta_model import allocate, note_meta_tensors
-from onward.compute.placement import move_companions
 from onward.compute.recompute import recomputing
 from onward.compute.switches import assigned, forks_keeping_garbage, tf32_unless_chosen
 
@@ -270,7 +269,7 @@ class Runtime:
 
 @contextmanager
 def activated(compute: Compute, model: nn.Module) -> Iterator[Runtime]:
-    """A runtime for work outside a run, or within one and unknown to it."""
+    """Applies a runtime for work outside a run, or within one and unknown to it."""
     runtime = Runtime(compute, model)
     with runtime.world.failing_together(), runtime.applied():
         yield runtime

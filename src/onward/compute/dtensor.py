@@ -16,31 +16,31 @@ def is_sharded(tensor: object) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's rows, sharing their memory."""
+    """Gives this process's rows, sharing their memory."""
     rows: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return rows
 
 
 def whole(tensor: Any) -> Tensor:
-    """All rows. Every process must ask for them."""
+    """Gathers all rows. Every process must ask for them."""
     gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered
 
 
 def mesh_of(model: nn.Module) -> Any:
-    """The processes that a model is sharded over, or None."""
+    """Gives the processes that a model is sharded over, or None."""
     return next((getattr(each, "device_mesh", None) for each in model.parameters() if is_sharded(each)), None)
 
 
 def row_placements(mesh: Any) -> tuple[Any, ...]:
-    """FSDP2's placements of a parameter."""
+    """Gives FSDP2's placements of a parameter."""
     from torch.distributed.tensor import Replicate, Shard
 
     return (*[Replicate()] * (mesh.ndim - 1), Shard(0))
 
 
 def own_shard(mesh: Any) -> tuple[int, int]:
-    """The number of this process's shard, and how many there are."""
+    """Gives the number of this process's shard, and how many there are."""
     return mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
 
 
@@ -60,7 +60,7 @@ def from_rows(rows: Tensor, shape: torch.Size, mesh: Any) -> Tensor:
 
 
 def placed_like(value: Any, parameter: Any) -> Any:
-    """`value`, sharded if it is a whole tensor that goes with a sharded parameter.
+    """Shards `value` if it is a whole tensor that goes with a sharded parameter, and otherwise gives it as it is.
 
     It touches only this process's rows, where `distribute_tensor` would first bring all of them to the device.
     """

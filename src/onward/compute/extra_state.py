@@ -10,7 +10,10 @@ from onward.compute.weights import holders_of_extra_state
 
 
 class OwnExtraState(Part):
-    """That of the processes other than the main one, whose own is stored with the weights. Load it after those."""
+    """Saves the extra state of each process but the main one, whose own is stored with the weights.
+
+    Load it after those.
+    """
 
     per_process = True
 

@@ -4,9 +4,12 @@ New memory is filled with a mark. What still bears the mark once a checkpoint or
 model's own initialisation, and what bears it even then is refused.
 """
 
+import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,7 +20,6 @@ from onward.base.seeding import derive, preserved_randomness, reseed
 from onward.compute.blocks import blocks_of
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import local, placed_like
-from onward.compute.initialisers import initialisers_of
 from onward.compute.resized_buffers import buffer_slots
 from onward.compute.tensors import is_dense, kind_in_words
 
@@ -30,7 +32,7 @@ def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _without_values(model: nn.Module) -> dict[str, Tensor]:
-    """What Accelerate has offloaded stands on the meta device too, but its hooks bring the values in each pass."""
+    """Gives the meta tensors by name, but for what Accelerate has offloaded, which its hooks bring in each pass."""
     hooks = (vars(module).get("_hf_hook") for module in model.modules())
     if any(getattr(each, "offload", False) for hook in hooks for each in getattr(hook, "hooks", [hook])):
         return {}
@@ -38,7 +40,7 @@ def _without_values(model: nn.Module) -> dict[str, Tensor]:
 
 
 def note_meta_tensors(model: nn.Module) -> None:
-    """Call it before sharding, which replaces the parameters."""
+    """Notes which tensors wait for values. Call it before sharding, which replaces the parameters."""
     found = _without_values(model)
     for name, each in found.items():
         if not is_dense(each):
@@ -71,12 +73,12 @@ def allocate(model: nn.Module, device: torch.device | str) -> None:
 
 
 def _mark(tensor: Tensor) -> int:
-    """A byte that makes a NaN of any float, and an unlikely number of any integer."""
+    """Gives a byte that makes a NaN of any float, and an unlikely number of any integer."""
     return 0xFF if tensor.is_floating_point() or tensor.is_complex() else 0xA5
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    """Those of this process's rows, in the order of memory."""
+    """Gives the bytes of this process's rows, in the order of memory."""
     rows = local(tensor).detach()
     return rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
 
@@ -128,7 +130,7 @@ def initialise(model: nn.Module, seed: int) -> None:
 
 
 def _groups(model: nn.Module, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-    """The buffers that no checkpoint holds, and so every start must fill; then each block; then the rest."""
+    """Groups the tensors: the buffers that no checkpoint holds, and so every start must fill; each block; the rest."""
     stored = {id(module._buffers[name]) for _, module, name in buffer_slots(model)}
     members = [{id(each) for each in model.buffers()} - stored]
     members += [set(map(id, _named_tensors(module).values())) for module in (*blocks_of(model), model)]
@@ -139,7 +141,7 @@ def _groups(model: nn.Module, tensors: dict[str, Tensor]) -> list[dict[str, Tens
 
 
 def _initialised(model: nn.Module, group: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, int | None]]:
-    """The group's values, and for a parameter that was filled in place, in how many writes."""
+    """Gives the group's values, and for a parameter that was filled in place, in how many writes."""
     blanks = {}
     for each in group.values():
         blanks[id(each)] = blank = torch.empty(each.shape, dtype=each.dtype, device="cpu")
@@ -148,7 +150,7 @@ def _initialised(model: nn.Module, group: Mapping[str, Tensor]) -> dict[str, tup
     with _substituted(model, blanks):
         before = {name: _tensor_at(model, name) for name in group}
         versions = {name: each._version for name, each in before.items()}
-        for initialiser in initialisers_of(model, holders):
+        for initialiser in _initialisers_of(model, holders):
             initialiser()
         after = {name: _tensor_at(model, name) for name in group}
     in_place = [name for name, each in after.items() if each is before[name] and isinstance(each, nn.Parameter)]
@@ -168,7 +170,7 @@ def _tensor_at(model: nn.Module, name: str) -> Tensor:
 
 @contextmanager
 def _substituted(model: nn.Module, blanks: Mapping[int, Tensor]) -> Iterator[None]:
-    """For a while the model is whole and plain: it holds the blanks, and in place of all else, meta tensors."""
+    """Makes the model whole and plain for a while: it holds the blanks, and in place of all else, meta tensors."""
     slots = [(module, name, each) for module in model.modules() for name, each in _own_tensors(module)]
     twins: dict[int, Tensor] = {}
     for _, _, each in slots:
@@ -191,3 +193,57 @@ def _meta_attributes(model: nn.Module) -> list[str]:
         for name, each in vars(module).items()
         if isinstance(each, Tensor) and each.is_meta and each.grad_fn is None
     ]
+
+
+def _initialisers_of(model: nn.Module, holders: Collection[nn.Module]) -> Iterator[Callable[[], object]]:
+    """Yields the initialisers that may reach these modules' tensors, by the conventions of torch and its libraries.
+
+    Children come first, as in constructors.
+    """
+    modules = [(module, owner) for module, owner in _children_first(model, None) if _reaches(module, holders)]
+    for module, _ in modules:
+        if reset := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
+            yield reset
+    for module, owner in modules:
+        if owner is not None:
+            yield partial(owner._init_weights, module)
+        if own := _whole_model_initialiser(module):
+            yield own
+    for module, _ in modules:
+        if hasattr(type(module), "reset_lora_parameters"):  # peft's layers, which must begin by adding nothing
+            layer: Any = module
+            yield from (partial(layer.reset_lora_parameters, adapter, True) for adapter in layer.r)
+
+
+def _children_first(module: nn.Module, owner: Any) -> Iterator[tuple[nn.Module, Any]]:
+    """Yields each module, with the nearest one around it whose `_init_weights(module)` is to be applied to it."""
+    if _method(module, "_init_weights", arguments=1) and not _whole_model_initialiser(module):
+        owner = module
+    for child in module.children():
+        yield from _children_first(child, owner)
+    yield module, owner
+
+
+def _reaches(module: nn.Module, holders: Collection[nn.Module]) -> bool:
+    return any(each in holders for each in module.modules())
+
+
+def _whole_model_initialiser(module: nn.Module) -> Any:
+    if hasattr(type(module), "_initialize_weights") and hasattr(type(module), "post_init"):
+        return None  # transformers' own init_weights skips each module that it has met before
+    return _method(module, "init_weights") or _method(module, "_init_weights")
+
+
+def _method(module: nn.Module, name: str, arguments: int = 0) -> Any:
+    """Gives the method if the module's class has it, and it can be called so.
+
+    A wrapper may pass on any attribute of what it wraps.
+    """
+    if not callable(getattr(type(module), name, None)):
+        return None
+    method = getattr(module, name)
+    try:
+        inspect.signature(method).bind(*[None] * arguments)
+    except TypeError:
+        return None
+    return method

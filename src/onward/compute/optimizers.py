@@ -17,7 +17,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def non_model_parameters(optimizer: Optimizer, model: nn.Module) -> list[Tensor]:
-    """The parameters that it trains beside the model's, such as those of a loss."""
+    """Gives the parameters that it trains beside the model's, such as those of a loss."""
     own = {id(parameter) for parameter in model.parameters()}
     return [parameter for parameter in parameters_of(optimizer) if id(parameter) not in own]
 
@@ -31,7 +31,7 @@ def load_non_model_parameters(optimizer: Optimizer, model: nn.Module, saved: lis
 
 
 def take_over_shards(optimizer: Optimizer) -> None:
-    """Sharding has replaced the model's parameters, and an optimizer that was made earlier holds the old ones."""
+    """Points an optimizer that was made before sharding at the parameters that have replaced its own."""
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
             group["params"][index] = new = getattr(old, "successor", old)
@@ -47,7 +47,7 @@ def has_torch_layout(state: Mapping[str, Any]) -> bool:
 
 
 def unsaved_inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
-    """By attribute, those that it wraps and whose moments its `state_dict` leaves out, as many copies of SAM do."""
+    """Gives by attribute the wrapped optimizers whose moments `state_dict` leaves out, as many copies of SAM do."""
     if getattr(type(optimizer), "state_dict", None) is not Optimizer.state_dict:
         return {}
     inner = {name: each for name, each in vars(optimizer).items() if isinstance(each, Optimizer)}
@@ -73,7 +73,7 @@ def reset_state(optimizer: Optimizer, parameters: list[Tensor]) -> None:
 
 
 def load_exactly(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bool = True) -> None:
-    """Each moment gets the device and the memory layout that its parameter has now."""
+    """Loads the state, and gives each moment the device and the memory layout that its parameter has now."""
     if not has_torch_layout(state):
         with _same_groups(optimizer):
             optimizer.load_state_dict(state)
@@ -106,7 +106,7 @@ def _place_counters(optimizer: Optimizer) -> None:
 
 @contextmanager
 def _same_groups(optimizer: Optimizer) -> Iterator[None]:
-    """Loading replaces the group dicts, which the user's code, or an optimizer around this one, may hold on to."""
+    """Keeps the identity of the group dicts, which loading replaces and other code may hold on to."""
     own_groups, defaults = list(optimizer.param_groups), getattr(optimizer, "defaults", {})
     had_default = "differentiable" in defaults
     yield
@@ -118,7 +118,7 @@ def _same_groups(optimizer: Optimizer) -> Iterator[None]:
 
 
 def _like(value: Any, parameter: Tensor) -> Any:
-    """A fused kernel walks a parameter and its moments in memory order, whatever their layouts."""
+    """Gives a moment its parameter's memory layout, since a fused kernel walks both in memory order."""
     value = placed_like(value, parameter)
     dense = isinstance(value, Tensor) and value.layout is torch.strided and value.shape == parameter.shape
     if dense and value.stride() != parameter.stride() and value.numel() > 1:

@@ -21,7 +21,7 @@ from onward.compute.tensors import exact_copy
 
 @contextmanager
 def recomputing(model: nn.Module) -> Iterator[None]:
-    """For a while, each block's `forward` is checkpointed. No module is wrapped, so the model's keys stay."""
+    """Checkpoints each block's `forward` for a while. No module is wrapped, so the model's keys stay."""
     blocks = blocks_of(model)
     if not blocks:
         raise UsageError(
@@ -57,7 +57,7 @@ class _CheckpointedForward:
         return checkpoint(self._forward, *args, use_reentrant=False, **kwargs)
 
     def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The second run must find all as the first one did, and change nothing.
+        """Runs the block under a checkpoint, whose second run finds all as the first one did, and changes nothing.
 
         Otherwise BatchNorm would count a batch twice, spectral normalisation would give the gradient of other
         weights, and a list of features or a cache that has grown since would give the block other inputs.
@@ -108,12 +108,12 @@ class _BlockState:
 
 
 def _is_key_value_cache(value: object) -> bool:
-    """One of Hugging Face's, to which each layer appends, by default in training too."""
+    """Tells whether it is a cache of Hugging Face's, to which each layer appends, by default in training too."""
     return type(value).__name__.endswith("Cache") and hasattr(value, "get_seq_length")
 
 
 def _copy_of_arguments(arguments: Any) -> Any:
-    """New containers and caches around the same tensors."""
+    """Puts new containers and caches around the same tensors."""
 
     def copied(leaf: Any) -> Any:
         if not _is_key_value_cache(leaf):
@@ -125,7 +125,7 @@ def _copy_of_arguments(arguments: Any) -> Any:
 
 
 class _SharingTensors(TorchFunctionMode):
-    """Under it, a deep copy holds the tensors of the original."""
+    """Makes a deep copy hold the tensors of the original."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -35,7 +35,7 @@ _seen: WeakKeyDictionary[nn.Module, dict[str, _Seen]] = WeakKeyDictionary()
 
 
 def buffer_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """The key, module and name of each buffer that a state dict holds, or will hold once it is not None."""
+    """Yields the key, module and name of each buffer that a state dict holds, or will hold once it is not None."""
     for path, module in model.named_modules(remove_duplicate=False):
         caches = getattr(module, "_non_persistent_buffers_set", ())
         for name, _ in module._buffers.items():
@@ -95,7 +95,7 @@ class SavedAttributes:
         self._saved = {module: (vars(module).copy(), dict(module._buffers.items())) for module in modules}
 
     def restore(self, owner: nn.Module, before: tuple[int, ...] | None, now: tuple[int, ...] | None) -> None:
-        """All of the module that owns the buffer, and of the others each number that has followed its length."""
+        """Restores the module that owns the buffer, and in the others each number that has followed its length."""
         attributes, buffers = self._saved[owner]
         vars(owner).update({name: value for name, value in attributes.items() if _is_plain(name, value)})
         for name, buffer in buffers.items():

@@ -23,7 +23,7 @@ def assigned(holder: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def forks_keeping_garbage() -> Iterator[None]:
-    """A forked loader worker aborts if it collects a cycle of its parent's that holds anything of CUDA's."""
+    """Keeps a forked worker from collecting its parent's cycles: one that holds anything of CUDA's aborts it."""
     _in_use.append(None)
     try:
         yield
@@ -41,7 +41,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def matmul_precision() -> str:
-    """Of float32 matrix products on CUDA: "tf32", "ieee", or "none" where nobody has chosen."""
+    """Gives the precision of float32 matrix products on CUDA: "tf32", "ieee", or "none" where nobody has chosen."""
     return str(torch.backends.cuda.matmul.fp32_precision)
 
 

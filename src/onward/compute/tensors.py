@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunctionSubclass
 from torch.nn.parameter import is_lazy
 
 from onward.base.errors import UsageError
@@ -28,12 +27,12 @@ def is_wrapper(tensor: Tensor) -> bool:
     """Whether it is of a subclass that has no memory of its own, and keeps other tensors in attributes."""
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_sharded(tensor):
         return False
-    with DisableTorchFunctionSubclass():
+    with torch._C.DisableTorchFunctionSubclass():
         return not tensor.is_nested and tensor.data_ptr() == 0
 
 
 def kind_of(tensor: Tensor) -> str:
-    """One of "dense", "wrapper", "subclass", "coo", "compressed", "jagged", "nested" and "quantized".
+    """Gives one of "dense", "wrapper", "subclass", "coo", "compressed", "jagged", "nested" and "quantized".
 
     Parameters and sharded tensors count as dense, since torch's operators are exact on them.
     """
@@ -72,14 +71,14 @@ def kind_in_words(tensor: Tensor) -> str:
 
 
 def attributes_of(holder: object) -> dict[str, Any]:
-    """What is in an object's `__dict__` and its slots."""
+    """Gives what is in an object's `__dict__` and its slots."""
     state: Any = object.__getstate__(holder)
     attributes, slots = state if isinstance(state, tuple) else (state, {})
     return {**(attributes or {}), **slots}
 
 
 def take_apart(tensor: Tensor) -> dict[str, Any]:
-    """The tensors and plain values that `put_together` needs to make a tensor again that is not dense."""
+    """Gives the tensors and plain values that `put_together` needs to make a tensor again that is not dense."""
     kind = kind_of(tensor)
     if kind in ("wrapper", "subclass"):
         return _subclass_apart(tensor, kind)
@@ -114,7 +113,7 @@ def take_apart(tensor: Tensor) -> dict[str, Any]:
 def _subclass_apart(tensor: Tensor, kind: str) -> dict[str, Any]:
     attributes = {name: each for name, each in attributes_of(tensor).items() if not name.startswith(_TORCHS_ATTRIBUTES)}
     parts: dict[str, Any] = {"class": type(tensor), "attributes": attributes}
-    with DisableTorchFunctionSubclass():
+    with torch._C.DisableTorchFunctionSubclass():
         if kind == "subclass":
             with torch._C._DisableTorchDispatch():
                 return parts | {"data": Tensor.detach(tensor)}
@@ -122,7 +121,7 @@ def _subclass_apart(tensor: Tensor, kind: str) -> dict[str, Any]:
 
 
 def put_together(kind: str, parts: dict[str, Any]) -> Tensor:
-    """The inverse of `take_apart`. It calls nothing of a subclass, not even its constructor."""
+    """Undoes `take_apart`. It calls nothing of a subclass, not even its constructor."""
     if kind == "coo":
         return torch.sparse_coo_tensor(
             parts["indices"], parts["values"], parts["shape"], is_coalesced=parts["coalesced"], check_invariants=True
@@ -163,14 +162,14 @@ def _set_attribute(tensor: Tensor, name: str, value: Any) -> None:
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
-    """The dense tensors that hold its values, not copied. A dense tensor is its own only part."""
+    """Gives the dense tensors that hold its values, not copied. A dense tensor is its own only part."""
     if kind_of(tensor) == "dense":
         return [tensor]
     return [part for inner in tensors_in(take_apart(tensor)) for part in dense_parts(inner)]
 
 
 def map_dense(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """A tensor of the same kind, made of `function` of each dense part."""
+    """Gives a tensor of the same kind, made of `function` of each dense part."""
     kind = kind_of(tensor)
     if kind == "dense":
         return function(tensor)
@@ -178,7 +177,7 @@ def map_dense(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
 
 
 def exact_copy(tree: Any) -> Any:
-    """A deep copy of a tensor or of nested state, cut off from autograd."""
+    """Gives a deep copy of a tensor or of nested state, cut off from autograd."""
     if type(tree) is Tensor and is_dense(tree):  # under Skip, each buffer is copied at every step
         return tree.detach().clone()
     return _copied(tree, lambda part: part.detach().clone())
@@ -197,7 +196,7 @@ def _copied(tree: Any, copy_part: Callable[[Tensor], Tensor]) -> Any:
 
 
 def contiguous(value: Any) -> Any:
-    """A dense tensor in the usual order of memory. Anything else stays as it is."""
+    """Gives a dense tensor in the usual order of memory. Anything else stays as it is."""
     return value.contiguous() if is_dense(value) else value
 
 
@@ -215,7 +214,10 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 
 def form_of(tensor: Tensor) -> Any:
-    """All about a tensor but for the values in its dense parts. A class counts by name, as it may be defined again."""
+    """Gives all about a tensor but for the values in its dense parts.
+
+    A class counts by name, as it may be defined again.
+    """
     if kind_of(tensor) == "dense":
         return [tuple(tensor.shape), tensor.dtype]
     parts = take_apart(tensor)
@@ -258,12 +260,12 @@ def overwrite(target: Tensor, source: Tensor) -> bool:
 
 
 def copy_to(device: torch.device | str, tree: Any) -> Any:
-    """As `exact_copy`, with every tensor on this device."""
+    """Makes an `exact_copy` with every tensor on this device."""
     return _copied(tree, lambda part: part.detach().to(device, copy=True))
 
 
 def load_tensor(target: Tensor, source: Tensor) -> None:
-    """What `target.copy_(source)` does in `load_state_dict`, but exact, and also where a subclass has no `copy_`."""
+    """Copies as `load_state_dict` does, but exactly, and also where a subclass has no `copy_`."""
     if is_wrapper(target) and is_same_kind(target, source) and not equal(form_of(target), form_of(source)):
         try:
             target.copy_(source)  # its class may convert from another block size, or refuse other settings
@@ -277,7 +279,10 @@ def load_tensor(target: Tensor, source: Tensor) -> None:
 
 
 def count_non_zero(tensor: Tensor) -> int:
-    """All values of a wrapper count, since only its class knows which codes stand for zero."""
+    """Counts the values that are not zero.
+
+    All of a wrapper's count, since only its class knows which codes stand for zero.
+    """
     kind = kind_of(tensor)
     if kind in ("coo", "compressed"):
         return int(take_apart(tensor)["values"].count_nonzero())

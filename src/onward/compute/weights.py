@@ -19,17 +19,17 @@ T = TypeVar("T")
 
 
 def strip_compile_prefix(name: str) -> str:
-    """A key as it would be without `torch.compile`."""
+    """Gives a key as it would be without `torch.compile`."""
     return name.replace("_orig_mod.", "").removesuffix("_orig_mod").removesuffix(".")
 
 
 def by_plain_name(named: Iterable[tuple[str, T]]) -> dict[str, T]:
-    """Named modules or tensors, as without `torch.compile`. Of a compiled module and its wrapper, the inner stays."""
+    """Names modules or tensors as without `torch.compile`. Of a compiled module and its wrapper, the inner stays."""
     return {strip_compile_prefix(name): value for name, value in named}
 
 
 def module_prefixes(model: nn.Module) -> dict[nn.Module, str]:
-    """What goes before the names that each module logs, as in "encoder.0/"."""
+    """Gives what goes before the names that each module logs, as in "encoder.0/"."""
     names = {module: strip_compile_prefix(name) for name, module in model.named_modules()}
     return {module: name + "/" if name else "" for module, name in names.items()}
 
@@ -57,7 +57,7 @@ class _ExactLoading(TorchFunctionMode):
 
 
 def _hint_at_submodule(own: Collection[str], given: Collection[str]) -> str:
-    """Another trainer's module often holds the model under a name of its own."""
+    """Gives a hint if the model's keys stand under a prefix, as another trainer's module often has them."""
     first = next(iter(own), "")
     for prefix in (key.removesuffix(first) for key in given if key.endswith("." + first)):
         if all(prefix + key in given for key in own):
@@ -125,7 +125,7 @@ def load_into(model: nn.Module, weights: Mapping[str, Any], source: str = "the c
 
 @contextmanager
 def swapped(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
-    """The model with other weights, for a while."""
+    """Gives the model other weights for a while."""
     own = copy_of_weights(model)
     try:
         load_into(model, weights)
@@ -140,7 +140,7 @@ def wholly_in_eval(model: nn.Module) -> bool:
 
 @contextmanager
 def as_in_training(model: nn.Module) -> Iterator[None]:
-    """The state in which checkpoints are taken, and so must be loaded: a layer may merge weights in `eval`."""
+    """Enters the mode in which checkpoints are taken, and so must be loaded: a layer may merge weights in `eval`."""
     resting = wholly_in_eval(model)
     if resting:
         model.train()
@@ -161,7 +161,7 @@ def holders_of_extra_state(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def state_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """The buffers that a state dict holds, each with its module and name. The others are caches."""
+    """Yields the buffers that a state dict holds, each with its module and name. The others are caches."""
     for module in model.modules():
         for name, buffer in module._buffers.items():
             cache = name in getattr(module, "_non_persistent_buffers_set", ())
@@ -170,7 +170,7 @@ def state_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
 
 
 def _total(tensor: Tensor) -> Tensor | None:
-    """The sum of its floats, which is finite only if they all are. torch cannot add up those of 8 bits."""
+    """Gives the sum of its floats, which is finite only if they all are. torch cannot add up those of 8 bits."""
     sums = [part.detach().sum() for part in dense_parts(tensor) if part.is_floating_point() and part.itemsize > 1]
     return sum(sums[1:], sums[0]) if sums else None
 
@@ -191,7 +191,7 @@ class SavedBuffers:
         self._extra_states = [(each, exact_copy(each.get_extra_state())) for each in holders_of_extra_state(modules)]
 
     def damage(self) -> Iterator[tuple[str, Tensor]]:
-        """For each buffer, a number that is not finite if the buffer has ceased to be."""
+        """Gives for each buffer a number that is not finite if the buffer has ceased to be."""
         for module, name, _, values in self._saved:
             buffer = module._buffers[name]
             if buffer is not None and (total := _total(buffer)) is not None:
@@ -221,7 +221,7 @@ class SavedBuffers:
 
 @contextmanager
 def eval_mode(model: nn.Module, *, flags_only: bool = False) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards each submodule has its own mode and buffers again.
+    """Enters eval mode without gradients. Afterwards each submodule has its own mode and buffers again.
 
     An overridden `train` may do more than set flags, such as merge weights and so round them. With `flags_only` it is
     not called.

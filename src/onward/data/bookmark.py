@@ -29,12 +29,12 @@ class Snapshot:
             self._copied = copy.deepcopy(state)
 
     def state(self) -> Any:
-        """A copy that the caller may keep."""
+        """Gives a copy that the caller may keep."""
         return pickle.loads(self._pickled) if self._pickled else copy.deepcopy(self._copied)
 
     @property
     def gap(self) -> int:
-        """The batches to read before the next snapshot."""
+        """Gives the number of batches to read before the next snapshot."""
         return min(len(self._pickled) // _BYTES_A_BATCH + 1, _LONGEST_GAP)
 
 
@@ -68,7 +68,7 @@ def digest_or_none(batch: Any) -> str | None:
 def tracked(
     batches: Iterator[Any], take: Callable[[], Snapshot | None], worker: int = 0, after: Progress | None = None
 ) -> Tracked:
-    """Each batch, with a snapshot from just before it where one was due.
+    """Yields each batch, with a snapshot from just before it where one was due.
 
     With `after`, the batches begin at its snapshot, and those before its last are passed over.
     """
@@ -123,7 +123,7 @@ class Bookmark:
 
 
 def _opened(snapshot: Snapshot | None) -> list[Any]:
-    """In a list, since a state may be None."""
+    """Gives the snapshot's state in a list, since a state may be None."""
     return [] if snapshot is None else [snapshot.state()]
 
 

@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from onward.base.errors import UsageError, not_among
-from onward.base.nested import children, is_array, leaves, map_leaves, rebuild
-from onward.data.rows import take_rows
+from onward.base.nested import children, is_array, leaves, map_leaves, rebuild, take_rows
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Chunking:
     fields: tuple[str | int, ...] | None
 
     def _measure(self, batch: Any) -> tuple[Any, int, int, int]:
-        """The fields to cut, their length, the axis of their sequences, and the number of those."""
+        """Gives the fields to cut, their length, the axis of their sequences, and the number of those."""
         items = children(batch) or {}
         for field in self.fields or ():
             if field not in items:
@@ -38,7 +37,10 @@ class Chunking:
         return chosen, length, axis, shape[axis] if len(shape) > axis else 1
 
     def share(self, batch: Any, rank: int, size: int) -> Any:
-        """One process's sequences of the batch, or None if there are too few. They keep their carried state there."""
+        """Gives one process's sequences of the batch, or None if there are too few.
+
+        They keep their carried state there.
+        """
         _, length, axis, sequences = self._measure(batch)
         first, last = (-(-sequences * number // size) for number in (rank, rank + 1))
 
@@ -54,7 +56,7 @@ class Chunking:
         return take_rows(batch, slice(first, last), sample_axis) if last > first else None
 
     def split(self, batch: Any, start: int = 0) -> Iterator[tuple[Any, float, float, int]]:
-        """From chunk number `start` on: each chunk, its default count, the share of the batch done, its sequences."""
+        """Yields each chunk from number `start` on, its default count, the share of the batch done, its sequences."""
         chosen, length, _, sequences = self._measure(batch)
         size = self.size or length
         for begin in range(start * size, length, size):

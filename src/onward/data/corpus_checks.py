@@ -13,7 +13,7 @@ _MOST_SHUFFLED = 10**9  # torch lists every index of an epoch to shuffle it
 
 
 def corpus_settings(data: Any, prefix: str) -> dict[str, Any]:
-    """Those of each mix and each packed dataset, at any depth. A resumed run is compared by them."""
+    """Gives the settings of each mix and each packed dataset, at any depth. A resumed run is compared by them."""
     settings: dict[str, Any] = {}
     found = [part for part in parts_of(data, into_mixes=False) if isinstance(part, Mixed | Packed)]
     for number, part in enumerate(found):

@@ -30,7 +30,7 @@ class Feed:
     most_unreadable: int | None = None
 
     def built(self, name: str, *, training: bool = False) -> "Feed":
-        """This feed around data that is ready to iterate: a function that builds it is called now."""
+        """Gives this feed around data that is ready to iterate: a function that builds it is called now."""
         data: Any = self.data
         if inspect.isgeneratorfunction(data):
             return replace(self, data=_CalledForEachPass(data))
@@ -60,7 +60,7 @@ class Feed:
 
     @property
     def batcher(self) -> Any:
-        """The object that knows the `batch_size` and `drop_last`, if any does."""
+        """Gives the object that knows the `batch_size` and `drop_last`, if any does."""
         sampler = getattr(self.data, "batch_sampler", None)
         return self.data if sampler is None else sampler
 
@@ -87,12 +87,15 @@ def is_builder(data: object) -> bool:
 
 
 def is_one_shot(data: object) -> bool:
-    """A user's class may be its own iterator and still start again; Python's and torch's iterators never do."""
+    """Tells whether the data can be read only once.
+
+    A user's class may be its own iterator and still start again; Python's and torch's iterators never do.
+    """
     return isinstance(data, Iterator) and type(data).__module__.partition(".")[0] in ("builtins", "itertools", "torch")
 
 
 def _build(builder: Callable[[], Any]) -> Any:
-    """One that gives an iterator, as `lambda: zip(a, b)` does, serves as a generator function would."""
+    """Calls the builder. One that gives an iterator, as `lambda: zip(a, b)` does, is called again for each pass."""
     data = builder()
     return _CalledForEachPass(builder) if is_one_shot(data) else data
 
@@ -102,7 +105,7 @@ def as_feed(data: Data) -> Feed:
 
 
 def named_feeds(data: Any, single: str) -> dict[str, Feed]:
-    """Each set, built, by its name. One set on its own is called `single`."""
+    """Gives each set, built, by its name. One set on its own is called `single`."""
     training = single == "train"
     if is_builder(data):
         data = _build(data)
@@ -117,7 +120,7 @@ def named_feeds(data: Any, single: str) -> dict[str, Feed]:
 
 
 def training_feeds(data: Any) -> dict[str, Feed]:
-    """Each training set, built, by the name that it is logged under."""
+    """Gives each training set, built, by the name that it is logged under."""
     feeds = named_feeds(data, "train")
     return feeds if list(feeds) == ["train"] else {f"train/{name}": feed for name, feed in feeds.items()}
 

@@ -15,7 +15,7 @@ _ROWS = 16  # how much of a column is looked at
 
 
 def _columns(part: Any) -> dict[str, Any]:
-    """The attributes that hold one entry for each sample: indices, paths, labels, tensors, tables."""
+    """Gives the attributes that hold one entry for each sample: indices, paths, labels, tensors, tables."""
     if isinstance(part, list | tuple):
         return {"batches": part}
     if isinstance(part, Tensor | np.ndarray):

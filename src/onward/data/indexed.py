@@ -72,7 +72,7 @@ class Fetcher(stock.Dataset[Any]):
 
 
 def readable_batches(loader: Any, most: int) -> Iterator[Any]:
-    """A pass over a `tolerant` loader in a loop of the user's own. Each sample that is left out gets a warning."""
+    """Reads a `tolerant` loader in a loop of the user's own, and warns of each sample that is left out."""
     fetcher = Fetcher(loader, 0)
     fetcher.tolerant = True
     seed = int(torch.randint(2**31, ()))
@@ -101,7 +101,7 @@ def _fetching_loader(loader: DataLoader[Any], fetcher: Fetcher, requests: Any, *
 
 
 def _stacked(samples: Any) -> list[torch.Tensor] | None:
-    """What the default collate function makes of tuples of tensors, without its dispatch; None for all else."""
+    """Stacks tuples of tensors as the default collate function does, without its dispatch. Gives None for all else."""
     if type(samples) is not list or not samples or type(samples[0]) is not tuple:
         return None
     for field in samples[0]:
@@ -120,7 +120,7 @@ def _in_memory(dataset: Any) -> bool:
 
 
 def _cut_batch(dataset: Any, indices: Any) -> list[torch.Tensor]:
-    """The very batch that stacking its samples would give, in one operation for each tensor."""
+    """Gives the very batch that stacking its samples would give, in one operation for each tensor."""
     while type(dataset) is Subset:
         indices, dataset = [dataset.indices[i] for i in indices], dataset.dataset
     index = torch.from_numpy(np.fromiter(indices, np.int64))
@@ -132,7 +132,10 @@ def _cut_batch(dataset: Any, indices: Any) -> list[torch.Tensor]:
 
 
 def _rows(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """`index_select` takes half the time of indexing, but no negative index, which only the CPU refuses safely."""
+    """Takes these rows.
+
+    `index_select` takes half the time of indexing, but no negative index, which only the CPU refuses safely.
+    """
     if tensor.is_cpu:
         try:
             return tensor.index_select(0, index)
@@ -182,15 +185,15 @@ class IndexedSource(Source):
             )
 
     def tolerate(self) -> None:
-        """From here on, samples that cannot be read go into `left_out`."""
+        """Puts samples that cannot be read into `left_out` from here on."""
         self._fetcher.tolerant = True
 
     def survives_failure(self, position: DataPosition) -> bool:
-        """A dataset's own state has seen a part of the batch that failed."""
+        """Says no for a dataset with a state of its own, which has seen a part of the batch that failed."""
         return bool(self.data.num_workers) or not is_stateful(self.data.dataset)
 
     def stateful_dataset(self) -> Any:
-        """In workers its state is out of reach, and ahead of the run."""
+        """Gives the dataset, unless it is read in workers, where its state is out of reach and ahead of the run."""
         dataset = self.data.dataset
         stateful = is_stateful(dataset)
         if stateful and self.data.num_workers:
@@ -220,7 +223,7 @@ class IndexedSource(Source):
 
     @contextmanager
     def _open_pass(self) -> Iterator[None]:
-        """After a failure in training the pass stays open, since the checkpoint that follows needs its state."""
+        """Closes the pass, except after a failure in training: the checkpoint that follows needs its state."""
         try:
             yield
         except BaseException as error:
@@ -234,7 +237,7 @@ class IndexedSource(Source):
             yield from self._fetch(self._requests_from(position), position)
 
     def dealt(self, position: DataPosition, mine: Callable[[int, Any], bool]) -> Reading:
-        """Another process's batches are not loaded here."""
+        """Reads this process's batches, without loading those of the others."""
         numbered = enumerate(self._requests_from(position), position.batch)
         everyones, to_fetch = tee((request, mine(number, request[0])) for number, request in numbered)
         fetched = self._fetch((request for request, own in to_fetch if own), position)

@@ -88,7 +88,7 @@ class IteratedSource(Source):
         )
 
     def _seeded(self, data: Any, position: DataPosition, first: int = 0) -> Generator[Any, None, None]:
-        """The batches that `iter(data)` gives, numbered from `first`, each made under its own seed."""
+        """Yields the batches that `iter(data)` gives, numbered from `first`, each made under its own seed."""
         reseed(self.order_seed(position.epoch))
         iterator = workers.start(data)
         seed = self.first_batch_seed(position)
@@ -132,7 +132,7 @@ _IF_IT_REMEMBERS = (
 
 
 class ReplaySource(IteratedSource):
-    """Any iterable. It cannot seek, so it is read again from the start of the epoch.
+    """Reads any iterable. It cannot seek, so it is read again from the start of the epoch.
 
     Its `loader_state` is a digest of the epoch's first batch, which tells whether the replay gives the same data.
     """
@@ -151,7 +151,7 @@ class ReplaySource(IteratedSource):
         return position.batch > 0 or (self.one_shot and position.batches_before > 0)
 
     def _earlier_epochs(self) -> Iterator[Any]:
-        """A generator goes on from epoch to epoch."""
+        """Draws the batches of earlier epochs from a generator, which goes on from epoch to epoch."""
         for seed in count(self.first_batch_seed(DataPosition())):
             reseed(seed)
             beat()

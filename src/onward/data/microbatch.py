@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from onward.base.batch_size import batch_size
-from onward.base.nested import children, is_array
+from onward.base.nested import children, is_array, take_rows
 from onward.data.reader import MicroBatch
-from onward.data.rows import take_rows
 
 _APART = 0x9E37_79B1  # between the seeds of a batch's parts
 
@@ -34,7 +33,7 @@ def _sample_axis(size: int, part: Any) -> int | None:
 
 
 def smaller_limit(microbatch: MicroBatch, limit: int | None) -> int | None:
-    """Half the samples of the micro-batch's largest part, or None if it cannot be cut further."""
+    """Gives half the samples of the micro-batch's largest part, or None if it cannot be cut further."""
     size = batch_size(microbatch.batch)
     largest = min(size, limit or size)
     return (largest + 1) // 2 if largest > 1 and len(split_batch(microbatch, 1)) > 1 else None

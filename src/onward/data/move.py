@@ -26,7 +26,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _to_cuda(tensor: Tensor, device: torch.device) -> Tensor:
-    """A large one goes on a stream of its own: the host is ahead, so it overlaps the last batch's compute."""
+    """Copies without a wait. A large tensor goes on a stream of its own, where it overlaps the last batch's compute."""
     if tensor.nbytes <= _SENT_WITH_THE_CALL:
         return tensor.to(device, non_blocking=True)
     pinned = pinned_copy(tensor)

@@ -22,7 +22,7 @@ _ADVICE = "prediction needs every sample once, in order, so give a plain DataLoa
 
 
 def in_order(data: Any) -> tuple[Any, Iterator[int]]:
-    """Data to read in place of `data`, and the index of each sample that it will give."""
+    """Gives data to read in place of `data`, and the index of each sample that it will give."""
     if isinstance(data, Iterator):
         return _Once(data), count()
     if not isinstance(data, DataLoader):
@@ -61,7 +61,7 @@ def _in_order(sampler: Any, dataset: Any) -> tuple[Any, Iterator[int]]:
 
 
 def _checked_subclass(loader: Any) -> Any:
-    """A loader with its own way of iterating cannot be rebuilt."""
+    """Refuses a loader that may reorder or drop samples, since one with its own way of iterating cannot be rebuilt."""
     sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
     if isinstance(loader.dataset, IterableDataset):
         ordered = loader.num_workers <= 1

@@ -54,7 +54,7 @@ class Order(ABC):
 
     @abstractmethod
     def state_dict(self, start: int) -> dict[str, Any] | None:
-        """`start` is the batch that the run has come to."""
+        """Gives what is needed to go on from batch `start`, to which the run has come."""
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any], *, alike: bool, live: bool) -> None:
@@ -64,7 +64,7 @@ class Order(ABC):
         """See `Source.prepare`."""
 
     def first(self, epoch: int) -> Any:
-        """The indices that an epoch will begin with, if they can be had without opening it; or else ABSENT."""
+        """Gives the indices that an epoch will begin with, if they can be had without opening it; or else ABSENT."""
         return ABSENT
 
 
@@ -84,7 +84,7 @@ class _Drawn(Order):
     _began_with: dict[str, Any] | None = None
 
     def _basis(self) -> dict[str, Any]:
-        """As it stands, and not yet copied."""
+        """Gives what the sampler draws from, as it stands and not yet copied."""
         inner = _innermost(self._sampler)
         if type(inner) is stock.SubsetRandomSampler:  # its indices may be in any container, such as a table's index
             if not isinstance(next(iter(inner.indices), None), _INDEX):
@@ -337,7 +337,7 @@ class _Pass:
 
 
 def _with_outside_changes(began_with: Any, replayed: Any, saved: Any) -> Any:
-    """The replayed state, with the saved value of each entry that sampling leaves alone."""
+    """Gives the replayed state, with the saved value of each entry that sampling leaves alone."""
     if equal(began_with, replayed):
         return saved
     if not all(isinstance(each, Mapping) for each in (began_with, replayed, saved)):

@@ -92,7 +92,7 @@ class Reader:
         return sorted(new, key=lambda each: (isinstance(each.sample, str), each.sample))
 
     def next_digest(self) -> str | None:
-        """Of the first batch that training has not touched, or of its indices. None if that is not known yet."""
+        """Gives the digest of the first batch that training has not touched, or of its indices, if known."""
         with suppress(Exception):  # a batch may hold anything, and no run may fail for the sake of a check
             upcoming = self.source.upcoming(self.position.epoch, self.position.batch + (self.chunk > 0))
             if upcoming is not ABSENT:  # a checkpoint may give back NumPy's numbers as Python's
@@ -114,7 +114,10 @@ class Reader:
         return bool(self.own or self.feed.chunking) or number % self._world.size == self._world.rank
 
     def microbatches(self, index: int = 0) -> Generator[tuple[MicroBatch, bool], None, None]:
-        """The rest of the pass, and whether each micro-batch is its last. The position moves before each is given."""
+        """Yields the rest of the pass, and whether each micro-batch is its last.
+
+        The position moves before each is given.
+        """
         position, chunking, rank, size = self.position, self.feed.chunking, self._world.rank, self._world.size
         if self.spent:
             return
@@ -147,7 +150,7 @@ class Reader:
             self._compare(None)
 
     def whole_pass(self) -> Generator[MicroBatch, None, None]:
-        """This process's share of a repeatable set, from its start."""
+        """Yields this process's share of a repeatable set, from its start."""
         self.position, self.chunk, self.source.left_out = DataPosition(), 0, []
         with closing(self.microbatches()) as microbatches:
             yield from (microbatch for microbatch, _ in microbatches if microbatch.batch is not ABSENT)
@@ -155,7 +158,7 @@ class Reader:
             raise self.empty()
 
     def check_alike(self, positions: list[Any]) -> None:
-        """With where each process stands in this set."""
+        """Raises unless all processes stand at the same position in this set, or each has its own share."""
         if not self.own and any(position != positions[0] for position in positions):
             raise UsageError(
                 f"the {self.name} data began alike on all processes but does not end alike; "

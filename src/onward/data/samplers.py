@@ -52,7 +52,7 @@ class StratifiedBatches(Sampler[list[int]]):
 
 
 def _shuffled(indices: Tensor) -> list[int]:
-    """So that any part of a batch, such as one process's, is not sorted by class."""
+    """Shuffles the indices, so that any part of a batch, such as one process's, is not sorted by class."""
     return indices[torch.randperm(len(indices))].tolist()
 
 

@@ -34,20 +34,20 @@ class Pass:
 
 
 class SeekingSource(IteratedSource):
-    """Within a pass, its `loader_state` is a `Bookmark`."""
+    """A source that can seek. Within a pass, its `loader_state` is a `Bookmark`."""
 
     _workers = 0
 
     @abstractmethod
     def _bookmark(self, position: DataPosition) -> Bookmark:
-        """Of a position that has none: the start of a pass, or one that onward 0.1 has saved."""
+        """Makes a bookmark for a position that has none: the start of a pass, or one that onward 0.1 has saved."""
 
     @abstractmethod
     def _from_start(self, position: DataPosition, began_with: Snapshot | None) -> Tracked: ...
 
     @abstractmethod
     def _from_bookmark(self, position: DataPosition, bookmark: Bookmark) -> Tracked:
-        """First the last batch of each worker that has given one, once more; then the rest of the pass."""
+        """Yields once more the last batch of each worker that has given one, and then the rest of the pass."""
 
     @abstractmethod
     def _state_after_pass(self) -> Any: ...
@@ -75,7 +75,7 @@ class SeekingSource(IteratedSource):
         return Pass(reads, Bookmark(bookmark.began_with, workers=self._workers), [])
 
     def _reach(self, position: DataPosition, bookmark: Bookmark) -> Pass:
-        """By seeking if that is exact, or else by a replay if that is; by seeking if neither is."""
+        """Reaches the position by seeking, unless only a replay is exact."""
         sought = None
         if self._can_seek(bookmark):
             sought, confirmed = self._seek(position, bookmark)
@@ -102,7 +102,7 @@ class SeekingSource(IteratedSource):
         return replayed
 
     def _seek(self, position: DataPosition, bookmark: Bookmark) -> tuple[Pass | None, bool]:
-        """The pass from the bookmark on, and whether each worker has given its last batch again."""
+        """Gives the pass from the bookmark on, and whether each worker has given its last batch again."""
         reads = self._from_bookmark(position, bookmark)
         again = {progress.worker: (batch, progress.digest) for batch, progress in islice(reads, len(bookmark.read))}
         confirmed = all(
@@ -115,7 +115,7 @@ class SeekingSource(IteratedSource):
     def _tracked(
         self, data: Any, position: DataPosition, take: Callable[[], Snapshot | None], after: Progress | None = None
     ) -> Tracked:
-        """In this process."""
+        """Reads and tracks the batches in this process."""
         with closing(self._seeded(data, position, after.at if after else 0)) as batches:
             yield from tracked(batches, take, after=after)
 

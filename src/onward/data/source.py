@@ -86,14 +86,14 @@ class Source(ABC):
         self.left_out: list[LeftOut] = []
 
     def dealt(self, position: DataPosition, mine: Callable[[int, Any], bool]) -> Reading:
-        """As `read`, with ABSENT for each batch that is not `mine`, which gets its number and what is known of it."""
+        """Reads, with ABSENT for each batch that is not `mine`, which gets its number and what is known of it."""
         with closing(self.read(position)) as batches:
             for number, (batch, last, loader_state) in enumerate(batches, position.batch):
                 yield batch if mine(number, batch) else ABSENT, last, loader_state
 
     @abstractmethod
     def read(self, position: DataPosition) -> Reading:
-        """The rest of the pass: each batch, whether it is the last, and the loader's state after it."""
+        """Gives the rest of the pass: each batch, whether it is the last, and the loader's state after it."""
 
     def noting(self, items: Iterator[Any], first: int) -> Iterator[Any]:
         """Passes on the batches from number `first` on, or their indices, and puts each into `ahead`."""
@@ -103,7 +103,7 @@ class Source(ABC):
             yield item
 
     def upcoming(self, epoch: int, number: int) -> Any:
-        """What can be known of a batch that is not yet consumed, without reading further; or else ABSENT."""
+        """Gives what can be known of a batch that is not yet consumed, without reading further; or else ABSENT."""
         return self.ahead.get(number, ABSENT)
 
     def close(self) -> None:  # noqa: B027
@@ -114,15 +114,15 @@ class Source(ABC):
         return True
 
     def stateful_dataset(self) -> Any:
-        """A dataset whose `state_dict` belongs with the position, if there is one."""
+        """Gives a dataset whose `state_dict` belongs with the position, if there is one."""
         return None
 
     def state_dict(self, position: DataPosition) -> Any:
-        """What it needs beside the position to go on with the pass, or None."""
+        """Gives what it needs beside the position to go on with the pass, or None."""
         return None
 
     def stored_position(self, position: DataPosition) -> DataPosition:
-        """The position, without what a checkpoint cannot hold of it."""
+        """Gives the position, without what a checkpoint cannot hold of it."""
         return position
 
     def load_state_dict(self, state: Any, *, alike: bool, live: bool) -> None:  # noqa: B027
@@ -134,10 +134,10 @@ class Source(ABC):
         """
 
     def prepare(self, position: DataPosition) -> None:  # noqa: B027
-        """After a restart, once the hooks have done to the data what they had done before."""
+        """Gets ready after a restart, once the hooks have done to the data what they had done before."""
 
     def catch_up(self, position: DataPosition, stop: Callable[[], bool]) -> None:  # noqa: B027
-        """Before the first step: does any long reading on the way there. Raises `Interrupted` once `stop` says so."""
+        """Does any long reading on the way to the first step. Raises `Interrupted` once `stop` says so."""
 
     def batches(self) -> int:
         return len(self.data)
@@ -155,7 +155,7 @@ class Source(ABC):
         return derive(self.seed, "load") + position.batches_before
 
     def follow_epochs_of(self, others: "list[Source]") -> None:
-        """If they call `set_epoch` on a part of this data, persistent workers would stay at their first epoch."""
+        """Gives up persistent workers if the others call `set_epoch` on a part of this data, which those would miss."""
         theirs = {id(part) for other in others for part in parts_of(other.data) if hasattr(part, "set_epoch")}
         self.may_keep_workers = theirs.isdisjoint(map(id, parts_of(self.data)))
 
@@ -165,7 +165,7 @@ class Source(ABC):
 
 
 def parts_of(data: Any, *, into_mixes: bool = True) -> Iterator[Any]:
-    """The data and what it is built from: a loader's samplers and dataset, and the datasets within that."""
+    """Yields the data and what it is built from: a loader's samplers and dataset, and the datasets within that."""
     yield data
     if isinstance(data, ConcatDataset):
         inner: list[Any] = data.datasets
@@ -182,7 +182,7 @@ def parts_of(data: Any, *, into_mixes: bool = True) -> Iterator[Any]:
 
 
 def set_epoch(data: Any, epoch: int, seed: int) -> None:
-    """A dataset may shuffle itself here, and must do so alike in every worker and after every restart."""
+    """Tells the data its epoch, under a seed, so that it shuffles itself alike in every worker and after a restart."""
     for part in {id(part): part for part in parts_of(data)}.values():
         if callable(getattr(part, "set_epoch", None)):
             reseed(derive(seed, "set_epoch", epoch))
@@ -190,7 +190,7 @@ def set_epoch(data: Any, epoch: int, seed: int) -> None:
 
 
 def with_last(items: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
-    """Each item, and whether it is the last. It reads one ahead, since a length may be absent or wrong."""
+    """Yields each item, and whether it is the last. It reads one ahead, since a length may be absent or wrong."""
     for current in items:
         for following in items:
             yield current, False

@@ -42,7 +42,7 @@ class _Snapshots:
 
 
 def _generators() -> tuple[Any, ...]:
-    """A worker's are seeded once for a whole pass."""
+    """Gives the states of a worker's generators, which are seeded once for a whole pass."""
     return torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()
 
 
@@ -90,7 +90,10 @@ class _TrackedWorker(IterableDataset[Any]):
 
 
 class StatefulDatasetSource(SeekingSource):
-    """With workers, only their copies of the dataset are read and loaded. Without, it goes on from pass to pass."""
+    """Reads a dataset that has a state.
+
+    With workers, only their copies of it are read and loaded. Without, it goes on from pass to pass.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -102,7 +105,7 @@ class StatefulDatasetSource(SeekingSource):
         self._loaded = False  # whether a state has been loaded since a pass last began at its start
 
     def state_dict(self, position: DataPosition) -> Any:
-        """At the start of a pass, the dataset's as it stands: a hook may have changed it since the last."""
+        """Gives the dataset's state at the start of a pass, as it stands: a hook may have changed it since the last."""
         if position.batch or self.data.num_workers:
             return None
         snapshot = self._began_with or self._take()
@@ -127,7 +130,7 @@ class StatefulDatasetSource(SeekingSource):
         return Bookmark(None if self.data.num_workers else self._began_with or self._take())
 
     def _can_seek(self, bookmark: Bookmark) -> bool:
-        """Only where the batches can confirm it, since a replay is exact."""
+        """Allows seeking only where the batches can confirm it, since a replay is exact."""
         known = all(each.digest and (each.snapshot or not each.last) for each in bookmark.read)
         return known and bookmark.workers == self._workers and super()._can_seek(bookmark)
 
@@ -159,7 +162,7 @@ class StatefulDatasetSource(SeekingSource):
                     return
 
     def _ways_to_begin(self, position: DataPosition, began_with: Snapshot | None) -> list[Snapshot | None]:
-        """The states to load, until one is followed by a batch.
+        """Gives the states to load, until one is followed by a batch.
 
         Some datasets go on where they stood. Others start again unless a state was loaded, and of those, some keep it
         for every later pass. The state at the end of a pass tells them apart, as it leads to an empty one.

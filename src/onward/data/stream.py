@@ -61,7 +61,7 @@ class Stream:
         return self.batches // self._world.size if reader.own else self.batches
 
     def _steps_of(self, readers: list[Reader]) -> int | None:
-        """Their steps in one epoch. A chunked set counts by its batches, as its chunks are not known ahead."""
+        """Counts their steps in one epoch. A chunked set counts by its batches, as its chunks are not known ahead."""
         lengths = [reader.source.length() for reader in readers]
         if None in lengths:
             return None
@@ -73,7 +73,7 @@ class Stream:
         return self._steps_of(self.readers) is not None
 
     def steps_in(self, epochs: float) -> int | None:
-        """How many steps that many epochs take, if it can be known."""
+        """Counts how many steps that many epochs take, if it can be known."""
         if not self.sized or any(reader.feed.chunking for reader in self.readers):
             return None
         whole = int(epochs)
@@ -99,7 +99,7 @@ class Stream:
             self._end_pass(reader)
 
     def take(self) -> list[MicroBatch]:
-        """This process's micro-batches of the next step. A group never spans two sets or epochs."""
+        """Gives this process's micro-batches of the next step. A group never spans two sets or epochs."""
         reader = self.reader = self._waiting[0]
         starting = self._microbatches is None
         group, last = self._read_group(reader)
@@ -152,7 +152,7 @@ class Stream:
         return group, last
 
     def _dealt(self, reader: Reader, group: list[MicroBatch], last: bool) -> tuple[list[MicroBatch], bool, bool]:
-        """This process's part of the group, whether the set has ended for all, and whether it gave any a batch."""
+        """Gives this process's part of the group, whether the set has ended for all, and whether any got a batch."""
         started = reader.position.batch > 0
         if not reader.own:
             self.rounds = len(group) if reader.feed.chunking else math.ceil(len(group) / self._world.size)
@@ -168,7 +168,7 @@ class Stream:
         return group, all(lasts), any(starts)
 
     def tied_to_processes(self, state: dict[str, Any], processes: int) -> str | None:
-        """What each of that many processes had of its own at this saved position, and no other number can take up."""
+        """Gives what each of that many processes had of its own at this position, and no other number can take up."""
         for reader in self.readers:
             saved, chunking = state["sets"].get(reader.name), reader.feed.chunking
             if saved and chunking and (saved["chunk"] or (saved["batch"] and chunking.contiguous)):
@@ -241,7 +241,7 @@ class Stream:
     def load_state_dict(
         self, state: dict[str, Any], changed: Collection[str], *, same_processes: bool, live: bool
     ) -> None:
-        """`changed` names the settings that differ from the checkpoint's."""
+        """Goes to the saved position. `changed` names the settings that differ from the checkpoint's."""
         self.epochs, self.index, self.split = state["epochs"], state["serial"], state["split"]
         self.epoch = int(self.epochs)
         self._begin_epoch()

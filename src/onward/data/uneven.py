@@ -9,7 +9,7 @@ from onward.data.reader import MicroBatch
 
 
 def padding_batch(own: MicroBatch | None, world: World) -> MicroBatch | None:
-    """Another process's micro-batch for one that has none, if any has one."""
+    """Gives another process's micro-batch for one that has none, if any has one."""
     present = world.all_gather(own is not None)
     if all(present) or not any(present):
         return None
@@ -21,7 +21,7 @@ def padding_batch(own: MicroBatch | None, world: World) -> MicroBatch | None:
 def padded_batches(
     microbatches: Iterator[MicroBatch], runtime: Runtime, cut: Callable[[], bool] = lambda: False
 ) -> Iterator[tuple[MicroBatch, bool]]:
-    """This process's micro-batches until they end or are `cut`, each with whether it is its own and counts.
+    """Yields this process's micro-batches until they end or are `cut`, each with whether it is its own and counts.
 
     Each is read before `cut` is asked, since the processes compare their data as they read the first.
     """

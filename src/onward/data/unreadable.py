@@ -43,7 +43,7 @@ def read_each(read: Callable[[Any], Any], indices: Iterable[Any], left_out: list
 def read_together(
     read_many: Callable[[Any], Any], indices: Sequence[Any], left_out: list[LeftOut] | None
 ) -> Any | None:
-    """As `read_each`, for a dataset with `__getitems__`. Gives None if every sample is left out."""
+    """Does what `read_each` does, for a dataset with `__getitems__`. Gives None if every sample is left out."""
     try:
         return read_many(indices)
     except Exception as error:

@@ -22,8 +22,7 @@ from onward.compute.compute import Runtime
 from onward.compute.distributed.world import SOLO
 from onward.compute.weights import eval_mode
 from onward.data.feed import Data, Feed, as_feed
-from onward.data.fields import Field, field_of
-from onward.data.keywords import ID_FIELDS, call_with_fields, input_fields, names_the_keys
+from onward.data.fields import ID_FIELDS, Field, call_with_fields, field_of, input_fields, names_the_keys
 from onward.data.ordered import in_order
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import QUIET

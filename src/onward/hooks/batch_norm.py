@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules import batchnorm
 
 from onward.base.review import Context
 from onward.base.seeding import reseed
@@ -32,9 +32,9 @@ class BatchNormRefresh:
     def statistics(self, trainer: Trainer, weights: Mapping[str, Any]) -> dict[str, Tensor]:
         """The running means and variances that belong with `weights`. The model is left as it was."""
         run, model = handle_of(trainer), trainer.model
-        names: dict[_BatchNorm, list[str]] = {}
+        names: dict[batchnorm._BatchNorm, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
-            if isinstance(module, _BatchNorm) and module.training and module.track_running_stats:
+            if isinstance(module, batchnorm._BatchNorm) and module.training and module.track_running_stats:
                 names.setdefault(module, []).append(strip_compile_prefix(name) and strip_compile_prefix(name) + ".")
         if not names:
             return {}

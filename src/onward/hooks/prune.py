@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.weight_norm import WeightNorm
 
@@ -34,7 +33,7 @@ RAMPS: dict[str, Callable[[float], float]] = {
 def _weight_norm_gains(model: nn.Module) -> Iterator[Tensor]:
     """One for each output, like a bias, but with as many dimensions as the weight. torch has two ways to add them."""
     for module in model.modules():
-        if isinstance(module, ParametrizationList) and isinstance(module[0], _WeightNorm):
+        if isinstance(module, ParametrizationList) and isinstance(module[0], nn.utils.parametrizations._WeightNorm):
             yield module.get_parameter("original0")
         for hook in getattr(module, "_forward_pre_hooks", {}).values():
             if isinstance(hook, WeightNorm):

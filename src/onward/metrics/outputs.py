@@ -12,7 +12,7 @@ from onward.base.nested import children, is_array, map_leaves, rebuild
 
 
 def host_copy(tensor: Tensor) -> Tensor | list[Any]:
-    """A copy, since a slice would keep all of its source alive and a model may reuse its memory."""
+    """Copies to the host, since a slice would keep all of its source alive and a model may reuse its memory."""
     if tensor.is_nested:
         return [host_copy(sample) for sample in tensor.unbind()]
     wide = torch.float32 if tensor.dtype is torch.bfloat16 else None  # NumPy has no bfloat16
@@ -56,7 +56,7 @@ def _zipped(join: Callable[[list[Any]], Any], trees: list[Any]) -> Any:
 
 
 def joined_batches(outputs: list[Any]) -> Any:
-    """The outputs of many batches, as if from one. Arrays of unequal shape become a list of samples."""
+    """Gives the outputs of many batches, as if from one. Arrays of unequal shape become a list of samples."""
     first = outputs[0]
     if isinstance(first, Tensor | np.ndarray):
         if len({output.shape[1:] for output in outputs}) > 1:
@@ -73,7 +73,7 @@ def joined_batches(outputs: list[Any]) -> Any:
 
 
 def joined_chunks(chunks: list[Any], lengths: list[int], dim: int, join: int | str | None) -> Any:
-    """`dim` is the axis that the inputs were cut along. The result has the samples first, even if time was."""
+    """Joins the outputs of chunks that were cut along `dim`. The result has the samples first, even if time was."""
     if join == "last":
         return chunks[-1]
     axis = join if isinstance(join, int) else dim

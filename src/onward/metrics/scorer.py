@@ -91,7 +91,7 @@ class Scorer:
 
 
 def _computed(metric: Any) -> Any:
-    """It has been given every process's outputs, so a torchmetrics object must not gather them once more."""
+    """Computes the metric without a sync between processes, since it has been given the outputs of all."""
     syncing = (
         [each for each in metric.modules() if getattr(each, "_to_sync", False)] if isinstance(metric, nn.Module) else []
     )

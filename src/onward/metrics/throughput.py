@@ -25,14 +25,17 @@ _PEAK_TERAFLOPS = {
 
 
 def peak_flops(device: torch.device) -> float | None:
-    """None where it is not known, as for a slice of a GPU."""
+    """Gives the device's peak FLOP/s, or None where that is not known, as for a slice of a GPU."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     matches = (peak * 1e12 for pattern, peak in _PEAK_TERAFLOPS.items() if re.search(rf"\b{pattern}\b", name))
     return None if "MIG" in name else next(matches, None)
 
 
 def peak_memory(device: torch.device) -> int | None:
-    """The most bytes that this process has held so far. torch's statistics are not reset, as a script may read them."""
+    """Gives the most bytes that this process has held so far.
+
+    torch's statistics are not reset, as a script may read them.
+    """
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type != "cpu" or sys.platform == "win32":
@@ -43,7 +46,7 @@ def peak_memory(device: torch.device) -> int | None:
 
 
 def flops_per_token(model: nn.Module, length: float) -> float | None:
-    """The usual estimate for a language model: 6 for each weight, and 12 x blocks x width x length for attention.
+    """Gives the usual estimate for a language model: 6 for each weight, and 12 x blocks x width x length for attention.
 
     A frozen weight takes 4, and an embedding none unless it is also the head. Recomputation does not count. None for a
     model without an embedding, or with experts, of which a token meets only some.
@@ -71,7 +74,10 @@ class Throughput:
         self._tokens, self._samples = clock.tokens or 0, clock.samples or 0
 
     def report(self, clock: Clock, seconds: float) -> dict[str, float]:
-        """Since the last report, of which time `seconds` went into training. Every process must call it."""
+        """Gives the figures since the last report, of which time `seconds` went into training.
+
+        Every process must call it.
+        """
         tokens, samples = (clock.tokens or 0) - self._tokens, (clock.samples or 0) - self._samples
         self.restart(clock)
         figures = {}

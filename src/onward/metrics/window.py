@@ -38,7 +38,7 @@ class Window:
         self._singles: dict[str, list[Tensor]] = {}
 
     def add(self, name: str, value: Any, count: float) -> None:
-        """A scalar or media. A single number is weighted by `count`."""
+        """Adds a scalar or media. A single number is weighted by `count`."""
         if (row := as_row(name, value, count)) is not None:
             self.meters.pending.append(row)
         elif isinstance(value, Last):
@@ -50,7 +50,7 @@ class Window:
             self.media[name] = value
 
     def add_single_to_histogram(self, name: str, value: Tensor) -> None:
-        """Counted at the next drain, together with the others: one at a time would slow the step."""
+        """Keeps the value until the next drain, which counts all together: one at a time would slow the step."""
         self._singles.setdefault(name, []).append(value)
 
     def mark(self) -> Mark:
@@ -70,7 +70,7 @@ class Window:
         self._singles = {}
 
     def summary(self, metrics: Mapping[str, Costly] | None = None) -> Scores:
-        """The numbers, and the media that have not been written yet."""
+        """Gives the numbers, and the media that have not been written yet."""
         self.drain()
         values: dict[str, Any] = self.meters.means()
         for name, metric in (metrics or {}).items():
@@ -108,7 +108,7 @@ class Window:
                 self.histograms.setdefault(name, Buckets()).merge(counts, moments)
 
     def joined(self, world: World) -> "Window":
-        """The windows of all processes as one, with this one's media."""
+        """Gives the windows of all processes as one, with this one's media."""
         if world.size == 1:
             return self
         joined = Window()
@@ -119,7 +119,7 @@ class Window:
 
 
 def as_row(name: str, value: Any, count: float) -> Row | None:
-    """For a value that is logged as a mean; None for `Last`, histograms and media."""
+    """Gives the row of a value that is logged as a mean, and None for `Last`, histograms and media."""
     if isinstance(value, Tensor):
         if value.ndim:
             wide = torch.float32 if value.is_mps else torch.float64

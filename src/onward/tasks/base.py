@@ -14,8 +14,7 @@ from onward.base.describe import described
 from onward.base.errors import UsageError
 from onward.base.host_work import free_to_read, host_work, known_to_be_natural
 from onward.base.review import Context, Review
-from onward.data.fields import Field, field_of
-from onward.data.keywords import call_with_fields, input_fields, names_the_keys
+from onward.data.fields import Field, call_with_fields, field_of, input_fields, names_the_keys
 from onward.metrics.scorer import check_name
 from onward.tasks.criteria import IGNORED, Criterion, may_ignore
 from onward.tasks.mixup import Mixed, Mixup, mixed_loss
@@ -77,7 +76,7 @@ class Task(ABC):
         return self._review(model, batch, ctx, observed=True)
 
     def _unobserved_review(self, model: nn.Module, batch: Any, ctx: Context) -> Review:
-        """What the training step calls where no hook or metric will look at the review."""
+        """Reviews a training batch where no hook or metric will look at the review."""
         if type(self).__call__ is not Task.__call__:
             return self(model, batch, ctx)
         return self._review(model, batch, ctx, observed=bool(self.metrics))
@@ -137,7 +136,7 @@ class Task(ABC):
         return batch[found[0]]
 
     def _inputs_of(self, model: nn.Module, batch: Any) -> tuple[Any, bool]:
-        """The inputs, and whether they are a dict of keyword arguments."""
+        """Gives the inputs, and whether they are a dict of keyword arguments."""
         if not _is_left_open(batch, self.inputs, 0):
             inputs = field_of(batch, self.inputs, "inputs")
             return inputs, not self.carry and names_the_keys(model, inputs)
@@ -167,7 +166,7 @@ class Task(ABC):
         return outputs, result[1]
 
     def _criterion_for(self, outputs: Tensor) -> Criterion:
-        """The criterion, with its class weights on the device of the outputs."""
+        """Gives the criterion, with its class weights on the device of the outputs."""
         criterion = self.criterion
         if isinstance(criterion, nn.Module):
             if any(each.device != outputs.device for each in chain(criterion.parameters(), criterion.buffers())):
@@ -179,7 +178,7 @@ class Task(ABC):
         return criterion
 
     def _aligned(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Both in one shape, since a criterion would broadcast (N, 1) against (N,) into N x N pairs."""
+        """Brings both into one shape, since a criterion would broadcast (N, 1) against (N,) into N x N pairs."""
         if [size for size in outputs.shape if size != 1] == [size for size in targets.shape if size != 1]:
             outputs = outputs.reshape(targets.shape)
         if outputs.shape != targets.shape:
@@ -219,7 +218,10 @@ def _is_left_open(batch: Any, field: Field, default: int) -> bool:
 
 
 def _refuse_unshifted(model: nn.Module, inputs: Mapping[str, Any], targets: Tensor) -> None:
-    """A causal model of transformers shifts its labels itself. Taken as they are, they teach it to copy its input."""
+    """Raises if the targets equal a causal model's input, which it would learn to copy.
+
+    Such a model of transformers shifts its labels itself, but only for its own loss.
+    """
     tokens = inputs.get("input_ids")
     if not isinstance(tokens, Tensor) or tokens.shape != targets.shape or not getattr(model, "can_generate", bool)():
         return
@@ -232,12 +234,12 @@ def _refuse_unshifted(model: nn.Module, inputs: Mapping[str, Any], targets: Tens
 
 
 def widened(outputs: Tensor) -> Tensor:
-    """Half precision would round targets and probabilities."""
+    """Converts half precision to float32, as it would round targets and probabilities."""
     return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
 
 
 def _description(criterion: Any) -> Any:
-    """A criterion's name and plain settings."""
+    """Gives a criterion's name and plain settings."""
     if isinstance(criterion, partial):
         return _description(criterion.func) | described(criterion.keywords)
     if not isinstance(criterion, nn.Module):

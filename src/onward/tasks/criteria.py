@@ -20,7 +20,7 @@ IGNORED = -100  # torch's default ignore_index
 
 
 def option(criterion: Criterion, name: str, default: Any = None) -> Any:
-    """A setting of a loss module, or a keyword bound by `functools.partial`."""
+    """Gives a setting of a loss module, or a keyword bound by `functools.partial`."""
     if isinstance(criterion, partial):
         return criterion.keywords.get(name, option(criterion.func, name, default))
     return getattr(criterion, name, default)
@@ -77,7 +77,7 @@ def mean_loss(
 
 
 def _terms(criterion: Criterion, outputs: Tensor, targets: Tensor) -> int:
-    """How many values a summing criterion has added up."""
+    """Counts how many values a summing criterion has added up."""
     unreduced = _unreduced(criterion)
     return len(targets) if unreduced is None else _applied(unreduced, outputs.detach(), targets).numel()
 
@@ -99,7 +99,7 @@ def _unreduced(criterion: Criterion) -> Criterion | None:
 def summed_by_sample(
     criterion: Criterion, outputs: Tensor, targets: Tensor, *, evenly: bool, natural: bool
 ) -> tuple[Tensor, Tensor | float]:
-    """Each sample's part of the summed loss, and of the count. With `evenly`, only their totals need be right."""
+    """Gives each sample's part of the summed loss, and of the count. With `evenly`, only their totals need be right."""
     values = _applied(_unreduced(criterion) or criterion, outputs, targets)
     weights = _target_weights(criterion, targets, natural=natural)
     counts = None if weights is None else weights.reshape(len(targets), -1).sum(1)
@@ -121,7 +121,7 @@ def summed_by_sample(
 
 
 def _one_by_one(criterion: Criterion, outputs: Tensor, targets: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
-    """The summed losses of each sample, from a criterion that gives nothing but a mean."""
+    """Gives the summed losses of each sample, from a criterion that gives nothing but a mean."""
     samples = zip(outputs.split(1), targets.split(1), counts.tolist(), strict=True)
     values = torch.stack([criterion(*pair) * count if count else mean.new_zeros(()) for *pair, count in samples])
     tolerance = max(1e-3, 8 * torch.finfo(values.dtype).eps)
@@ -134,7 +134,10 @@ def _one_by_one(criterion: Criterion, outputs: Tensor, targets: Tensor, mean: Te
 
 
 def _applied(criterion: Criterion, outputs: Tensor, targets: Tensor) -> Tensor:
-    """On CUDA, torch's cross-entropy has a deterministic kernel only for one target in each row."""
+    """Applies the criterion.
+
+    torch's cross-entropy gets one target in each row, as only that is deterministic on CUDA.
+    """
     inner = _function(criterion)
     stock = type(inner) in (nn.CrossEntropyLoss, nn.NLLLoss) or inner in (functional.cross_entropy, functional.nll_loss)
     if not stock or outputs.ndim != targets.ndim + 1 or targets.ndim < 2 or free_to_read(targets):

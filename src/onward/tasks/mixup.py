@@ -75,7 +75,7 @@ class Mixup:
         return self.start.reached(Clock(ctx.step, ctx.epoch))
 
     def _draw(self, size: int) -> Pairing:
-        """On the host, so that every device gets the same pairs."""
+        """Draws the partners and weights on the host, so that every device gets the same pairs."""
         # b = g / (g + h) for g, h ~ Gamma(alpha), which is Gamma(alpha + 1) x U^(1 / alpha). This takes their
         # logarithms, since torch's Beta underflows for a small alpha and then gives 0.5, the strongest mix.
         shape = (2, size) if self.per == "sample" else (2,)
@@ -113,11 +113,11 @@ class Mixed:
         return (weights * values + (1 - weights) * values[partners]).to(values.dtype)
 
     def loss(self, criterion: Criterion, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The mean of weight x criterion(output, own target) + (1 - weight) x criterion(output, partner's target)."""
+        """Returns the mean of weight x the loss for the own target + (1 - weight) x the loss for the partner's."""
         return self.loss_and_count(criterion, outputs, targets)[0]
 
     def loss_and_count(self, criterion: Criterion, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
-        """With the `count` for a Review, which differs from the batch size under class weights or `ignore_index`."""
+        """Returns the loss and a Review's `count`, which class weights and `ignore_index` affect."""
         return mixed_loss(self.pairing, criterion, outputs, targets, natural=False)
 
 

@@ -28,12 +28,12 @@ def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
 
 
 def digest_of_resizable_buffers(model: nn.Module) -> int:
-    """Equal on processes whose buffers have the same forms. It is 0 if there are none but those of norm layers."""
+    """Gives a digest of the buffers' shapes and types, or 0 if there are none but those of norm layers."""
     return _digest([buffer for module, _, buffer in state_buffers(model) if type(module) not in _NORMS])
 
 
 def broadcast_buffers(model: nn.Module, *, known_alike: bool = False) -> None:
-    """One may have grown, as a memory bank does, unless their forms are `known_alike`."""
+    """Copies the main process's buffers to all. One may have grown, unless their forms are `known_alike`."""
     if not (held := list(state_buffers(model))):
         return
     if not known_alike and not _are_alike_everywhere([buffer for _, _, buffer in held]):
@@ -62,7 +62,10 @@ def _of_main_process(tensor: Tensor) -> Tensor:
 
 
 def _broadcast_parts(tensors: list[Tensor]) -> None:
-    """What is on the host goes over gloo, which a group that the user has made may lack. gloo knows no 8-bit floats."""
+    """Broadcasts the tensors' dense parts.
+
+    What is on the host goes over gloo, which a group that the user has made may lack. gloo knows no 8-bit floats.
+    """
     parts = [part.detach() for tensor in tensors for part in dense_parts(tensor)]
     parts = [part.view(torch.uint8) if part.is_floating_point() and part.itemsize == 1 else part for part in parts]
     for on_host, group in ((True, current_world().group), (False, dist.group.WORLD)):

@@ -1,4 +1,8 @@
-"""Spreads a model's parameters over the processes, with FSDP2."""
+"""Spreads a model's parameters over the processes, with FSDP2.
+
+Under bf16 they are gathered in that type, while their gradients are reduced and applied in float32. Autocast alone
+would cast each gathered block, and autograd would keep all those copies until the backward pass.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,11 +17,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
 from onward.base.errors import UsageError
+from onward.base.nested import tensors_in
 from onward.base.review import Review
 from onward.compute.blocks import blocks_of, has_forward
 from onward.compute.distributed.ddp import IdleRankMask, broadcast_tensors
-from onward.compute.distributed.mixed_precision import BF16_POLICY, adapt_to_bf16
 from onward.compute.dtensor import is_sharded, mesh_of, row_placements
+
+# Inputs are left to autocast: a waveform or a time step would not survive a cast to bf16.
+_BF16_POLICY = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
 
 _AROUND = "_onward_review"
 _SHARDED = "_onward_sharded"
@@ -46,7 +53,10 @@ def _mesh(device: torch.device, shards: int) -> Any:
 
 
 def _shard(model: nn.Module, device: torch.device, mesh: Any, *, bf16: bool) -> None:
-    """Each block is gathered only while it runs. Parameters outside blocks, or tied across them, stay gathered."""
+    """Shards each block, which is then gathered only while it runs.
+
+    Parameters outside blocks, or tied across them, stay gathered.
+    """
     before = dict(model.named_parameters())
     for name, parameter in before.items():
         if parameter.ndim == 0:
@@ -58,19 +68,19 @@ def _shard(model: nn.Module, device: torch.device, mesh: Any, *, bf16: bool) -> 
         parameter.data = parameter.data.contiguous()
     broadcast_tensors(each for each in before.values() if not each.is_meta)
     if bf16:
-        adapt_to_bf16(model, device)
+        _adapt_to_bf16(model, device)
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     units = [block for block in blocks_of(model) if _shares_nothing(block, uses)]
     for unit in (*units, model):
         held = {name: each for name, each in unit.named_parameters() if not is_sharded(each)}
-        _fully_shard(unit, mesh, BF16_POLICY if bf16 else MixedPrecisionPolicy())
+        _fully_shard(unit, mesh, _BF16_POLICY if bf16 else MixedPrecisionPolicy())
         for name, old in held.items():
             old.successor = unit.get_parameter(name)  # type: ignore[attr-defined]  # optimizers still hold the old one
             old.data = old.new_empty(0)  # at once, or all blocks would lie whole on the device
 
 
 def _fully_shard(unit: nn.Module, mesh: Any, policy: MixedPrecisionPolicy) -> None:
-    """torch refuses a model that is a bare ModuleDict or ModuleList, which has no `forward`; the review stands in."""
+    """Shards a unit, also a bare ModuleDict or ModuleList, which torch refuses for its lack of a `forward`."""
     if has_forward(unit):
         fully_shard(unit, mesh=mesh, mp_policy=policy)
         return
@@ -140,7 +150,10 @@ class Sharded:
         self.order = hash((self.order, number))
 
     def _fix_gradient_dtypes(self) -> None:
-        """At its first pass FSDP2 takes them from the trainable parameters, so a frozen block could never thaw."""
+        """Gives frozen blocks their gradient dtypes, so that they can thaw.
+
+        FSDP2 takes those from the parameters that are trainable at its first pass.
+        """
         thawed = []
         for unit in self._units:
             inner = [each for each in unit.modules() if each is not unit and each in self._units]
@@ -155,7 +168,7 @@ class Sharded:
             each.requires_grad_(False)
 
     def reduce_across_replicas(self, now: bool) -> None:
-        """Under gradient accumulation, only a step's last backward pass needs to."""
+        """Turns the reduction across replicas on or off. Only a step's last backward pass needs it."""
         if self.has_replicas:
             self._model.set_requires_all_reduce(now)
 
@@ -177,12 +190,12 @@ class Sharded:
         return result
 
     def reshard(self) -> None:
-        """Without a backward pass, the parameters outside the blocks would stay gathered."""
+        """Frees the parameters outside the blocks, which without a backward pass would stay gathered."""
         self._model.reshard()
 
 
 def _reduce_unused_parameters(unit: Any) -> None:
-    """What `set_reduce_scatter_unused_params` does from torch 2.13 on."""
+    """Reduces unused parameters too, as `set_reduce_scatter_unused_params` does from torch 2.13 on."""
     group = unit._get_fsdp_state()._fsdp_param_group
     if group is None:
         return
@@ -196,3 +209,59 @@ def _reduce_unused_parameters(unit: Any) -> None:
         post_backward(*args)
 
     group.post_backward = with_zero_gradients
+
+
+def _adapt_to_bf16(model: nn.Module, device: torch.device) -> None:
+    """Lets the model run with bf16 parameters wherever it ran with float32 ones. Call it before sharding."""
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        like_a_norm = own and all(each.ndim == 1 for each in own) and not any(True for _ in module.children())
+        if like_a_norm or isinstance(module, nn.RNNBase):
+            _Float32Parameters().register(module)
+    _AlwaysAutocast(device).register(model)
+
+
+class _Float32Parameters:
+    """Widens a layer's parameters for its forward pass.
+
+    Norm layers and RNNs refuse bf16 parameters beside float32 inputs or statistics, even under autocast.
+    """
+
+    def __init__(self) -> None:
+        self._gathered: dict[str, Any] = {}
+
+    def register(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self._widen)
+        module.register_forward_hook(self._restore, always_call=True)
+
+    def _widen(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        others = tensors_in([*args[:1], *module._buffers.values()])
+        if any(each.dtype is torch.float32 for each in others):
+            self._gathered = {name: each for name, each in module._parameters.items() if each is not None}
+            module._parameters.update({name: each.float() for name, each in self._gathered.items()})
+
+    def _restore(self, module: nn.Module, args: object, output: object) -> None:
+        module._parameters.update(self._gathered)
+        self._gathered = {}
+
+
+class _AlwaysAutocast:
+    """Enters autocast for the script's own calls of the model, which give it float32 inputs outside a review."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device_type = device.type
+        self._entered: list[torch.autocast | None] = []
+
+    def register(self, model: nn.Module) -> None:
+        model.register_forward_pre_hook(self._enter)
+        model.register_forward_hook(self._exit, always_call=True)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter(self, *_: object) -> None:
+        needed = not torch.is_autocast_enabled(self._device_type)
+        self._entered.append(torch.autocast(self._device_type, torch.bfloat16).__enter__() if needed else None)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _exit(self, *_: object) -> None:
+        if self._entered and (autocast := self._entered.pop()) is not None:
+            autocast.__exit__(None, None, None)

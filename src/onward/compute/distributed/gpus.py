@@ -14,7 +14,10 @@ _NEVER_SENT = 1  # a tag that no message has
 
 
 def refuse_shared_gpu(device: torch.device, world: World) -> None:
-    """NCCL would fail later, and less clearly. The index alone tells nothing: under SLURM, each task's may be 0."""
+    """Raises if two processes share a GPU, for which NCCL would fail later and less clearly.
+
+    The index alone tells nothing: under SLURM, each task's may be 0.
+    """
     if "nccl" not in dist.get_backend_config():  # gloo lets processes share one
         return
     gpus = world.all_gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
@@ -49,6 +52,6 @@ class Parcel:
         self._value, self._from_host = on_host(value), [each.is_cpu for each in tensors_in(value)]
 
     def unpack(self, device: torch.device) -> Any:
-        """Those that came from the sender's device go to this one."""
+        """Gives the value, with the tensors that came from the sender's device on this one."""
         from_host = iter(self._from_host)
         return map_tensors(lambda each: each if next(from_host) else each.to(device), self._value)

@@ -20,12 +20,14 @@ _provisional: set[str] = set()  # variables that were set before any run had sai
 
 
 def first_host(nodes: str) -> str:
-    """The first name in a SLURM node list, such as "gpu[07-09,12],cpu1"."""
+    """Gives the first name in a SLURM node list, such as "gpu[07-09,12],cpu1"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
 def _in_interactive_shell(environ: Mapping[str, str]) -> bool:
-    """Under `srun -n 8 --pty bash`, the first task is a shell that waits for commands, and the other seven are gone.
+    """Tells whether this process was started from srun's interactive shell.
+
+    Under `srun -n 8 --pty bash`, the first task is a shell that waits for commands, and the other seven are gone.
 
     An srun that is typed into that shell inherits its variables, but gives its own tasks something to run.
     """
@@ -39,7 +41,7 @@ def _in_interactive_shell(environ: Mapping[str, str]) -> bool:
 
 
 def from_slurm(environ: Mapping[str, str]) -> dict[str, str]:
-    """torchrun's variables for one of several tasks of an srun step; nothing for any other process."""
+    """Gives torchrun's variables for one of several tasks of an srun step, and nothing for any other process."""
     # A batch script has SLURM_NTASKS too, but it is one process; only srun sets the step's number.
     if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) < 2 or _in_interactive_shell(environ):
         return {}
@@ -101,7 +103,7 @@ def _leave_group() -> None:
 
 
 def abandon_group_at_exit() -> None:
-    """After a failure. The others may be waiting in a collective, and an orderly end would wait for them in turn."""
+    """Aborts the group at exit, after a failure. An orderly end would wait for peers that wait in a collective."""
     atexit.unregister(_leave_group)
     if "nccl" in dist.get_backend_config():
         atexit.register(lambda: dist.is_initialized() and dist.distributed_c10d._abort_process_group())
@@ -124,7 +126,7 @@ def naming_the_interface() -> Iterator[None]:
 
 
 def _attempt(store: Any, rank: int, size: int) -> str:
-    """A name that all ranks of this start share, and no earlier start had.
+    """Gives a name that all ranks of this start share, and no earlier start had.
 
     torchrun's own count of restarts will not do: it differs between nodes. Each rank asks with a new random
     question, which only a living rank 0 answers.
@@ -146,12 +148,12 @@ def _attempt(store: Any, rank: int, size: int) -> str:
 
 
 def usable_cores() -> int:
-    """Under SLURM, those of the job rather than of the node."""
+    """Counts the cores that this process may use: under SLURM, those of the job rather than of the node."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def local_gpu() -> int:
-    """A task that SLURM has bound to one GPU sees only that one."""
+    """Gives the index of this process's GPU. A task that SLURM has bound to one GPU sees only that one."""
     index, count = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
     if index >= count > 1:
         raise UsageError(f"this node has {count} GPUs, too few for its process number {index}; start fewer")

@@ -46,7 +46,10 @@ class _Bucket:
 
     @torch.no_grad()
     def receive(self) -> None:
-        """A parameter that no process has used keeps no gradient. Only then are the flags read from the device."""
+        """Waits for the reduced gradients.
+
+        A parameter that no process has used keeps none, and only then are the flags read from the device.
+        """
         work, self._work = self._work, None
         work.wait()
         if any(each.grad is None for each in self.parameters):
@@ -63,7 +66,7 @@ class _Bucket:
 
 
 def _buckets_of(parameters: list[Tensor]) -> list[_Bucket]:
-    """Last parameters first, which is roughly the order of the backward pass."""
+    """Groups the parameters into buckets, the last first, which is roughly the order of the backward pass."""
     full: list[list[Tensor]] = []
     filling: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for each in reversed(parameters):
@@ -75,7 +78,10 @@ def _buckets_of(parameters: list[Tensor]) -> list[_Bucket]:
 
 
 class Reducer:
-    """Every process sends all buckets once a step, in the same order, whichever parameters it has used."""
+    """Reduces gradients over the processes.
+
+    Every process sends all buckets once a step, in the same order, whichever parameters it has used.
+    """
 
     def __init__(self) -> None:
         self._identities: list[int] = []
@@ -84,7 +90,7 @@ class Reducer:
         self._overlapping, self._sent = False, 0
 
     def watch(self, parameters: list[Tensor]) -> None:
-        """Before a step's first backward pass. A hook may have frozen or thawed some since the last."""
+        """Hooks the trainable parameters before a step's first backward pass; some may have been frozen or thawed."""
         self._overlapping, self._sent = False, 0
         trainable = {id(each): each for each in parameters if each.requires_grad}
         if list(trainable) == self._identities:
@@ -99,7 +105,7 @@ class Reducer:
         ]
 
     def overlap(self) -> None:
-        """The next backward pass is the step's last, and may send each bucket as soon as that is complete."""
+        """Lets the next backward pass, the step's last, send each bucket as soon as that is complete."""
         self._overlapping = True
         for bucket in self._buckets:
             bucket.missing = set(range(len(bucket.parameters)))

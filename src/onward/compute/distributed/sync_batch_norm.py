@@ -30,7 +30,7 @@ class _Sum(torch.autograd.Function):
 
 @contextmanager
 def synchronised_batch_norm(idle_mask: IdleRankMask) -> Iterator[None]:
-    """For a while, BatchNorm in training takes its statistics over all processes' batches.
+    """Makes BatchNorm in training take its statistics over all processes' batches, for a while.
 
     torch's SyncBatchNorm would replace the user's modules, and does not run on CPUs. The function is swapped, as a
     function mode would be off while backward recomputes a checkpointed block.

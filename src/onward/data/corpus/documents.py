@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from onward.base.errors import UsageError
-from onward.data.corpus.interleaving import Indices
 from onward.data.corpus.mixed import Mixed
+from onward.data.corpus.positions import Indices
 
 Rows = slice | Indices
 
@@ -30,11 +30,11 @@ class Documents(ABC):
 
     @abstractmethod
     def lengths(self, rows: Rows) -> Indices:
-        """A new array with the length of each of these documents."""
+        """Gives a new array with the length of each of these documents."""
 
     @abstractmethod
     def tokens(self, row: int) -> Any:
-        """One document, as something that can be sliced without reading the rest."""
+        """Gives one document, as something that can be sliced without reading the rest."""
 
     def _numbered(self, rows: Rows) -> Indices:
         return np.arange(len(self.dataset), dtype=np.int64) if isinstance(rows, slice) else rows
@@ -73,7 +73,7 @@ def not_tokens(what: str, found: str) -> UsageError:
 
 
 class _Loaded(Documents):
-    """Any dataset. Each document is fetched once for its length."""
+    """The documents of any dataset. Each is fetched once for its length."""
 
     def lengths(self, rows: Rows) -> Indices:
         listed = range(len(self.dataset)) if isinstance(rows, slice) else rows.tolist()
@@ -116,18 +116,18 @@ class _Arrow(Documents):
             raise not_tokens(f"the column {self._name!r}", f"of type {kind}{advice}")
 
     def __getstate__(self) -> dict[str, Any]:
-        """The dataset goes to a spawned worker by the names of its files, but a column would go by value."""
+        """Leaves out the column, which would go to a spawned worker by value. The dataset goes by its files' names."""
         return {"dataset": self.dataset, "_name": self._name}
 
     @cached_property
     def _chunks(self) -> tuple[list[Any], list[int]]:
-        """The column's pieces, and the row at which each begins."""
+        """Gives the column's pieces, and the row at which each begins."""
         chunks = self.dataset.data.column(self._name).chunks
         return chunks, list(accumulate(map(len, chunks), initial=0))
 
     @cached_property
     def _selection(self) -> Any:
-        """The table's row for each of the dataset's, after `shuffle`, `select` or `filter`."""
+        """Gives the table's row for each of the dataset's, after `shuffle`, `select` or `filter`."""
         indices = self.dataset._indices
         return None if indices is None else indices.column(0).to_numpy()
 

@@ -15,8 +15,16 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from onward.base.errors import UsageError, not_among, whole_number
-from onward.data.corpus.interleaving import MOST_AT_ONCE, Indices, Tree, counts_before, source_at, sources_from, tree_of
-from onward.data.corpus.permutation import shuffled
+from onward.data.corpus.positions import (
+    MOST_AT_ONCE,
+    Indices,
+    Tree,
+    counts_before,
+    shuffled,
+    source_at,
+    sources_from,
+    tree_of,
+)
 
 Weights = Mapping[str, float]
 
@@ -95,14 +103,14 @@ class Mixed(Dataset[Any]):
         return [next(fetched[source]) for source in sources]
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The number of the source that a position draws from, and the sample's index there."""
+        """Gives the number of the source that a position draws from, and the sample's index there."""
         position = checked_index(position, self._size)
         phase = self._phases[bisect_right(self._firsts, position) - 1]
         source, draw = source_at(phase.tree, position - phase.first)
         return source, shuffled(phase.drawn[source] + draw, self._lengths[source], self._keys[source])
 
     def locate_range(self, start: int, stop: int) -> tuple[Indices, Indices]:
-        """As `locate`, for each position from `start` to before `stop`."""
+        """Locates each position from `start` to before `stop`."""
         sources, indices = np.empty(stop - start, np.int64), np.empty(stop - start, np.int64)
         for phase, begin, end in self._stretches(start, stop):
             stretch = np.arange(begin - start, end - start, dtype=np.int64)
@@ -134,7 +142,7 @@ class Mixed(Dataset[Any]):
         return len(self._phases) > 1
 
     def settings(self) -> dict[str, Any]:
-        """All that decides which sample stands where."""
+        """Gives all that decides which sample stands where."""
         settings: dict[str, Any] = {"size": self._size, "seed": self._seed}
         settings |= {f"{name}.length": length for name, length in zip(self.sources, self._lengths, strict=True)}
         for phase in self._phases:
@@ -189,7 +197,7 @@ def _shares(weights: Mapping[str, Any], names: list[str], where: str) -> list[Fr
 
 
 def _count(name: str, value: Any, least: int) -> int:
-    """Large numbers are written as 1e9."""
+    """Checks a count, which may be written as 1e9."""
     count = whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value, least)
     if count > sys.maxsize:
         raise UsageError(f"{name} is {count}, but no dataset can be longer than {sys.maxsize}")
@@ -221,7 +229,7 @@ def length_of(dataset: Any, what: str) -> int:
 
 
 def checked_index(index: int, length: int) -> int:
-    """As a list takes it: a negative one counts from the end."""
+    """Checks an index as a list does: a negative one counts from the end."""
     index = operator.index(index)
     if not -length <= index < length:
         raise IndexError(f"index {index} is out of range for a dataset of {length}")

@@ -12,8 +12,8 @@ from torch.utils.data import Dataset
 
 from onward.base.errors import UsageError, whole_number
 from onward.data.corpus.documents import ALL, documents_of, not_tokens
-from onward.data.corpus.interleaving import Indices
 from onward.data.corpus.mixed import Mixed, checked_index, length_of
+from onward.data.corpus.positions import Indices
 
 _LARGEST_MIX = 10**9  # documents, of which the index alone takes 8 GB
 _SAMPLED_WINDOWS = 16
@@ -82,7 +82,7 @@ class Packed(Dataset[dict[str, Tensor]]):
         return {"input_ids": torch.from_numpy(tokens), "position_ids": torch.from_numpy(positions)}
 
     def pieces(self, index: int) -> Iterator[tuple[int, int, int, int]]:
-        """Each document in a window: its index, the start and the stop of its part, and its length.
+        """Yields each document in a window: its index, the start and the stop of its part, and its length.
 
         A stop beyond the length takes in the separator.
         """
@@ -112,7 +112,7 @@ class Packed(Dataset[dict[str, Tensor]]):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of every document's length, and of some windows' tokens."""
+        """Gives a digest of every document's length, and of some windows' tokens."""
         state = hashlib.blake2b(self._ends.numpy().data, digest_size=8)
         for index in range(0, self._windows, self._windows // _SAMPLED_WINDOWS + 1):
             state.update(self[index]["input_ids"].numpy().data)
