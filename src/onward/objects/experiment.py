@@ -16,6 +16,9 @@ from onward.objects.walker import Roots, Slot, Walker
 
 _FEW = 256  # items of each of the data's containers that are always visited
 _MANY = 4096  # and more than that elsewhere
+_DATA = (Dataset, DataLoader)
+_TABLES = (dict, OrderedDict, set)  # what modules keep their hooks in
+_WHOLE = (set, bytearray)  # restored as a whole; a position in one names nothing
 
 
 class ExperimentObjects(ABC):
@@ -30,6 +33,7 @@ class ExperimentObjects(ABC):
 
     def __init__(self, owner: object, code: UserCode) -> None:
         self.owner, self.code = owner, code
+        self._parts: dict[type, bool] = {}
 
     @abstractmethod
     def roots(self) -> tuple[Roots, Roots]:
@@ -45,16 +49,14 @@ class ExperimentObjects(ABC):
         training, data = map(list, self.roots())
 
         def passes_over(slot: Slot) -> bool:
-            if not slot.in_data and isinstance(slot.value, Dataset | DataLoader):
-                data.append((slot.path, slot.value))
+            value, holder = slot.value, slot.table.holder
+            if not (empty or slot.own) and (value is None or (type(value) in _TABLES and not value)):
                 return True
-            holder = slot.table.holder
-            return (
-                slot.value is self.owner
-                or (not empty and not slot.own and _is_empty(slot.value))
-                or isinstance(holder, set | bytearray)  # a position there names nothing
-                or (isinstance(holder, DataLoader) and slot.key == "_iterator")  # persistent workers; a run has its own
-            )
+            if not slot.in_data and isinstance(value, _DATA):
+                data.append((slot.path, value))
+                return True
+            is_workers = isinstance(holder, DataLoader) and slot.key == "_iterator"  # a run starts its own
+            return value is self.owner or is_workers or isinstance(holder, _WHOLE)
 
         walker = Walker(self._enter, passes_over)
         slots = chain(
@@ -64,10 +66,12 @@ class ExperimentObjects(ABC):
         return (slot for slot in slots if not slot.is_alias)
 
     def _enter(self, slot: Slot) -> list[Table]:
-        return tables_of(slot.value, self.code, attributes=self._is_part(slot.value))
+        if (kind := type(slot.value)) not in self._parts:
+            self._parts[kind] = self._is_part(slot.value)
+        return tables_of(slot.value, self.code, attributes=self._parts[kind])
 
     def _is_part(self, value: Any) -> bool:
-        """Tells whether an object's attributes are part of the experiment."""
+        """Tells whether the attributes of an object of this type are part of the experiment."""
         kind = type(value)
         if isinstance(value, (nn.Module, Dataset, Sampler, DataLoader, *RECORDS)):
             return True
@@ -78,7 +82,3 @@ class ExperimentObjects(ABC):
             or hasattr(kind, "state_dict")
             or (callable(value) and module.partition(".")[0] not in sys.stdlib_module_names)
         )
-
-
-def _is_empty(value: Any) -> bool:
-    return value is None or (type(value) in (dict, OrderedDict, set) and not value)

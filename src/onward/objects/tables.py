@@ -176,8 +176,9 @@ class Attributes(Table):
         return dict.values(vars(self.holder))
 
     def is_own(self, key: str, holder_is_own: bool) -> bool:
-        has_settings = isinstance(self.holder, nn.Module) or (holder_is_own and isinstance(self.holder, RECORDS))
-        return self.authored or (has_settings and not str(key).startswith("_"))
+        if self.authored or str(key).startswith("_"):
+            return bool(self.authored)
+        return isinstance(self.holder, nn.Module) or (holder_is_own and isinstance(self.holder, RECORDS))
 
     def remember(self) -> Undo:
         holder, kind, put_back = self.holder, type(self.holder), super().remember()
@@ -331,6 +332,8 @@ def tables_of(value: Any, code: UserCode, *, attributes: bool = True) -> list[Ta
     Args:
         attributes: If false, an object's attributes are left alone, and only what it contains is listed.
     """
+    if type(value) in (dict, list, tuple, set):  # most are, and have no attributes
+        return [Items(value) if type(value) is dict else Elements(value)]
     if isinstance(value, Tensor | ModuleType):
         return []
     if isinstance(value, FunctionType):
@@ -348,7 +351,7 @@ def tables_of(value: Any, code: UserCode, *, attributes: bool = True) -> list[Ta
         tables.append(Items(value))
     elif isinstance(value, list | tuple | deque | set | bytearray):
         tables.append(Elements(value))
-    if attributes and type(value) not in (dict, list, tuple, set):
+    if attributes:
         authored = code.owns(value)
         tables += attribute_tables(value, authored)
         if authored:
