@@ -33,7 +33,7 @@ def digits(
         batch_size: The number of images in a batch.
         seed: The random seed of the first weights, the data order and dropout. The split is the same for all seeds.
         device: cpu, cuda, mps or auto. The network is too small to gain from an accelerator.
-        capture: Replay the training step as a CUDA graph, which is several times faster on a GPU.
+        capture: Replay the training step as a CUDA graph, which spares the host the launch of each kernel.
     """
     require_positive(epochs=epochs, lr=lr, batch_size=batch_size)
     torch.manual_seed(seed)

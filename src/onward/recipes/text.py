@@ -60,7 +60,7 @@ def text(
         alphabet: The characters that the model knows. By default those of the data.
         save_every: The interval between checkpoints. One is also saved at each new best score.
         device: auto, cpu, cuda or mps.
-        capture: Replay the training step as a CUDA graph, which is several times faster on a GPU.
+        capture: Replay the training step as a CUDA graph, which spares the host the launch of each kernel.
     """
     require_positive(epochs=epochs, lr=lr, batch_size=batch_size, chunk=chunk, width=width, layers=layers)
     require_positive(val_share=val_share)

@@ -108,7 +108,7 @@ def audio(
         workers: Processes that load batches.
         save_every: The interval between checkpoints. One is also saved at each new best score.
         device: auto, cpu, cuda or mps.
-        capture: Replay the training step as a CUDA graph, which is several times faster on a GPU.
+        capture: Replay the training step as a CUDA graph, which spares the host the launch of each kernel.
     """
     require_positive(epochs=epochs, lr=lr, batch_size=batch_size, width=width, rate=rate, mels=mels, std=std)
     require_positive(seconds=seconds, val_share=val_share, test_share=test_share)
