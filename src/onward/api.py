@@ -3,11 +3,13 @@
 from onward.base.clock import Clock
 from onward.base.durations import Duration, Epochs, Percent, Samples, Seconds, Steps, Tokens
 from onward.base.errors import NonFiniteError, OnwardError, OnwardWarning, StoreError, UsageError
+from onward.base.keep import Keep
 from onward.base.media import Audio, Histogram, Image, Last, Table
 from onward.base.ranking import Best
 from onward.base.reporting import log
 from onward.base.review import Context, Review
 from onward.base.schedules import Cosine, Linear, Milestones, Piecewise, Product, Schedule, Warmup
+from onward.checkpoints.weights import load_weights
 from onward.compute.compute import Compute
 from onward.data.corpus.mixed import mixed
 from onward.data.corpus.packed import packed
@@ -27,15 +29,14 @@ from onward.loop.ending import Result
 from onward.loop.hook import Hook
 from onward.loop.trainer import Trainer
 from onward.metrics.scorer import Costly
+from onward.runs.records import Record
 from onward.step.objective import Objective, Stepped
 from onward.step.recovery import Rollback, Skip
-from onward.store.keep import Keep
-from onward.store.weights import load_weights
 from onward.tasks.mixup import Mixup
 from onward.tasks.standard import Binary, MultiClass, MultiLabel, Regression
 from onward.writers.predictions import ClassTable, LabelSetTable, ProbabilityTable, ValueTable
 from onward.writers.tensors import TensorFile
-from onward.writers.writer import Record, Writer
+from onward.writers.writer import Writer
 
 __all__ = [
     "EMA",

@@ -9,8 +9,8 @@ from onward.tools.load import load
 from onward.tools.probe_hooks import Latency, ReceptiveField
 from onward.tools.probes import Timing, latency, receptive_field
 from onward.tools.rate_finder import RateCurve, find_rate
-from onward.tools.replay import Replay
 from onward.tools.replay.api import replay
+from onward.tools.replay.result import Replay
 from onward.tools.sweep.api import sweep
 
 __all__ = [

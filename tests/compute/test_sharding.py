@@ -71,7 +71,7 @@ def a_meta_model_starts_from_a_state_dict_a_file_or_a_run(folder):
 
 
 def a_meta_model_reads_its_share_of_a_hugging_face_folder(folder):
-    from onward.store.pretrained import PretrainedFolder
+    from onward.checkpoints.pretrained import PretrainedFolder
 
     torch.manual_seed(0)
     source = small_llama(tie_word_embeddings=True)

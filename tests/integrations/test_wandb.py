@@ -143,7 +143,7 @@ def test_track_follows_the_environment(cli, monkeypatch):  # noqa: F811
 def test_track_refusals_and_a_recipe_that_has_that_setting(cli, monkeypatch):  # noqa: F811
     assert "--track NAME" in cli("train", f"{__name__}:plain", "--help").out
     cli("train", f"{__name__}:plain", "--track", "wanbd").refused("did you mean 'wandb'")
-    assert cli("train", f"{__name__}:with_its_own_track", "--track", "b", "--print-config").yaml()["track"] == "b"
+    cli("train", f"{__name__}:with_its_own_track").refused("the setting 'track'", "rename it")
     monkeypatch.setitem(sys.modules, "wandb", None)
     cli("train", f"{__name__}:plain", "--track", "wandb").refused("WandB needs wandb: pip install 'onward[wandb]'")
     assert not Path("runs").exists()

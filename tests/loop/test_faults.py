@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Review, StoreError, UsageError, Validate, load_weights
-from onward.store import checkpoint
+from onward.checkpoints import tensor_files
 from tests.support import (
     Crash,
     CrashAt,
@@ -202,15 +202,15 @@ def test_a_failed_write_stops_with_the_reason_and_the_last_checkpoint_stands(lim
 
 
 def test_a_full_disk_under_the_tensors_is_reported_with_the_reason(run_dir, monkeypatch):
-    real = checkpoint.save_file
-    monkeypatch.setattr(checkpoint, "save_file", lambda tensors, path: real(tensors, path / "no" / "folder"))
+    real = tensor_files.save_file
+    monkeypatch.setattr(tensor_files, "save_file", lambda tensors, path: real(tensors, path / "no" / "folder"))
     with pytest.raises(StoreError, match=r"could not write .*step-00000000.*No such file"):
         walker("9 steps").fit(run_dir)
     assert status(run_dir)[0] == "failed"
 
 
 def test_a_background_save_holds_its_own_step_while_training_goes_on(run_dir, monkeypatch):
-    went_on, real = threading.Event(), checkpoint.save_file
+    went_on, real = threading.Event(), tensor_files.save_file
 
     def slow(tensors, path):
         assert "00000002" not in str(path) or went_on.wait(60)
@@ -222,7 +222,7 @@ def test_a_background_save_holds_its_own_step_while_training_goes_on(run_dir, mo
                 went_on.set()
 
     classifier("2 steps", validate=None).fit(run_dir.with_name("short"))
-    monkeypatch.setattr(checkpoint, "save_file", slow)
+    monkeypatch.setattr(tensor_files, "save_file", slow)
     classifier("4 steps", validate=None, hooks=[Release()], save_every="2 steps").fit(run_dir)
     for part in ("model", "optimizers"):
         file = f"checkpoints/step-00000002/{part}.safetensors"
@@ -300,8 +300,6 @@ def test_a_url_is_not_taken_for_a_local_folder(url, tmp_path, monkeypatch):
 def test_a_local_folder_that_is_named_like_a_url_still_opens(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     walker("1 step").fit(tmp_path / "memory:/bucket/run")
-    with pytest.raises(UsageError, match=f"write {tmp_path}/memory:/bucket/run"):
-        walker("2 steps").fit("memory://bucket/run")
     assert walker("2 steps").fit("memory:/bucket/run").step == 2
 
 

@@ -40,7 +40,7 @@ def test_hooks_run_in_a_fixed_order_and_can_log_and_stop():
                 return lambda trainer, *_: calls.append(f"{name} {trainer.step}")
             return super().__getattribute__(name)
 
-    class AtEpochEnd:  # it need not be a subclass
+    class AtEpochEnd(Hook):
         priority = 1
 
         def after_step(self, trainer):

@@ -13,10 +13,10 @@ import pytest
 
 import onward
 from onward import Trainer
+from onward.checkpoints import tensor_files
 from onward.child import Ending
 from onward.resilience.processes import Outcome
 from onward.resilience.supervisor import RestartPolicy
-from onward.store import checkpoint
 from onward.tools.status import statuses
 from tests.support import assert_same_run, checkpoint_steps, classifier, processes, supervised, walker
 from tests.support.cli import cli as cli
@@ -43,7 +43,7 @@ def troubled(trouble: str = "", marks: Path = Path()) -> Trainer:
             if what == "usage":
                 raise onward.UsageError("a mistake")
             if what == "disk":
-                checkpoint.save_file = full_disk
+                tensor_files.save_file = full_disk
             if what == "hang":
                 time.sleep(300)
             if what == "kill":
@@ -123,15 +123,12 @@ def test_a_failure_has_come_back_if_it_is_of_the_same_kind_however_it_is_worded(
     assert policy.bug == same
 
 
-def own_settings(restarts: int = 0, timeout: float = 0) -> Trainer:
-    received.update(restarts=restarts, timeout=timeout)
+def own_settings(restarts: int = 0) -> Trainer:
     return walker("1 step")
 
 
-def test_a_recipes_own_settings_of_those_names_win(cli):
-    assert cli("train", f"{__name__}:own_settings", "--restarts", 4, "--timeout", 0.5).status == 0
-    assert (received["restarts"], received["timeout"]) == (4, 0.5)
-    assert cli("train", f"{__name__}:own_settings", "--help").out.count("--restarts") == 1
+def test_a_recipe_cannot_take_the_name_of_these_options(cli):
+    cli("train", f"{__name__}:own_settings").refused("the setting 'restarts'", "rename it")
     assert all("--restarts N" in cli(*words, "--help").out for words in (["train"], ["train", "digits"], ["resume"]))
 
 
@@ -148,7 +145,7 @@ def test_a_recipe_that_takes_a_compute_may_resume_with_another_timeout(cli):
 
 def test_bad_options_are_refused(cli, monkeypatch):
     cli("train", "digits", "--restarts", "-1").refused("--restarts must be a whole number")
-    cli("train", "digits", "--restarts").refused("--restarts needs a value")
+    cli("train", "digits", "--restarts").refused("--restarts: expected one argument")
     cli("train", "digits", "--timeout", "9 steps").refused("--timeout", "wall time")
     monkeypatch.setenv("WORLD_SIZE", "2")
     cli("train", "digits", "--restarts", "1").refused("--max-restarts")

@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Compute, OnwardWarning, UsageError, Validate
+from onward.base.heartbeat import Phase
 from onward.compute import stacks
-from onward.resilience import limits, phases, ranks, watchdog
-from onward.resilience.limits import Limits
+from onward.resilience import phases, ranks, watchdog
 from onward.tools.status import statuses
 from tests.support import Noisy, assert_same_run, checkpoint_steps, classifier, classify, lines, processes, walker
 
@@ -67,7 +67,7 @@ WAITS = {
 
 def hanging(run_dir, where, timeout, size=1):
     """10 steps an epoch. It hangs after step 7, or in the first validation; of several ranks, rank 1 does."""
-    limits.AFTER_SIGNAL, ranks.SILENT, watchdog._TO_UNWIND = 1.5, 1.0, 2.0
+    phases.AFTER_SIGNAL, ranks.SILENT, watchdog._TO_UNWIND = 1.5, 1.0, 2.0
     here = int(os.environ.get("RANK", 1)) == 1
 
     def review(model, batch, ctx):
@@ -163,7 +163,7 @@ def test_a_signal_is_answered_although_a_rank_is_stopped(run_dir, tmp_path):
 
 
 def test_without_a_timeout_a_stall_gets_one_warning_and_shows_in_the_status(run_dir, monkeypatch):
-    monkeypatch.setattr(limits, "BEFORE_WARNING", 0.5)
+    monkeypatch.setattr(phases, "BEFORE_WARNING", 0.5)
     states = []
 
     class Stall(onward.Hook):
@@ -219,7 +219,7 @@ def test_compiling_is_told_from_a_step():
 
     compiled = torch.compile(lambda batch: batch + 1, backend=backend)
     walker("1 step", review=review).fit()
-    assert seen == [phases.STEP, phases.COMPILING]
+    assert seen == [Phase.STEP, Phase.COMPILING]
 
 
 def test_a_look_at_a_stalled_run_keeps_nothing_of_it_alive():
@@ -242,16 +242,16 @@ def test_a_look_at_a_stalled_run_keeps_nothing_of_it_alive():
 
 
 def test_what_each_phase_may_take():
-    due = Limits(100, state_bytes=10**9)
-    assert [due.hang(phase, first_step=False) for phase in (phases.STEP, phases.SAVING, phases.COMPILING)] == [
+    due = phases.Limits(100, state_bytes=10**9)
+    assert [due.hang(phase, first_step=False) for phase in (Phase.STEP, Phase.SAVING, Phase.COMPILING)] == [
         100,
         5 * 100 + 100,
         100 + 3600,
     ]
-    for phase in (phases.STEP, phases.LOADING):
+    for phase in (Phase.STEP, Phase.LOADING):
         due.learn(phase, 40)
-    assert due.warning(phases.STEP, first_step=False) == 400
-    assert [due.after_signal(phase, can_save=True) for phase in (phases.STEP, phases.LOADING)] == [80, 10]
+    assert due.warning(Phase.STEP, first_step=False) == 400
+    assert [due.after_signal(phase, can_save=True) for phase in (Phase.STEP, Phase.LOADING)] == [80, 10]
 
 
 @pytest.mark.parametrize("timeout", [900, "3 epochs", "0 s", "soon"])

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Compute, Trainer
-from onward.store.jsonl import read_lines
+from onward.runs.log import read_lines
 from tests.support import Noisy, buckets, checkpoint_steps, classifier, classify, outcome, processes, supervised
 
 PAUSES = ("SIGTERM", "SIGHUP", "SIGTERM to a rank")

@@ -175,5 +175,5 @@ def test_a_review_may_prepare_itself_on_the_snapshot_batch(tmp_path):
         return review
 
     trainer = fitted(tmp_path / "run", nn.Linear(3, 2), make())
-    trainer.objectives = {"": Objective(make(), trainer.objectives[""].optimizer)}
+    trainer.objective = Objective(make(), trainer.objective.optimizer)
     assert export(tmp_path / "run", tmp_path / "model.pt2", trainer=trainer).shapes == ((None, 3),)

@@ -17,8 +17,8 @@ import onward
 from onward import Cosine, Keep, Linear, UsageError, Validate, Warmup, load_weights
 from onward.base.clock import Clock
 from onward.base.durations import duration
-from onward.tools.fork.settings import parse_schedule
-from tests.store import test_formats
+from onward.runs.formats import read_schedule
+from tests.runs import test_formats
 from tests.support import (
     Crash,
     CrashAt,
@@ -296,8 +296,8 @@ def test_each_built_in_schedule_comes_back_from_its_record():
         * onward.Milestones(["5 steps", "2 h"], 0.3)
         * onward.Piecewise({"9 steps": 0.5})
     )
-    parsed = parse_schedule(repr(schedule))
+    parsed = read_schedule(repr(schedule))
     clocks = [Clock(step, step / 4, horizon=duration("200 steps")) for step in range(30)]
     assert list(map(parsed, clocks)) == list(map(schedule, clocks))
     for text in (repr(schedule * math.sqrt), "a function", "StepLR every 1 step", "Clock(step=1)", "Cosine"):
-        assert parse_schedule(text) is None
+        assert read_schedule(text) is None

@@ -18,6 +18,7 @@ import torch
 
 import onward
 from onward import Validate
+from onward.runs.locate import numbers_by_value
 from onward.tools import status
 from tests.support import Crash, CrashAt, folder_content, processes, walker
 from tests.support.cli import cli  # noqa: F401
@@ -108,7 +109,7 @@ def test_a_trainer_that_starts_during_the_look_at_the_lock_goes_on(tmp_path, mon
 
 def test_a_run_that_finishes_during_the_look_is_not_called_interrupted(tmp_path, monkeypatch):
     left_running(tmp_path)
-    monkeypatch.setattr(status, "_test_lock", lambda _: validated().fit(tmp_path, progress=False) and {"status": "?"})
+    monkeypatch.setattr("onward.runs.storage.is_locked", lambda _: not validated().fit(tmp_path, progress=False))
     assert status.statuses([str(tmp_path)])[0].state == "finished"
 
 
@@ -158,7 +159,7 @@ def test_a_folder_stands_for_its_runs_and_a_bad_one_hides_no_other(cli):
 
 def test_numbers_in_names_sort_by_value():
     names = ["lr-10", "lr-0.1", "lr-2", "lr-0.05"]
-    assert sorted(names, key=status.numbers_by_value) == ["lr-0.05", "lr-0.1", "lr-2", "lr-10"]
+    assert sorted(names, key=numbers_by_value) == ["lr-0.05", "lr-0.1", "lr-2", "lr-10"]
 
 
 def test_no_value_in_run_json_can_bring_the_commands_down(cli):

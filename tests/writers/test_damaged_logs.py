@@ -10,7 +10,7 @@ import pytest
 
 import onward
 from onward import OnwardWarning, StoreError
-from onward.store.folder import RunFolder
+from onward.runs.folder import RunFolder
 from tests.support import Crash, CrashAt, assert_same_run, lines, walker
 from tests.support.crashing import At
 

@@ -55,15 +55,13 @@ def test_it_stays_as_it_was_when_the_run_goes_on(count, run_dir):
         copy.deepcopy,
         dataclasses.replace,
         lambda result: pickle.loads(pickle.dumps(result)),
-        lambda result: Result(**json.loads(json.dumps(dataclasses.asdict(result)))),
     ],
 )
-def test_an_unread_result_is_an_ordinary_dataclass_with_a_list(through, run_dir):
+def test_an_unread_result_can_be_copied_and_pickled(through, run_dir):
     lengthen(run_dir, 20_000)
     result = through(walker("2 steps").fit(run_dir))
-    assert result == Result(2, 1, "reached 2 steps", None, None, lines(run_dir))
-    assert type(result.history) is list and result.history is result.history
-    assert not hasattr(result, "histroy")
+    assert result == Result(2, 1, "reached 2 steps", None, None)
+    assert result.history == lines(run_dir) and result.history is result.history
 
 
 def test_no_file_stays_open_once_it_is_read_or_dropped(run_dir):

@@ -9,6 +9,7 @@ import pytest
 
 import onward
 from onward.loop.trainer import handle_of
+from onward.runs.events import EnergyUsed
 from tests.support import Crash, CrashAt, lines, processes, tensorboard_events, walker
 from tests.support.crashing import At
 
@@ -94,7 +95,7 @@ def test_only_rank_0_hears_of_a_pause(tmp_path):
 
 def test_tensorboard_shows_the_timings_and_the_energy(run_dir):
     trainer = walker("3 steps")
-    trainer.hooks = [At(lambda: handle_of(trainer).write_timing({"event": "energy", "kwh": 0.25}), 2)]
+    trainer.hooks = [At(lambda: handle_of(trainer).write_timing(EnergyUsed(step=2, kwh=0.25, kg_co2=0.1)), 2)]
     trainer.fit(run_dir, progress=False)
     events = tensorboard_events(run_dir)
 

@@ -16,13 +16,16 @@ class Assignable:
 
 
 @contextmanager
-def fitting(holder: Assignable) -> Iterator[None]:
-    """Meanwhile it refuses a new value for each setting that a run reads only at its start."""
-    before, holder._fitting = holder._fitting, True
+def fitting(*holders: Assignable) -> Iterator[None]:
+    """Has the holders refuse, meanwhile, a new value for each setting that a run reads only at its start."""
+    before = [holder._fitting for holder in holders]
+    for holder in holders:
+        holder._fitting = True
     try:
         yield
     finally:
-        holder._fitting = before
+        for holder, was_fitting in zip(holders, before, strict=True):
+            holder._fitting = was_fitting
 
 
 class Setting(Generic[T]):

@@ -167,18 +167,10 @@ def placeholders_in(config: Mapping[str, Any]) -> Iterator[str]:
     return walk("", _described(config))
 
 
-def is_outdated_placeholder(old: Any, new: Any) -> bool:
-    """Whether `old` is what version 0.1 stored for a kind of value that is now stored by value.
-
-    A prompt such as "a cat" looks the same, and so does the placeholder of an object that still has no plain form.
-    """
-    if not isinstance(old, str) or not re.fullmatch(r"a \S+", old):
-        return False
-    if old == "a function":  # which any callable was
-        return isinstance(new, dict) or (isinstance(new, str) and new.startswith(("function ", "class ")))
-    named = [kind for kind in subclasses_of(object) if kind.__name__ == old.removeprefix("a ")]
-    if not named:  # the script may no longer use that class
-        return not isinstance(new, str | None)
+def is_stored_by_value(class_name: str) -> bool | None:
+    """Tells whether objects of a class with this name have a plain form. Gives None if no such class is loaded."""
+    if not (named := [kind for kind in subclasses_of(object) if kind.__name__ == class_name]):
+        return None
     return any(issubclass(kind, _BY_VALUE) or _is_omegaconf(kind) or _field_names(kind) is not None for kind in named)
 
 

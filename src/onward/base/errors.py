@@ -44,9 +44,9 @@ class StoreError(OnwardError):
 class NonFiniteError(OnwardError, FloatingPointError):
     """Training produced NaN or infinity, or diverged beyond recovery. `step` is where, if that is known."""
 
-    def __init__(self, message: str, step: int | None = None) -> None:
-        super().__init__(message)
-        self.step = step
+    def __init__(self, finding: str, step: int | None = None, advice: str = "") -> None:
+        super().__init__(f"{finding}; {advice}" if advice else finding)
+        self.finding, self.step = finding, step
 
 
 class OnwardWarning(UserWarning):

@@ -19,6 +19,11 @@ _HIGHER = {
 }
 
 
+def is_score(metric: str) -> bool:
+    """Tells whether a name has a word, such as "loss" or "ssim", for how well a model does."""
+    return not (_LOWER | _HIGHER).isdisjoint(set(re.split(r"[^a-z0-9]+", metric.lower())) - {"per", "bits"})
+
+
 def direction(metric: str) -> str:
     """Whether to seek the "min" or the "max" of a metric, by whole words: `acc_error` is an error."""
     parts = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", metric).lower().split("/")

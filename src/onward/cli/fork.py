@@ -2,9 +2,9 @@
 
 import os
 
-from onward.cli.launcher import show_supervision_options
 from onward.cli.parser import CommandParser
 from onward.cli.train import add_training_options, train
+from onward.runs.layout import CONFIG
 
 
 def main(arguments: list[str]) -> int:
@@ -21,17 +21,17 @@ def main(arguments: list[str]) -> int:
     options, flags = parser.split(arguments)
     options.command_line = ["fork", *arguments]
     if options.parent is None:
-        show_supervision_options(parser)
         return parser.show_help() if options.help else parser.error("name the run to fork")
     if options.run_dir is None and not (options.help or options.print_config):
         parser.error("name the new run's folder with --run-dir")
 
     from onward.config.stored import stored_config
-    from onward.store.fork import has_not_begun
-    from onward.store.locate import open_run
+    from onward.runs.locate import open_run
 
-    info = None if options.run_dir is None else open_run(options.run_dir).read_info()
-    source = options.parent if info is None or has_not_begun(info) else options.run_dir  # the parent may be gone by now
+    info = None if options.run_dir is None else open_run(options.run_dir).info()
+    source = (
+        options.parent if info is None or info.is_unbegun_fork else options.run_dir
+    )  # the parent may be gone by now
     name, stored = stored_config(source, "in its script, call fit(NEW, fork_from=RUN, fork_step=N)")
-    options.config, options.start_from = os.path.join(source, "config.yaml"), None
+    options.config, options.start_from = os.path.join(source, CONFIG), None
     return train(parser, options, flags, name, stored, fork_from=options.parent, fork_step=options.step)

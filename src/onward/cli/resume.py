@@ -3,9 +3,9 @@
 import os
 
 from onward.base.errors import UsageError
-from onward.cli.launcher import show_supervision_options
 from onward.cli.parser import CommandParser
 from onward.cli.train import add_training_options, train
+from onward.runs.layout import CONFIG
 
 
 def main(arguments: list[str]) -> int:
@@ -20,14 +20,13 @@ def main(arguments: list[str]) -> int:
     options, flags = parser.split(arguments)
     options.command_line = ["resume", *arguments]
     if options.run_dir is None:
-        show_supervision_options(parser)
         return parser.show_help() if options.help else parser.error("name a run folder")
 
     from onward.config.stored import stored_config
-    from onward.store.locate import open_run
+    from onward.runs.locate import open_run
 
     name, stored = stored_config(options.run_dir)
     if not open_run(options.run_dir).checkpoints.steps():  # it would begin afresh, and without its --start-from
         raise UsageError(f"{options.run_dir} has no checkpoint yet; repeat the `onward train` command that began it")
-    options.config, options.start_from = os.path.join(options.run_dir, "config.yaml"), None
+    options.config, options.start_from = os.path.join(options.run_dir, CONFIG), None
     return train(parser, options, flags, name, stored)

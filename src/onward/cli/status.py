@@ -4,7 +4,7 @@ from dataclasses import asdict
 from json import dumps
 
 from onward.cli.parser import CommandParser
-from onward.store.files import strict
+from onward.runs.formats import strict
 from onward.tools.status import UNREADABLE, show_table, statuses
 
 

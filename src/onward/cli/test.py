@@ -6,7 +6,8 @@ from pathlib import Path
 
 from onward.base.errors import UsageError
 from onward.cli.parser import CommandParser
-from onward.store.files import to_json, write_text, writing
+from onward.runs.atomic import write_text, writing
+from onward.runs.formats import to_json
 from onward.tools.output_path import output_path
 
 

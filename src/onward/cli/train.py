@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.base.errors import UsageError, not_among
-from onward.cli.launcher import show_supervision_options, split_supervision
+from onward.cli.launcher import supervision_of
 from onward.cli.parser import CommandParser
 from onward.config.file import read_config
 from onward.config.flags import Flags
@@ -32,7 +32,6 @@ def main(arguments: list[str]) -> int:
     options.command_line = ["train", *arguments]
     name, stored = chosen_recipe(parser, options)
     if name is None:
-        show_supervision_options(parser)
         return parser.show_help()
     return train(parser, options, flags, name, stored)
 
@@ -54,37 +53,49 @@ def chosen_recipe(parser: CommandParser, options: argparse.Namespace) -> tuple[s
 def add_training_options(parser: CommandParser) -> None:
     parser.add_argument("--accept-changes", action="store_true", help="resume although settings differ from the run's")
     parser.add_argument("--print-config", action="store_true", help="print every setting as YAML, and do not train")
-    parser.add_argument("--processes", type=int, metavar="N", help="multi-GPU training: processes on this machine")
+    parser.add_argument(
+        "--processes", type=int, default=1, metavar="N", help="multi-GPU training: processes on this machine"
+    )
+    parser.add_argument(
+        "--restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="start again after a hang, a crash or a kill, up to N times",
+    )
+    parser.add_argument(
+        "--timeout",
+        metavar="TIME",
+        help="the longest time without progress, such as '15 min' (default: the recipe's Compute)",
+    )
+    parser.add_argument(
+        "--track", action="append", default=[], metavar="NAME", help="also log to wandb, mlflow, or both: a,b"
+    )
     parser.add_argument("--quiet", action="store_true", help="print warnings and errors only")
 
 
 def train(
     parser: CommandParser, options: argparse.Namespace, flags: Flags, name: str, stored: Mapping[str, Any], **more: Any
 ) -> int:
-    """`stored` is the content of the file `options.config`, and `more` are further arguments of `fit`."""
+    """Builds the recipe and fits it. `stored` is the content of `options.config`, and `more` goes to `fit`."""
     # These import torch, which the help and the complaints above need not wait for.
     from onward.base.describe import to_yaml
     from onward.config.recipe import Recipe
-    from onward.loop.resume import ChangedSettingsError
-    from onward.store.locate import open_run
+    from onward.core.settings import ChangedSettingsError
+    from onward.runs.locate import open_run
 
     with redirect_stdout(sys.stderr if options.print_config else sys.stdout):  # a module may print as it is imported
         recipe = Recipe(name)
-    tracks = not recipe.has_setting("track")  # the user's own setting of that name wins
     if options.help:
-        if tracks:
-            parser.add_argument("--track", metavar="NAME", help="also log to wandb, mlflow, or both: a,b")
-        show_supervision_options(parser, recipe.has_setting)
         return parser.show_help(*recipe.help())
-    writers = [writer for name, text in flags if tracks and name == "track" for writer in _trackers(text)]
-    flags = [(name, text) for name, text in flags if not (tracks and name == "track")]
-    supervision, flags = split_supervision(options.processes, flags, recipe.has_setting)
+    writers = _trackers(",".join(options.track)) if options.track else []
+    supervision = supervision_of(options)
     config = recipe.resolve(stored, str(options.config), flags)
     if options.print_config:
         print(to_yaml(config), end="")
         return 0
     run_dir = Path("runs", recipe.title) if options.run_dir is None else options.run_dir
-    open_run(run_dir).read_info()  # refuses a foreign folder before the recipe spends time on its data
+    open_run(run_dir).info()  # refuses a foreign folder before the recipe spends time on its data
     if supervision.is_needed():
         return supervision.launch(options.command_line)
     trainer, config = recipe.build(config)
@@ -105,11 +116,11 @@ def train(
     return 0
 
 
-def _trackers(names: str | None) -> list[Any]:
+def _trackers(names: str) -> list[Any]:
     from onward.integrations.trackers.writers import MLflow, WandB
 
     known = {"wandb": WandB, "mlflow": MLflow}
-    chosen = dict.fromkeys(name.strip().lower() for name in (names or "").split(","))
+    chosen = dict.fromkeys(name.strip().lower() for name in names.split(","))
     for name in chosen.keys() - known.keys():
         raise not_among("--track", name, "the trackers", known)
     return [known[name]() for name in chosen]

@@ -289,3 +289,9 @@ def count_non_zero(tensor: Tensor) -> int:
     if kind in ("dense", "subclass") and not (tensor.is_floating_point() and tensor.itemsize == 1):
         return int(whole(tensor.detach()).count_nonzero())
     return tensor.numel()
+
+
+def same_tensors(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Tells whether each tensor of the first has its like in the second."""
+    pairs = [(value, second.get(key)) for key, value in first.items() if isinstance(value, Tensor)]
+    return all(isinstance(other, Tensor) and same_values(value, other) for value, other in pairs)

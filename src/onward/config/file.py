@@ -57,9 +57,9 @@ def read_config(path: str | Path) -> dict[str, Any]:
     return _settings(parse(text, str(path)), path)
 
 
-def read_own_config(path: Path) -> tuple[dict[str, Any], str]:
-    """The settings and the text of a run's config.yaml, which is as large and as deep as its recipe made it."""
-    text = _decoded(_read(path), path, _MARKED_ENCODINGS)
+def read_own_config(content: bytes, path: str) -> tuple[dict[str, Any], str]:
+    """Gives the settings and the text of a run's config.yaml, which is as large and as deep as its recipe made it."""
+    text = _decoded(content, path, _MARKED_ENCODINGS)
     return _settings(parse(text, str(path), most_levels=sys.getrecursionlimit()), path), text
 
 

@@ -8,6 +8,7 @@ Flags = Sequence[tuple[str, str | None]]  # each setting's name, with underscore
 RESERVED = frozenset(
     {"recipe", "help", "version", "quiet", "config", "print_config", "run_dir", "accept_changes", "start_from"}
     | {"checkpoint", "average", "ignore_findings", "output", "out", "probabilities", "processes", "timed_steps"}
+    | {"track", "restarts", "timeout"}
 )
 
 

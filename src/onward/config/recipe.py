@@ -111,9 +111,6 @@ class Recipe:
                 f"(reserved: {', '.join(sorted(RESERVED))})"
             )
 
-    def has_setting(self, name: str) -> bool:
-        return any(each.partition(".")[0] == name for each in self._actions)
-
     def hint(self, name: str) -> Any:
         return getattr(self._actions.get(name), "_typehint", Any)
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.base.describe import flat, to_yaml
-from onward.base.errors import OnwardWarning, UsageError
+from onward.base.errors import OnwardWarning, UsageError, storage_error
 from onward.config.file import read_own_config
 from onward.config.flags import option
 from onward.config.hints import typed
-from onward.store.locate import open_run
+from onward.runs.layout import CONFIG
+from onward.runs.locate import open_run
+from onward.runs.records import CONFIG_PREFIX, config_in
 
 RUN_THE_SCRIPT = "run its script again, or read its weights with onward.load_weights"
 
@@ -26,11 +28,13 @@ class Lost:
 def stored_config(run: str | os.PathLike[str], instead: str = RUN_THE_SCRIPT) -> tuple[str, dict[str, Any]]:
     """The name of a run's recipe, and its config as `Recipe.resolve` takes it. `instead` advises a script's user."""
     folder = open_run(run)
-    settings = folder.require_info().get("settings", {})
+    settings = folder.require_info().settings
     recorded = _recorded_config(settings)
-    file = folder.path / "config.yaml"
+    file = f"{folder.address}/{CONFIG}"
     try:
-        stored, text = read_own_config(file) if file.exists() else ({}, "")
+        stored, text = read_own_config(content, file) if (content := folder.read(CONFIG)) else ({}, "")
+    except OSError as error:
+        raise storage_error("read", file, error) from None
     except UsageError as error:
         if "recipe" not in recorded:
             raise
@@ -67,9 +71,8 @@ def with_lost_settings(stored: Mapping[str, Any], wanted: Collection[str], sourc
 def _recorded_config(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The config that run.json holds under dotted names, nested again."""
     config: dict[str, Any] = {}
-    for name, value in settings.items():
-        if name.startswith("config."):
-            _insert(config, name.removeprefix("config."), value)
+    for name, value in config_in(settings).items():
+        _insert(config, name.removeprefix(CONFIG_PREFIX), value)
     return config
 
 
@@ -101,6 +104,6 @@ def _ends_within(text: str, key: str, value: Any) -> bool:
 
 def _lacks_last_keys(stored: Mapping[str, Any], key: str, settings: Mapping[str, Any]) -> bool:
     """The same for a mapping with dots in its keys, such as a vocabulary, whose text cannot be written again."""
-    present = list(flat("config.", {key: stored[key]}))
-    recorded = [name for name in settings if name.startswith(f"config.{key}.")]
+    present = list(flat(CONFIG_PREFIX, {key: stored[key]}))
+    recorded = [name for name in settings if name.startswith(f"{CONFIG_PREFIX}{key}.")]
     return len(present) < len(recorded) and present == recorded[: len(present)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from onward.base.heartbeat import Phase, during
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World, on_host
 from onward.data.reader import MicroBatch
@@ -26,7 +27,8 @@ def padded_batches(
     Each is read before `cut` is asked, since the processes compare their data as they read the first.
     """
     while True:
-        own = next(microbatches, None)
+        with during(Phase.LOADING):
+            own = next(microbatches, None)
         if any(runtime.world.all_gather(cut())) if runtime.sharded else cut():
             return
         spare = padding_batch(own, runtime.world) if runtime.sharded else None

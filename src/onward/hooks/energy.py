@@ -9,6 +9,7 @@ from onward.base.errors import UsageError, not_among
 from onward.extras import require
 from onward.loop.hook import Hook
 from onward.loop.trainer import Trainer, handle_of
+from onward.runs.events import EnergyUsed
 
 
 def _offline_tracker(country: str, region: str | None) -> Any:
@@ -65,9 +66,8 @@ class Energy(Hook):
         self._tracker: Any = None
 
     def start(self, trainer: Trainer) -> None:
-        lines = handle_of(trainer).timings()
-        last: dict[str, Any] = next((line for line in reversed(lines) if line.get("event") == "energy"), {})
-        self._earlier = self.kwh, self.kg_co2 = last.get("kwh", 0.0), last.get("kg_co2", 0.0)
+        sums = [(used.kwh, used.kg_co2) for used in handle_of(trainer).earlier_events() if isinstance(used, EnergyUsed)]
+        self._earlier = self.kwh, self.kg_co2 = sums[-1] if sums else (0.0, 0.0)
         logging.getLogger("codecarbon").setLevel(logging.ERROR)  # it talks before it reads its own log_level
         self._tracker = _offline_tracker(self.country, self.region)
         self._tracker.start()
@@ -90,4 +90,4 @@ class Energy(Hook):
             return
         self.kwh = self._earlier[0] + float(self._tracker._total_energy.kWh)  # it has no public reading in mid-run
         self.kg_co2 = self._earlier[1] + float(emissions)
-        run.write_timing({"event": "energy", "kwh": self.kwh, "kg_co2": self.kg_co2})
+        run.write_timing(EnergyUsed(step=trainer.step, kwh=self.kwh, kg_co2=self.kg_co2))

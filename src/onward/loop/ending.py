@@ -1,20 +1,23 @@
-"""What follows a run's last checkpoint. All of it is provisional: raising the limit drops it."""
+"""What follows a run's last checkpoint, and its result. All of it is provisional: raising the limit drops it."""
 
+import math
 import os
+from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
+from onward.base.heartbeat import Phase, during
 from onward.base.ranking import Best
+from onward.checkpoints.find import Found
+from onward.core import ending as core_ending
 from onward.evaluation.evaluator import Evaluator
 from onward.evaluation.scoring import score_sets
-from onward.evaluation.validator import Monitor
 from onward.loop.load import at_checkpoint
 from onward.loop.loop import Loop
-from onward.store.find import Found
-from onward.store.weights import averages_in
-from onward.writers.log_copy import LogCopy
-from onward.writers.writer import Record
+from onward.runs.layout import TEST_TABLES
+from onward.runs.records import TESTED_STEP, Outcome, RunInfo, is_training
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,6 @@ class Result:
         reason: Why the run ended, or "interrupted" in a notebook.
         best: The `step`, `epoch` and `score` of the best validation, or None.
         test: The final test's metrics, or None. Those of a named set or an average have its name in front.
-        history: The lines of metrics.jsonl. They are parsed when this is first read.
     """
 
     step: int
@@ -35,27 +37,54 @@ class Result:
     reason: str
     best: Best | None
     test: dict[str, float] | None
-    history: list[dict[str, Any]] = field(repr=False)
+    _log: Iterable[dict[str, Any]] = field(default=(), repr=False, compare=False)
 
-    def __post_init__(self) -> None:
-        if isinstance(vars(self)["history"], LogCopy):
-            vars(self)["_unread"] = vars(self).pop("history")
-
-    if not TYPE_CHECKING:  # a type checker would take any name for an attribute
-
-        def __getattr__(self, name: str) -> Any:
-            if name == "history" and "_unread" in vars(self):
-                vars(self)["history"] = list(vars(self)["_unread"])
-                del vars(self)["_unread"]
-            return object.__getattribute__(self, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """These are the lines of metrics.jsonl, which are parsed when they are first asked for."""
+        lines = list(self._log)
+        object.__setattr__(self, "_log", lines)  # which closes the file of a long log's copy
+        return lines
 
 
-def close_records(loop: Loop) -> Best | None:
+def finish(loop: Loop, test: Evaluator | None) -> Result:
+    """Validates the last weights, tests the best, and records the end."""
+    core, clock = loop.core, loop.clock
+    core.checkpointer.close()
+    best = _close_records(loop)
+    scores, tables = (None, []) if test is None else _final_test(loop, test, best)
+    outcome = Outcome(clock.step, clock.epoch, best, scores, tables)
+    reason = core_ending.finish(core, outcome)
+    log = core.logger.history(core.world)
+    logged = (name for record in log.records() if is_training(record.split) for name in record.values)
+    manual = any(objective.manual for objective in loop.training.experiment.objectives.values())
+    if clock.step and not manual and not any(name.rpartition("/")[2] == "loss" for name in logged):
+        core.logger.warn("no batch gave a loss to learn from: each had a count of 0, or was skipped")
+    result = _result(outcome, reason, log)
+    core.logger.inform(_summary(loop, result, tables))
+    return result
+
+
+def recall(loop: Loop, info: RunInfo) -> Result:
+    """Gives the result of a run that was finished already, and changes nothing."""
+    core = loop.core
+    assert info.outcome is not None
+    result = _result(info.outcome, str(info.reason), core.logger.history(core.world))
+    core.logger.console.say(f"the run in {core.folder.name} is finished: {result.reason}")
+    core.logger.console.say(_summary(loop, result, info.outcome.tables))
+    return result
+
+
+def _result(outcome: Outcome, reason: str, log: Iterable[dict[str, Any]]) -> Result:
+    test = None
+    if outcome.test is not None:
+        test = {name: math.nan if score is None else score for name, score in outcome.test.items()}
+    return Result(outcome.step, outcome.epoch, reason, outcome.best, test, log)
+
+
+def _close_records(loop: Loop) -> Best | None:
     """Validates the last weights if that is still to do, and logs the last window. Gives the run's best."""
-    validator, clock = loop.run.validator, loop.clock
+    validator, clock = loop.training.validator, loop.clock
     best = validator.ranking.best
     if due := [validation for validation in validator.validations if validation.step != clock.step]:
         score = loop.validate(due).monitored
@@ -65,36 +94,37 @@ def close_records(loop: Loop) -> Best | None:
     return best
 
 
-def final_test(loop: Loop, evaluator: Evaluator, best: Best | None) -> tuple[dict[str, float], list[str]]:
+def _final_test(loop: Loop, evaluator: Evaluator, best: Best | None) -> tuple[dict[str, float | None], list[str]]:
     """Scores the best checkpoint and its averages, and gives the scores and the files of their tables.
 
     Afterwards the model holds the last weights again.
     """
-    run, last = loop.run, loop.clock
+    core, training, folder = loop.core, loop.training, loop.core.folder.path
     if best is None:
-        run.logger.inform("no validation was ranked, so the test uses the last weights")
-    saved, folder = run.folder.checkpoints.open(best.step if best else last.step), run.folder.path
-    found = Found(saved, as_scored=best is not None, info={"horizon": last.horizon})
-    options: dict[str, Any] = {"tables": folder and folder / "test", "watch": run.hooks.show_batch}
-    scores: dict[str, float] = {}
+        core.logger.inform("no validation was ranked, so the test uses the last weights")
+    saved = core.folder.checkpoints.open(best.step if best else loop.clock.step)
+    found = Found(saved, as_scored=best is not None, info=core.folder.written)
+    options: dict[str, Any] = {"tables": folder and folder / TEST_TABLES, "watch": training.hooks.show_batch}
+    scores: dict[str, float | None] = {}
     tables: list[str] = []
-    with closing(evaluator):
-        for average in ["", *averages_in(saved)]:
-            with at_checkpoint(run.experiment, found, average or False) as clock:
-                for each in score_sets(evaluator, clock, under="test", average=average, signals=run.signals, **options):
-                    loop.log_left_out()
-                    line = each.values | {"checkpoint": saved.step}
-                    run.logger.write(Record(last.step, last.epoch, each.split, line, each.media))
-                    scores |= each.prefixed_values
-                    tables += [path.relative_to(folder or "").as_posix() for path in each.tables]
+    with during(Phase.EVALUATION), closing(evaluator):
+        for average in ["", *saved.averages]:
+            with at_checkpoint(training.experiment, found, average or False) as clock:
+                for scored in score_sets(
+                    evaluator, clock, under="test", average=average, signals=core.signals, **options
+                ):
+                    core.log_left_out()
+                    core.log(scored.split, scored.values | {TESTED_STEP: saved.step}, scored.media)
+                    scores |= scored.prefixed_values
+                    tables += [path.relative_to(folder or "").as_posix() for path in scored.tables]
     return scores, tables
 
 
-def summary(result: Result, monitor: Monitor | None, folder: str, tables: list[str]) -> str:
-    parts = []
+def _summary(loop: Loop, result: Result, tables: list[str]) -> str:
+    parts, monitor = [], loop.training.validator.monitor
     if result.best and monitor:
         parts.append(f"best {monitor.split}/{monitor.metric} {result.best.score:.4g} at step {result.best.step}")
     parts += [f"test {name} {value:.4g}" for name, value in list((result.test or {}).items())[:8]]
     if tables:
-        parts.append(f"tables in {os.path.join(folder, 'test')}")
+        parts.append(f"tables in {os.path.join(loop.core.folder.name, TEST_TABLES)}")
     return "; ".join(parts) or "no validation was ranked, and nothing was tested"

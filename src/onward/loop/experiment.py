@@ -1,7 +1,8 @@
 """The settings of a `Trainer`: all that the loop reads of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 from onward.base.assignable import Assignable, Setting
 from onward.base.durations import Duration, Percent, duration, steps_or_interval
 from onward.base.errors import UsageError, whole_number
+from onward.base.keep import as_keep
 from onward.compute.compute import Compute
 from onward.data.feed import Data
 from onward.evaluation.predict import as_predict
@@ -17,7 +19,6 @@ from onward.loop.hook import Hook, check_hooks
 from onward.metrics.scorer import check_name
 from onward.step.objective import Objective
 from onward.step.recovery import as_recovery
-from onward.store.keep import as_keep
 
 Sets = Data | Mapping[str, Data]
 
@@ -28,14 +29,15 @@ def _model(given: Any) -> nn.Module:
     return given
 
 
-def _objectives(given: Any) -> dict[str, Objective]:
-    named = dict(given) if isinstance(given, Mapping) else {"": given}
-    if not named or not all(isinstance(each, Objective) for each in named.values()):
+def _objective(given: Any) -> Objective | dict[str, Objective]:
+    if isinstance(given, Objective):
+        return given
+    if not (isinstance(given, Mapping) and given and all(isinstance(value, Objective) for value in given.values())):
         raise UsageError(f"the objective must be Objective(review, optimizer), or a dict of them, not {given!r}")
-    if list(named) != [""]:
-        for name in named:
+    if list(given) != [""]:
+        for name in given:
             check_name(name, "objective")
-    return named
+    return dict(given)
 
 
 def _limit(given: Any) -> Duration:
@@ -47,13 +49,18 @@ def _limit(given: Any) -> Duration:
     return limit
 
 
-def _validations(given: Any) -> list[Validate]:
-    if given is None:
-        return []
-    listed = list(given) if isinstance(given, list | tuple) else [given]
-    if not all(isinstance(each, Validate) for each in listed):
+def _validate(given: Any) -> Validate | list[Validate] | None:
+    if isinstance(given, Validate | None):
+        return given
+    if not (isinstance(given, list | tuple) and all(isinstance(item, Validate) for item in given)):
         raise UsageError("validate must be onward.Validate(data, ...), or a list of them")
-    return listed
+    return list(given)
+
+
+def _free(given: Any) -> list[str]:
+    if not (isinstance(given, list | tuple | set | frozenset) and all(isinstance(name, str) for name in given)):
+        raise UsageError(f"free must be a list of the names of settings in the config, not {given!r}")
+    return list(given)
 
 
 def _hooks(given: Any) -> list[Hook]:
@@ -74,13 +81,13 @@ def _compute(given: Any) -> Compute:
 
 
 class Experiment(Assignable):
-    """`Trainer` documents each of them."""
+    """Holds one attribute for each of `Trainer`'s arguments, which that documents."""
 
     model = Setting(_model)
-    objectives = Setting(_objectives)
+    objective = Setting(_objective)
     data: Setting[Sets] = Setting()
     until = Setting(_limit, during_fit=True)
-    validations = Setting(_validations)
+    validate = Setting(_validate)
     test: Setting[Sets | Validate | None] = Setting()
     hooks = Setting(_hooks)
     accumulate = Setting(partial(whole_number, "accumulate"))
@@ -91,18 +98,21 @@ class Experiment(Assignable):
     recover = Setting(as_recovery)
     compute = Setting(_compute)
     _predict = Setting(as_predict, during_fit=True)
+    free = Setting(_free)
 
     @property
-    def validate(self) -> list[Validate]:
-        return self.validations
+    def objectives(self) -> Mapping[str, Objective]:
+        """These are the objectives by name. That of a single one is empty."""
+        return MappingProxyType({"": self.objective} if isinstance(self.objective, Objective) else self.objective)
 
-    @validate.setter
-    def validate(self, given: Any) -> None:
-        self.validations = given
+    @property
+    def validations(self) -> Sequence[Validate]:
+        """These are the `Validate`s, however many were given."""
+        return (self.validate,) if isinstance(self.validate, Validate) else tuple(self.validate or ())
 
 
 def plan_for(experiment: Experiment, data: Sets | Validate) -> Validate:
-    """Bare data is scored with the metrics and the review of the validation."""
+    """Gives the plan for scoring data. Bare data gets the metrics and the review of the validation."""
     if isinstance(data, Validate):
         return data
     first = experiment.validations[0] if experiment.validations else Validate(data)

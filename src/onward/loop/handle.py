@@ -13,13 +13,13 @@ from onward.compute.signals import TRY_AGAIN, Signals
 from onward.data.reader import Reader
 from onward.evaluation.validator import Monitor
 from onward.loop.loop import Loop
+from onward.runs.events import Event
 from onward.step.optimizer import OptimizerState
-from onward.store.jsonl import TIMINGS, Line, read_lines
-from onward.writers.writer import Record, Writer
+from onward.writers.writer import Writer
 
 
 class RunHandle:
-    """It is good until `fit` is over.
+    """Gives a hook its way to the run, until `fit` is over.
 
     Attributes:
         monitor: Which score ranks the checkpoints.
@@ -27,19 +27,19 @@ class RunHandle:
     """
 
     def __init__(self, loop: Loop) -> None:
-        self._loop, self._run = loop, loop.run
-        self.runtime: Runtime = loop.run.runtime
-        self.signals: Signals = loop.run.signals
-        self.optimizers: Sequence[OptimizerState] = loop.run.optimizers
-        self.ranking: Ranking = loop.run.validator.ranking
-        self.monitor: Monitor | None = loop.run.validator.monitor
-        self.folder: Path | None = loop.run.folder.path
+        self._loop, self._core, self._training = loop, loop.core, loop.training
+        self.runtime: Runtime = loop.core.runtime
+        self.signals: Signals = loop.core.signals
+        self.optimizers: Sequence[OptimizerState] = loop.training.optimizers
+        self.ranking: Ranking = loop.training.ranking
+        self.monitor: Monitor | None = loop.training.validator.monitor
+        self.folder: Path | None = loop.core.folder.path
 
     # How the run stands.
 
     @property
     def clock(self) -> Clock:
-        return self._loop.clock
+        return self._core.clock
 
     @property
     def updated(self) -> bool:
@@ -48,7 +48,7 @@ class RunHandle:
 
     @property
     def ended(self) -> bool:
-        return self._loop.ended
+        return self._core.ended
 
     @property
     def score(self) -> float | None:
@@ -58,29 +58,29 @@ class RunHandle:
     @property
     def validations(self) -> int:
         """How many times the monitored validation has run."""
-        return self._run.validator.validations[0].number
+        return self._training.validator.validations[0].number
 
     def seed(self, purpose: str) -> int:
-        return derive(self._run.seed, purpose)
+        return derive(self._core.run.seed, purpose)
 
     def training_sets(self, seed: int) -> list[Reader]:
-        """For passes of the caller's own, which leave the run's position as it is."""
-        run = self._run
+        """Makes readers for passes of the caller's own, which leave the run's position as it is."""
+        stream = self._training.stream
         return [
-            Reader(each.name, each.feed, seed, run.notices, repeatable=True, world=run.world)
-            for each in run.stream.readers
+            Reader(reader.name, reader.feed, seed, stream.notices, repeatable=True, world=self._core.world)
+            for reader in stream.readers
         ]
 
     # Steering it.
 
     def stop(self, reason: str, *, unanimous: bool = False) -> None:
-        self._run.consensus.stop(reason, unanimous=unanimous)
+        self._core.consensus.stop(reason, unanimous=unanimous)
 
     def save(self) -> None:
-        self._run.consensus.wants_save = True
+        self._core.consensus.wants_save = True
 
     def pause(self, reason: str, code: int = TRY_AGAIN) -> None:
-        self._run.consensus.pause(reason, code)
+        self._core.consensus.pause(reason, code)
 
     def return_to_scored(self, step: int) -> None:
         """Takes the weights that were validated at that step, with their optimizer state and averages."""
@@ -88,46 +88,45 @@ class RunHandle:
 
     def enforce(self) -> None:
         """Holds the live weights to every hook's constraint."""
-        self._run.hooks.enforce()
+        self._training.hooks.enforce()
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """The live weights as they are scored, which under a schedule-free optimizer are not those that train."""
-        return self._run.modes.evaluating()
+        """Puts the live weights as they are scored, which under a schedule-free optimizer is not as they train."""
+        return self._training.modes.evaluating()
 
     def constrained(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """Averaged weights, held to the same constraints."""
-        for hook in self._run.hooks.builtin:
+        """Holds averaged weights to the same constraints."""
+        for hook in self._training.hooks.builtin:
             weights = hook.constrain(weights)
         return weights
 
     def wait_for_save(self) -> None:
-        self._run.checkpointer.wait()
+        self._core.checkpointer.wait()
 
     # Logging.
 
     @property
     def writers(self) -> Sequence[Writer]:
-        return self._run.logger.writers
+        return self._core.logger.writers
 
     def log(self, name: str, value: Any) -> None:
         """Adds a value to the current training line."""
-        self._run.log.windows[self._run.stream.split].add(name, value, 1)
+        self._training.log.windows[self._training.stream.split].add(name, value, 1)
 
     def event(self, name: str, values: dict[str, Any]) -> None:
-        self._loop.event(name, values)
+        self._core.event(name, values)
 
     def write_media(self, media: dict[str, Any]) -> None:
-        self._run.logger.write(Record(self.clock.step, self.clock.epoch, "train", {}, media))
+        self._core.log("train", {}, media)
 
-    def write_timing(self, values: dict[str, Any]) -> None:
-        self._run.logger.time(self.clock.step, values)
+    def write_timing(self, event: Event) -> None:
+        self._core.logger.time(event)
 
-    def timings(self) -> list[Line]:
-        with self._run.folder.open(TIMINGS) as file:
-            return list(read_lines(file))
+    def earlier_events(self) -> list[Event]:
+        return self._core.folder.events()
 
     def inform(self, text: str) -> None:
-        self._run.logger.inform(text)
+        self._core.logger.inform(text)
 
     def warn(self, text: str) -> None:
-        self._run.logger.warn(text)
+        self._core.logger.warn(text)

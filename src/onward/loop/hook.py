@@ -43,7 +43,7 @@ class Hook:
     @property
     def name(self) -> str:
         """The hook's state is saved under this name, by default that of its class in snake case. It can be assigned."""
-        return vars(self).get("name") or default_name(self)
+        return vars(self).get("name") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
 
     @name.setter
     def name(self, name: str) -> None:
@@ -105,13 +105,13 @@ class BuiltinHook(Hook):
         """Finds what it acts on, while that is still as the user made it. It may be called outside `fit`."""
 
     def settings(self) -> dict[str, Any]:
-        """Its public attributes. The argument `start` is kept as `begin`, since that is the name of an event."""
+        """Gives its public attributes. The argument `start` is kept as `begin`, since that is the name of an event."""
         public = {name: value for name, value in vars(self).items() if name[0] != "_" and name != "name"}
         defaults = self.added_settings.items()
         return {"start" if key == "begin" else key: each for key, each in public.items() if (key, each) not in defaults}
 
     def settled(self) -> bool:
-        """Whether the weights are fit to be ranked."""
+        """Tells whether the weights are fit to be ranked."""
         return True
 
     def enforce(self) -> None:
@@ -126,7 +126,7 @@ class BuiltinHook(Hook):
 
     @contextmanager
     def held_at(self, trainer: Trainer, clock: Clock) -> Iterator[None]:
-        """As `seek`, for a while, in or outside `fit`."""
+        """Does what `seek` does for a while, in or outside `fit`."""
         yield
 
 
@@ -136,41 +136,38 @@ class Average(BuiltinHook):
     rewinds = True
 
     def overrides(self, trainer: Trainer) -> dict[str, Any] | None:
-        """The entries of the model's state dict in which the average differs, or None before there is one."""
+        """Gives the entries of the model's state dict in which the average differs, or None before there is one."""
         raise NotImplementedError
 
     def refresh(self, trainer: Trainer) -> None:
         """Makes it fit to be scored, which may take a pass over the data."""
 
     def weights(self, trainer: Trainer, *, scored: bool) -> dict[str, Any] | None:
-        """A whole state dict, refreshed if it is to be `scored`."""
+        """Gives a whole state dict, refreshed if it is to be `scored`."""
         if scored:
             self.refresh(trainer)
         overrides = self.overrides(trainer)
         return None if overrides is None else weights_of(trainer.model) | overrides
 
 
-def default_name(hook: object) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(hook).__name__).lower()
-
-
-def _override(hook: object, method: str) -> Callable[..., Any] | None:
-    bound = getattr(hook, method, None)
+def _override(hook: Hook, method: str) -> Callable[..., Any] | None:
+    """Gives the hook's method, unless that is `Hook`'s own, which does nothing."""
+    bound: Callable[..., Any] | None = getattr(hook, method)
     return None if getattr(bound, "__func__", bound) is getattr(Hook, method) else bound
 
 
 def _by_priority(hooks: Sequence[Hook]) -> list[Hook]:
-    return sorted(hooks, key=lambda hook: -getattr(hook, "priority", 0))
+    return sorted(hooks, key=lambda hook: -hook.priority)
 
 
 def _check_hook(hook: Any) -> None:
     kind = type(hook).__name__
     if isinstance(hook, type):
         raise UsageError(f"the hook {hook.__name__} is a class; pass an instance, {hook.__name__}(...)")
-    if not isinstance(hook, Hook) and not any(hasattr(hook, method) for method in EVENTS):
+    if not isinstance(hook, Hook):
         raise UsageError(f"{hook!r} is not a hook; subclass onward.Hook")
     for event in EVENTS:
-        if (method := getattr(hook, event, None)) is not None and not callable(method):
+        if (method := getattr(hook, event)) is not None and not callable(method):
             raise UsageError(f"{kind}'s attribute {event!r} hides that event of a hook; rename it")
     strays = [name for name in dir(type(hook)) if name.startswith(("on_", "before_", "after_")) and name not in EVENTS]
     if strays and not any(_override(hook, event) for event in EVENTS):
@@ -183,7 +180,7 @@ def check_hooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
         _check_hook(hook)
     named: dict[str, Hook] = {}
     for hook in _by_priority(hooks):
-        name = getattr(hook, "name", None) or default_name(hook)
+        name = hook.name
         if _override(hook, "state_dict") and not _override(hook, "load_state_dict"):
             raise UsageError(f"the hook {name!r} has a state_dict but no load_state_dict, so it cannot resume")
         if isinstance(hook, Average) and not re.fullmatch(r"\w[\w.-]*", name):
@@ -228,9 +225,9 @@ class Hooks(Part):
         """Starts them, and then gives them their stored states. They are closed with the stack."""
         chosen = self.all if only is None else list(only)
         for hook in chosen:
-            if start := getattr(hook, "start", None):
+            if start := _override(hook, "start"):
                 start(self._trainer)
-            if close := getattr(hook, "close", None):
+            if close := _override(hook, "close"):
                 closing.callback(close, self._trainer)
         stored, self.stored = self.stored, {}  # an average's is as large as the model
         self._load(stored, lambda hook: any(hook is each for each in chosen))
@@ -269,9 +266,7 @@ class Hooks(Part):
 
     def settings(self) -> dict[str, Any]:
         return {
-            f"hooks.{name}.{key}": value
-            for name, hook in self.named.items()
-            for key, value in (_override(hook, "settings") or dict)().items()
+            f"hooks.{name}.{key}": value for name, hook in self.named.items() for key, value in hook.settings().items()
         }
 
     def state_dict(self) -> dict[str, Any]:

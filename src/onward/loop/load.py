@@ -14,37 +14,40 @@ from onward.base.clock import Clock
 from onward.base.durations import duration
 from onward.base.errors import OnwardWarning, UsageError
 from onward.base.nested import is_stateful, map_tensors
+from onward.checkpoints.checkpointer import read_own, weights_placement
+from onward.checkpoints.codec import Placement
+from onward.checkpoints.find import Found, find_checkpoint
+from onward.checkpoints.pretrained import is_pretrained_folder, read_pretrained
+from onward.checkpoints.tensor_files import read_part
+from onward.checkpoints.weights import found_weights, read_weights_file
+from onward.checkpoints.weights_url import downloaded
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import mesh_of, whole
 from onward.compute.meta_model import allocate, initialise, waits_for_values
 from onward.compute.optimizers import load_non_model_parameters, non_model_parameters
 from onward.compute.tensors import contiguous, exact_copy, map_dense
 from onward.compute.weights import as_in_training, load_into, load_what_fits, swapped
+from onward.core.core import Core
 from onward.loop.experiment import Experiment
 from onward.loop.hook import BuiltinHook, Hooks
-from onward.loop.run import Run
+from onward.runs.checkpoint import Checkpoint, CheckpointFolder
+from onward.runs.layout import HOOKS, LOOP, OPTIMIZERS
+from onward.runs.locate import is_checkpoint
 from onward.step.loss_weights import set_loss_weights
 from onward.step.optimizer import labelled
-from onward.store.checkpoint import Checkpoint
-from onward.store.checkpoint_store import AnyCheckpoint
-from onward.store.checkpointer import clock_of, read_own, weights_placement
-from onward.store.codec import Placement
-from onward.store.find import Found, find_checkpoint, is_checkpoint
-from onward.store.pretrained import is_pretrained_folder, read_pretrained
-from onward.store.weights import found_weights, read_weights_file
-from onward.store.weights_url import downloaded
 
 Start = Mapping[str, Any] | str | os.PathLike[str]
 
 
-def warm_start(run: Run, start: Start, *, strict: bool = True) -> None:
+def warm_start(core: Core, hooks: Hooks, start: Start, *, strict: bool = True) -> None:
     """Gives a new run its first weights, and the averages that come with them if all keys fit."""
+    model, placements = core.workload.model, core.checkpointer.placements
 
     def load(weights: Mapping[str, Any], source: str) -> bool:
         if strict:
-            load_into(run.model, weights, source)
-        elif left_out := load_what_fits(run.model, weights, source):
-            run.logger.inform(f"left out of {source}, as strict=False allows: {'; '.join(left_out)}")
+            load_into(model, weights, source)
+        elif left_out := load_what_fits(model, weights, source):
+            core.logger.inform(f"left out of {source}, as strict=False allows: {'; '.join(left_out)}")
             return False
         return True
 
@@ -56,26 +59,26 @@ def warm_start(run: Run, start: Start, *, strict: bool = True) -> None:
     with downloaded(start) as source:
         path = Path(source).expanduser()
         if path.is_file():
-            load(read_weights_file(path, mapped=run.runtime.sharded is not None), str(start))
+            load(read_weights_file(path, mapped=core.runtime.sharded is not None), str(start))
         elif is_pretrained_folder(path):
-            load(read_pretrained(path, run.model), str(start))
+            load(read_pretrained(path, model), str(start))
         else:
             found = find_checkpoint(source, "last" if is_checkpoint(source) else None)
-            all_fit = load(found_weights(found, False, run.checkpointer.placements.weights), str(start))
-            run.logger.inform(f"starting from the weights of step {found.saved.step} of {start}")
-            if all_fit and run.hooks.averages:
-                states = found.saved.read("hooks", run.checkpointer.placements.others)
-                run.hooks.stored = {name: state for name, state in states.items() if name in run.hooks.averages}
+            all_fit = load(found_weights(found, False, placements.weights), str(start))
+            core.logger.inform(f"starting from the weights of step {found.saved.step} of {start}")
+            if all_fit and hooks.averages:
+                states = read_part(found.saved, HOOKS, placements.others)
+                hooks.stored = {name: state for name, state in states.items() if name in hooks.averages}
 
 
 @contextmanager
 def at_checkpoint(
     experiment: Experiment, found: Found, average: bool | str | None, *, for_good: bool = False
 ) -> Iterator[Clock]:
-    """The weights, and all else that a score depends on, are as they were there. Gives the checkpoint's clock."""
+    """Puts the weights, and all else that a score depends on, as they were at a checkpoint. Gives its clock."""
     model, saved = experiment.model, found.saved
-    horizon = saved.about.get("horizon") or found.info.get("horizon", experiment.until)  # a fork's may be its parent's
-    clock = clock_of(saved, duration(horizon))
+    horizon = saved.about.horizon or (found.info and found.info.horizon)  # a fork's may be its parent's
+    clock = saved.clock(duration(horizon or experiment.until))
     hooks = Hooks([hook for hook in experiment.hooks if isinstance(hook, BuiltinHook)], experiment)
     allocate(model, "cpu")
     with as_in_training(model), ExitStack() as undo:
@@ -92,15 +95,15 @@ def at_checkpoint(
         # A lazy model, or one from the meta device, has no weights of its own to get back.
         if for_good or waits_for_values(model) or any(map(is_lazy, model.state_dict(keep_vars=True).values())):
             load_into(model, weights)
-            initialise(model, found.info.get("seed", 0))
+            initialise(model, found.seed())
         else:
             undo.enter_context(swapped(model, weights))
         yield clock
 
 
 def whole_weights(experiment: Experiment, found: Found, average: bool | str | None) -> dict[str, Any]:
-    """A state dict on the CPU. Of a sharded run in memory, each process has only its own rows."""
-    mesh = None if isinstance(found.saved, Checkpoint) else mesh_of(experiment.model)
+    """Reads a state dict on the CPU. Of a sharded run in memory, each process has only its own rows."""
+    mesh = None if isinstance(found.saved, CheckpointFolder) else mesh_of(experiment.model)
     weights = found_weights(found, average, Placement(mesh=mesh))
     return dict(map_tensors(lambda each: contiguous(map_dense(lambda part: whole(part).cpu(), each)), weights))
 
@@ -113,13 +116,13 @@ class _AuxiliaryState(NamedTuple):
     stored: Any
 
 
-def _auxiliary_states(experiment: Experiment, saved: AnyCheckpoint, *, for_good: bool) -> list[_AuxiliaryState]:
-    """A review's state, the weights of the losses, and the parameters outside the model, such as a loss's."""
+def _auxiliary_states(experiment: Experiment, saved: Checkpoint, *, for_good: bool) -> list[_AuxiliaryState]:
+    """Lists a review's state, the weights of the losses, and the parameters outside the model, such as a loss's."""
     model = experiment.model
     device = next((each.device for each in model.parameters()), "cpu")
     mesh = mesh_of(model)
-    loop = cache(lambda: read_own(saved, "loop", current_world(), Placement(lambda _: device, mesh)))
-    optimizers = cache(lambda: saved.read("optimizers", Placement(mesh=mesh)))
+    loop = cache(lambda: read_own(saved, LOOP, current_world(), Placement(lambda _: device, mesh)))
+    optimizers = cache(lambda: read_part(saved, OPTIMIZERS, Placement(mesh=mesh)))
     states = []
     for name, objective in experiment.objectives.items():
         review: Any = objective.review
@@ -129,7 +132,7 @@ def _auxiliary_states(experiment: Experiment, saved: AnyCheckpoint, *, for_good:
         if objective.weights is not None:
             stored = loop()["objectives"].get(name, {}).get("weights", {})
             if for_good:  # those that no hook has touched are the user's to choose
-                declared = loop()["settings"].get(labelled(name, "weights", "")) or {}
+                declared = saved.settings.get(labelled(name, "weights", "")) or {}
                 stored = {term: weight for term, weight in stored.items() if weight != declared.get(term)}
             states.append(_AuxiliaryState(partial(set_loss_weights, objective), dict(objective.weights), stored))
         for key, optimizer in objective.optimizers.items():

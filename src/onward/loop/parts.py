@@ -1,24 +1,15 @@
-"""The parts of a checkpoint that belong to no other object of the run: weights, moments, flags and positions."""
+"""The parts of a checkpoint that belong to no other object of the run: weights, moments and flags."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from onward.base.stateful import Part, ResumeInfo
 from onward.compute.distributed.world import World
-from onward.compute.tensors import same_values
+from onward.compute.tensors import same_tensors
 from onward.compute.weights import copy_of_weights, load_into, strip_compile_prefix, weights_of
-from onward.data.stream import Stream
 from onward.step.optimizer import OptimizerState
-
-
-def same_tensors(first: Mapping[str, Any], second: Mapping[str, Any], world: World) -> bool:
-    """Whether each tensor of the first has its like in the second, on every process."""
-    pairs = [(value, second.get(key)) for key, value in first.items() if isinstance(value, Tensor)]
-    same = all(isinstance(b, Tensor) and same_values(a, b) for a, b in pairs)
-    return all(world.all_gather(same))
 
 
 class ModelWeights(Part):
@@ -73,7 +64,9 @@ class ScoredWeights(Part):
         self.weights = copy_of_weights(self._model)
 
     def drop_if_unchanged(self) -> None:
-        if self.weights is not None and same_tensors(self.weights, weights_of(self._model), self._world):
+        if self.weights is not None and all(
+            self._world.all_gather(same_tensors(self.weights, weights_of(self._model)))
+        ):
             self.weights = None
 
     def state_dict(self) -> dict[str, Any] | None:
@@ -97,50 +90,6 @@ class AveragedWeights(Part):
         return (self._scored.weights or weights_of(self._model)) | overrides
 
 
-class StreamPosition(Part):
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._stream.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
-        stream = self._stream
-        stream.load_state_dict(state, resume.changed, same_processes=resume.same_processes, live=resume.in_memory)
-        for reader in stream.readers:
-            reader.source.built_anew = not resume.current
-            name = f"{reader.name}.batch_size"  # with another, it goes on from the same sample
-            old, new = resume.changed.get(name), resume.settings.get(name)
-            if isinstance(old, int) and isinstance(new, int):
-                reader.position.batch = reader.position.batch * old // new
-
-
-@dataclass
-class Settled(Part):
-    """Whether all of the current step is done. Only a validation that was cut short leaves it False in a checkpoint."""
-
-    value: bool = False
-
-    def state_dict(self) -> bool:
-        return self.value
-
-    def load_state_dict(self, state: bool, resume: ResumeInfo) -> None:
-        self.value = state
-
-
-@dataclass
-class StoredSettings(Part):
-    """Those that a checkpoint was made with, to tell on resuming which of its values are overruled."""
-
-    values: dict[str, Any]
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.values
-
-    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
-        """The present ones stand."""
-
-
 class TrainingFlags(Part):
     """Which parameters are frozen and which modules are in eval mode, as far as the run itself has changed that.
 
@@ -162,7 +111,7 @@ class TrainingFlags(Part):
         return places
 
     def start(self) -> list[str]:
-        """Once the hooks have started. Puts back what was loaded, and tells what that has changed."""
+        """Puts back what was loaded, once the hooks have started, and tells what that has changed."""
         places, changes = self._places(), []
         for key, value in self._changed.items():
             holder, flag = places.get(key, (None, ""))

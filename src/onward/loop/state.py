@@ -7,16 +7,16 @@ import torch
 
 from onward.base.clock import Clock
 from onward.base.ranking import Best
-from onward.base.settings import Declared, declared_for
 from onward.compute.distributed.world import current_world
 from onward.loop.experiment import Experiment
 from onward.loop.handle import RunHandle
-from onward.store.folder import Folder, MemoryFolder
+from onward.loop.identity import Declared, declared_for
+from onward.runs.folder import RunFolder
 
 
 @dataclass
 class TrainerState:
-    """It lasts from one call of `fit` to the next.
+    """What lasts from one call of `fit` to the next.
 
     Attributes:
         run: The run in progress.
@@ -32,9 +32,9 @@ class TrainerState:
     clock: Clock | None = None
     seed: int | None = None
     best: Best | None = None
-    folder: Folder | None = None
+    folder: RunFolder | None = None
     is_current: bool = False
-    memory: MemoryFolder = field(default_factory=MemoryFolder)
+    memory: RunFolder = field(default_factory=RunFolder)
     spent: list[object] = field(default_factory=list)
     declared: Declared | None = None
 
@@ -48,11 +48,11 @@ class TrainerState:
         return self.clock or Clock(horizon=experiment.until)
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """The weights as they are scored. Outside a run they are so already."""
+        """Puts the weights as they are scored. Outside a run they are so already."""
         return nullcontext() if self.run is None else self.run.evaluating()
 
     def seed_now(self, experiment: Experiment) -> int:
-        """For evaluating and predicting: the user's, or else the last fit's, or else the one that a fit would take."""
+        """Gives the seed for evaluating and predicting: the user's, the last fit's, or the one that a fit takes."""
         for seed in (experiment.seed, self.seed):
             if seed is not None:
                 return seed

@@ -17,9 +17,12 @@ from onward.base.clock import Clock
 from onward.base.describe import described
 from onward.base.durations import Duration
 from onward.base.errors import UsageError
+from onward.base.keep import Keep
 from onward.base.ranking import Best
+from onward.checkpoints.find import Found, Which, find_checkpoint
 from onward.compute.compute import Compute, activated
 from onward.compute.meta_model import initialise
+from onward.core.settings import ChangedSettingsError
 from onward.data.feed import Data
 from onward.data.source import QUIET
 from onward.evaluation.evaluator import Evaluator
@@ -32,16 +35,13 @@ from onward.loop.fit import fit
 from onward.loop.handle import RunHandle
 from onward.loop.hook import Hook
 from onward.loop.load import Start, at_checkpoint, whole_weights
-from onward.loop.resume import ChangedSettingsError
 from onward.loop.start import FitOptions
 from onward.loop.state import TrainerState
 from onward.metrics.scorer import check_name
+from onward.runs.folder import RunFolder
+from onward.runs.locate import address_of, folder_to_train_in
 from onward.step.objective import Objective
 from onward.step.recovery import Rollback, Skip
-from onward.store.find import Found, Which, find_checkpoint
-from onward.store.folder import MemoryFolder
-from onward.store.keep import Keep
-from onward.store.locate import address_of, folder_to_train_in
 from onward.writers.predictions import PredictionWriter
 from onward.writers.writer import Writer
 
@@ -79,6 +79,8 @@ class Trainer(Experiment):
     Attributes:
         derived: Settings that a recipe has worked out from its data, such as class names. The command line
             stores them with the run, and passes them to the recipe whenever the model is rebuilt.
+        free: The names of settings in your config, or of whole sections, that may change when the run resumes, since
+            they do not change what is learnt.
 
     Example:
         >>> import torch
@@ -111,10 +113,10 @@ class Trainer(Experiment):
         compute: Compute | None = None,
     ) -> None:
         self.model = model
-        self.objectives = objective
+        self.objective = objective
         self.data = data
         self.until = until
-        self.validations = validate
+        self.validate = validate
         self.test = test
         self._predict = predict
         self.hooks = hooks
@@ -126,15 +128,12 @@ class Trainer(Experiment):
         self.recover = recover
         self.compute = compute
         self.derived: dict[str, Any] = {}
+        self.free = []
         self._fit_state = TrainerState()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Two of the constructor's arguments are kept under other names. A subclass may have its own `objective`."""
-        if name == "predict":
-            name = "_predict"
-        elif name == "objective" and type(self) is Trainer:
-            name = "objectives"
-        super().__setattr__(name, value)
+        """Keeps the argument `predict` from hiding the method of that name."""
+        super().__setattr__("_predict" if name == "predict" else name, value)
 
     def fit(
         self,
@@ -186,7 +185,9 @@ class Trainer(Experiment):
         folder = state.memory if run_dir is None else folder_to_train_in(run_dir)
         current = state.is_current and state.folder is not None and state.folder.path == folder.path
         state.folder, state.is_current = folder, False
-        options = FitOptions(folder, writers, progress, start_from, accept_changes, config, current, strict=strict)
+        options = FitOptions(
+            folder, writers, progress, accept_changes, config, current, start_from=start_from, strict=strict
+        )
         if fork_from is not None:
             from onward.tools.fork import fork_into  # its replay is built on this class
 
@@ -202,7 +203,7 @@ class Trainer(Experiment):
             raise
         state.is_current, state.best = True, result.best
         if run_dir is not None:
-            state.memory = MemoryFolder()  # a later fit in memory starts from the model as it then stands
+            state.memory = RunFolder()  # a later fit in memory starts from the model as it then stands
         return result
 
     def weights(self, checkpoint: Which = "best", *, average: bool | str | None = None) -> dict[str, Any]:
@@ -344,7 +345,7 @@ def _plain(value: Any) -> Any:
 
 
 def handle_of(trainer: Trainer) -> RunHandle:
-    """The built-in hooks' way to the run."""
+    """Gives a built-in hook its way to the run."""
     if trainer._fit_state.run is None:
         raise UsageError("this works only during fit, from a hook or a review")
     return trainer._fit_state.run
@@ -352,7 +353,7 @@ def handle_of(trainer: Trainer) -> RunHandle:
 
 @contextmanager
 def evaluating(trainer: Trainer, plan: Validate, single: str) -> Iterator[Evaluator]:
-    """Outside a run, or within one and unknown to it. One set on its own is called `single`."""
+    """Gives an evaluator that no run knows of. One set on its own is called `single`."""
     with activated(trainer.compute, trainer.model) as runtime, trainer._fit_state.evaluating():
         seed = trainer._fit_state.seed_now(trainer)
         initialise(trainer.model, seed)
@@ -373,11 +374,11 @@ def chosen_weights(
         return
     found = _find(trainer._fit_state, run_dir, checkpoint)
     with at_checkpoint(trainer, found, average) as clock:
-        yield clock, found.info.get("seed", seed)
+        yield clock, found.seed(seed)
 
 
 def _find(state: TrainerState, run_dir: str | os.PathLike[str] | None, checkpoint: Which | None) -> Found:
-    """Without `run_dir`, in the run of the last fit."""
+    """Finds a checkpoint; without `run_dir`, in the run of the last fit."""
     if state.run is not None:
         state.run.wait_for_save()
     if run_dir is None and state.folder is not None:

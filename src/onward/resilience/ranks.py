@@ -11,8 +11,8 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from onward.base.errors import listed
+from onward.base.heartbeat import Phase
 from onward.compute.distributed.world import World
-from onward.resilience.phases import STEP
 
 SILENT = 3.0  # seconds without a word from a rank's watchdog, after which it counts as missing
 
@@ -31,7 +31,7 @@ class RankState:
     """
 
     tick: int = 0
-    phase: str = STEP
+    phase: Phase = Phase.STEP
     waiting: bool = False
     limit: float = math.inf
     unusual: bool = False

@@ -4,7 +4,6 @@ At every tick the watchdog tells it how long the current phase may take, and wha
 silence. The process imports this module, which must therefore stay light.
 """
 
-import json
 import math
 import os
 import queue
@@ -13,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
@@ -42,16 +42,14 @@ class Sentinel:
         )
         self._send([os.getpid(), stacks])
 
-    def tell(self, *, limit: float, step: int, rank: int, stalls: str | None, timings: str | None) -> None:
-        """Gives a sign of life. The phase may take `limit` seconds; a hang goes into `stalls` and `timings`."""
+    def tell(self, limit: float, step: int, rank: int, prepare: Callable[[str, int], dict[str, str]]) -> None:
+        """Gives a sign of life. The phase may take `limit` seconds; `prepare` gives each file's text for a hang."""
         patience = limit + _MARGIN
         reason = (
             f"no progress for {patience:.0f} s after step {step}: rank {rank} is stopped, or hangs in a call that "
             "holds the GIL"
         )
-        line = json.dumps({"step": step, "time": NOW, "event": "hang", "reason": reason})
-        texts = {stalls: f"=== {NOW} {reason}\n\n{STACKS}", timings: line}
-        self._send(_Orders(patience, reason, {path: text for path, text in texts.items() if path}))
+        self._send(_Orders(patience, reason, prepare(reason, step)))
 
     def _send(self, message: object) -> None:
         with suppress(OSError):

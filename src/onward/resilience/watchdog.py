@@ -16,18 +16,18 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from onward.base import heartbeat
+from onward.base.heartbeat import Phase
 from onward.base.streams import flush_streams, reserve_standard_descriptors
 from onward.compute import stacks
 from onward.compute.distributed.world import World
 from onward.compute.signals import TRY_AGAIN, Signals, interactive
-from onward.resilience import limits, phases
+from onward.resilience import phases
 from onward.resilience.attempt import Hang, report_hang
 from onward.resilience.interrupter import Interrupter
-from onward.resilience.limits import Limits
 from onward.resilience.ranks import Peers, RankState, show_ranks, who_hangs
 from onward.resilience.sentinel import Sentinel
 from onward.resilience.stall_log import StallLog
-from onward.store.folder import Folder
+from onward.runs.folder import RunFolder
 
 TICK = 0.25  # seconds
 _TO_UNWIND = 4.0  # seconds that the main thread gets in each phase on its way out, but for saving and closing
@@ -52,7 +52,9 @@ class Watched:
 class Watchdog:
     """Watches one `fit`, from the thread that calls it.
 
-    Progress is a beat of `base.heartbeat`. A stall is timed by the watchdog's own ticks, so the time for which a
+    The run tells its progress and its phase through `base.heartbeat`.
+
+    A stall is timed by the watchdog's own ticks, so the time for which a
     whole job is suspended does not count. Of several processes, all must have stalled: one may wait for another.
 
     Attributes:
@@ -60,19 +62,19 @@ class Watchdog:
         log: Where it leaves word.
     """
 
-    def __init__(self, timeout: float | None, model: nn.Module, folder: Folder) -> None:
+    def __init__(self, timeout: float | None, model: nn.Module, folder: RunFolder) -> None:
         self._thread, self._timeout = threading.get_ident(), timeout
         self.hang: Hang | None = None
         self.log = StallLog(folder, self._thread)
         self.interrupter = Interrupter()
         weights = sum(each.numel() for each in model.parameters() if not is_lazy(each))
-        self._limits = Limits(timeout, state_bytes=16 * weights)  # with Adam's moments and an average
+        self._limits = phases.Limits(timeout, state_bytes=16 * weights)  # with Adam's moments and an average
         self._run: Watched | None = None
         self._peers: Peers | None = None
         self._sentinel: Sentinel | None = None
         self._state = RankState(tick=time.time_ns())
         self._beats = self._step = self._first_step = 0
-        self._stalled: defaultdict[str, float] = defaultdict(float)  # the seconds of this stall, by phase
+        self._stalled: defaultdict[Phase, float] = defaultdict(float)  # the seconds of this stall, by phase
         self._signal: int | None = None
         self._since_signal = 0.0
         self._warned = self._closing = False
@@ -136,7 +138,7 @@ class Watchdog:
             self._observe(seconds)
             if not self._stalled:
                 continue
-            if self._state.phase == phases.LOADING and (death := self.interrupter.worker_death):
+            if self._state.phase is Phase.LOADING and (death := self.interrupter.worker_death):
                 self.interrupter.worker_death = None
                 self.interrupter.interrupt(death)
             elif self._is_hung():
@@ -153,10 +155,10 @@ class Watchdog:
         moved, self._beats, self._step = (beats, step) != (self._beats, self._step), beats, step
         if moved:
             self._end_stall()
-        activity = phases.Activity(phases.STEP) if moved else phases.activity_of(self._thread)
+        activity = phases.Activity(Phase.STEP) if moved else phases.activity_of(self._thread)
         phase = activity.phase
-        if phase not in (phases.SAVING, phases.COMPILING):
-            phase = phases.CLOSING if self._closing else phase if run else phases.STARTING
+        if phase not in (Phase.SAVING, Phase.COMPILING):
+            phase = Phase.CLOSING if self._closing else phase if run else Phase.STARTING
         if not moved:
             self._stalled[phase] += seconds
         if self._peers is not None:
@@ -176,7 +178,7 @@ class Watchdog:
             signal=self._signal,
         )
         if self._sentinel is not None:
-            self._sentinel.tell(limit=limit, step=step, rank=self.log.rank, **self.log.paths())
+            self._sentinel.tell(limit, step, self.log.rank, self.log.prepared)
 
     def _end_stall(self) -> None:
         for phase, seconds in self._stalled.items():
@@ -213,7 +215,7 @@ class Watchdog:
         states, silent = self._peers.states, self._peers.silent
         return any(
             silent[rank] >= states.get(rank, self._state).limit
-            or min(silent[rank], self._since_signal) >= limits.AFTER_SIGNAL
+            or min(silent[rank], self._since_signal) >= phases.AFTER_SIGNAL
             for rank in missing
         )
 
@@ -241,12 +243,12 @@ class Watchdog:
         for seconds in self._ticks():
             self._observe(seconds)
             phase = self._state.phase
-            has_its_due = phase in (phases.SAVING, phases.CLOSING) and phase != stuck_in and not missing
+            has_its_due = phase in (Phase.SAVING, Phase.CLOSING) and phase != stuck_in and not missing
             limit = self._limits.after_signal(phase, can_save=False) if has_its_due else _TO_UNWIND
             # If it trains on, then the user's code has swallowed the exception.
             lost = self._step != step or (missing and self._state.waiting) or self._stalled.get(phase, 0) >= limit
             if lost and not interactive():
-                self._exit(hang, step, wait_for_save=not missing and phases.SAVING not in (phase, stuck_in))
+                self._exit(hang, step, wait_for_save=not missing and Phase.SAVING not in (phase, stuck_in))
 
     def _abandon(self) -> None:
         if self._run is not None:

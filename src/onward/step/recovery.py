@@ -178,9 +178,10 @@ class Recovery(Part):
             return not bad and not self._non_finite()
         if bad:
             raise NonFiniteError(
-                f"{bad[1]} is not finite at step {bad[0]}; no checkpoint holds that step. "
-                "Lower the learning rate, or give the Trainer recover='skip' or recover='rollback'",
+                f"{bad[1]} is not finite at step {bad[0]}",
                 bad[0],
+                "no checkpoint holds that step. Lower the learning rate, or give the Trainer recover='skip' or "
+                "recover='rollback'",
             )
         return True
 

@@ -13,10 +13,10 @@ from onward.capture.no_graphs import NoGraphs
 from onward.compute.compute import Runtime
 from onward.compute.graphs import BY_DEVICE
 from onward.loop.checks import planned_steps
-from onward.loop.run import RunOptions
 from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
-from onward.store.folder import MemoryFolder
+from onward.loop.training import Overrides
+from onward.runs.folder import RunFolder
 from onward.tools.sandbox import running, take_step, train_only
 
 _STEPS = 12  # enough to tell a value that keeps changing
@@ -66,11 +66,11 @@ def try_capture(trainer: Trainer, reset: Callable[[], None]) -> CaptureTrial:
 def _take_steps(trainer: Trainer, *, capture: bool, has_graphs: bool) -> tuple[list[float], tuple[str, ...]]:
     """The seconds of the steps, under `capture` of the replayed ones alone, and the obstacles."""
     trainer.compute = replace(trainer.compute, capture=capture)
-    options = FitOptions(MemoryFolder(), run=RunOptions(stop_rules=False, graphs=None if has_graphs else NoGraphs))
+    options = FitOptions(RunFolder(), overrides=Overrides(stop_rules=False, graphs=None if has_graphs else NoGraphs))
     seconds = []
     with warnings.catch_warnings(action="ignore", category=OnwardWarning), running(trainer, options) as loop:
-        steps = min(planned_steps(loop.run) or _STEPS, _STEPS)
-        counts, device = loop.run.capture, loop.run.runtime.device
+        steps = min(planned_steps(loop.training) or _STEPS, _STEPS)
+        counts, device = loop.training.capture, loop.training.runtime.device
         train_only(trainer)
         clocks = loop.steps()
         for _ in range(steps):

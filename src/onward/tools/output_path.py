@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from onward.base.errors import UsageError
-from onward.store.url import refuse_url
+from onward.runs.url import refuse_url
 
 
 def output_path(given: str, run: str) -> Path:

@@ -11,7 +11,9 @@ from onward.base.media import Image
 from onward.base.seeding import preserved_randomness
 from onward.loop.hook import Hook
 from onward.loop.trainer import Trainer, handle_of
-from onward.store.files import atomically, writing
+from onward.runs.atomic import atomically, writing
+from onward.runs.events import Window
+from onward.runs.layout import RECEPTIVE_FIELDS
 from onward.tools.probes import draw, latency, pixels_of, receptive_field
 
 
@@ -42,7 +44,7 @@ class ReceptiveField(Hook):
         picture = {f"receptive_field/{name}": Image(pixels_of(field))}
         run.write_media(picture)
         if run.folder is not None:
-            path = run.folder / "receptive_field" / (re.sub(r"[^\w.-]", "_", name) + ".png")
+            path = run.folder / RECEPTIVE_FIELDS / (re.sub(r"[^\w.-]", "_", name) + ".png")
             draw(field, path)
             with writing(path.with_suffix(".npy")), atomically(path.with_suffix(".npy")) as partial:
                 np.save(partial, field)
@@ -78,7 +80,7 @@ class Latency(Hook):
         options: dict[str, Any] = {"precision": trainer.compute.precision} | self.options
         timing = latency(trainer.model, self._batch, **options)
         values = {f"{self.name}/{key}": float(f"{value:.5g}") for key, value in asdict(timing).items()}
-        handle_of(trainer).write_timing(values)
+        handle_of(trainer).write_timing(Window(step=trainer.step, figures=values))
 
 
 def _built(inputs: Any) -> Any:

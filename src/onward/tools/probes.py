@@ -22,7 +22,7 @@ from onward.compute.compute import Compute, Runtime
 from onward.compute.weights import by_plain_name, eval_mode
 from onward.data.chunks import Chunking
 from onward.data.move import move
-from onward.store.files import atomically, writing
+from onward.runs.atomic import atomically, writing
 
 Call = Callable[..., Any]
 

@@ -18,12 +18,12 @@ from onward.base.errors import UsageError, whole_number
 from onward.compute.distributed.launch import usable_cores
 from onward.loop.checks import planned_steps
 from onward.loop.loop import Loop
-from onward.loop.run import Run, RunOptions
 from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
+from onward.loop.training import Overrides, Training
 from onward.metrics.timer import Timer
-from onward.store.files import atomically, writing
-from onward.store.folder import MemoryFolder
+from onward.runs.atomic import atomically, writing
+from onward.runs.folder import RunFolder
 from onward.tools.capture_trial import try_capture
 from onward.tools.profile_report import Operator, Profile, Setup
 from onward.tools.sandbox import forget_fits, running, set_aside, take_step, train_only
@@ -56,8 +56,8 @@ def profile(trainer: Trainer, trace: str | os.PathLike[str], *, steps: int | Non
 
 
 def _profile(trainer: Trainer, trace: Path, steps: int | None) -> Profile:
-    with running(trainer, FitOptions(MemoryFolder(), run=RunOptions(_Stopwatch, stop_rules=False))) as loop:
-        planned = planned_steps(loop.run) or sys.maxsize  # a torch scheduler may refuse to go past the end
+    with running(trainer, FitOptions(RunFolder(), overrides=Overrides(_Stopwatch, stop_rules=False))) as loop:
+        planned = planned_steps(loop.training) or sys.maxsize  # a torch scheduler may refuse to go past the end
         if planned < 3:
             raise UsageError(f"a profile needs at least 3 steps, but the run has {planned}; raise its limit")
         train_only(trainer)
@@ -66,8 +66,8 @@ def _profile(trainer: Trainer, trace: Path, steps: int | None) -> Profile:
         for _ in range(warm_up):
             take_step(clocks)
         most = min(steps or _TIMED, planned - warm_up - traced)
-        timed, phases = cast(_Stopwatch, loop.run.timer).time(clocks, most, math.inf if steps else _SECONDS)
-        return Profile(timed, phases, _trace(loop, clocks, traced, trace), _setup(loop.run), trace, traced)
+        timed, phases = cast(_Stopwatch, loop.core.timer).time(clocks, most, math.inf if steps else _SECONDS)
+        return Profile(timed, phases, _trace(loop, clocks, traced, trace), _setup(loop.training), trace, traced)
 
 
 def _wait_for(device: torch.device) -> None:
@@ -108,7 +108,7 @@ class _Stopwatch(Timer):
 
 def _trace(loop: Loop, clocks: Iterator[Clock], steps: int, path: Path) -> list[Operator]:
     """Writes the trace. Gives the operators, or on CUDA the kernels, the costliest first."""
-    device = loop.run.runtime.device
+    device = loop.training.runtime.device
     on_cuda = device.type == "cuda"
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces its start and its stop
@@ -133,15 +133,15 @@ def _trace(loop: Loop, clocks: Iterator[Clock], steps: int, path: Path) -> list[
     return sorted(operators, key=lambda operator: -operator.seconds)
 
 
-def _setup(run: Run) -> Setup:
-    loaders = [reader.feed.data for reader in run.stream.readers if isinstance(reader.feed.data, DataLoader)]
-    compute = run.experiment.compute
+def _setup(training: Training) -> Setup:
+    loaders = [reader.feed.data for reader in training.stream.readers if isinstance(reader.feed.data, DataLoader)]
+    compute = training.experiment.compute
     return Setup(
-        device=run.runtime.device.type,
+        device=training.runtime.device.type,
         workers=min((loader.num_workers for loader in loaders), default=None),
         cores=usable_cores(),
         tuned=compute.tune,
         compiled=bool(compute.compile),
         mixed=compute.precision is not None,
-        hooks=[type(hook).__name__ for hook in run.hooks.all],
+        hooks=[type(hook).__name__ for hook in training.hooks.all],
     )

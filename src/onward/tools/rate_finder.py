@@ -13,12 +13,12 @@ from onward.base.clock import Clock
 from onward.base.errors import UsageError, number_between, whole_number
 from onward.extras import require
 from onward.loop.loop import Loop
-from onward.loop.run import Run, RunOptions
 from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
+from onward.loop.training import Overrides, Training
+from onward.runs.atomic import atomically, writing
+from onward.runs.folder import RunFolder
 from onward.step.objective import Objective, Stepped
-from onward.store.files import atomically, writing
-from onward.store.folder import MemoryFolder
 from onward.tools.sandbox import NEVER, running, sandboxed, take_step, train_only
 
 _WINDOW = 5  # steps that are averaged, against the noise of single batches
@@ -112,7 +112,7 @@ def find_rate(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps:
             )
         trainer.recover = None
         _drop_schedules(*trainer.objectives.values())
-        with running(trainer, FitOptions(MemoryFolder(), run=RunOptions(stop_rules=False))) as loop:
+        with running(trainer, FitOptions(RunFolder(), overrides=Overrides(stop_rules=False))) as loop:
             train_only(trainer)
             trainer.log_every = NEVER
             losses = _climb(loop, rates.tolist())
@@ -121,17 +121,17 @@ def find_rate(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps:
 
 def _climb(loop: Loop, rates: list[float]) -> list[float]:
     """The loss at each rate, up to where it blows up."""
-    run, steps = loop.run, loop.steps()
-    if not (base := max(each.highest_base() for each in run.rates)):
+    training, steps = loop.training, loop.steps()
+    if not (base := max(each.highest_base() for each in training.rates)):
         raise UsageError("find_rate scales the optimizer's learning rate, so that must be above 0")
     losses: list[float] = []
     for rate in rates:
-        for each in run.rates:
+        for each in training.rates:
             each.factor = rate / base
         try:
-            loss = _next_loss(run, steps, len(rates))
+            loss = _next_loss(training, steps, len(rates))
         except (ValueError, RuntimeError):  # as a distribution or a cross-entropy does when it is given NaN
-            if losses and run.non_finite.find():
+            if losses and training.non_finite.find():
                 break
             raise
         if not math.isfinite(loss):
@@ -154,10 +154,10 @@ def _drop_schedules(objective: Objective) -> None:
     objective.schedule = None
 
 
-def _next_loss(run: Run, steps: Iterator[Clock], tries: int) -> float:
+def _next_loss(training: Training, steps: Iterator[Clock], tries: int) -> float:
     for _ in range(tries):  # a batch with a count of 0 gives no loss
         take_step(steps)
-        values = run.log.discard(run.stream.split)
-        if (loss := values.get(run.train_steps[0].prefix + "loss")) is not None:
+        values = training.log.discard(training.stream.split)
+        if (loss := values.get(training.train_steps[0].prefix + "loss")) is not None:
             return loss
     raise UsageError("find_rate got no loss: every batch had a count of 0")

@@ -9,14 +9,14 @@ import torch
 from onward.base.clock import Clock
 from onward.base.durations import Steps
 from onward.base.errors import UsageError
+from onward.base.keep import Keep
 from onward.compute.distributed.world import current_world
 from onward.compute.meta_model import allocate, initialise
 from onward.hooks.energy import Energy
 from onward.loop.loop import Loop
-from onward.loop.start import FitOptions, opened
+from onward.loop.start import FitOptions, begin, prepared
 from onward.loop.state import TrainerState
 from onward.loop.trainer import Trainer
-from onward.store.keep import Keep
 from onward.tools.trainer_objects import ObjectSnapshot
 
 NEVER = Steps(2**62)
@@ -24,7 +24,7 @@ NEVER = Steps(2**62)
 
 @contextmanager
 def sandboxed(trainer: Trainer, tool: str) -> Iterator[ObjectSnapshot]:
-    """Whatever is done to the trainer, or to anything that it reaches, is undone afterwards."""
+    """Undoes afterwards whatever is done to the trainer, or to anything that it reaches."""
     _refuse_if_busy(trainer, tool)
     allocate(trainer.model, "cpu")  # the meta device is the one thing that a model does not return to
     initialise(trainer.model, trainer._fit_state.seed_now(trainer))
@@ -60,11 +60,11 @@ def forget_fits(trainer: Trainer) -> None:
 
 @contextmanager
 def running(trainer: Trainer, options: FitOptions) -> Iterator[Loop]:
-    """A loop that is ready for its next step. It is neither validated, saved nor tested at the end."""
-    with opened(trainer, trainer._fit_state, options) as startup, torch.enable_grad():
-        startup.begin()
-        startup.save_first()
-        yield startup.loop
+    """Gives a loop that is ready for its next step. It is neither validated, saved nor tested at the end."""
+    with prepared(trainer, trainer._fit_state, options, attended=False) as (loop, restored), torch.enable_grad():
+        begin(loop, restored, trainer._fit_state)
+        loop.core.save_first()
+        yield loop
 
 
 def train_only(trainer: Trainer) -> None:
@@ -76,6 +76,6 @@ def train_only(trainer: Trainer) -> None:
 
 
 def take_step(steps: Iterator[Clock]) -> None:
-    """Of a loop that only a signal can end."""
+    """Takes a step of a loop that only a signal can end."""
     if next(steps, None) is None:
         raise KeyboardInterrupt

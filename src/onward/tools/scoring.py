@@ -8,7 +8,6 @@ from onward.evaluation.scoring import score_sets
 from onward.loop.experiment import plan_for
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import evaluating
-from onward.store.weights import averages_in
 from onward.tools.restore import Restored
 
 
@@ -22,7 +21,7 @@ def score(restored: Restored, only: bool | str | None, tables: Path | None) -> t
         split, plan = "val", trainer.validations[0]
     else:
         raise UsageError(f"the recipe {restored.config['recipe']} has no test data; give its Trainer test=...")
-    averages = averages_in(restored.found.saved)
+    averages = restored.found.saved.averages
     chosen = ["", *averages] if only is None else averages if only is True else [str(only)]
     scores: dict[str, float] = {}
     with evaluating(trainer, plan, split) as evaluator:

@@ -1,39 +1,35 @@
 """How runs stand, from a glance at their folders. It writes nothing, and does not import torch."""
 
-import json
-import math
 import os
-import re
-import sys
 import time
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from onward.base.clock import Clock
 from onward.base.durations import SUFFIXES, AnyOf, duration
-from onward.base.errors import OnwardError
+from onward.base.errors import OnwardError, listed
 from onward.base.ranking import Best
-from onward.store.files import INFO, LOCK
-from onward.store.folder import RunFolder
-from onward.store.jsonl import METRICS, TIMINGS, parse_line, read_backwards
-from onward.store.locate import open_run
-from onward.store.rebuilt_info import FORKED_FROM
-from onward.store.remote.bucket import open_bucket
-from onward.store.remote.index import HEARTBEAT
-from onward.store.remote.reader import RemoteFolder
-from onward.store.restarts import DIFFERS, VERIFIED, attempts, wall_seconds
-from onward.store.url import is_url, without_keys
+from onward.runs.attempts import wall_seconds
+from onward.runs.events import Event, Finding, Window
+from onward.runs.formats import MALFORMED, read_event, read_record
+from onward.runs.layout import METRICS, TIMINGS
+from onward.runs.locate import open_run, runs_below
+from onward.runs.log import Line, converted, lines_backwards
+from onward.runs.records import CheckpointInfo, RunInfo, State
+from onward.runs.remote.index import HEARTBEAT
+from onward.runs.storage import Pulse
+from onward.runs.stored_run import StoredRun
+from onward.runs.url import is_url, without_keys
+
+T = TypeVar("T")
 
 UNREADABLE, STALLED = "unreadable", "stalled"
 _SILENT = 120  # seconds without a trainer's heartbeat, which comes every 5
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)  # from JSON of the wrong shape
 _DEPTH = 4  # of the search for runs: enough for a folder of sweeps, of trials, of seeds
 _REASON = 100  # characters
 _TAIL = 1000  # lines at the end of a log that are searched for the last one with a value
@@ -65,54 +61,20 @@ class Status:
     causes: dict[str, int] | None = None
     wall_seconds: float | None = None
     goodput: float | None = None
+    inexact: list[str] | None = None
 
 
 def statuses(paths: Iterable[str]) -> list[Status]:
-    """Each run once. A folder of runs stands for the runs in it, and one that cannot be read is a row too."""
+    """Gives a row for each run, once. A folder stands for the runs in it, and one that cannot be read is a row too."""
     rows: dict[str, Status] = {}
     for path in paths:
-        runs = list(_runs_at(path.rstrip("/"), _DEPTH) if is_url(path) else _runs_in(os.path.expanduser(path), _DEPTH))
+        runs = list(runs_below(path.rstrip("/") if is_url(path) else os.path.expanduser(path), _DEPTH))
         if not runs:
             rows[path] = Status(path, UNREADABLE, f"there is no run in {path}, nor down to {_DEPTH} levels below it")
         for run in runs:
             if (place := run and os.path.realpath(run)) not in rows:
                 rows[place] = _status_or_trouble(os.path.normpath(run) if os.path.exists(run) else run)
     return list(rows.values())
-
-
-def _runs_in(path: str, depth: int) -> Iterator[str]:
-    try:
-        with os.scandir(path) as listing:
-            entries = list(listing)
-    except OSError:
-        yield path  # its row gives the reason
-        return
-    if any(entry.name in (INFO, TIMINGS) for entry in entries):
-        yield path
-    elif depth:
-        # Links come last, so that a run goes by its own name and not by `latest`.
-        for entry in sorted(entries, key=lambda entry: (entry.is_symlink(), numbers_by_value(entry.name))):
-            if not entry.name.startswith(".") and entry.name != "lost+found" and os.path.isdir(entry):
-                yield from _runs_in(entry.path, depth - 1)
-
-
-def _runs_at(url: str, depth: int) -> Iterator[str]:
-    try:
-        names = open_bucket(url).names()
-    except OnwardError:
-        yield url  # its row gives the reason
-        return
-    if INFO in names or TIMINGS in names:
-        yield url
-    elif depth:
-        for name in sorted((name[:-1] for name in names if name.endswith("/")), key=numbers_by_value):
-            if not name.startswith("."):
-                yield from _runs_at(f"{url}/{name}", depth - 1)
-
-
-def numbers_by_value(name: str) -> str:
-    """A key that sorts `run-2` before `run-10`, and `0.05` before `0.1`."""
-    return re.sub(r"([0-9]+)(\.[0-9]+)?", lambda number: number[1].zfill(20) + (number[2] or ""), name)
 
 
 def _status_or_trouble(run: str) -> Status:
@@ -126,129 +88,94 @@ def _status_or_trouble(run: str) -> Status:
         return Status(run, UNREADABLE, f"the files of {run} are not as onward wrote them ({error!r})")
 
 
-def _status(folder: RunFolder) -> Status:
-    info = folder.require_info(rebuild=False)
-    if isinstance(folder, RemoteFolder):
-        folder.fetch_newest_manifest()
-        info |= _heartbeat_in_bucket(folder, info) if info["status"] == "running" else {}
-    elif info["status"] == "running" and (found := _signs_of_life(folder.path / LOCK, info)):
-        info = folder.require_info(rebuild=False)  # it may have ended in good order a moment ago
-        if info["status"] == "running":
-            info |= found
-    saved = _newest_manifest(folder.path)
-    result, origin = info["result"] or {}, info.get(FORKED_FROM)
-    logged = _last_line(folder, METRICS, "step", "epoch")
-    stored = saved.get("clock", {})
-    timed = _last_line(folder, TIMINGS, "step", "tokens", "samples")
-    counted: dict[str, Any] = timed if timed.get("step", 0) > stored.get("step", 0) else stored
-    unknown = None if counted.get("step") or logged.get("step") else 0  # the first release did not count
-    clock = Clock(
-        max(int(each.get("step", 0)) for each in (result, logged, stored)),
-        max(result.get("epoch", 0), logged.get("epoch", 0), stored.get("epochs", 0)),
-        max(_last_line(folder, TIMINGS, "seconds").get("seconds", 0.0), saved.get("seconds", 0.0)),
-        tokens=counted.get("tokens", unknown),
-        samples=counted.get("samples", unknown),
-    )
-    until = duration(info["until"])
+def _status(run: StoredRun) -> Status:
+    info, pulse = run.require_info(rebuild=False), run.storage.pulse()
+    state, reason = _state(info, pulse, remote=run.storage.remote)
+    if state != info.status:  # it may have ended in good order a moment ago
+        info = run.require_info(rebuild=False)
+        state, reason = _state(info, pulse, remote=run.storage.remote)
+    saved = latest.about if (latest := run.checkpoints.latest()) else None
+    clock, until, attempts = _clock(run, info, saved), duration(info.until), run.attempts()
     progress = max(limit.progress(clock) for limit in (until.parts if isinstance(until, AnyOf) else [until]))
-    best = (result or saved).get("best")
-    written = max(file.stat().st_mtime for name in (INFO, TIMINGS) if (file := folder.path / name).exists())
-    with folder.open(TIMINGS) as timings:
-        starts = attempts(timings)
-    restarts = [each.outcome for each in starts[1:]]
-    wall = wall_seconds(starts, clock.seconds)
-    kept = saved.get("seconds", 0.0) if info["status"] in ("interrupted", "failed") else clock.seconds
-    kept = max(0.0, kept - starts[0].seconds) if starts else 0.0  # a fork begins with its parent's time
+    findings, wall = [attempt.finding for attempt in attempts[1:]], wall_seconds(attempts, clock.seconds)
+    kept = (saved.seconds if saved else 0.0) if state in (State.INTERRUPTED, State.FAILED) else clock.seconds
+    kept = max(0.0, kept - attempts[0].seconds) if attempts else 0.0  # a fork begins with its parent's time
+    origin = info.forked_from
     return Status(
-        run=folder.name,
-        state=str(info["status"]),
-        reason=str(info["reason"]) if info["reason"] else None,
+        run=run.name,
+        state=str(state),
+        reason=reason or None,
         step=clock.step,
         epoch=clock.epoch,
-        until=info["until"],
+        until=info.until,
         progress=round(min(1.0, progress), 4),
         seconds=round(clock.seconds, 3),
-        checkpoint=stored.get("step"),
-        monitor=dict(info["settings"]).get("validate.monitor"),
-        best=Best(int(best["step"]), int(best["epoch"]), float(best["score"])) if best else None,
-        test=dict(result["test"]) if result.get("test") else None,
-        updated=datetime.fromtimestamp(written).astimezone().isoformat(timespec="seconds"),
-        restarts=len(restarts),
-        verified=restarts.count(VERIFIED),
-        differed=restarts.count(DIFFERS),
+        checkpoint=saved.clock.step if saved else None,
+        monitor=info.monitor,
+        best=info.result.best if info.result else saved.best if saved else None,
+        test=(info.result.test or None) if info.result else None,
+        updated=datetime.fromtimestamp(pulse.written).astimezone().isoformat(timespec="seconds")
+        if pulse.written
+        else None,
+        restarts=len(findings),
+        verified=findings.count(Finding.VERIFIED),
+        differed=findings.count(Finding.DIFFERS),
         tokens=clock.tokens,
         samples=clock.samples,
-        forked_from=origin and {key: origin.get(key) for key in ("run", "step", "changes")},
-        causes=dict(Counter(each.cause for each in starts[:-1]).most_common()),
+        forked_from={"run": origin.run, "step": origin.step, "changes": origin.changes} if origin else None,
+        causes=dict(Counter(str(attempt.cause) for attempt in attempts[:-1]).most_common()),
         wall_seconds=wall and round(wall, 3),
         goodput=round(min(1.0, kept / wall), 4) if wall else None,
+        inexact=info.inexact,
     )
 
 
-def _heartbeat_in_bucket(folder: RemoteFolder, info: dict[str, Any]) -> dict[str, str]:
-    """What to correct in a run.json that says "running". A lost machine frees no lock; it only falls silent."""
-    if folder.index.time is None:  # the folder was copied there
-        return {"status": "interrupted", "reason": "its process is gone"}
-    if (silent := time.time() - folder.index.time) > 5 * HEARTBEAT:
-        return {"status": "interrupted", "reason": f"its trainer has uploaded nothing for {show_seconds(silent)}"}
-    return {"status": STALLED} if info["reason"] else {}
+def _state(info: RunInfo, pulse: Pulse, *, remote: bool) -> tuple[str, str | None]:
+    """Gives the state and its reason. A run that was killed still says "running", so its signs of life decide."""
+    if info.status is not State.RUNNING:
+        return info.status, info.reason
+    if pulse.locked is False:
+        return State.INTERRUPTED, "its process is gone"
+    silent = time.time() - pulse.heartbeat
+    if remote and silent > 5 * HEARTBEAT:
+        return State.INTERRUPTED, f"its trainer has uploaded nothing for {show_seconds(silent)}"
+    if not remote and info.heartbeat and silent > _SILENT:
+        state = STALLED if pulse.locked else State.INTERRUPTED  # without locks, it has most likely been killed
+        return state, f"its process has given no sign of life for {show_seconds(silent)}"
+    if info.reason:
+        return STALLED, info.reason
+    return info.status, None if pulse.locked or remote else "its lock cannot be tested, so it may have been killed"
 
 
-def _signs_of_life(lock: Path, info: dict[str, Any]) -> dict[str, str]:
-    """What to correct in a run.json that says "running", by the lock and by the time of the last heartbeat."""
-    found = _test_lock(lock)
-    if "status" in found:
-        return found
-    with suppress(OSError):
-        silent = time.time() - max(each.stat().st_mtime for each in (lock, lock.with_name(INFO)))
-        if info.get("heartbeat") and silent > _SILENT:
-            state = "interrupted" if found else STALLED  # where there are no locks, it has most likely been killed
-            return {"status": state, "reason": f"its process has given no sign of life for {show_seconds(silent)}"}
-    return {"status": STALLED} if info["reason"] else found
+def _clock(run: StoredRun, info: RunInfo, saved: CheckpointInfo | None) -> Clock:
+    """Works out how far the run has come, from its result, its newest checkpoint and the ends of its logs."""
+    logged = _last(run, METRICS, read_record, bool)
+    timed = _last(run, TIMINGS, read_event, lambda event: event.seconds is not None)
+    window = _last(run, TIMINGS, read_event, _has_counts)
+    clock = saved.clock if saved else Clock()
+    if isinstance(window, Window) and window.step > clock.step:
+        clock = replace(clock, tokens=window.tokens, samples=window.samples)
+    elif saved is None and logged and logged.step:
+        clock = replace(clock, tokens=None, samples=None)
+    places = [(clock.step, clock.epochs), *((place.step, place.epoch) for place in (info.result, logged) if place)]
+    seconds = max((timed and timed.seconds) or 0.0, saved.seconds if saved else 0.0)
+    return replace(
+        clock, step=max(step for step, _ in places), epochs=max(epochs for _, epochs in places), seconds=seconds
+    )
 
 
-def _test_lock(lock: Path) -> dict[str, str]:
-    """What to correct in a run.json that says "running": nothing, if a trainer holds the lock.
-
-    `FileLock` would create the file and shut others out. A shared lock needs only the right to read, does not
-    look like a trainer to another reader, and is gone long before a trainer that starts has ceased to wait.
-    """
-    try:
-        with lock.open("rb") as file:
-            if sys.platform == "win32":
-                raise OSError("no shared locks")
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return {}
-    except FileNotFoundError:
-        pass
-    except OSError:
-        return {"reason": "its lock cannot be tested, so it may have been killed"}
-    return {"status": "interrupted", "reason": "its process is gone"}
+def _has_counts(event: Event) -> bool:
+    return isinstance(event, Window) and event.tokens is not None
 
 
-def _newest_manifest(run: Path) -> dict[str, Any]:
-    for path in sorted(run.glob("checkpoints/step-*"), key=lambda path: numbers_by_value(path.name), reverse=True):
-        with suppress(OSError, *MALFORMED):  # damaged, or just deleted by the trainer
-            return dict(json.loads((path / "manifest.json").read_bytes())["about"])
-    return {}
-
-
-def _last_line(folder: RunFolder, name: str, *keys: str) -> dict[str, float]:
-    """The values of the last sound line that has a number for each key."""
-    with folder.open(name) as file:
-        for _, text in islice(read_backwards(file), _TAIL):
-            line = parse_line(text) or {}
-            with suppress(*MALFORMED):
-                if all(math.isfinite(line[key]) for key in keys):
-                    return {key: line[key] for key in keys}
-    return {}
+def _last(run: StoredRun, name: str, convert: Callable[[Line], T], fits: Callable[[T], bool]) -> T | None:
+    """Finds the last sound line of a log that `fits`, if it is near the end."""
+    with run.open(name) as file:
+        return next(filter(fits, converted(convert, islice(lines_backwards(file), _TAIL))), None)
 
 
 def printable(text: object) -> str:
-    """On one line, and with nothing that a terminal would act on or that would reorder the text around it."""
+    """Escapes line breaks, and all that a terminal would act on or that would reorder the text around it."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
 
 
@@ -264,7 +191,7 @@ def show_progress(status: Status) -> str:
 
 
 def _show_count(count: float) -> str:
-    """Rounded down to three digits, with the suffixes that durations take."""
+    """Rounds down to three digits, with the suffixes that durations take."""
     whole = int(count)
     rounded = whole - whole % 10 ** max(len(str(whole)) - 3, 0)
     return next((f"{rounded / size:g}{suffix}" for suffix, size in SUFFIXES.items() if whole >= size), str(whole))
@@ -299,8 +226,13 @@ def show_goodput(status: Status) -> str:
     return "" if status.goodput is None else f"{100 * status.goodput:.0f} %"
 
 
+def show_exactness(status: Status) -> str:
+    """Gives the first reason why the run cannot be repeated bit for bit."""
+    return listed(status.inexact or [], 1)
+
+
 def show_reason(status: Status) -> str:
-    """Its first line, and of a long one the beginning."""
+    """Gives its first line, and of a long one the beginning."""
     line = (status.reason or "").strip().partition("\n")[0]
     return line if len(line) <= _REASON or status.state == UNREADABLE else line[: _REASON - 3] + "..."
 
@@ -308,7 +240,20 @@ def show_reason(status: Status) -> str:
 def show_table(rows: Sequence[Status]) -> str:
     of_restarts = ["GOODPUT", "RESTARTS", "CAUSES"]
     table = [
-        ["RUN", "STATE", "STEP", "TOKENS", "SAMPLES", "PROGRESS", "TIME", "BEST", *of_restarts, "FORKED FROM", "REASON"]
+        [
+            "RUN",
+            "STATE",
+            "STEP",
+            "TOKENS",
+            "SAMPLES",
+            "PROGRESS",
+            "TIME",
+            "BEST",
+            *of_restarts,
+            "FORKED FROM",
+            "NOT EXACT",
+            "REASON",
+        ]
     ]
     for row in rows:
         cells = [
@@ -324,10 +269,11 @@ def show_table(rows: Sequence[Status]) -> str:
             show_restarts(row),
             show_causes(row),
             show_origin(row),
+            show_exactness(row),
             show_reason(row),
         ]
         table.append([printable(cell) or "-" for cell in cells])
-    for name in ("TOKENS", "SAMPLES", *of_restarts, "FORKED FROM"):
+    for name in ("TOKENS", "SAMPLES", *of_restarts, "FORKED FROM", "NOT EXACT"):
         column = table[0].index(name)
         if all(line[column] == "-" for line in table[1:]):
             table = [line[:column] + line[column + 1 :] for line in table]
@@ -335,7 +281,7 @@ def show_table(rows: Sequence[Status]) -> str:
 
 
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:
-    """A line for each row, with the cells in columns."""
+    """Gives a line for each row, with the cells in columns."""
     widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
     return [
         "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from onward.loop.hook import default_name
 from onward.loop.trainer import Trainer
 from onward.objects.experiment import ExperimentObjects
 from onward.objects.snapshot import Snapshot
@@ -22,7 +21,7 @@ class ObjectWalker(ExperimentObjects):
         trainer = self._trainer
         training: list[tuple[str, Any]] = [("model", trainer.model)]
         training += [(f"model.{name}", value) for name, value in trainer.model.state_dict(keep_vars=True).items()]
-        training += [(f"hooks.{getattr(hook, 'name', None) or default_name(hook)}", hook) for hook in trainer.hooks]
+        training += [(f"hooks.{hook.name}", hook) for hook in trainer.hooks]
         for name, objective in trainer.objectives.items():
             prefix = name and name + "."
             training += [(prefix + "review", objective.review), (prefix + "optimizer", objective.optimizer)]

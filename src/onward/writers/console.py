@@ -10,7 +10,7 @@ from onward.base.clock import Clock
 from onward.base.durations import Count, Steps
 from onward.base.streams import ignoring_console_errors
 from onward.compute.signals import in_notebook
-from onward.writers.writer import Record
+from onward.runs.records import Record
 
 _QUIET_SECONDS = 10  # the least gap between two training lines where there is no bar
 

@@ -9,7 +9,8 @@ from typing import Any
 import filelock
 
 from onward.base.errors import StoreError, UsageError
-from onward.store.files import PARTIAL, atomically, writing
+from onward.runs.atomic import atomically, writing
+from onward.runs.layout import PARTIAL
 from onward.writers.predictions import Batches, PredictionWriter
 
 

@@ -1,43 +1,40 @@
 """Everything that a run says, on its way to the files, the console and the user's writers."""
 
+import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from datetime import datetime
+from pathlib import PurePath
 from typing import Any
 
 from onward.base.errors import OnwardWarning, StoreError, UsageError
+from onward.base.heartbeat import Phase, during
 from onward.base.streams import flush_streams, ignoring_console_errors
 from onward.compute.distributed.world import SOLO, World
-from onward.store.folder import Folder
-from onward.store.jsonl import METRICS as METRICS
-from onward.store.jsonl import TIMINGS as TIMINGS
-from onward.store.jsonl import count_damaged, describe_damage, read_blocks
-from onward.store.run_info import RunInfo
+from onward.runs import formats, log
+from onward.runs.checkpoint import Checkpoint
+from onward.runs.events import Event, Window, now
+from onward.runs.folder import RunFolder
+from onward.runs.layout import METRICS, TENSORBOARD, TEXT_LOG, TIMINGS
+from onward.runs.log_file import LogCopy, LogFile
+from onward.runs.records import CONFIG_PREFIX, Record, RunInfo, State, config_in, is_training
 from onward.writers.console import Console, show_record, show_text
-from onward.writers.log_copy import LogCopy
-from onward.writers.log_file import LogFile, json_line
-from onward.writers.resumed_log import end_of_step, is_as_saved, last_lines
-from onward.writers.writer import Record, Writer, send_lines
-
-
-def now(precision: str = "seconds") -> str:
-    return datetime.now().astimezone().isoformat(timespec=precision)
+from onward.writers.writer import Writer
 
 
 class RunLogger:
-    """It touches no file before `open`, so a run that is refused changes nothing.
+    """Writes a run's logs. It touches no file before `open`, so a run that is refused changes nothing.
 
     Of several processes, all but the main process are `silent`. A log that cannot be written gets a warning, and the
     run goes on.
     """
 
     def __init__(
-        self, folder: Folder, writers: Sequence[Writer] = (), progress: bool = False, *, silent: bool = False
+        self, folder: RunFolder, writers: Sequence[Writer] = (), progress: bool = False, *, silent: bool = False
     ) -> None:
         for writer in writers:
-            if not callable(getattr(writer, "write", None)):
-                raise UsageError(f"the writer {writer!r} has no write method; subclass onward.Writer")
+            if not isinstance(writer, Writer):
+                raise UsageError(f"{writer!r} is not a writer; pass an instance of a subclass of onward.Writer")
         self.console = Console(progress and not silent)
         self.writers = [] if silent else list(writers)
         self._silent = silent
@@ -47,49 +44,49 @@ class RunLogger:
         self._early: list[Callable[[], None]] = []  # what was said before `open`
         self._warned: set[str] = set()
 
-    def open(self, step: int | None, size: int, info: RunInfo) -> LogCopy:
-        """Goes on after the checkpoint of `step`, when metrics.jsonl had `size` bytes; None is a new run.
-
-        Returns the lines that the log had beyond that checkpoint.
-        """
-        self._metrics, self._timings, self._log = (self._log_file(name) for name in (METRICS, TIMINGS, "log.txt"))
+    def open(self, saved: Checkpoint | None, info: RunInfo) -> Iterator[Record]:
+        """Goes on after a checkpoint, or begins anew. Returns the lines that the log had beyond that checkpoint."""
+        self._metrics, self._timings, self._log = (self._log_file(name) for name in (METRICS, TIMINGS, TEXT_LOG))
         dropped = LogCopy()
-        if step is None:
+        if saved is None:
             self._metrics.cut(0)
         elif not self._silent:
-            dropped = self._cut_metrics(step, size)
+            dropped = self._cut_metrics(saved.step, saved.about.metrics_bytes)
         if self._folder.path is not None:
             from onward.writers.tensorboard import TensorBoard  # it takes a fifth of a second to import
 
-            self.writers.insert(0, TensorBoard(self._folder.path / "tensorboard", self.warn))
-        first = 0 if step is None else step + 1
-        standing = []
-        if step is not None and next(iter(dropped), {}).get("step") == step:
-            # Closing lines of this very step are void. Writers drop whole steps, so the rest is sent again.
-            first, standing = step, last_lines(self._metrics.file, step)
-        for writer in self.writers:
-            self._open.callback(getattr(writer, "close", lambda: None))
-            self._describe_to(writer, info)
-            getattr(writer, "start", lambda _: None)(first)
-            send_lines(writer, standing)
-        if step is not None and any(line.get("split", "").startswith("train") for line in standing):
-            for line in [each for each in last_lines(self._timings.file, step) if "event" not in each][-1:]:
-                self._send_timings(line)
+            self.writers.insert(0, TensorBoard(self._folder.path / TENSORBOARD, self.warn))
+        # Closing lines of the checkpoint's very step are void. Writers drop whole steps, so the rest is sent again.
+        if saved is not None and (first := next(dropped.records(), None)) and first.step == saved.step:
+            self._start_writers(info, saved.step, resend=True)
+        else:
+            self._start_writers(info, 0 if saved is None else saved.step + 1, resend=False)
         early, self._early = self._early, []
         for say in early:
             say()
-        return dropped
+        return dropped.records()
+
+    def _start_writers(self, info: RunInfo, step: int, *, resend: bool) -> None:
+        standing = list(log.converted(formats.read_record, log.last_lines(self._metrics.file, step))) if resend else []
+        for writer in self.writers:
+            self._open.callback(writer.close)
+            self._describe_to(writer, info)
+            writer.start(step)
+            for record in standing:
+                writer.write(record)
+        if any(is_training(record.split) for record in standing):
+            events = log.converted(formats.read_event, log.last_lines(self._timings.file, step))
+            for window in [event for event in events if isinstance(event, Window)][-1:]:
+                self._send_timings(formats.event_line(window))
 
     def describe(self, info: RunInfo) -> None:
-        """In place of `open`, for a run that is finished already. A tracker may have yet to catch up with it."""
+        """Tells the writers of a run that is finished already, in place of `open`. A tracker may have to catch up."""
         for writer in self.writers:
             self._describe_to(writer, info)
 
     def _describe_to(self, writer: Writer, info: RunInfo) -> None:
-        if describe := getattr(writer, "onward_describe", None):
-            describe(info.description())
-        if take_outcome := getattr(writer, "onward_outcome", None):
-            self._open.callback(lambda: take_outcome(info.outcome()))
+        writer.onward_describe(_description(self._folder, info))
+        self._open.callback(lambda: writer.onward_outcome(_outcome(self._folder.written or info)))
 
     def _log_file(self, name: str) -> LogFile:
         file = LogFile(self._folder, name, self.warn)
@@ -100,17 +97,17 @@ class RunLogger:
         """Drops the lines beyond the checkpoint, and returns them."""
         file, dropped = self._metrics.file, LogCopy()
         with self.going_on_without(f"the earlier lines of {METRICS}"):
-            if not is_as_saved(file, step, size):
-                size, saved_size = end_of_step(file, step), size
+            if not log.is_as_saved(file, step, size):
+                size, saved_size = log.end_of_step(file, step), size
                 if size < saved_size:
                     self.warn(f"{METRICS} is shorter than it was at step {step}; the missing lines stay missing")
                 else:
                     self.warn(f"{METRICS} was changed after step {step} was saved; its lines up to that step stay")
-            for block in read_blocks(file, size):
+            for block in log.read_blocks(file, size):
                 dropped.add(block)
             self._metrics.cut(size)
-            if damaged := count_damaged(self._metrics.file):
-                self.warn(describe_damage(damaged))
+            if damaged := log.count_damaged(self._metrics.file):
+                self.warn(log.describe_damage(damaged))
         return dropped
 
     @property
@@ -120,15 +117,16 @@ class RunLogger:
     def history(self, world: World = SOLO) -> LogCopy:
         """Copies the main process's metrics.jsonl to each process of `world`, a block at a time."""
         copy, blocks = LogCopy(), self._metrics_blocks()
-        while block := world.broadcast(next(blocks, b"")):
-            copy.add(block)
+        with during(Phase.SAVING):
+            while block := world.broadcast(next(blocks, b"")):
+                copy.add(block)
         return copy
 
     def _metrics_blocks(self) -> Iterator[bytes]:
         with self.going_on_without(f"the lines of {METRICS}"), self._folder.open(METRICS) as file:
-            if damaged := count_damaged(file):
-                self.warn(describe_damage(damaged))
-            yield from read_blocks(file)
+            if damaged := log.count_damaged(file):
+                self.warn(log.describe_damage(damaged))
+            yield from log.read_blocks(file)
 
     def write(self, record: Record) -> None:
         if self._silent:
@@ -136,35 +134,41 @@ class RunLogger:
         if self._log is None:
             self._early.append(lambda: self.write(record))
             return
-        if record.values:
-            line = {"step": record.step, "epoch": record.epoch, "split": record.split, **record.values}
-            self._metrics.add(json_line(line))
-            self.console.write(record)
-            if record.split.partition("/")[0] != "train":
-                self.note(show_record(record))
-        for name, item in record.media.items():
-            if isinstance(item, str) and record.split.partition("/")[0] != "train":
-                self.inform(f"step {record.step}  {record.split}: {name}\n{show_text(item)}")
-        if record.values or record.media:
-            for writer in self.writers:
-                writer.write(record)
+        with during(Phase.LOGGING):
+            if record.values:
+                self._metrics.add(formats.json_line(formats.record_line(record)))
+                self.console.write(record)
+            if not is_training(record.split):
+                self._show(record)
+            if record.values or record.media:
+                for writer in self.writers:
+                    writer.write(record)
 
-    def time(self, step: int, values: dict[str, Any]) -> None:
+    def _show(self, record: Record) -> None:
+        if record.values:
+            self.note(show_record(record))
+        for name, item in record.media.items():
+            if isinstance(item, str):
+                self.inform(f"step {record.step}  {record.split}: {name}\n{show_text(item)}")
+
+    def time(self, event: Event) -> None:
+        """Adds a line to timings.jsonl."""
         if self._silent:
             return
         if self._log is None:
-            self._early.append(lambda: self.time(step, values))
+            self._early.append(lambda: self.time(event))
             return
-        line = {"step": step, "time": now(), **values}
-        self._timings.add(json_line(line))
-        self._send_timings(line)
+        with during(Phase.LOGGING):
+            line = formats.event_line(event)
+            self._timings.add(formats.json_line(line))
+            self._send_timings(line)
 
     def _send_timings(self, line: dict[str, Any]) -> None:
         for writer in self.writers:
-            if take_timings := getattr(writer, "onward_timings", None):
-                take_timings(line)
+            writer.onward_timings(line)
 
     def note(self, text: str) -> None:
+        """Adds a line to log.txt alone."""
         if self._log is None:
             self._early.append(lambda: self.note(text))
         else:
@@ -193,11 +197,12 @@ class RunLogger:
 
     def sync(self) -> None:
         """Puts the logs on the disk. It raises only if the folder is no longer this trainer's."""
-        self._folder.renew_lock()
-        if self._log is not None:
-            self._metrics.sync()
-            self._timings.catch_up()
-            self._log.catch_up()
+        with during(Phase.SAVING):
+            self._folder.renew_lock()
+            if self._log is not None:
+                self._metrics.sync()
+                self._timings.catch_up()
+                self._log.catch_up()
 
     def close(self) -> None:
         self.console.close_bar()
@@ -205,3 +210,26 @@ class RunLogger:
         self._open.close()
         self.writers = []  # TensorBoard's refers to this logger, and a cycle would keep the others in memory
         flush_streams()
+
+
+def _description(folder: RunFolder, info: RunInfo) -> dict[str, Any]:
+    """Describes the run as `Writer.onward_describe` documents it."""
+    stored, origin = json.loads(formats.run_json(info)), info.forked_from
+    settings = stored.pop("settings")
+    config = config_in(settings)
+    return {
+        "id": info.id,
+        "name": PurePath(folder.name).name or (folder.path.name if folder.path else folder.name),
+        "folder": folder.path,
+        "status": info.status.value,
+        "config": {name.removeprefix(CONFIG_PREFIX): value for name, value in config.items()},
+        "settings": {"until": info.until} | {name: value for name, value in settings.items() if name not in config},
+        "parent": origin and {"id": origin.id, "name": PurePath(origin.run).name, "step": origin.step},
+        "info": stored,
+    }
+
+
+def _outcome(info: RunInfo) -> dict[str, Any]:
+    """Says how `fit` has ended. A run that is still marked as running has failed before its first step."""
+    status = State.FAILED if info.status is State.RUNNING else info.status
+    return {"status": status.value, "reason": info.reason, "result": formats.strict(formats.stored(info.result))}

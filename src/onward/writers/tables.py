@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.base.media import Table
-from onward.store.files import atomically, writing
+from onward.runs.atomic import atomically, writing
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")

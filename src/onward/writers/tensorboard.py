@@ -19,11 +19,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from onward.base.media import Audio, Buckets, Image, Table, is_figure
-from onward.store.files import strict
-from onward.writers.writer import Record, Writer
-
-# Their lines of timings.jsonl repeat the last window's figures, or cover only a part of a window.
-_MARKERS = ("start", "resume", "pause", "end", "restart_check")
+from onward.runs.events import curves_of
+from onward.runs.formats import read_event, strict
+from onward.runs.records import EVENT, Record, event_name
+from onward.writers.writer import Writer
 
 
 class TensorBoard(Writer):
@@ -64,8 +63,8 @@ class TensorBoard(Writer):
         self._warn(f"could not write {self._path}: {error.strerror}; the run goes on without TensorBoard events")
 
     def write(self, record: Record) -> None:
-        if record.split == "event":
-            values = _values(f"event/{record.values['event']}", json.dumps(strict(dict(record.values))))
+        if name := event_name(record):
+            values = _values(f"{EVENT}/{name}", json.dumps(strict(dict(record.values))))
         else:
             values = [
                 Summary.Value(tag=f"{record.split}/{name}", simple_value=float("nan") if value is None else value)
@@ -76,11 +75,9 @@ class TensorBoard(Writer):
         self._add(step=record.step, summary=Summary(value=values))
 
     def onward_timings(self, line: Mapping[str, Any]) -> None:
-        group = line.get("event", "timings")
-        if group not in _MARKERS:
-            numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
-            values = [Summary.Value(tag=f"{group}/{name}", simple_value=value) for name, value in numbers.items()]
-            self._add(step=line["step"], summary=Summary(value=values))
+        if numbers := curves_of(event := read_event(dict(line))):
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
+            self._add(step=event.step, summary=Summary(value=values))
 
     def write_graph(self, model: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
         from torch.utils.tensorboard._pytorch_graph import graph

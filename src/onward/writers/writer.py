@@ -1,27 +1,9 @@
 """The protocol for trackers."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
-
-@dataclass(frozen=True, slots=True)
-class Record:
-    """A `Writer` gets one of these for each line of the run's log.
-
-    Attributes:
-        step: Completed steps.
-        epoch: Completed epochs.
-        split: "train", a set's name, "test", a set's name with an average's ("val/ema"), or "event".
-        values: Numbers by name. An event's also hold text.
-        media: By name: an `Image`, `Audio`, text, a matplotlib figure, or a histogram's `counts`.
-    """
-
-    step: int
-    epoch: int
-    split: str
-    values: Mapping[str, Any]
-    media: Mapping[str, Any] = field(default_factory=dict)
+from onward.runs.records import Record
 
 
 class Writer:
@@ -64,10 +46,3 @@ class Writer:
 
     def close(self) -> None:
         """Runs when `fit` is over, however it ended."""
-
-
-def send_lines(writer: Writer, lines: Iterable[Mapping[str, Any]]) -> None:
-    """Sends lines of metrics.jsonl as records, which have no media."""
-    for line in map(dict, lines):
-        if "epoch" in line and "split" in line:
-            writer.write(Record(line.pop("step"), line.pop("epoch"), line.pop("split"), line))

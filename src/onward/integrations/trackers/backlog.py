@@ -2,15 +2,16 @@
 
 import json
 import math
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-# Their lines of timings.jsonl repeat the last window's figures, or cover only a part of a window.
-_MARKERS = ("start", "resume", "pause", "end", "restart_check")
+from onward.runs.events import Resumed, curves_of
+from onward.runs.formats import read_event, read_record
+from onward.runs.layout import METRICS, TIMINGS
+from onward.runs.log import Tail, converted
+from onward.runs.records import EVENT, event_name
 
 
 class Media(NamedTuple):
@@ -47,36 +48,12 @@ class Tracker(Protocol):
     def finish(self, outcome: Mapping[str, Any]) -> None: ...
 
 
-class Tail:
-    """Reads the lines that a JSONL file gains. One that was replaced or cut is read anew."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._inode, self._offset = path, 0, 0
-
-    def read(self) -> Iterator[dict[str, Any]]:
-        if not self._path.is_file():
-            return
-        with self._path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if status.st_ino != self._inode or status.st_size < self._offset:
-                self._inode, self._offset = status.st_ino, 0
-            file.seek(self._offset)
-            while self._offset < status.st_size and (text := file.readline()).endswith(b"\n"):
-                self._offset += len(text)
-                try:
-                    line = json.loads(text)
-                except ValueError:  # the trainer warns of damaged lines
-                    continue
-                if isinstance(line, dict) and isinstance(line.get("step"), int):
-                    yield line
-
-
 def numbers(prefix: str, values: Mapping[str, Any]) -> dict[str, float]:
-    """The numbers among the values of a line, in which null stands for one that is not finite."""
+    """Selects the numbers among the values of a line, in which null stands for one that is not finite."""
     return {
         f"{prefix}/{name}": math.nan if value is None else value
         for name, value in values.items()
-        if isinstance(value, int | float | None) and name not in ("step", "epoch")
+        if isinstance(value, int | float | None)
     }
 
 
@@ -88,7 +65,7 @@ class Backlog:
     """
 
     def __init__(self, folder: Path, spool: Path, tracker: Tracker) -> None:
-        self._metrics, self._timings = Tail(folder / "metrics.jsonl"), Tail(folder / "timings.jsonl")
+        self._metrics, self._timings = Tail(folder / METRICS), Tail(folder / TIMINGS)
         self._spool, self._tracker = spool, tracker
         self._rows: defaultdict[int, Row] = defaultdict(dict)
         self._measured: set[str] = set()  # the names that come from timings.jsonl
@@ -97,7 +74,7 @@ class Backlog:
         self._newest = 0
 
     def take(self, status: str | None = None) -> dict[int, Row]:
-        """The rows to send now, in order. `status` is that of a run whose `fit` is over.
+        """Gives the rows to send now, in order. `status` is that of a run whose `fit` is over.
 
         The metrics are read first: all else of the steps before their newest has then been written too.
         """
@@ -113,24 +90,19 @@ class Backlog:
         return rows
 
     def _read_metrics(self) -> None:
-        for line in self._metrics.read():
-            self._newest, row = line["step"], self._rows[line["step"]]
-            if line.get("split") == "event":
-                name = f"event/{line.get('event')}"
-                row |= {name: 1, **numbers(name, line)}
+        for record in converted(read_record, self._metrics.read()):
+            self._newest, row = record.step, self._rows[record.step]
+            if name := event_name(record):
+                row |= {f"{EVENT}/{name}": 1, **numbers(f"{EVENT}/{name}", record.values)}
             else:
-                row |= numbers(str(line.get("split")), line)
-                if "epoch" in line:
-                    row["epoch"] = line["epoch"]
+                row |= {**numbers(record.split, record.values), "epoch": record.epoch}
 
     def _read_timings(self) -> None:
-        for line in self._timings.read():
-            event = line.get("event", "timings")
-            if event == "resume" and line.get("changes"):
-                self._changes.append((line["step"], datetime.fromisoformat(line["time"]).timestamp()))
-            if event not in _MARKERS:
-                values = numbers(event, line)
-                self._rows[line["step"]] |= values
+        for event in converted(read_event, self._timings.read()):
+            if isinstance(event, Resumed) and event.changes:
+                self._changes.append((event.step, event.timestamp))
+            if values := curves_of(event):
+                self._rows[event.step] |= values
                 self._measured.update(values)
 
     def _read_media(self) -> None:

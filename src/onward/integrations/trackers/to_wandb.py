@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import wandb
 
-from onward.integrations.trackers.backlog import Media, Row, Say, Sent, Tail, discard
+from onward.integrations.trackers.backlog import Media, Row, Say, Sent, discard
+from onward.runs.log import Tail
 
 _MOST_BINS = 512  # W&B's limit
 _ROWS_AT_RISK = 500  # Their media stay in the spool. A kill loses W&B's buffer, which offline holds up to 32 kB.

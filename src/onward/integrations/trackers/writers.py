@@ -15,6 +15,8 @@ from onward.api import OnwardWarning, Record, UsageError, Writer
 from onward.child import Child
 from onward.extras import require
 from onward.integrations.trackers.spool import spool
+from onward.runs.formats import record_line
+from onward.runs.layout import METRICS, TIMINGS, TRACKERS
 
 
 class _Tracker(Writer):
@@ -43,7 +45,7 @@ class _Tracker(Writer):
                 self._folder = Path(self._scratch.name, run["id"])
             else:
                 self._folder = run["folder"]
-            self._state = self._folder / "trackers" / f"{self._library}-{run['id']}"
+            self._state = self._folder / TRACKERS / f"{self._library}-{run['id']}"
             self._state.mkdir(parents=True, exist_ok=True)
             self._sender = self._start_sender()
             self._sender.send(
@@ -68,8 +70,7 @@ class _Tracker(Writer):
             return
         with self._warning_of_trouble():
             if self._in_memory and record.values:
-                place = {"step": record.step, "epoch": record.epoch, "split": record.split}
-                self._append("metrics.jsonl", {**place, **record.values})
+                self._append(METRICS, record_line(record))
             for name, item in record.media.items():
                 spool(self._state / "media", record.step, f"{record.split}/{name}", item)
             self._pass_on_warnings()
@@ -79,7 +80,7 @@ class _Tracker(Writer):
     def onward_timings(self, line: Mapping[str, Any]) -> None:
         if self._sender is not None and self._in_memory:
             with self._warning_of_trouble():
-                self._append("timings.jsonl", line)
+                self._append(TIMINGS, line)
 
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
         with (self._folder / name).open("a", encoding="utf-8") as file:

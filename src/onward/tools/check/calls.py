@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from onward.base.nested import map_tensors
 from onward.compute.weights import strip_compile_prefix
-from onward.loop.run import Run
+from onward.loop.training import Training
 
 
 @dataclass
@@ -33,10 +33,10 @@ def copied(tree: Any) -> Any:
 
 
 @contextmanager
-def watching(run: Run, *, inner: bool = True) -> Iterator[list[Call]]:
+def watching(training: Training, *, inner: bool = True) -> Iterator[list[Call]]:
     """Records the calls as they end, so the innermost first. Without `inner`, only the review's own."""
-    paths = {module: strip_compile_prefix(name) for name, module in run.model.named_modules(prefix="model")}
-    generators = [torch.default_generator, *run.runtime.generators]
+    paths = {module: strip_compile_prefix(name) for name, module in training.model.named_modules(prefix="model")}
+    generators = [torch.default_generator, *training.runtime.generators]
     calls: list[Call] = []
     begun: list[tuple[Call, list[Tensor]] | None] = []
 

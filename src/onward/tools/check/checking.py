@@ -11,10 +11,10 @@ from torch.nn.parameter import is_lazy
 from onward.base.errors import UsageError, not_among
 from onward.base.seeding import preserved_randomness
 from onward.compute.tensors import copy_to
-from onward.loop.run import Run
 from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
-from onward.store.folder import MemoryFolder
+from onward.loop.training import Training
+from onward.runs.folder import RunFolder
 from onward.tools.capture_trial import try_capture
 from onward.tools.check import resume
 from onward.tools.check.failures import failure, warned
@@ -90,9 +90,9 @@ def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Findin
     trained = {id(each): copy_to("cpu", each) for each in parameters if id(each) in notes.trained}
     try:
         stage.reset()
-        with running(trainer, FitOptions(MemoryFolder())) as loop:
-            on_cuda = loop.run.runtime.device.type == "cuda"
-            findings.extend(_probes(loop.run, trained, notes))
+        with running(trainer, FitOptions(RunFolder())) as loop:
+            on_cuda = loop.training.runtime.device.type == "cuda"
+            findings.extend(_probes(loop.training, trained, notes))
     except Exception as error:
         findings.append(failure(error, trainer, Notes()))
     trained.clear()
@@ -114,16 +114,16 @@ def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Findin
     return scope
 
 
-def _probes(run: Run, trained: dict[int, Tensor], notes: Notes) -> Iterator[Finding]:
-    for before_step in run.hooks.calls["before_step"]:
+def _probes(training: Training, trained: dict[int, Tensor], notes: Notes) -> Iterator[Finding]:
+    for before_step in training.hooks.calls["before_step"]:
         before_step()
-    while not (microbatches := run.stream.take()[:1]) and not run.stream.epoch:
+    while not (microbatches := training.stream.take()[:1]) and not training.stream.epoch:
         pass  # `tolerant` has left out every sample of this step
-    if not run.stream.epoch:
-        microbatches += run.stream.take()[:1]
-    yield from stray_backward(run, microbatches[0])
-    yield from unchanged_losses(run, microbatches, trained, notes)
+    if not training.stream.epoch:
+        microbatches += training.stream.take()[:1]
+    yield from stray_backward(training, microbatches[0])
+    yield from unchanged_losses(training, microbatches, trained, notes)
     # With the trained weights: a layer that starts at zero would hide what comes before it.
-    yield from unsteady_evaluation(run)
-    yield from leaking_samples(run, microbatches[0])
-    resume_further_on(run.stream)
+    yield from unsteady_evaluation(training)
+    yield from leaking_samples(training, microbatches[0])
+    resume_further_on(training.stream)

@@ -21,7 +21,7 @@ from onward.base.review import Context
 from onward.base.seeding import reseed
 from onward.compute.weights import eval_mode
 from onward.data.reader import MicroBatch
-from onward.loop.run import Run
+from onward.loop.training import Training
 from onward.tools.check.calls import Call, copied, watching
 from onward.tools.check.report import Finding
 
@@ -96,10 +96,10 @@ def replace_sample(part: Any, sample: int, donor: int) -> None:
         samples[sample].copy_(values)
 
 
-def _samples(run: Run, microbatch: MicroBatch) -> Samples:
+def _samples(training: Training, microbatch: MicroBatch) -> Samples:
     if (unequal := unequal_samples(microbatch.batch)) is not None:
         return unequal
-    feed = next(reader.feed for reader in run.stream.readers if reader.name == run.stream.split)
+    feed = next(reader.feed for reader in training.stream.readers if reader.name == training.stream.split)
     shape: Any = next((leaf.shape for leaf in leaves(microbatch.batch) if is_array(leaf) and leaf.ndim), ())
     time_first = feed.chunking is not None and feed.chunking.dim == 0
     if len(shape) > 1 and time_first:
@@ -110,10 +110,10 @@ def _samples(run: Run, microbatch: MicroBatch) -> Samples:
     return Samples(batch_size(microbatch.batch))
 
 
-def _outputs(run: Run, call: Call, inputs: Any, samples: Samples) -> list[Tensor | list[Tensor]]:
+def _outputs(training: Training, call: Call, inputs: Any, samples: Samples) -> list[Tensor | list[Tensor]]:
     """Returns the floats that have an axis over the samples; those of unequal length as a list of samples."""
-    reseed(0, run.runtime.generators)
-    runtime = run.runtime
+    reseed(0, training.runtime.generators)
+    runtime = training.runtime
     with torch.autocast(runtime.device.type, runtime.dtype, enabled=runtime.dtype is not None):
         output = call.module(*inputs[0], **inputs[1])
     parts = [each_sample(part) if samples.are_in(part) else part for part in samples.parts(output)]
@@ -154,7 +154,7 @@ def _signal(inputs: Any, samples: Samples) -> Any:
     return None
 
 
-def _leaks(run: Run, call: Call, samples: Samples) -> bool:
+def _leaks(training: Training, call: Call, samples: Samples) -> bool:
     signal, size = _signal(call.inputs, samples), samples.count
     if signal is None:
         return False
@@ -169,11 +169,11 @@ def _leaks(run: Run, call: Call, samples: Samples) -> bool:
             replace_sample(_signal(inputs, samples), sample, donor)
         else:
             _signal(inputs, samples).select(axis, sample).copy_(signal.select(axis, donor))
-        return _others_changed(usual, _outputs(run, call, inputs, samples), size, sample)
+        return _others_changed(usual, _outputs(training, call, inputs, samples), size, sample)
 
     try:
-        usual = _outputs(run, call, copied(call.inputs), samples)
-        if not axes or _others_changed(usual, _outputs(run, call, copied(call.inputs), samples), size, None):
+        usual = _outputs(training, call, copied(call.inputs), samples)
+        if not axes or _others_changed(usual, _outputs(training, call, copied(call.inputs), samples), size, None):
             return False  # a module that keeps state differs from call to call anyway
         return all(leaks_along(axis, 0, size - 1) or leaks_along(axis, size - 1, 0) for axis in axes)
     except Exception:  # the changed input does not fit its lengths or masks, which says nothing of a leak
@@ -188,30 +188,30 @@ def _on_whole_batches(calls: list[Call], samples: Samples) -> list[Call]:
     return [call for call in calls if counts[call.path] < min(samples.count, _MOST_CALLS)]
 
 
-def _calls(run: Run, microbatch: MicroBatch, *, inner: bool) -> list[Call]:
+def _calls(training: Training, microbatch: MicroBatch, *, inner: bool) -> list[Call]:
     calls: list[Call] = []
-    for train_step in run.train_steps:
-        reseed(0, run.runtime.generators)
+    for train_step in training.train_steps:
+        reseed(0, training.runtime.generators)
         # A review that cannot do with eval mode has usually called the model by the time that it fails.
-        with watching(run, inner=inner) as made, torch.enable_grad(), suppress(Exception):
-            train_step.forward.run(microbatch, Context(training=True, split=run.stream.split))
+        with watching(training, inner=inner) as made, torch.enable_grad(), suppress(Exception):
+            train_step.forward.run(microbatch, Context(training=True, split=training.stream.split))
         calls += made if inner else made[:_MOST_CALLS]
     return calls
 
 
-def leaking_samples(run: Run, microbatch: MicroBatch) -> Iterator[Finding]:
-    samples = _samples(run, microbatch)
+def leaking_samples(training: Training, microbatch: MicroBatch) -> Iterator[Finding]:
+    samples = _samples(training, microbatch)
     if samples.count < 2:
         return
-    with eval_mode(run.model):
-        calls = _on_whole_batches(_calls(run, microbatch, inner=False), samples)
-        run.model.eval()  # whatever the review has set
-        outer = next((call for call in calls if _leaks(run, call, samples)), None)
+    with eval_mode(training.model):
+        calls = _on_whole_batches(_calls(training, microbatch, inner=False), samples)
+        training.model.eval()  # whatever the review has set
+        outer = next((call for call in calls if _leaks(training, call, samples)), None)
         if outer is None:
             return
-        within = [call for call in _calls(run, microbatch, inner=True) if call.path.startswith(outer.path + ".")]
-        run.model.eval()
-        culprit = next((call for call in _on_whole_batches(within, samples) if _leaks(run, call, samples)), outer)
+        within = [call for call in _calls(training, microbatch, inner=True) if call.path.startswith(outer.path + ".")]
+        training.model.eval()
+        culprit = next((call for call in _on_whole_batches(within, samples) if _leaks(training, call, samples)), outer)
     yield Finding(
         "leak",
         f"samples leak into one another in {culprit.path} ({type(culprit.module).__name__}): in eval mode, changing "

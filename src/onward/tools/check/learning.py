@@ -12,8 +12,8 @@ from onward.compute.optimizers import parameters_of
 from onward.compute.tensors import copy_to, overwrite, same_values
 from onward.compute.weights import SavedBuffers, strip_compile_prefix
 from onward.data.reader import MicroBatch
-from onward.loop.run import Run
 from onward.loop.trainer import Trainer
+from onward.loop.training import Training
 from onward.step.train_step import TrainStep
 from onward.tools.check.rehearsal import Notes
 from onward.tools.check.report import Finding
@@ -52,16 +52,16 @@ def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: N
             yield Finding("optimizer", f"no optimizer holds {listed(names)}, which the loss uses", advice, in_model)
 
 
-def _automatic_steps(run: Run) -> list[TrainStep]:
+def _automatic_steps(training: Training) -> list[TrainStep]:
     """Lists the steps that are not manual: a manual objective's review cannot be called without training."""
-    return [each for each in run.train_steps if not each.objective.manual]
+    return [each for each in training.train_steps if not each.objective.manual]
 
 
-def stray_backward(run: Run, microbatch: MicroBatch) -> Iterator[Finding]:
-    for train_step in _automatic_steps(run):
+def stray_backward(training: Training, microbatch: MicroBatch) -> Iterator[Finding]:
+    for train_step in _automatic_steps(training):
         for optimizer in train_step.optimizers:
             optimizer.zero_grad()
-        _losses(run, train_step, [microbatch])
+        _losses(training, train_step, [microbatch])
         if any(each.grad is not None and each.grad.to_dense().any() for each in train_step.parameters()):
             yield Finding(
                 "gradient",
@@ -72,12 +72,12 @@ def stray_backward(run: Run, microbatch: MicroBatch) -> Iterator[Finding]:
             )
 
 
-def _losses(run: Run, train_step: TrainStep, microbatches: list[MicroBatch]) -> list[float]:
-    buffers, forward = SavedBuffers(run.model), train_step.forward
+def _losses(training: Training, train_step: TrainStep, microbatches: list[MicroBatch]) -> list[float]:
+    buffers, forward = SavedBuffers(training.model), train_step.forward
     forward.carry, losses = None, []
     for microbatch in microbatches:
-        reseed(microbatch.index, run.runtime.generators)
-        review = forward.run(microbatch, Context(training=True, split=run.stream.split))
+        reseed(microbatch.index, training.runtime.generators)
+        review = forward.run(microbatch, Context(training=True, split=training.stream.split))
         if (given := train_step.losses.read(review, microbatch, 1)) is not None:
             losses += [float(term.loss.detach()) for term in given.terms]
     buffers.restore()
@@ -97,16 +97,16 @@ def _exchange(parameters: list[Tensor], others: dict[int, Tensor]) -> bool:
 
 
 def unchanged_losses(
-    run: Run, microbatches: list[MicroBatch], trained: dict[int, Tensor], notes: Notes
+    training: Training, microbatches: list[MicroBatch], trained: dict[int, Tensor], notes: Notes
 ) -> Iterator[Finding]:
     """Reviews the same batches alike with the first weights and with the `trained` ones, which it leaves in place."""
-    for train_step in _automatic_steps(run):
+    for train_step in _automatic_steps(training):
         parameters = [each for each in train_step.parameters() if id(each) in trained]
         if train_step.every is not None and not any(id(each) in notes.trained for each in parameters):
             continue
-        before = _losses(run, train_step, microbatches)
+        before = _losses(training, train_step, microbatches)
         moved = _exchange(parameters, trained)
-        after = _losses(run, train_step, microbatches)
+        after = _losses(training, train_step, microbatches)
         _exchange(parameters, trained)
         if before and before == after:
             yield Finding(
@@ -117,4 +117,4 @@ def unchanged_losses(
                 if moved
                 else "Look for a learning rate, schedule or gradient of zero, or an optimizer of another model.",
             )
-    _exchange(list({id(each): each for each in run.parameters() if id(each) in trained}.values()), trained)
+    _exchange(list({id(each): each for each in training.parameters() if id(each) in trained}.values()), trained)

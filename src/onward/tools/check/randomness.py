@@ -15,7 +15,7 @@ from onward.base.nested import leaves
 from onward.base.seeding import reseed
 from onward.data.feed import Feed
 from onward.loop.experiment import plan_for
-from onward.loop.run import Run
+from onward.loop.training import Training
 from onward.objects.digests import Digests, differing, digests_of, digests_of_objects, outermost
 from onward.tools.check.calls import Call, watching
 from onward.tools.check.report import Finding
@@ -75,14 +75,14 @@ def _has_signal(call: Call) -> bool:
     return any(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in leaves(call.inputs))
 
 
-def unsteady_evaluation(run: Run) -> Iterator[Finding]:
-    trainer = run.experiment
+def unsteady_evaluation(training: Training) -> Iterator[Finding]:
+    trainer = training.experiment
     plans = trainer.validations[:1] or ([] if trainer.test is None else [plan_for(trainer, trainer.test)])
     for plan in plans:
-        with closing(run.evaluator(plan, "val")) as evaluator:
+        with closing(training.evaluator(plan, "val")) as evaluator:
             name = next(iter(evaluator.readers))
             first, second = (digests_of(evaluator.score(name, name, Clock())[0]) for _ in range(2))
-            with watching(run) as calls, _DropoutSpy() as dropout:
+            with watching(training) as calls, _DropoutSpy() as dropout:
                 evaluator.rehearse(name)
         drawing = [call.path for call in calls if call.drew and _has_signal(call)]
         if names := differing(first, second):

@@ -11,16 +11,17 @@ from onward.compute.optimizers import parameters_of
 from onward.compute.signals import TRY_AGAIN
 from onward.loop.fit import fit
 from onward.loop.loop import Loop, StepStage
-from onward.loop.run import RunOptions
 from onward.loop.start import FitOptions
+from onward.loop.training import Overrides
 from onward.metrics.timer import Timer
 from onward.objects.digests import Digests, digests_of, digests_of_objects
+from onward.runs.folder import RunFolder
+from onward.runs.records import Record
 from onward.step.objective import Objective
-from onward.store.folder import MemoryFolder
 from onward.tools.check.plan import PACE, CheckPlan, Pace, clock_at, make_plan
 from onward.tools.check.stage import Stage
 from onward.tools.trainer_objects import ObjectWalker
-from onward.writers.writer import Record, Writer
+from onward.writers.writer import Writer
 
 _STEPS_A_PASS = 4  # after which the data begins its next epoch
 
@@ -74,14 +75,14 @@ class Rehearsal(Writer):
 
     def perform(self) -> Notes:
         trainer = self.stage.trainer
-        run_options = RunOptions(
+        overrides = Overrides(
             partial(_Paced, self.notes),
             stop_rules=False,  # a few batches are no ground for one
             most_batches=_STEPS_A_PASS * trainer.accumulate,
             steps_in_epoch=self.stage.epoch,
             paced=self._paced,
         )
-        options = FitOptions(MemoryFolder(), [self], run=run_options)
+        options = FitOptions(RunFolder(), [self], overrides=overrides)
         while True:
             self.stage.reset()
             try:
@@ -110,7 +111,7 @@ class Rehearsal(Writer):
         """Takes the steps of the plan, with a clock that leaps from each to the next."""
         trainer, notes = self.stage.trainer, self.notes
         self.plan = self.plan or make_plan(trainer, self._pace)
-        loop.run.callbacks.before_update.append(self._note_gradients)
+        loop.training.callbacks.before_update.append(self._note_gradients)
         for stage in loop.stages():
             plan, done = self.plan, len(notes.steps)
             if stage is StepStage.STARTING:
@@ -118,20 +119,20 @@ class Rehearsal(Writer):
                 if _breaks(plan.steps, done) or _breaks(plan.steps, done - 1):
                     notes.objects[notes.step] = digests_of_objects(self.reach)
                 notes.steps.append(plan.steps[done])
-                loop.clock = clock_at(notes.step - 1, self._pace, loop.clock.horizon)
+                loop.core.clock = clock_at(notes.step - 1, self._pace, loop.clock.horizon)
             elif stage is StepStage.READY:
                 batches = [each.batch for each in loop.microbatches]
-                notes.trace.append((notes.step, "batch", digests_of(batches, loop.run.stream.split)))
+                notes.trace.append((notes.step, "batch", digests_of(batches, loop.training.stream.split)))
             elif stage is StepStage.UPDATED:
-                if done == len(plan.steps) and not loop.ended:
+                if done == len(plan.steps) and not loop.core.ended:
                     trainer.until = Steps(notes.step)  # a plan that was cut short
                 elif self.pausing and _breaks(plan.steps, done):
-                    loop.run.signals.request("a rehearsed pause")
-        if loop.ended:
+                    loop.core.signals.request("a rehearsed pause")
+        if loop.core.ended:
             self._note_state(loop)
 
     def _note_state(self, loop: Loop) -> None:
-        parts = loop.run.checkpointer.state()
+        parts = loop.core.checkpointer.state()
         own = parts.pop("loop")
         parts.pop("scored", None)
         parts["carry"] = {name or "review": each["carry"] for name, each in own["objectives"].items()}

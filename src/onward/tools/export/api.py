@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from onward.base.errors import UsageError, not_among
+from onward.checkpoints.find import Which, find_or_warn
 from onward.loop.trainer import Trainer
-from onward.store.find import Which, find_or_warn
 from onward.tools.export.model import export_model
 from onward.tools.export.pretrained import export_pretrained
 from onward.tools.export.result import Export

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from onward.base.errors import OnwardError, OnwardWarning, UsageError, not_among
 from onward.base.nested import tensors_in
 from onward.base.seeding import preserved_randomness
+from onward.checkpoints.find import Found
 from onward.compute.compute import Runtime
 from onward.compute.weights import by_plain_name, eval_mode
 from onward.extras import require
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
-from onward.store.files import staged
-from onward.store.find import Found
+from onward.runs.atomic import staged
 from onward.tools.export import inputs
 from onward.tools.export.formats import as_onnx, as_pt2
 from onward.tools.export.inputs import Call, Size, outputs_of
@@ -57,7 +57,7 @@ def export_model(
         eval_mode(trainer.model),
         torch.compiler.set_stance("force_eager"),
     ):
-        calls = inputs.real_calls(trainer, module, runtime, clock, found.info.get("seed", 0))
+        calls = inputs.real_calls(trainer, module, runtime, clock, found.seed())
         if not calls:
             parts = ", ".join(name for name in modules if name and "." not in name)
             raise UsageError(

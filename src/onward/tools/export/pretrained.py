@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from onward.base.errors import UsageError, not_among
+from onward.checkpoints.find import Found
 from onward.compute.weights import by_plain_name
 from onward.extras import bars_only_on_a_terminal
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
-from onward.store.files import staged, sync
-from onward.store.find import Found
+from onward.runs.atomic import staged, sync
 from onward.tools.export.result import Export
 from onward.tools.export.weights import half_precision, narrowed
 from onward.tools.sandbox import require_one_process

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from onward.base.errors import UsageError, not_among
-from onward.store.files import staged
-from onward.store.find import Found
-from onward.store.weights import found_weights, part_of
-from onward.store.weights_file import as_dense, write_file
+from onward.checkpoints.find import Found
+from onward.checkpoints.weights import found_weights, part_of
+from onward.checkpoints.weights_file import as_dense, write_file
+from onward.runs.atomic import staged
 from onward.tools.export.result import Export
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}

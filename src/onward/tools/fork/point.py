@@ -2,26 +2,32 @@
 
 import io
 import os
-import shutil
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from onward.base.errors import StoreError, UsageError, whole_number
+from onward.base.errors import OnwardError, StoreError, UsageError, whole_number
+from onward.checkpoints.tensor_files import load_whole
+from onward.compute.distributed.world import SOLO, current_world
+from onward.core.settings import config_settings, needing_consent
 from onward.hooks.backoff import BackOff
 from onward.loop.trainer import Trainer
+from onward.runs.checkpoint import Checkpoint, Snapshot
+from onward.runs.folder import RunFolder
+from onward.runs.fork import ForkPoint, fill
+from onward.runs.layout import CONFIG, METRICS, TENSORBOARD
+from onward.runs.locate import open_run
+from onward.runs.log import end_of_step, is_as_saved, read_records, with_lines_of_step
+from onward.runs.records import CONFIG_PREFIX, RunInfo, config_in
+from onward.runs.route import OutOfReachError, Planner, Route
+from onward.runs.stored_run import StoredRun
 from onward.step.recovery import Rollback
-from onward.store.checkpoint import MemoryCheckpoint
-from onward.store.checkpoint_store import AnyCheckpoint
-from onward.store.folder import Folder, RunFolder
-from onward.store.fork import ForkPoint, fill
-from onward.store.jsonl import METRICS, read_lines
-from onward.store.locate import open_run
-from onward.tools.fork.replaying import ForkRoute, InexactError, replay_to
+from onward.tools.check.stage import given_sets
+from onward.tools.fork.settings import put_back
+from onward.tools.replay.walking import MismatchError, on_route
 from onward.writers.console import Console
-from onward.writers.resumed_log import end_of_step, is_as_saved
-from onward.writers.writer import send_lines
 
 
 def fork_into(
@@ -30,13 +36,14 @@ def fork_into(
     step: int | None,
     config: Mapping[str, Any] | None,
     progress: bool,
-) -> Callable[[Folder], None]:
+) -> Callable[[RunFolder], None]:
     """Reads the parent's state at `step`, or refuses. Returns what writes that state into the fork's folder."""
     step = None if step is None else whole_number("the step to fork at", step, 0)
-    point = _Parent(open_run(parent), trainer, config, Console(progress).say).point_at(step)
+    run = open_run(parent)
+    point = _Parent(run, run.require_info(), trainer, config or {}, Console(progress).say).point_at(step)
 
-    def write(folder: Folder) -> None:
-        fill(folder, point, trainer.until)
+    def write(folder: RunFolder) -> None:
+        fill(folder, point, trainer.until, SOLO)
         _write_curves(folder, point.log)
 
     return write
@@ -46,94 +53,125 @@ def fork_into(
 class _Parent:
     """A run as seen by the trainer that is to go on from it."""
 
-    folder: RunFolder
+    run: StoredRun
+    info: RunInfo
     trainer: Trainer
-    config: Mapping[str, Any] | None
+    config: Mapping[str, Any]
     say: Callable[[str], None]
 
     def point_at(self, step: int | None) -> ForkPoint:
-        folder = self.folder
-        info = folder.require_info()
-        if "horizon" not in info:
-            raise StoreError(f"{folder.name} cannot be forked until it has been started again, to rebuild its run.json")
-        if step is None:
-            step, checkpoints = self._newest()
-        else:
-            checkpoints = self._stored(step)
+        run = self.run
+        if not self.info.horizon:
+            raise StoreError(f"{run.name} cannot be forked until it has been started again, to rebuild its run.json")
+        step, checkpoints = self._newest() if step is None else (step, self._stored(step))
         if checkpoints:
-            log, size = folder.read(METRICS), checkpoints[step].about["metrics_bytes"]
+            log, size = run.read(METRICS), checkpoints[step].about.metrics_bytes
             log = log[: size if is_as_saved(io.BytesIO(log), step, size) else end_of_step(io.BytesIO(log), step)]
-            checkpoints[step] = _with_log_size(checkpoints[step], len(log))
+            checkpoints[step] = checkpoints[step].with_facts(metrics_bytes=len(log))
         else:
             checkpoints, log = self._replayed(step)
-        return ForkPoint(folder.address, step, info, checkpoints, log, folder.read("config.yaml"))
+        return ForkPoint(run.address or run.name, step, self.info, checkpoints, log, run.read(CONFIG))
 
-    def _newest(self) -> tuple[int, dict[int, MemoryCheckpoint]]:
+    def _newest(self) -> tuple[int, dict[int, Snapshot]]:
         for _ in range(3):
-            for step in reversed(self.folder.checkpoints.steps()):
+            for step in reversed(self.run.checkpoints.steps()):
                 if checkpoints := self._stored(step):
                     return step, checkpoints
-        raise StoreError(f"{self.folder.name} has no sound checkpoint to fork from")
+        raise StoreError(f"{self.run.name} has no sound checkpoint to fork from")
 
-    def _stored(self, step: int) -> dict[int, MemoryCheckpoint]:
-        """The checkpoint and those that it needs. Empty if it, or one that training may return to, is not there."""
-        if (saved := self.folder.checkpoints.loaded(step)) is None:
+    def _stored(self, step: int) -> dict[int, Snapshot]:
+        """Loads a checkpoint and those that it needs. Gives none if it, or one that the fork may return to, is gone."""
+        if (saved := load_whole(self.run, step)) is None:
             return {}
-        found = self._loaded(saved, {step: saved})
+        found = self._with_needed(saved, {step: saved})
         return found if self._returns_to(saved) <= found.keys() else {}
 
-    def _loaded(self, saved: AnyCheckpoint, known: Mapping[int, MemoryCheckpoint]) -> dict[int, MemoryCheckpoint]:
-        wanted = {saved.step, *saved.about["needs"]}
-        found = {step: known.get(step) or self.folder.checkpoints.loaded(step) for step in wanted}
-        return {step: each for step, each in found.items() if each is not None}
+    def _with_needed(self, saved: Checkpoint, known: Mapping[int, Snapshot]) -> dict[int, Snapshot]:
+        found = {step: known.get(step) or load_whole(self.run, step) for step in {saved.step, *saved.about.needs}}
+        return {step: snapshot for step, snapshot in found.items() if snapshot is not None}
 
-    def _returns_to(self, saved: AnyCheckpoint) -> set[int]:
-        """The checkpoints that a back-off or a rollback after this one would load."""
+    def _returns_to(self, saved: Checkpoint) -> set[int]:
+        """Gives the checkpoints that a back-off or a rollback of the fork's would load, after this one."""
         steps = set()
-        if saved.about["best"] and any(isinstance(hook, BackOff) for hook in self.trainer.hooks):
-            steps.add(saved.about["best"]["step"])
+        if saved.about.best and any(isinstance(hook, BackOff) for hook in self.trainer.hooks):
+            steps.add(saved.about.best.step)
         if isinstance(self.trainer.recover, Rollback):
-            steps.update(saved.about["needs"][-1:])
+            steps.update(saved.about.needs[-1:])
         return steps
 
     def _complete_steps(self) -> list[int]:
-        store, complete = self.folder.checkpoints, []
-        for step in (steps := store.steps()):
-            try:
-                if self._returns_to(store.open(step)) <= set(steps):
+        complete = []
+        for step in (steps := self.run.checkpoints.steps()):
+            with suppress(StoreError):
+                if self._returns_to(self.run.checkpoints.open(step)) <= set(steps):
                     complete.append(step)
-            except StoreError:
-                continue
         return complete
 
-    def _replayed(self, step: int) -> tuple[dict[int, MemoryCheckpoint], bytes]:
-        starts = self._complete_steps()
+    def _replayed(self, step: int) -> tuple[dict[int, Snapshot], bytes]:
         try:
-            route = ForkRoute(self.folder, step, starts)
-            self.say(f"replaying {self.folder.name} from step {route.start} to step {step}")
-            made, log = replay_to(route, self.trainer, self.config, self.say)
-        except InexactError as error:
-            nearest = sorted(sorted(self._complete_steps(), key=lambda each: abs(each - step))[:10])
+            made, log = self._replay(self._route_to(step))
+        except (OutOfReachError, MismatchError) as error:
+            reason = f"a replay differs from its log: {error}" if isinstance(error, MismatchError) else error
+            nearest = sorted(sorted(self._complete_steps(), key=lambda kept: abs(kept - step))[:10])
             raise UsageError(
-                f"{self.folder.name} cannot be forked at step {step}: {error}. These steps have a checkpoint that "
+                f"{self.run.name} cannot be forked at step {step}: {reason}. These steps have a checkpoint that "
                 f"would do: {', '.join(map(str, nearest)) or 'none'}"
             ) from None
-        found = self._loaded(made[step], made)
-        sizes = {each: end_of_step(io.BytesIO(log), each) for each in found}
-        return {each: _with_log_size(saved, sizes[each]) for each, saved in found.items()}, log
+        found = self._with_needed(made[step], made).items()
+        return {at: saved.with_facts(metrics_bytes=end_of_step(io.BytesIO(log), at)) for at, saved in found}, log
+
+    def _route_to(self, step: int) -> Route:
+        if not (starts := [start for start in self._complete_steps() if start < step]):
+            raise OutOfReachError("it has no checkpoint before that step to replay from")
+        if current_world().size > 1:
+            raise OutOfReachError("that step would have to be replayed, which takes a fork that begins on one process")
+        return Planner(self.run, step).route(partial(load_whole, self.run), through=True, latest_start=max(starts))
+
+    def _replay(self, route: Route) -> tuple[dict[int, Snapshot], bytes]:
+        """Replays the parent under its own settings. Returns the checkpoints at the step, and the log up to there."""
+        trainer, name = self.trainer, self.run.name
+        self.say(f"replaying {name} from step {route.start} to step {route.step}")
+        if any(isinstance(data, Iterator) for data in given_sets(trainer.data)):
+            raise OutOfReachError("a replay would spend the training data, which is an iterator")
+        config = config_settings(self.config, trainer.until, trainer.free)
+        other_config = needing_consent(config_in(route.settings), config, trainer.until)
+        if other_config and (rebuilt := self._from_its_recipe(route)):
+            trainer, other_config = rebuilt, []
+        if any(validate.timed or validate.every.timed for validate in trainer.validations):
+            raise OutOfReachError("its validations fell by wall time")
+        with on_route(trainer, self.info, route, prepare=lambda: put_back(trainer, route.settings)) as walker:
+            core = walker.loop.core
+            core.settings.values = route.settings  # with its config, which the replay is not given
+            walker.approach()
+            lines = walker.complete_step()
+            core.save_last()
+            made = {step: saved for step in core.folder.checkpoints.steps() if (saved := load_whole(core.folder, step))}
+            for _ in range(route.step, route.end):  # up to the first line that can confirm the step
+                walker.complete_step()
+        if not any(step >= route.step for step in walker.result.confirmed):
+            if other_config:
+                raise OutOfReachError(f"{other_config[0].text}, and it has no line yet that could confirm a replay")
+            self.say(f"{name} has no line from step {route.step} on that could confirm the replay")
+        # Any further lines of the step were logged as the next one began.
+        return made, with_lines_of_step(self.run.read(METRICS), route.step, len(lines))
+
+    def _from_its_recipe(self, route: Route) -> Trainer | None:
+        """Rebuilds the parent's own trainer. Only the recipe that the user has named for the fork is imported."""
+        if "recipe" in self.config and self.config["recipe"] == route.settings.get(CONFIG_PREFIX + "recipe"):
+            from onward.tools.restore import rebuilt  # jsonargparse is of no use to a training script
+
+            with suppress(OnwardError, OSError):  # its data may have moved; the log will tell if the fork's own does
+                return rebuilt(self.run.name)[0]
+        return None
 
 
-def _with_log_size(saved: MemoryCheckpoint, size: int) -> MemoryCheckpoint:
-    return replace(saved, about=saved.about | {"metrics_bytes": size})
-
-
-def _write_curves(folder: Folder, log: bytes) -> None:
-    """So that the fork's curves in TensorBoard begin at step 0. Pictures and sounds stay with the parent."""
+def _write_curves(folder: RunFolder, log: bytes) -> None:
+    """Makes the fork's curves in TensorBoard begin at step 0. Pictures and sounds stay with the parent."""
     if folder.path is None:
         return
     from onward.writers.tensorboard import TensorBoard  # it takes a fifth of a second to import
 
-    shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
-    with closing(TensorBoard(folder.path / "tensorboard", lambda _: None)) as board:  # the run's own start will warn
+    with closing(TensorBoard(folder.path / TENSORBOARD, lambda _: None)) as board:  # the run's own start will warn
         board.start(0)
-        send_lines(board, read_lines(io.BytesIO(log)))
+        for record in read_records(io.BytesIO(log)):
+            board.write(record)

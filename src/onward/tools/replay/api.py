@@ -4,9 +4,10 @@ import os
 
 from onward.base.errors import whole_number
 from onward.loop.trainer import Trainer
-from onward.store.locate import open_run
+from onward.runs.locate import open_run
 from onward.tools.output_path import output_path
-from onward.tools.replay import Replay, Route, check_folder, walk, write_folder
+from onward.tools.replay.result import Replay, check_folder, write_folder
+from onward.tools.replay.walking import plan_replay, walk
 
 
 def replay(
@@ -42,9 +43,10 @@ def replay(
     folder = None if out is None else output_path(os.fspath(out), run)
     if folder is not None:
         check_folder(folder)
-    route = Route(open_run(run), whole_number("the step", step))
+    stored = open_run(run)
+    info, route = plan_replay(stored, whole_number("the step", step))
     trainer = trainer or rebuilt(run, instead=f"in its script, call onward.replay({run!r}, {step}, trainer=trainer)")[0]
-    result = walk(trainer, route, debug=debug, inexact=inexact)
+    result = walk(trainer, stored, info, route, debug=debug, inexact=inexact)
     if folder is not None:
         write_folder(result, folder)
     return result

@@ -16,28 +16,28 @@ from onward.base.review import Review
 from onward.compute.tensors import dense_parts
 from onward.compute.weights import strip_compile_prefix
 from onward.data.reader import MicroBatch
-from onward.loop.run import Run
+from onward.loop.training import Training
 from onward.step.losses import Term
 
 _REVIEW = "the review function"
 
 
-def debug_step(run: Run, take_step: Callable[[], None]) -> tuple[str | None, bool]:
+def debug_step(training: Training, take_step: Callable[[], None]) -> tuple[str | None, bool]:
     """Gives the cause, if there is one, and whether the step came to its end."""
     watch = _Watch()
     with ExitStack() as stack:
         # Torch's own check would end the step at a NaN, pass over an infinity, and name no module.
         stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for name, module in run.model.named_modules():
+        for name, module in training.model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 path = strip_compile_prefix(name)
                 label = f"the module {path!r}" if path else "the model"
                 label += f" ({type(module).__name__})"
                 stack.enter_context(module.register_forward_pre_hook(partial(watch.enter, label), with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(watch.leave, always_call=True))
-        run.callbacks.after_forward.append(watch.after_forward)
-        stack.callback(run.callbacks.after_forward.remove, watch.after_forward)
+        training.callbacks.after_forward.append(watch.after_forward)
+        stack.callback(training.callbacks.after_forward.remove, watch.after_forward)
         try:
             take_step()
             complete = True
@@ -49,10 +49,10 @@ def debug_step(run: Run, take_step: Callable[[], None]) -> tuple[str | None, boo
             complete = False
     if watch.forward:
         return f"forward: {watch.forward}", complete
-    if _spoiled([each.grad for each in run.parameters()]):
+    if _spoiled([each.grad for each in training.parameters()]):
         cause = watch.backward or "the gradients ceased to be finite as they were summed or clipped"
         return f"backward: {cause}", complete
-    if tensors := run.non_finite.find():
+    if tensors := training.non_finite.find():
         return f"update: the loss and the gradients are finite, but afterwards {tensors[0]} is not", complete
     return None, complete
 

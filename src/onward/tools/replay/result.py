@@ -1,6 +1,5 @@
 """What a replay gives, and its files."""
 
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import torch
 
 from onward.base.errors import UsageError
-from onward.store.failure import storable
-from onward.store.files import PARTIAL, sync, to_json, writing
-from onward.store.weights_file import fits_safetensors, write_file
+from onward.checkpoints.weights_file import fits_safetensors, write_file
+from onward.core.failure import storable
+from onward.runs.atomic import staged, sync, writing
+from onward.runs.formats import to_json
 
 _FILES = {"replay.json", "model.safetensors", "model.pt", "optimizers.pt", "batches.pt", "carry.pt"}
 
@@ -52,7 +52,7 @@ class Replay:
 
 
 def check_folder(out: Path) -> None:
-    """It may be new, empty, or an earlier replay's."""
+    """Refuses a folder that is not new, empty, or an earlier replay's."""
     with writing(out):
         names = {each.name for each in out.iterdir()} if out.exists() else set()
     if names and not ("replay.json" in names and names <= _FILES):
@@ -60,24 +60,19 @@ def check_folder(out: Path) -> None:
 
 
 def write_folder(result: Replay, out: Path) -> None:
-    """The folder appears whole or not at all."""
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=out.parent) as scratch:
-            (partial := Path(scratch, "new")).mkdir()
-            if all(map(fits_safetensors, result.weights.values())):
-                write_file(result.weights, partial / "model.safetensors")
-            else:
-                with (partial / "model.pt").open("wb") as file:
-                    torch.save(result.weights, file)
-            for name in ("optimizers", "batches", "carry"):
-                with (partial / f"{name}.pt").open("wb") as file:
-                    torch.save(storable(getattr(result, name)), file)
-            facts = {name: getattr(result, name) for name in ("step", "start", "confirmed", "difference", "cause")}
-            (partial / "replay.json").write_text(to_json(facts), encoding="utf-8")
-            for each in partial.iterdir():
-                sync(each)
-            check_folder(out)
-            if out.exists():
-                out.rename(Path(scratch, "old"))
-            partial.rename(out)
+    """Writes the result's files into a folder that appears whole or not at all."""
+    with staged(out) as folder:
+        folder.mkdir()
+        if all(map(fits_safetensors, result.weights.values())):
+            write_file(result.weights, folder / "model.safetensors")
+        else:
+            with (folder / "model.pt").open("wb") as file:
+                torch.save(result.weights, file)
+        for name in ("optimizers", "batches", "carry"):
+            with (folder / f"{name}.pt").open("wb") as file:
+                torch.save(storable(getattr(result, name)), file)
+        facts = {name: getattr(result, name) for name in ("step", "start", "confirmed", "difference", "cause")}
+        (folder / "replay.json").write_text(to_json(facts), encoding="utf-8")
+        for path in folder.iterdir():
+            sync(path)
+        check_folder(out)

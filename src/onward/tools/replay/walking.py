@@ -2,44 +2,77 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 
+from onward.base.clock import Clock
 from onward.base.durations import Duration, duration
-from onward.base.errors import NonFiniteError, OnwardWarning
-from onward.compute.distributed.world import on_host
+from onward.base.errors import NonFiniteError, OnwardError, OnwardWarning, UsageError
+from onward.checkpoints.tensor_files import load_whole
+from onward.compute.distributed.world import SOLO, on_host
 from onward.compute.weights import weights_of
+from onward.core.environment import differences, environment
+from onward.core.settings import ChangedSettingsError
 from onward.loop.checks import wall_time_causes
 from onward.loop.loop import Loop, StepStage
-from onward.loop.resume import ChangedSettingsError
-from onward.loop.run import RunOptions
 from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
-from onward.store.environment import differences, environment
-from onward.store.files import strict
-from onward.store.folder import MemoryFolder
+from onward.loop.training import Overrides
+from onward.runs.checkpoint import Snapshot
+from onward.runs.compare import first_difference
+from onward.runs.folder import RunFolder
+from onward.runs.records import Incident, Record, RunInfo, State, event_name, is_training
+from onward.runs.route import OutOfReachError, Planner, Route
+from onward.runs.storage import Memory
+from onward.runs.stored_run import StoredRun
 from onward.tools.replay.debug import debug_step
 from onward.tools.replay.result import Replay
-from onward.tools.replay.route import AtSteps, Borrowed, Line, Route, is_training
 from onward.tools.sandbox import NEVER, running, sandboxed
-from onward.writers.writer import Record, Writer
+from onward.writers.writer import Writer
 
 
-def walk(trainer: Trainer, route: Route, *, debug: bool, inexact: bool) -> Replay:
-    """The trainer is left as it was."""
-    with on_route(trainer, route, debug=debug, inexact=inexact) as walker:
+class MismatchError(OnwardError):
+    """A replay has logged something else than the run. The message says what, and what may be behind it."""
+
+
+def plan_replay(run: StoredRun, step: int) -> tuple[RunInfo, Route]:
+    with _refusing(run, step):
+        planner = Planner(run, step)
+        return planner.info, planner.route(partial(load_whole, run))
+
+
+def walk(trainer: Trainer, run: StoredRun, info: RunInfo, route: Route, *, debug: bool, inexact: bool) -> Replay:
+    """Replays the route, and leaves the trainer as it was."""
+    with _refusing(run, route.step), on_route(trainer, info, route, debug=debug, inexact=inexact) as walker:
         walker.walk()
+    if difference := walker.result.difference:
+        warnings.warn(f"the replay of {run.name} differs from its log: {difference}", OnwardWarning, stacklevel=1)
     if walker.spoiled is not None:  # the loss only shows what an earlier step did
         step, tensor = walker.spoiled
-        earlier = walk(trainer, Route(route.folder, step), debug=True, inexact=inexact)
+        earlier = walk(trainer, run, *plan_replay(run, step), debug=True, inexact=inexact)
         walker.result.cause = f"{tensor} has not been finite since step {step}. There, {earlier.cause}"
     return walker.result
 
 
 @contextmanager
+def _refusing(run: StoredRun, step: int) -> Iterator[None]:
+    try:
+        yield
+    except OutOfReachError as reason:
+        raise UsageError(f"step {step} of {run.name} cannot be replayed: {reason}") from None
+    except MismatchError as mismatch:
+        raise OnwardError(
+            f"the replay of {run.name} differs from its log: {mismatch}. To go on all the same, pass --inexact "
+            "(inexact=True)"
+        ) from None
+
+
+@contextmanager
 def on_route(
     trainer: Trainer,
+    info: RunInfo,
     route: Route,
     *,
     debug: bool = False,
@@ -47,33 +80,62 @@ def on_route(
     prepare: Callable[[], None] = lambda: None,
 ) -> Iterator["Walker"]:
     """Gives a walker at the route's start. Whatever it or `prepare` does to the trainer is undone afterwards."""
-    folder, log = MemoryFolder(), _Log()
-    folder.checkpoints = Borrowed(route)
-    folder.write_info(route.info | {"status": "running", "settings": route.settings})
+    folder, log, log_every = RunFolder(_Borrowed(route)), _Log(), trainer.log_every
+    folder.write_info(replace(info, status=State.RUNNING, settings=route.settings))
     # The run did go on, whatever a stop rule that reads the clock says now.
-    options, log_every = FitOptions(folder, [log], run=RunOptions(stop_rules=False)), trainer.log_every
+    options = FitOptions(folder, [log], overrides=Overrides(stop_rules=False))
     with sandboxed(trainer, "replay"):
         prepare()
-        limit = duration(route.info.get("until", trainer.until))
+        limit = duration(info.until or trainer.until)
         trainer.until, trainer.save_every = NEVER if limit.timed else limit, NEVER
         # A rollback at a log step leaves no training line there.
-        logs = [line for line in route.lines if is_training(line) or line.get("event") == "rollback"]
-        trainer.log_every = AtSteps(frozenset(line["step"] for line in logs))
+        logs = [line for line in route.records if is_training(line.split) or event_name(line) == Incident.ROLLBACK]
+        trainer.log_every = _AtSteps(frozenset(line.step for line in logs))
         try:
             with running(trainer, options) as loop:
-                yield Walker(loop, route, log, log_every, debug=debug, inexact=inexact)
+                yield Walker(loop, info, route, log, log_every, debug=debug, inexact=inexact)
         except ChangedSettingsError as error:
-            changes = "; ".join(error.changes[:8])
-            raise route.refusal(f"the run had other settings there ({changes}); replay it with those") from None
+            changes = "; ".join(change.text for change in error.changes[:8])
+            raise OutOfReachError(f"the run had other settings there ({changes}); replay it with those") from None
+
+
+class _Borrowed(Memory):
+    """Begins with a route's checkpoints, and with an empty log."""
+
+    def __init__(self, route: Route) -> None:
+        super().__init__()
+        for saved in route.checkpoints.values():
+            self.add(saved.with_facts(metrics_bytes=0), SOLO)
+
+    def checkpoint(self, step: int) -> Snapshot:
+        if (saved := super().checkpoint(step)) is None:
+            raise OutOfReachError(f"the replay goes back to step {step}, and the run's log does not")
+        return saved
+
+
+@dataclass(frozen=True)
+class _AtSteps(Duration):
+    """Due where the run logged, even if it did so by wall time, or at another interval before a restart."""
+
+    steps: frozenset[int]
+
+    def due(self, clock: Clock) -> bool:
+        return clock.step in self.steps
+
+    def reached(self, clock: Clock) -> bool:
+        return clock.step >= min(self.steps, default=0)
+
+    def progress(self, clock: Clock) -> float:
+        return float(self.reached(clock))
 
 
 class _Log(Writer):
     def __init__(self) -> None:
-        self.lines: list[Line] = []
+        self.records: list[Record] = []
 
     def write(self, record: Record) -> None:
         if record.values:
-            self.lines.append(strict({"step": record.step, "split": record.split, **record.values}))
+            self.records.append(replace(record, media={}))
 
 
 class Walker:
@@ -83,127 +145,116 @@ class Walker:
         spoiled: With `debug`, the step on the way that left a tensor non-finite, and that tensor.
     """
 
-    def __init__(self, loop: Loop, route: Route, log: _Log, log_every: Duration, *, debug: bool, inexact: bool) -> None:
-        self.loop, self._run, self._stages = loop, loop.run, loop.stages()
+    def __init__(
+        self, loop: Loop, info: RunInfo, route: Route, log: _Log, log_every: Duration, *, debug: bool, inexact: bool
+    ) -> None:
+        self.loop, self._training, self._stages, self._info = loop, loop.training, loop.stages(), info
         self._route, self._log, self._log_every, self._debug, self._inexact = route, log, log_every, debug, inexact
         self.result = Replay(route.step, route.start)
         self.spoiled: tuple[int, str] | None = None
-        self._logged: defaultdict[int, list[Line]] = defaultdict(list)
-        for line in route.lines:
-            self._logged[line["step"]].append(line)
-        self._last_logged = max((line["step"] for line in route.lines), default=route.start)
+        self._logged: defaultdict[int, list[Record]] = defaultdict(list)
+        for record in route.records:
+            self._logged[record.step].append(record)
+        self._last_logged = max(self._logged, default=route.start)
 
     def approach(self) -> None:
         """Goes up to the start of the route's step."""
-        route, loop = self._route, self.loop
-        if cause := next(wall_time_causes(self._run, loop.clock, self._log_every), None):
-            raise route.refusal(f"its training depended on the clock, as {cause}")
+        if cause := next(wall_time_causes(self._training, self.loop.clock, self._log_every), None):
+            raise OutOfReachError(f"its training depended on the clock, as {cause}")
         try:
             self._approach()
         except NonFiniteError as error:
-            raise route.refusal(f"the run fails before it, as {str(error).partition(';')[0]}") from None
+            raise OutOfReachError(f"the run fails before it, as {error.finding}") from None
 
     def walk(self) -> None:
-        route = self._route
         self.approach()
         self._go_to(StepStage.READY)
         self._take_state()
         if self._debug and self.spoiled is None:
-            self.result.cause, complete = debug_step(self._run, partial(self._go_to, StepStage.UPDATED))
+            self.result.cause, complete = debug_step(self._training, partial(self._go_to, StepStage.UPDATED))
             if not complete or self._is_compiled():  # which rounds otherwise than the step just taken
                 return
-        for _ in range(route.step, route.end + 1):  # up to the first line that can confirm the step, if there is one
+        for _ in range(self._route.step, self._route.end + 1):  # up to the first line that can confirm the step
             self.complete_step()
 
     def _go_to(self, stage: StepStage) -> None:
-        if stage in self._stages:  # which goes on up to there
-            return
-        if self.loop.ended:
-            raise self._route.refusal(f"it ends at step {self.loop.clock.step}")
+        for reached in self._stages:
+            if reached is stage:
+                return
+        if self.loop.core.ended:
+            raise OutOfReachError(f"it ends at step {self.loop.clock.step}")
         raise KeyboardInterrupt
 
     def _approach(self) -> None:
-        loop, run = self.loop, self._run
+        loop, training = self.loop, self._training
         self._go_to(StepStage.STARTING)
         while loop.clock.step < self._route.step - 1:
             self._go_to(StepStage.UPDATED)
             step = loop.clock.step
             if step > self._last_logged and not self._log_every.timed and self._log_every.due(loop.clock):
-                run.recovery.fit_to_save()
-                raise self._route.refusal(f"the run has not come so far, as it has not logged step {step}")
+                training.fit_to_save()
+                raise OutOfReachError(f"the run has not come so far, as it has not logged step {step}")
             self.complete_step()
             if self._debug:
-                tensors = run.non_finite.find()
+                tensors = training.non_finite.find()
                 self.spoiled = (self.spoiled or (step, tensors[0])) if tensors else None
             self._go_to(StepStage.STARTING)
         if not self._debug:
-            run.recovery.fit_to_save()
+            training.fit_to_save()
 
     def _take_state(self) -> None:
-        """After all hooks' `before_step`, so that it is the very state that the step works on."""
-        run, result, microbatches = self._run, self.result, self.loop.microbatches
-        result.weights = on_host(weights_of(run.model))
-        result.optimizers = {each.label: on_host(each.optimizer.state_dict()) for each in run.optimizers}
+        """Copies the state after all hooks' `before_step`, so that it is the very state that the step works on."""
+        training, result, microbatches = self._training, self.result, self.loop.microbatches
+        result.weights = on_host(weights_of(training.model))
+        result.optimizers = {state.label: on_host(state.optimizer.state_dict()) for state in training.optimizers}
         result.batches = [on_host(microbatch.batch) for microbatch in microbatches]
         if microbatches and not microbatches[0].starts_sequence:
-            carries = {each.name: each.forward.carry for each in run.train_steps}
+            carries = {step.name: step.forward.carry for step in training.train_steps}
             result.carry = {name: on_host(carry) for name, carry in carries.items() if carry is not None}
 
     def _is_compiled(self) -> bool:
-        run = self._run
-        return bool(run.experiment.compute.compile) or any(hasattr(each, "_orig_mod") for each in run.model.modules())
+        modules = self._training.model.modules()
+        return bool(self._training.experiment.compute.compile) or any(
+            hasattr(module, "_orig_mod") for module in modules
+        )
 
-    def complete_step(self) -> list[Line]:
-        """Returns its lines, which it has held against the run's."""
+    def complete_step(self) -> list[Record]:
+        """Takes the step to its end, and returns its lines, which it has held against the run's."""
         self._go_to(StepStage.COMPLETE)
-        if self._run.signals.urgent():
+        if self.loop.core.signals.urgent():
             raise KeyboardInterrupt
         step = self.loop.clock.step
-        lines, self._log.lines = [line for line in self._log.lines if line["step"] == step], []
-        self._compare(step, _by_kind(lines, step), _by_kind(self._logged.get(step, []), step))
-        return lines
+        records, self._log.records = [record for record in self._log.records if record.step == step], []
+        self._compare(step, _by_kind(records), _by_kind(self._logged.get(step, [])))
+        return records
 
-    def _compare(self, step: int, ours: dict[str, Line], theirs: dict[str, Line]) -> None:
+    def _compare(self, step: int, ours: dict[str, Record], theirs: dict[str, Record]) -> None:
         result = self.result
         if result.difference or step > self._last_logged:
             return
-        if difference := next(_differences(ours, theirs), None):
+        if difference := next(_decisive_differences(ours, theirs), None):
             result.difference = f"at step {step}, {difference}"
             if not self._inexact:
-                raise self._route.mismatch(result.difference, self._explanation())
-            message = f"the replay of {self._route.folder.name} differs from its log: {result.difference}"
-            warnings.warn(message, OnwardWarning, stacklevel=1)
+                raise MismatchError(f"{result.difference}. {self._explanation()}")
         elif ours.keys() & theirs.keys():
             result.confirmed.append(step)
 
     def _explanation(self) -> str:
-        changes = [f"; {each}" for each in differences(self._route.info, environment(self._run.runtime.device, 1))]
-        return (
-            "The code or the data has changed, some state is in no state_dict, or the kernels round differently"
-            + "".join(changes)
-        )
+        versions, hardware, _ = environment(self._training.runtime.device, 1)
+        cause = "The code or the data has changed, some state is in no state_dict, or the kernels round differently"
+        return "; ".join([cause, *differences(self._info, versions, hardware)])
 
 
-def _by_kind(lines: list[Line], step: int) -> dict[str, Line]:
-    """Without the events of users' hooks, which may tell of restarts."""
-    named = {
-        line["event"] if line["split"] == "event" else line["split"]: line for line in lines if line["step"] == step
-    }
-    return {
-        name: line
-        for name, line in named.items()
-        if line["split"] != "event" or name in ("back_off", "rollback", "skip")
-    }
+def _by_kind(records: Iterable[Record]) -> dict[str, Record]:
+    """Files one step's lines by split or event. Users' events are left out, since they may tell of restarts."""
+    compared = (None, Incident.BACK_OFF, Incident.ROLLBACK, Incident.SKIP)
+    return {event_name(record) or record.split: record for record in records if event_name(record) in compared}
 
 
-def _differences(ours: dict[str, Line], theirs: dict[str, Line]) -> Iterator[str]:
-    """Only what onward itself logs is decisive: a user's value may be a time."""
-    for kind, line in (theirs | ours).items():
-        if kind not in ours or kind not in theirs:
-            if is_training(line) or line["split"] == "event":  # validations may fall by wall time, or close the run
-                yield f"only the {'replay' if kind in ours else 'run'} has a line of {kind}"
-            continue
-        for name, value in theirs[kind].items():
-            decisive = not {"loss", "grad_norm", "lr", "to_step"}.isdisjoint(name.split("/"))
-            if decisive and line.get(name, value) != value:
-                yield f"the {kind} {name} was {value!r} and is now {line[name]!r}"
+def _decisive_differences(ours: dict[str, Record], theirs: dict[str, Record]) -> Iterator[str]:
+    for kind, record in (theirs | ours).items():
+        if kind in ours and kind in theirs:
+            if (difference := first_difference(theirs[kind], record)) and difference.decisive:
+                yield difference.text
+        elif is_training(record.split) or event_name(record):  # validations may fall by wall time, or close the run
+            yield f"only the {'replay' if kind in ours else 'run'} has a line of {kind}"

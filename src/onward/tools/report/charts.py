@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from onward.runs.locate import numbers_by_value
+from onward.runs.records import is_training
 from onward.tools.report.curve import Numbers
-from onward.tools.report.history import CLOCK, MARKED, History, show_value, trains
-from onward.tools.status import numbers_by_value
+from onward.tools.report.history import CLOCK, MARKED, History, show_value
 
 COLOURS = 10  # in page.css; the last is grey
 _DIVERGED = 1000  # the ratio of a run's highest loss to the median run's from which it is cut off
@@ -78,7 +79,7 @@ class Trace:
 def charts(runs: Sequence[History], colours: Sequence[int]) -> list[dict[str, Any]]:
     """A chart for each split and metric, in the runs' `colours`. One run's splits share it, if colours suffice."""
     splits = list(dict.fromkeys(split for run in runs for split, _ in run.curves))
-    splits.sort(key=lambda split: (split == CLOCK, not trains(split)))
+    splits.sort(key=lambda split: (split == CLOCK, not is_training(split)))
     shared = len(runs) == 1 and len(splits) <= COLOURS
     grouped: defaultdict[tuple[str, str], list[Trace]] = defaultdict(list)
     for number, run in enumerate(runs):
@@ -99,7 +100,7 @@ def charts(runs: Sequence[History], colours: Sequence[int]) -> list[dict[str, An
             metric != "loss",
             numbers_by_value(metric),
             key not in monitored,
-            trains(split),
+            is_training(split),
         )
 
     drawn = []

@@ -3,18 +3,23 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any, TypeVar
 
 from onward.metrics.names import FIGURES, PHASES
-from onward.store.jsonl import METRICS, TIMINGS, read_lines
-from onward.store.locate import open_run
-from onward.store.restarts import DIFFERS, EVENT, FAILURE, HANG, SKIPPED
+from onward.runs import events
+from onward.runs.formats import MALFORMED, stored
+from onward.runs.layout import METRICS, TIMINGS
+from onward.runs.locate import open_run
+from onward.runs.log import read_records, read_timings
+from onward.runs.records import EVENT, Incident, Record, RunInfo, event_name, is_from_test, is_training
 from onward.tools.report.curve import Curve
-from onward.tools.status import MALFORMED, Status, show_origin
+from onward.tools.status import Status, show_origin
 
-MARKED = {"back_off": "back-off", "rollback": "rollback", "restart": "restart"}
+T = TypeVar("T")
+
+MARKED = {Incident.BACK_OFF: "back-off", Incident.ROLLBACK: "rollback", "restart": "restart"}
 CLOCK = ""  # in the place of a split, for the curves of timings.jsonl
 MOST_LISTED = 20  # events of one name in one run
 
@@ -42,7 +47,8 @@ class History:
 
     def __init__(self, status: Status) -> None:
         self.status, self._folder = status, open_run(status.run)
-        self.settings = _settings(self._folder.require_info(rebuild=False))
+        self.info = self._folder.require_info(rebuild=False)
+        self.settings = _settings(self.info)
         self.curves: defaultdict[tuple[str, str], Curve] = defaultdict(Curve)
         self.monitored: tuple[str, str] | None = None
         self.events: list[Event] = []
@@ -53,37 +59,41 @@ class History:
         self._step, self._seconds = 0, 0.0
         self._ending: str | None = None  # how the attempt so far would have ended, if a start came next
         self._last_restart: tuple[int, Event] | None = None  # with its place in `events`
-        self._read(METRICS, self._take_metrics)
-        self._read(TIMINGS, self._take_timings)
+        self._read(METRICS, read_records, self._take_metrics)
+        self._read(TIMINGS, read_timings, self._take_timings)
         if origin := status.forked_from:
             self._note(
                 int(origin["step"]), "fork", "; ".join([f"from {show_origin(status)}", *(origin["changes"] or [])])
             )
+        for reason in self.info.inexact:
+            self._note(status.step or 0, "not exact", reason)
         self.events.sort(key=lambda event: event.step)
 
-    def _read(self, name: str, take: Callable[[int, dict[str, Any]], None]) -> None:
+    def _read(
+        self, name: str, read: Callable[[IO[bytes], Callable[[], None]], Iterator[T]], take: Callable[[T], None]
+    ) -> None:
         with self._folder.open(name) as file:
-            for line in read_lines(file, on_damage=lambda: self.damaged.update([name])):
+            for line in read(file, lambda: self.damaged.update([name])):
                 try:
-                    take(line.pop("step"), line)
+                    take(line)
                 except MALFORMED:
                     self.damaged[name] += 1
 
-    def _take_metrics(self, step: int, line: dict[str, Any]) -> None:
-        split = str(line.pop("split"))
-        del line["epoch"]
-        if split == "event":
-            name = str(line.pop("event"))
-            known = (f"{key} {show_value(value)}" for key, value in line.items() if value is not None)
-            self._note(step, name, ", ".join(known))
-        elif "checkpoint" not in line:  # which only the lines of the final test have
-            self._add(split, step, line)
-            if (best := self.status.best) and step == best.step and not trains(split):
-                for name, value in line.items():
+    def _take_metrics(self, record: Record) -> None:
+        step, split, values = record.step, record.split, record.values
+        if event := event_name(record):
+            known = (
+                f"{key} {show_value(value)}" for key, value in values.items() if value is not None and key != EVENT
+            )
+            self._note(step, event, ", ".join(known))
+        elif not is_from_test(record):
+            self._add(split, step, values)
+            if (best := self.status.best) and step == best.step and not is_training(split):
+                for name, value in values.items():
                     if value == best.score and f"/{split}/{name}".endswith(f"/{self.status.monitor}"):
                         self.monitored = self.monitored or (split, name)
 
-    def _add(self, split: str, step: int, values: dict[str, Any]) -> None:
+    def _add(self, split: str, step: int, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             self.curves[split, name].add(step, math.nan if value is None else float(value))
 
@@ -92,38 +102,43 @@ class History:
         if name in MARKED or self.counts[name] <= MOST_LISTED:
             self.events.append(Event(step, name, details))
 
-    def _take_timings(self, step: int, line: dict[str, Any]) -> None:
-        event, time, reason = line.pop("event", None), line.pop("time"), line.pop("reason", None)
-        if event in ("start", "resume"):
-            seconds = float(line.get("seconds", self._seconds))
+    def _take_timings(self, event: events.Event) -> None:
+        step, drawn = event.step, event.figures
+        if isinstance(event, events.Started):
+            seconds = self._seconds if event.seconds is None else event.seconds
             if self._ending is not None:
-                self._restart(step, seconds, f"after {self._ending}, at {re.sub(r'[.][0-9]+', '', str(time))}")
+                self._restart(step, seconds, f"after {self._ending}, at {re.sub(r'[.][0-9]+', '', event.time)}")
             self._step, self._seconds, self._ending = step, seconds, "a kill or a failure"
             return
-        if event == EVENT:
-            self._note_check(step, line["outcome"], line.get("by"), reason)
-        if "seconds" in line:
-            line = self._spend(step, line)
-        if event is None:
-            self._add(CLOCK, step, line)
-        elif event in ("pause", "end"):
-            self._ending = f"a pause by {reason}" if event == "pause" else "it had finished"
-        elif event in (HANG, FAILURE):
-            self._ending = f"a {line.get('cause', event)}"
-        if event in (HANG, "stall"):
-            self._note(step, event, str(reason))
+        if event.seconds is not None:
+            drawn = self._spend(step, event.seconds, event.figures)
+        match event:
+            case events.Window():
+                self._add(CLOCK, step, drawn)
+            case events.RestartChecked():
+                self._note_check(event)
+            case events.Paused():
+                self._ending = f"a pause by {event.reason}"
+            case events.Ended():
+                self._ending = "it had finished"
+            case events.Failed():
+                self._ending = f"a {event.cause}"
+            case events.Hung():
+                self._ending = "a hang"
+                self._note(step, "hang", event.reason)
+            case events.Stalled():
+                self._note(step, "stall", event.reason)
 
-    def _spend(self, step: int, line: dict[str, Any]) -> dict[str, Any]:
-        """Each line has the shares of the time since the one before. Gives those of its other values that are drawn."""
-        seconds = float(line["seconds"])
-        for phase, share in line.items():
+    def _spend(self, step: int, seconds: float, figures: dict[str, Any]) -> dict[str, Any]:
+        """Divides the time since the line before by this one's shares. Gives its other figures that are drawn."""
+        for phase, share in figures.items():
             if phase in PHASES:
                 self.phases[phase] += share * max(0.0, seconds - self._seconds)
         self._step, self._seconds = step, seconds
-        return {name: line[name] for name in ("samples_per_second", *FIGURES) if name in line}
+        return {name: figures[name] for name in ("samples_per_second", *FIGURES) if name in figures}
 
     def _restart(self, step: int, seconds: float, details: str) -> None:
-        """The run's clock goes back to the checkpoint's reading. This log, unlike the metrics, keeps what is void."""
+        """Takes the clock back to the checkpoint's reading. This log, unlike the metrics, keeps what is void."""
         if self._step > step:
             self.redone += max(0.0, self._seconds - seconds)
             details += f"; it had come to step {self._step}"
@@ -133,26 +148,29 @@ class History:
         self._note(step, "restart", details)
         self._last_restart = len(self.events) - 1, self.events[-1]
 
-    def _note_check(self, step: int, outcome: str, by: str | None, reason: str | None) -> None:
-        """A later finding on the same restart takes the place of an earlier one."""
+    def _note_check(self, check: events.RestartChecked) -> None:
+        """Adds the finding to the last restart, in place of an earlier one."""
         if self._last_restart is not None:
             index, restart = self._last_restart
-            findings = {DIFFERS: f"it differs at step {step}, where {reason}", SKIPPED: f"not checked, as {reason}"}
-            finding = findings.get(outcome, f"verified by its {by}")
+            finding = {
+                events.Finding.DIFFERS: f"it differs at step {check.step}, where {check.reason}",
+                events.Finding.SKIPPED: f"not checked, as {check.reason}",
+                events.Finding.VERIFIED: f"verified by its {check.by}",
+            }[check.outcome]
             self.events[index] = replace(restart, details=f"{restart.details}; {finding}")
 
 
-def trains(split: str) -> bool:
-    return split.partition("/")[0] == "train"
-
-
-def _settings(info: dict[str, Any]) -> dict[str, Any]:
-    settings = {"until": info["until"], **info["settings"]}
-    groups = {group: info.get(group) for group in ("parameters", "versions", "hardware", "git")}
-    groups |= {f"data.{split}": fingerprint for split, fingerprint in info["data"].items()}
+def _settings(info: RunInfo) -> dict[str, Any]:
+    settings = {"until": info.until, **info.settings}
+    groups = {
+        "parameters": stored(info.parameters),
+        "versions": info.versions,
+        "hardware": info.hardware,
+        "git": info.git,
+    }
+    groups |= {f"data.{split}": fingerprint for split, fingerprint in info.data.items()}
     for group, values in groups.items():
-        if isinstance(values, dict):
-            settings |= {f"{group}.{name}": value for name, value in values.items()}
+        settings |= {f"{group}.{name}": value for name, value in (values or {}).items()}
     return settings
 
 

@@ -13,11 +13,11 @@ from typing import Any
 from onward.base.errors import StoreError
 from onward.base.version import __version__
 from onward.extras import require
-from onward.store.files import write_text, writing
+from onward.runs.atomic import write_text, writing
+from onward.runs.formats import MALFORMED
 from onward.tools.report.charts import COLOURS, charts
 from onward.tools.report.history import MARKED, MOST_LISTED, History, show_value
 from onward.tools.status import (
-    MALFORMED,
     UNREADABLE,
     Status,
     printable,
@@ -103,7 +103,7 @@ def _template() -> Any:
 
 def _contest(run: History) -> tuple[str | None, int]:
     """What its best is a score of, and the sign that makes lower better."""
-    return run.status.monitor, -1 if run.settings.get("validate.mode") == "max" else 1
+    return run.status.monitor, -1 if run.info.mode == "max" else 1
 
 
 def _tested(runs: Sequence[History]) -> list[str]:

@@ -1,15 +1,15 @@
-"""Chooses the checkpoint whose place in the data leads to a step."""
+"""Reads the places in the data from which a step's samples can be worked out."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from onward.base.errors import OnwardError, StoreError, UsageError
-from onward.store.folder import RunFolder
-from onward.store.jsonl import TIMINGS, read_lines
-from onward.store.rebuilt_info import FORKED_FROM
-
-_OF_THE_DATA = ("train.", "train/", "accumulate ", "batches_per_step ", "seed ")  # how such a change's text begins
+from onward.base.errors import OnwardError, StoreError
+from onward.checkpoints.tensor_files import read_part
+from onward.core.feeding import decides_the_order
+from onward.runs.layout import LOOP
+from onward.runs.route import OutOfReachError, Planner
+from onward.runs.stored_run import StoredRun
 
 
 @dataclass(frozen=True)
@@ -31,39 +31,28 @@ class Anchors:
         later_changes: The other changes of settings that were accepted after the step, in words.
     """
 
-    def __init__(self, folder: RunFolder, step: int) -> None:
-        self.folder, self.step, self.info = folder, step, folder.require_info()
-        if self.info["status"] == "finished" and step > (last := self.info["result"]["step"]):
-            raise self.refusal(f"it ended at step {last}")
-        if (fork := self.info.get(FORKED_FROM)) and step <= fork["step"]:
-            raise self.refusal(f"it was forked at step {fork['step']}, so ask its parent, {fork['run']}")
-        with folder.open(TIMINGS) as file:
-            changes = [(line["step"], text) for line in read_lines(file) for text in line.get("changes", ())]
-        self.later_changes = [text for at, text in changes if at >= step and not text.startswith(_OF_THE_DATA)]
-        self._changes = [(at, text) for at, text in changes if text.startswith(_OF_THE_DATA)]
-        # A change that was accepted at a step holds from the next on, and that step's checkpoint is from before it.
-        first = max((at + 1 for at, _ in self._changes if at < step), default=0)
-        final = min((at for at, _ in self._changes if at >= step), default=float("inf"))
-        kept = [each for each in folder.checkpoints.steps() if first <= each <= final]
-        before = self._first_sound([each for each in reversed(kept) if each < step])
-        after = self._first_sound([each for each in kept if each >= step])
+    def __init__(self, run: StoredRun, step: int) -> None:
+        self._planner = planner = Planner(run, step)
+        self.step, self.info = step, planner.info
+        if (origin := self.info.forked_from) and step <= origin.step:
+            raise OutOfReachError(f"it was forked at step {origin.step}, so ask its parent, {origin.run}")
+        later = (change for at, change in planner.changes if at >= step)
+        self.later_changes = [change.text for change in later if not decides_the_order(change.setting)]
+        before, after = map(self._first_sound, planner.neighbours(lambda change: decides_the_order(change.setting)))
         if (start := before or after) is None:
             raise self.out_of_reach()
         self.start, self.witness = start, after if before else None
-        if start.processes > 1 and any(each["own"] for each in start.stream["sets"].values()):
-            raise self.refusal("each of its processes had data of its own")
+        if start.processes > 1 and any(position["own"] for position in start.stream["sets"].values()):
+            raise OutOfReachError("each of its processes had data of its own")
 
     def _first_sound(self, steps: list[int]) -> Anchor | None:
         for step in steps:
             with suppress(StoreError):  # damaged, or just deleted by the trainer
-                saved = self.folder.checkpoints.open(step)
-                loop = saved.read("loop")
-                return Anchor(step, loop["stream"], loop["settings"], saved.about["processes"])
+                saved = self._planner.run.checkpoints.open(step)
+                return Anchor(step, read_part(saved, LOOP)["stream"], saved.settings, saved.about.processes)
         return None
 
-    def refusal(self, reason: str) -> OnwardError:
-        return UsageError(f"the samples of step {self.step} of {self.folder.name} cannot be told: {reason}")
-
     def out_of_reach(self) -> OnwardError:
-        earlier = [f" since {text} at step {at}" for at, text in self._changes if at < self.step]
-        return self.refusal(f"it has kept no checkpoint that leads there{''.join(earlier[-1:])}")
+        changes = [(at, change) for at, change in self._planner.changes if decides_the_order(change.setting)]
+        earlier = [f" since {change.text} at step {at}" for at, change in changes if at < self.step]
+        return OutOfReachError(f"it has kept no checkpoint that leads there{''.join(earlier[-1:])}")

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from onward.base.describe import described
-from onward.base.errors import OnwardWarning, whole_number
+from onward.base.errors import OnwardWarning, UsageError, whole_number
 from onward.base.seeding import reseed
 from onward.config.flags import Flags
+from onward.core.feeding import data_settings, is_of_a_training_set
 from onward.data.feed import Feed, training_feeds
 from onward.data.fingerprint import fingerprint
-from onward.loop.resume import data_settings
-from onward.store.locate import open_run
+from onward.runs.locate import open_run
+from onward.runs.route import OutOfReachError
 from onward.tools.restore import rebuilt
 from onward.tools.samples.anchor import Anchors
 from onward.tools.samples.origin import documents_in, origin, recorded_mix
@@ -43,8 +43,15 @@ class Sample:
 
 
 def samples_of(run: str, step: int, flags: Flags = (), *, load: bool = False) -> list[Sample]:
-    """With `load`, each has its content, drawn under the seed that it had in the run."""
-    anchors = Anchors(open_run(run), whole_number("the step", step))
+    """Lists a step's samples. With `load`, each has its content, drawn under the seed that it had in the run."""
+    stored, step = open_run(run), whole_number("the step", step)
+    try:
+        return _samples_from(Anchors(stored, step), run, flags, load)
+    except OutOfReachError as reason:
+        raise UsageError(f"the samples of step {step} of {stored.name} cannot be told: {reason}") from None
+
+
+def _samples_from(anchors: Anchors, run: str, flags: Flags, load: bool) -> list[Sample]:
     recorded = _from_record(anchors)
     if recorded is not None and not load and not flags:
         return recorded
@@ -54,7 +61,7 @@ def samples_of(run: str, step: int, flags: Flags = (), *, load: bool = False) ->
     try:
         samples = [sample for batch in batches_of_step(feeds, anchors) for sample in _samples_in(batch, load)]
     except OtherData:
-        raise anchors.refusal(
+        raise OutOfReachError(
             f"the recipe's data does not go on from step {anchors.start.step} as the run's did"
         ) from None
     if recorded is not None and not all(map(_is_from, samples, recorded)):
@@ -65,7 +72,7 @@ def samples_of(run: str, step: int, flags: Flags = (), *, load: bool = False) ->
 
 def _from_record(anchors: Anchors) -> list[Sample] | None:
     """Where the settings say all that is needed, neither the recipe nor the corpus is."""
-    settings, marks = anchors.start.settings, anchors.info["data"].get("train", {})
+    settings, marks = anchors.start.settings, anchors.info.data.get("train", {})
     is_mix = f"{_MIX}.weights" in settings and all(key.startswith("Mixed#0 ") for key in marks)
     if not is_mix or settings["train.chunks"] or not (size := settings["train.batch_size"]):
         return None
@@ -86,14 +93,12 @@ def _is_from(sample: Sample, recorded: Sample) -> bool:
 
 
 def _check_settings(feeds: Mapping[str, Feed], anchors: Anchors, but: str = "") -> None:
-    then = {name: value for name, value in anchors.start.settings.items() if name.startswith(("train.", "train/"))}
-    now = {
-        name: described(value) for split, feed in feeds.items() for name, value in data_settings(split, feed).items()
-    }
+    then = {name: value for name, value in anchors.start.settings.items() if is_of_a_training_set(name)}
+    now = data_settings(feeds)
     for name in then | now:
         compared = name.rpartition(".")[0] in feeds or name in now or name.startswith(_MIX)
         if compared and then.get(name) != now.get(name) and not (but and name.startswith(but)):
-            raise anchors.refusal(
+            raise OutOfReachError(
                 f"{name} was {then.get(name)!r} there and is now {now.get(name)!r}; give the recipe's settings of "
                 "that time as flags"
             )
@@ -102,7 +107,7 @@ def _check_settings(feeds: Mapping[str, Feed], anchors: Anchors, but: str = "") 
 def _warn_of_other_data(feeds: Mapping[str, Feed], anchors: Anchors) -> None:
     doubts = [f"later in the run, {change}" for change in anchors.later_changes[:3]]
     for split, feed in feeds.items():
-        stored = anchors.info["data"].get(split, {})
+        stored = anchors.info.data.get(split, {})
         if any(stored.get(key, mark) != mark for key, mark in fingerprint(feed.data).items()):
             doubts.append(f"the {split} data is not what the run had")
     if doubts:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onward.base.nested import children, is_array
-from onward.store.files import strict
+from onward.runs.formats import strict
 from onward.tools.samples.listing import Sample
 from onward.tools.status import aligned, printable
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import filelock
 
-from onward.store.lock import lacks_flock
+from onward.runs.lock import lacks_flock
 
 LEASE = 30.0  # seconds
 

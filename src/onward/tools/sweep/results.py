@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from onward.runs import records
 from onward.writers.tables import write_csv
 
 PRUNED = "pruned: its best score is worse than the median of the finished trials at this validation"
@@ -38,18 +39,16 @@ def as_cost(score: float, mode: str) -> float:
     return score if mode == "min" else -score
 
 
-def of_finished_run(info: Mapping[str, Any]) -> Outcome:
-    result, settings = info["result"], info["settings"]
-    best = result["best"] or {}
+def of_finished_run(info: records.RunInfo, result: records.Outcome) -> Outcome:
     return Outcome(
-        "pruned" if info["reason"] == PRUNED else "finished",
-        info["reason"],
-        settings.get("validate.monitor"),
-        settings.get("validate.mode", "min"),
-        best.get("score"),
-        best.get("step"),
-        result["step"],
-        result["test"] or {},
+        "pruned" if info.reason == PRUNED else "finished",
+        info.reason,
+        info.monitor,
+        info.mode,
+        result.best.score if result.best else None,
+        result.best.step if result.best else None,
+        result.step,
+        result.test or {},
     )
 
 

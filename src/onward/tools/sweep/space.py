@@ -14,11 +14,11 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from onward.base.describe import described, flat
 from onward.base.errors import UsageError
-from onward.base.settings import FREE
 from onward.config.file import Bare
 from onward.config.flags import Flags, option
 from onward.config.hints import only_lists, placeholder
 from onward.config.recipe import Recipe
+from onward.core.settings import is_free
 from onward.tools.sweep.search import on_grid, size
 
 _RANGES = ("uniform", "log_uniform")
@@ -163,7 +163,7 @@ class Space:
         """Returns what all workers and all starts of a sweep must agree on, however it was spelled."""
         plan = {name: _told(axis) for name, axis in self.axes.items()}
         derived = {name: [_at(probe, name) for probe in self._probes] for name in self._derived}
-        shared = {name: value for name, value in flat("", self.first).items() if name.rpartition(".")[2] not in FREE}
+        shared = {name: value for name, value in flat("", self.first).items() if not is_free(name, value)}
         return shared | derived | plan | {"the list of axes": list(self.axes)}
 
 

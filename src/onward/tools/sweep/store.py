@@ -18,12 +18,16 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from onward.base.errors import StoreError, UsageError
-from onward.store.files import write_text, writing
-from onward.store.folder import RunFolder
+from onward.runs.atomic import write_text, writing
+from onward.runs.folder import RunFolder
+from onward.runs.formats import upgraded_sweep_plan
+from onward.runs.layout import INFO
+from onward.runs.locate import open_run
+from onward.runs.log_file import drop_torn_line
+from onward.runs.storage import Disk
 from onward.tools.sweep.locks import Locks
 from onward.tools.sweep.results import Outcome, Trial, of_finished_run, rows_of, trial_name, write_results
 from onward.tools.sweep.search import Axes, propose
-from onward.writers.log_file import drop_torn_line
 
 _JOURNAL, _RESULTS = "optuna.log", "results.csv"
 _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
@@ -33,11 +37,11 @@ class SweepStore:
     """The trials of a sweep. All but the constructor, `failure` and `is_weak` are for use within `locked`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._folder = RunFolder(path)
+        self._folder = Disk(path)
         self.name, self.path = self._folder.name, self._folder.path
         with writing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)
-            foreign = [each for each in ("run.json", _RESULTS, trial_name(0)) if (self.path / each).exists()]
+            foreign = [each for each in (INFO, _RESULTS, trial_name(0)) if (self.path / each).exists()]
             if foreign and not (self.path / _JOURNAL).exists():
                 raise StoreError(f"{self.name} holds {foreign[0]} but no sweep; choose a new or empty folder")
             for name in (".locks", "failures"):
@@ -72,7 +76,9 @@ class SweepStore:
         before = self._study.user_attrs.get("plan")
         if before is None:
             self._study.set_user_attr("plan", plan)
-        elif changed := [name for name in {**before, **plan} if before.get(name) != plan.get(name)]:
+            return
+        before = upgraded_sweep_plan(before, plan)
+        if changed := [name for name in {**before, **plan} if before.get(name) != plan.get(name)]:
             told = [
                 f"{name} was {before.get(name, 'unset')!s:.100} and is now {plan.get(name, 'unset')!s:.100}"
                 for name in changed[:4]
@@ -110,11 +116,11 @@ class SweepStore:
         if "outcome" in record.user_attrs:  # it stands even if the folder is deleted, or the run extended
             return Outcome(**record.user_attrs["outcome"])
         try:
-            info = RunFolder(self.path / trial_name(record.number)).read_info()
+            info = open_run(self.path / trial_name(record.number)).info()
         except StoreError:  # its own `fit` will say so, and the others go on
             info = None
-        if info and info["status"] == "finished":
-            return of_finished_run(info)
+        if info and info.outcome:
+            return of_finished_run(info, info.outcome)
         try:
             told = self.failure(record.number).read_text(encoding="utf-8", errors="replace")
         except FileNotFoundError:
@@ -153,8 +159,8 @@ class SweepStore:
             return False
         try:
             self._locks.claim(claim)
-            if (folder := RunFolder(self.path / trial_name(number))).path.is_dir():
-                with folder.locked():  # `onward resume` may be at work in it
+            if (path := self.path / trial_name(number)).is_dir():
+                with RunFolder(Disk(path)).held():  # `onward resume` may be at work in it
                     pass
         except (filelock.Timeout, StoreError):
             claim.release()

@@ -1,0 +1,70 @@
+"""What a trainer's run is compared by when it resumes: its settings and its data."""
+
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from onward.base.describe import described
+from onward.compute.weights import strip_compile_prefix
+from onward.core.feeding import StreamFeeder
+from onward.core.settings import Setting, config_settings, values_of
+from onward.data.fingerprint import fingerprint
+from onward.loop.training import Training
+
+
+class Declared:
+    """Keeps a trainer's settings as its user gave them. What a `fit` or its scheduler does to them is no change."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+        self._left: dict[str, Any] = {}
+
+    def read(self, now: Mapping[str, Setting]) -> dict[str, Setting]:
+        """Puts the declared value in place of each that stands as the last `fit` left it."""
+        values = values_of(now)
+        untouched = {name for name in values.keys() & self._left.keys() if values[name] == self._left[name]}
+        self._values = values | {name: self._values[name] for name in untouched & self._values.keys()}
+        return {name: setting._replace(value=self._values[name]) for name, setting in now.items()}
+
+    def note_left(self, settings: Mapping[str, Setting]) -> None:
+        self._left = values_of(settings)
+
+
+# By optimizer, since a notebook's cell makes a new trainer around the one that the last fit has worked on.
+_declared: WeakKeyDictionary[object, Declared] = WeakKeyDictionary()
+
+
+def declared_for(optimizer: object) -> Declared:
+    return _declared.setdefault(optimizer, Declared())
+
+
+def settings_of(
+    training: Training, feeder: StreamFeeder, seed: int, config: Mapping[str, Any] | None
+) -> dict[str, Setting]:
+    experiment = training.experiment
+    compared: dict[str, Any] = {
+        "sync_batch_norm": experiment.compute.sync_batch_norm,
+        "precision": experiment.compute.precision,
+        "recover": experiment.recover and repr(experiment.recover),
+        **training.validator.settings(),
+        **training.hooks.settings(),
+    }
+    for train_step in training.train_steps:
+        compared |= train_step.settings()
+    compared |= feeder.data_settings()
+    for name, module in training.model.named_modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            compared[f"model.{strip_compile_prefix(name)}.p"] = module.p
+    return {
+        **config_settings(config, experiment.until, experiment.free),
+        "seed": Setting(seed),
+        **feeder.step_settings(),
+        **{name: Setting(described(value)) for name, value in compared.items()},
+    }
+
+
+def fingerprints(training: Training) -> dict[str, Any]:
+    readers = (*training.stream.readers, *training.validator.readers())
+    return {reader.name: fingerprint(reader.feed.data) for reader in readers}

@@ -1,0 +1,195 @@
+"""What a trainer trains: its steps, validator and hooks, built for one `fit`, as the core's workload."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onward.base.clock import Tally
+from onward.base.stateful import Group, Part
+from onward.capture.capture import Capture
+from onward.checkpoints.checkpointer import NonFiniteScan
+from onward.checkpoints.frozen import frozen_names
+from onward.compute.graphs import GraphsFactory
+from onward.compute.tensors import count_non_zero
+from onward.core.core import Core
+from onward.core.workload import Workload
+from onward.data.stream import Stream
+from onward.evaluation.evaluator import Evaluator
+from onward.evaluation.validate import Validate
+from onward.evaluation.validator import Validator
+from onward.loop import parts
+from onward.loop.experiment import Experiment
+from onward.loop.hook import Hooks
+from onward.metrics.timer import Timer, timer_for
+from onward.metrics.training_log import TrainingLog
+from onward.runs.layout import AVERAGE, HOOKS, MODEL, OPTIMIZERS, SCORED
+from onward.runs.records import EVENT, ParameterCounts
+from onward.step.gradient_sync import GradientSync
+from onward.step.interface import StepCallbacks
+from onward.step.manual import ManualStep
+from onward.step.optimizer_modes import OptimizerModes
+from onward.step.recovery import Recovery, Skip
+from onward.step.train_step import TrainStep
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """How a tool's run differs from a real one.
+
+    Attributes:
+        timer: Makes the run's timer for its device.
+        stop_rules: Whether hooks may end or pause it.
+        most_batches: After this many, a training set begins its next pass.
+        steps_in_epoch: The clock counts epochs by this many steps, rather than by the data.
+        paced: Gives the tokens and samples that the clock counts for a step, from those that it had.
+        graphs: In place of the device's own, under `capture`.
+    """
+
+    timer: Callable[[torch.device], Timer] = timer_for
+    stop_rules: bool = True
+    most_batches: int | None = None
+    steps_in_epoch: int | None = None
+    paced: Callable[[Tally], Tally] | None = None
+    graphs: GraphsFactory | None = None
+
+
+class Training(Workload):
+    """Builds the parts that learn and score, and hands each what it needs. `Loop` puts their work in order."""
+
+    def __init__(self, experiment: Experiment, core: Core, stream: Stream, hooks: Hooks, overrides: Overrides) -> None:
+        self.experiment, self.model, self.stream, self.hooks = experiment, experiment.model, stream, hooks
+        self.runtime, self.overrides, self._seed = core.runtime, overrides, core.run.seed
+        self._left_out = core.feeder.left_out
+        self._evaluators: list[Evaluator] = []
+
+        late_hooks = bool(hooks.users_events & {"after_batch", "before_update"})
+        self._sync = GradientSync(self.model, self.runtime, core.consensus.gather, stream, late_hooks=late_hooks)
+        self.callbacks = StepCallbacks(
+            after_batch=list(hooks.calls["after_batch"]),
+            before_update=list(hooks.calls["before_update"]),
+            may_keep_gradients=not hooks.users_events.isdisjoint(("after_batch", "before_update", "after_step")),
+        )
+        self.capture = Capture(self.runtime, core.logger.inform, core.logger.warn)
+        self.train_steps = [self._train_step(name, core) for name in experiment.objectives]
+        self.optimizers = [optimizer for step in self.train_steps for optimizer in step.optimizers]
+        self.rates = [optimizer.rates for optimizer in self.optimizers]
+        self.modes = OptimizerModes(self.optimizers, hooks.enforce)
+        metrics = {name: metric for step in self.train_steps for name, metric in step.metrics.items()}
+        self.log = TrainingLog(self.model, metrics, self.runtime, self._seed)
+
+        self.validator = self._validator(core)
+        for reader in self.validator.readers():
+            reader.source.follow_epochs_of([training.source for training in stream.readers])
+        self.ranking = self.validator.ranking
+        self.monitored_average = self.validator.monitor.average if self.validator.monitor else None
+        self.completion = hooks.refresh_averages if hooks.averages else None
+
+        weights = {MODEL: parts.ModelWeights(self.model), OPTIMIZERS: parts.Optimizers(self.optimizers)}
+        self.non_finite = NonFiniteScan(weights, core.world)
+        self.recovery = Recovery(experiment.recover, self.log.windows, self.non_finite.find, core.world)
+        self.scored = parts.ScoredWeights(self.model, core.world)
+        self.flags = parts.TrainingFlags(self.model)
+        self.parts = weights | self._other_parts()
+        self.loop_parts = {
+            "windows": self.log,
+            "objectives": Group({step.name: step for step in self.train_steps}),
+            "validator": self.validator,
+            "recovery": self.recovery,
+            "switches": self.flags,
+        }
+
+    def _train_step(self, name: str, core: Core) -> TrainStep:
+        objectives = self.experiment.objectives
+        kind = ManualStep if objectives[name].manual else TrainStep
+        return kind(
+            name,
+            objectives[name],
+            self.model,
+            self.runtime,
+            sync=self._sync,
+            callbacks=self.callbacks,
+            capture=self.capture,
+            timer=core.timer,
+            seed=self._seed,
+            skips=isinstance(self.experiment.recover, Skip),
+            tally=core.consensus.tally if name == next(iter(objectives)) else Tally(),
+        )
+
+    def _validator(self, core: Core) -> Validator:
+        experiment = self.experiment
+        return Validator(
+            [self.evaluator(validate, "val") for validate in experiment.validations],
+            self.model,
+            {name: partial(self.hooks.weights_to_score, name) for name in self.hooks.averages},
+            keep=experiment.keep.best,
+            reserved=["train", EVENT] if experiment.test is None else ["train", EVENT, "test"],
+            watch=self.hooks.show_batch,
+            timer=core.timer,
+            signals=core.signals,
+        )
+
+    def _other_parts(self) -> dict[str, Part]:
+        averages = {
+            AVERAGE + name: parts.AveragedWeights(partial(self.hooks.overrides_of, name), self.model, self.scored)
+            for name in self.hooks.averages
+        }
+        return {"training_weights": self.modes, SCORED: self.scored, **averages, HOOKS: self.hooks}
+
+    def evaluator(self, validate: Validate, single: str) -> Evaluator:
+        """Builds what scores the data of `validate`. One set on its own is called `single`."""
+        objectives, notices, left_out = self.experiment.objectives, self.stream.notices, self._left_out
+        evaluator = Evaluator(validate, single, self.model, objectives, self.runtime, self._seed, notices)
+        evaluator.left_out = lambda split, sample: left_out.append((split, sample))
+        self._evaluators.append(evaluator)
+        return evaluator
+
+    def parameters(self) -> list[Tensor]:
+        """Lists those that the optimizers hold, in the model or outside it."""
+        return [parameter for optimizer in self.optimizers for parameter in optimizer.parameters()]
+
+    def parameter_counts(self) -> ParameterCounts:
+        trained = {id(parameter) for parameter in self.parameters()}
+        weights = list(self.model.parameters())
+        trainable = sum(weight.numel() for weight in weights if weight.requires_grad and id(weight) in trained)
+        frozen = sum(weight.numel() for weight in weights) - trainable
+        return ParameterCounts(trainable, frozen, sum(map(count_non_zero, weights)))
+
+    def close(self) -> None:
+        self.validator.close()
+        for rates in self.rates:
+            rates.release()
+        for step in self.train_steps:
+            step.close()
+        self.capture.close()
+        self._sync.close()
+
+    # What the core asks.
+
+    def fit_to_save(self) -> bool:
+        return self.recovery.fit_to_save()
+
+    def as_saved(self) -> AbstractContextManager[None]:
+        return self.modes.evaluating()
+
+    def frozen(self) -> set[str]:
+        """Names what training leaves alone, in the model and in reviews that hold a teacher."""
+        reviews = [objective.review for objective in self.experiment.objectives.values()]
+        modules = [module for module in (self.model, *reviews) if isinstance(module, nn.Module)]
+        return frozen_names(modules, self.parameters())
+
+    def needs(self) -> list[int]:
+        return super().needs() + ([] if self.recovery.anchor is None else [self.recovery.anchor])
+
+    def forget(self, steps: list[int]) -> None:
+        super().forget(steps)
+        if self.recovery.anchor in steps:
+            self.recovery.anchor = None
+
+    def evidence(self) -> dict[str, Any]:
+        holders = [step.evidence for step in self.train_steps] + [evaluator.evidence for evaluator in self._evaluators]
+        return {name: value for held in holders for name, value in held.items()}

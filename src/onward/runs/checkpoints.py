@@ -1,0 +1,118 @@
+"""A run's checkpoints: finding the newest sound one, and the rule for which are kept."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from onward.base.errors import StoreError
+from onward.runs.checkpoint import Checkpoint, CheckpointFolder, DamagedError
+from onward.runs.records import Manifest
+from onward.runs.storage import Storage, WritableStorage
+
+
+class Checkpoints:
+    """Opens the checkpoints of any storage.
+
+    Attributes:
+        damaged: What is wrong with each of those that `newest` and `unsound` have passed over.
+    """
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self.damaged: dict[int, str] = {}
+
+    def steps(self) -> list[int]:
+        return self._storage.steps()
+
+    def open(self, step: int) -> Checkpoint:
+        if (found := self._storage.checkpoint(step)) is None:
+            kept = ", ".join(map(str, self.steps())) or "none"
+            place = self._storage.address or self._storage.name
+            raise StoreError(f"{place} has no checkpoint of step {step}; the steps kept are: {kept}")
+        return found
+
+    def latest(self) -> Checkpoint | None:
+        """Gives the newest one whose manifest can be read, at a glance and whatever the trainer is deleting."""
+        for step in reversed(self.steps()):
+            with suppress(StoreError):
+                return self.open(step)
+        return None
+
+    def newest(self, *, verify: bool = True) -> Checkpoint | None:
+        """Gives the newest sound one. In a bucket, each file is verified only when it is downloaded."""
+        for step in reversed(self.steps()):
+            try:
+                found = self.open(step)
+                if verify and not self._storage.remote:
+                    found.verify()
+            except DamagedError as error:
+                self.damaged[step] = str(error)
+            else:
+                return found
+        if self.damaged:
+            raise StoreError(f"no sound checkpoint is left: {'; '.join(self.damaged.values())}")
+        return None
+
+    def unsound(self, steps: Iterable[int]) -> list[int]:
+        """Selects those of `steps` that are gone or damaged."""
+        present = self.steps()
+        for step in set(steps) & set(present):
+            try:
+                self.open(step).verify()
+            except DamagedError as error:
+                self.damaged[step] = str(error)
+        return [step for step in steps if step in self.damaged or step not in present]
+
+
+def superseded(steps: Iterable[int], needs: Callable[[int], Iterable[int]], *, recent: int = 2) -> set[int]:
+    """Selects all but the newest, one fallback, and whatever those need. Of these, only the permanent ones stay."""
+    ordered = sorted(steps)
+    return set(ordered[:-recent]) - {needed for step in ordered[-recent:] for needed in needs(step)}
+
+
+class Retention:
+    """Deletes the checkpoints that are superseded, but none that is being uploaded."""
+
+    def __init__(self, storage: WritableStorage, checkpoints: Checkpoints) -> None:
+        self._storage, self._checkpoints = storage, checkpoints
+        self._permanent: set[int] = set()
+        self._pinned: set[int] = set()
+        self._deleting = threading.Lock()
+
+    def prune(self) -> None:
+        in_memory = self._storage.path is None  # where room is dear, and nothing gets damaged
+        with self._deleting:
+            try:
+                old = superseded(self._storage.steps(), self._needs, recent=1 if in_memory else 2)
+            except DamagedError:
+                return  # what it needs is unknown, so all stay until it is no longer recent
+            for step in old - self._permanent - self._pinned:
+                if not in_memory and self._may_be_permanent(step):
+                    self._permanent.add(step)
+                else:
+                    self._storage.delete(step)
+
+    def _needs(self, step: int) -> list[int]:
+        return self._checkpoints.open(step).about.needs
+
+    def _may_be_permanent(self, step: int) -> bool:
+        try:
+            return self._checkpoints.open(step).about.permanent
+        except DamagedError:
+            return True
+
+    @contextmanager
+    def pinned(self) -> Iterator[list[Manifest]]:
+        """Gives the newest checkpoint, those that it needs and the permanent ones, and meanwhile deletes none of them."""
+        with self._deleting:
+            sound: dict[int, Manifest] = {}
+            for step in set(self._storage.steps()) - set(self._checkpoints.damaged):
+                with suppress(StoreError):
+                    if isinstance(saved := self._storage.checkpoint(step), CheckpointFolder):
+                        sound[step] = saved.manifest
+            old = superseded(sound, lambda step: sound[step].about.needs, recent=1)
+            self._pinned = {step for step, manifest in sound.items() if step not in old or manifest.about.permanent}
+        try:
+            yield [sound[step] for step in sorted(self._pinned)]
+        finally:
+            self._pinned = set()

@@ -1,0 +1,64 @@
+"""Gives a new run's folder the state of another run at one step."""
+
+import shutil
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from onward.base.durations import Duration, duration
+from onward.runs.checkpoint import Ranks, Snapshot
+from onward.runs.folder import RunFolder
+from onward.runs.layout import CHECKPOINTS, CONFIG, METRICS, TENSORBOARD
+from onward.runs.records import Origin, RunInfo, State
+
+
+@dataclass(frozen=True)
+class ForkPoint:
+    """All that a fork takes from its parent.
+
+    Attributes:
+        parent: Its absolute path or URL.
+        checkpoints: That of `step`, and as far as they still exist, the best ones and the anchor of that time.
+        log: Its metrics.jsonl up to there.
+        config: Its config.yaml, which may be empty.
+    """
+
+    parent: str
+    step: int
+    info: RunInfo
+    checkpoints: Mapping[int, Snapshot]
+    log: bytes
+    config: bytes
+
+
+def fill(folder: RunFolder, point: ForkPoint, until: Duration, alone: Ranks) -> None:
+    """Makes the folder one that can be resumed. run.json comes first, so a kill leaves a fork that has not begun."""
+    parent, present = point.info, point.checkpoints
+    folder.write_info(
+        replace(
+            parent,
+            status=State.INTERRUPTED,
+            reason="the fork has not begun",
+            result=None,
+            forked_from=Origin(point.parent, point.step, parent.id),
+            started=None,
+            horizon=parent.horizon if until == duration(parent.until) else str(until),
+            settings=present[point.step].settings,
+            id=uuid.uuid4().hex,
+        )
+    )
+    if folder.path is not None:
+        for name in (CHECKPOINTS, TENSORBOARD):
+            shutil.rmtree(folder.path / name, ignore_errors=True)
+    folder.write(METRICS, point.log)
+    if point.config:
+        folder.write(CONFIG, point.config)
+    for step, saved in sorted(present.items()):
+        # The parent may have deleted checkpoints that were among the best at that time.
+        inherited = saved.with_facts(
+            horizon=saved.about.horizon or parent.horizon,
+            best=next((entry for entry in saved.ranked if entry.step in present), None),
+            needs=[needed for needed in saved.about.needs if needed in present],
+            permanent=step == point.step,
+        )
+        folder.add_checkpoint(inherited, alone)
