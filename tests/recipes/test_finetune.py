@@ -199,3 +199,15 @@ def test_distilgpt2_learns_and_ends_the_same_after_a_kill(data, tmp_path):
     assert_same_run(tmp_path / "unbroken", tmp_path / "killed")
     before, after = (line["loss"] for line in lines(tmp_path / "killed", "val"))
     assert after < before - 0.5
+
+
+def test_loading_a_model_asks_for_no_kernels_from_the_hub(tmp_path, monkeypatch):
+    from transformers import PreTrainedModel
+
+    from onward.recipes.finetune.model import load_model
+    from tests.support.language_models import save_gpt2
+
+    source, asked = save_gpt2(tmp_path / "gpt2"), []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, wanted, *_, **__: asked.append(wanted))
+    load_model(str(source), torch.float32, pack=False)
+    assert asked == [False]

@@ -59,8 +59,9 @@ def load_model(source: str, dtype: torch.dtype, *, pack: bool) -> Any:
     from transformers import AutoModelForCausalLM
 
     with _loading("a causal language model", source):
+        # On a GPU, transformers would otherwise download kernels from the Hub and run them, even for a local model.
         model, report = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            source, dtype=dtype, trust_remote_code=False, use_kernels=False, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):
         warnings.warn(
