@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from onward.runs.remote import object_store, upload_thread, uploader
 from safetensors.torch import save_file
 
 import onward
 from onward import Keep, OnwardWarning, StoreError, UsageError, load_weights
+from onward.runs.remote import object_store, upload_thread, uploader
 from tests.checkpoints import test_frozen
 from tests.runs import test_formats
 from tests.support import (
@@ -384,7 +384,9 @@ def test_a_damaged_checkpoint_in_the_bucket_gives_way_to_the_one_before(on_disk,
 def test_readers_download_only_what_they_need(on_disk, monkeypatch, cli):
     job().fit(on_disk)
     fetched, original = [], object_store.ObjectStore.download
-    monkeypatch.setattr(object_store.ObjectStore, "download", lambda *given: fetched.append(given[1]) or original(*given))
+    monkeypatch.setattr(
+        object_store.ObjectStore, "download", lambda *given: fetched.append(given[1]) or original(*given)
+    )
     load_weights(on_disk, "last")
     assert [key[12:] for key in fetched if "manifest" not in key] == [
         "step-00000015/state.json",

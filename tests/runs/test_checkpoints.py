@@ -4,11 +4,11 @@ import random
 
 import pytest
 import torch
-from safetensors.torch import load_file
-from onward import StoreError, UsageError
-from onward.compute.distributed.world import SOLO
+
+from onward import StoreError
 from onward.checkpoints.codec import encoded
 from onward.checkpoints.tensor_files import Tensors, read_part
+from onward.compute.distributed.world import SOLO
 from onward.runs.checkpoint import Snapshot
 from onward.runs.folder import RunFolder
 from onward.runs.storage import Disk
@@ -87,7 +87,10 @@ def test_any_history_leaves_what_the_rule_says(folder, seed):
 def test_a_step_that_is_saved_again_replaces_the_first(folder):
     commit(folder, 1, 2)
     commit(folder, 2, value=7)
-    assert (names(folder), read_part(folder.checkpoints.newest(), "model")["w"]) == (["step-00000001", "step-00000002"], 7)
+    assert (names(folder), read_part(folder.checkpoints.newest(), "model")["w"]) == (
+        ["step-00000001", "step-00000002"],
+        7,
+    )
 
 
 def test_nothing_is_deleted_while_a_recent_checkpoint_cannot_say_what_it_needs(folder):

@@ -4,10 +4,12 @@ import io
 import json
 
 import pytest
+
 from onward.runs import log as jsonl
 
 SOUND = [
-    {"step": step, "split": "é" * (7 * step % 40)} | ({"event": "x", "time": ""} if step % 4 == 0 else {}) for step in range(30)
+    {"step": step, "split": "é" * (7 * step % 40)} | ({"event": "x", "time": ""} if step % 4 == 0 else {})
+    for step in range(30)
 ]
 DAMAGED = [b"\0" * 90, b'{"step": 3, "lo{"step": 4}', b"[1]", b'{"step": "3"}', b'\xff"event"', b"[" * 9999]
 

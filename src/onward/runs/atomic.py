@@ -1,17 +1,14 @@
 """Files that appear whole or not at all."""
 
 import hashlib
-import json
-import math
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from onward.base.errors import Cause, StoreError, storage_error
+from onward.base.errors import storage_error
 from onward.runs.layout import PARTIAL
 
 

@@ -103,7 +103,7 @@ class Retention:
 
     @contextmanager
     def pinned(self) -> Iterator[list[Manifest]]:
-        """Gives the newest checkpoint, those that it needs and the permanent ones, and meanwhile deletes none of them."""
+        """Gives the newest checkpoint, those that it needs and the permanent ones. None is deleted meanwhile."""
         with self._deleting:
             sound: dict[int, Manifest] = {}
             for step in set(self._storage.steps()) - set(self._checkpoints.damaged):

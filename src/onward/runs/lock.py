@@ -1,10 +1,10 @@
 """Keeps a run folder to one trainer, also when the folder or its lock file is deleted under that trainer."""
 
 import errno
-import sys
 import os
 import re
 import secrets
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,7 +24,7 @@ class FolderLostError(StoreError):
 
 
 def lacks_flock(error: OSError) -> bool:
-    """Tells whether the file system has no locks, as Lustre without its `flock` option, or NFS without a lock daemon."""
+    """Tells whether the file system has no locks, as Lustre without its `flock` option or NFS without lockd."""
     return error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 

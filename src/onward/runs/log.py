@@ -44,7 +44,9 @@ def read_lines(file: IO[bytes], start: int = 0, on_damage: Callable[[], None] = 
                 on_damage()
 
 
-def converted(convert: Callable[[Line], T], lines: Iterable[Line], on_damage: Callable[[], None] = lambda: None) -> Iterator[T]:
+def converted(
+    convert: Callable[[Line], T], lines: Iterable[Line], on_damage: Callable[[], None] = lambda: None
+) -> Iterator[T]:
     """Converts each line by `read_record` or `read_event`, and passes over those of the wrong shape."""
     for line in lines:
         try:

@@ -1,12 +1,12 @@
 """Writes a log a line at a time, and keeps copies of one. No trouble with either ends the run."""
 
 import io
-import tempfile
-import weakref
 import os
 import shutil
+import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, BinaryIO
 
@@ -14,9 +14,9 @@ from onward.base.errors import StoreError
 from onward.runs.atomic import atomically, encoded_text
 from onward.runs.folder import RunFolder
 from onward.runs.formats import read_record
-from onward.runs.records import Record
 from onward.runs.lock import FolderLostError
 from onward.runs.log import Line, converted, parse_line, read_backwards, read_lines
+from onward.runs.records import Record
 
 _MOST_IN_MEMORY = 2**20  # bytes of a copy. A sweep of many short runs must not hold a file open for each
 

@@ -6,7 +6,6 @@ A bucket has no rename. So a checkpoint's files go up first, and one write of th
 import json
 import re
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from onward.base.errors import StoreError
 from onward.runs.formats import FORMAT, MALFORMED, check_format, read_manifest

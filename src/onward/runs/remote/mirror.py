@@ -55,7 +55,7 @@ class Mirror:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Downloads the run if need be, and locks the cache. At the end it waits for the upload, also after an error."""
+        """Downloads the run if need be, and locks the cache. At the end, even after an error, awaits the upload."""
         self._bucket.check_exists()
         with FolderLock(self._home, self._bucket.name).held():
             self._uploader = Uploader(self._bucket, self._cache.path, self._retention)

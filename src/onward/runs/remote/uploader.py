@@ -4,7 +4,6 @@ Every write to a key that exists first notes the key's version, then checks that
 conditional on that version. So it cannot land on what a newer trainer has written, however long it is under way.
 """
 
-import json
 import os
 import secrets
 import time

@@ -1,0 +1,218 @@
+"""What run.json, a checkpoint's manifest and a line of metrics.jsonl hold, as types.
+
+A field's name is its stored key, so a new stored field is a new field here, with a default for the runs that lack it. A
+field that has a default is stored only while it has another value. `formats` does the converting.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from onward.base.clock import Clock
+from onward.base.ranking import Best
+
+CONFIG_PREFIX = "config."  # of the settings that come from the user's config
+
+
+class State(StrEnum):
+    RUNNING = "running"  # or killed, which leaves no word
+    FINISHED = "finished"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Change:
+    """A setting that has another value than before, by its dotted name, and the sentence that tells both values."""
+
+    setting: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a finished run has come out. A score that is not finite is None, and `tables` are paths in the folder."""
+
+    step: int
+    epoch: int
+    best: Best | None
+    test: dict[str, float | None] | None
+    tables: list[str]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a fork comes from: its parent's address, id and step. `changes` is None until the fork has begun."""
+
+    run: str
+    step: int
+    id: str
+    changes: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class ParameterCounts:
+    trainable: int
+    frozen: int
+    non_zero: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInfo:
+    """The content of run.json.
+
+    Attributes:
+        reason: Why the run has ended or paused. One that is running has a reason only while it has stalled.
+        until: The limit of the last start. Empty if run.json was rebuilt from a checkpoint of format 1.
+        horizon: The limit of the first start, which schedules keep. Empty likewise.
+        tuning: What `Compute(tune=True)` has chosen, so that a resumed run chooses the same.
+        heartbeat: Whether the trainer renews the lock file's time.
+        inexact: The reasons why the run cannot be repeated bit for bit, from all its starts.
+        settings: What a resumed run is compared by, under dotted names.
+        data: The fingerprints of the data at the first start, by split.
+        id: Names the run wherever it is moved.
+    """
+
+    status: State
+    reason: str | None
+    result: Outcome | None
+    forked_from: Origin | None = None
+    started: str | None
+    seed: int
+    until: str
+    horizon: str
+    parameters: ParameterCounts | None
+    tuning: dict[str, Any] | None
+    heartbeat: bool = False
+    inexact: list[str] = field(default_factory=list)
+    versions: dict[str, Any]
+    hardware: dict[str, Any]
+    git: dict[str, Any] | None
+    settings: dict[str, Any]
+    data: dict[str, dict[str, Any]]
+    id: str
+
+    @property
+    def is_unbegun_fork(self) -> bool:
+        """Tells whether this is a fork's folder, perhaps half filled, that no trainer has gone on from yet."""
+        return self.forked_from is not None and self.forked_from.changes is None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """Gives the result if the run is finished."""
+        return self.result if self.status is State.FINISHED else None
+
+    @property
+    def processes(self) -> int | None:
+        return self.hardware.get("processes")
+
+    @property
+    def monitor(self) -> str | None:
+        """Names the score that ranks the checkpoints."""
+        return self.settings.get("validate.monitor")
+
+    @property
+    def mode(self) -> str:
+        """Tells whether that score is best at its "min" or its "max"."""
+        return str(self.settings.get("validate.mode", "min"))
+
+
+def config_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Selects the settings that come from the user's config. They keep their prefix."""
+    return {name: value for name, value in settings.items() if name.startswith(CONFIG_PREFIX)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointInfo:
+    """The facts in a checkpoint's manifest, which can be read without its tensors.
+
+    Attributes:
+        clock: Without its horizon.
+        seconds: The run's timer at the save, which is later than the clock's reading at the end of the step.
+        metrics_bytes: The length of metrics.jsonl at that moment.
+        monitored_average: The average whose score ranks the checkpoints, if it is not the live weights'.
+        needs: The steps that it refers to: the best ones, and last the anchor of a rollback.
+        permanent: Whether it is never deleted.
+        keep_best: How many of the best are kept. Format 1 does not tell.
+        early: Whether it was saved ahead of `save_every`, since jobs were being killed before that came round.
+        horizon: In a fork, that of the parent which made this checkpoint.
+        run: What run.json held from the start, to rebuild that file from. Format 1 has none.
+    """
+
+    clock: Clock
+    seconds: float
+    processes: int
+    metrics_bytes: int
+    best: Best | None
+    monitored_average: str | None
+    needs: list[int]
+    permanent: bool
+    keep_best: int | None
+    early: bool = False
+    horizon: str | None = None
+    run: RunInfo | None = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The content of manifest.json. `files` has each file's checksum, and `sha256` is that of the manifest itself."""
+
+    step: int
+    about: CheckpointInfo
+    files: dict[str, str]
+    sha256: str
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A `Writer` gets one of these for each line of the run's log.
+
+    Attributes:
+        step: Completed steps.
+        epoch: Completed epochs.
+        split: "train", a set's name, "test", a set's name with an average's ("val/ema"), or "event".
+        values: Numbers by name. An event's also hold text.
+        media: By name: an `Image`, `Audio`, text, a matplotlib figure, or a histogram's `counts`.
+    """
+
+    step: int
+    epoch: int
+    split: str
+    values: Mapping[str, Any]
+    media: Mapping[str, Any] = field(default_factory=dict)
+
+
+EVENT = "event"  # the split of an event in metrics.jsonl, and the key of its name
+TESTED_STEP = "checkpoint"  # the key that only the lines of a final test have
+RETURNED_TO = "to_step"  # in a back-off or a rollback
+
+
+class Incident(StrEnum):
+    """The events in metrics.jsonl that are onward's own and tell of the course of training."""
+
+    SKIP = "skip"
+    ROLLBACK = "rollback"
+    BACK_OFF = "back_off"
+    OUT_OF_MEMORY = "out_of_memory"
+
+
+def event_record(step: int, epoch: int, name: str, values: Mapping[str, Any]) -> Record:
+    return Record(step, epoch, EVENT, {EVENT: str(name), **values})
+
+
+def event_name(record: Record) -> str | None:
+    return str(record.values.get(EVENT)) if record.split == EVENT else None
+
+
+def is_training(split: str) -> bool:
+    return split.partition("/")[0] == "train"
+
+
+def is_from_test(record: Record) -> bool:
+    return TESTED_STEP in record.values and record.split != EVENT
+
+
+def returned_to(record: Record) -> int | None:
+    """Gives the step whose checkpoint a back-off or a rollback has loaded."""
+    return record.values.get(RETURNED_TO) if event_name(record) in (Incident.BACK_OFF, Incident.ROLLBACK) else None
