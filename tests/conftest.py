@@ -49,8 +49,12 @@ def s3(_s3_server, monkeypatch, tmp_path):
 
 def pytest_configure(config):
     """Only `-m gpu` sees a real GPU, which a test that names no device would otherwise take."""
+    if SIMULATED and not torch.cuda.is_available():
+        raise pytest.UsageError("the simulated CUDA device was not installed, so all its tests would skip")
     if not config.option.markexpr.startswith("gpu") and not SIMULATED:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        os.environ["HF_HUB_OFFLINE"] = "1"  # on CUDA, transformers may ask the Hub for kernels
 
 
 def pytest_runtest_setup(item):

@@ -83,10 +83,10 @@ LOOPS = {
     "By hand": by_hand,
     "Lightning": with_lightning,
     "Defaults": with_onward,
-    "`deterministic`": partial(with_onward, deterministic=True),
+    "`deterministic=False`": partial(with_onward, deterministic=False),
     "`tune`": partial(with_onward, tune=True),
     "`tune`, `capture`": partial(with_onward, tune=True, capture=True),
-    "All three": partial(with_onward, tune=True, capture=True, deterministic=True),
+    "All three": partial(with_onward, tune=True, capture=True, deterministic=False),
 }
 
 

@@ -15,8 +15,10 @@ from torch import nn
 import onward
 from onward import Review
 from onward.capture.guard import Guard
-from onward.capture.probe import Backup, Probe
+from onward.capture.probe import Probe
+from onward.capture.tensors import Backup
 from onward.compute.graphs import BY_DEVICE
+from onward.compute.torch_internals import Private
 from tests.support import assert_same_weights, classifier, classify, crashing
 from tests.support.graphs import replayed_steps, standing_in
 
@@ -82,7 +84,45 @@ def test_a_value_that_no_guard_sees_fails_the_first_comparison(capturing, run_di
     assert "a replay gave other numbers" in said and replayed_steps(run_dir) == 0
 
 
-def test_one_that_changes_later_fails_a_later_comparison(capturing, run_dir, monkeypatch):
+@pytest.mark.filterwarnings("ignore:.*not exact")
+@pytest.mark.parametrize(
+    ("deterministic", "change", "found"), [(None, 1.01, True), (False, 1.01, False), (False, 1.05, True)]
+)
+def test_a_comparison_is_exact_by_default_and_by_norms_to_two_percent(
+    deterministic, change, found, capturing, run_dir, monkeypatch
+):
+    monkeypatch.setattr("onward.capture.graphed.FIRST_CHECK", 4)
+    monkeypatch.setenv("FACTOR", "1")
+    review = scaled_by(lambda x, ctx: float(os.getenv("FACTOR")))
+    hook = crashing.At(lambda: os.environ.update(FACTOR=str(change)), 4)
+    said = warnings_of(
+        linear(review, "10 steps", hooks=[hook], compute=capturing(deterministic=deterministic)), run_dir
+    )
+    assert any("may have used a value that had changed" in text for text in said) == found
+    assert replayed_steps(run_dir) == (4 if found else 7)
+
+
+@pytest.mark.parametrize("holds", [True, False])
+def test_an_output_that_the_script_holds_is_named_where_torch_cannot_capture_beside_it(
+    holds, capturing, run_dir, monkeypatch
+):
+    monkeypatch.setattr("onward.compute.graphs.OVERRIDES_STALE_STREAMS", Private("torch:_before_2_13"))
+    model = nn.Linear(4, 2, device="cuda")
+    output = model(torch.ones(4, device="cuda"))
+    if not holds:
+        output = output.detach()
+    said = warnings_of(linear(classify, model=model, compute=capturing()), run_dir)
+    assert ["delete or detach it" in text for text in said] == [True] * holds
+    assert replayed_steps(run_dir) == (0 if holds else 18)
+
+
+def test_a_torch_without_dispatch_modes_trains_eagerly(capturing, run_dir, monkeypatch):
+    monkeypatch.setattr("onward.capture.probe.intercepting_operators", lambda _: Private("torch:_gone").get())
+    (said,) = warnings_of(linear(classify, compute=capturing()), run_dir)
+    assert "torch:_gone" in said and replayed_steps(run_dir) == 0
+
+
+def test_a_value_that_changes_later_fails_a_later_comparison(capturing, run_dir, monkeypatch):
     monkeypatch.setattr("onward.capture.graphed.FIRST_CHECK", 4)
     monkeypatch.setenv("FACTOR", "1")
     review = scaled_by(lambda x, ctx: float(os.getenv("FACTOR")))
@@ -101,7 +141,7 @@ def test_a_global_and_the_epoch_are_followed(capturing, run_dir, monkeypatch):
         return linear(review, "100 steps", data=data, hooks=[hook], compute=capturing())
 
     (ours := make()).fit(run_dir)
-    with standing_in(eager=True):
+    with standing_in():
         (eager := make()).fit()
     assert_same_weights(ours.model.state_dict(), eager.model.state_dict())
     assert replayed_steps(run_dir) == 100 - 3 * 2
@@ -182,7 +222,7 @@ def test_a_failed_capture_ends_all_graphs_and_loses_nothing(capturing, run_dir, 
     own = backend.capture
     monkeypatch.setattr(backend, "capture", capture)
     (said,) = warnings_of(ours := make(), run_dir)
-    with standing_in(eager=True):
+    with standing_in():
         (eager := make()).fit()
     assert_same_weights(ours.model.state_dict(), eager.model.state_dict())
     assert "operation not permitted" in said and replayed_steps(run_dir) == 2
@@ -246,6 +286,7 @@ LIVES_ON_HOST = torch.tensor(2.0)
 )
 def test_the_probe_tells_the_host_from_the_device(function, obstacle):
     x = torch.ones(2, device="meta")
-    with Probe(x.device, [x], Backup()) as probe:
+    probe = Probe(x.device, [x], Backup())
+    with probe.following():
         function(x)
     assert probe.obstacle is None if obstacle is None else probe.obstacle.startswith(obstacle)

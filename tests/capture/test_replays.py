@@ -11,7 +11,10 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Compute, Objective, Review, Trainer, Validate
+from onward.compute.torch_internals import OVERRIDES_STALE_STREAMS
 from tests.support import (
+    Crash,
+    CrashAt,
     Noisy,
     assert_resumes_exactly,
     assert_same_run,
@@ -28,7 +31,7 @@ from tests.support.graphs import replayed_steps, standing_in
 def replayed_like_eager(make, tmp_path):
     """Gives the number of replayed steps, once the run has proved to be the eager one."""
     make().fit(tmp_path / "graphs", progress=False)
-    with standing_in(eager=True):
+    with standing_in():
         make().fit(tmp_path / "eager", progress=False)
     assert_same_run(tmp_path / "eager", tmp_path / "graphs")
     assert replayed_steps(tmp_path / "eager") == 0
@@ -293,11 +296,7 @@ def test_other_optimizers_update_eagerly_from_replayed_gradients(kind, capturing
     assert replayed_like_eager(make, tmp_path) >= 8
 
 
-def test_a_compiled_or_recomputed_model(capturing, tmp_path, monkeypatch):
-    if capturing().device == "cpu":  # the stand-in sees only torch's own operators
-        real = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda call, mode, **more: real(call, backend="aot_eager", **more))
-
+def test_a_compiled_or_recomputed_model(capturing, tmp_path):
     def make(**options):
         torch.manual_seed(0)
         blocks = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
@@ -305,6 +304,57 @@ def test_a_compiled_or_recomputed_model(capturing, tmp_path, monkeypatch):
 
     assert replayed_like_eager(lambda: make(compile="reduce-overhead"), tmp_path / "compiled") == 8
     assert replayed_like_eager(lambda: make(recompute=True), tmp_path / "recomputed") == 8
+
+
+def test_an_output_that_the_script_holds_does_not_keep_steps_from_being_replayed(capturing, tmp_path):
+    def make():
+        model = network().cuda()
+        outputs.append(model(torch.ones(8, 4, device="cuda")))  # its graph ties the gradients to the default stream
+        return classifier("2 epochs", model=model, validate=None, compute=capturing())
+
+    if not OVERRIDES_STALE_STREAMS.exists:
+        pytest.skip("it needs torch 2.13")
+    outputs = []
+    assert replayed_like_eager(make, tmp_path) == 8
+    assert OVERRIDES_STALE_STREAMS.get()() is False
+
+
+def convolving(layers, **options):
+    """The backward pass of a convolution is deterministic only on request."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Unflatten(1, (1, 4)), *layers(), nn.Conv1d(1, 2, 3), nn.Flatten(), nn.LazyLinear(2))
+    return classifier("4 epochs", model=model, validate=None, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*not exact")
+@pytest.mark.parametrize(
+    ("deterministic", "layers"),
+    [(False, list), (None, lambda: [nn.Linear(4, 4), nn.ReflectionPad1d(1)])],
+    ids=["switched off", "an operator has no such kernel"],
+)
+def test_kernels_that_are_not_deterministic_are_compared_by_norms(
+    deterministic, layers, capturing, run_dir, monkeypatch
+):
+    monkeypatch.setattr("onward.capture.graphed.FIRST_CHECK", 8)
+    (ours := convolving(layers, compute=capturing(deterministic=deterministic))).fit(run_dir)
+    assert replayed_steps(run_dir) == 20 - 2 - 1  # all but the warm-up and one later comparison
+    (plain := convolving(layers, compute=capturing(deterministic=deterministic, capture=False))).fit()
+    torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-3)
+
+
+def test_a_graph_keeps_the_memory_that_it_reads(capturing, run_dir):
+    def review(model, batch, ctx):
+        return Review(classify(model, batch, ctx).loss * unseen().factor)
+
+    def drop():
+        storage = weakref.ref(holder.factor.untyped_storage())
+        holder.factor = torch.ones((), device="cuda")
+        survived.append(storage() is not None)
+
+    holder, survived = nn.Identity(), []
+    holder.factor, unseen = torch.ones((), device="cuda"), weakref.ref(holder)  # no guard follows a weak reference
+    classifier("2 epochs", review=review, hooks=[crashing.At(drop, 5)], validate=None, compute=capturing()).fit(run_dir)
+    assert (survived, replayed_steps(run_dir)) == ([True], 8)
 
 
 def test_restarts_and_checks_fall_anywhere(capturing, tmp_path, monkeypatch):
@@ -316,6 +366,29 @@ def test_restarts_and_checks_fall_anywhere(capturing, tmp_path, monkeypatch):
     monkeypatch.setattr("onward.capture.graphed.FIRST_CHECK", 3)
     assert_resumes_exactly(make, tmp_path, [7, 8, 19])
     assert replayed_steps(tmp_path / "unbroken") > replayed_steps(tmp_path / "broken") > 0
+
+
+@pytest.mark.parametrize("name", ["Adam", "NAdam", "ASGD", "Adagrad"])
+def test_a_restart_that_takes_no_step_would_save_the_counters_where_they_were(name, capturing, run_dir):
+    def make(*hooks):
+        trainer = classifier("4 steps", hooks=list(hooks), validate=None, save_every="2 steps", compute=capturing())
+        trainer.objective = Objective(classify, getattr(torch.optim, name)(trainer.model.parameters()))
+        return trainer
+
+    class Places(onward.Hook):
+        def __init__(self):
+            self.found = {}
+
+        def before_step(self, trainer):
+            states = trainer.objectives[""].optimizer.state.values()
+            self.found[trainer.step] = [{key: value.device for key, value in state.items()} for state in states]
+
+    unbroken, resumed = Places(), Places()
+    make(unbroken).fit()
+    with pytest.raises(Crash):
+        make(Places(), CrashAt(2)).fit(run_dir)
+    make(resumed).fit(run_dir)
+    assert resumed.found[2] == unbroken.found[2] != []
 
 
 def test_capturing_can_be_switched_on_and_off_in_mid_run(capturing, run_dir):

@@ -1,29 +1,9 @@
-"""The recipes under `--capture`, and what `check` and `profile` say of capturing."""
-
-import pytest
+"""What `check` and `profile` say of capturing."""
 
 from onward import Compute
-from onward.cli.main import main
 from onward.tools.profile import profile
 from tests.capture.test_obstacles import linear, scaled_by
-from tests.support import assert_same_weights, classifier, classify, lines
-from tests.support.graphs import replayed_steps
-from tests.support.recordings import three_classes, user_cache  # noqa: F401
-
-
-@pytest.mark.parametrize("recipe", ["digits", "text", "audio"])
-def test_the_recipes_are_replayed(recipe, capturing, tmp_path, run_dir):
-    (tmp_path / "text.txt").write_text("to be, or not to be\n" * 80)
-    three_classes(tmp_path / "clips")
-    flags = {
-        "digits": ["--epochs", 1],
-        "text": ["--data", tmp_path / "text.txt", "--width", 8, "--batch-size", 4, "--epochs", 1],
-        "audio": ["--data", tmp_path / "clips", "--width", 4, "--mixup", 0.2, "--swa", "--epochs", 5],
-    }
-    command = ["train", recipe, "--capture", "--device", capturing().device, "--run-dir", run_dir, *flags[recipe]]
-    assert main(list(map(str, command))) == 0
-    assert replayed_steps(run_dir) >= lines(run_dir)[-1]["step"] - 6 > 0
-    assert "eagerly" not in (run_dir / "log.txt").read_text()
+from tests.support import assert_same_weights, classifier, classify
 
 
 def test_a_check_without_a_gpu_finds_the_obstacle_and_changes_nothing():

@@ -1,5 +1,7 @@
 """What needs a CUDA device."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -116,10 +118,11 @@ def test_a_save_pins_little_of_torchs_memory_and_holds_the_weights(run_dir):
     assert torch.cuda.host_memory_stats()["allocated_bytes.current"] - before < 3072 * 3072 * 4
 
 
-def test_a_resume_without_deterministic_kernels_says_so(run_dir):
-    for until in ("2 steps", "4 steps"):
-        classifier(until, compute=Compute("cuda")).fit(run_dir)
-    assert (run_dir / "log.txt").read_text().count("Compute(deterministic=True) makes it so") == 1
+def test_a_run_without_deterministic_kernels_is_recorded_as_not_exact_once(run_dir):
+    with pytest.warns(onward.OnwardWarning, match="not exact"):
+        classifier("2 steps", compute=Compute("cuda", deterministic=False)).fit(run_dir)
+    classifier("4 steps", compute=Compute("cuda", deterministic=False)).fit(run_dir)
+    assert len(json.loads((run_dir / "run.json").read_text())["inexact"]) == 1
 
 
 def test_a_real_lack_of_memory_is_met_by_splitting():

@@ -81,7 +81,7 @@ def test_a_count_that_is_a_tensor_costs_one_read_a_batch_and_no_more():
 
 @pytest.fixture
 def as_on_a_device(monkeypatch):
-    for module in ("step.train_step", "tasks.criteria", "tasks.standard"):
+    for module in ("step.execution", "tasks.criteria", "tasks.base"):
         monkeypatch.setattr(f"onward.{module}.free_to_read", lambda tensor: False)
 
 

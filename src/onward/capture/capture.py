@@ -24,7 +24,7 @@ class Capture:
         self._functions: list[Graphed] = []
 
     def graphed(self, what: str, target: Target, *, vital: bool) -> Graphed:
-        """`what` names it in messages. Most of the gain is lost if a `vital` one is not captured."""
+        """Makes a graphed function that messages call `what`. A `vital` one gets a warning if it stays eager."""
         obstacles, say = self.obstacles, self._warn if vital else self._inform
 
         def tell(obstacle: str) -> None:
@@ -42,17 +42,18 @@ class Capture:
         return function
 
     def _give_up(self) -> None:
-        for each in self._functions:
-            each.give_up()
+        for function in self._functions:
+            function.give_up()
 
     def announce(self) -> None:
+        """Says so if `capture=True` does nothing here."""
         runtime = self._runtime
         if runtime.compute.capture and runtime.graphs is None:
             reason = "on several processes" if runtime.world.size > 1 else "without CUDA"
             self._inform(f"capture=True does nothing {reason}, so the steps run eagerly")
 
     def count(self, step: int, *, replayed: bool) -> None:
-        """After each forward and backward pass."""
+        """Counts one forward and backward pass."""
         if step != self._step:
             self._step, self._step_was_replayed = step, True
             self.steps += 1
@@ -62,15 +63,15 @@ class Capture:
             self.replayed -= 1
 
     def report(self) -> dict[str, float]:
-        """The share of the steps since the last report that were replayed."""
+        """Gives the share of the steps since the last report that were replayed."""
         (steps, replayed), self._reported = self._reported, (self.steps, self.replayed)
         return {"replayed": round((self.replayed - replayed) / (self.steps - steps), 4)} if self.steps > steps else {}
 
     def make_room(self) -> bool:
-        """After memory ran out. Gives whether there were graphs to give up."""
-        holding = [each for each in self._functions if each.holds_graphs]
-        for each in holding:
-            each.give_up("memory ran out beside its graphs")
+        """Gives up all graphs, after memory ran out. Gives whether there were any."""
+        holding = [function for function in self._functions if function.holds_graphs]
+        for function in holding:
+            function.give_up("memory ran out beside its graphs")
         return bool(holding)
 
     def close(self) -> None:

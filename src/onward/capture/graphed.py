@@ -6,6 +6,7 @@ third is probed, captured and compared with an eager call. Later calls are repla
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,9 @@ from onward.base.nested import map_tensors
 from onward.base.review import Context
 from onward.base.seeding import remember_randomness
 from onward.capture.guard import Guard
-from onward.capture.layout import Digest, Unfit, layout_of, with_tensors
-from onward.capture.probe import Backup, Probe, is_plain
+from onward.capture.probe import Probe
 from onward.capture.source import at_line_of
+from onward.capture.tensors import Backup, Digest, Unfit, fits_graph, layout_of, with_tensors
 from onward.capture.watch import Supplied, Watch, doing
 from onward.compute.graphs import Graphs, Replay
 
@@ -35,17 +36,19 @@ class Target:
         function: Called as `function(inputs, context)`. All its effects are to be on tensors.
         roots: Gives, by name, the objects that it depends on.
         buffers: Gives tensors that it may write unseen, through kernels that are not torch's.
-        exact: Whether its kernels are deterministic.
+        parameters: Gives the tensors that its backward pass may reach.
+        is_exact: Tells whether its kernels are deterministic, which is known only once they have run.
     """
 
     function: Callable[[Any, Context], Any]
     roots: Callable[[], Mapping[str, object]]
     buffers: Callable[[], Iterable[Tensor]] = tuple
-    exact: bool = True
+    parameters: Callable[[], Iterable[Tensor]] = tuple
+    is_exact: Callable[[], bool] = lambda: True
 
 
 class _Call(NamedTuple):
-    """`tensors` are those of the inputs, followed by those of the draws."""
+    """One call of the function. `tensors` are those of the inputs, followed by those of the draws."""
 
     inputs: Any
     context: Context
@@ -53,7 +56,7 @@ class _Call(NamedTuple):
     draw_sizes: Sequence[int] = ()
 
     def copied(self) -> "_Call":
-        return self._replace(tensors=[each.clone() for each in self.tensors])
+        return self._replace(tensors=[tensor.clone() for tensor in self.tensors])
 
 
 class _Graph(NamedTuple):
@@ -79,7 +82,7 @@ class _Shape:
 
 
 class Graphed:
-    """A result lasts only until the next call.
+    """Calls its target eagerly or by a replay. A result lasts only until the next call.
 
     Args:
         tell: Is told why calls stay eager.
@@ -111,7 +114,7 @@ class Graphed:
         self.replayed = self._given_up = False
 
     def __call__(self, inputs: Any, context: Context, variant: Hashable = None) -> Any:
-        """`variant` stands for all else that the function's course depends on."""
+        """Calls the function. `variant` stands for all else that its course depends on."""
         self.replayed = False
         call = _Call(inputs, context, [])
         try:
@@ -129,7 +132,7 @@ class Graphed:
             shape.warm_ups += 1
             return self._eagerly(call) if shape.warm_ups <= self._warm_ups else self._watched(shape, call)
         if draws := [draw() for draw in shape.watch.draws]:
-            call = _Call(inputs, context, call.tensors + [each for draw in draws for each in draw], [*map(len, draws)])
+            call = _Call(inputs, context, [*call.tensors, *chain(*draws)], [*map(len, draws)])
         if shape.graph is None:
             return self._captured(shape, call)
         self._unchecked += 1
@@ -150,13 +153,13 @@ class Graphed:
             self._tell(reason)
 
     def keep_eager(self, reason: str | None) -> None:
-        """For calls of the last one's shape."""
+        """Makes no graph for calls of the last one's shape."""
         self._last_shape.eager = True
         if reason is not None:
             self._tell(reason)
 
     def close(self) -> None:
-        """It lets go of its target, which as a rule holds it in turn."""
+        """Frees the graphs and lets go of the target, which as a rule holds it in turn."""
         self.give_up()
         del self._target
 
@@ -191,17 +194,17 @@ class Graphed:
             self._tell(f"{change} keeps changing, and a graph would freeze it")
 
     def _call(self, call: _Call, context: Context | None = None) -> Any:
-        tensors = [each.detach() for each in call.tensors]  # a review may ask for the gradient of its inputs
+        tensors = [tensor.detach() for tensor in call.tensors]  # a review may ask for the gradient of its inputs
         drawn = iter(tensors[len(tensors) - sum(call.draw_sizes) :])
         with doing(Supplied([tuple(next(drawn) for _ in range(size)) for size in call.draw_sizes])):
             return self._target.function(with_tensors(call.inputs, tensors), context or call.context)
 
     def _eagerly(self, call: _Call) -> Any:
-        """On copies, as in a graph: where a tensor starts in memory can decide which kernel reads it."""
+        """Makes the call on copies, as a graph does: where a tensor starts in memory can decide the kernel."""
         return self._call(call.copied())
 
     def _watched(self, shape: _Shape, call: _Call) -> Any:
-        """The one call that counts, since Python's effects cannot be undone. If it has none, trials may follow."""
+        """Makes the call once and watches it, since Python's effects cannot be undone. Without any, trials follow."""
         guard = self._guard = self._guard or Guard(self._target.roots())
         watch = Watch(call.context, self._device)
         with doing(watch):
@@ -218,10 +221,10 @@ class Graphed:
         return result
 
     def _captured(self, shape: _Shape, call: _Call) -> Any:
-        if sum(each.graph is not None for each in self._shapes.values()) >= MOST_GRAPHS:
+        if sum(known.graph is not None for known in self._shapes.values()) >= MOST_GRAPHS:
             shape.eager = True
             return self._eagerly(call)
-        backup = Backup(filter(is_plain, self._target.buffers()))
+        backup = Backup(filter(fits_graph, self._target.buffers()))
         restore_randomness = remember_randomness(self._generators)
 
         def undo() -> None:
@@ -246,12 +249,12 @@ class Graphed:
 
     def _try_to_capture(self, call: _Call, backup: Backup, undo: Callable[[], None]) -> _Graph | str | None:
         """Gives a graph that has taken this call, or else the obstacle. None where the device makes no graphs."""
-        if elsewhere := [each.device for each in call.tensors if each.device != self._device]:
+        if elsewhere := [tensor.device for tensor in call.tensors if tensor.device != self._device]:
             return f"a batch has a tensor on {elsewhere[0]}"
         trial = call.copied()
         # A failed capture harms the process, so all that would make it fail is looked for first.
         probe = Probe(self._device, trial.tensors, backup)
-        with torch.compiler.set_stance("force_eager"), probe:
+        with torch.compiler.set_stance("force_eager"), probe.following():
             self._call(trial)
         if probe.obstacle is not None:
             return probe.obstacle
@@ -260,6 +263,8 @@ class Graphed:
             result = self._eagerly(call)
         expected = Digest(result, backup.tensors)
         del result
+        if obstacle := self._graphs.obstacle_to_backward(self._target.parameters()):
+            return obstacle
         static = call.copied()
         try:
             captured = self._graphs.capture(lambda: self._call(static))
@@ -270,7 +275,7 @@ class Graphed:
             return None
         undo()
         graph = _Graph(captured[0], static.tensors, captured[1], backup.tensors, probe.used)
-        if not Digest(graph.run(call), graph.written).agrees_with(expected, exactly=self._target.exact):
+        if not Digest(graph.run(call), graph.written).agrees_with(expected, exactly=self._target.is_exact()):
             return "a replay gave other numbers than an eager step, so it depends on something outside its tensors"
         return graph
 
@@ -281,11 +286,11 @@ class Graphed:
         replayed = Digest(shape.graph.run(call), backup.tensors)
         backup.restore()
         restore_randomness()
-        for each in self._shapes.values():
-            each.graph = None
+        for known in self._shapes.values():
+            known.graph = None
         self._graphs.free_memory()
         result = self._eagerly(call)
-        if not Digest(result, backup.tensors).agrees_with(replayed, exactly=self._target.exact):
+        if not Digest(result, backup.tensors).agrees_with(replayed, exactly=self._target.is_exact()):
             self.give_up()
             self._warn(
                 f"a graph no longer gives what an eager step gives, so up to {self._unchecked} replays before step "

@@ -77,7 +77,7 @@ class Watch:
         return "snapshot" in self._read
 
     def changed(self, context: Context) -> str | None:
-        """What would now be other than in the watched call."""
+        """Names what would now be other than in the watched call."""
         if "epoch" in self._read and context.epoch != self._plain.epoch:
             return "ctx.epoch"
         for question, answer in self._answers:

@@ -31,7 +31,7 @@ class Timer:
         return perf_counter() - self._origin
 
     def lap(self, phase: str) -> None:
-        """The time since the last lap went to `phase`."""
+        """Charges the time since the last lap to `phase`."""
         now = perf_counter()
         self._spent[phase] += now - self._mark
         self._mark = now
@@ -40,7 +40,7 @@ class Timer:
         self.lap("other")
 
     def report(self) -> dict[str, float]:
-        """The shares of the phases since the last report."""
+        """Gives the shares of the phases since the last report."""
         self._settle()
         total = sum(self._spent.values()) or 1e-9
         self.training_seconds = training = sum(self._spent[phase] for phase in _TRAINING) or 1e-9

@@ -15,23 +15,23 @@ def gradient_norm(parameters: list[Tensor]) -> Tensor:
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     if not gradients:
         return torch.zeros((), device=parameters[0].device if parameters else None)
-    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
     return whole(torch.nn.utils.get_total_norm(dense))
 
 
 def gradients_of(
     loss: Tensor, parameters: list[Tensor], scaler: torch.amp.GradScaler | None, *, others: Iterable[Tensor] = ()
 ) -> dict[Tensor, Tensor]:
-    """A backward pass that leaves the `grad` of the parameters, and of the `others`, as it was."""
-    before = {each: each.grad for each in (*parameters, *others)}
+    """Runs a backward pass and gives its gradients. The `grad` of the parameters, and of the `others`, stays."""
+    before = {parameter: parameter.grad for parameter in (*parameters, *others)}
     try:
-        for each in before:
-            each.grad = None
+        for parameter in before:
+            parameter.grad = None
         (loss if scaler is None else scaler.scale(loss)).backward()
-        return {each: each.grad for each in parameters if each.grad is not None}
+        return {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
     finally:
-        for each, gradient in before.items():
-            each.grad = gradient
+        for parameter, gradient in before.items():
+            parameter.grad = gradient
 
 
 @dataclass(slots=True)
@@ -68,13 +68,13 @@ class Accumulation:
         return {name: pool.total for name, pool in self._pools.items()}
 
     def expect(self, counts: Mapping[str | None, float], total: float | None = None) -> None:
-        """Before each `backward`: the terms' counts. By default the group's `total` is expected from the first."""
+        """Takes the terms' counts before a `backward`. By default the group's `total` is expected from the first."""
         self.has_loss |= bool(counts)
         for name, count in counts.items():
             self._pools.setdefault(name, _Pool(total or count * self.size)).total += count
 
     def adopt(self, totals: Mapping[str | None, float], expected: float | None = None) -> None:
-        """Before the last `backward` on several processes: the totals as a mean over them, as their gradients will be.
+        """Takes the totals as a mean over all processes, as their gradients will be, before the last `backward`.
 
         The gradients so far are weighted anew, unless all processes have `expected` the same.
         """
@@ -82,8 +82,8 @@ class Accumulation:
             self.has_loss = True
             pool = self._pools.setdefault(name, _Pool(expected or total))
             if expected is None and pool.expected != total:
-                held = [each.grad for each in self._parameters] if pool is self._active else pool.gradients
-                if gradients := [each for each in held or () if each is not None]:
+                held = [parameter.grad for parameter in self._parameters] if pool is self._active else pool.gradients
+                if gradients := [gradient for gradient in held or () if gradient is not None]:
                     torch._foreach_mul_(gradients, pool.expected / total)
                 pool.expected = total
             pool.total = total
@@ -104,7 +104,7 @@ class Accumulation:
             self._differentiate(term.loss, retain_graph=term is not trained[-1])
 
     def add(self, gradients: Mapping[Tensor, Tensor], term: Term) -> None:
-        """In place of `expect` and `backward`: the whole loss's gradients, taken before its count was known."""
+        """Adds gradients that were taken before their count was known, in place of `expect` and `backward`."""
         self.expect({term.name: term.count})
         if self.size == 1:
             for parameter, gradient in gradients.items():
@@ -112,7 +112,7 @@ class Accumulation:
             return
         pool = self._pools[term.name]
         share, sums = term.count / pool.expected, pool.gradients or [None] * len(self._parameters)
-        given = {index: gradients[each] for index, each in enumerate(self._parameters) if each in gradients}
+        given = {index: gradients[weight] for index, weight in enumerate(self._parameters) if weight in gradients}
         known = {index: held for index in given if (held := sums[index]) is not None}
         if known:
             torch._foreach_add_(list(known.values()), [given.pop(index) for index in known], alpha=share)
@@ -148,7 +148,7 @@ class Accumulation:
         if active.expected != active.total and gradients:
             torch._foreach_mul_(gradients, active.expected / active.total)
         for pool in pools.values():
-            if pool.expected != pool.total and (aside := [each for each in pool.gradients or () if each is not None]):
+            if pool.expected != pool.total and (aside := [grad for grad in pool.gradients or () if grad is not None]):
                 torch._foreach_mul_(aside, pool.expected / pool.total)
             for parameter, gradient in zip(self._parameters, pool.gradients or (), strict=False):
                 if gradient is not None:

@@ -42,14 +42,14 @@ class ForwardPass:
         return self._move(microbatch.batch, self.runtime.device)
 
     def call(self, batch: Any, microbatch: MicroBatch, context: Context, *, observed: bool = True) -> Review:
-        """`batch` is the micro-batch's, on the device. Unless it is `observed`, the review is only logged."""
+        """Reviews the micro-batch, whose `batch` is on the device. Unless `observed`, the review is only logged."""
         context.carry = None if microbatch.starts_sequence else self.carry
         review = self.review_of(batch, context, observed=observed)
         self.carry = None if review.carry is None else map_tensors(self.detach, review.carry)
         return review
 
     def review_of(self, batch: Any, context: Context, *, observed: bool) -> Review:
-        """As `call`, but the carried state is the caller's to keep."""
+        """Reviews the batch, and leaves the carried state to the caller."""
         runtime, function = self.runtime, self.review if observed else self._unobserved
         if runtime.compiles_graphs:
             begin_iteration(self.model)
@@ -89,9 +89,11 @@ class ForwardPass:
 
 @contextmanager
 def eval_mode_with_reviews(model: nn.Module, reviews: Iterable[ReviewFunction]) -> Iterator[None]:
-    """As `eval_mode`, also for a review that is a module, a module's method, or a ready one with a loss module."""
+    """Puts the model in eval mode, and each review that is a module, is a module's method, or has a loss module."""
     parts = [
-        part for each in reviews for part in (each, getattr(each, "__self__", None), getattr(each, "criterion", None))
+        part
+        for review in reviews
+        for part in (review, getattr(review, "__self__", None), getattr(review, "criterion", None))
     ]
     with ExitStack() as stack:
         for module in dict.fromkeys([model, *(part for part in parts if isinstance(part, nn.Module))]):

@@ -23,7 +23,7 @@ from onward.data.uneven import padding_batch
 from onward.step.accumulation import Accumulation
 from onward.step.forward import ForwardPass
 from onward.step.losses import Term
-from onward.step.optimizer import OptimizerState
+from onward.step.optimizer import OptimizerState, all_parameters
 
 _NOTHING = nullcontext()
 _LOCKSTEP_PATIENCE = timedelta(seconds=30)  # for processes that have just taken a forward pass together
@@ -63,36 +63,36 @@ class GradientSync:
         self._optimizers += optimizers
         if self._alone:
             return
-        if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in self._model.modules()):
+        if any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse for layer in self._model.modules()):
             raise UsageError("sparse gradients cannot be combined with several processes")
-        if any(each.caller.closure_first for each in optimizers):
+        if any(optimizer.step.closure_first for optimizer in optimizers):
             raise UsageError(
                 "an optimizer that needs a closure, such as LBFGS, cannot be combined with several processes"
             )
-        orders = self._runtime.world.all_gather([each.names_and_dtypes() for each in optimizers])
+        orders = self._runtime.world.all_gather([optimizer.names_and_dtypes() for optimizer in optimizers])
         if any(order != orders[0] for order in orders):
             raise UsageError(
                 "an optimizer has its parameters in another order on each process; give it a list, not a set"
             )
-        for each in optimizers:
-            broadcast_tensors(non_model_parameters(each.optimizer, self._model))
+        for state in optimizers:
+            broadcast_tensors(non_model_parameters(state.optimizer, self._model))
 
     def accumulating(self, rounds: int) -> AbstractContextManager[object]:
-        """Around the forward and backward passes of one objective's step."""
+        """Gives the context for the forward and backward passes of one objective's step."""
         if self._alone:
             return _NOTHING
         runtime = self._runtime
-        for each in self._optimizers:  # the reducer sends all of them, and must not meet another objective's gradients
-            each.zero_grad()
+        for optimizer in self._optimizers:  # the reducer sends all, and must not meet another objective's gradients
+            optimizer.zero_grad()
         if runtime.sharded is None:
-            self.reducer.watch([parameter for each in self._optimizers for parameter in each.parameters()])
+            self.reducer.watch(all_parameters(self._optimizers))
         # Where each backward pass mixes the processes' gradients, all must weight alike before they know the counts.
         self._common_total = 1.0 if runtime.in_lockstep and rounds > 1 else None
         self._rounds_to_estimate = rounds if self._common_total and runtime.dtype is torch.float16 else 0
         return synchronised_batch_norm(runtime.idle_mask) if runtime.syncs_batch_norm else _NOTHING
 
     def idle_forward(self, own: MicroBatch | None, forward: ForwardPass, context: Context) -> Review | None:
-        """Where forward passes communicate, a process without a micro-batch of its `own` reviews another's."""
+        """Reviews another's micro-batch in a process without its `own`, where forward passes communicate."""
         runtime = self._runtime
         if not runtime.in_lockstep or self._stream.evenly_dealt:
             return None
@@ -131,7 +131,7 @@ class GradientSync:
         return True
 
     def _exchange(self, accumulation: Accumulation, *, has_terms: bool) -> bool:
-        """The step's one exchange. Tells whether any process has a loss in this round."""
+        """Makes the step's one exchange. Tells whether any process has a loss in this round."""
         runtime = self._runtime
         order = runtime.sharded.order if runtime.sharded else 0
         own = (accumulation.totals, has_terms, digest_of_resizable_buffers(self._model), order)
@@ -143,13 +143,13 @@ class GradientSync:
             )
         self._buffers_alike = len(set(digests)) == 1 and not (self._late_hooks and any(digests))
         totals: Counter[str | None] = Counter()
-        for each in counts:
-            totals.update(each)
+        for of_one_process in counts:
+            totals.update(of_one_process)
         accumulation.adopt({name: total / len(counts) for name, total in totals.items()}, self._common_total)
         return any(with_terms)
 
     def _wait_until_all_lack_a_loss(self) -> None:
-        """A process that has one is in its backward pass by now, and waits there for this one."""
+        """Raises if another process has a loss: that one waits in its backward pass for this one."""
         try:
             self._runtime.world.all_gather(None, _LOCKSTEP_PATIENCE)
         except RuntimeError:
@@ -159,7 +159,7 @@ class GradientSync:
         return UsageError(f"with {self._runtime.in_lockstep}, a review must give a loss even where its count is 0")
 
     def idle_backward(self, review: Review, weights: Mapping[str, float] | None, *, borrowed: bool) -> None:
-        """A backward pass that adds zero gradients, since the others' passes wait for this one's messages."""
+        """Runs a backward pass that adds zero gradients, since the others' passes wait for this one's messages."""
         runtime = self._runtime
         if not runtime.in_lockstep:
             return
@@ -168,7 +168,7 @@ class GradientSync:
         runtime.idle_mask.forward, runtime.idle_mask.backward = borrowed, True  # checkpointing repeats the forward pass
         try:
             if runtime.sharded is None:  # as backward(), but the gradients are thrown away
-                trainable = [each for each in self._model.parameters() if each.requires_grad]
+                trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
                 torch.autograd.grad(losses, trainable, allow_unused=True)
             else:
                 torch.autograd.backward(losses)
@@ -176,7 +176,7 @@ class GradientSync:
             runtime.idle_mask.forward = runtime.idle_mask.backward = False
 
     def average_gradients(self, accumulation: Accumulation) -> None:
-        """After the last backward pass, which may have begun it."""
+        """Averages the gradients over the processes. The last backward pass may have begun that."""
         sharded = self._runtime.sharded
         if sharded is not None:
             sharded.reshard()  # the last round may have had no backward pass
@@ -199,4 +199,4 @@ def _losses_with_gradient(review: Review | None, weights: Mapping[str, float] | 
     if review is None:
         return []
     named = [loss for name, loss in (review.losses or {}).items() if (weights or {}).get(name, 1)]
-    return [each for each in (review.loss, *named) if isinstance(each, Tensor) and each.requires_grad]
+    return [loss for loss in (review.loss, *named) if isinstance(loss, Tensor) and loss.requires_grad]

@@ -16,7 +16,7 @@ from onward.step.objective import AnySchedule, Stepped
 
 
 class LearningRates:
-    """The product is worked out anew from the bases each time, so it never compounds.
+    """Sets the rates, anew from the bases each time so that the product never compounds.
 
     A torch scheduler, a checkpoint and the user after `fit` all see the bases.
 
@@ -93,7 +93,7 @@ class LearningRates:
                 self.rescale(scale)
 
     def logged(self) -> dict[str, float]:
-        """The rates in force, under the names that they are logged by."""
+        """Gives the rates in force, under the names that they are logged by."""
         groups = self.optimizer.param_groups
         if len(groups) == 1 and type(groups[0].get("lr")) is float:
             return {self._name: groups[0]["lr"]}
@@ -107,7 +107,7 @@ class LearningRates:
             return max((float(group["lr"]) for group in self._rated_groups()), default=0.0)
 
     def highest(self, clock: Clock) -> float:
-        """What the next update would use."""
+        """Gives the highest rate that the next update would use."""
         return self.highest_base() * self.factor * (1.0 if self.schedule is None else float(self.schedule(clock)))
 
     def step_scheduler(self, *score: float) -> None:

@@ -8,7 +8,7 @@ from onward.step.objective import Objective
 
 
 class LossWeights(Part):
-    """The stored ones are put back once the hooks have started, which thus see the declared ones at every start."""
+    """Saves the weights, and restores them once the hooks have started, which thus always see the declared ones."""
 
     def __init__(self, name: str, objective: Objective) -> None:
         self._prefix, self._objective = name + "/" if name else "", objective
@@ -26,7 +26,7 @@ class LossWeights(Part):
             self._stored = {name: value for name, value in state.items() if not self._is_overruled(name, resume)}
 
     def _is_overruled(self, name: str, resume: ResumeInfo) -> bool:
-        """Whether the user has changed the weight that is declared, or how it is annealed."""
+        """Tells whether the user has changed the weight that is declared, or how it is annealed."""
         setting = self._prefix + "weights"
         if setting in resume.changed:
             before, now = resume.changed[setting] or {}, resume.settings[setting] or {}
@@ -37,6 +37,6 @@ class LossWeights(Part):
 
 
 def set_loss_weights(objective: Objective, weights: Mapping[str, Any]) -> None:
-    """In place, since the step holds that dict."""
+    """Sets the objective's weights in place, since the step holds that dict."""
     if objective.weights is not None:
         objective.weights.update({name: value for name, value in weights.items() if name in objective.weights})

@@ -50,7 +50,7 @@ class Losses(NamedTuple):
 
 
 class LossReader:
-    """For the reviews of one forward pass.
+    """Reads the reviews of one forward pass.
 
     Args:
         weights: Of the named losses.
@@ -64,7 +64,7 @@ class LossReader:
         self.counts_rows = False  # whether a review has left its count to be the size of its batch
 
     def read(self, review: Review, microbatch: MicroBatch, step: int | None) -> Losses | None:
-        """None if its count is 0. In training, `step` marks the losses as values that must be finite."""
+        """Reads a review, or gives None if its count is 0. In training, `step` marks losses that must be finite."""
         count, counts = self._counts(review, microbatch)
         if not count:
             return None
@@ -94,7 +94,7 @@ class LossReader:
         return losses
 
     def total(self, review: Review, weighted: Callable[[str, Tensor], Tensor] | None = None) -> Tensor | None:
-        """The loss to differentiate, for a backward pass that comes before `read` and so before the count is known.
+        """Gives the loss for a backward pass that comes before `read`, and so before the count is known.
 
         None where `read` must come first: with a dict of counts, a count of 0, nothing to train, or a faulty review.
         """
@@ -114,7 +114,7 @@ class LossReader:
         return total if total is not None and total.requires_grad else None
 
     def _counts(self, review: Review, microbatch: MicroBatch) -> tuple[float, dict[str, float] | None]:
-        """That of the review, and those of its terms if they have their own."""
+        """Gives the review's count, and those of its terms if they have their own."""
         if review.count is None:
             self.counts_rows = microbatch.count is None
             return microbatch.count or self._sizes.count(microbatch.batch), None

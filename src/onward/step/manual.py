@@ -10,7 +10,7 @@ from onward.step.train_step import TrainStep
 
 
 class ManualStep(TrainStep):
-    """It only calls the review, and logs. Gradients that the review leaves for its next call are saved with the run."""
+    """Calls the review, and logs. Gradients that the review leaves for its next call are saved with the run."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -21,7 +21,7 @@ class ManualStep(TrainStep):
             "tune": compute.tune,
             "capture": compute.capture,
             "skipping bad steps": self._finite.skips,
-            "clip": any(each.clip for each in self.optimizers),
+            "clip": any(optimizer.clip for optimizer in self.optimizers),
         }
         for name, applies in unfit.items():
             if applies:
@@ -44,10 +44,10 @@ class ManualStep(TrainStep):
         return StepResult(updated=True)
 
     def _named_parameters(self) -> dict[str, Any]:
-        return {name: parameter for each in self.optimizers for name, parameter in each.named_parameters()}
+        return {name: parameter for state in self.optimizers for name, parameter in state.named_parameters()}
 
     def state_dict(self) -> dict[str, Any]:
-        gradients = {name: each.grad for name, each in self._named_parameters().items() if each.grad is not None}
+        gradients = {name: weight.grad for name, weight in self._named_parameters().items() if weight.grad is not None}
         return super().state_dict() | {"gradients": gradients}
 
     def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:

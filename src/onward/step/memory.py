@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class MemoryLimit:
-    """It halves the batches whenever memory runs out, and keeps to that size.
+    """Halves the batches whenever memory runs out, and keeps to that size.
 
     Args:
         adapts: False where processes wait for each other within a pass, so that one cannot start it again.
@@ -30,7 +30,7 @@ class MemoryLimit:
         return [part for microbatch in microbatches for part in split_batch(microbatch, self.samples)]
 
     def lower(self, error: Exception, microbatches: list[MicroBatch]) -> bool:
-        """Whether the error is one of memory, and these batches can now be tried in smaller parts."""
+        """Lowers the limit after a lack of memory. Gives whether these batches can now be tried in smaller parts."""
         if not self.adapts or not is_out_of_memory(error):
             return False
         largest = max(microbatches, key=lambda microbatch: batch_size(microbatch.batch))
@@ -39,7 +39,7 @@ class MemoryLimit:
         return limit is not None
 
     def each(self, microbatch: MicroBatch, call: Callable[[MicroBatch], T]) -> Iterator[tuple[MicroBatch, T]]:
-        """Calls it on the micro-batch, or else on parts of it that fit."""
+        """Makes the call on the micro-batch, or else on parts of it that fit."""
         waiting = self.split([microbatch])
         while waiting:
             try:

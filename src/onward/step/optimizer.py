@@ -1,6 +1,6 @@
 """One optimizer at work: its settings and its state."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice, product
 from typing import Any
 
@@ -20,17 +20,18 @@ from onward.compute.optimizers import (
     take_over_shards,
     unsaved_inner_optimizers,
 )
+from onward.compute.torch_internals import CLOSED_FORM_COSINE, inner_schedulers, scheduler_settings
 from onward.compute.weights import strip_compile_prefix
 from onward.step.accumulation import gradient_norm
-from onward.step.closures import StepCaller
 from onward.step.learning_rate import LearningRates
 from onward.step.objective import Objective
+from onward.step.optimizer_step import OptimizerStep
 
 _HOW_NOT_WHAT = {"params", "param_names", "foreach", "fused", "capturable"}
 
 
 def labelled(objective: str, word: str, optimizer: str) -> str:
-    """As in "critic/lr/encoder". An objective or optimizer that is the only one has no name."""
+    """Joins a name such as "critic/lr/encoder". An objective or optimizer that is the only one has no name."""
     return "/".join(filter(None, (objective, word, optimizer)))
 
 
@@ -39,6 +40,7 @@ class OptimizerState:
 
     Attributes:
         label: Tells its settings and its state from those of other optimizers.
+        step: Calls the optimizer's `step`.
     """
 
     def __init__(self, objective: Objective, objective_name: str, name: str, model: nn.Module) -> None:
@@ -48,7 +50,7 @@ class OptimizerState:
         self.norm_name = labelled(objective_name, "grad_norm", name)
         self.rates = LearningRates(optimizer, objective.schedules[name], labelled(objective_name, "lr", name))
         self._model = model
-        self.caller = StepCaller(optimizer)
+        self.step = OptimizerStep(optimizer)
         self._plain_zero = getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad
         take_over_shards(optimizer)
         self.follow_parameters()
@@ -71,7 +73,7 @@ class OptimizerState:
                 parameter.grad = None
 
     def clip_gradients(self, measure: bool) -> Tensor | None:
-        """Gives their norm from before clipping, if it has clipped or was to `measure`."""
+        """Clips the gradients. Gives their norm from before, if it has clipped or was to `measure`."""
         if not (measure or self.clip):
             return None
         parameters = self.parameters()
@@ -81,7 +83,7 @@ class OptimizerState:
         return norm
 
     def _hyperparameters(self) -> Iterator[tuple[str, dict[str, Any], str]]:
-        """Each setting that a checkpoint would overwrite: its name, and where it lives."""
+        """Yields each setting that a checkpoint would overwrite: its name, and where it lives."""
         groups = self.optimizer.param_groups
         for index, group in enumerate(groups):
             prefix = f"{self.label}.{index}" if len(groups) > 1 else self.label
@@ -90,10 +92,9 @@ class OptimizerState:
                     yield f"{prefix}.{key}", group, key
         schedulers = [("schedule", self.rates.scheduler)] if self.rates.scheduler else []
         for name, scheduler in schedulers:
-            schedulers += [(f"{name}.{n}", inner) for n, inner in enumerate(getattr(scheduler, "_schedulers", ()))]
-            for key in vars(scheduler):
-                if key in ("_milestones", "_schedule_phases") or not key.startswith(("_", "optimizer")):
-                    yield f"{self.label}.{name}.{key}", vars(scheduler), key
+            schedulers += [(f"{name}.{n}", inner) for n, inner in enumerate(inner_schedulers(scheduler))]
+            for key in scheduler_settings(scheduler):
+                yield f"{self.label}.{name}.{key}", vars(scheduler), key
 
     def settings(self) -> dict[str, Any]:
         schedule: object = self.rates.schedule if isinstance(self.rates.schedule, Schedule | None) else "a function"
@@ -111,7 +112,7 @@ class OptimizerState:
         }
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
-        """In the optimizer's order. One outside the model has a number."""
+        """Lists the parameters in the optimizer's order. One outside the model has a number."""
         names = {id(parameter): strip_compile_prefix(name) for name, parameter in self._model.named_parameters()}
         names |= {
             id(parameter): f"#{index}"
@@ -125,9 +126,9 @@ class OptimizerState:
     def state_dict(self) -> dict[str, Any]:
         with self.rates.released():
             state = _with_own_rates(self.optimizer.state_dict())
-        inner = {name: each.state_dict()["state"] for name, each in unsaved_inner_optimizers(self.optimizer).items()}
+        inner = {name: part.state_dict()["state"] for name, part in unsaved_inner_optimizers(self.optimizer).items()}
         sizes = None if has_torch_layout(state) else [len(group["params"]) for group in self.optimizer.param_groups]
-        unusual = {"inner": inner, "group_sizes": sizes, "counters": sorted(self.caller.counters)}
+        unusual = {"inner": inner, "group_sizes": sizes, "counters": sorted(self.step.counters)}
         return {key: value for key, value in unusual.items() if value} | {
             "optimizer": state,
             "parameters": self.names_and_dtypes(),
@@ -138,17 +139,17 @@ class OptimizerState:
         }
 
     def starts_afresh(self, changed: Mapping[str, Any]) -> bool:
-        """Whether the user has put another optimizer in its place."""
+        """Tells whether the user has put another optimizer in its place."""
         return self.label in changed or f"{self.label}.parameters" in changed
 
     def load_state_dict(self, state: dict[str, Any], changed: Mapping[str, Any]) -> None:
-        """Settings in `changed`, which gives their old values, keep their new ones."""
+        """Loads the state. Settings in `changed`, which gives their old values, keep their new ones."""
         self.rates.release()
         self.rates.factor = state["factor"]
         if self.starts_afresh(changed):
             load_non_model_parameters(self.optimizer, self._model, state["outside"])
             return
-        self.caller.counters = set(state.get("counters", ()))
+        self.step.counters = set(state.get("counters", ()))
         self._add_later_groups(state)
         wanted = {name: _copied(holder[key]) for name, holder, key in self._hyperparameters() if name in changed}
         if f"{self.label}.schedule" in changed:
@@ -162,7 +163,7 @@ class OptimizerState:
             self.rates.rescale(state["scale"])
 
     def _overrule(self, wanted: Mapping[str, Any], old: Mapping[str, Any]) -> None:
-        """Under a torch scheduler a new rate is a new base, from which the scheduler has come some way."""
+        """Puts the changed settings back. Under a torch scheduler, a new rate is a new base for its progress."""
         rescheduled = any(".schedule." in name and not name.endswith("base_lrs") for name in wanted)
         for name, holder, key in list(self._hyperparameters()):
             if name not in wanted:
@@ -175,13 +176,12 @@ class OptimizerState:
                 holder[key] = wanted[name]
         # It works each rate out from the last, so one that has reached 0 would stay there.
         if rescheduled and isinstance(self.rates.scheduler, CosineAnnealingLR):
-            for group, rate in zip(
-                self.optimizer.param_groups, self.rates.scheduler._get_closed_form_lr(), strict=True
-            ):
+            rates = CLOSED_FORM_COSINE.get()(self.rates.scheduler)
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
 
     def _add_later_groups(self, state: dict[str, Any]) -> None:
-        """A hook may have added groups on the way, as gradual unfreezing does."""
+        """Adds the groups that a hook had added on the way, as gradual unfreezing does."""
         named = {strip_compile_prefix(name): parameter for name, parameter in self._model.named_parameters()}
         for names in _names_by_group(state)[len(self.optimizer.param_groups) :]:
             if not named.keys() >= set(names):
@@ -193,14 +193,14 @@ class OptimizerState:
     def rewind(self, state: dict[str, Any]) -> None:
         """Takes the moments of an earlier state. The rates and other settings stay as they are."""
         orders = [list(group) for group in self.optimizer.param_groups]
-        for group, key in product(self.optimizer.param_groups, self.caller.counters):
+        for group, key in product(self.optimizer.param_groups, self.step.counters):
             group.pop(key, None)  # it may not have existed then
-        self._load(state, keeps=lambda key: key not in self.caller.counters)
+        self._load(state, keeps=lambda key: key not in self.step.counters)
         for group, order in zip(self.optimizer.param_groups, orders, strict=True):  # as a resumed run has them
             group.update({key: group.pop(key) for key in dict.fromkeys([*order, *group]) if key in group})
 
     def _load(self, state: dict[str, Any], keeps: Callable[[str], bool]) -> None:
-        """`keeps` tells which entries of the groups stay as they are."""
+        """Loads the moments and the groups, except for the entries of groups that `keeps` names."""
         if has_torch_layout(state["optimizer"]):
             self._load_by_name(self.optimizer, state["optimizer"], state["parameters"], keeps)
         else:
@@ -209,7 +209,7 @@ class OptimizerState:
                     f"the {self.label} has other parameters than at the checkpoint, or has them in another order, and "
                     f"the state of a {type(self.optimizer).__name__} goes by their order; give it a list, not a set"
                 )
-            kept = [{key: each[key] for key in each if keeps(key)} for each in self.optimizer.param_groups]
+            kept = [{key: group[key] for key in group if keeps(key)} for group in self.optimizer.param_groups]
             load_exactly(self.optimizer, state["optimizer"])
             for group, own in zip(self.optimizer.param_groups, kept, strict=True):
                 group.update(own)
@@ -222,7 +222,7 @@ class OptimizerState:
     def _load_by_name(
         self, optimizer: Optimizer, saved: dict[str, Any], parameters: list[list[str]], keeps: Callable[[str], bool]
     ) -> None:
-        """An optimizer that was made from a set lists its parameters in a new order each time."""
+        """Matches moments to parameters by name, since a set of parameters has a new order in each process."""
         groups, first = [], 0
         for number, group in enumerate(optimizer.param_groups):
             stored = saved["param_groups"][number] if number < len(saved["param_groups"]) else group
@@ -233,10 +233,14 @@ class OptimizerState:
         now = self.names_and_dtypes()
         places = {name: index for index, (name, _) in enumerate(now)}
         moved = {index: places.get(name) for index, (name, _) in enumerate(parameters)}
-        moments = {moved.get(index, index): each for index, each in saved["state"].items()}
+        moments = {moved.get(index, index): entries for index, entries in saved["state"].items()}
         moments.pop(None, None)
         same_dtypes = all(now[places[name]][1] == dtype for name, dtype in parameters if name in places)
         load_exactly(optimizer, saved | {"state": moments, "param_groups": groups}, keep_dtypes=same_dtypes)
+
+
+def all_parameters(optimizers: Iterable[OptimizerState]) -> list[Tensor]:
+    return [parameter for optimizer in optimizers for parameter in optimizer.parameters()]
 
 
 def _names_by_group(state: dict[str, Any]) -> list[list[str]]:
@@ -248,7 +252,7 @@ def _names_by_group(state: dict[str, Any]) -> list[list[str]]:
 
 
 def _with_own_rates(state: dict[str, Any]) -> dict[str, Any]:
-    """A rate that is a tensor is about to be scaled in place again."""
+    """Copies the rates that are tensors, which are about to be scaled in place again."""
     if has_torch_layout(state):
         groups = [{key: _copied(value) for key, value in group.items()} for group in state["param_groups"]]
         return state | {"param_groups": groups}

@@ -19,7 +19,7 @@ _UNCHANGED = nullcontext()
 
 
 class OptimizerModes(Part):
-    """Switches them all. `eval` and then `train` would round the parameters, so the training values are kept aside.
+    """Switches their modes. `eval` and then `train` would round the parameters, so the training values are set aside.
 
     Checkpoints are taken in eval mode, and those values are this part's state.
 
@@ -30,14 +30,14 @@ class OptimizerModes(Part):
     holds_weights = rewinds = True
 
     def __init__(self, optimizers: Sequence[OptimizerState], enforce: Callable[[], None]) -> None:
-        self.optimizers = [each for each in optimizers if _has_modes(each.optimizer)]
+        self.optimizers = [state for state in optimizers if _has_modes(state.optimizer)]
         self._enforce = enforce
         self._training = False
         self._training_values: dict[str, Tensor] = {}
 
     def train(self) -> None:
-        for each in self.optimizers:
-            each.optimizer.train()  # type: ignore[attr-defined]
+        for state in self.optimizers:
+            state.optimizer.train()  # type: ignore[attr-defined]
         self._training = True
         values, self._training_values = self._training_values, {}
         with torch.no_grad():
@@ -46,16 +46,16 @@ class OptimizerModes(Part):
                     parameter.copy_(placed_like(values[name], parameter))
 
     def eval(self) -> None:
-        """For good."""
-        for each in self.optimizers:
-            if any(each.optimizer.state.values()):  # before its first step there is one point only, and some raise
-                each.optimizer.eval()  # type: ignore[attr-defined]
+        """Switches to eval mode, without keeping the training values."""
+        for state in self.optimizers:
+            if any(state.optimizer.state.values()):  # before its first step there is one point only, and some raise
+                state.optimizer.eval()  # type: ignore[attr-defined]
         if self._training and self.optimizers:
             self._enforce()
         self._training = False
 
     def evaluating(self, *, keep_edits: bool = False) -> AbstractContextManager[None]:
-        """Eval mode for a while. With `keep_edits`, training goes on from the parameters that were changed in it."""
+        """Switches to eval mode for a while. With `keep_edits`, training goes on from the parameters changed in it."""
         return self._evaluating(keep_edits) if self.optimizers and self._training else _UNCHANGED
 
     @contextmanager
@@ -76,12 +76,14 @@ class OptimizerModes(Part):
 
     def _parameters(self) -> dict[str, Tensor]:
         return {
-            f"{each.label}/{name}": parameter for each in self.optimizers for name, parameter in each.named_parameters()
+            f"{state.label}/{name}": parameter
+            for state in self.optimizers
+            for name, parameter in state.named_parameters()
         }
 
     def _copies(self) -> dict[str, Tensor]:
-        """Not of a frozen parameter without state, which no optimizer moves."""
-        with_state = {id(key) for each in self.optimizers for key, state in each.optimizer.state.items() if state}
+        """Copies the parameters, except frozen ones without state, which no optimizer moves."""
+        with_state = {id(key) for state in self.optimizers for key, moments in state.optimizer.state.items() if moments}
         return {
             name: parameter.detach().clone()
             for name, parameter in self._parameters().items()
@@ -92,7 +94,7 @@ class OptimizerModes(Part):
         return self._training_values or None
 
     def load_state_dict(self, state: dict[str, Tensor], resume: ResumeInfo) -> None:
-        starts_afresh = any(each.starts_afresh(resume.changed) for each in self.optimizers)
+        starts_afresh = any(state.starts_afresh(resume.changed) for state in self.optimizers)
         self._training_values = {} if resume.in_memory or starts_afresh else state
 
     def rewind(self, state: dict[str, Any] | None) -> None:

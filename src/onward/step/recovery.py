@@ -1,16 +1,22 @@
 """What to do about a bad step: raise, skip it, or roll back."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from onward.base.clock import Clock
 from onward.base.durations import Duration, Steps, interval
 from onward.base.errors import NonFiniteError, UsageError, not_among, number_between, whole_number
-from onward.base.meters import PART, Meters
+from onward.base.meters import PART, Meters, Row, read
 from onward.base.stateful import Part, ResumeInfo
+from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World
+from onward.compute.weights import SavedBuffers
 from onward.metrics.window import Window
+from onward.step.optimizer import OptimizerState
 
 _REFERENCE_CHECKS = 10  # a spike is judged against this many of the checks before it
 
@@ -74,6 +80,47 @@ def as_recovery(recover: object) -> Skip | Rollback | None:
     return choices[recover]
 
 
+class FiniteCheck:
+    """Decides before an update whether to leave it out: under fp16's loss scaling, and under `Skip`.
+
+    That costs one read from the device in each step, so other runs check only now and then.
+
+    Attributes:
+        scaler: Under fp16.
+        skips: Whether a step that is not finite is undone.
+        is_on: Whether either is the case.
+    """
+
+    def __init__(self, optimizers: Sequence[OptimizerState], runtime: Runtime, *, skips: bool) -> None:
+        self._optimizers, self._runtime = optimizers, runtime
+        self.scaler, self.skips = runtime.scaler(), skips
+        self.is_on = skips or self.scaler is not None
+
+    def unscale(self) -> None:
+        if self.scaler is not None:
+            self.scaler.scale(torch.zeros((), device=self._runtime.device))  # an idle process has not used it yet
+            for state in self._with_gradients():
+                self.scaler.unscale_(state.optimizer)
+
+    def first_bad(
+        self, rows: Sequence[Row], buffers: SavedBuffers | None, norms: Sequence[Tensor | None]
+    ) -> str | None:
+        """Names a loss or a buffer that is not finite on some process, or else gives "gradient", or None."""
+        checked = [(row.name, row.value) for row in rows if row.step is not None]
+        checked += buffers.damage() if buffers else ()
+        checked += [("gradient", norm) for norm in norms if norm is not None]
+        numbers = read(value for _, value in checked)
+        bad = next((name for (name, _), value in zip(checked, numbers, strict=True) if not math.isfinite(value)), None)
+        # One process's bad loss is a bad gradient on the others.
+        bad = min(filter(None, self._runtime.world.all_gather(bad)), key=lambda name: name == "gradient", default=None)
+        if self.scaler is not None and self._with_gradients():
+            self.scaler.update()
+        return bad
+
+    def _with_gradients(self) -> list[OptimizerState]:
+        return [state for state in self._optimizers if any(weight.grad is not None for weight in state.parameters())]
+
+
 class Retreat(NamedTuple):
     """A rollback that the loop is to carry out."""
 
@@ -93,7 +140,7 @@ _GO_ON = Verdict()
 
 
 class Recovery(Part):
-    """The finiteness check.
+    """Checks between steps that the run is finite, and decides when to roll back.
 
     Under `Rollback` it acts at fixed steps only. A timed save that comes upon trouble is passed over instead,
     so the course of the run does not depend on when such saves fall.
@@ -145,7 +192,7 @@ class Recovery(Part):
         return min(filter(None, self._world.all_gather(bad)), default=None)
 
     def check(self, clock: Clock, *, logging: bool, scoring: bool) -> Verdict:
-        """Raises if the run cannot go on.
+        """Says whether to roll back, and raises if the run cannot go on.
 
         Args:
             clock: After the step.

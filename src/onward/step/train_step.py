@@ -1,16 +1,15 @@
 """One objective's training step: zero the gradients, forward, backward, accumulate, clip, update."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from onward.base.clock import Tally
 from onward.base.durations import Steps
 from onward.base.errors import UsageError
-from onward.base.host_work import free_to_read
 from onward.base.meters import Row
 from onward.base.nested import is_stateful, map_tensors
 from onward.base.review import Context, Review
@@ -18,17 +17,14 @@ from onward.base.seeding import derive, reseed
 from onward.base.stateful import Part, ResumeInfo
 from onward.capture.capture import Capture
 from onward.compute.compute import Runtime
-from onward.compute.late_read import begin_read
 from onward.compute.weights import SavedBuffers
 from onward.data.microbatch import is_out_of_memory
 from onward.data.reader import MicroBatch
 from onward.metrics.timer import Timer
 from onward.metrics.window import Mark, Window
-from onward.step.accumulation import Accumulation, gradients_of
-from onward.step.captured import CapturedStep
-from onward.step.closure_passes import NoLoss, second_pass, update_by_closure
-from onward.step.closures import Closure
-from onward.step.finite_check import FiniteCheck
+from onward.step.accumulation import Accumulation
+from onward.step.captured import Captured
+from onward.step.execution import Eager, Execution
 from onward.step.forward import ForwardPass
 from onward.step.gradient_sync import GradientSync
 from onward.step.interface import StepCallbacks, StepInput, StepResult
@@ -36,11 +32,17 @@ from onward.step.loss_weights import LossWeights
 from onward.step.losses import Losses, LossReader, Term
 from onward.step.memory import MemoryLimit
 from onward.step.objective import Objective
-from onward.step.optimizer import OptimizerState
+from onward.step.optimizer import OptimizerState, all_parameters
+from onward.step.optimizer_step import Closure
+from onward.step.recovery import FiniteCheck
+
+
+class _NoLoss(Exception):
+    """Ends an optimizer's closure when no batch of the step counts."""
 
 
 class TrainStep(Part):
-    """Trains one objective. Each micro-batch goes through `prepare`, `compute` and `record`.
+    """Trains one objective. `run` is the whole step; each micro-batch goes through `prepare`, `compute` and `record`.
 
     Args:
         skips: Whether to undo a step that is not finite.
@@ -83,38 +85,57 @@ class TrainStep(Part):
         self._memory = MemoryLimit(adapts=runtime.world.size == 1)
         self._tally = tally
         self._always_measures = self._finite.is_on or self.every is not None
-        if any(each.caller.closure_first for each in self.optimizers):
+        if any(optimizer.step.closure_first for optimizer in self.optimizers):
             self._check_closure_fits()
         sync.admit(self.optimizers)
-        self._captured: CapturedStep | None = None
-        if runtime.graphs is not None:
-            self._captured = CapturedStep(name, capture, self.forward, self.losses, self.optimizers, self._scaler)
+        parts = (self.forward, self.losses, self.optimizers, self._scaler)
+        self._execution: Execution = Captured(*parts, capture, name) if runtime.graphs else Eager(*parts, self._lap)
 
     def parameters(self) -> list[Tensor]:
-        return [parameter for each in self.optimizers for parameter in each.parameters()]
+        return all_parameters(self.optimizers)
 
     def run(self, step: StepInput) -> StepResult:
+        """Takes one step: accumulates the micro-batches' gradients, clips them, and steps each optimizer."""
         result = StepResult()
-        if self.optimizers[0].caller.closure_first and self._update_by_closure(step, result):
+        if self.optimizers[0].step.closure_first and self._step_by_closure(step, result):
             return result
         make_closure = partial(self._second_pass, step, self.forward.carry)
         buffers = SavedBuffers(self._model) if self._finite.skips else None
         mark = step.window.mark()
         if self._accumulate_within_memory(step, mark, buffers, result):
-            norms = self.clip(step.measure or self._always_measures, step)
-            if not self._finite.is_on or self._is_finite(norms, step.window, mark, buffers, result):
-                self.update(make_closure, step)
+            norms = self._clip(step.measure or self._always_measures, step)
+            if not (self._finite.is_on and self._undo_if_not_finite(norms, step.window, mark, buffers, result)):
+                for optimizer in self.optimizers:
+                    self._execution.step_optimizer(optimizer, make_closure, step.clock.step)
                 self.record_update(norms, step)
                 self._lap("update")
                 result.updated = True
         self._sync.share_buffers()
-        self._hand_out_gradients()
+        self._execution.hand_out_gradients(may_be_kept=self._callbacks.may_keep_gradients)
         return result
 
-    def accumulate(self, step: StepInput) -> bool:
+    def _accumulate_within_memory(
+        self, step: StepInput, mark: Mark, buffers: SavedBuffers | None, result: StepResult
+    ) -> bool:
+        """Accumulates the gradients, and starts again with the batches cut in half whenever memory runs out."""
+        while True:
+            try:
+                return self._accumulate(step)
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self._execution.make_room()):
+                    if not self._memory.lower(error, step.microbatches):
+                        raise
+                    result.memory_limits += (self._memory.samples or 0,)
+            # Out here, the error has let go of the activations that its traceback held.
+            self.evidence = {}
+            step.window.return_to(mark)
+            if buffers is not None:
+                buffers.restore()
+
+    def _accumulate(self, step: StepInput) -> bool:
         """Leaves the gradient of all processes' micro-batches, as of one batch. Gives whether any had a loss."""
-        for each in self.optimizers:
-            each.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
         self._tally.tokens = 0  # a step that goes over its batches again counts them once
         microbatches = self._memory.split(step.microbatches)
         rounds = max(step.rounds, len(microbatches))
@@ -145,7 +166,7 @@ class TrainStep(Part):
         self.evidence = {}
 
     def prepare(self, microbatch: MicroBatch) -> Any:
-        """On the host: seeds the generators, and sends the batch to the device."""
+        """Seeds the generators, and sends the batch to the device."""
         reseed(self._seed + microbatch.index, self._runtime.generators)
         self._lap("other")
         batch = self.forward.to_device(microbatch)
@@ -155,42 +176,29 @@ class TrainStep(Part):
     def compute(
         self, batch: Any, microbatch: MicroBatch, context: Context, accumulation: Accumulation, *, last: bool
     ) -> tuple[Review, Losses | None]:
-        """On the device: the forward and the backward pass. It logs nothing, and calls no hook."""
-        callbacks, gradients = self._callbacks, None
-        observed = bool(self.metrics or callbacks.after_batch or callbacks.after_forward)
-        if self._captured is not None and not callbacks.after_forward:
-            review, gradients = self._captured.passes.run(batch, microbatch, context, observed=observed)
+        """Runs the forward and the backward pass, on the device. It logs nothing, and calls no hook."""
+        callbacks = self._callbacks
+        if callbacks.after_forward:  # they look at the losses before the backward pass
+            review, gradients = self.forward.call(batch, microbatch, context), None
         else:
-            review = self.forward.call(batch, microbatch, context, observed=observed)
-            if review.count is not None and accumulation.size == 1 and not callbacks.after_forward:
-                review, gradients = self._backward_ahead_of_count(review)
+            observed = bool(self.metrics or callbacks.after_batch)
+            review, gradients = self._execution.forward_backward(
+                batch, microbatch, context, observed=observed, accumulating=accumulation.size > 1
+            )
         self.evidence["review"], self.evidence["outputs"] = review, review.output
         losses = self.losses.read(review, microbatch, context.step + 1)
         terms = [] if losses is None else losses.terms
         self._tally.tokens += 0 if losses is None else losses.tokens
-        for callback in self._callbacks.after_forward:
+        for callback in callbacks.after_forward:
             callback(review, microbatch, terms)
         self._lap("forward")
         if gradients is None:
             self._backward(review, terms, accumulation, last=last)
         elif terms:
             accumulation.add(gradients, *terms)
-            self._hand_out_gradients()
+            self._execution.hand_out_gradients(may_be_kept=callbacks.may_keep_gradients)
         self._lap("backward")
         return review, losses
-
-    def _backward_ahead_of_count(self, review: Review) -> tuple[Review, dict[Tensor, Tensor] | None]:
-        """A count on the device travels to the host meanwhile. It is needed only then, in case that it is 0."""
-        count = review.count
-        if not isinstance(count, Tensor) or free_to_read(count) or self._runtime.world.size > 1:
-            return review, None
-        if (loss := self.losses.total(review)) is None:
-            return review, None
-        finish_read = begin_read(count)
-        self._lap("forward")
-        gradients = gradients_of(loss, self.parameters(), self._scaler)
-        self._lap("backward")
-        return replace(review, count=finish_read()), gradients
 
     def _backward(
         self,
@@ -210,7 +218,7 @@ class TrainStep(Part):
     def record(
         self, batch: Any, microbatch: MicroBatch, context: Context, review: Review, losses: Losses, window: Window
     ) -> None:
-        """On the host: notes the values and outputs to log, and shows the batch to the hooks."""
+        """Notes the values and outputs to log, and shows the batch to the hooks."""
         losses.add_to(window)
         if self.metrics and review.output is not None:
             names = [name for name, metric in self.metrics.items() if context.step % metric.every == 0]
@@ -220,61 +228,17 @@ class TrainStep(Part):
         for callback in self._callbacks.after_batch:
             callback(batch, review, context.split)
 
-    def clip(self, measure: bool, step: StepInput) -> list[Tensor | None]:
+    def _clip(self, measure: bool, step: StepInput) -> list[Tensor | None]:
         """Unscales, lets hooks see the true gradients, and clips. Gives each optimizer's norm from before clipping."""
         self._finite.unscale()
         for callback in self._callbacks.before_update:
             callback(self.objective)
-        if self._captured is not None:
-            return self._captured.clip(measure, step.clock.step)
-        return [each.clip_gradients(measure) for each in self.optimizers]
+        return [self._execution.clip(optimizer, measure, step.clock.step) for optimizer in self.optimizers]
 
-    def update(self, make_closure: Callable[[], Closure], step: StepInput) -> None:
-        if self._captured is not None:
-            self._captured.update(make_closure, step.clock.step)
-        else:
-            for each in self.optimizers:
-                each.caller.step(make_closure)
-
-    def _hand_out_gradients(self) -> None:
-        if self._captured is not None and (self._callbacks.may_keep_gradients or self._captured.has_foreign_optimizer):
-            self._captured.hand_out_gradients()
-
-    def record_update(self, norms: list[Tensor | None], step: StepInput) -> None:
-        window = step.window
-        for each, norm in zip(self.optimizers, norms, strict=True):
-            window.last.update(each.rates.logged())
-            if norm is None:
-                continue
-            if each.clip or self._always_measures:
-                window.meters.pending.append(Row(each.norm_name, norm, 1, 1, step.clock.step + 1))
-                window.add_single_to_histogram(each.norm_name, norm)
-            else:
-                window.last[each.norm_name] = norm
-
-    def _accumulate_within_memory(
-        self, step: StepInput, mark: Mark, buffers: SavedBuffers | None, result: StepResult
-    ) -> bool:
-        """Out of memory, it starts the step again with its batches cut in half."""
-        while True:
-            try:
-                return self.accumulate(step)
-            except RuntimeError as error:
-                made_room = self._captured is not None and is_out_of_memory(error) and self._captured.make_room()
-                if not made_room:
-                    if not self._memory.lower(error, step.microbatches):
-                        raise
-                    result.memory_limits += (self._memory.samples or 0,)
-            # Out here, the error has let go of the activations that its traceback held.
-            self.evidence = {}
-            step.window.return_to(mark)
-            if buffers is not None:
-                buffers.restore()
-
-    def _is_finite(
+    def _undo_if_not_finite(
         self, norms: list[Tensor | None], window: Window, mark: Mark, buffers: SavedBuffers | None, result: StepResult
     ) -> bool:
-        """What is not finite goes into the result."""
+        """Gives whether the update is to be left out. Under `Skip` it also undoes what the passes have changed."""
         bad = self._finite.first_bad(window.meters.pending[mark[0] :], buffers, norms)
         if bad == "gradient" and self._scaler is not None:
             result.loss_scale = self._scaler.get_scale()
@@ -282,7 +246,20 @@ class TrainStep(Part):
             buffers.restore()
             window.return_to(mark)
             self.forward.carry, result.skipped = None, bad
-        return bad is None  # a non-finite loss that is not skipped stays in the window, for the finiteness check
+        return bad is not None  # a non-finite loss that is not skipped stays in the window, for the finiteness check
+
+    def record_update(self, norms: list[Tensor | None], step: StepInput) -> None:
+        """Notes the learning rates and the gradient norms to log."""
+        window = step.window
+        for optimizer, norm in zip(self.optimizers, norms, strict=True):
+            window.last.update(optimizer.rates.logged())
+            if norm is None:
+                continue
+            if optimizer.clip or self._always_measures:
+                window.meters.pending.append(Row(optimizer.norm_name, norm, 1, 1, step.clock.step + 1))
+                window.add_single_to_histogram(optimizer.norm_name, norm)
+            else:
+                window.last[optimizer.norm_name] = norm
 
     def _check_closure_fits(self) -> None:
         if self._finite.is_on or len(self.optimizers) > 1:
@@ -291,28 +268,60 @@ class TrainStep(Part):
                 "bad steps, or with other optimizers in one objective"
             )
 
-    def _update_by_closure(self, step: StepInput, result: StepResult) -> bool:
-        """Gives whether the step is done."""
+    def _step_by_closure(self, step: StepInput, result: StepResult) -> bool:
+        """Lets the optimizer ask for the passes, as LBFGS does, and logs the first. False if it expects gradients."""
+        carry, passes = self.forward.carry, 0
+
+        def closure() -> float:
+            nonlocal passes
+            passes += 1
+            return self._closure_pass(step, carry, logged=passes == 1)
+
         try:
-            result.updated = update_by_closure(self.optimizers[0].caller, self, step)
-        except NoLoss:
+            result.updated = self.optimizers[0].step.by_closure(closure)
+        except _NoLoss:
             return True
         self._lap("update")
         return result.updated
 
     def _second_pass(self, step: StepInput, carry_before: Any) -> Closure:
+        """Gives a closure for SAM: the same batches again at other weights, of which only the gradients are kept."""
         self._check_closure_fits()
-        return second_pass(self, step, carry_before)
+
+        def closure() -> float:
+            carry_after = self.forward.carry
+            loss = self._closure_pass(step, carry_before, logged=False)
+            self.forward.carry = carry_after
+            return loss
+
+        return closure
+
+    def _closure_pass(self, step: StepInput, carry: Any, *, logged: bool) -> float:
+        """Goes over the step's batches, leaves the clipped gradients, and gives the loss."""
+        self.forward.carry = carry
+        scratch = Window()
+        scratch.fresh = False
+        window = step.window if logged else scratch
+        start = len(window.meters.pending)
+        with torch.enable_grad():
+            if not self._accumulate(replace(step, window=window)):
+                raise _NoLoss
+        scratch.meters.pending = window.meters.pending[start:]
+        norms = self._clip(True, step)
+        if logged:
+            self.record_update(norms, step)
+        return scratch.joined(self._runtime.world).summary()[0][self.prefix + "loss"]
 
     def close(self) -> None:
-        if self._captured is not None:
-            self._captured.close()
+        self._execution.close()
 
     def settings(self) -> dict[str, Any]:
         settings = {f"{self.prefix}weights": self.objective.weights, f"{self.prefix}every": self.objective.every}
         if callable(own := getattr(self.objective.review, "settings", None)):
             settings |= {f"{self.prefix}review.{name}": value for name, value in own().items()}
-        return settings | {name: value for each in self.optimizers for name, value in each.settings().items()}
+        for optimizer in self.optimizers:
+            settings |= optimizer.settings()
+        return settings
 
     def state_dict(self) -> dict[str, Any]:
         review: Any = self.objective.review

@@ -23,15 +23,17 @@ def tune(
     trial: Callable[[], None],
     inform: Callable[[str], None],
 ) -> dict[str, Any]:
-    """Gives its choices. Those `stored` by an earlier start on this kind of device are taken again as they are.
+    """Tunes the model and the optimizers, and gives its choices.
 
-    `trial` runs the model on a batch.
+    Args:
+        stored: The choices of an earlier start, which are taken again on the same kind of device.
+        trial: Runs the model on a batch.
     """
     device = runtime.device.type
     if stored is None or stored["device"] != device:
         stored = {
             "device": device,
-            "optimizers": {each.label: fastest_kernel(model, each) for each in optimizers},
+            "optimizers": {state.label: fastest_kernel(model, state) for state in optimizers},
             "channels_last": not runtime.sharded and _takes_channels_last(model, trial, inform),
         }
     said = []
@@ -40,27 +42,26 @@ def tune(
         said.append("channels-last convolutions")
     if device == "cuda" and matmul_precision() == "tf32":
         said.append("TF32 matrix products")
-    for each in optimizers:
-        if kernel := stored["optimizers"].get(each.label):
-            for group in each.optimizer.param_groups:
+    for state in optimizers:
+        if kernel := stored["optimizers"].get(state.label):
+            for group in state.optimizer.param_groups:
                 group[kernel] = True
-            said.append(f"{kernel} {type(each.optimizer).__name__}")
-        each.follow_parameters()
+            said.append(f"{kernel} {type(state.optimizer).__name__}")
+        state.follow_parameters()
     inform(f"tuned: {', '.join(said) or 'nothing applies'}")
     return dict(stored)
 
 
 def fastest_kernel(model: nn.Module, state: OptimizerState) -> str | None:
-    """The user's own choice of kernel stands."""
+    """Gives "fused" or "foreach", or None where neither applies or the user has chosen a kernel."""
     optimizer, parameters = state.optimizer, state.parameters()
     sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
-    stock = type(optimizer).__module__.startswith("torch.optim.")
-    if sparse or not stock or not all(each.is_floating_point() for each in parameters):
+    if sparse or not state.step.is_stock or not all(parameter.is_floating_point() for parameter in parameters):
         return None
     for group in optimizer.param_groups:
         if group.get("foreach", False) is not None or group.get("fused") is not None or group.get("differentiable"):
             return None
-    fusable = type(optimizer) in _FUSED and all(each.device.type in ("cpu", "cuda") for each in parameters)
+    fusable = type(optimizer) in _FUSED and all(weight.device.type in ("cpu", "cuda") for weight in parameters)
     return "fused" if fusable else "foreach"
 
 
@@ -73,8 +74,8 @@ def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:
 
 
 def _takes_channels_last(model: nn.Module, trial: Callable[[], None], inform: Callable[[str], None]) -> bool:
-    """Tried on a batch, since a model that calls `view` on a convolution's output fails in that layout."""
-    if not any(isinstance(each, nn.Conv2d | nn.ConvTranspose2d) for each in model.modules()):
+    """Tries that layout on a batch, since a model that calls `view` on a convolution's output fails in it."""
+    if not any(isinstance(module, nn.Conv2d | nn.ConvTranspose2d) for module in model.modules()):
         return False
     _lay_out(model, torch.channels_last)
     try:

@@ -9,9 +9,8 @@ from time import perf_counter
 import torch
 
 from onward.base.errors import OnwardWarning, UsageError
-from onward.capture.no_graphs import NoGraphs
 from onward.compute.compute import Runtime
-from onward.compute.graphs import BY_DEVICE
+from onward.compute.graphs import BY_DEVICE, NoGraphs
 from onward.loop.checks import planned_steps
 from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
@@ -25,7 +24,7 @@ _PAYS_FROM = 1.1
 
 @dataclass(frozen=True)
 class CaptureTrial:
-    """Print it.
+    """The outcome of a trial, which prints as a sentence.
 
     Attributes:
         obstacles: What kept steps from being captured.
@@ -49,7 +48,7 @@ class CaptureTrial:
 
 
 def try_capture(trainer: Trainer, reset: Callable[[], None]) -> CaptureTrial:
-    """`reset` returns the trainer to its start."""
+    """Takes a few steps with `capture`, and on CUDA without it too. `reset` returns the trainer to its start."""
     reset()
     has_graphs = Runtime(trainer.compute, trainer.model).device.type in BY_DEVICE
     try:
@@ -64,7 +63,7 @@ def try_capture(trainer: Trainer, reset: Callable[[], None]) -> CaptureTrial:
 
 
 def _take_steps(trainer: Trainer, *, capture: bool, has_graphs: bool) -> tuple[list[float], tuple[str, ...]]:
-    """The seconds of the steps, under `capture` of the replayed ones alone, and the obstacles."""
+    """Gives the seconds of the steps, under `capture` of the replayed ones alone, and the obstacles."""
     trainer.compute = replace(trainer.compute, capture=capture)
     options = FitOptions(RunFolder(), overrides=Overrides(stop_rules=False, graphs=None if has_graphs else NoGraphs))
     seconds = []

@@ -82,7 +82,7 @@ def _install_devices():
         get_device_properties=properties,
         default_generators=tuple(native.default_generator(index) for index in range(native.device_count())),
     )
-    torch.cuda.random._lazy_init = initialise
+    _replace(torch.cuda.random, _lazy_init=initialise, device_count=native.device_count)  # it has imported them
     torch.backends.cudnn.is_acceptable = lambda tensor: False
 
 
@@ -157,6 +157,7 @@ class CUDAGraph(native.Graph):
 
 def _install_graphs():
     torch._C._cuda_endAllocateToPool = lambda index, pool: native.end_allocating_to_pool()
+    torch._C._cuda_releasePool = lambda index, pool: None  # a pool ends with its last reference
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = native.is_capturing
     _replace(torch.cuda, CUDAGraph=CUDAGraph, graph_pool_handle=native.Pool)
 
