@@ -13,6 +13,7 @@ import gc
 import logging
 import statistics
 import tempfile
+import warnings
 from functools import partial
 from time import perf_counter
 
@@ -86,7 +87,7 @@ LOOPS = {
     "`deterministic=False`": partial(with_onward, deterministic=False),
     "`tune`": partial(with_onward, tune=True),
     "`tune`, `capture`": partial(with_onward, tune=True, capture=True),
-    "All three": partial(with_onward, tune=True, capture=True, deterministic=False),
+    "The same, not deterministic": partial(with_onward, tune=True, capture=True, deterministic=False),
 }
 
 
@@ -127,6 +128,7 @@ def main():
     if options.device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("there is no CUDA device")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", ".*not exact: deterministic kernels are turned off")
     header = ["Model", *LOOPS, "Memory"]
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
     for name in options.only:

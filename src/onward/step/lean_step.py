@@ -198,4 +198,4 @@ def _are_dense_and_apart(parameters: list[Tensor], gradients: list[Tensor]) -> b
 
 @lru_cache(maxsize=64)
 def _constant(value: float, dtype: torch.dtype) -> Tensor:
-    return torch.tensor(value, dtype=dtype, device="cpu")
+    return torch.scalar_tensor(value, dtype=dtype, device="cpu")

@@ -177,7 +177,9 @@ class Call {
       if (result.is_alias_of(operand.on_host)) return tensor_on(operand.on_device.storage(), result);
     }
     const c10::Storage& host = result.storage();
-    return tensor_on({c10::Storage::use_byte_size_t(), host.nbytes(), allocated(host), &device_allocator, true}, result);
+    c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), allocated(host), &device_allocator,
+                         /*resizable=*/true);
+    return tensor_on(storage, result);
   }
 
   const c10::OperatorHandle& op_;

@@ -24,7 +24,8 @@ inline c10::IValue map_tensors(const c10::IValue& value, const std::function<at:
 
 inline std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
   std::vector<at::Tensor> found;
-  for (const auto& value : values) map_tensors(value, [&](const at::Tensor& tensor) { return found.emplace_back(tensor); });
+  auto collect = [&](const at::Tensor& tensor) { return found.emplace_back(tensor); };
+  for (const c10::IValue& value : values) map_tensors(value, collect);
   return found;
 }
 

@@ -49,7 +49,7 @@ PYBIND11_MODULE(simulated_cuda_native, module) {
 
   module.def("device_count", &simulated::device_count);
   module.def("current_device", [] { return int{current_device}; });
-  module.def("set_device", [](int device) { simulated::DeviceGuard().setDevice({c10::kCUDA, c10::DeviceIndex(device)}); });
+  module.def("set_device", [](c10::DeviceIndex device) { simulated::DeviceGuard().setDevice({c10::kCUDA, device}); });
   module.def("has_context", [] { return process_with_context != 0; });
   module.def("in_bad_fork", &in_bad_fork);
   module.def("default_generator", [](int device) {
