@@ -106,6 +106,7 @@ def _install_streams():
     _replace(
         torch._C,
         _cuda_getCurrentStream=identity,
+        _cuda_getCurrentRawStream=lambda index: identity(index)[0],  # bitsandbytes looks it up on import
         _cuda_getDefaultStream=partial(identity, stream_id=0),
         _cuda_setStream=lambda **identity: torch._C._accelerator_setStream(torch.Stream(**identity)),
         _cuda_synchronize=lambda: torch._C._accelerator_synchronizeDevice(native.current_device()),
