@@ -14,6 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import onward
 from onward import OnwardWarning, Review
 from onward.base.digest import digest, digest_of_indices
+from onward.base.errors import IncompleteStateWarning
 from onward.data.feed import as_feed
 from onward.data.reader import Reader
 from onward.data.source import QUIET, DataPosition
@@ -49,7 +50,7 @@ def test_a_shuffled_stream_loses_no_sample(run_dir):
     def make():
         return StatefulDataLoader(hub_stream(4000, buffer=200), 8)
 
-    with pytest.warns(OnwardWarning, match="does not hold all of its position.*shuffle buffer"):
+    with pytest.warns(IncompleteStateWarning, match="shuffle buffer"):
         values = seen(make, [130, 260, 500, 530], run_dir)
     assert sorted(itertools.chain(*values[:500])) == list(range(4000))
     assert values == seen(make, [530])

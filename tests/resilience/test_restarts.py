@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,10 +14,13 @@ import pytest
 
 import onward
 from onward import Trainer
+from onward.base.errors import Cause
 from onward.checkpoints import tensor_files
 from onward.child import Ending
+from onward.resilience.attempt import SLOT_BYTES, Slot, ending_of
 from onward.resilience.processes import Outcome
 from onward.resilience.supervisor import RestartPolicy
+from onward.runs.remote.object_store import UnreachableError
 from onward.tools.status import statuses
 from tests.support import assert_same_run, checkpoint_steps, classifier, processes, supervised, walker
 from tests.support.cli import cli as cli
@@ -95,6 +99,27 @@ def test_resume_takes_restarts_too(tmp_path):
     assert train(tmp_path, "thrice disk")[0] == 1
     assert processes.run(supervised.command_line, ["resume", tmp_path / "run", "--restarts", 2], 0.1) == 0
     assert checkpoint_steps(tmp_path / "run")[-1] == 15
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "restarted"),
+    [
+        (onward.StoreError("the disk is asleep", Cause.STORAGE), Cause.STORAGE, True),
+        (UnreachableError("no answer"), Cause.STORAGE, True),
+        (OSError(errno.ESTALE, "anything"), Cause.STORAGE, True),
+        (onward.StoreError("could not write: another trainer is running"), Cause.REFUSAL, False),
+        (onward.UsageError("could not read the config"), Cause.REFUSAL, False),
+        (OSError(errno.ENOENT, "could not write"), Cause.FAILURE, True),
+    ],
+)
+def test_a_restart_goes_by_the_cause_of_an_error_whatever_its_words(error, cause, restarted):
+    with tempfile.TemporaryFile() as page:
+        page.truncate(SLOT_BYTES)
+        Slot(page.fileno(), 0).ending = ending_of(error)
+        ending = Slot(page.fileno(), 0).ending  # as the supervisor reads it
+    policy = RestartPolicy(9)
+    assert (ending.cause, policy.goes_on(Outcome(ending, 5))) == (cause, restarted)
+    assert policy.goes_on(Outcome(ending, 5)) == bool(policy.delay) == (cause is Cause.STORAGE)  # it is never a bug
 
 
 def test_the_delay_doubles_until_the_run_gets_further(capsys):

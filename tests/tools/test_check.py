@@ -1,6 +1,7 @@
 """The check on planted bugs: each must be found, named, and be the only fault."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -11,6 +12,10 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Hook, Objective, Review, Trainer, UsageError, Validate
+from onward.base.errors import IncompleteStateWarning
+from onward.runs.folder import RunFolder
+from onward.tools.check.failures import warned
+from onward.writers.logger import RunLogger
 from tests.support import (
     CPU,
     Noisy,
@@ -72,6 +77,21 @@ def scaled(factor):
 )
 def test_malformed_review(review, words):
     only_fault(classifier(review=review), "review", words)
+
+
+def test_a_failure_is_laid_to_where_it_came_from_whatever_its_words():
+    def complain(*_):
+        raise onward.UsageError("the monitor on the wall is off")
+
+    only_fault(classifier(review=complain), "review", "on the wall")
+    only_fault(classifier(data=DataLoader(Noisy(), 8, collate_fn=complain)), "data", "on the wall")
+
+
+@pytest.mark.parametrize(("category", "fault"), [(IncompleteStateWarning, True), (onward.OnwardWarning, False)])
+def test_a_warning_is_a_fault_by_its_type(category, fault):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        RunLogger(RunFolder()).warn(category("the state_dict does not hold all of its position"))
+    assert [finding.fault for finding in warned(caught)] == [fault]
 
 
 def test_missing_monitor():

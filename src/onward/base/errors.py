@@ -33,6 +33,10 @@ class UsageError(OnwardError, ValueError):
     cause = Cause.REFUSAL
 
 
+class MonitorError(UsageError):
+    """The monitored score is missing, or is not what its reader needs."""
+
+
 class StoreError(OnwardError):
     """A run folder or checkpoint cannot be read or written."""
 
@@ -51,6 +55,10 @@ class NonFiniteError(OnwardError, FloatingPointError):
 
 class OnwardWarning(UserWarning):
     """Warns that the run goes on, but perhaps not as its author meant."""
+
+
+class IncompleteStateWarning(OnwardWarning):
+    """The data's `state_dict` does not bring it back to its position, so each resume replays the epoch."""
 
 
 _STORAGE_ERRNOS = {getattr(errno, name, -1) for name in ("ENOSPC", "EDQUOT", "EIO", "ESTALE", "EROFS", "ETIMEDOUT")}

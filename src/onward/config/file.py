@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -46,46 +46,55 @@ class Bare:
         return _WORDS.get(self.text, self.text)
 
 
-def read_config(path: str | Path) -> dict[str, Any]:
-    """The settings in a file of the user's, with each unquoted scalar as a `Bare`."""
-    content = _read(path, _MOST_BYTES + 1)
+class FileKind(NamedTuple):
+    """How messages speak of a file of settings: its name, a line that it might hold, and the cure if it is empty."""
+
+    noun: str
+    example: str
+    if_empty: str
+
+
+_CONFIG = FileKind("config", "epochs: 10", "leave --config out to use the defaults")
+
+
+def read_config(path: str | Path, kind: FileKind = _CONFIG) -> dict[str, Any]:
+    """Reads the settings in a file of the user's, with each unquoted scalar as a `Bare`."""
+    name = f"the {kind.noun} {path}"
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"could not read {name}: {error.strerror}") from None
     if len(content) > _MOST_BYTES:
-        raise UsageError(f"the config {path} is larger than 64 MiB; keep data in files of its own, and name those")
-    text = _decoded(content, path, _ENCODINGS)
+        raise UsageError(f"{name} is larger than 64 MiB; keep data in files of its own, and name those")
+    text = _decoded(content, name, _ENCODINGS)
     if not text.strip():  # as a failed export leaves it
-        raise UsageError(f"the config {path} is empty; leave --config out to use the defaults")
-    return _settings(parse(text, str(path)), path)
+        raise UsageError(f"{name} is empty; {kind.if_empty}")
+    return _settings(parse(text, str(path)), name, kind.example)
 
 
 def read_own_config(content: bytes, path: str) -> tuple[dict[str, Any], str]:
     """Gives the settings and the text of a run's config.yaml, which is as large and as deep as its recipe made it."""
-    text = _decoded(content, path, _MARKED_ENCODINGS)
-    return _settings(parse(text, str(path), most_levels=sys.getrecursionlimit()), path), text
+    name = f"the config {path}"
+    text = _decoded(content, name, _MARKED_ENCODINGS)
+    return _settings(parse(text, path, most_levels=sys.getrecursionlimit()), name, _CONFIG.example), text
 
 
-def _read(path: str | Path, size: int = -1) -> bytes:
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            return file.read(size)
-    except OSError as error:
-        raise UsageError(f"could not read the config {path}: {error.strerror}") from None
-
-
-def _decoded(content: bytes, path: str | Path, encodings: list[str]) -> str:
+def _decoded(content: bytes, name: str, encodings: list[str]) -> str:
     from charset_normalizer import from_bytes  # `--help` need not wait for it
 
     # Any finite threshold would refuse some configs for looking too little like prose.
     match = from_bytes(content, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False).best()
     if match is None:
-        raise UsageError(f"the config {path} is not text in UTF-8 or UTF-16; save it as UTF-8")
+        raise UsageError(f"{name} is not text in UTF-8 or UTF-16; save it as UTF-8")
     return str(match)
 
 
-def _settings(tree: Any, path: str | Path) -> dict[str, Any]:
+def _settings(tree: Any, name: str, example: str) -> dict[str, Any]:
     if isinstance(tree, Bare) and tree.value() is None:
         return {}
     if not isinstance(tree, dict):
-        raise UsageError(f"the config {path} must map names to values, as in `epochs: 10`, in UTF-8 or UTF-16 text")
+        raise UsageError(f"{name} must map names to values, as in `{example}`, in UTF-8 or UTF-16 text")
     return tree
 
 

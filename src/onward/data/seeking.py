@@ -7,6 +7,7 @@ from contextlib import closing
 from itertools import chain, islice
 from typing import Any
 
+from onward.base.errors import IncompleteStateWarning
 from onward.base.seeding import reseed
 from onward.data.bookmark import Bookmark, Progress, Snapshot, Tracked, tracked
 from onward.data.iterated import Approach, IteratedSource
@@ -163,6 +164,8 @@ class StatefulSource(SeekingSource):
 
     def _tell_of_incomplete_state(self) -> None:
         self.notices.warn(
-            f"the {self.name} data's {INCOMPLETE_STATE}: after loading it, other batches come, as happens with a "
-            "shuffle buffer or with random numbers drawn in workers. To stay exact, each resume replays the epoch"
+            IncompleteStateWarning(
+                f"the {self.name} data's {INCOMPLETE_STATE}: after loading it, other batches come, as happens with a "
+                "shuffle buffer or with random numbers drawn in workers. To stay exact, each resume replays the epoch"
+            )
         )

@@ -55,7 +55,7 @@ class Notices:
     """Where a source says what the user should know."""
 
     inform: Callable[[str], None]
-    warn: Callable[[str], None]
+    warn: Callable[[str | OnwardWarning], None]
 
 
 # Outside a run there is no log to inform, and warnings go straight to the caller.

@@ -8,7 +8,7 @@ from torch import nn
 
 from onward.base.clock import Clock
 from onward.base.durations import Seconds
-from onward.base.errors import UsageError, not_among
+from onward.base.errors import MonitorError, UsageError, not_among
 from onward.base.ranking import Ranking
 from onward.base.stateful import Part, ResumeInfo
 from onward.compute.signals import Signals
@@ -109,7 +109,7 @@ class Validator(Part):
         average = parts.pop(0) if len(parts) > 1 and parts[0] in self._averages else None
         metric = evaluator.validate.metrics.get(parts[0])
         if metric is not None and metric.every > 1:
-            raise UsageError(f"the monitored metric {parts[0]!r} is Costly, but ranking needs it at every validation")
+            raise MonitorError(f"the monitored metric {parts[0]!r} is Costly, but ranking needs it at every validation")
         return Monitor(name, average, "/".join(parts))
 
     def readers(self) -> list[Reader]:
@@ -127,12 +127,12 @@ class Validator(Part):
         if monitor and monitor.metric not in names and not (whole_set and ("/" in monitor.metric or not complete)):
             raise self._unknown_monitor(names)
 
-    def _unknown_monitor(self, names: list[str]) -> UsageError:
+    def _unknown_monitor(self, names: list[str]) -> MonitorError:
         evaluator = self.validations[0].evaluator
         if "/" in (evaluator.validate.monitor or ""):
             averages = ["", *(name + "/" for name in self._averages)]
             names = [f"{set_}/{average}{name}" for set_ in evaluator.readers for average in averages for name in names]
-        return not_among("monitor", evaluator.validate.monitor, "the validation metrics", names)
+        return MonitorError(*not_among("monitor", evaluator.validate.monitor, "the validation metrics", names).args)
 
     def due(self, clock: Clock) -> list[Validation]:
         return [each for each in self.validations if each.due(clock)]

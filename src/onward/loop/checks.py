@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from onward.base.clock import Clock
 from onward.base.durations import Count, Duration, Epochs, Percent, Span, Steps, Tokens
-from onward.base.errors import UsageError, listed
+from onward.base.errors import MonitorError, UsageError, listed
 from onward.base.schedules import Curve, Schedule
 from onward.base.seeding import preserved_randomness
 from onward.compute.optimizers import non_model_parameters
@@ -61,10 +61,10 @@ def _check_monitor(training: Training) -> None:
         type(hook).__name__ for hook in training.hooks.builtin if hook.needs_monitor
     ]
     if readers and training.validator.monitor is None:
-        raise UsageError(f"{readers[0]} follows a monitored score; give the trainer validate=Validate(...)")
+        raise MonitorError(f"{readers[0]} follows a monitored score; give the trainer validate=Validate(...)")
     for rates in training.rates:
         if rates.follows_score and (mode := vars(rates.scheduler)["mode"]) != (best := training.validator.ranking.mode):
-            raise UsageError(f"ReduceLROnPlateau has mode={mode!r}, but the monitor is best at its {best}")
+            raise MonitorError(f"ReduceLROnPlateau has mode={mode!r}, but the monitor is best at its {best}")
 
 
 def _check_optimizers(training: Training, logger: RunLogger) -> None:

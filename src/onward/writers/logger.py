@@ -178,12 +178,12 @@ class RunLogger:
         self.note(text)
         self.console.say(text)
 
-    def warn(self, text: str) -> None:
-        if text not in self._warned and not self._silent:
+    def warn(self, warning: str | OnwardWarning) -> None:
+        if (text := str(warning)) not in self._warned and not self._silent:
             self._warned.add(text)
             self.note(f"warning: {text}")
             with ignoring_console_errors():
-                warnings.warn(text, OnwardWarning, stacklevel=2)
+                warnings.warn(warning, OnwardWarning, stacklevel=2)
 
     @contextmanager
     def going_on_without(self, what: str) -> Iterator[None]:

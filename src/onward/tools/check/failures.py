@@ -4,17 +4,27 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 
 import torch
 
-from onward.base.errors import NonFiniteError, OnwardError, OnwardWarning
-from onward.data.seeking import INCOMPLETE_STATE
+from onward.base.errors import IncompleteStateWarning, MonitorError, NonFiniteError, OnwardError, OnwardWarning
+from onward.data.feed import Feed
+from onward.data.reader import Reader
+from onward.data.source import Source
+from onward.data.stream import Stream
 from onward.loop.hook import EVENTS
 from onward.loop.trainer import Trainer
+from onward.step.accumulation import Accumulation
+from onward.step.forward import ForwardPass
+from onward.step.losses import LossReader
 from onward.tools.check.rehearsal import Notes
 from onward.tools.check.report import Finding
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))  # torch, and onward
+# An error is laid to the review or to the data if it has come through a method of one of these.
+_OF_THE_REVIEW = (ForwardPass, LossReader, Accumulation)
+_OF_THE_DATA = (Stream, Reader, Source, Feed)
 _ADVICE = {
     "review": "A review returns onward.Review(loss=...), whose loss is one number computed from the model's output.",
     "monitor": "Name a scalar of the review, or one of Validate's metrics, as the monitor.",
@@ -24,23 +34,28 @@ _ADVICE = {
 }
 
 
+def _receiver(frame: FrameType) -> object:
+    """Gives the frame's first argument, which in a method is `self`."""
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
 def failure(error: Exception, trainer: Trainer, notes: Notes, *, resumed: bool = False) -> Finding:
+    """Says whose fault an exception is, and in which step and at which line of the user's it came."""
     frames = list(traceback.walk_tb(error.__traceback__))
-    modules = {frame.f_globals.get("__name__", "") for frame, _ in frames}
+    receivers = {type(_receiver(frame)) for frame, _ in frames}
     hooks = [
         f"{type(hook).__name__}.{frame.f_code.co_name}"
         for frame, _ in frames
         for hook in trainer.hooks
-        if frame.f_code.co_name in (*EVENTS, "state_dict", "load_state_dict")
-        and any(frame.f_locals.get(name) is hook for name in frame.f_code.co_varnames[:1])
+        if frame.f_code.co_name in (*EVENTS, "state_dict", "load_state_dict") and _receiver(frame) is hook
     ]
     if hooks:
         kind, who = "hook", f"the hook {hooks[0]}"
-    elif isinstance(error, OnwardError) and "monitor" in str(error):
+    elif isinstance(error, MonitorError):
         kind, who = "monitor", "validation"
-    elif {"onward.step.forward", "onward.step.losses", "onward.step.accumulation"} & modules:
+    elif any(issubclass(receiver, _OF_THE_REVIEW) for receiver in receivers):
         kind, who = "review", "the review"
-    elif any(name.startswith("onward.data.") for name in modules):
+    elif any(issubclass(receiver, _OF_THE_DATA) for receiver in receivers):
         kind, who = "data", "the data"
     else:
         kind, who = "setup", "the run"
@@ -69,7 +84,7 @@ def failure(error: Exception, trainer: Trainer, notes: Notes, *, resumed: bool =
 
 def warned(caught: list[warnings.WarningMessage]) -> Iterator[Finding]:
     for warning in caught:
-        if issubclass(warning.category, OnwardWarning) and INCOMPLETE_STATE in str(warning.message):
+        if issubclass(warning.category, IncompleteStateWarning):
             advice = (
                 "Late in a long epoch, that takes long. onward.mixed shuffles without a buffer, and resumes at once."
             )

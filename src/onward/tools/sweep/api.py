@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onward.base.errors import UsageError
-from onward.config.file import read_config
+from onward.config.file import FileKind, read_config
 from onward.config.flags import Flags
 from onward.extras import require
 
 if TYPE_CHECKING:
     from onward.tools.sweep.space import Space
+
+_SPACE = FileKind("space", "lr: [1e-3, 1e-2]", "name a setting and its values")
 
 
 def sweep(
@@ -85,17 +87,10 @@ def open_space(
     recipe: str, space: Mapping[str, Any] | str | os.PathLike[str], shared: Mapping[str, Any], origin: str, flags: Flags
 ) -> "Space":
     """Reads the space and checks it against the recipe. `origin` says where the `shared` settings come from."""
-    given, source = (space, "the space") if isinstance(space, Mapping) else (_read_space(space), os.fspath(space))
+    source = "the space" if isinstance(space, Mapping) else os.fspath(space)
+    given = space if isinstance(space, Mapping) else read_config(source, _SPACE)
     require("a sweep", "optuna", extra="sweep")
     from onward.config.recipe import Recipe
     from onward.tools.sweep.space import Space
 
     return Space(given, source, Recipe(recipe), (shared, origin, flags))
-
-
-def _read_space(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        return read_config(os.fspath(path))
-    except UsageError as error:
-        message = str(error).replace("the config ", "the space ", 1).replace("`epochs: 10`", "`lr: [1e-3, 1e-2]`")
-        raise UsageError(message.removesuffix("; leave --config out to use the defaults")) from None
