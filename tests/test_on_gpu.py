@@ -5,10 +5,10 @@ import torch
 
 import onward
 from onward.cli.main import main
-from tests.docs.test_docs import PAGES, run
 from tests.support import assert_same_run, crashing, lines
 from tests.support.crashing import train as train_job
 from tests.support.graphs import replayed_steps
+from tests.support.pages import PAGES, run
 from tests.support.recordings import three_classes, user_cache  # noqa: F401
 
 pytestmark = pytest.mark.gpu

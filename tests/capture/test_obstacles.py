@@ -20,18 +20,9 @@ from onward.capture.tensors import Backup
 from onward.compute.graphs import BY_DEVICE
 from onward.compute.torch_internals import Private
 from tests.support import assert_same_weights, classifier, classify, crashing
-from tests.support.graphs import replayed_steps, standing_in
+from tests.support.graphs import linear, replayed_steps, scaled_by, standing_in
 
 SETTINGS = SimpleNamespace(factor=1.0)
-
-
-def linear(review, until="20 steps", **options):
-    torch.manual_seed(0)
-    return classifier(until, review=review, validate=None, **{"model": nn.Linear(4, 2)} | options)
-
-
-def scaled_by(factor):
-    return lambda model, batch, ctx: Review(classify(model, batch, ctx).loss * factor(batch[0], ctx))
 
 
 def warnings_of(trainer, run_dir=None):

@@ -2,8 +2,8 @@
 
 from onward import Compute
 from onward.tools.profile import profile
-from tests.capture.test_obstacles import linear, scaled_by
 from tests.support import assert_same_weights, classifier, classify
+from tests.support.graphs import linear, scaled_by
 
 
 def test_a_check_without_a_gpu_finds_the_obstacle_and_changes_nothing():

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 import onward
 from onward import Compute, Objective, Review, Trainer, Validate
 from onward.data.move import move
-from tests.compute.test_switches import Collecting
 from tests.support import Noisy, assert_resumes_exactly, assert_same_weights, classifier
+from tests.support.unusual_state import Collecting
 
 pytestmark = pytest.mark.gpu
 

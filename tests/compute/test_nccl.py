@@ -9,9 +9,9 @@ import torchmetrics
 from torch import nn
 
 from onward import Compute, Review, UsageError, Validate
-from tests.compute.test_processes import assert_same_numbers, rank
 from tests.support import classifier, lines, processes, sharding_jobs, shared_jobs
 from tests.support.sharding_jobs import language_job, meta_transformer
+from tests.support.shared_jobs import assert_same_numbers, rank
 
 pytestmark = pytest.mark.gpu
 GPUS = torch.cuda.device_count()

@@ -19,26 +19,10 @@ from torch.utils.data import DataLoader
 import onward
 from onward import Compute, Objective, Review, Trainer, UsageError, Validate, load_weights
 from onward.compute.distributed.launch import from_slurm
-from onward.tools.status import statuses
 from tests.support import CPU, assert_same_run, checkpoint_steps, crashing, lines, processes, shared_jobs, walker
-from tests.support.shared_jobs import UNDER_BOTH, UNDER_DDP, classify, job
+from tests.support.shared_jobs import UNDER_BOTH, UNDER_DDP, assert_same_numbers, classify, job, rank
 
 ONE = torch.ones(1)
-
-
-def rank():
-    return int(os.environ["RANK"])
-
-
-def assert_same_numbers(expected, found):
-    assert lines(found) == [pytest.approx(line, abs=1e-10) for line in lines(expected)]
-    one, three = statuses([str(expected), str(found)])
-    assert (three.tokens, three.samples) == (one.tokens, one.samples)
-    step = checkpoint_steps(expected)[-1]
-    averages = [file.stem[8:] for file in expected.glob(f"checkpoints/*{step:08d}/average-*")]
-    for average in (False, *averages):
-        weights = [load_weights(run_dir, "last", average=average) for run_dir in (expected, found)]
-        torch.testing.assert_close(*weights, rtol=0, atol=1e-10)
 
 
 def fit_all(folder, shard):

@@ -17,7 +17,6 @@ from torch import nn
 import onward
 from onward import Compute, Objective, Review, Trainer, UsageError
 from onward.compute.distributed.world import World, current_world
-from tests.compute.test_processes import assert_same_numbers, rank
 from tests.support import (
     CPU,
     assert_same_run,
@@ -30,6 +29,7 @@ from tests.support import (
     walker,
 )
 from tests.support.sharding_jobs import language_job, language_model_loss, meta_transformer, small_llama, whole_state
+from tests.support.shared_jobs import assert_same_numbers, rank
 
 
 def bf16_equals_hand_written_fsdp2(folder):

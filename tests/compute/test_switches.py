@@ -11,6 +11,7 @@ import onward
 from onward import Compute
 from onward.compute.switches import matmul_precision, tf32_unless_chosen
 from tests.support import Noisy, classifier, processes
+from tests.support.unusual_state import Collecting
 
 
 def tf32_after(choice):
@@ -40,12 +41,6 @@ def test_deterministic_kernels_come_without_filled_memory_or_a_workspace_variabl
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
     classifier("1 step", hooks=[Look()], compute=Compute("cpu", deterministic=True)).fit()
     assert [*seen, state()] == [(True, False, None), (False, True, None)]
-
-
-class Collecting(Noisy):
-    def __getitem__(self, index):
-        gc.collect()
-        return super().__getitem__(index)
 
 
 def fit_beside_garbage():

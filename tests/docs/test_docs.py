@@ -1,32 +1,16 @@
 """The code in the README and the manual runs, and the manual has no dead link or missing name."""
 
 import re
-import sys
-import types
-from pathlib import Path
 
 import pytest
 
 import onward
+from tests.support.pages import PAGES, ROOT, code_of, run
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TERMS = [
     *("gradient accumulation", "gradient clipping", "early stopping", "multi-GPU", "learning rate", "mixed precision"),
     *("truncated backpropagation", "callback", "logger", "inference", "EMA", "SWA", "reproducibility", "LoRA", "OOM"),
 ]
-
-
-def code_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-
-
-def run(page, monkeypatch):
-    module = types.ModuleType("page")
-    monkeypatch.setitem(sys.modules, "page", module)
-    for block in code_of(page):
-        exec(compile(block, str(page), "exec"), vars(module))
-    return module
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if code_of(page)], ids=lambda page: page.name)

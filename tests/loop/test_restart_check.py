@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler, WeightedRando
 
 import onward
 from onward import OnwardWarning, Review, Validate
-from tests.runs.test_formats import FIXTURES
-from tests.runs.test_formats import trainer as format_1_trainer
 from tests.support import Crash, CrashAt, Noisy, assert_same_run, classifier, classify, lines, processes, slope, walker
 from tests.support.cli import cli  # noqa: F401
+from tests.support.released import FIXTURES
+from tests.support.released import trainer as format_1_trainer
 
 # ruff: noqa: F811
 

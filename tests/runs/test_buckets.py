@@ -17,7 +17,6 @@ import onward
 from onward import Keep, OnwardWarning, StoreError, UsageError, load_weights
 from onward.runs.remote import object_store, upload_thread, uploader
 from tests.checkpoints import test_frozen
-from tests.runs import test_formats
 from tests.support import (
     Crash,
     CrashAt,
@@ -29,6 +28,7 @@ from tests.support import (
     crashing,
     folder_content,
     processes,
+    released,
     scripted,
     tensorboard_events,
     walker,
@@ -458,10 +458,10 @@ def test_weights_at_a_url(url, tmp_path, unbroken):
 
 def test_a_folder_of_the_first_release_that_is_copied_to_a_bucket_resumes(url):
     file_system, root, _ = keys_at(url)
-    file_system.put(str(test_formats.FIXTURES / "format-1"), root, recursive=True)
+    file_system.put(str(released.FIXTURES / "format-1"), root, recursive=True)
     assert load_weights(url, 0)["layer.weight"].tolist() == [[0.5, -0.25], [0.125, 1]]
-    history = test_formats.trainer().fit(url).history
-    assert history == [pytest.approx(line, abs=1e-9) for line in test_formats.trainer().fit().history]
+    history = released.trainer().fit(url).history
+    assert history == [pytest.approx(line, abs=1e-9) for line in released.trainer().fit().history]
     assert stray_keys(url) == set()
 
 

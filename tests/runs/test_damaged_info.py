@@ -9,10 +9,10 @@ import torch
 
 import onward
 from onward import OnwardWarning, StoreError, UsageError
-from tests.runs.test_formats import FIXTURES
-from tests.runs.test_formats import trainer as format_1_trainer
 from tests.support import Crash, CrashAt, assert_same_run, assert_same_weights, classifier, folder_content
 from tests.support.cli import cli, named, small  # noqa: F401
+from tests.support.released import FIXTURES
+from tests.support.released import trainer as format_1_trainer
 
 
 def edited(change):

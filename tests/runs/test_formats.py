@@ -2,43 +2,134 @@
 
 import json
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import onward
-from onward import Objective, Review, Trainer, Validate
+from onward import Objective, Trainer, Validate
+from onward.cli.main import main
 from onward.config.recipe import Recipe
+from onward.runs.locate import open_run
+from onward.tools.report import write_report
+from onward.tools.report.history import History
 from onward.tools.status import statuses
-from tests.support import CPU, checkpoint_steps, folder_content, lines, tensorboard_events
+from tests.support import CPU, assert_same_run, checkpoint_steps, folder_content, lines, tensorboard_events, walker
+from tests.support.buckets import download, keys_at, stray_keys
+from tests.support.released import FIXTURES, SAFE_GLOBALS, fixture_run, trainer, with_a_frozen_bias, with_a_frozen_table
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+UNFINISHED = {"format-1": trainer, "format-2": with_a_frozen_bias, "format-2-bucket": with_a_frozen_table}
 
 
-def trainer(until="4 epochs", hooks=()):
-    """Free of random numbers, which differ between versions of torch. Every part of the format is in use."""
+@pytest.fixture(autouse=True)
+def _ready_for_the_bucket(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
+    with torch.serialization.safe_globals(SAFE_GLOBALS):
+        yield
 
-    def review(model, batch, ctx):
-        output = model["layer"](batch) + (0 if ctx.carry is None else ctx.carry["level"])
-        loss = (output - 1).square().mean() + (not ctx.training and ctx.epoch == 2) * 9
-        return Review(loss, scalars={"output": output}, carry={"level": output.mean() / 4})
 
-    model = nn.ModuleDict({"layer": nn.Linear(2, 2, dtype=torch.float64)})
-    model["layer"].load_state_dict({"weight": torch.tensor([[0.5, -0.25], [0.125, 1]]), "bias": torch.zeros(2)})
-    data = onward.chunked(list(torch.linspace(-1, 1, 24, dtype=torch.float64).view(2, 1, 6, 2)), 3)
-    objective = Objective(review, torch.optim.Adam(model.parameters(), 0.1), clip=1, schedule=onward.Cosine(final=0.5))
-    hooks = [onward.EMA(0.5), onward.Prune(0.25, end="2 steps"), onward.BackOff(1, 0.5, times=1), *hooks]
-    options = {"validate": Validate(data), "test": data, "log_every": 3, "seed": 0, "compute": CPU}
-    return Trainer(model, objective, data, until=until, hooks=hooks, **options)
+def on_disk(run, scratch):
+    return download(run, scratch) if isinstance(run, str) else run
+
+
+def assert_as_unbroken(run, name, tmp_path):
+    """Asks for the same bytes where torch and the processor are of the kind that wrote the fixture.
+
+    The fixture of format 1 has another last bit in a gradient's norm, at step 9 already.
+    """
+    UNFINISHED[name]().fit(tmp_path / "unbroken", progress=False)
+    found = on_disk(run, tmp_path / "found")
+    assert lines(found) == [pytest.approx(line, abs=1e-9) for line in lines(tmp_path / "unbroken")]
+    weights = [onward.load_weights(folder, "last") for folder in (found, tmp_path / "unbroken")]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-9)
+    then, now = (open_run(folder).info() for folder in (fixture_run(name, tmp_path / "again"), found))
+    alike = all(then.hardware[key] == now.hardware[key] for key in ("system", "cpu"))
+    if alike and then.versions["torch"] == now.versions["torch"] and name != "format-1":
+        assert_same_run(tmp_path / "unbroken", found)
+
+
+@pytest.mark.parametrize("name", [*UNFINISHED, "format-1-finished"])
+def test_every_fixture_opens(name, tmp_path):
+    run = fixture_run(name, tmp_path / "run")
+    before, finished = folder_content(tmp_path / "run"), name.endswith("finished")
+    logged = lines(tmp_path / "run", "val")
+    best = min(logged, key=lambda line: line["loss"])
+    (status,) = statuses([str(run)])
+    assert (status.checkpoint, status.until, status.restarts) == (16 if finished else 13, "4 epochs", 0)
+    assert (status.best.step, status.best.score) == (best["step"], best["loss"])
+    assert not History(status).damaged
+    assert write_report([str(run)], tmp_path / "report.html") == []
+    assert "back-off" in (tmp_path / "report.html").read_text("utf-8")
+    fresh = UNFINISHED.get(name, trainer)()
+    fresh.model.load_state_dict(onward.load_weights(run))
+    assert fresh.evaluate()["loss"] == pytest.approx(best["loss"], abs=1e-12)
+    assert folder_content(tmp_path / "run") == before
+
+
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_every_fixture_resumes_as_an_unbroken_run_would(name, tmp_path):
+    run = fixture_run(name, tmp_path / "run")
+    UNFINISHED[name]().fit(run, progress=False)
+    assert [attempt.step for attempt in open_run(run).attempts()] == [0, 13]
+    assert_as_unbroken(run, name, tmp_path)
+
+
+@pytest.mark.parametrize("step", [None, 12, 6], ids=["newest", "stored", "replayed"])
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_every_fixture_forks_as_an_unbroken_run_would(name, step, tmp_path):
+    run = fixture_run(name, tmp_path / "run")
+    before = folder_content(tmp_path / "run")
+    UNFINISHED[name]().fit(tmp_path / "fork", fork_from=run, fork_step=step, progress=False)
+    assert open_run(tmp_path / "fork").info().forked_from.step == (step or 13)
+    assert folder_content(tmp_path / "run") == before
+    assert_as_unbroken(tmp_path / "fork", name, tmp_path)
+
+
+def test_a_bucket_of_format_2_goes_on_sharing_its_frozen_weights_and_gives_back_onwards_own_objects(tmp_path):
+    url, resumed = fixture_run("format-2-bucket", tmp_path / "run"), with_a_frozen_table()
+    resumed.fit(url, progress=False)
+    assert [key for key in keys_at(url)[2] if "frozen" in key] == [
+        "checkpoints/step-00000000/model.frozen-0.safetensors"
+    ]
+    assert stray_keys(url) == set()
+    assert onward.load_weights(url, "last", average=True)["table"].sum() == 7
+    state = resumed.hooks[-1].state
+    assert (type(state["best"]), type(state["keep"]), state["schedule"]) == (onward.Best, onward.Keep, onward.Cosine)
+    assert (state["best"].step, state["keep"].best) == (4, 3)
+
+
+def scheduled(schedule: onward.Schedule | None = None, keep: onward.Keep | None = None, steps: int = 2) -> Trainer:
+    return walker(f"{steps} steps", keep=keep or 1, objective={"schedule": schedule})
+
+
+def as_an_earlier_version_named_classes(folder):
+    """Checkpoints are left out, since they have checksums."""
+    for file in (file for file in folder.rglob("*") if file.name in ("config.yaml", "run.json", "optuna.log")):
+        text = re.sub(r"onward\.(Cosine|Linear)", r"onward.core.schedules.\1", file.read_text())
+        file.write_text(text.replace("onward.Keep", "onward.store.keep.Keep"))
+
+
+@pytest.mark.filterwarnings("ignore:the learning rate is 0")
+def test_a_sweep_and_its_trials_go_on_although_they_name_classes_by_modules_that_have_moved(tmp_path):
+    def sweep(seeds):
+        space, keep = {"schedule": [onward.Cosine, onward.Linear]}, {"class_path": "onward.Keep"}
+        options = {"search": "random", "trials": 2, "seeds": seeds, "parallel": 0, "progress": False}
+        return onward.sweep(scheduled, tmp_path / "sweep", space, settings={"keep": keep}, **options)
+
+    sweep(1)
+    as_an_earlier_version_named_classes(tmp_path / "sweep")
+    assert "onward.core.schedules." in (tmp_path / "sweep/trial-0000/config.yaml").read_text()
+    found = sorted((row["schedule"], row["state"]) for row in sweep(2))
+    assert found == [("onward.Cosine", "finished")] * 2 + [("onward.Linear", "finished")] * 2
+    assert main(["resume", str(tmp_path / "sweep/trial-0000"), "--steps", "3", "--quiet"]) == 0
+    assert checkpoint_steps(tmp_path / "sweep/trial-0000")[-1] == 3
 
 
 @pytest.fixture
 def paused(tmp_path):
     """Paused at step 13 of 16: in a sequence, in a log window, and after a back-off."""
-    return shutil.copytree(FIXTURES / "format-1", tmp_path / "paused")
+    return fixture_run("format-1", tmp_path / "paused")
 
 
 def test_format_1_opens(paused):
@@ -71,36 +162,23 @@ def test_format_1_has_no_counts_and_refuses_durations_in_them(change, paused):
         trainer("1k tokens").fit(paused)
 
 
-def test_format_1_resumes_as_an_unbroken_run_would(paused):
-    resumed, unbroken = trainer(), trainer()
-    history = resumed.fit(paused).history
-    assert history == [pytest.approx(line, abs=1e-9) for line in unbroken.fit().history]
-    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=1e-9)
-    assert [line["step"] for line in lines(paused, name="timings.jsonl") if line.get("event") == "resume"] == [13]
+def test_format_1_goes_on_with_its_curves(paused):
+    trainer().fit(paused)
     assert [event.step for event in tensorboard_events(paused).Tensors("val/loss")] == [4, 8, 12, 16]
 
 
 def test_a_finished_run_of_format_1_gives_its_result_and_can_be_extended(tmp_path):
-    finished = shutil.copytree(FIXTURES / "format-1-finished", tmp_path / "finished")
+    finished = fixture_run("format-1-finished", tmp_path / "finished")
     found, expected = trainer().fit(finished), trainer().fit()
     assert (found.step, found.reason, found.best.step) == (16, "reached 4 epochs", expected.best.step)
     assert found.test == pytest.approx(expected.test, abs=1e-9)
     assert trainer("5 epochs").fit(finished).step == 20
 
 
-def with_a_frozen_bias():
-    frozen = trainer()
-    frozen.model["layer"].bias.requires_grad_(False).fill_(0.25)
-    return frozen
-
-
-def test_format_2_opens_and_resumes(tmp_path):
-    """It was written with a lower threshold for a file of frozen tensors, and crashed after step 13."""
-    crashed = shutil.copytree(FIXTURES / "format-2", tmp_path / "crashed")
+def test_format_2_has_frozen_tensors_in_files_of_their_own(tmp_path):
+    crashed = fixture_run("format-2", tmp_path / "crashed")
     assert (crashed / "checkpoints" / "step-00000013" / "model.frozen-1.safetensors").exists()
     assert onward.load_weights(crashed, 13, average=True)["layer.bias"].tolist() == [0.25, 0.25]
-    history = with_a_frozen_bias().fit(crashed).history
-    assert history == [pytest.approx(line, abs=1e-9) for line in with_a_frozen_bias().fit().history]
 
 
 def with_every_setting():

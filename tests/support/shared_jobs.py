@@ -1,13 +1,17 @@
 """Jobs in float64 that must give the same numbers on any number of processes. Each takes `accumulate` and `compute`."""
 
+import os
+
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import onward
-from onward import Objective, Review, Trainer, Validate
-from tests.support import Noisy
+from onward import Objective, Review, Trainer, Validate, load_weights
+from onward.tools.status import statuses
+from tests.support import Noisy, checkpoint_steps, lines
 
 
 def network():
@@ -216,3 +220,18 @@ UNDER_BOTH = [
     tied_and_direct,
 ]
 UNDER_DDP = [*UNDER_BOTH, terms, unused_parameters, two_objectives, own_sampler, stopped_by_one]
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def assert_same_numbers(expected, found):
+    assert lines(found) == [pytest.approx(line, abs=1e-10) for line in lines(expected)]
+    one, three = statuses([str(expected), str(found)])
+    assert (three.tokens, three.samples) == (one.tokens, one.samples)
+    step = checkpoint_steps(expected)[-1]
+    averages = [file.stem[8:] for file in expected.glob(f"checkpoints/*{step:08d}/average-*")]
+    for average in (False, *averages):
+        weights = [load_weights(run_dir, "last", average=average) for run_dir in (expected, found)]
+        torch.testing.assert_close(*weights, rtol=0, atol=1e-10)

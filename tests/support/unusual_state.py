@@ -1,5 +1,6 @@
 """Models and optimizers whose state is more than plain tensors, and a hand-written loop to compare them with."""
 
+import gc
 import io
 import os
 import signal
@@ -10,7 +11,7 @@ from torch import nn
 
 import onward
 from onward import Objective, Review, Trainer, Validate
-from tests.support import CPU
+from tests.support import CPU, Noisy
 
 WIDTH = 64  # torchao quantises a moment from 4096 values on
 
@@ -271,3 +272,9 @@ def train_as_a_rank(cases, folder):
             trainer.fit(progress=False)
             outputs[name] = outputs_of(trainer.model)
         torch.save(outputs, folder / f"{case}-{rank}.pt")
+
+
+class Collecting(Noisy):
+    def __getitem__(self, index):
+        gc.collect()
+        return super().__getitem__(index)

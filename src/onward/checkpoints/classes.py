@@ -14,24 +14,24 @@ import torch
 
 from onward.base.errors import StoreError
 from onward.base.nested import subclasses_of
-from onward.runs.formats import own_class_name
+from onward.runs.formats import without_own_modules
 
 
 def full_name(named: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
+def _is_same_name(present: str, stored: str) -> bool:
+    return bool(without_own_modules(present) == without_own_modules(stored))
+
+
 def find_class(name: str, base: type, fits: Callable[[type], bool] = lambda _: True) -> Any:
     """Finds the loaded subclass of `base` with this name, or None. Of several, as a notebook makes, the newest."""
-    if (own := own_class_name(name)) is not None:
-        return next(
-            (kind for kind in subclasses_of(base) if fits(kind) and own_class_name(full_name(kind)) == own), None
-        )
     module, _, plain_name = name.rpartition(".")
     found = getattr(sys.modules.get(module), "__dict__", {}).get(plain_name)
     if isinstance(found, type) and issubclass(found, base) and full_name(found) == name and fits(found):
         return found
-    named = [kind for kind in subclasses_of(base) if fits(kind) and full_name(kind) == name]
+    named = [kind for kind in subclasses_of(base) if fits(kind) and _is_same_name(full_name(kind), name)]
     return named[-1] if named else None
 
 
@@ -52,7 +52,7 @@ def safe_name(value: object) -> str | None:
 
 def safe_global(name: str) -> Any:
     for entry in torch.serialization.get_safe_globals():
-        if (entry[1] if isinstance(entry, tuple) else full_name(entry)) == name:
+        if _is_same_name(entry[1] if isinstance(entry, tuple) else full_name(entry), name):
             return entry[0] if isinstance(entry, tuple) else entry
     raise StoreError(
         f"the checkpoint holds a {name}, which is not among torch's safe globals. If you trust it, import it and "

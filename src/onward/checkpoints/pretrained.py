@@ -19,7 +19,7 @@ from onward.base.seeding import preserved_randomness
 from onward.checkpoints.weights_file import read_file
 from onward.compute.dtensor import from_rows, is_sharded, own_shard, rows_of
 from onward.compute.weights import by_plain_name, strip_compile_prefix
-from onward.runs.layout import INFO
+from onward.runs.layout import CHECKPOINTS, INFO, MANIFEST, STATE
 
 # In the order of preference: those of transformers, diffusers and peft.
 _FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "adapter_model.safetensors", "pytorch_model.bin")
@@ -29,7 +29,7 @@ _CACHES = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.masked_bias$")  #
 
 def main_file(names: Collection[str]) -> str | None:
     """Of the names in a folder, the file of weights or their index. None for a run folder, or any other."""
-    if INFO in names or "checkpoints" in names or ("state.json" in names and "manifest.json" in names):
+    if INFO in names or CHECKPOINTS in names or (STATE in names and MANIFEST in names):
         return None
     if "config.json" not in names and "adapter_config.json" not in names:
         return next((name + _INDEX for name in _FILES if name + _INDEX in names), None)

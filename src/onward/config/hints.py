@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from enum import Enum
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from onward.config.file import Bare
+from onward.runs.formats import without_own_modules
 
 _TRUTH = {"yes": True, "on": True, "1": True, "no": False, "off": False, "0": False}
 
@@ -33,8 +35,10 @@ def takes_text(hint: Any, text: str) -> bool:
 
 
 def typed(value: Any, hint: Any = Any) -> Any:
-    """`value` without any `Bare`. Where `hint` says nothing, a scalar is what it looks like."""
+    """Gives `value` without any `Bare`. Where `hint` says nothing, a scalar is what it looks like."""
     kinds = alternatives(hint)
+    if isinstance(value, Bare | str) and (public := _public_path(value.text if isinstance(value, Bare) else value)):
+        return public
     if isinstance(value, bool) or (isinstance(value, str) and _only_numbers(kinds)):
         value = Bare(value if isinstance(value, str) else str(value).lower())
     if isinstance(value, Bare):
@@ -54,6 +58,12 @@ def typed(value: Any, hint: Any = Any) -> Any:
     fields = {name: each for kind in kinds if isinstance(kind, type) for name, each in _fields(kind).items()}
     mappings = [get_args(kind) for kind in kinds if _holds(kind, Mapping) and len(get_args(kind)) == 2]
     return {key: typed(item, fields.get(key, mappings[0][1] if mappings else Any)) for key, item in value.items()}
+
+
+def _public_path(text: str) -> str | None:
+    """Gives the lasting name of a public class of onward's that is named by a module, which may have moved."""
+    short: str = without_own_modules(text)
+    return short if short != text and hasattr(sys.modules["onward"], short.removeprefix("onward.")) else None
 
 
 def _only_numbers(kinds: list[Any]) -> bool:

@@ -115,11 +115,19 @@ class Recipe:
         return getattr(self._actions.get(name), "_typehint", Any)
 
     def resolve(
-        self, stored: Mapping[str, Any], source: str, flags: Flags = (), *, later: Collection[str] = ()
+        self,
+        stored: Mapping[str, Any],
+        source: str,
+        flags: Flags = (),
+        *,
+        later: Collection[str] = (),
+        places: Mapping[str, str] | None = None,
     ) -> dict[str, Any]:
-        """The config of the defaults, overridden by `stored` (read from the file `source`), and then by the flags.
+        """Makes a config of the defaults, overridden by `stored` (read from the file `source`), and then by the flags.
 
-        Required settings that are named in `later` may be missing.
+        Args:
+            later: Required settings that may be missing.
+            places: For messages, where some of the flags were written, if not on the command line.
         """
         unset = {_owner(name) for name in self._actions} - {name for name, _ in flags}
         stored = with_lost_settings(stored, unset, source)
@@ -129,7 +137,7 @@ class Recipe:
                 raise UsageError(f"{source}: the key {name!r} is given twice; keep one")
             changes[name] = [self._change(name, value, f"{name} in {source}")]
         for name, text in flags:
-            change = self._flag(name, text)
+            change = self._flag(name, text, (places or {}).get(name) or option(name))
             changes.setdefault(name if name in self._actions else _owner(name), []).append(change)
         namespace = self._parser.get_defaults()
         lists = self._plain_lists({each[-1].name: each[-1].value for each in changes.values()})
@@ -184,8 +192,8 @@ class Recipe:
                 raise UsageError(f"{where}: {stray[0]!r} stands beside class_path; put arguments under init_args")
         return _Change(name, value, where)
 
-    def _flag(self, name: str, text: str | None) -> _Change:
-        where, hint, owner = option(name), self.hint(name), _owner(name)
+    def _flag(self, name: str, text: str | None, where: str) -> _Change:
+        hint, owner = self.hint(name), _owner(name)
         has_parts = owner in self._actions and not self._is_group(owner)
         if name not in self._actions and not (has_parts and placeholder(self.hint(owner)) not in _SCALARS):
             raise self._unknown(name, where)

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from onward.base.errors import StoreError
 from onward.runs.checkpoint import Checkpoint, CheckpointFolder, DamagedError
 from onward.runs.records import Manifest
+from onward.runs.remote.object_store import UnreachableError
 from onward.runs.storage import Storage, WritableStorage
 
 
@@ -34,8 +35,12 @@ class Checkpoints:
     def latest(self) -> Checkpoint | None:
         """Gives the newest one whose manifest can be read, at a glance and whatever the trainer is deleting."""
         for step in reversed(self.steps()):
-            with suppress(StoreError):
+            try:
                 return self.open(step)
+            except UnreachableError:  # which says nothing of what the bucket holds
+                raise
+            except StoreError:
+                continue
         return None
 
     def newest(self, *, verify: bool = True) -> Checkpoint | None:

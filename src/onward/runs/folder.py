@@ -171,7 +171,8 @@ class RunFolder(StoredRun):
         """Sets damaged checkpoints aside, with a note on each, and deletes the superseded ones that a kill has left."""
         if not isinstance(self._saved, Disk):
             return []
-        damaged, self.checkpoints.damaged = self.checkpoints.damaged, {}
+        damaged = self.checkpoints.damaged
         notes = [f"{reason}; it is set aside as {self._saved.set_aside(step)}" for step, reason in damaged.items()]
+        self.checkpoints.damaged = {}  # only now, or the mirror could upload one of them meanwhile
         self._retention.prune()
         return notes

@@ -34,6 +34,7 @@ Json = dict[str, Any]
 
 _KINDS = {name: kind for kind, name in events.NAMES.items()}
 _CHANGING: Json = {"status": State.INTERRUPTED, "reason": None, "result": None, "settings": {}}  # in no checkpoint
+_OWN_CLASS = re.compile(r'(?<![^"])onward(?!\.recipes)(?:\.[a-z_]+)+\.(_?[A-Z]\w*)(?![^"])')  # whole, or in quotes
 
 
 class MalformedKeyError(ValueError):
@@ -207,9 +208,16 @@ def plain_entry(tree: Any, *keys: str) -> Any:
     return {key: plain_entry(value) for key, value in tree["dict"]} if isinstance(tree, dict) else tree
 
 
-def own_class_name(stored_name: str) -> str | None:
-    """Gives the public name of a class of onward's in a user's state, such as a `Best`. Its module may have moved."""
-    return stored_name.rpartition(".")[2] if stored_name.startswith("onward.") else None
+def without_own_modules(value: Any) -> Any:
+    """Shortens "onward.core.schedules.Cosine" to "onward.Cosine", at any depth and also within the text of JSON.
+
+    States, configs and sweeps name onward's classes by their modules, which move between versions.
+    """
+    if isinstance(value, dict):
+        return {key: without_own_modules(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_own_modules(item) for item in value]
+    return _OWN_CLASS.sub(r"onward.\1", value) if isinstance(value, str) and "onward." in value else value
 
 
 # The logs.
@@ -246,7 +254,7 @@ def _upgraded_event(kind: type[Event], line: Json) -> Json:
     """Older lines have some facts only within their sentences."""
     if issubclass(kind, Started):
         texts = line.get("changes", [])
-        names = line.get("changed") or [text.partition(" ")[0] for text in texts]
+        names = line.get("changed") or [text.removeprefix("the number of ").partition(" ")[0] for text in texts]
         changes = [{"setting": name, "text": text} for name, text in zip(names, texts, strict=True)]
         return {"processes": 1} | line | {"changes": changes}
     if kind is Paused:
@@ -284,7 +292,7 @@ def upgraded_settings(
             return [filled(*pair) for pair in zip(old, new, strict=True)]
         if isinstance(old, dict) and isinstance(new, dict):
             return {key: filled(item, new.get(key)) for key, item in old.items()}
-        return new if is_outdated(old, new) else old
+        return new if is_outdated(old, new) or without_own_modules(old) == without_own_modules(new) else old
 
     upgraded = {}
     for name, old in before.items():
@@ -300,7 +308,8 @@ def upgraded_sweep_plan(before: Mapping[str, Any], now: Mapping[str, Any]) -> Js
     """Fills in the settings that a sweep's plan used to leave out for their last word, and drops one that it had."""
     words = ("device", "compile", "tune", "shard", "cache", "keep")
     left_out = {name: value for name, value in now.items() if name.rpartition(".")[2] in words}
-    return left_out | {name: value for name, value in before.items() if name in now or not name.endswith(".timeout")}
+    kept = {name: value for name, value in before.items() if name in now or not name.endswith(".timeout")}
+    return left_out | {name: without_own_modules(value) for name, value in kept.items()}
 
 
 def read_schedule(text: str) -> Schedule | None:

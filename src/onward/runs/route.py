@@ -80,10 +80,10 @@ class Planner:
         end = next(confirming, self.step - 1)
         # The newest change may be where the replay starts, as the run keeps the settings that it has now.
         changed_later = any(at > start for at, _ in self.changes)
-        for first_barred, reason in self._obstacles(checkpoints[start], changed_later):
-            if first_barred <= last:
+        for furthest, reason in self._obstacles(checkpoints[start], changed_later, through=through):
+            if furthest < self.step:
                 raise OutOfReachError(reason)
-            if first_barred <= end + 1:
+            if furthest <= end:
                 end = self.step - 1
         checkpoints |= _load_all(self._returns(start, last) - checkpoints.keys(), load) or {}
         further = _load_all(self._returns(start, end) - checkpoints.keys(), load)
@@ -126,22 +126,26 @@ class Planner:
             return start, found
         raise StoreError(f"{self.run.name} has no sound checkpoint from which step {self.step} can be reached")
 
-    def _obstacles(self, start: Checkpoint, changed_later: bool) -> Iterator[tuple[int, str]]:
-        """Yields what cannot be gone through again, each with the first step that it bars."""
+    def _obstacles(self, start: Checkpoint, changed_later: bool, *, through: bool) -> Iterator[tuple[int, str]]:
+        """Yields what cannot be gone through again, each with the furthest step that it leaves in reach.
+
+        A start decides the batches and the learning rates of the next step, so not even the moment before that is.
+        """
         later = [event for event in self._starts if event.step >= start.step]
         for event in [Started(step=start.step, processes=start.about.processes), *later]:
             if event.processes > 1:
-                yield event.step + 1, f"it ran on {event.processes} processes, and a replay runs on one"
+                yield event.step, f"it ran on {event.processes} processes, and a replay runs on one"
             if event.changes and changed_later:
                 texts = "; ".join(change.text for change in event.changes[:3])
                 yield (
-                    event.step + 1,
+                    event.step,
                     f"a change of settings was accepted at step {event.step} ({texts}), and the nearest usable "
                     f"checkpoint, of step {start.step}, was made before that",
                 )
         for record in self._records:
             if event_name(record) == Incident.OUT_OF_MEMORY:
-                yield record.step, f"it ran out of memory at step {record.step}, and split its batches from there on"
+                reason = f"it ran out of memory at step {record.step}, and split its batches from there on"
+                yield record.step - 1 if through else record.step, reason
 
 
 def _load_all(steps: Iterable[int], load: Loader) -> dict[int, Snapshot] | None:

@@ -10,7 +10,7 @@ from onward.base.clock import Clock
 from onward.base.durations import Count, Steps
 from onward.base.streams import ignoring_console_errors
 from onward.compute.signals import in_notebook
-from onward.runs.records import Record
+from onward.runs.records import Record, is_training
 
 _QUIET_SECONDS = 10  # the least gap between two training lines where there is no bar
 
@@ -77,7 +77,7 @@ class Console:
                 print(text, file=sys.stderr, flush=True)
 
     def write(self, record: Record) -> None:
-        if record.split.partition("/")[0] != "train":
+        if not is_training(record.split):
             self.say(show_record(record))
         elif self._bar is not None:
             losses = {name: value for name, value in record.values.items() if name.rpartition("/")[2] == "loss"}

@@ -5,11 +5,12 @@ A bucket has no rename. So a checkpoint's files go up first, and one write of th
 
 import json
 import re
+from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 
 from onward.base.errors import StoreError
 from onward.runs.formats import FORMAT, MALFORMED, check_format, read_manifest
-from onward.runs.layout import CHECKPOINTS, CLUTTER, INDEX, INFO, MANIFEST, PARTIAL, checkpoint_folder
+from onward.runs.layout import CHECKPOINTS, CLUTTER, INDEX, INFO, MANIFEST, PARTIAL, checkpoint_folder, step_of_folder
 from onward.runs.records import Manifest
 from onward.runs.remote.object_store import ObjectStore
 
@@ -103,11 +104,14 @@ def read_index(bucket: ObjectStore) -> Index:
 
 
 def _listed_checkpoints(bucket: ObjectStore) -> dict[int, Entry]:
+    """Lists a damaged checkpoint as permanent and with all its files, so that none of them is taken for garbage."""
+    folders: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
+    for key in filter(is_of_a_checkpoint, bucket.sizes()):
+        folder, _, name = key.rpartition("/")
+        folders[folder][name] = [key, ""]
     entries = {}
-    for key in bucket.sizes():
-        if is_of_a_checkpoint(key) and key.endswith(f"/{MANIFEST}"):
-            step = int(re.findall(r"\d+", key)[0])
-            manifest = read_manifest(bucket.read(key) or b"", bucket.url)
-            # Whoever opens a damaged one is told so.
-            entries[step] = Entry.in_place(manifest) if manifest else Entry([], True, {MANIFEST: [key, ""]})
+    for folder, files in folders.items():
+        if MANIFEST in files and (step := step_of_folder(folder)) is not None:
+            manifest = read_manifest(bucket.read(f"{folder}/{MANIFEST}") or b"", bucket.url)
+            entries[step] = Entry.in_place(manifest) if manifest else Entry([], True, files)
     return entries

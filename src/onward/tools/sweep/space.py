@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
@@ -16,9 +15,10 @@ from onward.base.describe import described, flat
 from onward.base.errors import UsageError
 from onward.config.file import Bare
 from onward.config.flags import Flags, option
-from onward.config.hints import only_lists, placeholder
+from onward.config.hints import only_lists, placeholder, typed
 from onward.config.recipe import Recipe
 from onward.core.settings import is_free
+from onward.runs.formats import without_own_modules
 from onward.tools.sweep.search import on_grid, size
 
 _RANGES = ("uniform", "log_uniform")
@@ -102,7 +102,7 @@ class Space:
         return kind
 
     def _list(self, name: str, values: list[Any]) -> BaseDistribution:
-        labels = [json.dumps(value, ensure_ascii=False) for value in values]
+        labels = [json.dumps(value, ensure_ascii=False) for value in without_own_modules(values)]
         if repeated := [label for label in labels if labels.count(label) > 1]:
             raise UsageError(f"{self._source}: {name} lists {repeated[0]:.80} twice; keep one")
         return CategoricalDistribution(labels)
@@ -132,12 +132,8 @@ class Space:
         # A class is chosen before its arguments are set, whether here or by a flag.
         inner = {name: text for name, text in texts.items() if "." in name.removesuffix(".class_path")}
         outer = {name: text for name, text in texts.items() if name not in inner}
-        try:
-            return self.recipe.resolve(stored, source, [*outer.items(), *flags, *inner.items()], later=self._derived)
-        except UsageError as error:
-            names = {option(name): name for name in texts}
-            told = re.sub(r"--[\w.-]+", lambda found: names.get(found[0], found[0]), str(error))
-            raise (error if told == str(error) else UsageError(f"{self._source}: {told}")) from None
+        flags, places = [*outer.items(), *flags, *inner.items()], {name: f"{self._source}: {name}" for name in texts}
+        return self.recipe.resolve(stored, source, flags, later=self._derived, places=places)
 
     def _chosen(self, params: Mapping[str, Any]) -> dict[str, str]:
         chosen = {}
@@ -164,7 +160,7 @@ class Space:
         plan = {name: _told(axis) for name, axis in self.axes.items()}
         derived = {name: [_at(probe, name) for probe in self._probes] for name in self._derived}
         shared = {name: value for name, value in flat("", self.first).items() if not is_free(name, value)}
-        return shared | derived | plan | {"the list of axes": list(self.axes)}
+        return dict(without_own_modules(shared | derived)) | plan | {"the list of axes": list(self.axes)}
 
 
 def _told(axis: Any) -> str:
@@ -195,7 +191,7 @@ def _written(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
+        return typed(f"{value.__module__}.{value.__qualname__}")
     if isinstance(value, torch.dtype | torch.device):
         return str(value)
     return value if isinstance(value, Bare) else described(value)

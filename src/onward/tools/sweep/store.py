@@ -14,13 +14,14 @@ from typing import Any, cast
 
 import filelock
 import optuna
+from optuna.distributions import CategoricalDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from onward.base.errors import StoreError, UsageError
 from onward.runs.atomic import write_text, writing
 from onward.runs.folder import RunFolder
-from onward.runs.formats import upgraded_sweep_plan
+from onward.runs.formats import upgraded_sweep_plan, without_own_modules
 from onward.runs.layout import INFO
 from onward.runs.locate import open_run
 from onward.runs.log_file import drop_torn_line
@@ -31,6 +32,19 @@ from onward.tools.sweep.search import Axes, propose
 
 _JOURNAL, _RESULTS = "optuna.log", "results.csv"
 _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+
+
+def _upgraded(stored: FrozenTrial) -> FrozenTrial:
+    """Copies a trial, with onward's own classes under the names that a space now gives them."""
+    record = copy(stored)
+    record.params, record.user_attrs = without_own_modules(stored.params), without_own_modules(stored.user_attrs)
+    record.distributions = {
+        name: CategoricalDistribution(without_own_modules(list(axis.choices)))
+        if isinstance(axis, CategoricalDistribution)
+        else axis
+        for name, axis in stored.distributions.items()
+    }
+    return record
 
 
 class SweepStore:
@@ -89,7 +103,7 @@ class SweepStore:
             )
 
     def _records(self) -> list[FrozenTrial]:
-        return self._study.get_trials(deepcopy=False)
+        return list(map(_upgraded, self._study.get_trials(deepcopy=False)))
 
     def failure(self, number: int) -> Path:
         """While this file exists, the trial is not tried again. Its first line is the reason."""
@@ -184,7 +198,7 @@ class SweepStore:
     def is_weak(self, number: int, validation: int, cost: float) -> bool:
         """Notes a trial's score at its n-th validation, and judges it by the median rule."""
         with self.locked():
-            record = copy(self._records()[number])
+            record = self._records()[number]
             self._storage.set_trial_intermediate_value(record._trial_id, validation, cost)
             # A resumed trial may have got further before it was killed.
             earlier = {at: value for at, value in record.intermediate_values.items() if at < validation}
