@@ -6,9 +6,7 @@ import pytest
 import yaml
 
 from onward import OnwardWarning, UsageError
-from onward.data.fingerprint import digest
 from onward.recipes.audio import audio
-from onward.recipes.audio.clips import Clip
 from tests.support.cli import cli  # noqa: F401
 from tests.support.recordings import datasets, read_table, record, splits_of, user_cache, write_manifest  # noqa: F401
 
@@ -133,11 +131,6 @@ def test_a_run_that_drew_its_splits_keeps_them(tmp_path):
     drawn = audio(table, official_splits=False)
     with pytest.warns(OnwardWarning, match="of a run that drew its own"):
         assert splits_of(audio(table, **drawn.derived)) == splits_of(drawn)
-
-
-def test_a_clip_has_the_fingerprint_that_older_runs_stored():
-    clip = Clip("dog/1.wav", "/set/dog/1.wav", ("dog",), "train", 2, {"speaker": "s1"}, 7)
-    assert digest([clip]) == "919ebc1e812a664c"
 
 
 def test_flags_choose_the_columns_and_the_audio_folder(tmp_path):

@@ -13,6 +13,7 @@ from onward import OnwardWarning, UsageError
 from onward.cli.main import main
 from onward.recipes.reading import read_text
 from onward.recipes.text import side_by_side, text
+from onward.tools.restore import rebuilt
 from tests.support import assert_resumes_exactly, lines, tensorboard_events
 
 VERSE = "{naïve: “café” #5 €}\n- it's\tnull\n" * 30
@@ -135,3 +136,29 @@ def test_shakespeare_is_learned_beyond_letter_pairs(real_data, tmp_path):
     (tmp_path / "part").write_text(read_text(real_data / "tinyshakespeare.txt")[:150_000])
     result = text(tmp_path / "part", width=64, batch_size=32, lr=0.02, device="cpu").fit(progress=False)
     assert result.best.score / math.log(2) < 3.2  # counts of letter pairs give about 3.5
+
+
+LINES = [f"line {number} of the text\n" for number in range(100, 200)]  # the last ten validate
+
+
+def decoded(trainer, data):
+    codes = torch.cat([targets for _, targets in data()], 1).flatten()
+    return "".join(trainer.model.alphabet[code] for code in codes.tolist() if code >= 0)
+
+
+@pytest.mark.parametrize(("before", "after"), [(LINES[:40], []), ([], LINES[:40])], ids=["in front", "behind"])
+def test_a_run_validates_on_the_same_text_when_more_is_added(tmp_path, run_dir, before, after):
+    file = tmp_path / "lines.txt"
+    file.write_text("".join(LINES))
+    assert main(["train", "text", "--data", str(file), "--run-dir", str(run_dir), "--width", "4", "--quiet"]) == 0
+    file.write_text("".join(before + LINES + after))
+    trainer, _ = rebuilt(run_dir, [("batch_size", "1")])
+    assert decoded(trainer, trainer.validations[0].data) == "".join(LINES[90:])[1:]
+    assert decoded(trainer, trainer.data) == "".join(before + LINES[:90] + after)[1:]
+
+    file.write_text("".join(LINES[:95]))
+    with pytest.raises(UsageError, match="may hold text that it has trained on"):
+        rebuilt(run_dir)[0].data()
+    file.write_text("fine text, then often\n" * 50)
+    with pytest.warns(OnwardWarning, match="alphabet"):
+        assert list(rebuilt(run_dir)[0].data())

@@ -17,6 +17,7 @@ from onward.evaluation.predict import as_predict
 from onward.evaluation.validate import Validate
 from onward.loop.hook import Hook, check_hooks
 from onward.metrics.scorer import check_name
+from onward.runs.remembered import Remembered
 from onward.step.objective import Objective
 from onward.step.recovery import as_recovery
 
@@ -99,6 +100,7 @@ class Experiment(Assignable):
     compute = Setting(_compute)
     _predict = Setting(as_predict, during_fit=True)
     free = Setting(_free)
+    remembered: Remembered
 
     @property
     def objectives(self) -> Mapping[str, Objective]:

@@ -30,6 +30,7 @@ from onward.loop.load import Start, warm_start
 from onward.loop.loop import Loop
 from onward.loop.state import TrainerState
 from onward.loop.training import Overrides, Training
+from onward.runs.layout import REMEMBERED
 from onward.step.dry_run import dry_run
 from onward.step.tuning import tune
 
@@ -66,6 +67,7 @@ def build(run: Opened, experiment: Experiment, state: TrainerState, options: Fit
     hooks = Hooks(experiment.hooks, experiment)
     hooks.bind()
 
+    experiment.remembered.recall(run.world.broadcast(run.folder.read(REMEMBERED)), run.before)
     watched = experiment.compute.timeout is not None
     feeder = StreamFeeder(run, training_feeds(experiment.data), experiment.accumulate, watched=watched)
     if most := overrides.most_batches:
@@ -130,6 +132,7 @@ def begin(loop: Loop, restored: Restored, state: TrainerState) -> None:
     claim_iterators(training, state.spent)
     by_wall_time = next(wall_time_causes(training, core.clock, experiment.log_every), None)
     core_start.begin(core, restored, parameters=training.parameter_counts(), tuning=tuning, unrepeatable=by_wall_time)
+    experiment.remembered.store(core.folder)
     if not core.ended:
         check_rates(training, core.clock, core.logger)
     training.capture.announce()

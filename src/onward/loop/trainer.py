@@ -40,6 +40,7 @@ from onward.loop.state import TrainerState
 from onward.metrics.scorer import check_name
 from onward.runs.folder import RunFolder
 from onward.runs.locate import address_of, folder_to_train_in
+from onward.runs.remembered import Remembered
 from onward.step.objective import Objective
 from onward.step.recovery import Rollback, Skip
 from onward.writers.predictions import PredictionWriter
@@ -79,6 +80,8 @@ class Trainer(Experiment):
     Attributes:
         derived: Settings that a recipe has worked out from its data, such as class names. The command line
             stores them with the run, and passes them to the recipe whenever the model is rebuilt.
+        remembered: A dict of bytes by name, for what a function that builds data has drawn, such as a split. It holds
+            the run's own entries by the time that function is called, and is stored with the run.
         free: The names of settings in your config, or of whole sections, that may change when the run resumes, since
             they do not change what is learnt.
 
@@ -128,6 +131,7 @@ class Trainer(Experiment):
         self.recover = recover
         self.compute = compute
         self.derived: dict[str, Any] = {}
+        self.remembered = Remembered()
         self.free = []
         self._fit_state = TrainerState()
 

@@ -1,12 +1,14 @@
 """A character-level language model: `onward train text --data FILE`."""
 
 import functools
+import json
 import math
 import unicodedata
 import warnings
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from onward.recipes.reading import read_text
 
 _PADDING = -100  # cross_entropy's ignore_index
 _SAMPLE_LENGTH, _TEMPERATURE = 300, 0.8
+_PASSAGES, _PASSAGE_LENGTH = 16, 200  # of the training text, by which a run knows it again
 
 State = tuple[Tensor, Tensor]
 
@@ -66,17 +69,16 @@ def text(
     require_positive(val_share=val_share)
     require_below_one(val_share=val_share)
 
-    @functools.cache
+    whole = functools.cache(lambda: _read(data))
+
     def parts() -> tuple[str, str]:
-        whole = _read(data)
-        cut = len(whole) - round(len(whole) * val_share)
-        if min(cut, len(whole) - cut) < 2:
-            raise UsageError(f"{data} has {len(whole)} characters, too few to both train and validate on")
-        return whole[:cut], whole[cut:]
+        return _split_as_the_run(whole(), val_share, data, trainer.remembered)
 
     torch.manual_seed(seed)
-    model = CharLSTM("".join(sorted(set().union(*parts()))) if alphabet is None else alphabet, width, layers)
-    size = batch_size or min(64, max(4, len(parts()[0]) // (500 * chunk)))
+    if alphabet is None:
+        alphabet = "".join(sorted(set().union(*_split(whole(), val_share, data))))
+    model = CharLSTM(alphabet, width, layers)
+    size = batch_size or min(64, max(4, len(_split(whole(), val_share, data)[0]) // (500 * chunk)))
 
     def streams(content: str, source: Path) -> Iterable[Any]:
         if len(content) < 2:
@@ -165,6 +167,56 @@ def review(model: CharLSTM, batch: tuple[Tensor, Tensor], ctx: Context, *, carry
 def _read(path: Path) -> str:
     """An accented letter is one character, also where the file has it as two."""
     return unicodedata.normalize("NFC", read_text(Path(path)))
+
+
+def _split(whole: str, share: float, source: Path) -> tuple[str, str]:
+    cut = len(whole) - round(len(whole) * share)
+    if min(cut, len(whole) - cut) < 2:
+        raise UsageError(f"{source} has {len(whole)} characters, too few to both train and validate on")
+    return whole[:cut], whole[cut:]
+
+
+def _split_as_the_run(whole: str, share: float, source: Path, remembered: dict[str, bytes]) -> tuple[str, str]:
+    """Holds out the text that the run has validated on, wherever it stands now. All the rest trains."""
+    if "split" in remembered:
+        old_share, *marks = json.loads(remembered["split"])
+        validated, *samples = (_Passage(*mark) for mark in marks)
+        start = validated.start_in(whole)
+        if start >= 0 and share == old_share:
+            return whole[:start] + whole[start + validated.length :], whole[start : start + validated.length]
+        if start >= 0 or any(sample.start_in(whole) >= 0 for sample in samples):  # or else it is another text
+            raise UsageError(
+                f"this run validates on the {validated.length} characters of {source} from {validated.first!r} on, and "
+                "another part may hold text that it has trained on; keep those and val_share as they were, or begin "
+                "a new run"
+            )
+    trained, held_out = _split(whole, share, source)
+    starts = range(0, max(len(trained) - _PASSAGE_LENGTH, 1), max(len(trained) // _PASSAGES, _PASSAGE_LENGTH))
+    passages = [held_out, *(trained[start : start + _PASSAGE_LENGTH] for start in starts)]
+    remembered["split"] = json.dumps([share, *map(_Passage.of, passages)]).encode()
+    return trained, held_out
+
+
+class _Passage(NamedTuple):
+    """Finds a piece of text again without holding it: by its two ends, its length and its checksum."""
+
+    first: str
+    last: str
+    length: int
+    checksum: int
+
+    @classmethod
+    def of(cls, piece: str) -> "_Passage":
+        return cls(piece[:16], piece[-16:], len(piece), zlib.crc32(piece.encode()))
+
+    def start_in(self, whole: str) -> int:
+        """Gives the last place where it stands, or -1."""
+        start = len(whole) - self.length + 1
+        while start > 0 and (start := whole.rfind(self.first, 0, start - 1 + len(self.first))) >= 0:
+            end = start + self.length
+            if whole.endswith(self.last, 0, end) and self.of(whole[start:end]) == self:
+                return start
+        return -1
 
 
 def _prompts(path: Path) -> list[dict[str, list[str]]]:

@@ -6,6 +6,7 @@ INFO, CONFIG, LOCK = "run.json", "config.yaml", ".lock"
 METRICS, TIMINGS, TEXT_LOG = "metrics.jsonl", "timings.jsonl", "log.txt"
 CHECKPOINTS, TENSORBOARD, TRACKERS = "checkpoints", "tensorboard", "trackers"
 TEST_TABLES, RECEPTIVE_FIELDS = "test", "receptive_field"
+REMEMBERED = "remembered.zip"  # only where a recipe has drawn something, such as a split
 INDEX = "mirror.json"  # only in a bucket
 PARTIAL = ".partial-"  # the prefix of whatever is not complete yet, or is on its way out
 CLUTTER = {LOCK, PARTIAL + INFO, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}

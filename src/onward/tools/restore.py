@@ -16,6 +16,7 @@ from onward.config.stored import RUN_THE_SCRIPT, stored_config
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
 from onward.runs.layout import CONFIG
+from onward.runs.locate import open_run
 from onward.runs.records import CONFIG_PREFIX
 
 
@@ -26,7 +27,9 @@ def rebuilt(
     name, stored = stored_config(run, instead)
     with preserved_randomness(torch.cuda.default_generators):
         recipe = Recipe(name)
-        return recipe.build(recipe.resolve(stored, os.path.join(run, CONFIG), flags))
+        trainer, config = recipe.build(recipe.resolve(stored, os.path.join(run, CONFIG), flags))
+    trainer.remembered.recall_from(open_run(run))
+    return trainer, config
 
 
 @dataclass

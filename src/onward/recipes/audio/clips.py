@@ -27,6 +27,7 @@ class Clip:
         table: The name of its manifest, if that is not the one that the user gave.
         columns: The manifest's other cells, by heading.
         checksum: Of its features, once they are made.
+        sound: A digest of them, long enough to tell it from a million others.
     """
 
     name: str
@@ -36,7 +37,8 @@ class Clip:
     row: int = 0
     columns: dict[str, str] = field(default_factory=dict)
     checksum: int = 0
-    table: str | None = None  # a run's fingerprint of its data covers every field that is not None
+    sound: int = 0
+    table: str | None = None
 
     def __str__(self) -> str:
         place = f"row {self.row} of {self.table}" if self.table else f"row {self.row}"

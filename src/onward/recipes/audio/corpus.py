@@ -1,5 +1,6 @@
 """Turns the user's data into checked clips with cached features."""
 
+import hashlib
 import math
 import warnings
 import zlib
@@ -59,11 +60,12 @@ class Layout:
 
 
 class Training(NamedTuple):
-    """The clips of all splits, and the settings that were worked out from them."""
+    """The clips of all splits, the settings that were worked out from them, and the splits that the data gives."""
 
     clips: list[Clip]
     encoding: Encoding
     layout: Layout
+    given: set[str]
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Corpus:
         settings = {field.name: getattr(self, field.name) for field in fields(Encoding)}
         return None if None in settings.values() else Encoding(**settings)
 
-    def training(self, data: Path, splitting: Splitting, test_data: Path | None) -> Training:
+    def training(self, data: Path, splitting: Splitting, test_data: Path | None, *, draw: bool = True) -> Training:
         """The clips are sorted by name, so that the order of a manifest's rows changes nothing."""
         problems = Problems(data)
         clips, layout = self._listed(data, problems, labelled=True, own=True), self.layout
@@ -120,7 +122,8 @@ class Corpus:
             refuse_unknown(clips + outside, seen, problems)
             refuse_unknown(trained, classes, problems, "not among the classes of the settings")
         shares = {split: share for split, share in splitting.shares.items() if split not in given}
-        draw_splits(clips, shares, splitting.group, splitting.seed, problems)
+        if draw:
+            draw_splits(clips, shares, splitting.group, splitting.seed, problems)
 
         clips.sort(key=lambda clip: clip.name)
         rate = self.rate or _lowest_rate(clips)
@@ -128,7 +131,7 @@ class Corpus:
             raise UsageError(f"rate is in hertz, such as 16000, and must be at least {_LEAST_RATE}, not {rate}")
         mels = self.mels or (32 if rate < 16_000 else 64)
         sums = _prepare(clips, FeatureCache(self.cache, rate, mels), data, problems)
-        _warn_of_copies(clips, sums)
+        _warn_of_copies(clips)
         frames, total, squares = sums[[clip.split == "train" for clip in clips]].T
         mean = total.sum() / frames.sum()
         std = math.sqrt(max(squares.sum() / frames.sum() - mean**2, 0))
@@ -142,7 +145,7 @@ class Corpus:
             round(float(mean), 3) if self.mean is None else self.mean,
             self.std or round(std, 3) or 1.0,
         )
-        return Training(clips, encoding, layout)
+        return Training(clips, encoding, layout, given)
 
     def _split_officially(
         self, data: Path, clips: list[Clip], problems: Problems, splitting: Splitting
@@ -238,14 +241,9 @@ def _lowest_rate(clips: Sequence[Clip]) -> int:
     return lowest
 
 
-def _warn_of_copies(clips: Sequence[Clip], sums: np.ndarray) -> None:
-    sounds = [(clip.checksum, float(squares)) for clip, squares in zip(clips, sums[:, 2], strict=True)]
-    trained = {sound: clip for sound, clip in zip(sounds, clips, strict=True) if clip.split == "train"}
-    copies = [
-        (clip, trained[sound])
-        for sound, clip in zip(sounds, clips, strict=True)
-        if clip.split != "train" and sound in trained
-    ]
+def _warn_of_copies(clips: Sequence[Clip]) -> None:
+    trained = {clip.sound: clip for clip in clips if clip.split == "train"}
+    copies = [(clip, trained[clip.sound]) for clip in clips if clip.split != "train" and clip.sound in trained]
     if copies:
         warnings.warn(
             f"held-out clips are copies of training clips, which flatters the scores: "
@@ -275,7 +273,9 @@ def _prepare(clips: Sequence[Clip], cache: FeatureCache, data: Path, problems: P
             continue
         values = features.astype(np.float64)
         sums[index] = len(values), values.sum() / cache.mels, np.square(values).sum() / cache.mels
-        clip.checksum = zlib.crc32(features.tobytes())
+        content = features.tobytes()
+        clip.checksum = zlib.crc32(content)
+        clip.sound = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
         if own_rate < cache.rate:
             narrow.append(clip)
     problems.raise_if_any()

@@ -20,6 +20,11 @@ from onward.recipes.audio.features import HOP, SILENCE
 _WINDOWS_AT_ONCE = 256
 
 
+def fingerprint_of(clips: list[Clip]) -> str:
+    content = repr([(clip.labels, clip.checksum) for clip in clips])
+    return hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
+
+
 class Spectrograms(Dataset[dict[str, Any]]):
     """Reads each clip from the cache when it is asked for, so the set may be larger than memory.
 
@@ -27,13 +32,15 @@ class Spectrograms(Dataset[dict[str, Any]]):
     as cover it. A short clip lies in the middle of silence.
     """
 
+    # Not among the attributes that a run compares, since paths and rows may change. `fingerprint` has what counts.
+    __slots__ = ("clips",)
+
     def __init__(self, clips: list[Clip], encoding: Encoding, cache: FeatureCache, shift: float | None = None) -> None:
         self.clips, self._encoding, self._cache = clips, encoding, cache
         self._frames = max(1, round(encoding.seconds / HOP))
         self._shift = None if shift is None else min(round(shift / HOP), self._frames // 2)
         self._numbers = {name: number for number, name in enumerate(encoding.classes)}
-        content = repr([(clip.labels, clip.checksum) for clip in clips])
-        self.fingerprint = hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
+        self.fingerprint = fingerprint_of(clips)
 
     def __len__(self) -> int:
         return len(self.clips)

@@ -17,11 +17,12 @@ import onward
 from onward import Compute, Context, Objective, Predict, Review, Trainer, UsageError, Validate
 from onward.recipes.audio.cache import FeatureCache
 from onward.recipes.audio.clips import Clip
-from onward.recipes.audio.corpus import Corpus, Encoding, Layout, Splitting
-from onward.recipes.audio.dataset import OverWindows, Spectrograms
+from onward.recipes.audio.corpus import Corpus, Encoding, Layout, Splitting, Training
+from onward.recipes.audio.dataset import OverWindows, Spectrograms, fingerprint_of
 from onward.recipes.audio.manifest import Columns
 from onward.recipes.audio.model import ResidualCNN
 from onward.recipes.audio.scores import THRESHOLD, macro_f1, tables
+from onward.recipes.audio.sides import NEW_RUN, Sides
 from onward.recipes.checks import require_below_one, require_not_negative, require_positive
 
 
@@ -126,19 +127,16 @@ def audio(
     layout = Layout(Columns(path_column, label_column), audio_dir and Path(audio_dir), official_splits, fold)
     corpus = Corpus(cache and Path(cache), separators, classes, multi_label, rate, mels, seconds, mean, std, layout)
     shares = {"val": val_share} if test_data else {"test": test_share, "val": val_share}
-    read = functools.cache(functools.partial(corpus.training, data, Splitting(shares, group, split_seed), test_data))
+    splits = _Splits(corpus, data, Splitting(shares, group, split_seed), test_data)
     if (encoding := corpus.encoding()) is None:
-        _, encoding, layout = read()
+        _, encoding, layout, _ = splits.read()
     corpus = replace(corpus, **asdict(encoding), layout=layout)
     features = FeatureCache(corpus.cache, encoding.rate, encoding.mels)
 
-    @functools.cache
-    def clips_of(split: str) -> list[Clip]:
-        if split == "test" and test_data is not None:
-            return corpus.testing(test_data)
-        return [clip for clip in read().clips if clip.split == split]
+    size = batch_size or min(32, max(4, len(_of_split(splits.read().clips, "train")) // 25))
 
-    size = batch_size or min(32, max(4, len(clips_of("train")) // 25))
+    def clips_of(split: str) -> list[Clip]:
+        return splits.clips_of(split, trainer, corpus)
 
     def batches(clips: list[Clip], *, training: bool = False) -> DataLoader[Any]:
         dataset = Spectrograms(clips, encoding, features, shift if training else None)
@@ -181,6 +179,57 @@ def audio(
     if layout.official_splits:
         trainer.derived |= {"official_splits": True, "fold": layout.fold}
     return trainer
+
+
+class _Splits:
+    """Reads the data when it is first needed, and splits it as the trainer's run has."""
+
+    def __init__(self, corpus: Corpus, data: Path, splitting: Splitting, test_data: Path | None) -> None:
+        self._corpus, self._data, self._splitting, self._test_data = corpus, data, splitting, test_data
+        self._found: Training | None = None
+        self._kept: dict[bytes, list[Clip]] = {}  # by what the run remembers: a trainer may be fitted in another
+        self._tested: dict[bytes, list[Clip]] = {}
+
+    def read(self, *, draw: bool = True) -> Training:
+        if self._found is None:
+            self._found = self._corpus.training(self._data, self._splitting, self._test_data, draw=draw)
+        return self._found
+
+    def clips_of(self, split: str, trainer: Trainer, settled: Corpus) -> list[Clip]:
+        """`settled` is the corpus with all the settings that were worked out from the data."""
+        stored = trainer.remembered.get("splits", b"")
+        if split == "test" and self._test_data is not None:
+            if stored not in self._tested:
+                clips = settled.testing(self._test_data)
+                self._tested = {stored: Sides.from_bytes(stored).unseen(clips, self._test_data) if stored else clips}
+            return self._tested[stored]
+        found = self.read(draw=not stored)
+        if split == "test" and split in found.given and not stored:  # which no draw has a say in
+            return _of_split(found.clips, split)
+        if stored not in self._kept:
+            if stored:
+                sides = Sides.from_bytes(stored)
+                clips = sides.keep(found, self._splitting, self._data)
+            else:
+                self._refuse_other_draw(found, trainer.remembered.fingerprints)
+                sides, clips = Sides.of(found.clips, self._splitting), found.clips
+            trainer.remembered["splits"] = stored = sides.to_bytes()
+            self._kept = {stored: clips}
+        return _of_split(self._kept[stored], split)
+
+    def _refuse_other_draw(self, found: Training, recorded: frozenset[str]) -> None:
+        """A run that has not stored its splits is safe only where the same clips train and validate again."""
+        if not recorded or found.given >= self._splitting.shares.keys():
+            return
+        if not recorded >= {fingerprint_of(_of_split(found.clips, split)) for split in ("train", "val")}:
+            raise UsageError(
+                f"this run has not stored its splits, and {self._data} no longer gives the same ones, so clips that it "
+                f"has trained on would be held out; put the data and the settings back as they were, or {NEW_RUN}"
+            )
+
+
+def _of_split(clips: list[Clip], split: str) -> list[Clip]:
+    return [clip for clip in clips if clip.split == split]
 
 
 class _Judge:

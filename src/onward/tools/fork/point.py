@@ -40,10 +40,12 @@ def fork_into(
     """Reads the parent's state at `step`, or refuses. Returns what writes that state into the fork's folder."""
     step = None if step is None else whole_number("the step to fork at", step, 0)
     run = open_run(parent)
+    trainer.remembered.recall_from(run)
     point = _Parent(run, run.require_info(), trainer, config or {}, Console(progress).say).point_at(step)
 
     def write(folder: RunFolder) -> None:
         fill(folder, point, trainer.until, SOLO)
+        trainer.remembered.store(folder)
         _write_curves(folder, point.log)
 
     return write
