@@ -4,10 +4,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from onward.base.errors import StoreError
+from onward.base.errors import Cause, StoreError
 from onward.runs.checkpoint import Checkpoint, CheckpointFolder, DamagedError
 from onward.runs.records import Manifest
-from onward.runs.remote.object_store import UnreachableError
 from onward.runs.storage import Storage, WritableStorage
 
 
@@ -37,10 +36,9 @@ class Checkpoints:
         for step in reversed(self.steps()):
             try:
                 return self.open(step)
-            except UnreachableError:  # which says nothing of what the bucket holds
-                raise
-            except StoreError:
-                continue
+            except StoreError as error:
+                if self._storage.remote and error.cause is Cause.STORAGE:  # which says nothing of what it holds
+                    raise
         return None
 
     def newest(self, *, verify: bool = True) -> Checkpoint | None:
