@@ -7,6 +7,7 @@ import torch
 pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["HF_HUB_OFFLINE"] = "1"  # transformers and bitsandbytes may ask the Hub for kernels
 SIMULATED = "SIMULATED_CUDA_DEVICES" in os.environ
 
 
@@ -53,8 +54,6 @@ def pytest_configure(config):
         raise pytest.UsageError("the simulated CUDA device was not installed, so all its tests would skip")
     if not config.option.markexpr.startswith("gpu") and not SIMULATED:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    else:
-        os.environ["HF_HUB_OFFLINE"] = "1"  # on CUDA, transformers may ask the Hub for kernels
 
 
 def pytest_runtest_setup(item):

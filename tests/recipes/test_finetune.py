@@ -211,3 +211,16 @@ def test_loading_a_model_asks_for_no_kernels_from_the_hub(tmp_path, monkeypatch)
     monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, wanted, *_, **__: asked.append(wanted))
     load_model(str(source), torch.float32, pack=False)
     assert asked == [False]
+
+
+def test_adapters_are_added_with_the_hub_out_of_reach(gpt2, monkeypatch):
+    import huggingface_hub
+    import peft
+
+    from onward.recipes.finetune.model import load_model, with_lora
+
+    model = load_model(str(gpt2), torch.float32, pack=False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(peft, "get_peft_model", lambda *_: huggingface_hub.is_offline_mode())
+    assert with_lora(model, 2, None, 0.0, None) is True
+    assert not huggingface_hub.is_offline_mode()

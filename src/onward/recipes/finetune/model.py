@@ -1,5 +1,6 @@
 """Loads a pretrained model and its tokenizer, and gives it LoRA's adapters."""
 
+import logging
 import os
 import re
 import warnings
@@ -94,6 +95,21 @@ def _refuse_leaks(model: Any, source: str, *, pack: bool) -> None:
             raise UsageError(f"{source} cannot keep packed examples from seeing each other; train it without pack")
 
 
+@contextmanager
+def _off_the_hub() -> Iterator[None]:
+    """peft imports bitsandbytes if it is installed, which on some CPUs would download a kernel and run it."""
+    from huggingface_hub import constants
+
+    offline, muted = constants.HF_HUB_OFFLINE, logging.root.manager.disable
+    constants.HF_HUB_OFFLINE = True
+    logging.disable(max(muted, logging.WARNING))  # two libraries would complain of that kernel's absence
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = offline
+        logging.disable(muted)
+
+
 def with_lora(model: Any, rank: int, alpha: float | None, dropout: float, targets: list[str] | None) -> Any:
     """The adapters are in float32, whatever the frozen weights are in."""
     from peft import LoraConfig, get_peft_model
@@ -111,7 +127,7 @@ def with_lora(model: Any, rank: int, alpha: float | None, dropout: float, target
             name.rpartition(".")[0].rpartition(".")[2] for name, each in model.named_parameters() if each.ndim == 2
         }
         raise UsageError(f"lora_targets names {unknown[0]!r}, but the model's layers are {', '.join(sorted(layers))}")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _off_the_hub():
         warnings.filterwarnings("ignore", "fan_in_fan_out is set")  # peft mends that itself, for GPT-2's layers
         try:
             return get_peft_model(model, config)
