@@ -8,7 +8,7 @@ from torch import nn
 
 from onward.base.heartbeat import Phase, during
 from onward.base.stateful import Part, ResumeInfo
-from onward.checkpoints.codec import Placement, encoded
+from onward.checkpoints.codec import Placement, decode, encoded
 from onward.checkpoints.saver import Saver, by_name, non_finite
 from onward.checkpoints.tensor_files import read_part
 from onward.compute.compute import Runtime
@@ -26,6 +26,14 @@ def read_own(saved: Checkpoint, name: str, world: World, place: Placement) -> An
     if world.is_main or saved.about.processes != world.size:
         return state
     return state | read_part(saved, rank_part(world.rank), place)[name]
+
+
+class TriedPart(Part):
+    """A part whose state is the user's to save and to load, and so may not come back."""
+
+    def try_loading(self, read_back: Callable[[Any], Any]) -> None:
+        """Refuses a state that could not be loaded. `read_back` gives a value as it would come out of a checkpoint."""
+        raise NotImplementedError
 
 
 class NonFiniteScan(Part):
@@ -108,7 +116,15 @@ class Checkpointer:
         return {rank_part(self._world.rank): own} | states
 
     def refuse_unstorable(self) -> None:
+        """Refuses state that a checkpoint could not hold, or that could not be loaded from one."""
         encoded(self.state())
+        for part in self._parts.values():
+            if isinstance(part, TriedPart):
+                part.try_loading(self._read_back)
+
+    def _read_back(self, value: Any) -> Any:
+        trees, tensors = encoded({"": value})
+        return decode(trees[""], lambda file, name: tensors[file][name], self.placements.weights)
 
     def reserve(self) -> None:
         """Makes room in the buffer for the weights and moments, ahead of the next save."""

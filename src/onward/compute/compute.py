@@ -31,6 +31,7 @@ from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import is_sharded
 from onward.compute.graphs import BY_DEVICE, GraphsFactory
 from onward.compute.meta_model import allocate, note_meta_tensors
+from onward.compute.quantised import without_repacking
 from onward.compute.recompute import recomputing
 from onward.compute.switches import assigned, forks_keeping_garbage, tf32_unless_chosen
 
@@ -246,6 +247,7 @@ class Runtime:
             undo.enter_context(preserved_randomness())
             undo.enter_context(noting_labels(needed=self.device.type != "cpu" or self.graphs is not None))
             undo.enter_context(forks_keeping_garbage())
+            undo.enter_context(without_repacking(self._model))
             self._choose_kernels(undo)
             if self.compute.tune and self.device.type == "cuda":
                 undo.enter_context(tf32_unless_chosen())

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from onward.base.errors import UsageError, listed
 from onward.compute.dtensor import placed_like
+from onward.compute.quantised import SCALES, load_scales, quantise, quantised_layers, scales_of
 from onward.compute.resized_buffers import SavedAttributes, buffer_slots, make_room, may_be_none, note_sizes, shape_of
 from onward.compute.tensors import dense_parts, exact_copy, is_dense, load_tensor, overwrite
 
@@ -74,6 +75,12 @@ def load_what_fits(model: nn.Module, weights: Mapping[str, Any], source: str) ->
         for key, value in own.items()
         if key in given and isinstance(value, Tensor) and not is_lazy(value) and shape_of(value) != shape_of(given[key])
     }
+    for prefix, layer in quantised_layers(model).items():  # codes mean nothing without their scales
+        keys = [strip_compile_prefix(prefix + key) for key in ("weight", *scales_of(layer))]
+        if any(key not in given for key in keys) or keys[0] in misshapen:
+            misshapen = {key: f"{key} is not quantised as in the model" for key in keys if key in given} | misshapen
+        else:  # their shapes follow from the block size, and from the length of a text of settings
+            misshapen = {key: text for key, text in misshapen.items() if key not in keys}
     fitting = {key: value for key, value in given.items() if key in own and key not in misshapen}
     if not fitting:
         raise UsageError(f"no key of {source} fits the model{_hint_at_submodule(own, given)}")
@@ -87,11 +94,14 @@ def load_what_fits(model: nn.Module, weights: Mapping[str, Any], source: str) ->
 def load_into(model: nn.Module, weights: Mapping[str, Any], source: str = "the checkpoint") -> None:
     """Loads strictly. If the weights do not fit, it says how, and changes nothing."""
     note_sizes(model)
+    given, layers = by_plain_name(weights.items()), quantised_layers(model)
+    for prefix, layer in layers.items():
+        if any(strip_compile_prefix(prefix + key) in given for key in SCALES):
+            quantise(layer)
     current = model.state_dict(keep_vars=True)
     buffers = {key: (module, name) for key, module, name in buffer_slots(model)}
     optional = [key for key, slot in buffers.items() if may_be_none(*slot)]
     keys = {strip_compile_prefix(key): key for key in [*current, *optional]}
-    given = by_plain_name(weights.items())
     problems = [f"the model's {key} is missing" for key in keys if key not in given and keys[key] not in optional]
     problems += [f"the model has no {key}" for key in given if key not in keys]
     for key, value in given.items():
@@ -115,12 +125,15 @@ def load_into(model: nn.Module, weights: Mapping[str, Any], source: str = "the c
     nested = [key for key in buffers if key in renamed and renamed[key].is_nested]
     for key in nested:
         del renamed[key]
+    scales = {prefix: {key: renamed.pop(prefix + key) for key in scales_of(layer)} for prefix, layer in layers.items()}
     all_dense = all(is_dense(value) for value in current.values() if isinstance(value, Tensor))
     try:
         with nullcontext() if all_dense else _ExactLoading():
             model.load_state_dict(renamed, **({"strict": False} if nested else {}))
     except RuntimeError as error:
         raise UsageError(f"{source} does not fit the model: {error}") from None
+    for prefix, layer in layers.items():
+        load_scales(layer, scales[prefix])
 
 
 @contextmanager
@@ -156,6 +169,7 @@ def holders_of_extra_state(modules: Iterable[nn.Module]) -> list[nn.Module]:
         module
         for module in modules
         if type(module).set_extra_state is not nn.Module.set_extra_state
+        and type(module).get_extra_state is not nn.Module.get_extra_state
         and not isinstance(module, torch.jit.ScriptModule)
     ]
 

@@ -6,13 +6,15 @@ from typing import Any
 from torch import nn
 
 from onward.base.stateful import Part, ResumeInfo
+from onward.checkpoints.checkpointer import TriedPart
 from onward.compute.distributed.world import World
 from onward.compute.tensors import same_tensors
 from onward.compute.weights import copy_of_weights, load_into, strip_compile_prefix, weights_of
+from onward.loop.loadable import refuse_unloadable
 from onward.step.optimizer import OptimizerState
 
 
-class ModelWeights(Part):
+class ModelWeights(TriedPart):
     holds_weights = rewinds = True
 
     def __init__(self, model: nn.Module) -> None:
@@ -27,6 +29,9 @@ class ModelWeights(Part):
 
     def rewind(self, state: dict[str, Any]) -> None:
         load_into(self._model, state)
+
+    def try_loading(self, read_back: Callable[[Any], Any]) -> None:
+        refuse_unloadable(self._model, read_back)
 
 
 class Optimizers(Part):
