@@ -43,7 +43,7 @@ def not_loaded(name: str) -> StoreError:
 
 
 def safe_name(value: object) -> str | None:
-    """The name of a class or function that is among torch's safe globals."""
+    """Names a class or function that is among torch's safe globals."""
     for entry in torch.serialization.get_safe_globals():
         if (entry[0] if isinstance(entry, tuple) else entry) is value:
             return entry[1] if isinstance(entry, tuple) else full_name(entry)
@@ -73,7 +73,7 @@ def set_state(instance: Any, state: Any) -> None:
 
 
 def rebuild_record(name: str, is_tuple: bool, fields: dict[str, Any]) -> Any:
-    """A named tuple or a dataclass; or a plain stand-in with the same fields, if its class is not loaded."""
+    """Rebuilds a named tuple or a dataclass; or a plain stand-in with the same fields, if its class is not loaded."""
     if is_tuple:
         found = find_class(name, tuple, lambda kind: hasattr(kind, "_fields"))
         return tuple.__new__(found or namedtuple("Record", fields), fields.values())

@@ -33,7 +33,7 @@ def _refusal(part: str, path: str, what: str, way_out: str) -> UsageError:
 
 
 def _is_raw(dtype: torch.dtype) -> bool:
-    """Whether safetensors cannot read this dtype back, so that its bits are stored as integers."""
+    """Tells whether safetensors cannot read this dtype back, so that its bits are stored as integers."""
     known = ("float64", "float32", "float16", "bfloat16", "bool", "float8_e4m3", "float8_e5m2")
     name = str(dtype).removeprefix("torch.")
     return not (name.startswith(known) or name.removeprefix("u") in ("int8", "int16", "int32", "int64"))
@@ -47,7 +47,7 @@ class _Encoder:
         self._seen: dict[object, list[str]] = {}
 
     def encode(self, part: str, value: Any, path: str = "") -> Any:
-        """Plain values and lists stand for themselves; all else is a dict whose first key is its kind."""
+        """Encodes a value. Plain values and lists stand for themselves; all else is a dict with its kind first."""
 
         def inner(key: object, item: Any) -> Any:
             return self.encode(part, item, f"{path}/{key}" if path else str(key))
@@ -102,7 +102,7 @@ class _Encoder:
         return self._safe_object(part, value, path)
 
     def _safe_object(self, part: str, value: Any, path: str) -> dict[str, Any]:
-        """What `torch.load(weights_only=True)` reads because it was given to `add_safe_globals`."""
+        """Encodes what `torch.load(weights_only=True)` reads because it was given to `add_safe_globals`."""
         if (name := classes.safe_name(value)) is not None:
             return {"global": name}
         if classes.safe_name(type(value)) is not None:
@@ -163,7 +163,7 @@ class _Encoder:
         return path
 
     def _composite(self, part: str, tensor: Tensor, path: str) -> dict[str, Any]:
-        """A sparse, nested or quantised tensor, or one of a subclass."""
+        """Encodes a sparse, nested or quantised tensor, or one of a subclass."""
         kind = kind_of(tensor)
         if kind == "quantized" and tensor.dtype in (torch.quint4x2, torch.quint2x4):
             raise _refusal(part, path, f"a tensor of {tensor.dtype}", "store its int_repr() and its scales")
@@ -196,12 +196,12 @@ class _Encoder:
 
 
 def _may_be_filled(kind: type) -> bool:
-    """Whether an instance can be given stored values without running code: a finaliser would be run on them."""
+    """Tells whether an instance can be given stored values without running code, as a finaliser would be."""
     return not hasattr(kind, "__del__") or classes.safe_name(kind) is not None
 
 
 def encoded(parts: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
-    """Each part as JSON, and each part's tensors by their path in it, not copied. Refuses what cannot be stored."""
+    """Gives each part as JSON, and its tensors by their path in it, not copied. Refuses what cannot be stored."""
     encoder = _Encoder()
     return {part: encoder.encode(part, state) for part, state in parts.items()}, encoder.tensors
 

@@ -32,7 +32,7 @@ class Found(NamedTuple):
 
     @property
     def steps(self) -> tuple[int, ...]:
-        return tuple(sorted(each.step for each in (self.saved, *self.others)))
+        return tuple(sorted(saved.step for saved in (self.saved, *self.others)))
 
     def seed(self, otherwise: int = 0) -> int:
         return self.info.seed if self.info else otherwise

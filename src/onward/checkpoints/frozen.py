@@ -24,12 +24,12 @@ _PIECE = 2**23  # bytes that one thread compares at a time
 
 
 def frozen_names(modules: Iterable[nn.Module], trained: Iterable[Tensor]) -> set[str]:
-    """The parameters that no optimizer updates, and large buffers, such as the codes of quantised weights."""
+    """Names the parameters that no optimizer updates, and large buffers, such as the codes of quantised weights."""
     updated = {id(parameter) for parameter in trained if parameter.requires_grad}
     names = []
     for module in modules:
-        names += [name for name, each in module.named_parameters(remove_duplicate=False) if id(each) not in updated]
-        names += [name for name, each in module.named_buffers() if not is_lazy(each) and _size(each) >= LARGE]
+        names += [name for name, weight in module.named_parameters(remove_duplicate=False) if id(weight) not in updated]
+        names += [name for name, buffer in module.named_buffers() if not is_lazy(buffer) and _size(buffer) >= LARGE]
     return set(map(strip_compile_prefix, names))
 
 
@@ -38,7 +38,7 @@ def _size(tensor: Tensor) -> int:
 
 
 def frozen_name_in(path: str, frozen: Collection[str]) -> str | None:
-    """A hook or an optimizer files what belongs to a parameter under its name, as in "ema/averages/0.weight"."""
+    """Finds a frozen name in a path. Hooks and optimizers use a parameter's name, as in "ema/averages/0.weight"."""
     return next((name for name in path.split("/") if name in frozen), None)
 
 
@@ -47,7 +47,7 @@ def part_of_file(stem: str) -> str:
 
 
 def set_apart(parts: Mapping[str, dict[str, Tensor]], frozen: Collection[str]) -> dict[str, dict[str, Tensor]]:
-    """Each part's tensors by their file. A large frozen tensor gets one, and the small ones of a submodule share one.
+    """Divides the tensors among files. A large frozen tensor gets one, and the small ones of a submodule share one.
 
     So a teacher that does change leaves the files of the base beside it alone.
     """
@@ -90,7 +90,7 @@ def same_bytes(pairs: Sequence[tuple[Tensor, Tensor]], threads: int = 1) -> list
 
 
 def _is_flat(tensor: Tensor) -> bool:
-    """Whether its values are the `nbytes` bytes at its address."""
+    """Tells whether the tensor's values are the `nbytes` bytes at its address."""
     plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
     return plain and (tensor.data_ptr() != 0 or tensor.numel() == 0)
 

@@ -11,7 +11,7 @@ from onward.compute.tensors import is_dense, kind_in_words, same_values
 
 
 def mean_of(state_dicts: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """Floats are added in double precision, a state dict at a time. All else, such as counters, is the first one's."""
+    """Averages state dicts one at a time, in double precision. What is no float, such as a counter, is the first's."""
     remaining = iter(state_dicts)
     first, count = next(remaining), 1
     offsets: dict[str, Tensor] = {}  # from the first, so that what is frozen stays exact and takes no memory

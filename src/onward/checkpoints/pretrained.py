@@ -28,16 +28,16 @@ _CACHES = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.masked_bias$")  #
 
 
 def main_file(names: Collection[str]) -> str | None:
-    """Of the names in a folder, the file of weights or their index. None for a run folder, or any other."""
+    """Picks the file of weights, or their index, from a folder's names. Gives None for a run or any other folder."""
     if INFO in names or CHECKPOINTS in names or (STATE in names and MANIFEST in names):
         return None
     if "config.json" not in names and "adapter_config.json" not in names:
         return next((name + _INDEX for name in _FILES if name + _INDEX in names), None)
-    return next((each for name in _FILES for each in (name, name + _INDEX) if each in names), None)
+    return next((file for name in _FILES for file in (name, name + _INDEX) if file in names), None)
 
 
 def is_pretrained_folder(path: Path) -> bool:
-    return main_file([each.name for each in path.glob("*")]) is not None
+    return main_file([file.name for file in path.glob("*")]) is not None
 
 
 def is_one_shard(path: Path) -> bool:
@@ -54,7 +54,7 @@ class PretrainedFolder(Mapping[str, Tensor]):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        name = main_file([each.name for each in path.glob("*")])
+        name = main_file([file.name for file in path.glob("*")])
         if name is None:
             raise StoreError(f"{path} is not a folder of save_pretrained, as it has no {_FILES[0]}")
         self._pickled = lru_cache(maxsize=1)(lambda file: read_file(file, None, mapped=True))
@@ -107,13 +107,15 @@ class PretrainedFolder(Mapping[str, Tensor]):
         for key in state:
             base = key.removeprefix("base_model.model.").replace(".base_layer.", ".")  # as without peft around it
             spellings = (key, base, base.removeprefix(prefix), prefix + base, _without_adapter_name(key))
-            if name := next((each for each in spellings if each in self), None):
+            if name := next((spelling for spelling in spellings if spelling in self), None):
                 names[key] = name
         tied = {id(state[key]): name for key, name in names.items() if isinstance(state[key], Tensor)}
         names = {key: name for key, value in state.items() if (name := names.get(key) or tied.get(id(value)))}
         ignored = [*_CACHES, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
         used = set(names.values())
-        others = [name for name in self if name not in used and not any(re.search(each, name) for each in ignored)]
+        others = [
+            name for name in self if name not in used and not any(re.search(pattern, name) for pattern in ignored)
+        ]
         return names | {name: name for name in others}
 
 
@@ -141,7 +143,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def read_pretrained(path: Path, model: nn.Module | None = None) -> dict[str, Any]:
-    """The whole state dict under the keys of `model`, by default those of the architecture that config.json names."""
+    """Reads the whole state dict under the keys of `model`, by default of the architecture in config.json."""
     folder = PretrainedFolder(path)
     model = _skeleton(path) if model is None else model
     if model is None:
@@ -163,7 +165,7 @@ def read_pretrained(path: Path, model: nn.Module | None = None) -> dict[str, Any
 
 
 def _own_share(folder: PretrainedFolder, name: str, target: Any) -> Tensor:
-    """For a sharded parameter, only this process's rows are read."""
+    """Reads a tensor; of a sharded parameter, only this process's rows."""
     if not is_sharded(target) or folder.shape(name) != target.shape:
         return folder[name]
     mesh = target.device_mesh
@@ -171,7 +173,7 @@ def _own_share(folder: PretrainedFolder, name: str, target: Any) -> Tensor:
 
 
 def _config(path: Path) -> dict[str, Any]:
-    """That of transformers, which an adapter's folder lacks."""
+    """Reads the config of transformers, which an adapter's folder lacks."""
     file = path / "config.json"
     try:
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
@@ -180,7 +182,7 @@ def _config(path: Path) -> dict[str, Any]:
 
 
 def _skeleton(path: Path) -> nn.Module | None:
-    """The model without its weights, if transformers is installed and has it. Only that knows what is tied."""
+    """Builds the model without weights, if transformers is installed and has it. Only that knows what is tied."""
     try:
         name = _config(path)["architectures"][0]
         transformers = importlib.import_module("transformers")
@@ -197,7 +199,7 @@ def _skeleton(path: Path) -> nn.Module | None:
 
 
 def _converted(folder: PretrainedFolder, model: Any) -> dict[str, Any] | None:
-    """For architectures whose tensors transformers renames or joins as it loads them, such as a mixture's experts."""
+    """Has transformers load the weights where it renames or joins tensors, as for a mixture's experts."""
     path = folder.path
     if (
         not type(model).__module__.startswith("transformers.")

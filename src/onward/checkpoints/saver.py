@@ -26,7 +26,7 @@ from onward.runs.records import CheckpointInfo
 def by_name(tensors: Mapping[str, Mapping[str, Tensor]], parts: Collection[str]) -> list[tuple[str, Tensor]]:
     """Lists the tensors of these parts, sharded or not, as "part/name"."""
     wanted = [(part.partition(SHARD)[0], named) for part, named in tensors.items()]
-    return [(f"{part}/{name}", each) for part, named in wanted if part in parts for name, each in named.items()]
+    return [(f"{part}/{name}", tensor) for part, named in wanted if part in parts for name, tensor in named.items()]
 
 
 def non_finite(tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
@@ -88,8 +88,8 @@ class Saver:
             return tensors
         # Shard k is written by rank k, so that of several replicas only the first writes.
         return {
-            part: each
-            for part, each in tensors.items()
+            part: named
+            for part, named in tensors.items()
             if part.partition(SHARD)[0] == rank_part(rank) or part.endswith(f"{SHARD}{rank}")
         }
 
@@ -102,10 +102,10 @@ class Saver:
         if self._in_memory:
             return
         self.wait()
-        wanted = {(part, name): each for part, named in own.items() for name, each in named.items()}
-        missing = {key: each for key, each in wanted.items() if key not in self._buffer}
+        wanted = {(part, name): tensor for part, named in own.items() for name, tensor in named.items()}
+        missing = {key: tensor for key, tensor in wanted.items() if key not in self._buffer}
         self._job = self._thread.submit(
-            lambda: self._buffer.update({key: _host_buffer(each).zero_() for key, each in missing.items()})
+            lambda: self._buffer.update({key: _host_buffer(tensor).zero_() for key, tensor in missing.items()})
         )
 
     def _in_buffer(self, parts: dict[str, dict[str, Tensor]], frozen: Collection[str]) -> set[tuple[str, str]]:

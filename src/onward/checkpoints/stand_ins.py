@@ -36,7 +36,7 @@ _READ: dict[str, Any] = {
 
 
 def stand_ins(names: Iterable[str], archive: Path | None) -> list[Any]:
-    """The argument for `safe_globals`. With the file of `torch.save`, containers of any class are provided for."""
+    """Gives the argument for `safe_globals`. With the file of `torch.save`, it covers containers of any class."""
     chosen = (_containers(archive) if archive else {}) | _READ
     return [(chosen.get(name, Unread), name) for name in names]
 

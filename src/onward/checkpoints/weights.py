@@ -41,7 +41,7 @@ def weights_in(
 def found_weights(found: Found, average: bool | str | None, place: Placement = ON_CPU) -> dict[str, Any]:
     """Reads the weights that the user has named: one checkpoint's, or the mean of several."""
     checkpoints = (found.saved, *found.others)
-    return mean_of(weights_in(each, average, scored=found.as_scored, place=place) for each in checkpoints)
+    return mean_of(weights_in(saved, average, scored=found.as_scored, place=place) for saved in checkpoints)
 
 
 def part_of(weights: dict[str, Any], submodule: str | None) -> dict[str, Any]:

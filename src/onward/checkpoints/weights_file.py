@@ -37,7 +37,7 @@ def fits_safetensors(value: object) -> bool:
 
 
 def as_dense(key: str, tensor: Tensor) -> Tensor:
-    """The tensor as safetensors can hold it, or else a refusal."""
+    """Gives the tensor as safetensors can hold it, or refuses it."""
     if kind_of(tensor) == "subclass":
         return as_dense(key, take_apart(tensor)["data"])
     if not fits_safetensors(tensor):
@@ -49,7 +49,7 @@ def as_dense(key: str, tensor: Tensor) -> Tensor:
 
 
 def write_file(weights: Mapping[str, Any], path: Path, **about: str) -> None:
-    """As safetensors. Tied weights are written under each of their names, so that any reader can load them strictly."""
+    """Writes safetensors. Tied weights stand under each of their names, so that any reader can load them strictly."""
     tensors = {key: as_dense(key, value).contiguous() for key, value in weights.items() if isinstance(value, Tensor)}
     if others := ", ".join(key for key in weights if key not in tensors):
         warnings.warn(f"safetensors holds only tensors, so {others} is left out", OnwardWarning, stacklevel=1)
@@ -63,7 +63,7 @@ def write_file(weights: Mapping[str, Any], path: Path, **about: str) -> None:
 
 
 def read_file(path: Path, average: bool | str | None, *, mapped: bool = False) -> dict[str, Any]:
-    """A plain state dict on the CPU. If it is `mapped`, only those parts of the file are read that get used."""
+    """Reads a plain state dict onto the CPU. If it is `mapped`, only the parts that get used are read."""
     try:
         with path.open("rb") as file:
             head = file.read(32)
@@ -133,7 +133,7 @@ def _weights_in(content: Any, path: Path, average: bool | str | None) -> dict[st
         candidates = [content.get("state_dict"), content]
     else:
         raise UsageError(f"{path} has no average{'' if average is True else f' named {average!r}'}")
-    weights = next((dict(each) for each in candidates if _is_state_dict(each) and each), None)
+    weights = next((dict(candidate) for candidate in candidates if _is_state_dict(candidate) and candidate), None)
     if weights is None:
         raise StoreError(
             f"{path} holds no state dict, neither by itself nor under {', '.join(_PLACES)}; "
@@ -146,7 +146,7 @@ def _weights_in(content: Any, path: Path, average: bool | str | None) -> dict[st
 
 
 def _plain(weights: dict[str, Any]) -> dict[str, Any]:
-    """Without what DataParallel, AveragedModel and torch.compile add, and with pruning masks applied."""
+    """Removes what DataParallel, AveragedModel and torch.compile add, and applies pruning masks."""
     weights = {
         strip_compile_prefix(key): value.detach() if is_dense(value) else value for key, value in weights.items()
     }

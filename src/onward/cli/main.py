@@ -59,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _reporting() -> AbstractContextManager[None]:
-    """A child of `--restarts` or `--processes` tells its supervisor how it has ended."""
+    """Tells the supervisor how this process has ended, if it is a child of `--restarts` or `--processes`."""
     if "ONWARD_ATTEMPT" not in os.environ:
         return nullcontext()
     from onward.resilience.processes import reporting_to_supervisor  # it imports torch
@@ -68,7 +68,7 @@ def _reporting() -> AbstractContextManager[None]:
 
 
 def _reader_is_gone() -> bool:
-    """Whether the broken pipe is standard output, as under `| head`, rather than one of the user's."""
+    """Tells whether the broken pipe is standard output, as under `| head`, rather than one of the user's."""
     if not hasattr(select, "poll") or not isinstance(sys.stdout, io.TextIOWrapper):
         return False
     poll = select.poll()

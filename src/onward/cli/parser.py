@@ -29,7 +29,7 @@ class CommandParser(argparse.ArgumentParser):
         )
 
     def split(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, Flags]:
-        """The command's options, and every other flag. A hyphen and an underscore in a name are the same."""
+        """Gives the command's options, and every other flag. A hyphen and an underscore in a name are the same."""
         own: list[str] = []
         flags: list[tuple[str, str | None]] = []
         seen: set[str] = set()
@@ -42,7 +42,7 @@ class CommandParser(argparse.ArgumentParser):
             spelled, equals, value = word[2:].partition("=")
             name = spelled.replace("-", "_")
             if name.endswith("+"):  # a new item of a list, whose arguments may be given afresh
-                seen = {each for each in seen if not each.startswith(name[:-1] + ".")}
+                seen = {given for given in seen if not given.startswith(name[:-1] + ".")}
             elif name in seen:
                 self.error(f"{option(name)} is given twice")
             seen.add(name)

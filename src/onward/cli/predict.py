@@ -73,7 +73,7 @@ def _test_data(trainer: Trainer) -> Any:
 
 
 def _refuse_other_formats(trainer: Trainer, path: Path) -> None:
-    """A table would be written as CSV under any name: one that no spreadsheet opens, or that of a recording."""
+    """Refuses a name that is no table's, such as that of a recording, under which CSV would be written."""
     from onward.writers.predictions import ValueTable
 
     known = ("", ".csv", ".tsv", ".tab", ".txt", ".npz")

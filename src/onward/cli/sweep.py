@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
     space = open_space(name, options.space, stored, str(options.config), flags)
     from onward.tools.sweep.sweeping import Sweeping
 
-    gpus = [] if options.gpus is None else [each.strip() for each in options.gpus.split(",")]
+    gpus = [] if options.gpus is None else [gpu.strip() for gpu in options.gpus.split(",")]
     how = (options.search, options.trials, options.seeds, options.prune_trials, options.parallel)
     Sweeping(space, *how, gpus, progress=not options.quiet).run(options.run_dir)
     return 0

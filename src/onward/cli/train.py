@@ -42,7 +42,7 @@ def add_recipe_options(parser: CommandParser) -> None:
 
 
 def chosen_recipe(parser: CommandParser, options: argparse.Namespace) -> tuple[str | None, dict[str, Any]]:
-    """The recipe's name, which only `--help` may go without, and the content of the config file."""
+    """Gives the recipe's name, which only `--help` may go without, and the content of the config file."""
     stored = {} if options.config is None else read_config(options.config)
     name = options.recipe or typed(stored.get("recipe"), str)
     if not isinstance(name, str) and not options.help:

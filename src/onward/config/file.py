@@ -36,7 +36,7 @@ class Bare:
     text: str
 
     def value(self) -> Any:
-        """As in YAML 1.2, except that `007` is text; `no`, `12:30` and dates are too."""
+        """Reads the text as YAML 1.2 does, except that `007` is text; `no`, `12:30` and dates are too."""
         if _INTEGER.fullmatch(self.text):
             return int(self.text)
         if _FLOAT.fullmatch(self.text):
@@ -99,7 +99,7 @@ def _settings(tree: Any, name: str, example: str) -> dict[str, Any]:
 
 
 def parse(text: str, where: str, most_levels: int = _MOST_LEVELS) -> Any:
-    """The tree of a JSON or YAML text. `where` names the text in errors."""
+    """Builds the tree of a JSON or YAML text. `where` names the text in errors."""
     most_values = max(_MOST_EXPANDED, len(text))  # only aliases give more values than there are characters
     problem: str | None
     line: int | None
@@ -149,16 +149,16 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _bounded(tree: Any, most_levels: int, most_values: int) -> Any:
-    """Aliases share their objects, so a tree that was small to build may be vast to walk."""
+    """Refuses a tree that is too deep or too large. Aliases can make one vast to walk that was small to build."""
     level, count = [tree], 0
     for _ in range(most_levels + 1):
-        holders = [each for each in level if isinstance(each, dict | list)]
+        holders = [node for node in level if isinstance(node, dict | list)]
         count += sum(map(len, holders))
         if count > most_values:
             raise _too_many()
         if not holders:
             return tree
-        level = [item for each in holders for item in (each.values() if isinstance(each, dict) else each)]
+        level = [item for holder in holders for item in (holder.values() if isinstance(holder, dict) else holder)]
     raise _too_deep()
 
 

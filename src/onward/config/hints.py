@@ -20,7 +20,7 @@ def alternatives(hint: Any) -> list[Any]:
     if get_origin(hint) is Annotated:
         return alternatives(get_args(hint)[0])
     if get_origin(hint) in (typing.Union, types.UnionType):
-        return [each for member in get_args(hint) for each in alternatives(member)]
+        return [kind for member in get_args(hint) for kind in alternatives(member)]
     return [hint]
 
 
@@ -31,7 +31,7 @@ def _is_text(hint: Any, text: str) -> bool:
 
 
 def takes_text(hint: Any, text: str) -> bool:
-    return any(_is_text(each, text) for each in alternatives(hint))
+    return any(_is_text(kind, text) for kind in alternatives(hint))
 
 
 def typed(value: Any, hint: Any = Any) -> Any:
@@ -50,12 +50,12 @@ def typed(value: Any, hint: Any = Any) -> Any:
     if "init_args" in value and isinstance(path := typed(value.get("class_path")), str):
         fields = _fields(path)
         return {
-            key: {name: typed(item, fields.get(name, Any)) for name, item in each.items()}
-            if key == "init_args" and isinstance(each, dict)
-            else typed(each)
-            for key, each in value.items()
+            key: {name: typed(item, fields.get(name, Any)) for name, item in entry.items()}
+            if key == "init_args" and isinstance(entry, dict)
+            else typed(entry)
+            for key, entry in value.items()
         }
-    fields = {name: each for kind in kinds if isinstance(kind, type) for name, each in _fields(kind).items()}
+    fields = {name: field for kind in kinds if isinstance(kind, type) for name, field in _fields(kind).items()}
     mappings = [get_args(kind) for kind in kinds if _holds(kind, Mapping) and len(get_args(kind)) == 2]
     return {key: typed(item, fields.get(key, mappings[0][1] if mappings else Any)) for key, item in value.items()}
 
@@ -110,11 +110,11 @@ def _fields(owner: str | type) -> dict[str, Any]:
 
 
 def only_lists(hint: Any) -> bool:
-    return all((get_origin(each) or each) in (list, tuple, set, Sequence, type(None)) for each in alternatives(hint))
+    return all((get_origin(kind) or kind) in (list, tuple, set, Sequence, type(None)) for kind in alternatives(hint))
 
 
 def is_plain_list(value: Any, hint: Any) -> bool:
-    """Whether it is a list of text or whole numbers that fits `hint` as it stands."""
+    """Tells whether the value is a list of text or whole numbers that fits `hint` as it stands."""
     wanted = [get_args(kind) for kind in alternatives(hint) if get_origin(kind) in (list, Sequence)]
     return isinstance(value, list) and any(
         (kind,) in wanted and all(type(item) is kind for item in value) for kind in (str, int)
@@ -122,8 +122,8 @@ def is_plain_list(value: Any, hint: Any) -> bool:
 
 
 def placeholder(hint: Any) -> str:
-    """What `--help` shows in place of a value."""
-    return "|".join(dict.fromkeys(_name(each) for each in alternatives(hint) if each is not type(None)))
+    """Gives what `--help` shows in place of a value."""
+    return "|".join(dict.fromkeys(_name(kind) for kind in alternatives(hint) if kind is not type(None)))
 
 
 def _name(hint: Any) -> str:

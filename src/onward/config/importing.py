@@ -17,7 +17,7 @@ FORMS = f"{', '.join(BUILT_IN)}, module:function or file.py:function"
 
 
 def import_recipe(name: str) -> tuple[str, Callable[..., Any]]:
-    """The name under which a run stores the recipe, and its function."""
+    """Imports a recipe, and gives the name under which a run stores it, and its function."""
     if name in BUILT_IN:
         return name, getattr(importlib.import_module(f"onward.recipes.{name}"), name)
     place, _, attribute = name.rpartition(":")
@@ -39,7 +39,10 @@ def import_recipe(name: str) -> tuple[str, Callable[..., Any]]:
 
 
 def search_working_directory() -> None:
-    """Only for code that the user has named: the directory may be a received run folder, with any module in it."""
+    """Lets imports search the working directory. Do so only for code that the user has named.
+
+    The directory may be a received run folder, with any module in it.
+    """
     if not {"", os.getcwd()} & set(sys.path):
         sys.path.insert(0, os.getcwd())
 

@@ -48,7 +48,7 @@ class _Change(NamedTuple):
 
 
 def _load(text: str) -> Any:
-    """How jsonargparse is to look into text. Its own way takes `#fff` for a comment and `a: b` for a mapping."""
+    """Reads a text for jsonargparse, whose own way takes `#fff` for a comment and `a: b` for a mapping."""
     value = typed(parse(text, "the value") if _is_structured(text) else Bare(text))
     return text if value is None else value
 
@@ -86,9 +86,9 @@ class Recipe:
         self._parser = jsonargparse.ArgumentParser(exit_on_error=False, add_help=False, parser_mode="onward")
         parameters = inspect.signature(self._function).parameters
         self._refuse_reserved(parameters)
-        for each in parameters.values():
-            if each.kind is each.POSITIONAL_ONLY:
-                raise UsageError(f"the setting {each.name!r} of {self.title} is positional-only; it needs a name")
+        for parameter in parameters.values():
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                raise UsageError(f"the setting {parameter.name!r} of {self.title} is positional-only; it needs a name")
         self._parser.add_function_arguments(self._function, as_group=False, fail_untyped=False)
         self._takes_seed = any(action.dest == "seed" for action in self._parser._actions)
         if not self._takes_seed:
@@ -98,8 +98,10 @@ class Recipe:
         self._required = [name for name, action in self._actions.items() if action.required]
         self._required += [
             name
-            for name, each in parameters.items()
-            if each.default is each.empty and each.annotation is each.empty and name in self._actions
+            for name, parameter in parameters.items()
+            if parameter.default is parameter.empty
+            and parameter.annotation is parameter.empty
+            and name in self._actions
         ]
         for action in self._actions.values():
             action.required = False  # settings are applied one by one, so that an error can name its source
@@ -140,9 +142,9 @@ class Recipe:
             change = self._flag(name, text, (places or {}).get(name) or option(name))
             changes.setdefault(name if name in self._actions else _owner(name), []).append(change)
         namespace = self._parser.get_defaults()
-        lists = self._plain_lists({each[-1].name: each[-1].value for each in changes.values()})
-        for name, each in changes.items():
-            namespace = namespace if name in lists else self._apply(namespace, each)
+        lists = self._plain_lists({given[-1].name: given[-1].value for given in changes.values()})
+        for name, given in changes.items():
+            namespace = namespace if name in lists else self._apply(namespace, given)
         for name in self._required:
             if name not in changes and name not in later:
                 raise UsageError(f"{self.title} needs the setting {name!r}; give {option(name)} or put it in a config")
@@ -156,11 +158,11 @@ class Recipe:
         return {"recipe": self.name, **settings}
 
     def _plain_lists(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """These bypass jsonargparse, whose time grows with the square of a list's length."""
+        """Selects the lists that can bypass jsonargparse, whose time grows with the square of their length."""
         return {name: list(v) for name, v in values.items() if "." not in name and is_plain_list(v, self.hint(name))}
 
     def _leaves(self, given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        """The fields of a dataclass are settings of their own, with dotted names."""
+        """Yields each setting. The fields of a dataclass are settings of their own, with dotted names."""
         for key, value in given.items():
             name = prefix + key.replace("-", "_")
             if isinstance(value, dict) and self._is_group(name):
@@ -172,7 +174,7 @@ class Recipe:
         return UsageError(f"{where}: {not_among('setting', name, f'those of {self.title}', self._actions)}")
 
     def _is_group(self, name: str) -> bool:
-        return any(each.startswith(name + ".") for each in self._actions)
+        return any(setting.startswith(name + ".") for setting in self._actions)
 
     def _change(self, name: str, given: Any, where: str) -> _Change:
         if name not in self._actions:
@@ -187,8 +189,8 @@ class Recipe:
             raise UsageError(f"{where} must be {_SCALARS[kind][0]}, not {value!r:.80}")
         if isinstance(value, str | int | float) and only_lists(hint) and not _is_structured(str(value)):
             raise UsageError(f"{where} must be a list in square brackets, as in '[1, 2]', not {value!r:.80}")
-        for each in value if isinstance(value, list) else [value]:
-            if stray := _stray_arguments(each):
+        for item in value if isinstance(value, list) else [value]:
+            if stray := _stray_arguments(item):
                 raise UsageError(f"{where}: {stray[0]!r} stands beside class_path; put arguments under init_args")
         return _Change(name, value, where)
 
@@ -211,8 +213,8 @@ class Recipe:
         return self._change(name, text if literal else Bare(text), where)
 
     def _apply(self, namespace: Namespace, changes: list[_Change]) -> Any:
-        """The changes of one setting go together, since a class and its arguments may come from different places."""
-        with self._complaints(", ".join(dict.fromkeys(each.where for each in changes))):
+        """Applies one setting's changes together, since a class and its arguments may come from different places."""
+        with self._complaints(", ".join(dict.fromkeys(change.where for change in changes))):
             if len(changes) == 1 and changes[0].name in self._actions:
                 return self._parser.parse_object({changes[0].name: changes[0].value}, namespace=namespace)
             words = [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value, _ in changes]
@@ -228,7 +230,7 @@ class Recipe:
             raise UsageError(f"{where}: {' '.join(detail.split()):.600}") from None
 
     def _plain(self, namespace: Namespace) -> dict[str, Any]:
-        """A default that cannot be written down, such as a lambda, is left to the function."""
+        """Dumps the settings. A default that cannot be written down, such as a lambda, is left to the function."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", rf"\s*{_UNSTORABLE}")
             text = self._parser.dump(_absolute(namespace), format="json", skip_unset=False)
@@ -262,7 +264,7 @@ class Recipe:
             raise cause from cause.__cause__
 
     def help(self) -> tuple[str, dict[str, tuple[str, str]]]:
-        """A title, and each setting's placeholder and description."""
+        """Gives a title, and each setting's placeholder and description."""
         defaults = self._plain(self._parser.get_defaults())
         rows = {}
         for name, action in self._actions.items():
@@ -289,7 +291,7 @@ def _stray_arguments(value: Any) -> list[str]:
 
 
 def _storable(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without the innermost keys whose values could not be written down."""
+    """Drops the innermost keys whose values could not be written down."""
 
     def pruned(value: Any) -> Any:
         if isinstance(value, list):
@@ -306,7 +308,7 @@ def _seed_everything(seed: int) -> None:
 
 
 def _absolute(value: Any) -> Any:
-    """So that a run can be resumed from any directory."""
+    """Makes all paths absolute, so that a run can be resumed from any directory."""
     if isinstance(value, PurePath):
         return Path(os.path.abspath(os.path.expanduser(value)))
     if isinstance(value, Namespace):

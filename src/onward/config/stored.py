@@ -26,7 +26,7 @@ class Lost:
 
 
 def stored_config(run: str | os.PathLike[str], instead: str = RUN_THE_SCRIPT) -> tuple[str, dict[str, Any]]:
-    """The name of a run's recipe, and its config as `Recipe.resolve` takes it. `instead` advises a script's user."""
+    """Gives the name of a run's recipe, and its config for `Recipe.resolve`. `instead` advises a script's user."""
     folder = open_run(run)
     settings = folder.require_info().settings
     recorded = _recorded_config(settings)
@@ -69,7 +69,7 @@ def with_lost_settings(stored: Mapping[str, Any], wanted: Collection[str], sourc
 
 
 def _recorded_config(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The config that run.json holds under dotted names, nested again."""
+    """Nests the config again that run.json holds under dotted names."""
     config: dict[str, Any] = {}
     for name, value in config_in(settings).items():
         _insert(config, name.removeprefix(CONFIG_PREFIX), value)
@@ -85,7 +85,10 @@ def _insert(mapping: dict[str, Any], name: str, value: Any) -> None:
 
 
 def _may_have_dotted_keys(value: Any) -> bool:
-    """run.json has one name for {"a.b": 1} and for {"a": {"b": 1}}. Only an object's arguments are surely nested."""
+    """Tells whether nesting may have been wrong: run.json has one name for {"a.b": 1} and {"a": {"b": 1}}.
+
+    Only an object's arguments are surely nested.
+    """
     if not isinstance(value, dict):
         return False
     if "class_path" in value:
@@ -96,14 +99,14 @@ def _may_have_dotted_keys(value: Any) -> bool:
 
 
 def _ends_within(text: str, key: str, value: Any) -> bool:
-    """Whether the file stops part of the way through this setting, as onward wrote it."""
+    """Tells whether the file stops part of the way through this setting, as onward wrote it."""
     written = to_yaml({key: value}).rstrip("\n")
     rest = f"{key}:" + f"\n{text}".rpartition(f"\n{key}:")[2]
     return rest != written and written.startswith(rest)
 
 
 def _lacks_last_keys(stored: Mapping[str, Any], key: str, settings: Mapping[str, Any]) -> bool:
-    """The same for a mapping with dots in its keys, such as a vocabulary, whose text cannot be written again."""
+    """Tells whether the file stops within a mapping with dots in its keys, whose text cannot be written again."""
     present = list(flat(CONFIG_PREFIX, {key: stored[key]}))
     recorded = [name for name in settings if name.startswith(f"{CONFIG_PREFIX}{key}.")]
     return len(present) < len(recorded) and present == recorded[: len(present)]

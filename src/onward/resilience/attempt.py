@@ -52,7 +52,7 @@ class Slot:
 
     @property
     def step(self) -> int | None:
-        """Completed steps; None during start-up."""
+        """Gives the completed steps; None during start-up."""
         stored = int.from_bytes(self._page[:8], "little")
         return stored - 1 if stored else None
 

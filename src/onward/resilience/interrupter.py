@@ -17,7 +17,7 @@ _listening = False
 
 
 def _stop_listening() -> None:
-    """A signal to a forked process is none to the trainer."""
+    """Stops listening in a forked process, whose signals are none to the trainer."""
     if _listening:
         signal.set_wakeup_fd(-1)
 
@@ -54,7 +54,7 @@ class Interrupter:
         self._undo.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
 
     def _listen(self) -> None:
-        """Python's handlers wait for the main thread, but the C handler under them writes to this socket at once."""
+        """Has the C handler write each signal to a socket at once, since Python's waits for the main thread."""
         global _listening
         self._heard, wakeup = map(self._undo.enter_context, socket.socketpair())
         self._heard.setblocking(False)
@@ -67,14 +67,14 @@ class Interrupter:
         self._undo.callback(signal.set_wakeup_fd, -1)
 
     def heard(self) -> int | None:
-        """A pause signal that has come since the last call."""
+        """Gives a pause signal that has come since the last call."""
         if self._heard is not None:
             with suppress(OSError):
                 return next((number for number in self._heard.recv(2**16) if number in PAUSE_SIGNALS), None)
         return None
 
     def defer_worker_deaths(self) -> None:
-        """torch raises them from its handler of SIGCHLD, in the middle of a step, which then cannot be saved."""
+        """Holds back torch's error about a dead worker, which would come in mid-step, when nothing can be saved."""
         from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
 
         if self._heard is None:
@@ -91,13 +91,13 @@ class Interrupter:
             self._handle(signal.SIGCHLD, defer)
 
     def interrupt(self, error: BaseException, on_raise: Callable[[], None] = lambda: None) -> None:
-        """It is raised once the main thread runs Python again, or makes a system call that a signal can cut short."""
+        """Raises the error in the main thread, once that runs Python or a system call that a signal cuts short."""
         if self._heard is not None:
             self._pending = error, on_raise
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
 
     def disarm(self) -> None:
-        """The main thread is on its way out already, and must not be disturbed while it saves."""
+        """Raises nothing from now on: the main thread is on its way out, and must not be disturbed as it saves."""
         self._armed = False
 
     def _raise(self, number: int, frame: FrameType | None) -> None:

@@ -85,7 +85,7 @@ class Limits:
         return max(self._with_phase_allowance(BEFORE_WARNING, phase, first_step), 10 * self._longest[phase])
 
     def after_signal(self, phase: Phase, *, can_save: bool) -> float:
-        """Where giving up would lose steps, a phase that is known to be long is waited for."""
+        """Gives the seconds to wait after a signal; more for a long phase, if giving up would lose steps."""
         if phase in (Phase.SAVING, Phase.CLOSING):
             return max(_LEAST_IF_SLOW + self.to_write, 2 * self._longest[phase])
         if can_save and phase in (Phase.LOADING, Phase.EVALUATION):

@@ -134,7 +134,7 @@ class Ranks:
 
 
 def _patience(outcome: Outcome) -> float:
-    """The seconds for which the other ranks are waited for, once one has ended in this way."""
+    """Gives the seconds for which the other ranks are waited for, once one has ended in this way."""
     if outcome.ending.cause == Cause.LOST_PROCESS:  # the one at fault has yet to tell its error
         return _TO_EXPLAIN
     together = outcome.ending.orderly and outcome.step is not None and outcome.ending.cause in (Cause.PAUSE, Cause.HANG)

@@ -56,7 +56,7 @@ class Peers:
         self.store_answers = True
 
     def exchange(self, own: RankState, *, listen: bool) -> None:
-        """Only a process that has stalled needs to `listen`."""
+        """Publishes this rank's state, and with `listen` reads the others', as only a stalled process needs to."""
         self.store_answers = False
         with suppress(RuntimeError):  # the store has gone with its process
             self._store.set(_key(self._rank), json.dumps(astuple(own)))
@@ -88,7 +88,7 @@ def show_ranks(ranks: list[int]) -> str:
 
 
 def who_hangs(states: Mapping[int, RankState]) -> str:
-    """Those that are not waiting for the others, by phase."""
+    """Names the ranks that are not waiting for the others, by phase."""
     busy = {rank: state for rank, state in sorted(states.items()) if not state.waiting}
     by_phase: dict[str, list[int]] = {}
     for rank, state in (busy or dict(sorted(states.items()))).items():

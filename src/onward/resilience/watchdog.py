@@ -67,7 +67,7 @@ class Watchdog:
         self.hang: Hang | None = None
         self.log = StallLog(folder, self._thread)
         self.interrupter = Interrupter()
-        weights = sum(each.numel() for each in model.parameters() if not is_lazy(each))
+        weights = sum(weight.numel() for weight in model.parameters() if not is_lazy(weight))
         self._limits = phases.Limits(timeout, state_bytes=16 * weights)  # with Adam's moments and an average
         self._run: Watched | None = None
         self._peers: Peers | None = None
@@ -112,11 +112,11 @@ class Watchdog:
         self._run = run
 
     def closing(self) -> None:
-        """The steps are over; hooks and writers may take their time to finish."""
+        """Notes that the steps are over, so hooks and writers may take their time to finish."""
         self._closing = True
 
     def _show_life(self) -> None:
-        """The store and the file system may block, which must not hold up `_watch`."""
+        """Gives signs of life, on a thread of its own: the store and the file system must not hold up `_watch`."""
         for tick in count():
             if self._done.wait(TICK):
                 return
@@ -126,7 +126,7 @@ class Watchdog:
                 self.log.show_life()
 
     def _ticks(self) -> Iterator[float]:
-        """The seconds since the last one, for each tick until `fit` is over."""
+        """Yields the seconds since the last tick, until `fit` is over."""
         before = time.monotonic()
         while not self._done.wait(TICK):
             now = time.monotonic()
@@ -144,7 +144,7 @@ class Watchdog:
             elif self._is_hung():
                 self._give_up()
                 return
-            elif not self._warned and self._state.unusual and all(each.unusual for each in self._others().values()):
+            elif not self._warned and self._state.unusual and all(state.unusual for state in self._others().values()):
                 self._warned = True
                 _within(5, self.log.stalled, self._describe(), self._step, self._timeout)
 
@@ -203,7 +203,7 @@ class Watchdog:
         return self._peers.missing() if self._peers else []
 
     def _others(self) -> dict[int, RankState]:
-        """The ranks that are not missing. One that has not been heard yet counts as making progress."""
+        """Gives the ranks that are not missing. One that has not been heard yet counts as making progress."""
         if self._peers is None:
             return {}
         states, missing = self._peers.states, self._missing()
@@ -211,7 +211,7 @@ class Watchdog:
 
     def _is_hung(self) -> bool:
         if self._peers is None or not (missing := self._missing()):
-            return self._state.overdue and all(each.overdue for each in self._others().values())
+            return self._state.overdue and all(state.overdue for state in self._others().values())
         states, silent = self._peers.states, self._peers.silent
         return any(
             silent[rank] >= states.get(rank, self._state).limit
@@ -255,7 +255,7 @@ class Watchdog:
             self._run.signals.abandoned = self.hang
 
     def _exit(self, hang: Hang, step: int, *, wait_for_save: bool) -> None:
-        """As with any kill, the last checkpoint stands."""
+        """Ends the process without unwinding. As with any kill, the last checkpoint stands."""
         if self._sentinel is not None:
             self._sentinel.close()
         if wait_for_save and self._run is not None:
@@ -275,7 +275,7 @@ def _started(target: Callable[[], object]) -> threading.Thread:
 
 
 def _within(seconds: float, function: Callable[..., object], *arguments: object) -> None:
-    """Whatever has stalled the run, such as a file system or a pipe, may hold up or fail this call too."""
+    """Makes a call, but waits only so long and ignores its errors: what has stalled the run may hit it too."""
 
     def call() -> None:
         with suppress(Exception):
@@ -285,7 +285,7 @@ def _within(seconds: float, function: Callable[..., object], *arguments: object)
 
 
 def _leave_if_shutdown_hangs(status: int) -> None:
-    """Python waits at exit for the threads of a pool, and one of those may be what hangs."""
+    """Ends the process if its exit hangs. Python waits for the threads of a pool, and one may be what hangs."""
     exiting = threading.Event()
 
     def leave() -> None:

@@ -77,7 +77,7 @@ def runs_below(place: str, depth: int) -> Iterator[str]:
 
 
 def _listing_on_disk(path: str) -> tuple[list[str], list[str]]:
-    """Links come last, so that a run goes by its own name and not by `latest`."""
+    """Lists all names, and the folders. Links come last, so that a run goes by its own name and not by `latest`."""
     with os.scandir(path) as listing:
         entries = sorted(listing, key=lambda entry: (entry.is_symlink(), numbers_by_value(entry.name)))
     return [entry.name for entry in entries], [entry.name for entry in entries if os.path.isdir(entry)]

@@ -59,7 +59,7 @@ class LogFile:
 
     @property
     def size(self) -> int:
-        """Its length in bytes, once all that waits is written."""
+        """Gives the length in bytes that it has once all that waits is written."""
         with self._mutex:
             return self._written + len(self._waiting)
 

@@ -106,11 +106,11 @@ class StoredRun:
             raise self._unusable(f"{shown} is not as onward wrote it: {error}") from None
 
     def _unusable(self, damage: str, foreign: str | None = None, cause: Cause = Cause.REFUSAL) -> StoreError:
-        """Only checkpoints tell a run with a damaged run.json from a folder that holds something else."""
+        """Builds the error for a bad run.json. Only checkpoints tell a damaged run from a folder of other things."""
         return DamagedInfoError(damage) if self.checkpoints.latest() else StoreError(foreign or damage, cause)
 
     def _rebuilt_info(self, damage: str) -> RunInfo:
-        """The end of a finished run is in no checkpoint, so the next start does it again."""
+        """Rebuilds the info from the newest checkpoint. That lacks a run's end, so the next start does it again."""
         if (newest := self.checkpoints.newest()) is None:
             raise StoreError(damage)
         info = formats.rebuilt_run_info(newest.about, newest.settings)

@@ -21,7 +21,7 @@ def is_url(name: str | os.PathLike[str]) -> bool:
 
 
 def without_keys(text: str) -> str:
-    """For a URL, or for a library's complaint about one."""
+    """Hides the keys in a URL, or in a library's complaint about one."""
     for variable in _KEY_VARIABLES:
         if len(key := os.environ.get(variable, "")) > 3:
             text = text.replace(key, "***")
@@ -41,7 +41,7 @@ def checked_url(url: str) -> str:
 
 
 def refuse_url(name: str) -> None:
-    """Where only a path will do. `Path("s3://bucket")` has lost one slash, unless a local folder has that name."""
+    """Refuses a URL where only a path will do, also one that has lost a slash, as `Path("s3://bucket")` has."""
     if is_url(name):
         raise UsageError(f"{without_keys(name)} is a URL, but this needs a path on a mounted file system")
     if re.match(_SCHEME + "/", name) and not os.path.exists(name):

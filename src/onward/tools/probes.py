@@ -33,7 +33,7 @@ def _call(model: nn.Module, *arguments: Any) -> Any:
 
 @contextmanager
 def _probing(model: nn.Module, precision: str | None = None) -> Iterator[Runtime]:
-    """The model where it is, in eval mode and under a fixed seed."""
+    """Puts the model in eval mode and under a fixed seed, on the device where it is."""
     first = next(chain(model.parameters(), model.buffers()), torch.zeros(0))
     runtime = Runtime(Compute(first.device, precision), model)
     with preserved_randomness(runtime.generators), eval_mode(model):
@@ -124,7 +124,7 @@ def _differentiable(model: nn.Module) -> Iterator[None]:
 
 
 def pixels_of(field: np.ndarray) -> np.ndarray:
-    """A volume is seen along its first axis, and a line is drawn as a band."""
+    """Turns a field into grey values. A volume is seen along its first axis, and a line is drawn as a band."""
     flat = np.nan_to_num(field.reshape(-1, *field.shape[-2:]).max(0) if field.ndim > 1 else np.tile(field, (16, 1)))
     return np.asarray(np.round(255 * (flat / (flat.max() or 1))), dtype=np.uint8)
 
@@ -194,7 +194,7 @@ def latency(
         if runtime.dtype is not None:
             stack.enter_context(torch.autocast(runtime.device.type, runtime.dtype))
         inputs = move(inputs, runtime.device)
-        devices = {runtime.device, *(each.device for each in model.parameters())} - {torch.device("cpu")}
+        devices = {runtime.device, *(weight.device for weight in model.parameters())} - {torch.device("cpu")}
         state = None
         for given, rows, fresh in islice(_feed(inputs, time_dim if streaming else None), calls):
             frames.append(rows)
@@ -213,7 +213,7 @@ def latency(
 
 
 def _feed(inputs: Any, time_dim: int | None) -> Iterator[tuple[Any, float, bool]]:
-    """Without end: what to give the model, its number of rows, and whether it starts the sequence."""
+    """Yields without end what to give the model, its number of rows, and whether it starts the sequence."""
     while True:
         if time_dim is None:
             yield inputs, batch_size(inputs), True

@@ -93,7 +93,7 @@ class _Stopwatch(Timer):
         self._totals[phase] += self._mark - before
 
     def time(self, clocks: Iterator[Clock], most: int, seconds: float) -> tuple[int, dict[str, float]]:
-        """The steps taken, and the seconds a step of each phase."""
+        """Takes steps, and gives their number and the seconds a step of each phase."""
         _wait_for(self._device)
         self.lap("other")
         totals = self._totals = defaultdict(float)

@@ -55,7 +55,7 @@ class Profile:
         return sum(self.phases.get(phase, 0.0) for phase in phases) / (sum(self.phases.values()) or 1.0)
 
     def advice(self) -> list[str]:
-        """The largest share first."""
+        """Lists what to try, for the largest share of the time first."""
         candidates = [
             (self.share("loading"), "loading takes", self._for_loading()),
             (self.share("transfer"), "transfer takes", self._for_transfer()),
@@ -65,7 +65,7 @@ class Profile:
         ]
         return [
             f"{subject} {100 * share:.0f} % of a step: {', or '.join(remedies)}"
-            for share, subject, remedies in sorted(candidates, key=lambda each: -each[0])
+            for share, subject, remedies in sorted(candidates, key=lambda candidate: -candidate[0])
             if share >= _NOTABLE
         ]
 
@@ -101,7 +101,9 @@ class Profile:
         calls = sum(operator.calls for operator in self.operators)
         if sum(operator.seconds for operator in self.operators) < _SMALL_OPERATOR * calls:
             yield f"use larger batches, as a step is {calls:.0f} small operators"
-        if not setup.tuned and (setup.device == "cuda" or any("conv" in each.name for each in self.operators[:_SHOWN])):
+        if not setup.tuned and (
+            setup.device == "cuda" or any("conv" in operator.name for operator in self.operators[:_SHOWN])
+        ):
             yield "set Compute(tune=True)"
         if setup.device == "cuda" and not setup.mixed:
             yield 'set Compute(precision="bf16")'
@@ -124,8 +126,8 @@ class Profile:
             f"the costliest operators: share of all operators' time, calls a step (traced steps: {self.traced})",
         ]
         lines += [
-            f"  {100 * each.seconds / total:3.0f} %  {each.calls:9.5g} x   {each.name[:90]}"
-            for each in self.operators[:_SHOWN]
+            f"  {100 * operator.seconds / total:3.0f} %  {operator.calls:9.5g} x   {operator.name[:90]}"
+            for operator in self.operators[:_SHOWN]
         ]
         lines += ["", "what to try", *(f"  {sentence}" for sentence in self.advice())]
         lines += ["", "CUDA graphs", f"  {self.capture}"] if self.capture else []

@@ -106,7 +106,7 @@ def find_rate(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps:
             "find_rate follows one loss, but this trainer has several objectives; sweep their learning rates"
         )
     with sandboxed(trainer, "find_rate") as untouched:
-        if spent := [each.path for each in untouched.iterators if each.in_data]:
+        if spent := [iterator.path for iterator in untouched.iterators if iterator.in_data]:
             raise UsageError(
                 f"find_rate would use up {spent[0]}, an iterator; give the data as a function that builds it"
             )
@@ -120,14 +120,14 @@ def find_rate(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps:
 
 
 def _climb(loop: Loop, rates: list[float]) -> list[float]:
-    """The loss at each rate, up to where it blows up."""
+    """Takes a step at each rate and gives the losses, up to where they blow up."""
     training, steps = loop.training, loop.steps()
-    if not (base := max(each.highest_base() for each in training.rates)):
+    if not (base := max(schedule.highest_base() for schedule in training.rates)):
         raise UsageError("find_rate scales the optimizer's learning rate, so that must be above 0")
     losses: list[float] = []
     for rate in rates:
-        for each in training.rates:
-            each.factor = rate / base
+        for schedule in training.rates:
+            schedule.factor = rate / base
         try:
             loss = _next_loss(training, steps, len(rates))
         except (ValueError, RuntimeError):  # as a distribution or a cross-entropy does when it is given NaN

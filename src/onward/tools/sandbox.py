@@ -68,7 +68,7 @@ def running(trainer: Trainer, options: FitOptions) -> Iterator[Loop]:
 
 
 def train_only(trainer: Trainer) -> None:
-    """From here on, a tool's loop goes on for as long as it is asked to, and neither validates nor saves."""
+    """Makes a tool's loop go on for as long as it is asked to, and neither validate nor save."""
     trainer.until = trainer.save_every = NEVER
     trainer.keep = Keep()
     for validate in trainer.validations:

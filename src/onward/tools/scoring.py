@@ -27,6 +27,6 @@ def score(restored: Restored, only: bool | str | None, tables: Path | None) -> t
     with evaluating(trainer, plan, split) as evaluator:
         for average in chosen:
             with at_checkpoint(trainer, restored.found, average or False) as clock:
-                for each in score_sets(evaluator, clock, under=split, average=average, tables=tables):
-                    scores |= each.prefixed_values
+                for scored in score_sets(evaluator, clock, under=split, average=average, tables=tables):
+                    scores |= scored.prefixed_values
     return split, scores

@@ -176,7 +176,7 @@ def _last(run: StoredRun, name: str, convert: Callable[[Line], T], fits: Callabl
 
 def printable(text: object) -> str:
     """Escapes line breaks, and all that a terminal would act on or that would reorder the text around it."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def show_seconds(seconds: float) -> str:
@@ -198,7 +198,7 @@ def _show_count(count: float) -> str:
 
 
 def show_tokens(status: Status) -> str:
-    """A review without a count has one for each sample, and nobody would call those tokens."""
+    """Shows the tokens, unless they only repeat the samples, as they do for a review without a count."""
     told = status.tokens != status.samples or "token" in (status.until or "")
     return _show_count(status.tokens) if told and status.tokens is not None else ""
 
@@ -290,4 +290,4 @@ def aligned(table: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _width(text: str) -> int:
-    return sum(0 if unicodedata.combining(each) else 1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
+    return sum(0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF") for char in text)

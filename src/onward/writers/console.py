@@ -26,8 +26,8 @@ def show_record(record: Record) -> str:
 
 
 def show_text(text: str) -> str:
-    """Indented, and with nothing that a terminal would act on."""
-    shown = "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text[:2000])
+    """Indents a text, and escapes all that a terminal would act on."""
+    shown = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text[:2000])
     return textwrap.indent(shown, "    ")
 
 
@@ -41,7 +41,7 @@ class Console:
         self._last_training_line = -float("inf")
 
     def start_bar(self, clock: Clock, limit: Steps | Count | None) -> None:
-        """The bar counts in the unit of the limit."""
+        """Shows a progress bar, which counts in the unit of the limit."""
         self._count = count = limit if isinstance(limit, Count) else None
         with ignoring_console_errors():
             if self._enabled and (in_notebook() or (sys.stderr is not None and sys.stderr.isatty())):
@@ -57,7 +57,7 @@ class Console:
                 )
 
     def _done(self, clock: Clock) -> float:
-        """A last step may go beyond the limit, where tqdm would drop the bar."""
+        """Gives the bar's count, at most the limit: a last step may go beyond it, where tqdm would drop the bar."""
         return clock.step if self._count is None else min(self._count.elapsed(clock), self._count.amount)
 
     def advance(self, clock: Clock) -> None:

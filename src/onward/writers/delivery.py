@@ -56,7 +56,7 @@ def deliver(writer: PredictionWriter, path: Path, batches: Batches) -> None:
 
 @contextmanager
 def _alone(path: Path) -> Iterator[None]:
-    """Two writers would share the partial file, and deliver a blend."""
+    """Locks the destination, since two writers would share the partial file and deliver a blend."""
     lock = filelock.FileLock(path.with_name(f"{PARTIAL}{path.name}.lock"), timeout=0)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

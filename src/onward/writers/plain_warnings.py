@@ -12,7 +12,7 @@ from onward.base.streams import ignoring_console_errors
 
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """A warning of onward's is about the run, not about a line of source."""
+    """Prints onward's warnings without a place in the source, since they are about the run."""
     usual = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:

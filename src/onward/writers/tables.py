@@ -14,7 +14,7 @@ _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 def as_text(value: object) -> str:
-    """An apostrophe goes before what a spreadsheet would take for a formula."""
+    """Puts an apostrophe before what a spreadsheet would take for a formula."""
     text = str(value)
     return "'" + text if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 
@@ -31,7 +31,7 @@ def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 
 def write_tables(folder: Path, media: Mapping[str, Any]) -> list[Path]:
-    """Each `Table` among the media as NAME.csv, by the last part of its name unless another shares that."""
+    """Writes each `Table` among the media as NAME.csv, by the last part of its name unless another shares that."""
     tables = {name: item for name, item in media.items() if isinstance(item, Table)}
     short = [name.rpartition("/")[2] for name in tables]
     paths = []

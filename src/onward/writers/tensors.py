@@ -49,11 +49,11 @@ class TensorFile:
 
 
 def _named(name: str, outputs: Any) -> Iterator[tuple[str, list[np.ndarray]]]:
-    """Each array's samples, in blocks of one shape."""
+    """Yields each array's name and its samples, in blocks of one shape."""
     if isinstance(outputs, Tensor):
         yield name, [outputs.numpy()]
-    elif isinstance(outputs, list) and all(isinstance(each, Tensor | int | float) for each in outputs):
-        yield name, [np.asarray(each)[None] for each in outputs]
+    elif isinstance(outputs, list) and all(isinstance(item, Tensor | int | float) for item in outputs):
+        yield name, [np.asarray(item)[None] for item in outputs]
     elif not isinstance(outputs, list) and (fields := children(outputs)) is not None:
         for key, value in fields.items():
             if value is not None:
@@ -76,11 +76,11 @@ class _Ids:
         self.file, self.count, self.width, self.numbers = file, 0, 1, True
 
     def add(self, ids: list[Any]) -> None:
-        texts = [str(each) for each in ids]
+        texts = [str(label) for label in ids]
         self.file.write(json.dumps(texts).encode() + b"\n")
         self.count += len(ids)
         self.width = max(self.width, *map(len, texts))
-        self.numbers &= all(type(each) is int and abs(each) < 2**63 for each in ids)
+        self.numbers &= all(type(label) is int and abs(label) < 2**63 for label in ids)
 
     def store(self, archive: zipfile.ZipFile) -> None:
         dtype = np.dtype(np.int64 if self.numbers else f"U{self.width}")

@@ -106,6 +106,6 @@ class Bucket(Storage):
         self._downloads.fetch(entry, name, folder)
 
     def pulse(self) -> Pulse:
-        """A lost machine frees no lock; it only falls silent. A folder that was copied there has no trainer."""
+        """Goes by the index's time, since a lost machine frees no lock. A folder that was copied has no trainer."""
         time = self._index.time
         return Pulse() if time is None else Pulse(None, time, time)

@@ -75,8 +75,8 @@ def stored_index(bucket: ObjectStore) -> Index | None:
         content = json.loads(text)
         check_format(content["format"], bucket.url)
         entries = {
-            int(step): Entry(each["needs"], each["permanent"], each["files"])
-            for step, each in content["checkpoints"].items()
+            int(step): Entry(entry["needs"], entry["permanent"], entry["files"])
+            for step, entry in content["checkpoints"].items()
         }
         return Index(content["owner"], content["time"], entries)
     except MALFORMED:

@@ -90,7 +90,7 @@ class Mirror:
         return None
 
     def _download(self) -> None:
-        """An older trainer may still be at work, and delete a checkpoint as it is downloaded."""
+        """Fills the cache anew. It tries again if an older trainer, still at work, deletes a checkpoint meanwhile."""
         path = self._cache.path
         with writing(path):
             self._owners_file.unlink(missing_ok=True)

@@ -59,7 +59,7 @@ class ObjectStore:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        """The block is left in silence if the key is missing."""
+        """Surrounds a read, and leaves the block in silence if the key is missing."""
         with self._trying_to("read"), suppress(FileNotFoundError, NotADirectoryError):
             yield
 
@@ -74,8 +74,10 @@ class ObjectStore:
     def names(self) -> list[str]:
         """Lists what is directly below the URL. The name of a folder ends in a slash."""
         with self._reading():
-            entries = [each for each in self._fs.ls(self._root, detail=True) if each["name"].rstrip("/") != self._root]
-            names = ((each["name"].rstrip("/").rpartition("/")[2], each["type"]) for each in entries)
+            entries = [
+                entry for entry in self._fs.ls(self._root, detail=True) if entry["name"].rstrip("/") != self._root
+            ]
+            names = ((entry["name"].rstrip("/").rpartition("/")[2], entry["type"]) for entry in entries)
             return [f"{name}/" if kind == "directory" else name for name, kind in names]
         return []
 
@@ -84,7 +86,7 @@ class ObjectStore:
         with self._reading():
             found = self._fs.find(self._root, detail=True).items()
             files = {
-                path.removeprefix(self._root + "/"): each["size"] for path, each in found if each["type"] == "file"
+                path.removeprefix(self._root + "/"): entry["size"] for path, entry in found if entry["type"] == "file"
             }
             return {key: size for key, size in files.items() if not {"", ".."} & set(key.split("/"))}
         return {}
@@ -197,7 +199,7 @@ class S3Store(ObjectStore):
         return self._path(key).partition("/")[2]
 
     def check_exists(self) -> None:
-        """Some servers would make a missing bucket at the first write."""
+        """Refuses a missing bucket, which some servers would make at the first write."""
         with self._reading():
             self._call("list_objects_v2", Prefix=self._key(INFO), MaxKeys=1)
             return
@@ -246,7 +248,7 @@ def _file_system_for(url: str) -> Any:
 
 @lru_cache(maxsize=1)
 def _s3_file_system(process: int, settings: str) -> Any:
-    """A client takes a third of a second to make. It is kept while it works, but does not survive a fork."""
+    """Makes a client, which takes a third of a second. It is kept while it works, but does not survive a fork."""
     return _file_system_for("s3://")[0]
 
 

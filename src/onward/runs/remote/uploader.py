@@ -73,7 +73,7 @@ class Uploader:
                 self._index = index
         self._collectable = self._found | self._index.all_keys()
         # Later ones are damaged, or were committed by the older trainer while this one was starting.
-        standing = {each: entry for each, entry in self._index.checkpoints.items() if step is not None and each <= step}
+        standing = {at: entry for at, entry in self._index.checkpoints.items() if step is not None and at <= step}
         if len(standing) < len(self._index.checkpoints):
             self._commit(standing if step is None else self._with_new_checkpoints(standing))
         self._send(INFO, (self.folder / INFO).read_bytes())

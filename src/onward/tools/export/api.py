@@ -74,7 +74,7 @@ def export(
 
 
 def export_format(out: str) -> str:
-    """The ending of the file's name, which says what to write."""
+    """Gives the ending of the file's name, which says what to write."""
     ending = Path(out).suffix.lower()
     if ending not in (".safetensors", ".pt2", ".onnx") or Path(out).expanduser().is_dir():
         raise UsageError(

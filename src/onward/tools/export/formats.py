@@ -24,7 +24,7 @@ def as_pt2(program: ExportedProgram, path: Path) -> Runner:
 
 
 def as_onnx(program: ExportedProgram, path: Path, free: list[Size], outputs: Any) -> Runner:
-    """`outputs` is an example of the model's, whose keys name the file's."""
+    """Writes an ONNX file, and gives what runs it. The keys of `outputs`, an example, name the file's outputs."""
     import onnxruntime
 
     converted: Any = torch.onnx.export(program, dynamo=True, verbose=False)
@@ -43,7 +43,9 @@ def as_onnx(program: ExportedProgram, path: Path, free: list[Size], outputs: Any
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def run(call: Call) -> list[Tensor]:
-        feed = {given.name: each.numpy() for given, each in zip(session.get_inputs(), tensors_in(call), strict=True)}
+        feed = {
+            given.name: tensor.numpy() for given, tensor in zip(session.get_inputs(), tensors_in(call), strict=True)
+        }
         return [torch.as_tensor(output) for output in session.run(None, feed)]
 
     return run

@@ -28,14 +28,14 @@ BATCHES = 3
 
 
 def real_calls(trainer: Trainer, module: nn.Module, runtime: Runtime, clock: Clock, seed: int) -> list[Call]:
-    """What the review passes to the module on the first batches, in evaluation."""
+    """Records what the review passes to the module on the first batches, in evaluation."""
     calls: list[Call] = []
 
     def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         calls.append(map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True).contiguous(), (args, kwargs)))
 
     plan = trainer.validations[0] if trainer.validations else plan_for(trainer, trainer.test or trainer.data)
-    reviews = [plan.review] if plan.review else [each.review for each in trainer.objectives.values()]
+    reviews = [plan.review] if plan.review else [objective.review for objective in trainer.objectives.values()]
     passes = [ForwardPass(trainer.model, review, runtime) for review in reviews]
     name, feed = next(iter(named_feeds(plan.data, "val").items()))
     reader = Reader(name, feed, seed, QUIET, repeatable=True)
@@ -62,7 +62,7 @@ def outputs_of(module: nn.Module, call: Call) -> Any:
 
 
 def _tried(module: nn.Module, call: Call) -> list[Tensor] | None:
-    """None if the model does not take it."""
+    """Gives the outputs of a call, or None if the model does not take it."""
     try:
         return tensors_in(outputs_of(module, call))
     except Exception:
@@ -70,7 +70,7 @@ def _tried(module: nn.Module, call: Call) -> list[Tensor] | None:
 
 
 def without_unread(module: nn.Module, calls: list[Call]) -> list[Call]:
-    """A review may pass on its whole batch. The file must not ask for the labels, nor hold the names."""
+    """Drops the entries of a batch that the model does not read, so that the file asks for no labels or names."""
 
     def edited(call: Call, key: Any, stand_in: dict[Any, Any]) -> Call:
         def edit(value: Any) -> Any:
@@ -97,7 +97,7 @@ def without_unread(module: nn.Module, calls: list[Call]) -> list[Call]:
 
 
 def resized(call: Call, size: Size, length: int) -> Call:
-    """Cut, or filled with repeats."""
+    """Cuts the call to that length, or fills it with repeats."""
     tensors = tensors_in(call)
     for number, axis in size:
         tensors[number] = tensors[number].index_select(axis, torch.arange(length) % tensors[number].shape[axis])
@@ -109,7 +109,7 @@ def length_of(call: Call, size: Size) -> int:
 
 
 def variations(module: nn.Module, call: Call, size: Size, *, is_batch: bool) -> list[Call]:
-    """The call at a shorter and at a longer length, if the model takes them."""
+    """Gives the call at a shorter and at a longer length, if the model takes them."""
     own = length_of(call, size)
     lengths = {1 if is_batch else max(own // 2, 2), own + own // 2 + 3} - {own}
     others = [resized(call, size, length) for length in lengths]
@@ -117,7 +117,7 @@ def variations(module: nn.Module, call: Call, size: Size, *, is_batch: bool) -> 
 
 
 def sizes_of(module: nn.Module, call: Call) -> list[Size]:
-    """The batch size, and then each other size that the model takes at another length, such as a sequence's."""
+    """Finds the batch size, and each other size that the model takes at another length, such as a sequence's."""
     places: defaultdict[int, Size] = defaultdict(list)
     for number, tensor in enumerate(tensors_in(call)):
         for axis, length in enumerate(tensor.shape):
@@ -127,13 +127,13 @@ def sizes_of(module: nn.Module, call: Call) -> list[Size]:
     alike = next(iter(places.values()))
     first = list(dict(reversed(alike)).items())  # of each tensor's axes that are as long as the batch
     last = list((dict(alike) | dict(alike[:1])).items())  # as in the state of an RNN with as many layers as samples
-    batch = next((each for each in (first, last) if variations(module, call, each, is_batch=True)), first)
+    batch = next((size for size in (first, last) if variations(module, call, size, is_batch=True)), first)
     others = [[place for place in size if place not in batch] for length, size in places.items() if length > 1]
     return [batch, *(size for size in others if size and variations(module, call, size, is_batch=False))]
 
 
 def form(call: Call, free: list[Size]) -> str:
-    """All that must agree between the calls of one exported file."""
+    """Describes all that must agree between the calls of one exported file."""
     shapes = iter(shapes_of(call, free))
     return repr(map_tensors(lambda tensor: (next(shapes), tensor.dtype), call))
 

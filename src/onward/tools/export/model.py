@@ -42,7 +42,7 @@ def export_model(
     average: bool | str | None,
     submodule: str | None,
 ) -> Export:
-    """The trainer is left as it was."""
+    """Traces the model, writes it and verifies the file. The trainer is left as it was."""
     if path.suffix.lower() == ".onnx":
         require("exporting to ONNX", "onnx", "onnxscript", "onnxruntime", extra="onnx")
     require_one_process("export")
@@ -117,8 +117,8 @@ def _attempt(module: nn.Module, example: Call, free: list[Size], calls: list[Cal
 
 
 def _difference(expected: list[Tensor], found: list[Tensor]) -> float:
-    if not expected or [each.shape for each in expected] != [each.shape for each in found]:
-        shapes = [[tuple(each.shape) for each in outputs] for outputs in (found, expected)]
+    if not expected or [tensor.shape for tensor in expected] != [tensor.shape for tensor in found]:
+        shapes = [[tuple(tensor.shape) for tensor in outputs] for outputs in (found, expected)]
         raise _Unfit("its outputs have the shapes {}, and the model's {}".format(*shapes))
     largest = 0.0
     for ours, theirs in zip(expected, found, strict=True):
@@ -137,7 +137,7 @@ def _difference(expected: list[Tensor], found: list[Tensor]) -> float:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters print graphs and advice, also on an attempt that a second one makes good."""
+    """Silences the exporters, which print graphs and advice even on an attempt that a second one makes good."""
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(redirect_stderr(io.StringIO()))

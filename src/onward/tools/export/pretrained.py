@@ -27,7 +27,7 @@ def export_pretrained(
     merge: bool,
     disposable: bool,
 ) -> Export:
-    """The trainer is left as it was, unless it is `disposable`, which spares the copies of a large model."""
+    """Writes a Hugging Face folder. The trainer stays as it was, unless it is `disposable`, which spares copies."""
     require_one_process("export")
     precision, model = half_precision(half), _pretrained_part(trainer, submodule)
     if merge and not hasattr(model, "merge_and_unload"):
@@ -67,6 +67,6 @@ def _pretrained_part(trainer: Trainer, submodule: str | None) -> Any:
 
 
 def _refuse_to_lose_files(path: Path, partial: Path) -> None:
-    """The new folder takes the place of the old one, which is right only for an earlier export of the same kind."""
-    if lost := sorted(each for each in path.rglob("*") if not (partial / each.relative_to(path)).exists()):
+    """Refuses to replace a folder that holds more than an earlier export of the same kind."""
+    if lost := sorted(file for file in path.rglob("*") if not (partial / file.relative_to(path)).exists()):
         raise UsageError(f"{path} holds other files, such as {lost[0].name}; export to a new or empty folder")

@@ -33,7 +33,7 @@ def export_weights(
 
 
 def half_precision(half: bool | str) -> str:
-    """Its name, or nothing for full precision."""
+    """Names the half precision; the name is empty for full precision."""
     precision = "fp16" if half is True else half or ""
     if precision and precision not in _HALVES:
         raise not_among("half", precision, "the half precisions", _HALVES)

@@ -49,7 +49,7 @@ def debug_step(training: Training, take_step: Callable[[], None]) -> tuple[str |
             complete = False
     if watch.forward:
         return f"forward: {watch.forward}", complete
-    if _spoiled([each.grad for each in training.parameters()]):
+    if _spoiled([weight.grad for weight in training.parameters()]):
         cause = watch.backward or "the gradients ceased to be finite as they were summed or clipped"
         return f"backward: {cause}", complete
     if tensors := training.non_finite.find():
@@ -58,13 +58,13 @@ def debug_step(training: Training, take_step: Callable[[], None]) -> tuple[str |
 
 
 def _spoiled(tree: Any) -> str | None:
-    """The word for the non-finite value that it holds, if any."""
-    parts = [part.detach() for each in tensors_in(tree) for part in dense_parts(each)]
+    """Names the kind of non-finite value that the tree holds, if any."""
+    parts = [part.detach() for tensor in tensors_in(tree) for part in dense_parts(tensor)]
     values = [
-        each.float() if each.itemsize == 1 else each for each in parts if each.is_floating_point() or each.is_complex()
+        part.float() if part.itemsize == 1 else part for part in parts if part.is_floating_point() or part.is_complex()
     ]
-    bad = [each for each in values if not each.isfinite().all()]
-    return None if not bad else "NaN" if any(each.isnan().any() for each in bad) else "infinity"
+    bad = [value for value in values if not value.isfinite().all()]
+    return None if not bad else "NaN" if any(value.isnan().any() for value in bad) else "infinity"
 
 
 class _Watch:
@@ -115,7 +115,7 @@ class _Watch:
 
     def _claim(self, tree: Any, label: str) -> None:
         """Watches the operations behind these tensors that nobody has claimed yet, as the work of `label`."""
-        waiting: list[Any] = [each.grad_fn for each in tensors_in(tree)]
+        waiting: list[Any] = [tensor.grad_fn for tensor in tensors_in(tree)]
         while waiting:
             node = waiting.pop()
             if node is not None and node not in self._nodes and not hasattr(node, "variable"):  # not a parameter
@@ -129,7 +129,7 @@ class _Watch:
 
 
 def _source_line(node: Any) -> str:
-    """Where the operation was called, outside torch, by the stack that anomaly detection has kept."""
+    """Finds where the operation was called, outside torch, by the stack that anomaly detection has kept."""
     frames = (re.match(r'\s*File "(.*)", line (\d+)', text) for text in node.metadata.get("traceback_", ()))
     own = [frame for frame in frames if frame and not frame[1].startswith(os.path.dirname(torch.__file__) + os.sep)]
     return f" from {own[-1][1]}:{own[-1][2]}" if own else ""

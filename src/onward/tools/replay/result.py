@@ -54,7 +54,7 @@ class Replay:
 def check_folder(out: Path) -> None:
     """Refuses a folder that is not new, empty, or an earlier replay's."""
     with writing(out):
-        names = {each.name for each in out.iterdir()} if out.exists() else set()
+        names = {file.name for file in out.iterdir()} if out.exists() else set()
     if names and not ("replay.json" in names and names <= _FILES):
         raise UsageError(f"{out} holds other things ({', '.join(sorted(names)[:3])}); choose a new or empty folder")
 

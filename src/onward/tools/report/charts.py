@@ -36,14 +36,14 @@ class Axis:
         self.low, self.high = low - room, high + room
 
     def place(self, values: Any) -> Any:
-        """What lies far above the axis is put just above it."""
+        """Turns values into percentages of the axis. What lies far above it is put just above it."""
         values = np.clip(values, -1e300, 1e300)
         values = np.log10(values) if self.log else values
         span = self.high - self.low
         return (np.clip(values, self.low, self.high + span * _BEYOND / 100) - self.low) / span * 100
 
     def ticks(self, least_gap: float = 0.0) -> list[tuple[float, str]]:
-        """The places and labels of up to six round numbers."""
+        """Gives the places and labels of up to six round numbers."""
         if self.log and self.high - self.low < 3:
             around = [
                 digit * 10.0**power for power in range(math.floor(self.low), math.ceil(self.high)) for digit in (1, 3)
@@ -77,7 +77,7 @@ class Trace:
 
 
 def charts(runs: Sequence[History], colours: Sequence[int]) -> list[dict[str, Any]]:
-    """A chart for each split and metric, in the runs' `colours`. One run's splits share it, if colours suffice."""
+    """Makes a chart for each split and metric, in the runs' `colours`. One run's splits share it if colours suffice."""
     splits = list(dict.fromkeys(split for run in runs for split, _ in run.curves))
     splits.sort(key=lambda split: (split == CLOCK, not is_training(split)))
     shared = len(runs) == 1 and len(splits) <= COLOURS
@@ -94,7 +94,7 @@ def charts(runs: Sequence[History], colours: Sequence[int]) -> list[dict[str, An
     def rank(key: tuple[str, str]) -> tuple[object, ...]:
         split, metric = key
         return (
-            all(each.split == CLOCK for each in grouped[key]),
+            all(trace.split == CLOCK for trace in grouped[key]),
             metric.rpartition("/")[2] in ("lr", "grad_norm") or metric.startswith("lr/"),
             metric not in (name for _, name in monitored),
             metric != "loss",
@@ -105,8 +105,10 @@ def charts(runs: Sequence[History], colours: Sequence[int]) -> list[dict[str, An
 
     drawn = []
     for split, metric in sorted(grouped, key=rank):
-        group = sorted(grouped[split, metric], key=lambda each: (each.colour < COLOURS - 1, each.colour))  # grey below
-        values = np.concatenate([each.values for each in group])
+        group = sorted(
+            grouped[split, metric], key=lambda trace: (trace.colour < COLOURS - 1, trace.colour)
+        )  # grey below
+        values = np.concatenate([trace.values for trace in group])
         finite = values[np.isfinite(values)]
         may_diverge = "loss" in metric or metric.endswith("grad_norm") or (split, metric) in monitored
         shown = _sane(group) if may_diverge and not shared else finite
@@ -119,19 +121,19 @@ def charts(runs: Sequence[History], colours: Sequence[int]) -> list[dict[str, An
                 "cut": -_BEYOND if len(shown) < len(finite) else None,
                 "x": x.ticks(least_gap=1),
                 "y": [(round(100 - place, 2), label) for place, label in y.ticks() if len(finite)],
-                "lines": [_line(each, runs[each.run], metric, x, y) for each in group],
-                "marks": [mark for run in sorted({each.run for each in group}) for mark in _marks(run, runs[run], x)],
+                "lines": [_line(trace, runs[trace.run], metric, x, y) for trace in group],
+                "marks": [mark for run in sorted({trace.run for trace in group}) for mark in _marks(run, runs[run], x)],
             }
         )
     return drawn
 
 
 def _sane(traces: list[Trace]) -> Numbers:
-    """Their values, without those by which a run that diverged would flatten all the others."""
-    peaks = [np.nanmax(np.abs(each.values), initial=0) for each in traces]
+    """Gives the traces' values, without those by which a run that diverged would flatten all the others."""
+    peaks = [np.nanmax(np.abs(trace.values), initial=0) for trace in traces]
     typical = median_low([peak for peak in peaks if peak] or [0])
     highest = max(peak for peak in peaks if peak / _DIVERGED <= typical)
-    values: Numbers = np.concatenate([each.values for each in traces])
+    values: Numbers = np.concatenate([trace.values for trace in traces])
     return np.extract(values <= highest, values)
 
 

@@ -23,14 +23,14 @@ class Curve:
         self._steps.append(step)
         self._values.append(value)
         if len(self._steps) > _MOST_WAITING:
-            self._steps, self._values = (each.tolist() for each in self.points())
+            self._steps, self._values = (array.tolist() for array in self.points())
 
     def drop_after(self, step: float) -> None:
         while self._steps and self._steps[-1] > step:
             del self._steps[-1], self._values[-1]
 
     def points(self) -> tuple[Numbers, Numbers]:
-        """The steps and the values, of which NaN stands for all that were not finite."""
+        """Gives the steps and the values, of which NaN stands for all that were not finite."""
         steps, values = np.array(self._steps, float), np.array(self._values, float)
         values[np.isinf(values)] = np.nan
         if len(steps) <= 2 * _BUCKETS:

@@ -102,18 +102,18 @@ def _template() -> Any:
 
 
 def _contest(run: History) -> tuple[str | None, int]:
-    """What its best is a score of, and the sign that makes lower better."""
+    """Gives what the run's best is a score of, and the sign that makes lower better."""
     return run.status.monitor, -1 if run.info.mode == "max" else 1
 
 
 def _tested(runs: Sequence[History]) -> list[str]:
-    """The names of the test scores, the monitored ones first."""
+    """Lists the names of the test scores, the monitored ones first."""
     names = dict.fromkeys(name for run in runs for name in run.status.test or {})
     return sorted(names, key=lambda name: not any(f"/{run.status.monitor}".endswith(f"/{name}") for run in runs))
 
 
 def _settings(runs: Sequence[History]) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """Those that differ, with each run's value, and those that all share. As JSON, "1" is not 1 or true."""
+    """Gives the settings that differ, with each run's value, and those that all share. "1" is not 1 or true."""
     differing: dict[str, list[str]] = {}
     shared = {}
     for name in dict.fromkeys(name for run in runs for name in run.settings):

@@ -71,7 +71,7 @@ def _samples_from(anchors: Anchors, run: str, flags: Flags, load: bool) -> list[
 
 
 def _from_record(anchors: Anchors) -> list[Sample] | None:
-    """Where the settings say all that is needed, neither the recipe nor the corpus is."""
+    """Lists the samples of a mix from its stored settings, without the recipe or the corpus, where those suffice."""
     settings, marks = anchors.start.settings, anchors.info.data.get("train", {})
     is_mix = f"{_MIX}.weights" in settings and all(key.startswith("Mixed#0 ") for key in marks)
     if not is_mix or settings["train.chunks"] or not (size := settings["train.batch_size"]):
@@ -86,7 +86,7 @@ def _from_record(anchors: Anchors) -> list[Sample] | None:
 
 
 def _is_from(sample: Sample, recorded: Sample) -> bool:
-    """A source that is itself a mix is followed further than the record goes."""
+    """Tells whether a sample is the recorded one. The record does not follow a source that is itself a mix."""
     if sample.source != recorded.source:
         return f"{sample.source}".startswith(f"{recorded.source}/")
     return bool(sample.position == recorded.position and sample.index == recorded.index)

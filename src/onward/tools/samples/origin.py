@@ -13,7 +13,7 @@ from onward.data.corpus.packed import Packed
 
 
 def origin(dataset: Any, index: Any) -> tuple[list[str], Any, Any]:
-    """The names of the sources on the way, the dataset at its end, and the sample's index there."""
+    """Gives the names of the sources on the way, the dataset at its end, and the sample's index there."""
     names = []
     while isinstance(index, Integral):
         index = int(index)
@@ -34,7 +34,7 @@ def origin(dataset: Any, index: Any) -> tuple[list[str], Any, Any]:
 
 
 def documents_in(dataset: Any, index: Any) -> list[str]:
-    """Those of a packed window, each as its index, with its source in front if it has one."""
+    """Lists the documents of a packed window, each as its index, with its source in front if it has one."""
     if not isinstance(dataset, Packed) or dataset.is_flat:
         return []
     origins = (origin(dataset.documents, row) for row, *_ in dataset.pieces(index))
@@ -42,7 +42,7 @@ def documents_in(dataset: Any, index: Any) -> list[str]:
 
 
 def recorded_mix(settings: Mapping[str, Any], label: str) -> Mixed:
-    """The mix that a run's settings describe, over sources that have nothing but their lengths."""
+    """Rebuilds the mix that a run's settings describe, over sources that have nothing but their lengths."""
     plan = [(0, settings[f"{label}.weights"])]
     changes = {key.removeprefix(f"{label}.weights from "): shares for key, shares in settings.items()}
     plan += sorted((int(first), shares) for first, shares in changes.items() if first.isdigit())

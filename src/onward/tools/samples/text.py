@@ -30,9 +30,9 @@ def as_text(samples: Sequence[Sample], step: int, *, show: bool) -> str:
 
 
 def _lines(content: Any) -> list[str]:
-    """Tokens in full, and other arrays as their library abridges them."""
+    """Shows a sample: tokens in full, and other arrays as their library abridges them."""
     fields = children(content)
-    if fields is not None and not (isinstance(content, list) and all(type(each) is int for each in content)):
+    if fields is not None and not (isinstance(content, list) and all(type(item) is int for item in content)):
         return [f"{name}: {line}" for name, value in fields.items() for line in _lines(value)]
     if is_array(content) and content.ndim == 1 and "int" in str(content.dtype):
         content = content.tolist()
@@ -47,7 +47,7 @@ def _plain(value: Any) -> Any:
     if hasattr(type(value), "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [_plain(item) for item in value]
     if (fields := children(value)) is not None:
-        return {str(name): _plain(each) for name, each in fields.items()}
+        return {str(name): _plain(item) for name, item in fields.items()}
     return value if isinstance(value, str | int | float | None) else repr(value)

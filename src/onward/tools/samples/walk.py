@@ -77,7 +77,7 @@ def batches_of_step(feeds: Mapping[str, Feed], anchors: Anchors, *, guessed: boo
     walk = _Walk({name: _of_indices(feed) for name, feed in feeds.items()}, anchors)
     known = [anchors.start, *([anchors.witness] if anchors.witness and walk.loads_nothing else [])]
     with closing(walk.stream):
-        taken = {step: walk.take(step) for step in sorted({anchors.step, *(each.step + 1 for each in known)})}
+        taken = {step: walk.take(step) for step in sorted({anchors.step, *(anchor.step + 1 for anchor in known)})}
     if walk.agrees.get(anchors.start.step) is False or (guessed and set(walk.agrees.values()) != {True}):
         raise OtherData
     if anchors.witness and walk.agrees.get(anchors.witness.step) is False:
@@ -111,7 +111,7 @@ class _Walk:
         self._done = self._start.step
 
     def take(self, step: int) -> list[Batch]:
-        """The batches of that step. Unless the data can be leapt through, steps must be asked for in order."""
+        """Gives the batches of that step. Unless the data can be leapt through, ask for steps in order."""
         if self._leaps:
             self._return_to_start()
             if self.stream.skip(step - 1 - self._done):
@@ -125,7 +125,7 @@ class _Walk:
     def _take_next(self) -> list[Batch]:
         reader, witness = self.stream.next_reader, self._anchors.witness
         position = replace(reader.position)
-        saved = next((each for each in (self._start, witness) if each and each.step == self._done), None)
+        saved = next((anchor for anchor in (self._start, witness) if anchor and anchor.step == self._done), None)
         reader.compared = None
         reader.expected = saved.stream.get("next", {}).get(reader.name) if saved else None
         microbatches = self.stream.take()
@@ -140,13 +140,13 @@ class _Walk:
 
 
 def _dataset(feed: Feed) -> Any:
-    """The one whose indices it gives, if it does."""
+    """Gives the dataset whose indices the feed yields, if it yields indices."""
     dataset = getattr(feed.data, "dataset", None)
     return dataset.dataset if isinstance(dataset, _Indices) else None
 
 
 def _numbers(first: int, microbatches: list[MicroBatch]) -> list[int]:
-    """Of the batch that each is, or is a chunk of."""
+    """Numbers each micro-batch by the batch that it is, or is a chunk of."""
     numbers = []
     for microbatch in microbatches:
         numbers.append(first)

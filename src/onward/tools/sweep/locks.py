@@ -32,7 +32,7 @@ class Locks:
         return filelock.FileLock(self._folder / name, thread_local=thread_local)
 
     def claim(self, lock: filelock.BaseFileLock) -> None:
-        """Under the main lock. It raises `filelock.Timeout` if a worker that lives holds this one.
+        """Takes a lock, under the main one. Raises `filelock.Timeout` if a worker that lives holds it.
 
         A lease is taken over only after it has been watched for its whole length. That is worth it for one that has
         missed a renewal, by the file system's own clock.

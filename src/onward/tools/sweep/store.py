@@ -55,7 +55,7 @@ class SweepStore:
         self.name, self.path = self._folder.name, self._folder.path
         with writing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)
-            foreign = [each for each in (INFO, _RESULTS, trial_name(0)) if (self.path / each).exists()]
+            foreign = [name for name in (INFO, _RESULTS, trial_name(0)) if (self.path / name).exists()]
             if foreign and not (self.path / _JOURNAL).exists():
                 raise StoreError(f"{self.name} holds {foreign[0]} but no sweep; choose a new or empty folder")
             for name in (".locks", "failures"):
@@ -106,11 +106,11 @@ class SweepStore:
         return list(map(_upgraded, self._study.get_trials(deepcopy=False)))
 
     def failure(self, number: int) -> Path:
-        """While this file exists, the trial is not tried again. Its first line is the reason."""
+        """Gives the file that keeps a failed trial from being tried again. Its first line is the reason."""
         return self.path / "failures" / f"{trial_name(number)}.txt"
 
     def trials(self) -> list[Trial]:
-        """Also tells the study of the trials that have ended since it last heard, whoever ran them.
+        """Lists the trials, and tells the study of those that have ended since it last heard, whoever ran them.
 
         A failed one stays open, since it may be tried again.
         """
