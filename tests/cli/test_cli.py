@@ -15,7 +15,7 @@ import yaml
 import onward
 from onward.cli.main import COMMANDS, main
 from onward.cli.parser import CommandParser
-from onward.config.flags import RESERVED
+from onward.config.names import RESERVED
 from tests.support import assert_same_run, assert_same_weights, folder_content, lines
 from tests.support.cli import Net, cli, derives, named, nested, received, small  # noqa: F401
 from tests.support.processes import run

@@ -21,7 +21,7 @@ from onward.compute.distributed import launch
 from onward.data import workers
 from onward.tools.report.page import write_report
 from onward.tools.status import show_table, statuses
-from onward.tools.sweep import locks
+from onward.tools.sweep import store
 from tests.support import Noisy, assert_same_run, checkpoint_steps, classifier, crashing, processes, walker
 from tests.support.cli import named, small
 
@@ -100,7 +100,7 @@ def test_without_flock_a_run_resumes_on_another_host_and_an_older_trainer_stops(
 def sweeping(folder, killed):
     from onward.tools.sweep.store import SweepStore
 
-    locks.LEASE = 1.0
+    store.LEASE = 1.0
     if killed:  # with the lock of the sweep and that of a trial in hand
         SweepStore.publish = lambda self: os.kill(os.getpid(), signal.SIGKILL)
     rows = onward.sweep(named(small), folder, {"lr": [0.1, 0.2]}, parallel=0, progress=False)

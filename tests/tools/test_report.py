@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import onward
 from onward import Review, Validate
 from onward.tools.report.charts import Axis
-from onward.tools.report.curve import Curve
+from onward.tools.report.history import Curve
 from tests.support import Crash, CrashAt, fit_with_crashes, folder_content, lines, slope, walker
 from tests.support.cli import cli  # noqa: F401
 

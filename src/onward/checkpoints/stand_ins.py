@@ -10,6 +10,8 @@ from typing import Any
 
 
 class Unread:
+    """Takes the place of a class or function that a pickle names, so that none is imported or called."""
+
     def __init__(self, *arguments: object) -> None:
         pass
 

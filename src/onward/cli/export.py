@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from onward.cli.parser import CommandParser
-from onward.config.flags import option
+from onward.config.names import option
 
 
 def main(arguments: list[str]) -> int:

@@ -1,13 +1,14 @@
-"""The `onward` command. Each subcommand is a module with `main(arguments) -> int`, imported only when it is run."""
+"""The `onward` command. A subcommand takes the arguments and gives the exit status, and is imported when it is run."""
 
-import importlib
 import io
 import os
+import pkgutil
 import select
 import signal
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import NamedTuple
 
 from onward.base.errors import OnwardError, UsageError, not_among
 from onward.base.streams import reserve_standard_descriptors
@@ -16,20 +17,37 @@ from onward.writers.plain_warnings import plain_warnings
 
 _BROKEN_PIPE = 128 + 13  # as a shell reports SIGPIPE, which Windows lacks
 
+
+class Command(NamedTuple):
+    function: str  # as "module:name", within this package
+    summary: str
+
+
 COMMANDS = {
-    "train": "Train a recipe; the same command again resumes the run.",
-    "resume": "Resume a run from its newest checkpoint, with the settings that it has stored.",
-    "fork": "Branch a new run off any step of another, as for a learning rate cool-down.",
-    "test": "Evaluate a run's checkpoint on its test data, or on other data.",
-    "predict": "Run inference on new data, and write the predictions.",
-    "export": "Export a checkpoint as safetensors, ONNX, torch.export or a Hugging Face folder.",
-    "status": "Show the state and progress of runs.",
-    "report": "Write one HTML page with the curves and settings of runs.",
-    "sweep": "Search hyperparameters by grid, at random or by TPE, with a run for each trial.",
-    "check": "Make a dry run of a few seconds, and report what would spoil the real run.",
-    "profile": "Take a few steps of a recipe, and say where the time goes and what to try.",
-    "samples": "List the samples that a step saw, by source and index.",
-    "replay": "Rebuild the weights, optimizer state and batches before a step, to debug a NaN or a loss spike.",
+    "train": Command("train:train", "Train a recipe; the same command again resumes the run."),
+    "resume": Command("train:resume", "Resume a run from its newest checkpoint, with the settings that it has stored."),
+    "fork": Command("train:fork", "Branch a new run off any step of another, as for a learning rate cool-down."),
+    "test": Command("test:main", "Evaluate a run's checkpoint on its test data, or on other data."),
+    "predict": Command("predict:main", "Run inference on new data, and write the predictions."),
+    "export": Command(
+        "export:main", "Export a checkpoint as safetensors, ONNX, torch.export or a Hugging Face folder."
+    ),
+    "status": Command("run_tools:status", "Show the state and progress of runs."),
+    "report": Command("run_tools:report", "Write one HTML page with the curves and settings of runs."),
+    "sweep": Command(
+        "recipe_tools:sweep", "Search hyperparameters by grid, at random or by TPE, with a run for each trial."
+    ),
+    "check": Command(
+        "recipe_tools:check", "Make a dry run of a few seconds, and report what would spoil the real run."
+    ),
+    "profile": Command(
+        "recipe_tools:profile", "Take a few steps of a recipe, and say where the time goes and what to try."
+    ),
+    "samples": Command("run_tools:samples", "List the samples that a step saw, by source and index."),
+    "replay": Command(
+        "run_tools:replay",
+        "Rebuild the weights, optimizer state and batches before a step, to debug a NaN or a loss spike.",
+    ),
 }
 
 
@@ -86,12 +104,12 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise not_among("command", name, "onward's commands", COMMANDS)
-    status: int = importlib.import_module(f"onward.cli.{name}").main(rest)
+    status: int = pkgutil.resolve_name(f"onward.cli.{COMMANDS[name].function}")(rest)
     return status
 
 
 def _help() -> str:
-    rows = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    rows = "\n".join(f"  {name:<10}{command.summary}" for name, command in COMMANDS.items())
     return (
         "usage: onward COMMAND ...\n       onward --version\n\n"
         f"commands:\n{rows}\n\n"

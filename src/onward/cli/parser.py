@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from onward.base.errors import UsageError
-from onward.config.flags import Flags, option
+from onward.config.names import Flags, option
 
 
 class CommandParser(argparse.ArgumentParser):

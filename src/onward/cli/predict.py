@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from onward.base.errors import UsageError
 from onward.cli.parser import CommandParser
-from onward.tools.output_path import output_path
+from onward.runs.locate import output_path
 
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer

@@ -8,7 +8,7 @@ from onward.base.errors import UsageError
 from onward.cli.parser import CommandParser
 from onward.runs.atomic import write_text, writing
 from onward.runs.formats import to_json
-from onward.tools.output_path import output_path
+from onward.runs.locate import output_path
 
 
 def main(arguments: list[str]) -> int:
@@ -27,8 +27,7 @@ def main(arguments: list[str]) -> int:
 
     from onward.config.recipe import Recipe
     from onward.config.stored import stored_config
-    from onward.tools.restore import restore
-    from onward.tools.scoring import score
+    from onward.tools.restore import restore, score
 
     name, stored = stored_config(options.run)
     if options.help:

@@ -1,23 +1,23 @@
-"""`onward train`, and what `onward resume` shares with it."""
+"""The commands that train a run: `train`, `resume` and `fork`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onward.base.errors import UsageError, not_among
-from onward.cli.launcher import supervision_of
+from onward.base.errors import UsageError, not_among, whole_number
 from onward.cli.parser import CommandParser
 from onward.config.file import read_config
-from onward.config.flags import Flags
 from onward.config.hints import typed
-from onward.config.importing import FORMS
+from onward.config.names import FORMS, Flags
+from onward.runs.layout import CONFIG
 
 
-def main(arguments: list[str]) -> int:
+def train(arguments: list[str]) -> int:
     parser = CommandParser(
         "train",
         "RECIPE [--run-dir DIR] [--config FILE] [--NAME VALUE ...]",
@@ -27,13 +27,13 @@ def main(arguments: list[str]) -> int:
     add_recipe_options(parser)
     parser.add_argument("--run-dir", metavar="DIR", help="the run folder (default: runs/ and the recipe's name)")
     parser.add_argument("--start-from", metavar="PATH", help="weights for a new run: a run, a checkpoint or a file")
-    add_training_options(parser)
+    _add_training_options(parser)
     options, flags = parser.split(arguments)
     options.command_line = ["train", *arguments]
     name, stored = chosen_recipe(parser, options)
     if name is None:
         return parser.show_help()
-    return train(parser, options, flags, name, stored)
+    return _fit_recipe(parser, options, flags, name, stored)
 
 
 def add_recipe_options(parser: CommandParser) -> None:
@@ -50,7 +50,7 @@ def chosen_recipe(parser: CommandParser, options: argparse.Namespace) -> tuple[s
     return name if isinstance(name, str) else None, stored
 
 
-def add_training_options(parser: CommandParser) -> None:
+def _add_training_options(parser: CommandParser) -> None:
     parser.add_argument("--accept-changes", action="store_true", help="resume although settings differ from the run's")
     parser.add_argument("--print-config", action="store_true", help="print every setting as YAML, and do not train")
     parser.add_argument(
@@ -74,7 +74,7 @@ def add_training_options(parser: CommandParser) -> None:
     parser.add_argument("--quiet", action="store_true", help="print warnings and errors only")
 
 
-def train(
+def _fit_recipe(
     parser: CommandParser, options: argparse.Namespace, flags: Flags, name: str, stored: Mapping[str, Any], **more: Any
 ) -> int:
     """Builds the recipe and fits it. `stored` is the content of `options.config`, and `more` goes to `fit`."""
@@ -89,7 +89,7 @@ def train(
     if options.help:
         return parser.show_help(*recipe.help())
     writers = _trackers(",".join(options.track)) if options.track else []
-    supervision = supervision_of(options)
+    supervision = _supervision_of(options)
     config = recipe.resolve(stored, str(options.config), flags)
     if options.print_config:
         print(to_yaml(config), end="")
@@ -124,3 +124,107 @@ def _trackers(names: str) -> list[Any]:
     for name in chosen.keys() - known.keys():
         raise not_among("--track", name, "the trackers", known)
     return [known[name]() for name in chosen]
+
+
+def resume(arguments: list[str]) -> int:
+    parser = CommandParser(
+        "resume",
+        "RUN [--NAME VALUE ...]",
+        "Resumes a run, with the recipe and the settings that it has stored. Flags override those: a higher "
+        "limit, such as --epochs, extends a finished run.",
+    )
+    parser.add_argument("run_dir", nargs="?", metavar="RUN", help="the run folder")
+    _add_training_options(parser)
+    options, flags = parser.split(arguments)
+    options.command_line = ["resume", *arguments]
+    if options.run_dir is None:
+        return parser.show_help() if options.help else parser.error("name a run folder")
+
+    from onward.config.stored import stored_config
+    from onward.runs.locate import open_run
+
+    name, stored = stored_config(options.run_dir)
+    if not open_run(options.run_dir).checkpoints.steps():  # it would begin afresh, and without its --start-from
+        raise UsageError(f"{options.run_dir} has no checkpoint yet; repeat the `onward train` command that began it")
+    options.config, options.start_from = os.path.join(options.run_dir, CONFIG), None
+    return _fit_recipe(parser, options, flags, name, stored)
+
+
+def fork(arguments: list[str]) -> int:
+    parser = CommandParser(
+        "fork",
+        "RUN [--step N] --run-dir NEW [--NAME VALUE ...]",
+        "Trains a new run that goes on from a step of another, with its recipe and its settings. Flags override "
+        "those. RUN is only read, and may be running. The same command again resumes the new run.",
+    )
+    parser.add_argument("parent", nargs="?", metavar="RUN", help="the run to go on from")
+    parser.add_argument("--step", type=int, metavar="N", help="any step of it (default: its newest checkpoint)")
+    parser.add_argument("--run-dir", metavar="NEW", help="the new run's folder")
+    _add_training_options(parser)
+    options, flags = parser.split(arguments)
+    options.command_line = ["fork", *arguments]
+    if options.parent is None:
+        return parser.show_help() if options.help else parser.error("name the run to fork")
+    if options.run_dir is None and not (options.help or options.print_config):
+        parser.error("name the new run's folder with --run-dir")
+
+    from onward.config.stored import stored_config
+    from onward.runs.locate import open_run
+
+    info = None if options.run_dir is None else open_run(options.run_dir).info()
+    has_begun = info is not None and not info.is_unbegun_fork
+    source = options.run_dir if has_begun else options.parent  # the parent may be gone by now
+    name, stored = stored_config(source, "in its script, call fit(NEW, fork_from=RUN, fork_step=N)")
+    options.config, options.start_from = os.path.join(source, CONFIG), None
+    return _fit_recipe(parser, options, flags, name, stored, fork_from=options.parent, fork_step=options.step)
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """`--processes`, `--restarts` and `--timeout`: the same command again, in children of a supervisor."""
+
+    processes: int
+    restarts: int
+    timeout: str | None
+
+    def is_needed(self) -> bool:
+        """Tells whether this process is to become a supervisor, which those that one has started are not."""
+        from onward.compute.distributed.launch import from_slurm
+        from onward.resilience.attempt import supervised
+
+        if supervised() is not None or (self.processes == 1 and not self.restarts):
+            return False
+        several = bool(from_slurm(os.environ)) or int(os.environ.get("WORLD_SIZE", 1)) > 1
+        if self.processes > 1 and (several or "RANK" in os.environ):
+            raise UsageError("torchrun or srun has started several processes already; leave out --processes")
+        if several:
+            raise UsageError(
+                "--restarts cannot start again the processes that torchrun or srun has started; use it with "
+                "--processes on one node, or leave the restarts to torchrun --max-restarts or to SLURM's requeueing"
+            )
+        if os.name != "posix":
+            raise UsageError("--processes and --restarts need Linux or macOS; start the processes with torchrun")
+        return True
+
+    def launch(self, arguments: list[str]) -> int:
+        """Runs the command under a supervisor, and gives the exit status that one process would have had."""
+        from onward.compute.compute import timeout_seconds
+        from onward.resilience.supervisor import supervise
+
+        python = [sys.executable, "-u"]
+        if not {"", os.getcwd()} & set(sys.path):
+            python.append("-P")  # the children search the working directory only if this process does
+        command = [*python, "-m", "onward", *arguments]
+        timeout = timeout_seconds(self.timeout)
+        return supervise(command, processes=self.processes, restarts=self.restarts, timeout=timeout)
+
+
+def _supervision_of(options: argparse.Namespace) -> Supervision:
+    from onward.compute.compute import timeout_seconds
+
+    timeout_seconds(options.timeout, "--timeout")
+    processes, restarts = (
+        whole_number("--processes", options.processes),
+        whole_number("--restarts", options.restarts, 0),
+    )
+    return Supervision(processes, restarts, options.timeout)

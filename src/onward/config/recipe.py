@@ -21,9 +21,8 @@ from jsonargparse.typing import register_type
 from onward.base.describe import described
 from onward.base.errors import UsageError, not_among, whole_number
 from onward.config.file import Bare, parse
-from onward.config.flags import RESERVED, Flags, option
 from onward.config.hints import alternatives, is_plain_list, only_lists, placeholder, takes_text, typed
-from onward.config.importing import BUILT_IN, import_recipe, search_working_directory
+from onward.config.names import BUILT_IN, RESERVED, Flags, import_recipe, option, search_working_directory
 from onward.config.stored import with_lost_settings
 from onward.loop.trainer import Trainer
 

@@ -9,8 +9,8 @@ from typing import Any
 from onward.base.describe import flat, to_yaml
 from onward.base.errors import OnwardWarning, UsageError, storage_error
 from onward.config.file import read_own_config
-from onward.config.flags import option
 from onward.config.hints import typed
+from onward.config.names import option
 from onward.runs.layout import CONFIG
 from onward.runs.locate import open_run
 from onward.runs.records import CONFIG_PREFIX, config_in

@@ -34,8 +34,15 @@ from onward.step.memory import MemoryLimit
 from onward.step.objective import Objective
 from onward.tasks.base import Task
 from onward.tasks.standard import Binary, MultiClass, MultiLabel
-from onward.writers.delivery import checked, deliver, destination
-from onward.writers.predictions import ClassTable, LabelSetTable, PredictionWriter, ValueTable
+from onward.writers.predictions import (
+    ClassTable,
+    LabelSetTable,
+    PredictionWriter,
+    ValueTable,
+    checked,
+    deliver,
+    destination,
+)
 from onward.writers.tensors import TensorFile
 
 PredictFunction = Callable[[Any, Any, Context], Any]

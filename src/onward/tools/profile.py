@@ -26,8 +26,7 @@ from onward.runs.atomic import atomically, writing
 from onward.runs.folder import RunFolder
 from onward.tools.capture_trial import try_capture
 from onward.tools.profile_report import Operator, Profile, Setup
-from onward.tools.sandbox import forget_fits, running, set_aside, take_step, train_only
-from onward.tools.trainer_objects import ObjectSnapshot
+from onward.tools.sandbox import ObjectSnapshot, forget_fits, running, set_aside, take_step, train_only
 
 _WARM_UP, _TRACED = 3, 5
 _TIMED, _SECONDS = 50, 10.0  # unless a number of steps is given, whichever comes first

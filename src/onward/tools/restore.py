@@ -1,20 +1,23 @@
-"""Rebuilds a run's trainer from the recipe and the settings in its folder."""
+"""Rebuilds a run's trainer from the recipe and the settings in its folder, and scores its checkpoints."""
 
 import os
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from onward.base.errors import OnwardWarning
+from onward.base.errors import OnwardWarning, UsageError
 from onward.base.seeding import preserved_randomness
 from onward.checkpoints.find import Found, Which, find_or_warn
-from onward.config.flags import Flags, option
+from onward.config.names import Flags, option
 from onward.config.recipe import Recipe
 from onward.config.stored import RUN_THE_SCRIPT, stored_config
+from onward.evaluation.scoring import score_sets
+from onward.loop.experiment import plan_for
 from onward.loop.load import at_checkpoint
-from onward.loop.trainer import Trainer
+from onward.loop.trainer import Trainer, evaluating
 from onward.runs.layout import CONFIG
 from onward.runs.locate import open_run
 from onward.runs.records import CONFIG_PREFIX
@@ -74,3 +77,24 @@ def restore(
         trainer._fit_state.clock = clock
     trainer.model.eval()
     return Restored(trainer, config, found)
+
+
+def score(restored: Restored, only: bool | str | None, tables: Path | None) -> tuple[str, dict[str, float]]:
+    """Gives "test" or "val", and the scores of the live weights and of each average, or of `only` one average."""
+    trainer = restored.trainer
+    if trainer.test is not None:
+        split, plan = "test", plan_for(trainer, trainer.test)
+    elif trainer.validations:
+        warnings.warn("the recipe has no test data, so its validation data is scored", OnwardWarning, stacklevel=1)
+        split, plan = "val", trainer.validations[0]
+    else:
+        raise UsageError(f"the recipe {restored.config['recipe']} has no test data; give its Trainer test=...")
+    averages = restored.found.saved.averages
+    chosen = ["", *averages] if only is None else averages if only is True else [str(only)]
+    scores: dict[str, float] = {}
+    with evaluating(trainer, plan, split) as evaluator:
+        for average in chosen:
+            with at_checkpoint(trainer, restored.found, average or False) as clock:
+                for scored in score_sets(evaluator, clock, under=split, average=average, tables=tables):
+                    scores |= scored.prefixed_values
+    return split, scores

@@ -25,8 +25,7 @@ from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import KINDS, CheckReport, Finding, counted
 from onward.tools.check.resume import resume_further_on
 from onward.tools.check.stage import Stage, given_sets
-from onward.tools.sandbox import running, sandboxed
-from onward.tools.trainer_objects import ObjectSnapshot, ObjectWalker
+from onward.tools.sandbox import ObjectSnapshot, ObjectWalker, running, sandboxed
 
 
 def check(trainer: Trainer, *, ignore: Collection[str] = ()) -> CheckReport:

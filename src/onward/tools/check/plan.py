@@ -8,7 +8,7 @@ from onward.base.clock import Clock
 from onward.base.durations import Count, Duration, Epochs, Percent, Seconds, Span, Steps
 from onward.loop.trainer import Trainer
 from onward.objects.tables import code_parts
-from onward.tools.trainer_objects import ObjectWalker
+from onward.tools.sandbox import ObjectWalker
 
 OPENING = 6  # steps that are taken one after the other
 PACE = 0.125  # the seconds that a rehearsed step counts for, so that triggers by wall time repeat

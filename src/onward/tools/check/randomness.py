@@ -19,7 +19,7 @@ from onward.loop.training import Training
 from onward.objects.digests import Digests, differing, digests_of, digests_of_objects, outermost
 from onward.tools.check.calls import Call, watching
 from onward.tools.check.report import Finding
-from onward.tools.trainer_objects import ObjectWalker
+from onward.tools.sandbox import ObjectWalker
 
 
 def _fetch(loader: DataLoader[Any], indices: Any) -> Digests:

@@ -20,7 +20,7 @@ from onward.runs.records import Record
 from onward.step.objective import Objective
 from onward.tools.check.plan import PACE, CheckPlan, Pace, clock_at, make_plan
 from onward.tools.check.stage import Stage
-from onward.tools.trainer_objects import ObjectWalker
+from onward.tools.sandbox import ObjectWalker
 from onward.writers.writer import Writer
 
 _STEPS_A_PASS = 4  # after which the data begins its next epoch

@@ -16,8 +16,7 @@ from onward.data.source import parts_of
 from onward.evaluation.validate import Validate
 from onward.loop.trainer import Trainer
 from onward.metrics.scorer import Costly
-from onward.tools.sandbox import NEVER, forget_fits
-from onward.tools.trainer_objects import ObjectSnapshot
+from onward.tools.sandbox import NEVER, ObjectSnapshot, forget_fits
 
 _SCORED_BATCHES = 2
 _MANY_SAMPLES = 50_000

@@ -7,11 +7,10 @@ from pathlib import Path
 from onward.base.errors import UsageError, not_among
 from onward.checkpoints.find import Which, find_or_warn
 from onward.loop.trainer import Trainer
+from onward.runs.locate import output_path
 from onward.tools.export.model import export_model
-from onward.tools.export.pretrained import export_pretrained
 from onward.tools.export.result import Export
-from onward.tools.export.weights import export_weights
-from onward.tools.output_path import output_path
+from onward.tools.export.weights import export_pretrained, export_weights
 
 
 def export(

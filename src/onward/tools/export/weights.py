@@ -1,5 +1,6 @@
-"""A checkpoint's weights as a safetensors file."""
+"""Exports a checkpoint's weights, as a safetensors file or as a folder for Hugging Face's `from_pretrained`."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,13 @@ from onward.base.errors import UsageError, not_among
 from onward.checkpoints.find import Found
 from onward.checkpoints.weights import found_weights, part_of
 from onward.checkpoints.weights_file import as_dense, write_file
-from onward.runs.atomic import staged
+from onward.compute.weights import by_plain_name
+from onward.extras import bars_only_on_a_terminal
+from onward.loop.load import at_checkpoint
+from onward.loop.trainer import Trainer
+from onward.runs.atomic import staged, sync
 from onward.tools.export.result import Export
+from onward.tools.sandbox import require_one_process
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -49,3 +55,59 @@ def narrowed(key: str, value: Any, precision: str) -> Any:
         wider = "bf16, or in full precision" if precision == "fp16" else "full precision"
         raise UsageError(f"{key} holds {value[lost][0]:.4g}, which is too large for {precision}; export it in {wider}")
     return narrow
+
+
+def export_pretrained(
+    trainer: Trainer,
+    found: Found,
+    path: Path,
+    *,
+    average: bool | str | None,
+    submodule: str | None,
+    half: bool | str,
+    merge: bool,
+    disposable: bool,
+) -> Export:
+    """Writes a Hugging Face folder. The trainer stays as it was, unless it is `disposable`, which spares copies."""
+    require_one_process("export")
+    precision, model = half_precision(half), _pretrained_part(trainer, submodule)
+    if merge and not hasattr(model, "merge_and_unload"):
+        raise UsageError("this model has no adapter to merge; without merge, it is written whole")
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"{path} is a file; name a folder to export to")
+    if (origin := getattr(model, "name_or_path", "")) and Path(origin).resolve() == path:
+        raise UsageError(f"{path} holds the model that this run began from; export to another folder")
+    tokenizer = getattr(model, "tokenizer", None) or getattr(trainer.model, "tokenizer", None)
+    with at_checkpoint(trainer, found, average, for_good=disposable) as clock, staged(path) as partial:
+        if (merge or precision) and not disposable:
+            model = copy.deepcopy(model)
+        if merge:  # in 16 bits, the sum would round much of the adapter away
+            model = model.float().merge_and_unload(safe_merge=True)
+        for name, parameter in model.named_parameters() if precision else ():
+            parameter.data = narrowed(name, parameter.data, precision)
+        with bars_only_on_a_terminal():
+            model.save_pretrained(partial)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(partial)
+        _refuse_to_lose_files(path, partial)
+        for file in partial.rglob("*"):
+            sync(file)
+    return Export(path, clock.step)
+
+
+def _pretrained_part(trainer: Trainer, submodule: str | None) -> Any:
+    modules = by_plain_name(trainer.model.named_modules())
+    able = [name for name, module in modules.items() if hasattr(module, "save_pretrained")]
+    if (submodule or "") in able:
+        return modules[submodule or ""]
+    if not able:
+        raise UsageError("the format pretrained is for a model of transformers or peft, and this run's is neither")
+    if submodule:
+        raise not_among("submodule", submodule, "the submodules with save_pretrained", filter(None, able))
+    raise UsageError(f"the model itself has no save_pretrained; name a part that has as the submodule, as {able[0]}")
+
+
+def _refuse_to_lose_files(path: Path, partial: Path) -> None:
+    """Refuses to replace a folder that holds more than an earlier export of the same kind."""
+    if lost := sorted(file for file in path.rglob("*") if not (partial / file.relative_to(path)).exists()):
+        raise UsageError(f"{path} holds other files, such as {lost[0].name}; export to a new or empty folder")

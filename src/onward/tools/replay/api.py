@@ -4,8 +4,7 @@ import os
 
 from onward.base.errors import whole_number
 from onward.loop.trainer import Trainer
-from onward.runs.locate import open_run
-from onward.tools.output_path import output_path
+from onward.runs.locate import open_run, output_path
 from onward.tools.replay.result import Replay, check_folder, write_folder
 from onward.tools.replay.walking import plan_replay, walk
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from onward.runs.locate import numbers_by_value
 from onward.runs.records import is_training
-from onward.tools.report.curve import Numbers
-from onward.tools.report.history import CLOCK, MARKED, History, show_value
+from onward.tools.report.history import CLOCK, MARKED, History, Numbers, show_value
 
 COLOURS = 10  # in page.css; the last is grey
 _DIVERGED = 1000  # the ratio of a run's highest loss to the median run's from which it is cut off

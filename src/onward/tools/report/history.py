@@ -1,4 +1,4 @@
-"""What a run's logs say, read a line at a time."""
+"""What a run's logs say, read a line at a time into curves that take bounded memory."""
 
 import math
 import re
@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import IO, Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from onward.metrics.names import FIGURES, PHASES
 from onward.runs import events
 from onward.runs.formats import MALFORMED, stored
@@ -14,14 +17,52 @@ from onward.runs.layout import METRICS, TIMINGS
 from onward.runs.locate import open_run
 from onward.runs.log import read_records, read_timings
 from onward.runs.records import EVENT, Incident, Record, RunInfo, event_name, is_from_test, is_training
-from onward.tools.report.curve import Curve
 from onward.tools.status import Status, show_origin
 
+Numbers = NDArray[np.float64]
+
+_BUCKETS = 512  # at most; about one for each pixel of a chart
+_MOST_WAITING = 16384
 T = TypeVar("T")
 
 MARKED = {Incident.BACK_OFF: "back-off", Incident.ROLLBACK: "rollback", "restart": "restart"}
 CLOCK = ""  # in the place of a split, for the curves of timings.jsonl
 MOST_LISTED = 20  # events of one name in one run
+
+
+class Curve:
+    """A long curve keeps its ends, and of each bucket of steps the lowest value, the highest and the first NaN.
+
+    A bucket's width is a power of two, so that thinning again, when the run has grown, merges whole buckets.
+    """
+
+    def __init__(self) -> None:
+        self._steps: list[float] = []
+        self._values: list[float] = []
+
+    def add(self, step: float, value: float) -> None:
+        self._steps.append(step)
+        self._values.append(value)
+        if len(self._steps) > _MOST_WAITING:
+            self._steps, self._values = (array.tolist() for array in self.points())
+
+    def drop_after(self, step: float) -> None:
+        while self._steps and self._steps[-1] > step:
+            del self._steps[-1], self._values[-1]
+
+    def points(self) -> tuple[Numbers, Numbers]:
+        """Gives the steps and the values, of which NaN stands for all that were not finite."""
+        steps, values = np.array(self._steps, float), np.array(self._values, float)
+        values[np.isinf(values)] = np.nan
+        if len(steps) <= 2 * _BUCKETS:
+            return steps, values
+        width = 2 ** int(steps.max() // _BUCKETS).bit_length()
+        groups = 2 * (steps // width) + np.isnan(values)
+        order = np.lexsort((values, groups))
+        firsts = np.flatnonzero(np.diff(groups[order], prepend=-np.inf))
+        lowest, highest = order[firsts], order[np.append(firsts[1:], len(order)) - 1]
+        kept = np.unique(np.concatenate([[0, len(steps) - 1], lowest, highest[~np.isnan(values[highest])]]))
+        return steps[kept], values[kept]
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,33 @@
-"""The samples of a step, from the run's record of its mix or else from its recipe."""
+"""Lists the samples of a step, from the run's record of its mix or else from its recipe, and shows them."""
 
+import json
 import warnings
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fractions import Fraction
+from numbers import Integral
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from onward.base.errors import OnwardWarning, UsageError, whole_number
+from onward.base.nested import children, is_array
 from onward.base.seeding import reseed
-from onward.config.flags import Flags
+from onward.config.names import Flags
 from onward.core.feeding import data_settings, is_of_a_training_set
+from onward.data.corpus.mixed import Mixed
+from onward.data.corpus.packed import Packed
 from onward.data.feed import Feed, training_feeds
 from onward.data.fingerprint import fingerprint
+from onward.runs.formats import strict
 from onward.runs.locate import open_run
 from onward.runs.route import OutOfReachError
 from onward.tools.restore import rebuilt
-from onward.tools.samples.anchor import Anchors
-from onward.tools.samples.origin import documents_in, origin, recorded_mix
-from onward.tools.samples.walk import Batch, OtherData, batches_of_step
+from onward.tools.samples.walk import Anchors, Batch, OtherData, batches_of_step
+from onward.tools.status import aligned, printable
 
 _MIX = "train.mixed"
 _INSTEAD = (
@@ -131,3 +139,84 @@ def _loaded(dataset: Any, position: Any) -> Any:
         return dataset[position]
     except Exception as error:  # which may be just what the user is looking for
         return f"it cannot be read: {type(error).__name__}: {error}"
+
+
+def origin(dataset: Any, index: Any) -> tuple[list[str], Any, Any]:
+    """Gives the names of the sources on the way, the dataset at its end, and the sample's index there."""
+    names = []
+    while isinstance(index, Integral):
+        index = int(index)
+        if isinstance(dataset, Mixed):
+            number, index = dataset.locate(index)
+            name, dataset = list(dataset.sources.items())[number]
+            names.append(name)
+        elif type(dataset) is Subset:
+            dataset, index = dataset.dataset, int(dataset.indices[index])
+        elif type(dataset) is ConcatDataset:
+            starts = [0, *dataset.cumulative_sizes]
+            number = bisect_right(starts, index % len(dataset)) - 1
+            dataset, index = dataset.datasets[number], index % len(dataset) - starts[number]
+            names.append(f"part {number}")
+        else:
+            break
+    return names, dataset, index
+
+
+def documents_in(dataset: Any, index: Any) -> list[str]:
+    """Lists the documents of a packed window, each as its index, with its source in front if it has one."""
+    if not isinstance(dataset, Packed) or dataset.is_flat:
+        return []
+    origins = (origin(dataset.documents, row) for row, *_ in dataset.pieces(index))
+    return ["/".join([*names, str(row)]) for names, _, row in origins]
+
+
+def recorded_mix(settings: Mapping[str, Any], label: str) -> Mixed:
+    """Rebuilds the mix that a run's settings describe, over sources that have nothing but their lengths."""
+    plan = [(0, settings[f"{label}.weights"])]
+    changes = {key.removeprefix(f"{label}.weights from "): shares for key, shares in settings.items()}
+    plan += sorted((int(first), shares) for first, shares in changes.items() if first.isdigit())
+    sources = {name: range(settings[f"{label}.{name}.length"]) for _, shares in plan for name in shares}
+    weights = [(first, {name: Fraction(shares.get(name, 0)) for name in sources}) for first, shares in plan]
+    return Mixed(sources, weights, settings[f"{label}.size"], settings[f"{label}.seed"])
+
+
+def as_text(samples: Sequence[Sample], step: int, *, show: bool) -> str:
+    first = samples[0]
+    sources = Counter(sample.source for sample in samples).most_common()
+    seen = ", ".join(f"{count} of {source}" for source, count in sources)
+    if first.source is None:
+        seen = "its data has no indices, so its batches are listed"
+    table = [["BATCH", "POSITION", "SOURCE", "INDEX", "DOCUMENTS"]]
+    for sample in samples:
+        cells = [sample.batch, sample.position, sample.source, sample.index, " ".join(sample.documents)]
+        table.append(["" if cell is None else printable(cell) for cell in cells])
+    filled = [column for column in zip(*table, strict=True) if any(column[1:])]
+    heading, *rows = aligned(list(zip(*filled, strict=True)))
+    lines = [printable(f"step {step}, in epoch {first.epoch + 1} of {first.split}: {seen}"), heading]
+    for row, sample in zip(rows, samples, strict=True):
+        lines += [row, *(f"    {printable(line)}" for line in _lines(sample.content) if show)]
+    return "\n".join(lines)
+
+
+def _lines(content: Any) -> list[str]:
+    """Shows a sample: tokens in full, and other arrays as their library abridges them."""
+    fields = children(content)
+    if fields is not None and not (isinstance(content, list) and all(type(item) is int for item in content)):
+        return [f"{name}: {line}" for name, value in fields.items() for line in _lines(value)]
+    if is_array(content) and content.ndim == 1 and "int" in str(content.dtype):
+        content = content.tolist()
+    return str(content).splitlines() or [""]
+
+
+def as_json(samples: Sequence[Sample]) -> str:
+    return "[\n" + ",\n".join(json.dumps(strict(_plain(sample))) for sample in samples) + "\n]"
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(type(value), "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if (fields := children(value)) is not None:
+        return {str(name): _plain(item) for name, item in fields.items()}
+    return value if isinstance(value, str | int | float | None) else repr(value)

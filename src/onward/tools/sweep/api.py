@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from onward.base.errors import UsageError
 from onward.config.file import FileKind, read_config
-from onward.config.flags import Flags
+from onward.config.names import Flags
 from onward.extras import require
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from onward.base.describe import described, flat
 from onward.base.errors import UsageError
 from onward.config.file import Bare
-from onward.config.flags import Flags, option
 from onward.config.hints import only_lists, placeholder, typed
+from onward.config.names import Flags, option
 from onward.config.recipe import Recipe
 from onward.core.settings import is_free
 from onward.runs.formats import without_own_modules

@@ -6,7 +6,7 @@ one atomic file. A trial that has not ended, and whose lock is free, is there fo
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import asdict
 from pathlib import Path
@@ -24,14 +24,49 @@ from onward.runs.folder import RunFolder
 from onward.runs.formats import upgraded_sweep_plan, without_own_modules
 from onward.runs.layout import INFO
 from onward.runs.locate import open_run
+from onward.runs.lock import lacks_flock
 from onward.runs.log_file import drop_torn_line
 from onward.runs.storage import Disk
-from onward.tools.sweep.locks import Locks
 from onward.tools.sweep.results import Outcome, Trial, of_finished_run, rows_of, trial_name, write_results
 from onward.tools.sweep.search import Axes, propose
 
+LEASE = 30.0  # seconds
 _JOURNAL, _RESULTS = "optuna.log", "results.csv"
 _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+
+
+class Locks:
+    """Makes the locks in one folder. Where there is no flock, each is a lease, which its holder keeps renewing.
+
+    Attributes:
+        main: The lock of the whole sweep.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._leases = folder, False
+        try:
+            with filelock.FileLock(folder / "probe", timeout=0, fallback_to_soft=False):
+                pass
+        except OSError as error:  # a `Timeout` shows that flock works
+            self._leases = lacks_flock(error)
+        self.main = self.new("sweep")
+
+    def new(self, name: str, *, thread_local: bool = True) -> filelock.BaseFileLock:
+        if self._leases:
+            return filelock.SoftFileLease(self._folder / name, lease_duration=LEASE, thread_local=thread_local)
+        return filelock.FileLock(self._folder / name, thread_local=thread_local)
+
+    def claim(self, lock: filelock.BaseFileLock) -> None:
+        """Takes a lock, under the main one. Raises `filelock.Timeout` if a worker that lives holds it.
+
+        A lease is taken over only after it has been watched for its whole length. That is worth it for one that has
+        missed a renewal, by the file system's own clock.
+        """
+        overdue = False
+        with suppress(FileNotFoundError):
+            age = Path(self.main.lock_file).stat().st_mtime - Path(lock.lock_file).stat().st_mtime
+            overdue = self._leases and age > LEASE / 2
+        lock.acquire(1.5 * LEASE if overdue else 0)
 
 
 def _upgraded(stored: FrozenTrial) -> FrozenTrial:

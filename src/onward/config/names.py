@@ -1,19 +1,31 @@
-"""Finds a recipe's function by the name that users give it."""
+"""How users name things: a setting by a flag such as `--batch-size 32`, and a recipe by its module or file."""
 
 import importlib
 import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from onward.base.errors import UsageError, not_among
 
+Flags = Sequence[tuple[str, str | None]]  # each setting's name, with underscores, and its text; None if it had none
+
+# The options of all the commands that take settings, and the config key that names the recipe.
+RESERVED = frozenset(
+    {"recipe", "help", "version", "quiet", "config", "print_config", "run_dir", "accept_changes", "start_from"}
+    | {"checkpoint", "average", "ignore_findings", "output", "out", "probabilities", "processes", "timed_steps"}
+    | {"track", "restarts", "timeout"}
+)
 BUILT_IN = ("digits", "audio", "text", "finetune")
 FORMS = f"{', '.join(BUILT_IN)}, module:function or file.py:function"
+
+
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def import_recipe(name: str) -> tuple[str, Callable[..., Any]]:

@@ -8,24 +8,30 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch import nn
+
+from onward.base.describe import described
 from onward.base.errors import OnwardError, StoreError, UsageError, whole_number
 from onward.checkpoints.tensor_files import load_whole
 from onward.compute.distributed.world import SOLO, current_world
+from onward.compute.weights import strip_compile_prefix
 from onward.core.settings import config_settings, needing_consent
 from onward.hooks.backoff import BackOff
 from onward.loop.trainer import Trainer
 from onward.runs.checkpoint import Checkpoint, Snapshot
 from onward.runs.folder import RunFolder
 from onward.runs.fork import ForkPoint, fill
+from onward.runs.formats import read_schedule
 from onward.runs.layout import CONFIG, METRICS, TENSORBOARD
 from onward.runs.locate import open_run
 from onward.runs.log import end_of_step, is_as_saved, read_records, with_lines_of_step
 from onward.runs.records import CONFIG_PREFIX, RunInfo, config_in
 from onward.runs.route import OutOfReachError, Planner, Route
 from onward.runs.stored_run import StoredRun
+from onward.step.objective import Objective
+from onward.step.optimizer import labelled
 from onward.step.recovery import Rollback
 from onward.tools.check.stage import given_sets
-from onward.tools.fork.settings import put_back
 from onward.tools.replay.walking import MismatchError, on_route
 from onward.writers.console import Console
 
@@ -141,7 +147,7 @@ class _Parent:
             trainer, other_config = rebuilt, []
         if any(validate.timed or validate.every.timed for validate in trainer.validations):
             raise OutOfReachError("its validations fell by wall time")
-        with on_route(trainer, self.info, route, prepare=lambda: put_back(trainer, route.settings)) as walker:
+        with on_route(trainer, self.info, route, prepare=lambda: _put_back(trainer, route.settings)) as walker:
             core = walker.loop.core
             core.settings.values = route.settings  # with its config, which the replay is not given
             walker.approach()
@@ -177,3 +183,31 @@ def _write_curves(folder: RunFolder, log: bytes) -> None:
         board.start(0)
         for record in read_records(io.BytesIO(log)):
             board.write(record)
+
+
+def _put_back(trainer: Trainer, settings: Mapping[str, Any]) -> None:
+    """Gives a sandboxed trainer the parent's settings. The replay refuses the others, such as a batch size."""
+    trainer.seed, trainer.accumulate = settings["seed"], settings["accumulate"]
+    for name, objective in trainer.objectives.items():
+        objective.weights = settings.get(labelled(name, "weights", ""), objective.weights)
+        for key in objective.optimizers:
+            _put_back_optimizer(objective, key, labelled(name, "optimizer", key), settings)
+    for name, module in trainer.model.named_modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = settings.get(f"model.{strip_compile_prefix(name)}.p", module.p)
+
+
+def _put_back_optimizer(objective: Objective, key: str, label: str, settings: Mapping[str, Any]) -> None:
+    objective.clips[key] = settings.get(f"{label}.clip")
+    stored = settings.get(f"{label}.schedule")
+    if stored is None:
+        objective.schedules[key] = None
+    elif stored != described(objective.schedules[key]):
+        objective.schedules[key] = read_schedule(stored) or objective.schedules[key]
+    groups = objective.optimizers[key].param_groups
+    for index, group in enumerate(groups):
+        prefix = f"{label}.{index}" if len(groups) > 1 else label
+        for name, value in group.items():
+            stored = settings.get(f"{prefix}.{name}", value)
+            if isinstance(value, int | float | tuple) and stored != described(value):
+                group[name] = tuple(stored) if isinstance(stored, list) else stored
