@@ -22,6 +22,7 @@ from onward.core.feeding import Feeder
 from onward.core.opening import Opened
 from onward.core.restart_check import RestartCheck
 from onward.core.saving import SavePolicy
+from onward.core.undeclared import UndeclaredState
 from onward.core.workload import Intervals, Workload
 from onward.data.reader import MicroBatch
 from onward.metrics.throughput import Throughput
@@ -72,6 +73,7 @@ class Core:
     """
 
     workload: Workload
+    undeclared: UndeclaredState
     checkpointer: Checkpointer
 
     def __init__(
@@ -95,13 +97,13 @@ class Core:
         self.settings, self._settled = _StoredSettings({}), _Settled()
         self.slot: Slot | None = None
 
-    def attach(self, workload: Workload) -> None:
+    def attach(self, workload: Workload, undeclared: UndeclaredState) -> None:
         """Takes over the saving of the workload's state, with that of the core. The names are stored."""
         own = {"settled": self._settled, "reason": self.consensus, "stream": self.feeder, **workload.loop_parts}
         own |= {"settings": self.settings, "non_finite_from_start": workload.non_finite}
         parts = {**workload.parts, LOOP: Group(own, per_process=True), **extra_state_parts(workload.model, self.world)}
         placements = placements_for(workload.model, self.runtime)
-        self.workload = workload
+        self.workload, self.undeclared = workload, undeclared
         self.checkpointer = Checkpointer(
             parts, self.folder, self.world, placements, workload.non_finite, self.logger.sync
         )

@@ -14,13 +14,15 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from onward.base.errors import OnwardWarning
 from onward.base.nested import is_stateful
-from onward.base.seeding import reseed
+from onward.base.seeding import derive, reseed
 from onward.data import workers
 from onward.data.corpus_checks import check_not_reshuffled
 from onward.data.move import send
 from onward.data.orders import Order, order_of
 from onward.data.source import ABSENT, DataPosition, Reading, Source, set_epoch, with_last
 from onward.data.unreadable import LeftOut, read_each, read_together, show_indices, within_limit
+from onward.objects.baseline import generators_in
+from onward.objects.values import seed_generator
 
 # The batch's indices, its seed, the epoch to tell the dataset, and whether it is the last.
 BatchRequest = tuple[Any, int, int | None, bool]
@@ -33,7 +35,12 @@ def is_indexed_loader(data: Any) -> bool:
 
 
 class Fetcher(stock.Dataset[Any]):
-    """Turns a request into a batch, in any process. Persistent workers see nothing but their requests."""
+    """Turns a request into a batch, in any process. Persistent workers see nothing but their requests.
+
+    Attributes:
+        seeds_own: Whether the generators that the dataset has of its own are seeded for each batch, as the global ones
+            are. No save reaches those in a worker, and each worker would repeat the others' draws.
+    """
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         self.seed = seed
@@ -41,7 +48,8 @@ class Fetcher(stock.Dataset[Any]):
         self.collate = loader.collate_fn
         self.batched = loader.batch_sampler is not None
         self.epoch: int | None = None
-        self.tolerant = False
+        self.tolerant = self.seeds_own = False
+        self._own: dict[str, Any] | None = None
         default = self.batched and self.collate is stock.default_collate
         self.whole = default and _in_memory(self.dataset)
         self.stacks = default and not loader.num_workers  # a worker's collate writes into shared memory
@@ -52,10 +60,18 @@ class Fetcher(stock.Dataset[Any]):
             return _cut_batch(self.dataset, indices), last, None
         if epoch != self.epoch and epoch is not None:
             set_epoch(self.dataset, epoch, self.seed)
-            self.epoch = epoch
+            self.epoch, self._own = epoch, None
         reseed(seed)
+        if self.seeds_own:
+            self._seed_own(seed)
         left_out: list[LeftOut] | None = [] if self.tolerant else None
         return self._batch(indices, left_out), last, left_out
+
+    def _seed_own(self, seed: int) -> None:
+        if self._own is None:  # only now, since `worker_init_fn` and `set_epoch` may make them
+            self._own = generators_in([("dataset", self.dataset), ("collate_fn", self.collate)])
+        for path, generator in self._own.items():
+            seed_generator(generator, derive(path, seed))
 
     def _batch(self, indices: Any, left_out: list[LeftOut] | None) -> Any:
         dataset = self.dataset
@@ -172,6 +188,8 @@ class IndexedSource(Source):
         self.order: Order = order_of(self)
         self.finds_any_batch = not self.order.remembers
         self._fetcher = Fetcher(loader, self.seed)
+        # The workers of an evaluation begin each pass with the same generators, unless they persist.
+        self._fetcher.seeds_own = bool(loader.num_workers) and (loader.persistent_workers or not self.repeatable)
         self._requests = _RequestSampler()
         self._iterator: Iterator[Any] | None = None
         self._loader: DataLoader[Any] | None = None
@@ -187,6 +205,10 @@ class IndexedSource(Source):
     def tolerate(self) -> None:
         """Puts samples that cannot be read into `left_out` from here on."""
         self._fetcher.tolerant = True
+
+    def seed_own_generators(self) -> None:
+        """Makes each batch independent of those before it, as far as the dataset's own generators go."""
+        self._fetcher.seeds_own = True
 
     def survives_failure(self, position: DataPosition) -> bool:
         """Says no for a dataset with a state of its own, which has seen a part of the batch that failed."""

@@ -280,6 +280,7 @@ class _Replayed(Order):
 
     def prepare(self, epoch: int, start: int) -> None:
         saved, self._saved = self._saved, None
+        self._catch_up(epoch)  # now, so that the state which is restored next is not moved on again
         if saved is None:
             return
         if saved["of"] != self._setting():  # a position in it would be one among other batches
@@ -288,7 +289,6 @@ class _Replayed(Order):
                 "of processes have changed; its indices are replayed from how the script made it"
             )
             return
-        self._catch_up(epoch)
         if saved["pass"] is None:
             self._load(saved["now"])
             return

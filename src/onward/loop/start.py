@@ -15,8 +15,8 @@ from onward.compute.meta_model import initialise
 from onward.compute.training_mode import put_in_training_mode
 from onward.core import start as core_start
 from onward.core.core import Core
-from onward.core.feeding import StreamFeeder
 from onward.core.opening import Opened, Options, opened
+from onward.core.rereading import RereadingFeeder
 from onward.core.settings import Setting
 from onward.core.start import Restored
 from onward.core.workload import Identity
@@ -30,6 +30,7 @@ from onward.loop.load import Start, warm_start
 from onward.loop.loop import Loop
 from onward.loop.state import TrainerState
 from onward.loop.training import Overrides, Training
+from onward.loop.undeclared import restore_undeclared, track
 from onward.runs.layout import REMEMBERED
 from onward.step.dry_run import dry_run
 from onward.step.tuning import tune
@@ -69,20 +70,21 @@ def build(run: Opened, experiment: Experiment, state: TrainerState, options: Fit
 
     experiment.remembered.recall(run.world.broadcast(run.folder.read(REMEMBERED)), run.before)
     watched = experiment.compute.timeout is not None
-    feeder = StreamFeeder(run, training_feeds(experiment.data), experiment.accumulate, watched=watched)
+    feeder = RereadingFeeder(run, training_feeds(experiment.data), experiment.accumulate, watched=watched)
     if most := overrides.most_batches:
         for reader in feeder.stream.readers:
             reader.source.limit = min(reader.source.limit or most, most)
     timer = overrides.timer(runtime.device)
     core = Core(run, model, runtime, experiment, feeder, timer, stop_rules=overrides.stop_rules)
     training = Training(experiment, core, feeder.stream, hooks, overrides)
-    core.attach(training)
+    core.attach(training, track(experiment, core, feeder, training.validator))
 
     loop, read_settings = Loop(core, training), partial(settings_of, training, feeder, run.seed, options.config)
     settings = state.declared_settings(experiment).read(read_settings())
     run.closing.enter_context(_lent_to_trainer(loop, state, read_settings))
     check_plan(training, core.clock, run.logger)
-    return loop, Identity(settings, fingerprints(training))  # before anything has read the data
+    with core.undeclared.tracker.as_built():  # and before anything has read the data
+        return loop, Identity(settings, fingerprints(training))
 
 
 @contextmanager
@@ -151,6 +153,7 @@ def _start_hooks(loop: Loop, restored: Restored) -> None:
     if flags := training.flags.start():
         core.logger.inform(f"restored the requires_grad and train/eval flags: {listed(flags, 3)}")
     training.stream.prepare()
+    restore_undeclared(core, training.hooks)
     if restored.resumed is not None and restored.resumed.hooks_changed and not training.hooks.settled():
         training.ranking.clear()  # a dense best must not beat a new ramp
 
@@ -164,6 +167,7 @@ def leave_hooks_as_they_ended(loop: Loop) -> None:
     training.flags.start()
     for train_step in training.train_steps:
         train_step.weights.start()
+    restore_undeclared(loop.core, hooks, started=False)
 
 
 def _dry_run(loop: Loop) -> None:

@@ -21,10 +21,10 @@ from onward.core.workload import Workload
 from onward.data.stream import Stream
 from onward.evaluation.evaluator import Evaluator
 from onward.evaluation.validate import Validate
-from onward.evaluation.validator import Validator
 from onward.loop import parts
 from onward.loop.experiment import Experiment
 from onward.loop.hook import Hooks
+from onward.loop.undeclared import UndoingValidator
 from onward.metrics.timer import Timer, timer_for
 from onward.metrics.training_log import TrainingLog
 from onward.runs.layout import AVERAGE, HOOKS, MODEL, OPTIMIZERS, SCORED
@@ -120,9 +120,9 @@ class Training(Workload):
             tally=core.consensus.tally if name == next(iter(objectives)) else Tally(),
         )
 
-    def _validator(self, core: Core) -> Validator:
+    def _validator(self, core: Core) -> UndoingValidator:
         experiment = self.experiment
-        return Validator(
+        return UndoingValidator(
             [self.evaluator(validate, "val") for validate in experiment.validations],
             self.model,
             {name: partial(self.hooks.weights_to_score, name) for name in self.hooks.averages},

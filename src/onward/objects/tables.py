@@ -52,6 +52,10 @@ class Table(ABC):
         """Returns a view of the values, which shows them as they are each time that it is iterated."""
         return _View(self.get, list(self.names()))
 
+    def may_have(self, key: Any) -> bool:
+        """Tells whether there is such a slot, or `set` can make it."""
+        return key in self.names()
+
     def label(self, key: Any, index: int) -> str:
         """Returns what a slot adds to the path of its holder."""
         return f".{key}"
@@ -101,6 +105,9 @@ class Items(Table):
 
     def values(self) -> Iterable[Any]:
         return dict.values(self.holder)
+
+    def may_have(self, key: Any) -> bool:
+        return True
 
     def label(self, key: Any, index: int) -> str:
         return f"[{key if isinstance(key, str | int) else index!r}]"
@@ -175,6 +182,9 @@ class Attributes(Table):
     def values(self) -> Iterable[Any]:
         return dict.values(vars(self.holder))
 
+    def may_have(self, key: Any) -> bool:
+        return isinstance(key, str)
+
     def is_own(self, key: str, holder_is_own: bool) -> bool:
         if self.authored or str(key).startswith("_"):
             return bool(self.authored)
@@ -235,6 +245,9 @@ class ClassAttributes(Table):
     def values(self) -> Iterable[Any]:
         return _View(vars(self.holder).get, self.names(), repeat(ABSENT))
 
+    def may_have(self, key: Any) -> bool:
+        return isinstance(key, str) and not key.startswith("__")
+
 
 class Closure(Table):
     """The variables that a function shares with the function around it."""
@@ -245,6 +258,10 @@ class Closure(Table):
 
     def names(self) -> Collection[str]:
         return self._cells.keys()
+
+    @property
+    def cells(self) -> Iterable[CellType]:
+        return self._cells.values()
 
     def get(self, key: str) -> Any:
         return _content(self._cells[key])
@@ -388,7 +405,7 @@ def _of_function(function: FunctionType, code: UserCode) -> list[Table]:
         tables.append(Attributes(function, authored))
     if not authored:
         return tables
-    variables, read, written = _names_in(function.__code__)
+    variables, read, written = names_in(function.__code__)
     tables.append(Links([("'s defaults", function.__defaults__), ("'s defaults", function.__kwdefaults__)], True))
     namespaces, entered = [Globals(function.__globals__, variables)], set()
     for table in namespaces:  # which grows by each module of the user's that the function names
@@ -409,7 +426,7 @@ def code_parts(code: CodeType) -> Iterator[CodeType]:
 
 
 @lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str], frozenset[str]]:
+def names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str], frozenset[str]]:
     """Finds the global variables that a function uses, the attributes that it reads, and those that it writes."""
     steps = [step for part in code_parts(code) for step in dis.get_instructions(part)]
 

@@ -41,7 +41,9 @@ class UserCode:
 
     def owns(self, value: object) -> bool:
         """Tells whether this module, class or function, or this object's class, is the user's."""
-        namespace = _namespace(value)
+        return self.owns_namespace(_namespace(value))
+
+    def owns_namespace(self, namespace: Mapping[str, Any]) -> bool:
         package, file = _package(namespace), namespace.get("__file__")
         return package in self._packages or (
             is_users_file(file) if isinstance(file, str) else package not in _LIBRARIES

@@ -1,10 +1,11 @@
-"""The values in which a walk ends: plain ones, and random generators, whose state is out of Python's sight."""
+"""The values in which a walk ends: plain ones, handles, and random generators, whose state is out of Python's sight."""
 
 import pickle
 import random
 from collections.abc import Hashable
 from enum import Enum
 from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,28 @@ import torch
 
 PLAIN = (int, float, complex, str, bytes, type(None), Enum, PurePath, np.generic, torch.dtype, torch.device)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+
+# The packages whose objects stand for something outside the process, or only show something.
+_OF_HANDLES = frozenset(
+    {
+        *("logging", "threading", "_thread", "multiprocessing", "concurrent", "queue", "_queue", "weakref", "_csv"),
+        *("csv", "tempfile", "ctypes", "matplotlib", "rich", "loguru", "h5py", "zarr", "pyarrow", "fsspec", "botocore"),
+        *("wandb", "mlflow", "tensorboard"),
+    }
+)
+
+
+def is_environment(value: object) -> bool:
+    """Tells whether it is an environment for reinforcement learning, whose attributes are state."""
+    return hasattr(type(value), "step") and hasattr(type(value), "reset")
+
+
+def is_handle(value: object) -> bool:
+    """Tells whether a library's object is a file, a connection, a thread, a logger, a progress bar or their like."""
+    kind = type(value)
+    if isinstance(value, np.memmap | ModuleType) or str(kind.__module__).partition(".")[0] in _OF_HANDLES:
+        return True
+    return hasattr(kind, "close") and not is_environment(value)
 
 
 def generator_state(generator: Any) -> Any:
@@ -31,6 +54,18 @@ def set_generator_state(generator: Any, state: Any) -> None:
         getattr(generator, "bit_generator", generator).state = state
     elif state is not None:
         generator.setstate(state)
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(np.random.RandomState(type(generator._bit_generator)(seed)).get_state(legacy=False))
+    else:
+        bits = getattr(generator, "bit_generator", generator)
+        bits.state = type(bits)(seed).state
 
 
 def comparable_state(generator: Any) -> Hashable:

@@ -1,0 +1,94 @@
+"""What the user's bytecode tells of their variables, where the values alone would not."""
+
+import dis
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import groupby
+from types import CodeType, FunctionType
+
+from onward.objects.tables import code_parts, names_in
+from onward.objects.user_code import UserCode
+
+_CLOCKS = frozenset({"monotonic", "perf_counter", "default_timer"})
+_BY_NAME = frozenset({"vars", "__dict__", "getattr", "setattr", "asdict"})  # with these, any attribute may be meant
+_SAVERS_AND_LOADERS = (
+    ("state_dict", "load_state_dict"),
+    ("get_extra_state", "set_extra_state"),
+    ("on_save_checkpoint", "on_load_checkpoint"),
+)
+
+
+@dataclass
+class Clues:
+    """What some functions say.
+
+    Attributes:
+        timed: The variables and attributes that are assigned from a clock that counts from the machine's start.
+        indexed: Those whose items are assigned to.
+        literals: The floats that are written out.
+    """
+
+    timed: set[str] = field(default_factory=set)
+    indexed: set[str] = field(default_factory=set)
+    literals: set[float] = field(default_factory=set)
+
+    def read(self, function: FunctionType) -> None:
+        found = _clues_in(function.__code__)
+        self.timed |= found.timed
+        self.indexed |= found.indexed
+        self.literals |= found.literals
+
+
+@lru_cache(maxsize=4096)
+def _clues_in(code: CodeType) -> Clues:
+    clues = Clues()
+    for part in code_parts(code):
+        clues.literals.update(constant for constant in part.co_consts if type(constant) is float)
+        if part.co_name == "__init__" and _CLOCKS.isdisjoint(part.co_names):
+            continue
+        for _, line in groupby(dis.get_instructions(part), lambda step: step.positions and step.positions.lineno):
+            steps = list(line)
+            named = [step for step in steps if isinstance(step.argval, str)]
+            if any(step.argval in _CLOCKS or step.argval in clues.timed for step in named):
+                clues.timed.update(step.argval for step in named if step.opname.startswith("STORE"))
+            # In `self.bank.data[rows] = x`, the names of the target all begin in the column where it does.
+            targets = {_column(step) for step in steps if step.opname in ("STORE_SUBSCR", "STORE_SLICE")}
+            clues.indexed.update(step.argval for step in named if _column(step) in targets)
+    return clues
+
+
+def _column(step: dis.Instruction) -> int | None:
+    return step.positions.col_offset if step.positions else None
+
+
+def declared_attributes(holder: object, code: UserCode) -> set[str]:
+    """Names the attributes that the user's own `load_state_dict`, or its like, brings back."""
+    declared: set[str] = set()
+    for saver, loader in _SAVERS_AND_LOADERS:
+        saved, _ = _attributes_used(type(holder), saver, code)
+        read, written = _attributes_used(type(holder), loader, code)
+        if saved & _BY_NAME:
+            saved |= getattr(holder, "__dict__", {}).keys()
+        declared |= written | (saved if read & _BY_NAME else saved & read)
+    return declared
+
+
+def _attributes_used(kind: type, method: str, code: UserCode) -> tuple[set[str], set[str]]:
+    """Finds the names that a method reads, and those that it writes, with the methods that it calls."""
+    read: set[str] = set()
+    written: set[str] = set()
+    methods = [method]
+    for name in methods:  # which grows
+        for function in _definitions(kind, name, code):
+            variables, reads, writes = names_in(function.__code__)
+            methods += sorted(reads.difference(methods))
+            read |= reads | _BY_NAME.intersection(variables)
+            written |= writes
+    return read, written
+
+
+def _definitions(kind: type, name: str, code: UserCode) -> Iterator[FunctionType]:
+    for base in kind.__mro__:
+        if isinstance(function := vars(base).get(name), FunctionType) and code.owns(base):
+            yield function
