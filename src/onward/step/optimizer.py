@@ -20,12 +20,13 @@ from onward.compute.optimizers import (
     take_over_shards,
     unsaved_inner_optimizers,
 )
-from onward.compute.torch_internals import CLOSED_FORM_COSINE, inner_schedulers, scheduler_settings
+from onward.compute.torch_internals import CLOSED_FORM_COSINE, scheduler_settings
 from onward.compute.weights import strip_compile_prefix
 from onward.step.accumulation import gradient_norm
 from onward.step.learning_rate import LearningRates
 from onward.step.objective import Objective
 from onward.step.optimizer_step import OptimizerStep
+from onward.step.scheduler_state import SchedulerState, is_scheduled, named_schedulers
 
 _HOW_NOT_WHAT = {"params", "param_names", "foreach", "fused", "capturable"}
 
@@ -49,6 +50,7 @@ class OptimizerState:
         self.label = labelled(objective_name, "optimizer", name)
         self.norm_name = labelled(objective_name, "grad_norm", name)
         self.rates = LearningRates(optimizer, objective.schedules[name], labelled(objective_name, "lr", name))
+        self._scheduler = self.rates.scheduler and SchedulerState(self.rates.scheduler, f"{self.label}.schedule")
         self._model = model
         self.step = OptimizerStep(optimizer)
         self._plain_zero = getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad
@@ -90,9 +92,7 @@ class OptimizerState:
             for key in group:
                 if key not in _HOW_NOT_WHAT:
                     yield f"{prefix}.{key}", group, key
-        schedulers = [("schedule", self.rates.scheduler)] if self.rates.scheduler else []
-        for name, scheduler in schedulers:
-            schedulers += [(f"{name}.{n}", inner) for n, inner in enumerate(inner_schedulers(scheduler))]
+        for name, scheduler in named_schedulers(self.rates.scheduler, "schedule") if self.rates.scheduler else ():
             for key in scheduler_settings(scheduler):
                 yield f"{self.label}.{name}.{key}", vars(scheduler), key
 
@@ -102,7 +102,7 @@ class OptimizerState:
             schedule = f"{type(self.rates.scheduler).__name__} every {self.rates.scheduler_every or 'validation'}"
         in_groups = self.optimizer.param_groups[0]
         defaults = getattr(self.optimizer, "defaults", {})  # a wrapper's own settings are in no group
-        return {
+        settings = {
             **{f"{self.label}.{key}": value for key, value in defaults.items() if key not in in_groups},
             self.label: type(self.optimizer).__name__,
             f"{self.label}.parameters": [len(group["params"]) for group in self.optimizer.param_groups],
@@ -110,6 +110,7 @@ class OptimizerState:
             f"{self.label}.schedule": schedule,
             **{name: holder[key] for name, holder, key in self._hyperparameters() if not callable(holder[key])},
         }
+        return settings | (self._scheduler.settings() if self._scheduler else {}) | settings
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         """Lists the parameters in the optimizer's order. One outside the model has a number."""
@@ -155,10 +156,14 @@ class OptimizerState:
         if f"{self.label}.schedule" in changed:
             self.rewind(state)
             return
-        self._load(state, keeps=lambda key: key in _HOW_NOT_WHAT)
-        if self.rates.scheduler is not None:
-            self.rates.scheduler.load_state_dict(state["scheduler"])
-        self._overrule(wanted, changed)
+        if self._scheduler and self._scheduler.catch_up(state["scheduler"], changed):
+            kept = _HOW_NOT_WHAT | {key for name, _, key in self._hyperparameters() if name in changed}
+            self._load(state, keeps=lambda key: key in kept or is_scheduled(key))
+        else:
+            self._load(state, keeps=lambda key: key in _HOW_NOT_WHAT)
+            if self._scheduler:
+                self._scheduler.load(state["scheduler"], changed)
+            self._overrule(wanted, changed)
         if state["scale"] != 1:
             self.rates.rescale(state["scale"])
 
