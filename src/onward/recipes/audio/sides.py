@@ -114,7 +114,8 @@ class Sides:
     def _recognise(self, clips: list[Clip]) -> dict[int, int]:
         """Gives, by a clip's index, the place of its row. The sound counts for more than the name."""
         listed = [_Row.of(clip) for clip in clips]
-        known: dict[int, int] = {}
+        pairs = enumerate(zip(listed, self._rows, strict=False))
+        known = {index: index for index, (now, then) in pairs if now[:2] == then[:2]}  # all, if nothing has changed
 
         def match(key: Callable[[_Row], Hashable], indices: list[int]) -> None:
             taken, free = set(known.values()), defaultdict(list)
@@ -125,7 +126,7 @@ class Sides:
                 if places := free.get(key(listed[index])):
                     known[index] = places.pop()
 
-        match(lambda row: (row.name, row.sound), list(range(len(clips))))
+        match(lambda row: row[:2], [index for index in range(len(clips)) if index not in known])
         match(lambda row: row.sound, [index for index in range(len(clips)) if index not in known])
         by_sound, sounds = len(known), {row.sound for row in self._rows}
         match(lambda row: row.name, [index for index, row in enumerate(listed) if row.sound not in sounds])
