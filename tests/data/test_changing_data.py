@@ -10,6 +10,7 @@ import onward
 from onward import OnwardWarning, Review, UsageError
 from tests.support import (
     Noisy,
+    Notes,
     assert_resumes_exactly,
     classifier,
     lines,
@@ -92,14 +93,14 @@ def test_another_split_by_sampler_is_pointed_out(tmp_path):
 
 def seen(loader, run_dir, until, **options):
     """The samples that this start trains on."""
-    samples = []
+    samples = Notes()
 
     def review(model, batch, ctx):
         samples.extend(batch.tolist())
         return Review(model.w * 1)
 
     walker(until, loader, review=review, seed=0).fit(run_dir, progress=False, **options)
-    return samples
+    return list(samples)
 
 
 class Placed:

@@ -15,7 +15,16 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import onward
 from onward import Compute, Review, UsageError, Validate
 from onward.data.move import move
-from tests.support import Noisy, assert_resumes_exactly, assert_same_run, classifier, column, fit_with_crashes, walker
+from tests.support import (
+    Noisy,
+    Notes,
+    assert_resumes_exactly,
+    assert_same_run,
+    classifier,
+    column,
+    fit_with_crashes,
+    walker,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
 
@@ -172,14 +181,14 @@ def test_resuming_is_exact(kind, tmp_path):
 
 
 def seen_by(data, until, run_dir=None, **options):
-    batches = []
+    batches = Notes()
 
     def review(model, batch, ctx):
         batches.append(batch)
         return Review(model.w + 0)
 
     walker(until, data, review=review, **options).fit(run_dir)
-    return batches
+    return list(batches)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("generator", "unbatched")])
@@ -233,7 +242,7 @@ def test_workers_see_the_users_dataset_and_init_function():
 
 
 def test_skipped_batches_are_not_loaded(run_dir):
-    loaded = []
+    loaded = Notes()
 
     class Counting(Noisy):
         def __getitem__(self, index):

@@ -13,7 +13,19 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler, WeightedRando
 
 import onward
 from onward import OnwardWarning, Review, Validate
-from tests.support import Crash, CrashAt, Noisy, assert_same_run, classifier, classify, lines, processes, slope, walker
+from tests.support import (
+    Crash,
+    CrashAt,
+    Noisy,
+    Notes,
+    assert_same_run,
+    classifier,
+    classify,
+    lines,
+    processes,
+    slope,
+    walker,
+)
 from tests.support.cli import cli  # noqa: F401
 from tests.support.released import FIXTURES
 from tests.support.released import trainer as format_1_trainer
@@ -130,10 +142,11 @@ def test_a_hooks_own_count_is_compared_and_a_time_is_not(run_dir):
 
 def test_a_validation_is_compared_too(run_dir):
     def make():
-        passes = itertools.count(1)
+        passes = Notes()
 
         def review(model, batch, ctx):
-            return Review(slope(model, batch, ctx).loss if ctx.training else torch.tensor(float(next(passes))))
+            passes.extend([] if ctx.training else [ctx.step])
+            return Review(slope(model, batch, ctx).loss if ctx.training else torch.tensor(float(len(passes))))
 
         return walker("20 steps", review=review, validate=Validate([torch.ones(1)]), save_every="10 steps")
 
@@ -214,7 +227,7 @@ def test_chunks_that_the_review_changes_in_place_are_no_difference(step, run_dir
 
 
 class Reweights(onward.Hook):
-    """After the first validation, only the first samples are drawn. Nothing saves that."""
+    """After the first validation, only the first samples are drawn."""
 
     def __init__(self, sampler):
         self.sampler = sampler
@@ -228,10 +241,11 @@ def reweighted(**options):
     return classifier("2 epochs", data=DataLoader(Noisy(), 8, sampler=sampler), hooks=[Reweights(sampler)], **options)
 
 
-def test_a_sampler_that_a_hook_has_changed_is_found_at_an_epochs_end(run_dir):
+def test_a_sampler_that_a_hook_has_changed_goes_on_as_it_was(run_dir, tmp_path):
     crash(reweighted(), run_dir, 5)
-    with pytest.warns(OnwardWarning, match="at step 6, the data was to go on"):
-        reweighted().fit(run_dir)
+    reweighted().fit(run_dir)
+    reweighted().fit(tmp_path / "unbroken")
+    assert lines(run_dir) == lines(tmp_path / "unbroken")
 
 
 def test_a_hook_may_steer_the_data_after_a_validation_that_a_pause_has_cut(run_dir, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import UserList
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,13 @@ def scripted(scores, until=None, **options):
 
     options.setdefault("validate", Validate([torch.ones(1)], every="1 step"))
     return walker(until or f"{len(scores)} steps", review=review, **options)
+
+
+class Notes(UserList):
+    """A list in which a test notes what its runs do. It is no state of theirs, so resuming leaves it alone."""
+
+    def __getstate__(self):
+        return {}
 
 
 class Crash(Exception):

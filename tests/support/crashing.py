@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -329,6 +330,20 @@ def meta_in_groups():
     return language_job(model, compute, until="4 steps", hooks=[onward.EMA(0.5)], save_every="1 step")
 
 
+def undeclared():
+    """State in attributes, a closure, a hook, a sampler that workers read ahead, and a dataset's generator in them."""
+    from tests.support.hidden_state import AfterStep, Augmented, Centred, Hardest, scaled
+
+    def factor(loss):
+        recent.append(loss)
+        return len(recent) / sum(recent) + rng.random()
+
+    recent, rng, sampler = deque(maxlen=3), random.Random(0), Hardest()
+    data = DataLoader(Augmented(), 8, sampler=sampler, num_workers=1)
+    options = {"test": DataLoader(Noisy(12), 5), "save_every": "2 steps"}
+    return scaled(factor, model=Centred(), data=data, hooks=[AfterStep(sampler.note)], **options)
+
+
 # The first release can run these.
 RELEASED_JOBS = {job.__name__: job for job in (plain, steered, rolling_back, curriculum, composed, sharded)}
 JOBS = RELEASED_JOBS | {
@@ -341,6 +356,7 @@ JOBS = RELEASED_JOBS | {
         frozen_base,
         schedule_free,
         seeking,
+        undeclared,
     )
 }
 

@@ -41,6 +41,11 @@ def only_fault(trainer, kind, *words):
     assert sum(finding.fault for finding in report.findings) == 1, report
 
 
+def no_finding(trainer):
+    report = trainer.check()
+    assert report.findings == (), report
+
+
 def only_warning(trainer, kind, *words):
     report = trainer.check()
     assert [(finding.kind, finding.fault) for finding in report.findings] == [(kind, False)], report
@@ -172,8 +177,19 @@ class OwnGenerator(Noisy):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_dataset_with_its_own_generator(workers):
-    only_fault(classifier("2 epochs", data=DataLoader(OwnGenerator(), 8, num_workers=workers)), "data", "dataset.rng")
+def test_dataset_with_its_own_generator_is_sound(workers):
+    no_finding(classifier("2 epochs", data=DataLoader(OwnGenerator(), 8, num_workers=workers)))
+
+
+def test_dataset_that_counts_in_its_workers():
+    class Counting(Noisy):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return self.x[index] + self.reads / 100, self.y[index]
+
+    only_fault(classifier("2 epochs", data=DataLoader(Counting(), 8, num_workers=1)), "data", "dataset.reads")
 
 
 def test_dataset_that_augments_in_place():
@@ -224,9 +240,20 @@ class Decay(Hook):
         trainer.model[0].weight.grad /= self.calls
 
 
-def test_hook_without_a_state_dict():
+class Withheld(Decay):
+    name = "decay"
+
+    def __getstate__(self):
+        return {}
+
+
+def test_hook_without_a_state_dict_is_sound():
+    no_finding(classifier(hooks=[Decay()]))
+
+
+def test_hook_that_withholds_its_state():
     words = "resumed at step 2 ", "model/0.weight at step 3", "hooks.decay.calls (2, but 0 after resuming)"
-    only_fault(classifier(hooks=[Decay()], log_every=50), "resume", *words)
+    only_fault(classifier(hooks=[Withheld()], log_every=50), "resume", *words)
 
 
 def test_hook_that_loads_less_than_it_saves():
@@ -248,7 +275,7 @@ def test_state_in_a_closure():
         calls += ctx.training
         return min(1, calls / 10)
 
-    only_fault(classifier(review=scaled(warm_up)), "resume", "variable calls (2, but 0")
+    no_finding(classifier(review=scaled(warm_up)))
     assert calls == 0
 
 
@@ -262,7 +289,7 @@ def count_globally(ctx):
 
 
 def test_state_in_a_global():
-    only_fault(classifier(review=scaled(count_globally)), "resume", "the global SEEN")
+    no_finding(classifier(review=scaled(count_globally)))
     assert SEEN == 0
 
 
@@ -272,7 +299,7 @@ def test_state_in_an_attribute_of_the_model():
             self.mean = 0.9 * self.mean + 0.1 * hidden.detach().mean(0)
         return hidden - self.mean
 
-    only_fault(classifier(model=Between(centre, mean=torch.zeros(8))), "resume", "bring back model.mean")
+    no_finding(classifier(model=Between(centre, mean=torch.zeros(8))))
 
 
 def test_state_in_a_stream():
@@ -283,16 +310,19 @@ def test_state_in_a_stream():
             self.passes += 1
             return ((x * self.passes, y) for x, y in DataLoader(Noisy(), 8))
 
+    no_finding(classifier(data=Drifting()))
+    Drifting.__getstate__ = lambda self: {}
     only_fault(classifier(data=Drifting()), "resume", "the train batch of step", "data.passes")
 
 
-def test_late_switch_that_a_resume_forgets():
+def test_late_switch_that_no_checkpoint_can_hold():
     class Calm(Hook):
         def after_step(self, trainer):
             if trainer.step == 2000:
-                trainer.model[3].p = 0.0
+                trainer.model.function = lambda self, hidden: hidden / 2
 
-    only_fault(classifier("9000 steps", hooks=[Calm()]), "resume", "model.3.p (0.0, but 0.2")
+    report = fault(classifier("9000 steps", model=Between(), hooks=[Calm()]), "resume", "does not equal")
+    assert "model.function holds a function" in str(report)
 
 
 def test_scheduler_stepped_by_a_hook():
@@ -302,11 +332,14 @@ def test_scheduler_stepped_by_a_hook():
 
     trainer = classifier(hooks=[Stepper()])
     trainer.hooks[0].scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.objectives[""].optimizer, lambda n: 0.9**n)
-    only_fault(trainer, "resume", "scheduler.last_epoch (2, but 0")
+    no_finding(trainer)
 
 
 def test_hook_that_fails_only_after_a_resume():
     class Teacher(Hook):
+        def __getstate__(self):
+            return {}
+
         def before_step(self, trainer):
             if trainer.step == 0:
                 self.scale = 2.0
@@ -318,6 +351,9 @@ def test_hook_that_fails_only_after_a_resume():
 def test_counter_that_has_had_no_effect_yet():
     class Counter(Hook):
         calls = 0
+
+        def __getstate__(self):
+            return {}
 
         def after_step(self, trainer):
             self.calls += 1
@@ -385,7 +421,7 @@ def test_one_long_sequence_is_rehearsed_by_its_chunks():
         return Review(loss=model(batch.flatten(0, 1)).square().mean())
 
     data = onward.chunked([torch.randn(3, 400, 4)], 2)
-    trainer = classifier("1 epoch", data=data, review=review, validate=None, hooks=[Decay()])
+    trainer = classifier("1 epoch", data=data, review=review, validate=None, hooks=[Withheld()])
     assert "of the first 200," in fault(trainer, "resume", "hooks.decay.calls").scope
 
 

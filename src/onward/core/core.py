@@ -12,7 +12,7 @@ from onward.base.clock import Clock, Tally
 from onward.base.durations import duration
 from onward.base.errors import OnwardWarning
 from onward.base.heartbeat import Phase, during, enter
-from onward.base.stateful import Group, Part, ResumeInfo
+from onward.base.stateful import Part, ResumeInfo
 from onward.checkpoints.checkpointer import Checkpointer, placements_for
 from onward.compute.compute import Runtime
 from onward.compute.extra_state import extra_state_parts
@@ -22,7 +22,7 @@ from onward.core.feeding import Feeder
 from onward.core.opening import Opened
 from onward.core.restart_check import RestartCheck
 from onward.core.saving import SavePolicy
-from onward.core.undeclared import UndeclaredState
+from onward.core.undeclared import LoopParts, UndeclaredState
 from onward.core.workload import Intervals, Workload
 from onward.data.reader import MicroBatch
 from onward.metrics.throughput import Throughput
@@ -101,7 +101,7 @@ class Core:
         """Takes over the saving of the workload's state, with that of the core. The names are stored."""
         own = {"settled": self._settled, "reason": self.consensus, "stream": self.feeder, **workload.loop_parts}
         own |= {"settings": self.settings, "non_finite_from_start": workload.non_finite}
-        parts = {**workload.parts, LOOP: Group(own, per_process=True), **extra_state_parts(workload.model, self.world)}
+        parts = {**workload.parts, LOOP: LoopParts(own, undeclared), **extra_state_parts(workload.model, self.world)}
         placements = placements_for(workload.model, self.runtime)
         self.workload, self.undeclared = workload, undeclared
         self.checkpointer = Checkpointer(
@@ -185,6 +185,7 @@ class Core:
         digests, should_agree = self.feeder.first_batch()
         self.restart_check.compare_batches(self.clock.step, self.world.all_gather(digests), warn=should_agree)
         self.note_inexact()
+        self.undeclared.name_losses()
         with self.workload.as_saved():
             self.checkpointer.reserve()
 

@@ -17,7 +17,7 @@ from onward.core.undeclared import UndeclaredState, as_stored, from_stored
 from onward.data.indexed import IndexedSource
 from onward.data.iterated import IteratedSource
 from onward.data.reader import MicroBatch, Reader
-from onward.data.source import parts_of
+from onward.data.source import DataPosition, parts_of
 from onward.objects.changes import SMALL, Changes, Tracker
 from onward.objects.packing import MisfitError, Packer, Unpacker, UnstorableError
 from onward.objects.watched import Array, Root, Watched
@@ -70,7 +70,9 @@ class RereadingFeeder(StreamFeeder):
                 source.seed_own_generators()
             if _opens_with_effects(reader) and (reach := self._tracker.baseline.reached_from(source.data)):
                 self._passes[reader] = this = _Pass(reader, reach, Changes())
-                source.noting = partial(self._noting, this, source.noting)  # type: ignore[method-assign]
+                vars(source)["noting"] = partial(self._noting, this, source.noting)
+                if isinstance(source, IteratedSource):
+                    vars(source)["_remembers"] = partial(self._tried, this, source._remembers)
 
     def catch_up(self, signals: Signals) -> None:
         replayed = [this for this in self._passes.values() if this.saved and (this.is_open or this.goes_on)]
@@ -114,6 +116,14 @@ class RereadingFeeder(StreamFeeder):
     def _return_to(self, changes: Changes, among: list[Watched] | None = None) -> None:
         self._tracker.return_to(changes, among, spared=self._spared if among is None else ())
 
+    def _tried(self, this: _Pass, trial: Callable[[DataPosition], bool], position: DataPosition) -> bool:
+        """Lets a source begin a pass for a trial, which leaves no trace."""
+        before = self._tracker.take(this.reach, copies=True)
+        try:
+            return trial(position)
+        finally:
+            self._return_to(before, this.reach)
+
     def _noting(
         self, this: _Pass, noting: Callable[[Iterator[Any], int], Iterator[Any]], items: Iterator[Any], first: int
     ) -> Iterator[Any]:
@@ -147,7 +157,8 @@ class RereadingFeeder(StreamFeeder):
     def close(self) -> None:
         super().close()
         for reader in self._passes:
-            vars(reader.source).pop("noting", None)
+            for wrapped in ("noting", "_remembers"):
+                vars(reader.source).pop(wrapped, None)
 
     @property
     def intact(self) -> bool:
@@ -187,8 +198,10 @@ class RereadingFeeder(StreamFeeder):
 
     def resume_pass(self, state: Mapping[str, Any] | None, changes: Changes, resume: ResumeInfo) -> None:
         self._spared = changes.left
+        other = tuple(f"data.{reader.name}." for reader in self.stream.readers if reader.source.known_to_differ)
+        changes.groups = [group for group in changes.groups if not f"{group[0]}.".startswith(other)]
         for reader, this in self._passes.items():
-            if not (saved := (state or {}).get(reader.name)):
+            if not (saved := (state or {}).get(reader.name)) or f"data.{reader.name}." in other:
                 continue
             if not changes.lost:  # what it remembers of earlier epochs is here, so it need not be tested for that
                 reader.source.built_anew = False

@@ -27,7 +27,8 @@ class Passes(Protocol):
     def pass_state(self, changes: Changes) -> Any:
         """Gives what to store beside these changes, or None. It strikes the losses that a replay makes good."""
 
-    def resume_pass(self, state: Any, changes: Changes, resume: ResumeInfo) -> None: ...
+    def resume_pass(self, state: Any, changes: Changes, resume: ResumeInfo) -> None:
+        """Takes what `pass_state` gave. It strikes from the changes those of data that is no longer the same."""
 
 
 def as_stored(changes: Changes) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from onward.compute.weights import as_in_training, load_into, load_what_fits, sw
 from onward.core.core import Core
 from onward.loop.experiment import Experiment
 from onward.loop.hook import BuiltinHook, Hooks
+from onward.loop.undeclared import undeclared_at
 from onward.runs.checkpoint import Checkpoint, CheckpointFolder
 from onward.runs.layout import HOOKS, LOOP, OPTIMIZERS
 from onward.runs.locate import is_checkpoint
@@ -98,6 +99,7 @@ def at_checkpoint(
             initialise(model, found.seed())
         else:
             undo.enter_context(swapped(model, weights))
+        undo.enter_context(undeclared_at(experiment, saved, for_good=for_good))
         yield clock
 
 

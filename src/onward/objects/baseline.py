@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from onward.compute.dtensor import local
+from onward.compute.tensors import is_dense
 from onward.compute.weights import strip_compile_prefix
 from onward.objects.clues import Clues, declared_attributes
 from onward.objects.tables import (
@@ -161,9 +163,10 @@ class Baseline:
 
     def note_weights(self) -> None:
         """Notes which tensors and modules are the model's now."""
-        weights = self.scope.weights().values()
+        weights = list(self.scope.weights().values())
         self._weights = {id(weight) for weight in weights}
-        self._memory = {address for weight in weights if (address := _address(weight))}
+        weights = [weight for weight in weights if not is_lazy(weight)]
+        self._memory = {address for weight in weights if is_dense(weight) and (address := address_of(local(weight)))}
         self._in_model = set(map(id, self.scope.model.modules()))
         saved = [module for _, module in self.scope.scoring if self.scope.saves_weights_of(module)]
         self._weights_saved = self._in_model | {id(part) for module in saved for part in module.modules()}
@@ -200,7 +203,9 @@ class Baseline:
         if isinstance(value, PLAIN) or value is ABSENT or id(value) in self._closed or isinstance(table.holder, set):
             return True
         if isinstance(value, Tensor):
-            return id(value) in self._weights or is_lazy(value) or value.is_meta or _address(value) in self._memory
+            if id(value) in self._weights or is_lazy(value) or value.is_meta:
+                return True
+            return is_dense(value) and ((address := address_of(local(value))) is None or address in self._memory)
         if self._root is not Root.DATA and isinstance(value, _DATA):
             self._deferred.append((self._place(slot).path, value))
             return True
@@ -428,9 +433,12 @@ def _is_writable(value: np.ndarray[Any, Any]) -> bool:
     return value.flags.writeable and not isinstance(value, np.memmap) and not value.dtype.hasobject
 
 
-def _address(tensor: Tensor) -> int | None:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-    return tensor.untyped_storage().data_ptr() or None if plain else None
+def address_of(tensor: Tensor) -> int | None:
+    """Gives the address of a tensor's memory. One that is sparse, or has escaped from `vmap` or a graph, has none."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, ValueError):
+        return None
 
 
 def _globals_path(table: Globals) -> str:

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import Dataset, IterableDataset
 
@@ -37,7 +37,8 @@ Wanted = Callable[[Watched, Any], bool]
 
 _CACHE = re.compile(r"cache|memo(?!r)|lru", re.I)
 _INCIDENTAL = re.compile(r"cache|memo(?!r)|lru|(\b|_)(hits?|miss(es)?|pid)(\b|_)", re.I)
-_YEAR = 365 * 86400
+_MONTH = 30 * 86400
+_SHOWN = 2**16  # bytes
 
 
 class Limit(NamedTuple):
@@ -207,13 +208,15 @@ class Tracker:
         remade: defaultdict[str, list[Any]] = defaultdict(list)
         for watched in self.watched.values() if among is None else among:
             for key in watched.changed():
-                groups[watched.place.owner].append((watched, key))
+                if not self._is_only_shown(watched, key):
+                    groups[watched.place.owner].append((watched, key))
             for key in watched.remade:
                 remade[watched.place.owner].append([watched.key, [key], None, "remade"])
+        if not groups:
+            return Changes()
         packer = Packer(self.baseline, self._from_start, copies=copies)
+        packer.items, packer.size = limit or self.limit
         changes = Changes(made=packer.made)
-        if groups:
-            packer.items, packer.size = limit or self.limit
         for owner, slots in groups.items():
             before = len(packer.made), packer.items, packer.size
             entries, loss = self._take_group(packer, slots, remembers=limit is None)
@@ -227,6 +230,13 @@ class Tracker:
             if loss:
                 changes.lost[owner] = loss
         return changes
+
+    def _is_only_shown(self, watched: Watched, key: Any) -> bool:
+        """Tells whether a module keeps a large tensor, such as its attention, that no code of the run reads."""
+        if type(watched) is not Variables or not (watched.place.own and isinstance(watched.value, nn.Module)):
+            return False
+        value = watched.get(key)
+        return isinstance(value, Tensor) and key not in self.baseline.clues.used and _size(value) > _SHOWN
 
     def _take_group(
         self, packer: Packer, slots: list[tuple[Watched, Any]], *, remembers: bool
@@ -248,9 +258,30 @@ class Tracker:
                 of_library = not watched.place.own and not isinstance(error, TooLargeError)
                 if not (is_cache or of_library or isinstance(error, HandleError)):
                     return [], obstacle
+                if (
+                    isinstance(error, HandleError)
+                    and not is_cache
+                    and watched.place.own
+                    and self._counts(watched.get(key))
+                ):
+                    return [], f"{obstacle}, and the numbers beside that cannot come back without it"
         if obstacle is None:
             return entries, None
         return [], substantial and f"{obstacle}, and {substantial} cannot come back without it"
+
+    def _counts(self, value: Any, depth: int = 3) -> bool:
+        """Tells whether a container, or an object of the user's, holds any number or array."""
+        if isinstance(value, int | float | Tensor | np.ndarray):
+            return (
+                depth < 3
+                and type(value) is not bool
+                and not isinstance(value, np.memmap)
+                and not self._clock_of("", value)
+            )
+        if self.baseline.scope.code.owns(value):
+            value = getattr(value, "__dict__", None)
+        inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | deque) else ()
+        return depth > 0 and any(self._counts(item, depth - 1) for item in inner)
 
     @contextmanager
     def _within(self, packer: Packer, watched: Watched, key: Any, is_cache: bool, *, remembers: bool) -> Iterator[None]:
@@ -295,7 +326,7 @@ class Tracker:
         """Names the clock that this is a reading of, if it is one."""
         if type(value) is not float:
             return None
-        if abs(value - time.time()) < _YEAR / 12:
+        if abs(value - time.time()) < _MONTH:
             return "time"
         return "monotonic" if name in self.baseline.clues.timed and value >= self._began else None
 

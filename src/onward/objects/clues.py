@@ -27,24 +27,28 @@ class Clues:
         timed: The variables and attributes that are assigned from a clock that counts from the machine's start.
         indexed: Those whose items are assigned to.
         literals: The floats that are written out.
+        used: The attributes that are read, or may be, by a name in quotes.
     """
 
     timed: set[str] = field(default_factory=set)
     indexed: set[str] = field(default_factory=set)
     literals: set[float] = field(default_factory=set)
+    used: set[str] = field(default_factory=set)
 
     def read(self, function: FunctionType) -> None:
         found = _clues_in(function.__code__)
         self.timed |= found.timed
         self.indexed |= found.indexed
         self.literals |= found.literals
+        self.used |= found.used
 
 
 @lru_cache(maxsize=4096)
 def _clues_in(code: CodeType) -> Clues:
-    clues = Clues()
+    clues = Clues(used=set(names_in(code)[1]))
     for part in code_parts(code):
         clues.literals.update(constant for constant in part.co_consts if type(constant) is float)
+        clues.used.update(constant for constant in part.co_consts if type(constant) is str)
         if part.co_name == "__init__" and _CLOCKS.isdisjoint(part.co_names):
             continue
         for _, line in groupby(dis.get_instructions(part), lambda step: step.positions and step.positions.lineno):
@@ -63,15 +67,22 @@ def _column(step: dis.Instruction) -> int | None:
 
 
 def declared_attributes(holder: object, code: UserCode) -> set[str]:
-    """Names the attributes that the user's own `load_state_dict`, or its like, brings back."""
+    """Names the attributes that the user's own `state_dict` and `load_state_dict`, or their like, take care of."""
     declared: set[str] = set()
     for saver, loader in _SAVERS_AND_LOADERS:
         saved, _ = _attributes_used(type(holder), saver, code)
         read, written = _attributes_used(type(holder), loader, code)
         if saved & _BY_NAME:
             saved |= getattr(holder, "__dict__", {}).keys()
-        declared |= written | (saved if read & _BY_NAME else saved & read)
+        if saver == "state_dict" and not read & _BY_NAME:  # it may take one value from an object that has others
+            saved = {name for name in saved if name in read or not _is_bare_object(holder, name, code)}
+        declared |= written | (saved if saver == "state_dict" or read & _BY_NAME else saved & read)
     return declared
+
+
+def _is_bare_object(holder: object, name: str, code: UserCode) -> bool:
+    value = getattr(holder, "__dict__", {}).get(name)
+    return code.owns(value) and not hasattr(value, "state_dict")
 
 
 def _attributes_used(kind: type, method: str, code: UserCode) -> tuple[set[str], set[str]]:

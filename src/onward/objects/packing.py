@@ -28,7 +28,7 @@ from torch.nn.parameter import is_lazy
 from onward.base.nested import subclasses_of
 from onward.compute.dtensor import is_sharded
 from onward.compute.tensors import attributes_of, exact_copy, kind_of
-from onward.objects.baseline import Baseline, is_running_iterator, own_getstate
+from onward.objects.baseline import Baseline, address_of, is_running_iterator, own_getstate
 from onward.objects.tables import ABSENT, RECORDS, set_attribute
 from onward.objects.user_code import UserCode
 from onward.objects.values import GENERATORS, generator_state, is_handle, set_generator_state
@@ -184,6 +184,8 @@ class Packer:
             return value.copy() if self._copies else value
         if is_lazy(value) or is_sharded(value) or value.is_meta or kind_of(value) not in ("dense", "coo"):
             raise UnstorableError(f"holds a {type(value).__name__} that only a state_dict can save")
+        if not value.is_sparse and address_of(value) is None:
+            raise HandleError("holds a tensor of a pass that is over")
         self.spend(_TENSOR_ITEMS, (value._values() if value.is_sparse else value).nbytes)
         return exact_copy(value.detach()) if self._copies else value.detach()
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from onward.compute.dtensor import local
 from onward.compute.tensors import is_dense
-from onward.objects.tables import ABSENT, Attributes, Registered, Table
+from onward.objects.tables import ABSENT, Attributes, ClassAttributes, Registered, Table
 from onward.objects.values import PLAIN, comparable_state, generator_state, set_generator_state
 
 WHOLE: Any = object()  # the key for all of a container, an array or a generator
@@ -26,7 +26,8 @@ UNKNOWN: Any = object()  # the first value of what was too large to copy
 _LONG = 50_000  # items, beyond which a container is watched by its length and a sample
 _SHORT = 64  # items, up to which a list is taken for a record of separate values
 _SAMPLE = 1021  # elements; a prime, so that they do not fall into one column
-_SUMMED = 2**20  # bytes of an array that are always read whole
+_FEW = 127  # the same for a long container, or an array of the data
+_SUMMED, _SUMMED_IN_DATA = 2**20, 2**16  # bytes of an array that are always read whole
 
 
 class Root(IntEnum):
@@ -136,20 +137,24 @@ class Variables(Watched):
 
     def note(self) -> None:
         self._first = self._read()
-        self._last = list(self._first.values())  # while these stand, nothing differs
+        self._last = self._glance()  # while these stand, nothing differs
+
+    def _glance(self) -> list[Any]:
+        table = self.table
+        return list(vars(table.holder).values() if type(table) is ClassAttributes else table.values())
 
     def adopt(self, key: Any) -> None:
         self._first = self._first | {key: self.get(key)}
         self._last = [UNKNOWN]
 
     def differing(self) -> list[Any]:
-        return [] if _holds(list(self.table.values()), self._last) else self._compare(self._read())
+        return [] if _holds(self._glance(), self._last) else self._compare(self._read())
 
     def _compare(self, now: dict[Any, Any]) -> list[Any]:
         first, ignored = self._first, self.ignored
         keys = [key for key in first | now if key not in ignored]
         if not (keys := [key for key in keys if not same(first.get(key, ABSENT), now.get(key, ABSENT))]):
-            self._last = list(now.values())
+            self._last = self._glance()
         return keys
 
     def get(self, key: Any) -> Any:
@@ -189,7 +194,10 @@ class Pickled(Variables):
     _OPAQUE = "__state__"  # the one key of a state that is no dict
 
     def _read(self) -> dict[Any, Any]:
-        state = self.value.__getstate__()
+        try:
+            state = self.value.__getstate__()
+        except Exception as error:  # which stands for a state that cannot be stored
+            state = error
         return dict(state) if isinstance(state, dict) else {self._OPAQUE: state}
 
     def note(self) -> None:
@@ -230,8 +238,8 @@ class Container(Watched):
         if len(value) <= _LONG:
             return items_of(value)
         if isinstance(value, list):
-            return list.__getitem__(value, slice(None, None, len(value) // _SAMPLE))
-        return list(islice(value.values() if isinstance(value, dict) else value, _SAMPLE))
+            return list.__getitem__(value, slice(None, None, len(value) // _FEW))
+        return list(islice(value.values() if isinstance(value, dict) else value, _FEW))
 
     def note(self) -> None:
         self._length, self._first = len(self.value), self._marks()
@@ -320,15 +328,17 @@ class Array(Watched):
             return None
         if isinstance(value, Tensor):
             return marks_of(value, whole=self.thorough)
-        if value.flags.c_contiguous and (self.thorough or self.size <= _SUMMED):
+        in_data = self.place.root is Root.DATA
+        if value.flags.c_contiguous and (self.thorough or self.size <= (_SUMMED_IN_DATA if in_data else _SUMMED)):
             return value.shape, zlib.crc32(value.reshape(-1).view(np.uint8).data)
-        return value.shape, value.flat[:: max(1, value.size // _SAMPLE) | 1].tobytes()
+        count = _FEW if in_data else _SAMPLE
+        return value.shape, value.flat[:: value.size // count | 1].tobytes()
 
     def differing(self) -> list[Any]:
         if not isinstance(self.value, Tensor):
             return [] if self._marks() == self.marks else [WHOLE]
         if self._writes() == self._version:
-            if self.place.root is Root.DATA and not self.thorough:  # which may hold thousands
+            if self.place.root is Root.DATA and self.place.path.endswith("]") and not self.thorough:  # one of many
                 return []
         elif not self.size or not (self.thorough or self.value.numel() <= _SAMPLE):
             return [WHOLE]
@@ -376,9 +386,10 @@ class RandomGenerator(Watched):
 
 def attributes_by_getstate(holder: object, place: Place, ignored: Collection[str]) -> Variables:
     try:
-        return Pickled(Attributes(holder), place, ignored=ignored)
+        holder.__getstate__()
     except Exception:  # it refuses to be pickled, which says nothing of its state
         return Variables(Attributes(holder), place, ignored=ignored)
+    return Pickled(Attributes(holder), place, ignored=ignored)
 
 
 def withheld_by_getstate(holder: object) -> set[str]:

@@ -24,6 +24,7 @@ from onward.integrations.lightning.logs import logged_name
 from onward.integrations.lightning.methods import overrides, refuse_what_is_not_honoured, trainer_attributes_in
 from onward.integrations.lightning.state import ModuleState
 from onward.integrations.lightning.training import Training, updates_itself
+from onward.objects.changes import trail_of
 
 _IN_ONWARD = {
     "max_epochs": 'until="N epochs"',
@@ -227,6 +228,7 @@ class LightningTrainer(Trainer):
             module.on_train_end()
             module.on_fit_end()
             self._tear_down("fit", "test")
+            trail_of(self).end()  # what these have done is no edit of the user's
         return result
 
     def evaluate(self, data: Any = None, **options: Any) -> dict[str, float]:

@@ -63,7 +63,7 @@ class Evaluation:
             self._state.start_fit()
         counts = not rehearsal and "/" not in split and not (running and self.on_request)
         place = facade.current_epoch, facade.global_step
-        self._pass = _Pass(stage, counts, self._state.attributes.remember(), place, self._buffer_versions())
+        self._pass = _Pass(stage, counts, self._state.remember(), place, self._buffer_versions())
         if stage == "test" or not running:  # the weights may be those of an earlier step
             facade.current_epoch = epoch
             facade.global_step = step if module.automatic_optimization else facade.global_step

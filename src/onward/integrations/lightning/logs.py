@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from onward.api import UsageError
-from onward.integrations.lightning.attributes import is_metric
 
 _RESERVED = {"step", "epoch", "split", "event", "checkpoint", "loss", "lr", "grad_norm"}
 _JOINED_BY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -66,6 +65,11 @@ def log(
     elif not is_metric(value):
         raise UsageError(f"self.log({name!r}) takes a single number or a metric of torchmetrics, not {value!r:.80}")
     calls.append(Call(name, value, on_step, on_epoch, reduction, batch_size, add_dataloader_idx))
+
+
+def is_metric(value: object) -> bool:
+    """Tells whether it is a metric of torchmetrics."""
+    return isinstance(value, torch.nn.Module) and "_forward_cache" in vars(value)
 
 
 def logged_name(name: str, split: str) -> str:

@@ -1,21 +1,27 @@
 """What a checkpoint holds of a module beside its weights."""
 
 import warnings
+from collections import deque
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 
 from onward.api import OnwardWarning
-from onward.integrations.lightning.attributes import Attributes
 from onward.integrations.lightning.facade import TrainerFacade
 from onward.integrations.lightning.methods import overrides
+from onward.objects.baseline import Scope, remember
+from onward.objects.tables import attribute_tables, set_attribute
+from onward.objects.user_code import UserCode
+from onward.objects.watched import Root, items_of, refill
 
 # A DataLoader's arguments that change no batch, and so may differ on the next machine.
 _SPEED_ALONE = frozenset({"num_workers", "pin_memory", "persistent_workers", "prefetch_factor"})
 
 
 class ModuleState:
-    """A module's attributes, what `on_save_checkpoint` adds, and the state of the data module.
+    """What `on_save_checkpoint` adds, and the state of the data module. The run itself saves plain attributes.
 
     `on_fit_start` and `on_train_start` run at each restart, as in Lightning, since they may build what no checkpoint
     holds. What they do to the weights and the rates is then undone: the checkpoint has it already.
@@ -26,10 +32,7 @@ class ModuleState:
 
     def __init__(self, facade: TrainerFacade) -> None:
         self._facade, self._module = facade, facade.lightning_module
-        data = {"datamodule": facade.datamodule, "dataset": getattr(facade.train_dataloader, "dataset", None)}
-        self.attributes = Attributes(
-            self._module, {name: holder for name, holder in data.items() if holder is not None}
-        )
+        self._earlier_attributes: dict[str, Any] = {}
         hparams = {"hparams": self._module.hparams, "datamodule": getattr(facade.datamodule, "hparams", {})}
         self.settings = {
             f"{owner}.{name}": value
@@ -52,11 +55,15 @@ class ModuleState:
             return
         self._has_started = True
         module._device = next((parameter.device for parameter in module.parameters()), module.device)
-        self.attributes.mark_start()
         if overrides(module, "on_fit_start") or overrides(module, "on_train_start"):
             weights = {name: tensor.clone() for name, tensor in module.state_dict().items() if _has_values(tensor)}
             self._before_start = weights, [group.get("lr") for group in self._groups()]
         module.on_fit_start()
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a function that puts the module's plain attributes back as they are now."""
+        closed = [(f"optimizer {number}", optimizer) for number, optimizer in enumerate(self._facade.optimizers)]
+        return remember(Scope(self._module, UserCode([self._module]), closed=closed), [Root.MODEL], own_only=True)
 
     def let_go_of_weights(self) -> None:
         self._before_start = None
@@ -83,7 +90,7 @@ class ModuleState:
                 message = "on_save_checkpoint's changes to the state_dict are not kept: a checkpoint has all weights"
                 warnings.warn(message, OnwardWarning, stacklevel=2)
         return {
-            "attributes": self.attributes.state_dict(),
+            "attributes": {},  # formats 1 and 2 have the plain attributes here
             "added": added,
             "datamodule": None if datamodule is None else datamodule.state_dict(),
         }
@@ -98,11 +105,36 @@ class ModuleState:
                         tensor.copy_(weights[name])
             for group, rate in zip(self._groups(), rates, strict=False):
                 group["lr"] = rate
-        self.attributes.load_state_dict(state["attributes"], module.device)
+        self._earlier_attributes = state["attributes"]
         if overrides(module, "on_load_checkpoint"):
             module.on_load_checkpoint(self._checkpoint() | state["added"])
         if datamodule is not None and state["datamodule"]:
             datamodule.load_state_dict(state["datamodule"])
+
+    def load_earlier_attributes(self) -> None:
+        """Sets the attributes that onward 0.2 has stored here, by keys such as "encoder.0:calls"."""
+        facade, stored, self._earlier_attributes = self._facade, self._earlier_attributes, {}
+        data = {"<datamodule>": facade.datamodule, "<dataset>": getattr(facade.train_dataloader, "dataset", None)}
+        for key, entry in stored.items():
+            path, _, name = key.rpartition(":")
+            steps = filter(None, path.split("."))
+            holder = (
+                data[path] if path in data else reduce(lambda it, step: getattr(it, step, None), steps, self._module)
+            )
+            value = _placed(entry["value"], self._module.device if entry["on_device"] else "cpu")
+            present = getattr(holder, name, None)
+            if any(isinstance(present, kind) and isinstance(value, kind) for kind in (list, dict)):
+                refill(present, items_of(value))  # others may refer to it, and it may have a default
+            elif attribute_tables(holder):
+                set_attribute(holder, name, value)
+
+
+def _placed(value: Any, device: torch.device | str) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_placed(item, device) for item in value)
+    if isinstance(value, list | deque | dict):
+        refill(value, [_placed(item, device) for item in items_of(value)])
+    return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 def _has_values(value: Any) -> bool:

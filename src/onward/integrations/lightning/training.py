@@ -22,7 +22,6 @@ from onward.api import (
     Trainer,
     UsageError,
 )
-from onward.integrations.lightning.attributes import scalars_of
 from onward.integrations.lightning.facade import TrainerFacade, gathered
 from onward.integrations.lightning.loaders import Transfer
 from onward.integrations.lightning.logs import Totals, logged_name, samples_in
@@ -146,6 +145,8 @@ class Training(Hook):
         self.schedulers = [LightningSchedulers(facade, optimizer) for optimizer in facade.optimizers]
         self._on_plateau = any(config.reduce_on_plateau for config in facade.lr_scheduler_configs)
         self.abandon_evaluation: Callable[[], None] = lambda: None
+        self._user_objects = [] if facade.datamodule is None else [("datamodule", facade.datamodule)]
+        self._load_earlier_state = state.load_earlier_attributes
 
     # One batch.
 
@@ -189,7 +190,7 @@ class Training(Hook):
         if self._updates_itself:
             raise UsageError(f"lazy modules cannot be combined with {self._updates_itself}; run a batch through them")
         self._state.start_fit()
-        restore = self._state.attributes.remember()
+        restore = self._state.remember()
         loss = _loss_in(self._training_step(self._transfer(batch), 0), needed=True)
         restore()
         self._facade.log_calls.clear()
@@ -290,9 +291,9 @@ class Training(Hook):
         self._epoch_is_open, self._facade.batches_done, self._facade.steps_in_epoch = True, 0, 0
         loader = self._facade.train_dataloader
         parts = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")]
-        before = [scalars_of(part) for part in parts]
+        before = [_scalars_of(part) for part in parts]
         self._module.on_train_epoch_start()
-        if before != [scalars_of(part) for part in parts]:
+        if before != [_scalars_of(part) for part in parts]:
             raise UsageError(
                 "from_lightning cannot honour a change to the data in on_train_epoch_start, as the epoch's first batch "
                 "is read before it; make it in on_train_epoch_end, or in a set_epoch of the dataset"
@@ -373,6 +374,11 @@ class Training(Hook):
         facade.has_validated, facade.steps_in_epoch = state["has_validated"], state["steps_in_epoch"]
         self._logs.load_state_dict(state["logs"])
         self._state.load_state_dict(state["module"])
+
+
+def _scalars_of(holder: Any) -> dict[str, Any]:
+    attributes = getattr(holder, "__dict__", {})
+    return {name: value for name, value in attributes.items() if isinstance(value, int | float | str | None)}
 
 
 def _loss_in(outputs: Any, *, needed: bool) -> Tensor | None:

@@ -5,7 +5,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -16,14 +16,19 @@ from onward.base.seeding import reseed
 from onward.data.feed import Feed
 from onward.loop.experiment import plan_for
 from onward.loop.training import Training
+from onward.objects.baseline import Baseline, Scope
 from onward.objects.digests import Digests, differing, digests_of, digests_of_objects, outermost
+from onward.objects.values import seed_generator
+from onward.objects.watched import Root
 from onward.tools.check.calls import Call, watching
 from onward.tools.check.report import Finding
 from onward.tools.sandbox import ObjectWalker
 
 
-def _fetch(loader: DataLoader[Any], indices: Any) -> Digests:
+def _fetch(loader: DataLoader[Any], indices: Any, own: Baseline) -> Digests:
     reseed(0)
+    for generator in own.generators.values() if loader.num_workers else ():
+        seed_generator(generator, 0)
     dataset = loader.dataset
     if loader.batch_sampler is None:
         return digests_of(loader.collate_fn(dataset[indices]))
@@ -32,7 +37,10 @@ def _fetch(loader: DataLoader[Any], indices: Any) -> Digests:
 
 
 def unseeded_data(feeds: Mapping[str, Feed], reach: ObjectWalker) -> Iterator[Finding]:
-    """Fetches batches twice under one seed, in this process: each new worker would hide it behind a fresh copy."""
+    """Fetches batches twice under one seed, in this process: each new worker would hide it behind a fresh copy.
+
+    A run saves the dataset's state unless workers have it, and then seeds its generators. Both are done here too.
+    """
     for name, feed in feeds.items():
         loader = feed.data
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
@@ -41,9 +49,12 @@ def unseeded_data(feeds: Mapping[str, Feed], reach: ObjectWalker) -> Iterator[Fi
             continue
         try:
             batches = list(islice(loader.sampler if loader.batch_sampler is None else loader.batch_sampler, 2))
-            first = [_fetch(loader, indices) for indices in batches]
+            own = Baseline(Scope(nn.Module(), reach.code, data=[(name, loader)]), room=0, roots=[Root.DATA])
+            first = [_fetch(loader, indices, own) for indices in batches]
+            for watched in () if loader.num_workers else own.watched.values():
+                watched.reset(watched.differing())
             before = digests_of_objects(reach)
-            if first == [_fetch(loader, indices) for indices in batches]:
+            if first == [_fetch(loader, indices, own) for indices in batches]:
                 continue
         except Exception:  # it may work in a worker only; the rehearsal tells if it does not work at all
             continue
@@ -53,8 +64,8 @@ def unseeded_data(feeds: Mapping[str, Feed], reach: ObjectWalker) -> Iterator[Fi
             "data",
             f"the {name} data gives other values when a batch is fetched again under the same seed"
             + (f"; fetching changes {listed(changed)}" if changed else ""),
-            "A generator of its own escapes the run's seed and its checkpoints, and workers each repeat it. Draw from "
-            "torch.rand, np.random or random, which onward seeds for each batch, and change no sample in place.",
+            "No checkpoint reaches what a dataset counts in its workers, or a generator that it makes anew without a "
+            "seed. Draw from torch.rand, np.random or random, which onward seeds, and change no sample in place.",
         )
 
 

@@ -15,8 +15,8 @@ from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import Finding
 
 _SAVE_IT = (
-    "Keep it in a hook's state_dict and load_state_dict, or in a buffer of the model, or work it out from the step; "
-    "draw random numbers from the global generators, which onward seeds."
+    "onward saves numbers, tensors, generators, containers and objects of your own classes by itself. Keep anything "
+    "else in a hook's state_dict and load_state_dict, or work it out from the step."
 )
 _MOST_BATCHES = 2000
 _MOST_SECONDS = 2
@@ -127,7 +127,7 @@ def _inexact(straight: Notes, broken: Rehearsal, first: _Difference, timers: set
     if in_data:
         advice = (
             "Make each batch a function of its indices, the epoch (set_epoch) and the global generators, which "
-            "onward seeds. A hook that steers the data must do so again in its start or load_state_dict."
+            "onward seeds. No checkpoint holds what the data keeps in workers, or inside a library's objects."
         )
     elif first.name.startswith("hooks/") and first.step == pause:
         advice = "Make the hook's load_state_dict restore all that its state_dict gives."

@@ -1,0 +1,104 @@
+"""A LightningModule's plain attributes: those that the run saves, and those that onward 0.2 had its adapter save."""
+
+import shutil
+from collections import defaultdict, deque
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+import onward
+from tests.support import Crash, CrashAt, assert_same_weights
+
+L = pytest.importorskip("lightning")
+
+RELEASED = Path(__file__).parents[1] / "fixtures" / "lightning-0.2"  # of `remembering("3 steps")`
+
+
+class Pool:
+    def __init__(self):
+        self.images = deque(maxlen=4)
+
+
+class Remembering(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(2, 1), nn.Dropout(0.5))
+        self.net.register_buffer("centre", torch.zeros(2), persistent=False)
+        self.count, self.phase, self.pool, self.sums = 0, "early", Pool(), defaultdict(float)
+
+    def training_step(self, batch, batch_idx):
+        self.count += 1
+        if self.count == 2:
+            self.phase, self.net[1].p = "late", 0.25
+        self.net.centre += batch.mean(0) / 10
+        self.pool.images.append(batch)
+        self.sums[self.count % 2] += float(batch.sum())
+        inputs = torch.cat(list(self.pool.images)) - self.net.centre
+        return (self.net(inputs) - len(self.phase) - self.sums[1]).square().mean() / self.count
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+def remembering(until):
+    torch.manual_seed(0)
+    return onward.from_lightning(Remembering(), list(torch.randn(8, 4, 2)), until=until, compute=onward.Compute("cpu"))
+
+
+def test_run_of_the_release_resumes_whole_and_again(tmp_path):
+    (unbroken := remembering("7 steps")).fit(progress=False)
+    shutil.copytree(RELEASED, tmp_path / "run")
+    for until in ("5 steps", "7 steps"):
+        (resumed := remembering(until)).fit(tmp_path / "run", progress=False)
+    assert (resumed.model.count, resumed.model.phase, resumed.model.net[1].p) == (7, "late", 0.25)
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+class Source(IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return self.make()
+
+
+class OnPolicy(L.LightningModule):
+    """Its rollout depends on the weights that the epoch began with, which no replay has."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.rollout = nn.Linear(2, 2), []
+
+    def collect(self):
+        self.rollout += list(self.net(torch.randn(24, 2)).detach())
+        yield from self.rollout
+        self.rollout.clear()
+
+    def train_dataloader(self):
+        return DataLoader(Source(self.collect), 4)
+
+    def training_step(self, batch, batch_idx):
+        return (self.net(batch) - 1).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not begin this epoch as it did")
+@pytest.mark.parametrize("stop", [6, 9, 11])
+def test_rollout_is_not_collected_twice(stop, tmp_path):
+    def build(until):
+        torch.manual_seed(0)
+        return onward.from_lightning(OnPolicy(), until=until)
+
+    (unbroken := build("15 steps")).fit(progress=False)
+    crashing = build("15 steps")
+    crashing.hooks, crashing.save_every = [CrashAt(stop)], stop
+    with pytest.raises(Crash):
+        crashing.fit(tmp_path, progress=False)
+    resumed = build("15 steps")
+    assert resumed.fit(tmp_path, progress=False).epoch == 2
+    assert_same_weights(resumed.model.state_dict(), unbroken.model.state_dict())
