@@ -241,6 +241,17 @@ def with_counter_beside_a_lock():
     return scaled(lambda loss: held.update(lock=threading.Lock(), loss=loss) or 1)
 
 
+def with_counter_in_workers():
+    class Counting(Noisy):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    return classifier("15 steps", data=DataLoader(Counting(), 8, num_workers=1))
+
+
 def with_too_much():
     history = collections.deque()
     return scaled(lambda _: history.extend([0] * 1_000_001 * (not history)) or 1)
@@ -252,6 +263,7 @@ def with_too_much():
         (with_iterator, "variable counter is an iterator"),
         (with_lock_and_counter, "hooks.after_step.lock holds a lock.*calls cannot come back"),
         (with_counter_beside_a_lock, "variable held holds a lock.*numbers beside"),
+        (with_counter_in_workers, "data.train.dataset.reads changes in loader workers"),
         (with_too_much, "variable history is too large"),
     ],
 )
@@ -300,6 +312,31 @@ def test_workers_do_not_repeat_each_others_draws():
         progress=False
     )
     assert len(set(draws)) == 80
+
+
+@pytest.mark.gpu
+def test_tensors_and_generators_return_to_the_device(tmp_path):
+    def build(until):
+        model, own = Centred(), torch.Generator("cuda").manual_seed(0)
+        model.centre = model.centre.cuda()
+        trainer = scaled(
+            lambda _: 1 + torch.rand((), generator=own, device="cuda"), model=model, compute=onward.Compute("cuda")
+        )
+        trainer.until = until
+        return trainer
+
+    (unbroken := build("6 steps")).fit(progress=False)
+    for until in ("3 steps", "6 steps"):
+        (resumed := build(until)).fit(tmp_path, progress=False)
+    assert resumed.model.centre.is_cuda
+    assert_same_weights(unbroken.model.state_dict(), resumed.model.state_dict())
+
+
+def test_compiled_wrapper_may_come_or_go(tmp_path):
+    classifier("3 steps", model=Centred()).fit(tmp_path, progress=False)
+    with torch.compiler.set_stance("force_eager"):
+        classifier("5 steps", model=torch.compile(model := Centred())).fit(tmp_path, progress=False)
+    assert model.calls == 5
 
 
 def count_on_each_process(run_dir, until):

@@ -173,6 +173,10 @@ class RereadingFeeder(StreamFeeder):
 
     def pass_state(self, changes: Changes) -> dict[str, Any] | None:
         changed = {owner for owner, _ in changes.groups} | changes.lost.keys()
+        for reader in self.stream.readers:
+            if isinstance(reader.source, IndexedSource) and (counter := reader.source.counted_in_workers):
+                path = f"data.{reader.name}.{counter}" if counter.startswith(("dataset", "collate_fn")) else counter
+                changes.lost[path] = f"{path} changes in loader workers, where no checkpoint reaches it"
         states = {}
         for reader, this in self._passes.items():
             owners = {watched.place.owner for watched in this.reach}

@@ -18,7 +18,9 @@ from onward.objects.watched import WHOLE, Array, Container, RandomGenerator, Roo
 
 UNDECLARED = "undeclared"  # its key among the loop's parts
 
-_CURE = "To save it, give its holder a state_dict and a load_state_dict; make a handle in __init__ or in a hook's start"
+_CURE = (
+    "Work it out from the step or the index, or save it in a state_dict; make a handle in __init__ or a hook's start"
+)
 
 
 class Passes(Protocol):

@@ -14,20 +14,20 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from onward.base.errors import OnwardWarning
 from onward.base.nested import is_stateful
-from onward.base.seeding import derive, reseed
+from onward.base.seeding import reseed
 from onward.data import workers
 from onward.data.corpus_checks import check_not_reshuffled
 from onward.data.move import send
 from onward.data.orders import Order, order_of
+from onward.data.own_state import OwnState
 from onward.data.source import ABSENT, DataPosition, Reading, Source, set_epoch, with_last
 from onward.data.unreadable import LeftOut, read_each, read_together, show_indices, within_limit
-from onward.objects.baseline import generators_in
-from onward.objects.values import seed_generator
 
 # The batch's indices, its seed, the epoch to tell the dataset, and whether it is the last.
 BatchRequest = tuple[Any, int, int | None, bool]
-# The batch, whether it is the last, and the samples that it lacks. If it lacks all, the batch is None.
-Fetched = tuple[Any, bool, list[LeftOut] | None]
+# The batch, whether it is the last, the samples that it lacks, and a number that a worker's dataset keeps changing.
+# If it lacks all samples, the batch is None.
+Fetched = tuple[Any, bool, list[LeftOut] | None, str | None]
 
 
 def is_indexed_loader(data: Any) -> bool:
@@ -49,7 +49,7 @@ class Fetcher(stock.Dataset[Any]):
         self.batched = loader.batch_sampler is not None
         self.epoch: int | None = None
         self.tolerant = self.seeds_own = False
-        self._own: dict[str, Any] | None = None
+        self._own: OwnState | None = None
         default = self.batched and self.collate is stock.default_collate
         self.whole = default and _in_memory(self.dataset)
         self.stacks = default and not loader.num_workers  # a worker's collate writes into shared memory
@@ -57,21 +57,17 @@ class Fetcher(stock.Dataset[Any]):
     def __getitem__(self, request: BatchRequest) -> Fetched:
         indices, seed, epoch, last = request
         if self.whole:
-            return _cut_batch(self.dataset, indices), last, None
+            return _cut_batch(self.dataset, indices), last, None, None
         if epoch != self.epoch and epoch is not None:
             set_epoch(self.dataset, epoch, self.seed)
             self.epoch, self._own = epoch, None
         reseed(seed)
         if self.seeds_own:
-            self._seed_own(seed)
+            self._own = self._own or OwnState(self.dataset, self.collate)  # `worker_init_fn` may have changed it
+            self._own.seed(seed)
         left_out: list[LeftOut] | None = [] if self.tolerant else None
-        return self._batch(indices, left_out), last, left_out
-
-    def _seed_own(self, seed: int) -> None:
-        if self._own is None:  # only now, since `worker_init_fn` and `set_epoch` may make them
-            self._own = generators_in([("dataset", self.dataset), ("collate_fn", self.collate)])
-        for path, generator in self._own.items():
-            seed_generator(generator, derive(path, seed))
+        batch = self._batch(indices, left_out)
+        return batch, last, left_out, self._own.counter() if self._own and stock.get_worker_info() else None
 
     def _batch(self, indices: Any, left_out: list[LeftOut] | None) -> Any:
         dataset = self.dataset
@@ -95,7 +91,7 @@ def readable_batches(loader: Any, most: int) -> Iterator[Any]:
     order = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     requests = ((indices, seed + number, None, False) for number, indices in enumerate(order))
     known: list[LeftOut] = []
-    for batch, _, left_out in _fetching_loader(loader, fetcher, requests):
+    for batch, _, left_out, _ in _fetching_loader(loader, fetcher, requests):
         known = within_limit(known, left_out or (), most, "given")
         for each in left_out or ():
             warnings.warn(f"sample {each.sample!r} is left out: {each.error}", OnwardWarning, stacklevel=3)
@@ -179,7 +175,13 @@ class _RequestSampler:
 
 
 class IndexedSource(Source):
-    """A DataLoader over a map-style dataset. Only indices are skipped on the way to a position."""
+    """A DataLoader over a map-style dataset. Only indices are skipped on the way to a position.
+
+    Attributes:
+        counted_in_workers: The path of a number that the dataset keeps changing in a worker, if one has been seen.
+    """
+
+    counted_in_workers: str | None = None
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -289,7 +291,8 @@ class IndexedSource(Source):
                 self.close()
 
     def _received(self, fetched: Fetched) -> tuple[Any, bool, None]:
-        batch, last, left_out = fetched
+        batch, last, left_out, counter = fetched
+        self.counted_in_workers = self.counted_in_workers or counter
         if left_out:
             self.left_out += left_out
             batch = ABSENT if batch is None else batch

@@ -378,12 +378,6 @@ def remember(scope: Scope, roots: Collection[Root] = tuple(Root), *, own_only: b
     return restore
 
 
-def generators_in(data: Named) -> dict[str, Any]:
-    """Finds the random generators that some data can reach, by their paths. The global ones are left out."""
-    scope = Scope(nn.Module(), UserCode(), data=data)
-    return Baseline(scope, room=0, roots=[Root.DATA]).generators
-
-
 def is_running_iterator(value: object, code: UserCode) -> bool:
     if not isinstance(value, Iterator) or isinstance(value, io.IOBase) or code.owns(value):
         return False

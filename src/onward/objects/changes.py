@@ -231,6 +231,16 @@ class Tracker:
                 changes.lost[owner] = loss
         return changes
 
+    def changed_numbers(self) -> dict[str, float]:
+        """Gives the changed attributes and variables that are numbers, by path. Clocks and counts of hits are none."""
+        numbers = {}
+        for watched in self.watched.values():
+            for key in watched.differing() if type(watched) is Variables and watched.place.own else ():
+                value = watched.get(key)
+                if type(value) in (int, float) and not (_INCIDENTAL.search(key) or self._clock_of(key, value)):
+                    numbers[watched.path_of(key)] = value
+        return numbers
+
     def _is_only_shown(self, watched: Watched, key: Any) -> bool:
         """Tells whether a module keeps a large tensor, such as its attention, that no code of the run reads."""
         if type(watched) is not Variables or not (watched.place.own and isinstance(watched.value, nn.Module)):
