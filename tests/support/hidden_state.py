@@ -305,6 +305,39 @@ def swapped_parts():
     return classifier("15 steps", model=model, hooks=[AfterStep(switch)])
 
 
+class Centring(onward.Hook):
+    """Registers a forward hook with a mean of its own, and counts from the step at which it first started."""
+
+    def __init__(self):
+        self.first = 0
+
+    def start(self, trainer):
+        def centre(module, inputs, output):
+            if module.training:
+                mean.lerp_(output.detach().mean(0), 1 / (2 + trainer.step - self.first))
+            return output - mean
+
+        self.first, mean = trainer.step, torch.zeros(8)
+        self.handle = trainer.model[2].register_forward_hook(centre)
+
+    def close(self, trainer):
+        self.handle.remove()
+
+
+@kind
+def forward_hook_made_at_start():
+    return classifier("15 steps", hooks=[Centring()])
+
+
+@kind
+def two_sets_and_accumulation():
+    """The second set, whose long list is shuffled in place, has not begun at the first restart."""
+    stream, shuffled = Buffered(), Reshuffled()
+    shuffled.order = list(range(40)) * 2000
+    data = {"a": DataLoader(stream, 3), "b": DataLoader(shuffled, 8, num_workers=1)}
+    return classifier("15 steps", data=data, accumulate=2, hooks=[AfterStep(stream.harder)])
+
+
 class Reading:
     """Reads this file, which it opens when first needed."""
 

@@ -20,7 +20,7 @@ from onward.data.reader import MicroBatch, Reader
 from onward.data.source import DataPosition, parts_of
 from onward.objects.changes import SMALL, Changes, Tracker
 from onward.objects.packing import MisfitError, Packer, Unpacker, UnstorableError
-from onward.objects.watched import Array, Root, Watched
+from onward.objects.watched import Array, Container, Root, Watched
 
 
 @dataclass
@@ -73,6 +73,17 @@ class RereadingFeeder(StreamFeeder):
                 vars(source)["noting"] = partial(self._noting, this, source.noting)
                 if isinstance(source, IteratedSource):
                     vars(source)["_remembers"] = partial(self._tried, this, source._remembers)
+
+    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
+        """Tells no set its first epoch ahead of its pass, as no checkpoint has how it stood before that."""
+        sources = [reader.source for reader in self._passes if not state["sets"].get(reader.name, {}).get("epoch")]
+        try:
+            for source in sources:
+                vars(source)["set_epoch"] = lambda epoch: None
+            super().load_state_dict(state, resume)
+        finally:
+            for source in sources:
+                del vars(source)["set_epoch"]
 
     def catch_up(self, signals: Signals) -> None:
         replayed = [this for this in self._passes.values() if this.saved and (this.is_open or this.goes_on)]
@@ -216,7 +227,7 @@ class RereadingFeeder(StreamFeeder):
                 this.saved = {**saved, "first": None}
             stored = {key for key, _ in changes.slots()}
             for watched in this.reach:
-                if isinstance(watched, Array) and watched.key in stored:
+                if isinstance(watched, Array | Container) and watched.key in stored:
                     watched.keep_copy()
 
 

@@ -185,6 +185,12 @@ class Baseline:
                 self._arm(watched)
         return new
 
+    def extend_to_hooks(self) -> None:
+        """Watches what the hooks reach that have been registered on the model since."""
+        modules = self.scope.model.named_modules(prefix="model")
+        hooks = [(strip_compile_prefix(path), _registered_hooks(module)) for path, module in modules]
+        self.extend([(path + label, hook) for path, named in hooks for label, hook in named], Root.MODEL)
+
     def _arm(self, watched: Array) -> None:
         watched.copied = watched.size <= min(self._copied, self._room)
         watched.thorough = watched.place.name in self.clues.indexed and watched.size <= self._summed
@@ -229,6 +235,8 @@ class Baseline:
         tables = tables_of(value, code, attributes=treatment != "shut")
         if any(type(table) is Attributes for table in tables):
             self._ignored[id(value)] = self._ignored_in(value, treatment)
+        if isinstance(value, nn.Module) and (registered := _registered_hooks(value)):
+            tables.append(Links(registered))
         if id(value) in self._weights_saved:
             return [table for table in tables if table.holder is not value._parameters]
         return tables
@@ -439,6 +447,13 @@ def _globals_path(table: Globals) -> str:
     """Names a module by its file, which is the same whether it is run or imported."""
     file = table.holder.get("__file__")
     return file.replace("\\", "/").rpartition("/")[2] if isinstance(file, str) else str(table.holder.get("__name__"))
+
+
+def _registered_hooks(module: nn.Module) -> list[tuple[str, Any]]:
+    """Names a module's forward and backward hooks by their functions, since their numbers differ between processes."""
+    tables = (vars(module).get(name) for name in ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks"))
+    hooks = [hook for table in tables if isinstance(table, dict) for hook in table.values()]
+    return [(f"'s hook {getattr(hook, '__name__', type(hook).__name__)}", hook) for hook in hooks]
 
 
 def _of_generator(generator: Any, code: UserCode) -> list[Table]:

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from torch.utils.data import Dataset, IterableDataset
 from onward.compute.dtensor import local
 from onward.compute.tensors import is_dense
 from onward.objects.baseline import Baseline, Scope
+from onward.objects.clues import set_at_start
 from onward.objects.packing import (
     HandleError,
     MisfitError,
@@ -29,7 +30,7 @@ from onward.objects.packing import (
     UnstorableError,
     is_secret,
 )
-from onward.objects.tables import ABSENT
+from onward.objects.tables import ABSENT, Attributes
 from onward.objects.values import PLAIN
 from onward.objects.watched import WHOLE, Array, Container, RandomGenerator, Root, Variables, Watched, marks_of
 
@@ -171,6 +172,18 @@ class Tracker:
                 if key is not WHOLE and value is not None and value is not ABSENT:
                     watched.remade.append(key)
                 self._keep_worked_out(baseline.extend([(watched.path_of(key), value)], watched.place.root))
+        baseline.extend_to_hooks()
+        self._keep_offsets()
+
+    def _keep_offsets(self) -> None:
+        """Keeps each 0 that a start has assigned, even over another 0: the next start may assign its step."""
+        names: Callable[[type], set[str]] = cache(lambda kind: set_at_start(kind, self.baseline.scope.code))
+        for watched in self.watched.values():
+            if type(watched) is Variables and type(watched.table) is Attributes and watched.place.own:
+                for name in names(type(watched.value)).difference(watched.kept):
+                    if name not in watched.ignored and type(value := watched.get(name)) is int and value == 0:
+                        watched.kept.add(name)
+                        watched.from_start[name] = value
 
     def _is_worked_out(self, watched: Watched, key: Any, value: Any) -> bool:
         if type(value) is float:

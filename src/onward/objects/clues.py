@@ -12,6 +12,7 @@ from onward.objects.user_code import UserCode
 
 _CLOCKS = frozenset({"monotonic", "perf_counter", "default_timer"})
 _BY_NAME = frozenset({"vars", "__dict__", "getattr", "setattr", "asdict"})  # with these, any attribute may be meant
+_STARTERS = ("start", "on_fit_start", "on_train_start")
 _SAVERS_AND_LOADERS = (
     ("state_dict", "load_state_dict"),
     ("get_extra_state", "set_extra_state"),
@@ -78,6 +79,11 @@ def declared_attributes(holder: object, code: UserCode) -> set[str]:
             saved = {name for name in saved if name in read or not _is_bare_object(holder, name, code)}
         declared |= written | (saved if saver == "state_dict" or read & _BY_NAME else saved & read)
     return declared
+
+
+def set_at_start(kind: type, code: UserCode) -> set[str]:
+    """Names the attributes that a class's own method for each start assigns to."""
+    return {name for method in _STARTERS for name in _attributes_used(kind, method, code)[1]}
 
 
 def _is_bare_object(holder: object, name: str, code: UserCode) -> bool:

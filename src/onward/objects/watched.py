@@ -243,6 +243,12 @@ class Container(Watched):
 
     def note(self) -> None:
         self._length, self._first = len(self.value), self._marks()
+        self._copy = UNKNOWN
+
+    def keep_copy(self) -> None:
+        """Makes the first items of a long one known, if it still has them."""
+        if self._length > _LONG and not self.differing():
+            self._copy = items_of(self.value)
 
     def adopt(self, key: Any) -> None:
         if key is WHOLE:
@@ -281,7 +287,7 @@ class Container(Watched):
 
     def first(self, key: Any) -> Any:
         if key is WHOLE:
-            return self._first if self._length <= _LONG else UNKNOWN
+            return self._first if self._length <= _LONG else self._copy
         return pairs_of(self._first).get(key, ABSENT) if isinstance(self.value, dict) else self._first[key]
 
     def put(self, values: Mapping[Any, Any]) -> None:
