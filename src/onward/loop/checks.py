@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules import batchnorm
 from torch.optim import Optimizer
 
 from onward.base.clock import Clock
@@ -91,7 +91,7 @@ def _check_optimizers(training: Training, logger: RunLogger) -> None:
 
 
 def _check_batch_norm(training: Training, logger: RunLogger) -> None:
-    layers = (each for each in training.model.modules() if isinstance(each, _BatchNorm))
+    layers = (each for each in training.model.modules() if isinstance(each, batchnorm._BatchNorm))
     if training.modes.optimizers and any(each.training and each.track_running_stats for each in layers):
         name = type(training.modes.optimizers[0].optimizer).__name__
         logger.inform(
