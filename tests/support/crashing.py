@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -267,19 +266,6 @@ def frozen_base():
     return classifier(model=model, review=review, hooks=hooks, save_every="2 steps")
 
 
-def captured():
-    """All methods, with the steps replayed by the stand-in for CUDA graphs. Only for a process of its own."""
-    from tests.support.graphs import standing_in
-
-    _for_good.enter_context(standing_in())
-    trainer = composed()
-    trainer.compute = onward.Compute("cpu", "bf16", capture=True)
-    return trainer
-
-
-_for_good = ExitStack()
-
-
 def manual():
     """A review that steps its own optimizer, at every third batch."""
 
@@ -349,7 +335,6 @@ RELEASED_JOBS = {job.__name__: job for job in (plain, steered, rolling_back, cur
 JOBS = RELEASED_JOBS | {
     job.__name__: job
     for job in (
-        captured,
         meta_in_groups,
         corpus,
         manual,

@@ -148,7 +148,6 @@ def test_a_model_that_does_not_survive_leaves_no_file(tmp_path, function, reason
     assert [each.name for each in tmp_path.iterdir()] == ["run"]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 cannot export an RNN")
 def test_a_part_with_a_carried_state(tmp_path):
     def review(model, batch, ctx):
         outputs, state = model["rnn"](batch, ctx.carry)
