@@ -79,7 +79,7 @@ def finetune(
         seed=seed,
         log_every=5,
         save_every=save_every,
-        compute=Compute(device, deterministic=True),
+        compute=Compute(device),
     )
 
 

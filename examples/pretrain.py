@@ -82,7 +82,7 @@ def pretrain(
         keep=Keep(every=every),
         seed=seed,
         log_every=10,
-        compute=Compute(device, deterministic=True),
+        compute=Compute(device),
     )
 
 
