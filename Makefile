@@ -5,10 +5,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 DATA ?= $(ONWARD_TEST_DATA)
 
-.PHONY: demo test lint docs accuracy benchmark gpu simulated
+.PHONY: demo quick test lint docs accuracy benchmark gpu simulated
 
 demo: $(VENV)/.installed
 	$(BIN)/onward train digits --run-dir runs/digits
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --quick --numprocesses 2 -rfE
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 2

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.quick"]
 torch.set_num_threads(1)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"  # transformers and bitsandbytes may ask the Hub for kernels
