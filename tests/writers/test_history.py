@@ -13,7 +13,7 @@ import tracemalloc
 
 import pytest
 
-from onward import Result
+from onward import Hook, Result
 from tests.support import lines, processes, walker
 
 
@@ -62,6 +62,25 @@ def test_an_unread_result_can_be_copied_and_pickled(through, run_dir):
     result = through(walker("2 steps").fit(run_dir))
     assert result == Result(2, 1, "reached 2 steps", None, None)
     assert result.history == lines(run_dir) and result.history is result.history
+
+
+@pytest.mark.parametrize("count", [0, 20_000])
+def test_a_hook_can_keep_an_unread_result_in_its_state(count, run_dir, tmp_path):
+    class Keeper(Hook):
+        def __init__(self, result=None):
+            self.result = result
+
+        def state_dict(self):
+            return {"result": self.result}
+
+        def load_state_dict(self, state):
+            self.result = state["result"]
+
+    lengthen(run_dir, count)
+    earlier, resumed = walker("2 steps").fit(run_dir), Keeper()
+    walker("1 step", hooks=[Keeper(earlier)]).fit(tmp_path / "later")
+    walker("2 steps", hooks=[resumed]).fit(tmp_path / "later")
+    assert resumed.result == earlier and resumed.result.history == lines(run_dir)
 
 
 def test_no_file_stays_open_once_it_is_read_or_dropped(run_dir):

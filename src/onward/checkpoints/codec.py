@@ -21,6 +21,7 @@ from onward.checkpoints import classes
 from onward.compute.dtensor import from_rows, is_sharded, local, own_shard, row_placements, rows_of
 from onward.compute.tensors import attributes_of, is_dense, kind_of, put_together, take_apart
 from onward.runs.layout import SHARD
+from onward.runs.log_file import LogCopy
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": Counter}
@@ -62,7 +63,7 @@ class _Encoder:
             return value
         if kind is float:
             return value if math.isfinite(value) else {"float": repr(value)}
-        if kind is list:
+        if kind in (list, LogCopy):  # the latter is a `Result`'s history before it is read
             return [inner(index, item) for index, item in enumerate(value)]
         if _SEQUENCES.get(kind.__name__) is kind:
             return {kind.__name__: self.encode(part, list(value), path)}
