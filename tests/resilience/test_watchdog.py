@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -17,10 +18,13 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Compute, OnwardWarning, UsageError, Validate
+from onward.base.errors import Cause
 from onward.base.heartbeat import Phase
 from onward.compute import stacks
 from onward.resilience import phases, ranks, watchdog
+from onward.resilience.attempt import ending_of
 from onward.tools.status import statuses
+from onward.writers.logger import RunLogger
 from tests.support import Noisy, assert_same_run, checkpoint_steps, classifier, classify, lines, processes, walker
 
 
@@ -160,6 +164,73 @@ def test_a_signal_is_answered_although_a_rank_is_stopped(run_dir, tmp_path):
         assert jobs[2].wait() is not None
     assert "no answer from rank 1" in (tmp_path / "0.txt").read_text()
     assert "no answer from rank 1" in json.loads((run_dir / "run.json").read_text())["reason"]
+
+
+def deserted(run_dir, dying, wait):
+    """One rank dies after step 7, and the others wait without noticing, as they do in a kernel of NCCL's."""
+    ranks.SILENT, watchdog._TO_UNWIND = 1.0, 2.0
+
+    def review(model, batch, ctx):
+        if ctx.step == 7:
+            time.sleep(0.5)  # until all have left the last exchange
+            os._exit(9) if int(os.environ["RANK"]) == dying else wait()
+        return classify(model, batch, ctx)
+
+    try:
+        classifier("10 steps", data=DataLoader(Noisy(120), 4), review=review).fit(run_dir, progress=False)
+    except SystemExit as error:
+        assert ending_of(error).cause is Cause.LOST_PROCESS
+        raise
+
+
+@pytest.mark.parametrize(("dying", "wait"), [(1, uninterruptible), (0, uninterruptible), (2, wait_for_ever)])
+def test_a_rank_that_waits_for_a_dead_one_ends_without_a_timeout(dying, wait, run_dir, tmp_path):
+    with processes.ranks(3, deserted, run_dir, dying, wait, output=tmp_path) as jobs:
+        assert [job.wait(40) for job in jobs] == [9 if rank == dying else 1 for rank in range(3)]
+    for rank in {0, 1, 2} - {dying}:
+        output = (tmp_path / f"{rank}.txt").read_text()
+        assert "onward: lost rank" in output and "Traceback" not in output
+    if dying:
+        assert lines(run_dir, name="timings.jsonl")[-1]["cause"] == Cause.LOST_PROCESS
+
+
+def lingering(run_dir, slow, where):
+    """One rank stalls after the last exchange, and so outlives the other. Or it is silent in mid-run, but lives."""
+    ranks.SILENT, watchdog._BETWEEN_ASKING = 0.5, 0.25
+    here, inform = int(os.environ["RANK"]) == slow, RunLogger.inform
+
+    def slowly(logger, text):
+        if where != "stopped" and sys._getframe(1).f_globals["__name__"].endswith(last):
+            processes.wait_until((run_dir.parent / "gone").exists)
+            time.sleep(2)
+        inform(logger, text)
+
+    class Disturb(onward.Hook):
+        def after_step(self, trainer):
+            if here and trainer.step == 2 and where != "finish":
+                os.kill(os.getpid(), signal.SIGUSR1 if where == "pause" else signal.SIGSTOP)
+
+    last = "core.ending" if where == "pause" else "loop.ending"
+    if here:
+        RunLogger.inform = slowly
+    walker("9 steps", hooks=[Disturb()]).fit(run_dir, progress=False)
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+@pytest.mark.parametrize(("where", "status"), [("finish", 0), ("pause", 128 + signal.SIGUSR1)])
+def test_a_rank_may_outlive_the_others_at_the_end(slow, where, status, run_dir, tmp_path):
+    with processes.ranks(2, lingering, run_dir, slow, where) as jobs:
+        assert (jobs[1 - slow].wait(), jobs[slow].wait(0)) == (status, None)
+        (tmp_path / "gone").touch()
+        assert jobs[slow].wait() == status
+
+
+def test_a_rank_that_is_only_stopped_is_not_lost(run_dir):
+    with processes.ranks(2, lingering, run_dir, 1, "stopped") as jobs:
+        processes.wait_until(lambda: ") T " in open(f"/proc/{jobs[1].pid}/stat").read())  # noqa: SIM115
+        time.sleep(3)
+        jobs[1].signal(signal.SIGCONT)
+        assert [job.wait() for job in jobs] == [0, 0]
 
 
 def test_without_a_timeout_a_stall_gets_one_warning_and_shows_in_the_status(run_dir, monkeypatch):

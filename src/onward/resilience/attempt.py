@@ -30,8 +30,14 @@ class Hang(SystemExit):
         self.reason, self.status, self.seconds = reason, code, seconds
 
 
+class Deserted(Hang):
+    """Ends a process that has stalled after another has gone."""
+
+
 def ending_of(error: BaseException) -> Ending:
     """Describes the end of an attempt from the exception that has left it."""
+    if isinstance(error, Deserted):
+        return Ending(Cause.LOST_PROCESS, error.reason)
     if isinstance(error, Hang) and error.status == TRY_AGAIN:
         return Ending(Cause.HANG, error.reason)
     if isinstance(error, SystemExit | KeyboardInterrupt):  # also a `sys.exit` of the user's

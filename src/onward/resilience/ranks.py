@@ -12,6 +12,7 @@ from typing import Any
 
 from onward.base.errors import listed
 from onward.base.heartbeat import Phase
+from onward.compute.distributed.gpus import lost_ranks
 from onward.compute.distributed.world import World
 
 SILENT = 3.0  # seconds without a word from a rank's watchdog, after which it counts as missing
@@ -45,6 +46,7 @@ class Peers:
     Attributes:
         states: The last word of each.
         silent: For how many seconds of this stall each has said nothing new.
+        lost: Those that had ended when `find_lost` last asked.
     """
 
     def __init__(self, world: World) -> None:
@@ -54,6 +56,8 @@ class Peers:
         self.states: dict[int, RankState] = {}
         self.silent = dict.fromkeys(self._others, 0.0)
         self.store_answers = True
+        self._world = world
+        self.lost: list[int] = []
 
     def exchange(self, own: RankState, *, listen: bool) -> None:
         """Publishes this rank's state, and with `listen` reads the others', as only a stalled process needs to."""
@@ -74,6 +78,10 @@ class Peers:
             tick = states[rank].tick if rank in states else None
             self.silent[rank] = self.silent[rank] + seconds if stalled and tick == self._seen.get(rank) else 0.0
             self._seen[rank] = tick
+
+    def find_lost(self) -> None:
+        """Tells the ranks that have ended from those that are only silent, as a stopped one is. It may block."""
+        self.lost = lost_ranks(self._world)
 
     def missing(self) -> list[int]:
         return [rank for rank, seconds in self.silent.items() if seconds >= SILENT]

@@ -5,12 +5,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from onward.base.errors import OnwardWarning, StoreError
+from onward.base.errors import Cause, OnwardWarning, StoreError
 from onward.base.streams import ignoring_console_errors
 from onward.compute.stacks import all_stacks
-from onward.resilience.attempt import Hang
+from onward.resilience.attempt import Deserted, Hang
 from onward.resilience.sentinel import NOW, STACKS
-from onward.runs.events import Hung, Stalled, now
+from onward.runs.events import Failed, Hung, Stalled, now
 from onward.runs.folder import RunFolder
 from onward.runs.formats import event_line, json_line
 from onward.runs.layout import INFO, TIMINGS, stalls_file
@@ -42,6 +42,10 @@ class StallLog:
 
     def close(self) -> None:
         self._logger = None
+
+    @property
+    def running(self) -> bool:
+        return self._logger is not None and self._logger.running
 
     def _path(self, name: str) -> Path | None:
         return self._folder.path / name if self._logger and self._folder.path else None
@@ -100,7 +104,10 @@ class StallLog:
         if self._logger is not None and (info := self._folder.written) and info.status is State.RUNNING:
             with suppress(StoreError):
                 self._logger.note(text)
-                self._logger.time(Hung(step=step, reason=hang.reason))
+                if isinstance(hang, Deserted):
+                    self._logger.time(Failed(step=step, cause=Cause.LOST_PROCESS))
+                else:
+                    self._logger.time(Hung(step=step, reason=hang.reason))
                 self._folder.update_info(status=State.INTERRUPTED, reason=hang.reason)
 
     def show_life(self) -> None:

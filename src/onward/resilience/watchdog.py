@@ -19,10 +19,11 @@ from onward.base import heartbeat
 from onward.base.heartbeat import Phase
 from onward.base.streams import flush_streams, reserve_standard_descriptors
 from onward.compute import stacks
+from onward.compute.distributed.launch import abandon_group_at_exit
 from onward.compute.distributed.world import World
 from onward.compute.signals import TRY_AGAIN, Signals, interactive
 from onward.resilience import phases
-from onward.resilience.attempt import Hang, report_hang
+from onward.resilience.attempt import Deserted, Hang, report_hang
 from onward.resilience.interrupter import Interrupter
 from onward.resilience.ranks import Peers, RankState, show_ranks, who_hangs
 from onward.resilience.sentinel import Sentinel
@@ -30,6 +31,7 @@ from onward.resilience.stall_log import StallLog
 from onward.runs.folder import RunFolder
 
 TICK = 0.25  # seconds
+_BETWEEN_ASKING = 5.0  # seconds; each question whether a rank has ended is a message to it
 _TO_UNWIND = 4.0  # seconds that the main thread gets in each phase on its way out, but for saving and closing
 
 
@@ -76,7 +78,7 @@ class Watchdog:
         self._beats = self._step = self._first_step = 0
         self._stalled: defaultdict[Phase, float] = defaultdict(float)  # the seconds of this stall, by phase
         self._signal: int | None = None
-        self._since_signal = 0.0
+        self._since_signal = self._ask_after = 0.0
         self._warned = self._closing = False
         self._done = threading.Event()
         self._other_children = set(multiprocessing.active_children())
@@ -141,8 +143,8 @@ class Watchdog:
             if self._state.phase is Phase.LOADING and (death := self.interrupter.worker_death):
                 self.interrupter.worker_death = None
                 self.interrupter.interrupt(death)
-            elif self._is_hung():
-                self._give_up()
+            elif hang := self._desertion() or self._hang():
+                self._give_up(hang)
                 return
             elif not self._warned and self._state.unusual and all(state.unusual for state in self._others().values()):
                 self._warned = True
@@ -209,6 +211,27 @@ class Watchdog:
         states, missing = self._peers.states, self._missing()
         return {rank: states.get(rank, RankState()) for rank in self._peers.silent if rank not in missing}
 
+    def _desertion(self) -> Deserted | None:
+        """Gives a verdict if a rank has ended in mid-run. Under NCCL, nothing else tells this one before a timeout."""
+        if self._peers is None or not self._missing() or time.monotonic() < self._ask_after:
+            return None
+        self._ask_after = time.monotonic() + _BETWEEN_ASKING
+        _within(1, self._peers.find_lost)
+        # Once all have agreed to pause or to finish, the others may leave while this one is still at work.
+        pausing = self._run is not None and self._run.signals.reason is not None
+        if not self._peers.lost or pausing or self._closing or not self.log.running:
+            return None
+        abandon_group_at_exit()
+        reason = f"lost {show_ranks(self._peers.lost)} after step {self._step}, during {self._state.phase}"
+        return Deserted(reason, 1, sum(self._stalled.values()))
+
+    def _hang(self) -> Hang | None:
+        if not self._is_hung():
+            return None
+        number = self._signal
+        reason = self._describe() + (f" (on {signal.Signals(number).name})" if number else "")
+        return Hang(reason, 128 + number if number else TRY_AGAIN, sum(self._stalled.values()))
+
     def _is_hung(self) -> bool:
         if self._peers is None or not (missing := self._missing()):
             return self._state.overdue and all(state.overdue for state in self._others().values())
@@ -228,11 +251,9 @@ class Watchdog:
             who = f"no answer from rank 0, or the launcher beside it, during {self._state.phase}"
         return f"no progress for {sum(self._stalled.values()):.0f} s after step {self._step}: {who}"
 
-    def _give_up(self) -> None:
+    def _give_up(self, hang: Hang) -> None:
         """Asks the main thread to leave, and ends the process if it does not."""
-        number, missing, stuck_in = self._signal, self._missing(), self._state.phase
-        reason = self._describe() + (f" (on {signal.Signals(number).name})" if number else "")
-        self.hang = hang = Hang(reason, 128 + number if number else TRY_AGAIN, sum(self._stalled.values()))
+        self.hang, missing, stuck_in = hang, self._missing(), self._state.phase
         self._state = replace(self._state, overdue=True)
         _within(5, self.log.found, hang)
         if self._peers is not None and self._done.wait(4 * TICK):  # the others are to reach their verdict too

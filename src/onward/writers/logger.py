@@ -44,6 +44,11 @@ class RunLogger:
         self._early: list[Callable[[], None]] = []  # what was said before `open`
         self._warned: set[str] = set()
 
+    @property
+    def running(self) -> bool:
+        """Whether this process has begun the run, and has not yet recorded its end."""
+        return (info := self._folder.written) is not None and info.status is State.RUNNING
+
     def open(self, saved: Checkpoint | None, info: RunInfo) -> Iterator[Record]:
         """Goes on after a checkpoint, or begins anew. Returns the lines that the log had beyond that checkpoint."""
         self._metrics, self._timings, self._log = (self._log_file(name) for name in (METRICS, TIMINGS, TEXT_LOG))
