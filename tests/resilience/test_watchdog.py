@@ -202,7 +202,7 @@ def lingering(run_dir, slow, where):
     def slowly(logger, text):
         if where != "stopped" and sys._getframe(1).f_globals["__name__"].endswith(last):
             processes.wait_until((run_dir.parent / "gone").exists)
-            time.sleep(2)
+            time.sleep(3.5)  # a verdict would take 2 s
         inform(logger, text)
 
     class Disturb(onward.Hook):
