@@ -83,7 +83,7 @@ def test_a_value_is_stored_and_its_change_is_refused(kind, run_dir):
     value, other, written = VALUES[kind]
     fit(run_dir, 1, {"option": value})
     assert yaml.safe_load((run_dir / "config.yaml").read_text()) == {"option": written}
-    with pytest.raises(UsageError, match=r"other settings: option\S* was"):
+    with pytest.raises(UsageError, match=r"this one: option\S* was"):
         fit(run_dir, 2, {"option": other})
     assert fit(run_dir, 2, {"option": value}).step == 2
 
@@ -134,7 +134,7 @@ PLACEHOLDERS = [
 def test_a_placeholder_of_the_first_release_matches_any_value_once(stored, value, other, run_dir):
     fit(run_dir, 1, {"option": stored})
     assert fit(run_dir, 2, {"option": value}).step == 2
-    with pytest.raises(UsageError, match=r"other settings: option\S* was"):
+    with pytest.raises(UsageError, match=r"this one: option\S* was"):
         fit(run_dir, 3, {"option": other})
 
 

@@ -241,7 +241,7 @@ def test_bad_input_changes_nothing_in_a_run(cli):
     before = folder_content("run")
     for flags in ("--nope 1", "--epochs x", "--every soon", "--monitor dev_loss --accept-changes --epochs 2"):
         cli("resume", "run", *flags.split()).refused()
-    cli("train", KINDS, "--run-dir", "run").refused("other settings", "recipe was")
+    cli("train", KINDS, "--run-dir", "run").refused("differs from this one", "recipe was")
     assert folder_content("run") == before
 
 

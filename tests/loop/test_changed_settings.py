@@ -13,6 +13,7 @@ from tests.support import (
     column,
     folder_content,
     network,
+    slope,
     walker,
 )
 
@@ -73,10 +74,68 @@ def test_another_model_is_refused(run_dir):
 
 def test_a_setting_that_equals_the_limit_by_chance_is_not_taken_for_it(run_dir):
     walker("2 epochs").fit(run_dir, config={"epochs": 2, "depth": 2})
-    with pytest.raises(UsageError, match="settings: depth was 2 and is now 4\\. "):
+    with pytest.raises(UsageError, match="this one: depth was 2 and is now 4\\. "):
         walker("4 epochs").fit(run_dir, config={"epochs": 4, "depth": 4})
 
 
 def test_a_finished_run_takes_a_test_that_it_did_not_have(run_dir):
     walker("2 steps").fit(run_dir)
     assert walker("2 steps", test=ONE).fit(run_dir).test == {"loss": -2}
+
+
+def resumes(run_dir, before, after, until=("2 epochs", "4 epochs"), free=()):
+    walker(until[0]).fit(run_dir, config=before, progress=False)
+    trainer = walker(until[1])
+    trainer.free = free
+    try:
+        trainer.fit(run_dir, config=after, progress=False)
+    except UsageError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "until", "is_the_limit"),
+    [
+        *((name, (2, 4), ("2 epochs", "4 epochs"), True) for name in ("epochs", "num_train_epochs", "maxEpochs")),
+        *((name, (2, 4), ("2 steps", "4 steps"), True) for name in ("max_iters", "total_steps")),
+        ("until", ("2 epochs", "4 epochs"), ("2 epochs", "4 epochs"), True),
+        ("hours", (1, 2), ("2 steps or 1 h", "4 steps or 2 h"), True),
+        *((name, (2, 4), ("2 epochs", "4 epochs"), False) for name in ("crop", "warmup_epochs", "steps", "n")),
+        ("warmup", ("2 epochs", "4 epochs"), ("2 epochs", "4 epochs"), False),
+        ("epochs", (3, 4), ("2 epochs", "4 epochs"), False),
+    ],
+)
+def test_the_limit_is_known_by_its_name_and_its_value(name, values, until, is_the_limit, run_dir):
+    assert resumes(run_dir, *({"trainer": {name: value}} for value in values), until) == is_the_limit
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_free"),
+    [
+        ("keep", (1, 3), True),
+        ("data.loader.num_workers", (0, 4), True),
+        ("trainer.compute.device", ("cpu", "cuda"), True),
+        ("compute.deterministic", (False, None), True),
+        ("keep", (0.9, 0.5), False),
+        ("augment.keep", (1, 2), False),
+        ("data.device", ("phone", "studio"), False),
+    ],
+)
+def test_a_word_with_other_meanings_is_free_only_in_its_place(name, values, is_free, run_dir):
+    assert resumes(run_dir, *({name: value} for value in values)) == is_free
+
+
+def test_a_trainer_may_declare_settings_and_sections_free(tmp_path):
+    before, after = ({"rounds": number, "logging": {"project": str(number)}} for number in (1, 2))
+    assert resumes(tmp_path / "both", before, after, free=["rounds", "logging"])
+    assert not resumes(tmp_path / "one", before, after, free=["rounds", "log"])
+
+
+@pytest.mark.parametrize("kind", [onward.Trainer, type("Mine", (onward.Trainer,), {})])
+def test_an_assigned_objective_trains_and_reads_back(kind):
+    first = walker("2 steps")
+    trainer = kind(first.model, first.objective, first.data, until="2 steps")
+    trainer.objective = objective = onward.Objective(slope, torch.optim.SGD(first.model.parameters(), 0.25))
+    trainer.fit(progress=False)
+    assert (trainer.objective, first.model.w.item()) == (objective, -0.5)

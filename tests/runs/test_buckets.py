@@ -338,7 +338,7 @@ def test_a_refused_start_leaves_the_running_trainer_alone(on_disk, new_machine):
     errors = []
     assert walker("9 steps", hooks=[until_uploaded(on_disk, 4), At(second, 5)], save_every=4).fit(on_disk).step == 9
     assert "another trainer is running" in str(errors[0])  # on the same machine, whose lock shows that it lives
-    assert "has other settings" in str(errors[1])
+    assert "differs from this one" in str(errors[1])
 
 
 def test_checkpoints_that_the_older_trainer_adds_while_the_newer_starts_are_dropped(on_disk, new_machine, tmp_path):

@@ -61,6 +61,16 @@ def reseed(seed: int, generators: Sequence[torch.Generator] = ()) -> None:
         torch.manual_seed(seed)  # which an accelerator takes up once it is started
 
 
+def has_drawn() -> bool:
+    """Tells whether anything has drawn from torch's generators since they were seeded."""
+    drawn = False
+    for generator in (torch.default_generator, *_device_generators()):
+        state = generator.get_state()
+        drawn |= not torch.equal(state, generator.manual_seed(generator.initial_seed()).get_state())
+        generator.set_state(state)
+    return drawn
+
+
 def remember_randomness(generators: Sequence[torch.Generator] = ()) -> Callable[[], None]:
     """Gives a function that returns the generators to where they are now."""
     generators = (torch.default_generator, *(_device_generators() or generators))

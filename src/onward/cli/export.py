@@ -47,16 +47,22 @@ def main(arguments: list[str]) -> int:
     out = Path(options.run).resolve().name + ending if options.out is None else options.out
 
     # These import torch, which the help and the complaints above need not wait for.
+    from onward.checkpoints.find import find_checkpoint
     from onward.tools.export.api import export, export_format
-    from onward.tools.restore import rebuilt
+    from onward.tools.restore import proved
 
     if flags and not pretrained and export_format(out) == ".safetensors":
         parser.error(f"{option(flags[0][0])} is no option for exporting weights")
     with redirect_stdout(sys.stderr):  # what a recipe prints
+        trainer = None
+        if flags:
+            found = find_checkpoint(options.run, options.checkpoint)
+            trainer, _ = proved(options.run, found, flags, accept_changes=options.accept_changes)
         result = export(
             options.run,
             out,
-            trainer=rebuilt(options.run, flags)[0] if flags else None,
+            trainer=trainer,
+            accept_changes=options.accept_changes,
             checkpoint=options.checkpoint,
             average=options.average,
             half=options.half or False,

@@ -27,6 +27,9 @@ class CommandParser(argparse.ArgumentParser):
         self.add_argument(
             "--average", nargs="?", const=True, metavar="NAME", help="use the EMA or SWA weights, or those so named"
         )
+        self.add_argument(
+            "--accept-changes", action="store_true", help="go on although the recipe no longer builds the run's model"
+        )
 
     def split(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, Flags]:
         """Gives the command's options, and every other flag. A hyphen and an underscore in a name are the same."""

@@ -48,7 +48,13 @@ def main(arguments: list[str]) -> int:
     out = None if options.out is None else output_path(options.out, options.run)
     with tempfile.TemporaryDirectory() as scratch:
         with redirect_stdout(sys.stderr):  # what a recipe prints is no prediction
-            trainer = restore(options.run, options.checkpoint, average=options.average, flags=flags).trainer
+            trainer = restore(
+                options.run,
+                options.checkpoint,
+                average=options.average,
+                flags=flags,
+                accept_changes=options.accept_changes,
+            ).trainer
             path = out or Path(scratch, "predictions" if trainer._predict.writer else "predictions.csv")
             _refuse_other_formats(trainer, path)
             writer = _probabilities(trainer, path) if options.probabilities else None

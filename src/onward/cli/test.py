@@ -38,7 +38,14 @@ def main(arguments: list[str]) -> int:
         flags = [("test_data" if key == "data" else key, text) for key, text in flags]
         print("onward: --data is taken as --test-data", file=sys.stderr)
     with redirect_stdout(sys.stderr):  # what a recipe prints would spoil the JSON
-        restored = restore(options.run, options.checkpoint, average=options.average, flags=flags)
+        restored = restore(
+            options.run,
+            options.checkpoint,
+            average=options.average,
+            flags=flags,
+            scores=True,
+            accept_changes=options.accept_changes,
+        )
         split, scores = score(restored, options.average, folder)
     clock = restored.trainer.clock
     report = to_json(

@@ -112,7 +112,9 @@ def _fit_recipe(
             **more,
         )
     except ChangedSettingsError as error:
-        raise UsageError(str(ChangedSettingsError(error.folder, error.changes, "--accept-changes"))) from None
+        raise UsageError(
+            str(ChangedSettingsError(error.folder, error.changes, "--accept-changes", error.seed))
+        ) from None
     return 0
 
 

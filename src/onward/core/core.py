@@ -1,6 +1,6 @@
 """`Core`: a run's clock, batches, logs and checkpoints, from one step to the next."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +18,10 @@ from onward.compute.compute import Runtime
 from onward.compute.extra_state import extra_state_parts
 from onward.compute.signals import Interrupted
 from onward.core.consensus import Consensus
+from onward.core.environment import conditions
 from onward.core.feeding import Feeder
 from onward.core.opening import Opened
+from onward.core.proof import Proof
 from onward.core.restart_check import RestartCheck
 from onward.core.saving import SavePolicy
 from onward.core.undeclared import LoopParts, UndeclaredState
@@ -30,7 +32,7 @@ from onward.metrics.timer import Timer
 from onward.resilience.attempt import Slot
 from onward.runs.events import Window
 from onward.runs.layout import LOOP
-from onward.runs.records import CheckpointInfo, Record, event_record
+from onward.runs.records import CheckpointInfo, Reading, Record, event_record
 
 _LOADING, _STEP = Phase.LOADING, Phase.STEP  # an enum's attributes are slow to look up at every step
 
@@ -69,6 +71,7 @@ class Core:
 
     Attributes:
         run: The opened folder, with the signals and the seed.
+        take_folder: Makes the first writes of this start, unless they are made. They wait for the proof.
         slot: Where a supervisor reads how far the run has come.
     """
 
@@ -93,7 +96,9 @@ class Core:
         self.throughput = Throughput(model, runtime.device, self.world)
         self.consensus = Consensus(self.world, self.signals, timer, feeder, stop_rules=stop_rules)
         self.saves = SavePolicy(intervals, self.consensus)
-        self.restart_check = RestartCheck(self.logger)
+        self.proof = Proof(run, conditions(runtime, model))
+        self.restart_check = RestartCheck(self.logger, self.not_exact)
+        self.take_folder: Callable[[], None] = lambda: None
         self.settings, self._settled = _StoredSettings({}), _Settled()
         self.slot: Slot | None = None
 
@@ -172,6 +177,11 @@ class Core:
             previous_samples=now.previous_samples,
         )
 
+    def prove_step(self, reading: Reading) -> None:
+        """Takes the reading of a step for which `proof.due` holds. It may refuse the run, or raise `Again`."""
+        self.proof.take_step(reading)
+        self.take_folder()
+
     def count_step(self, after: Clock, paced: Callable[[Tally], Tally] | None = None) -> None:
         """Completes the clock that `next_clock` gave, and makes it the run's. `paced` overrules the step's counts."""
         total = self.consensus.total()
@@ -182,8 +192,9 @@ class Core:
 
     def check_first_step(self) -> None:
         """Checks that the data went on as it would have without the restart, and makes room for the saves to come."""
-        digests, should_agree = self.feeder.first_batch()
-        self.restart_check.compare_batches(self.clock.step, self.world.all_gather(digests), warn=should_agree)
+        digests = self.world.all_gather(self.feeder.first_batch())
+        if self.proof.result is None:
+            self.restart_check.compare_batches(self.clock.step, digests)
         self.note_inexact()
         self.undeclared.name_losses()
         with self.workload.as_saved():
@@ -223,14 +234,22 @@ class Core:
                         workload.completion()
                 except Interrupted:  # a pause must not wait for that
                     complete = False
+            self.take_folder()
             self.note_inexact()
             about = self._facts()
             with workload.as_saved():
                 self.checkpointer.save(clock.step, about, workload.frozen())
+                self.proof.follow(clock.step, about)
+                if complete and self.run.on_disk:
+                    self.proof.note_at_rest(self.read_at_rest(workload.splits if self.ended else None))
             if clock.step == 0:
                 self.checkpointer.wait()  # so that a folder with logged steps and no checkpoint is never a new run
         self.saves.note_save(complete=complete or workload.completion is None)
         self.timer.lap("saving")
+
+    def read_at_rest(self, splits: Collection[str] | None) -> dict[str, Reading]:
+        with during(Phase.EVALUATION):
+            return self.workload.read_at_rest(splits)
 
     def _facts(self) -> CheckpointInfo:
         return CheckpointInfo(
@@ -284,10 +303,12 @@ class Core:
 
     def note_inexact(self) -> None:
         """Records what any process has met that cannot be repeated bit for bit, and names each reason once."""
-        met = [reason for reasons in self.world.all_gather(list(self.runtime.inexact)) for reason in reasons]
-        known = self.folder.written.inexact if self.folder.written else []
-        if new := [reason for reason in dict.fromkeys(met) if reason not in known]:
-            self.folder.update_info(inexact=known + new)
-            for reason in new:
-                with suppress(OnwardWarning):  # a filter that makes errors of warnings must not end a sound run
-                    self.logger.warn(f"this run is not exact: {reason}")
+        own = [*self.runtime.inexact, *self.run.lost, *self.run.inexact]
+        for reason in dict.fromkeys(reason for reasons in self.world.all_gather(own) for reason in reasons):
+            self.not_exact(reason)
+
+    def not_exact(self, reason: str) -> None:
+        if (info := self.folder.written) is not None and reason not in info.inexact:
+            self.folder.update_info(inexact=[*info.inexact, reason])
+            with suppress(OnwardWarning):  # a filter that makes errors of warnings must not end a sound run
+                self.logger.warn(f"this run is not exact: {reason}")

@@ -9,6 +9,8 @@ from onward.compute.distributed.world import PeerError, is_from_peer
 from onward.compute.weights import weights_of
 from onward.core.core import Core
 from onward.core.failure import write_failure
+from onward.core.proof import Again
+from onward.core.settings import ChangedSettingsError
 from onward.resilience.attempt import Hang, ending_of, supervised
 from onward.resilience.watchdog import Watched
 from onward.runs.events import Ended, Failed, Paused
@@ -23,7 +25,6 @@ def guarded(core: Core, *, loader_workers: bool) -> Iterator[None]:
     An exception that only follows from a signal is swallowed, since the run is then to pause.
     """
     watchdog = core.run.watchdog
-    watchdog.log.open(core.logger)
     watchdog.begin(Watched(core.signals, lambda: core.clock.step, core.checkpointer.wait, _saves_on_failure(core)))
     if loader_workers:
         watchdog.interrupter.defer_worker_deaths()
@@ -31,7 +32,11 @@ def guarded(core: Core, *, loader_workers: bool) -> Iterator[None]:
         core.slot, link.slot.step = link.slot, core.clock.step
     try:
         yield
+    except (Again, ChangedSettingsError):  # the proof's, which leave the folder as it was
+        raise
     except BaseException as error:
+        with suppress(Exception):
+            core.take_folder()
         if (hang := _save_finished_steps(core, error)) is not None:
             watchdog.log.ended(hang, core.clock.step, saved=core.saves.saved)
             raise hang from None
@@ -57,6 +62,7 @@ def pause(core: Core) -> None:
     """Records a pause. The process exits once the run is closed."""
     logger, step, reason, code = core.logger, core.clock.step, str(core.signals.reason), core.signals.code
     logger.console.close_bar()
+    core.take_folder()
     core.checkpointer.wait()
     core.folder.update_info(status=State.INTERRUPTED, reason=reason)
     cause = signal.Signals(code - 128).name if code > 128 else Cause.TIME_LIMIT

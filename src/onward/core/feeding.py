@@ -13,7 +13,7 @@ from onward.compute.signals import Interrupted, Signals
 from onward.core.opening import Opened
 from onward.core.settings import Role, Setting
 from onward.data.corpus_checks import corpus_settings
-from onward.data.feed import Feed
+from onward.data.feed import Feed, is_one_shot
 from onward.data.reader import MicroBatch
 from onward.data.source import Notices
 from onward.data.stream import Stream
@@ -58,12 +58,19 @@ class Feeder(Part):
         """Says what each of that many processes had of its own in this state, which no other number can take up."""
         return None
 
-    def expect_other_data(self, split: str) -> None:
-        """Notes that the user has been told of a difference in this set."""
+    @property
+    def has_own_data(self) -> bool:
+        """Tells whether each process has been given data of its own."""
+        return False
 
-    def first_batch(self) -> tuple[tuple[str, str] | None, bool]:
-        """Gives the digests of the batch that was due and of the one that came, and whether they should be equal."""
-        return None, False
+    @property
+    def can_repeat(self) -> bool:
+        """Tells whether another start in this process would get the same batches again."""
+        return True
+
+    def first_batch(self) -> tuple[str, str] | None:
+        """Gives the digests of the batch that was due after a restart and of the one that came, if they are known."""
+        return None
 
     def state_dict(self) -> Any:
         return None
@@ -87,7 +94,8 @@ class StreamFeeder(Feeder):
         super().__init__()
         self._run, self._accumulate = run, accumulate
         self._stored = run.before.settings if run.before else {}
-        self.stream = Stream(feeds, run.seed, accumulate, Notices(run.logger.inform, run.logger.warn), run.world)
+        notices = Notices(run.logger.inform, run.logger.warn, run.inexact.append, run.lost.append)
+        self.stream = Stream(feeds, run.seed, accumulate, notices, run.world)
         tolerant = any(feed.most_unreadable is not None for feed in feeds.values())
         self.stream.loads_together = run.world.size > 1 and (tolerant or watched)
         self.stream.batches = self._batches_per_step()
@@ -148,12 +156,16 @@ class StreamFeeder(Feeder):
     def tied_to_processes(self, state: Any, processes: int) -> str | None:
         return self.stream.tied_to_processes(state, processes)
 
-    def expect_other_data(self, split: str) -> None:
-        for reader in self.stream.readers:
-            reader.source.known_to_differ |= reader.name == split
+    @property
+    def has_own_data(self) -> bool:
+        return any(reader.feed.per_process for reader in self.stream.readers)
 
-    def first_batch(self) -> tuple[tuple[str, str] | None, bool]:
-        return self.stream.reader.compared, not self.stream.reader.source.known_to_differ
+    @property
+    def can_repeat(self) -> bool:
+        return not any(is_one_shot(reader.feed.data) for reader in self.stream.readers)
+
+    def first_batch(self) -> tuple[str, str] | None:
+        return None if self.stream.reader.source.known_to_differ else self.stream.reader.compared
 
     def state_dict(self) -> dict[str, Any]:
         return self.stream.state_dict()

@@ -17,9 +17,11 @@ from onward.resilience.watchdog import Watchdog
 from onward.runs.checkpoint import Checkpoint
 from onward.runs.folder import RunFolder
 from onward.runs.layout import INFO
-from onward.runs.records import RunInfo
+from onward.runs.records import Reading, RunInfo
 from onward.writers.logger import RunLogger
 from onward.writers.writer import Writer
+
+_UNSET = 2**32  # torch draws a seed far above this for itself, and a user hardly ever sets one
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Options:
     Attributes:
         current: The live weights are those of the folder's last checkpoint, or edited since.
         fork: Reads another run's state, and returns what writes that into a new run's folder.
+        again: This start follows one that has raised `Again`.
+        first_reading: What the first step gave in that one.
     """
 
     folder: RunFolder
@@ -38,6 +42,8 @@ class Options:
     config: Mapping[str, Any] | None = None
     current: bool = False
     fork: Callable[[], Callable[[RunFolder], None]] | None = None
+    again: bool = False
+    first_reading: Reading | None = None
 
 
 class Opened:
@@ -50,12 +56,16 @@ class Opened:
         checkpoint: The one that it goes on from; None for a new run.
         earlier_id: That of an attempt which was killed before its first checkpoint, and may be known to a tracker.
         forking: Whether this start has just filled the folder from another run.
+        torch_seed: The seed that the script has given torch, if the run is to take its seed from there.
+        lost: What this start could not restore. A step that differs from its witness is then no sign of a change.
+        inexact: The other reasons that it has met why the run does not equal an unbroken one.
     """
 
     before: RunInfo | None
     checkpoint: Checkpoint | None
     earlier_id: str | None
     seed: int
+    torch_seed: int | None
 
     def __init__(self, options: Options, watchdog: Watchdog, lock: ExitStack, closing: ExitStack) -> None:
         self.options, self.watchdog, self._lock, self.closing = options, watchdog, lock, closing
@@ -63,6 +73,8 @@ class Opened:
         self.folder = options.folder if self.world.is_main else options.folder.for_other_rank()
         self.logger = RunLogger(self.folder, options.writers, options.progress, silent=not self.world.is_main)
         self.forking = self._held = False
+        self.lost: list[str] = []
+        self.inexact: list[str] = []
 
     @property
     def on_disk(self) -> bool:
@@ -71,6 +83,11 @@ class Opened:
     @property
     def accepts_changes(self) -> bool:
         return self.options.accept_changes or self.forking
+
+    @property
+    def unset_seed(self) -> int | None:
+        """Gives the run's seed if that is the one which torch had drawn for itself."""
+        return self.seed if self.seed >= _UNSET else None
 
     def hold_existing(self) -> None:
         """Locks the folder if there is a run in it. A new one is not made yet, so a refused start leaves nothing."""
@@ -97,9 +114,14 @@ class Opened:
         saved = folder.checkpoints.newest() if info else None
         if info and saved is None and not info.is_unbegun_fork and any(record.step for record in folder.records()):
             raise StoreError(f"the run in {folder.name} has lost its checkpoints; put them back, or use another folder")
+        given = torch.initial_seed() if seed is None and not self.options.current else None
+        given = given if given is not None and given < _UNSET else None
         if seed is None:  # a run that never saved has only its seed to stay true to
-            seed = info.seed if info else torch.initial_seed()
-        info, step, self.seed = self.world.broadcast((info, saved.step if saved else None, seed))
+            reseeded = info is None or (given is not None and info.torch_seed not in (None, given))
+            seed = torch.initial_seed() if reseeded or info is None else info.seed
+        info, step, self.seed, self.torch_seed = self.world.broadcast(
+            (info, saved.step if saved else None, seed, given)
+        )
         self.checkpoint = None if step is None else saved or folder.checkpoints.open(step)
         self.before = info if step is not None or (info and info.is_unbegun_fork) else None
         self.earlier_id = info.id if info else None

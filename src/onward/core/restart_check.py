@@ -1,6 +1,6 @@
-"""Checks that a resumed run repeats what the attempt before it had done beyond the checkpoint."""
+"""Checks that a resumed run repeats the lines that the attempt before it had logged beyond the checkpoint."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from onward.runs.compare import first_difference
 from onward.runs.events import Finding, RestartChecked
@@ -12,11 +12,12 @@ from onward.writers.writer import Writer
 class RestartCheck(Writer):
     """Compares the lines that are logged again, and the first batch, with those of the attempt before.
 
-    It warns of the first difference only, since all later ones follow from it. Each finding is a line of timings.jsonl.
+    This finds what shows only some steps after the proof. By then the run has gone on, so a difference makes it not
+    exact. Only the first is told, since all later ones follow from it. Each finding is a line of timings.jsonl.
     """
 
-    def __init__(self, logger: RunLogger) -> None:
-        self._logger = logger
+    def __init__(self, logger: RunLogger, not_exact: Callable[[str], None]) -> None:
+        self._logger, self._not_exact = logger, not_exact
         self._active = self._lines_agree = False
         self._resumed_at = 0
         self._earlier: Iterator[Record] = iter(())
@@ -39,7 +40,7 @@ class RestartCheck(Writer):
         """Records a restart after which differences are expected."""
         self._logger.time(RestartChecked(step=step, outcome=Finding.SKIPPED, reason=reason))
 
-    def compare_batches(self, step: int, digests: list[tuple[str, str] | None], *, warn: bool) -> None:
+    def compare_batches(self, step: int, digests: list[tuple[str, str] | None]) -> None:
         """Compares, for each process that can tell, the digests of its next batch before and after the restart."""
         known = {rank: pair for rank, pair in enumerate(digests) if pair is not None}
         if not self._active or not known:
@@ -48,9 +49,8 @@ class RestartCheck(Writer):
             if before != now:
                 where = f" on rank {rank}" if len(digests) > 1 else ""
                 what = f"the data{where} was to go on with the batch {before} and goes on with {now}"
-                self._differs(step, "data", what, warn=warn)
+                self._differs(step, "data", what)
                 return
-        self._logger.time(RestartChecked(step=step, outcome=Finding.VERIFIED, by="data"))
 
     def write(self, record: Record) -> None:
         if not self._active or not record.values:
@@ -84,17 +84,12 @@ class RestartCheck(Writer):
 
     def _compare(self, earlier: Record, record: Record) -> None:
         if difference := first_difference(earlier, record):
-            self._differs(record.step, "lines", difference.text, warn=True)
+            self._differs(record.step, "lines", difference.text)
         elif not self._lines_agree:
             self._lines_agree = True
             self._logger.time(RestartChecked(step=record.step, outcome=Finding.VERIFIED, by="lines"))
 
-    def _differs(self, step: int, by: str, what: str, *, warn: bool) -> None:
+    def _differs(self, step: int, by: str, what: str) -> None:
         self._active = False
         self._logger.time(RestartChecked(step=step, outcome=Finding.DIFFERS, by=by, reason=what))
-        if warn:
-            self._logger.warn(
-                f"the resumed run differs from the attempt before it: at step {step}, {what}. Likely causes are state "
-                "outside a state_dict (trainer.check() finds it), kernels that are not deterministic, other hardware, "
-                "or changed code"
-            )
+        self._not_exact(f"it differs from the attempt before it, as at step {step} {what}")

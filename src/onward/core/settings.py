@@ -14,7 +14,7 @@ from onward.runs.records import CONFIG_PREFIX, Change, config_in
 _FREE = {"workers", "num_workers", "save_every", "log_every"}
 # Free only at the top or in a trainer's own sections: elsewhere they may be a recording device or a keep rate.
 _FREE_IN_PLACE = re.compile(
-    r"((trainer|compute|init_args)\.)*(device|compile|tune|shard|cache|keep)|(.+\.)?compute\.(init_args\.)?timeout"
+    r"((trainer|compute|init_args)\.)*(device|compile|tune|shard|cache|keep)|(.+\.)?compute\.(init_args\.)?(timeout|deterministic)"
 )
 # The names of a limit in each unit, and the seconds or items in one. Any of `_FILLERS` may stand beside them.
 _UNITS: dict[type, dict[str, int]] = {
@@ -24,7 +24,8 @@ _UNITS: dict[type, dict[str, int]] = {
     Samples: {"sample": 1},
     Seconds: {"second": 1, "minute": 60, "hour": 3600},
 }
-_FILLERS = {"max", "num", "n", "nb", "number", "of", "total", "train", "training", "until", "limit", "time", "budget"}
+_LIMIT_WORDS = {"until", "limit", "time", "budget"}
+_FILLERS = {"max", "num", "n", "nb", "number", "of", "total", "train", "training", *_LIMIT_WORDS}
 
 
 class Role(Enum):
@@ -41,14 +42,25 @@ class Setting(NamedTuple):
 
 
 class ChangedSettingsError(UsageError):
-    """A resumed run's settings differ from those that it ran with."""
+    """The run that is started is not the one in its folder.
 
-    def __init__(self, folder: str, changes: list[Change], consent: str = "accept_changes=True") -> None:
-        self.folder, self.changes = folder, changes
-        super().__init__(
-            f"the run in {folder} has other settings: {listed([change.text for change in changes], 8, '; ')}. "
-            f"Use another folder, or pass {consent} to go on with the new values"
+    Args:
+        seed: The run's, if torch had not been seeded when it began.
+    """
+
+    def __init__(
+        self, folder: str, changes: list[Change], consent: str = "accept_changes=True", seed: int | None = None
+    ) -> None:
+        self.folder, self.changes, self.seed = folder, changes, seed
+        message = (
+            f"the run in {folder} differs from this one: {listed([change.text for change in changes], 8, '; ')}. "
+            f"Use a new folder, fork the run, or pass {consent} to go on with the change"
         )
+        if seed is not None and any(change.setting.endswith(".data") for change in changes):
+            message += (
+                f". If torch drew the data or its split, call torch.manual_seed({seed}) before that to get it back"
+            )
+        super().__init__(message)
 
 
 def values_of(settings: Mapping[str, Setting]) -> dict[str, Any]:
@@ -79,6 +91,8 @@ def _holds_limit(name: str, value: Any, limit: Duration) -> bool:
     """A value is not enough, as a crop of 2 may well meet 2 epochs: the name must say that it is the limit."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.rpartition(".")[2]).lower())
     meaning = {word.removesuffix("s") for word in words if word not in _FILLERS}
+    if not meaning and _LIMIT_WORDS.isdisjoint(words):
+        return False
     if isinstance(value, str):
         names = {"duration", "length", *(word for units in _UNITS.values() for word in units)}
         try:

@@ -1,64 +1,56 @@
-"""Brings a run to its first step. `restore` only reads and refuses; `begin` makes the first writes."""
+"""Brings a run to its first step. Nothing is written until the run has proved to be the stored one."""
 
 import uuid
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from onward.base.describe import placeholders_in, to_yaml
 from onward.base.durations import Duration, duration
 from onward.base.errors import Cause, listed
 from onward.base.stateful import ResumeInfo
+from onward.checkpoints.tensor_files import read_part
 from onward.compute.tensors import same_tensors
 from onward.compute.weights import strip_compile_prefix
 from onward.core.core import Core
-from onward.core.environment import differences, environment
+from onward.core.environment import computes_alike, differences, environment
+from onward.core.identity import Identity, other_data, other_modules, users_code
 from onward.core.saving import steps_to_first_early_save
-from onward.core.settings import ChangedSettingsError, differing, needing_consent, values_of
-from onward.core.workload import Identity
+from onward.core.settings import differing, needing_consent, values_of
 from onward.resilience.attempt import supervised
 from onward.runs.checkpoint import Checkpoint, Snapshot
-from onward.runs.events import Resumed, Started, now
-from onward.runs.layout import CONFIG, LOOP, MODEL
-from onward.runs.records import Change, Origin, ParameterCounts, Record, RunInfo, State, config_in
+from onward.runs.events import Finding, Resumed, Started, now
+from onward.runs.layout import AVERAGE, CONFIG, LOOP, MODEL, SCORED
+from onward.runs.records import Change, ParameterCounts, RunInfo, State, Witness, config_in
+
+_ACCEPTED = "changes were accepted"
 
 
 @dataclass(frozen=True)
 class Restored:
-    """How this start stands to the stored run.
-
-    Attributes:
-        accepted: The changes that the user has consented to.
-        resumed: What the parts were told as they were loaded; None for a new run.
-    """
+    """A start whose state is in place. `resumed` is what the parts were told as they were loaded; None if it is new."""
 
     identity: Identity
-    accepted: list[Change] = field(default_factory=list)
     resumed: ResumeInfo | None = None
-    origin: Origin | None = None
 
 
 def restore(core: Core, identity: Identity) -> Restored:
-    """Loads the checkpoint, if there is one and the settings show that this is the same run."""
+    """Loads the checkpoint, if there is one and all that can be told without a step shows that this is the same run."""
     run, saved, before = core.run, core.run.checkpoint, core.run.before
     core.settings.values = values_of(identity.settings)
     if saved is None or before is None:
         return Restored(identity)
-    accepted = _changes(core, identity, saved, before)
-    if accepted and not run.accepts_changes:
-        raise ChangedSettingsError(run.folder.name, accepted)
+    core.proof.follow(saved.step, saved.about)
+    core.proof.require_consent(_changes(core, identity, saved, before))
     resumed = _load(core, saved)
     _forget_lost_checkpoints(core, saved)
-    _warn_of_other_data(core, before.data, identity.data)
+    if run.forking and (limit := duration(before.until)) != core.intervals.until:
+        core.proof.accepted.append(Change("until", f"until was '{limit}' and is now '{core.intervals.until}'"))
     origin = before.forked_from
-    if run.forking and origin is not None:
-        if (limit := duration(before.until)) != core.intervals.until:
-            accepted.append(Change("until", f"until was '{limit}' and is now '{core.intervals.until}'"))
-        origin = replace(origin, changes=[change.text for change in accepted])
-    if origin is not None and origin.changes and origin.step == saved.step:
+    if origin is not None and (origin.changes or (run.forking and core.proof.accepted)) and origin.step == saved.step:
         core.consensus.reason = None  # what stopped the parent does not hold for other settings
     core.saves.resume_from(saved, complete=core.workload.completion is None and not resumed.changed)
-    return Restored(identity, accepted, resumed, origin)
+    return Restored(identity, resumed)
 
 
 def _old_limit(core: Core, before: RunInfo) -> Duration:
@@ -66,14 +58,35 @@ def _old_limit(core: Core, before: RunInfo) -> Duration:
 
 
 def _changes(core: Core, identity: Identity, saved: Checkpoint, before: RunInfo) -> list[Change]:
-    world, processes = core.world, saved.about.processes
-    changes = world.broadcast(needing_consent(before.settings, identity.settings, _old_limit(core, before)))
+    run, world, processes = core.run, core.world, saved.about.processes
+    changes = needing_consent(before.settings, identity.settings, _old_limit(core, before)) + identity.changes
+    # Where each process has data of its own, the record is of the first one's share.
+    if before.processes in (None, world.size) or not core.feeder.has_own_data:
+        of_data, rounded = other_data(before, identity, may_round=not computes_alike(before, core.runtime))
+        run.inexact += [f"its {split} data is rounded otherwise than before" for split in rounded]
+        changes += of_data if run.on_disk else []  # a second fit in memory may well go on with other data
+    changes = world.broadcast(changes)
     if processes != world.size:
         position = core.checkpointer.read(saved, LOOP)["stream"]
         if tie := core.feeder.tied_to_processes(position, processes):
             text = f"the number of processes was {processes} and is now {world.size}, and each had {tie}"
             changes.append(Change("processes", text))
+    if run.options.current and run.on_disk and not run.forking and _has_unsaved_weights(core, saved):
+        text = f"the weights were edited after the last fit, and resuming would put back those of step {saved.step}"
+        changes.append(Change("weights", text))
     return changes
+
+
+def _has_unsaved_weights(core: Core, saved: Checkpoint) -> bool:
+    """Tells whether the live weights are none of those that the checkpoint or the best ones hold."""
+    live = {strip_compile_prefix(name): weight for name, weight in core.workload.model.named_parameters()}
+    kept = set(core.folder.checkpoints.steps())
+    for checkpoint in (saved, *(core.folder.checkpoints.open(step) for step in saved.about.needs if step in kept)):
+        for part in [part for part in checkpoint.trees if part in (MODEL, SCORED) or part.startswith(AVERAGE)]:
+            stored = read_part(checkpoint, part, core.checkpointer.placements.weights)
+            if all(core.world.all_gather(same_tensors({name: live[name] for name in live if name in stored}, stored))):
+                return False
+    return True
 
 
 def _load(core: Core, saved: Checkpoint) -> ResumeInfo:
@@ -86,21 +99,9 @@ def _load(core: Core, saved: Checkpoint) -> ResumeInfo:
         current=current,
         in_memory=current and isinstance(saved, Snapshot),
     )
-    if current and not resumed.in_memory and _edited_since(core, saved):
-        core.logger.warn(
-            f"the model's weights were changed after the last fit, and are replaced by those of step {saved.step}; to "
-            "train on from the changed ones, fit in a new folder"
-        )
     core.checkpointer.load(saved, resumed)
     core.clock = saved.clock(core.clock.horizon)
     return resumed
-
-
-def _edited_since(core: Core, saved: Checkpoint) -> bool:
-    stored = core.checkpointer.read(saved, MODEL)
-    live = {strip_compile_prefix(name): weight for name, weight in core.workload.model.named_parameters()}
-    same = same_tensors({name: weight for name, weight in live.items() if name in stored}, stored)
-    return not all(core.world.all_gather(same))
 
 
 def _forget_lost_checkpoints(core: Core, saved: Checkpoint) -> None:
@@ -115,22 +116,26 @@ def _forget_lost_checkpoints(core: Core, saved: Checkpoint) -> None:
         )
 
 
-def _warn_of_other_data(core: Core, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    for split, marks in now.items():
-        if changed := [key for key, mark in marks.items() if before.get(split, {}).get(key, mark) != mark]:
-            kind, _, what = changed[0].partition(" ")
-            core.logger.warn(
-                f"the {split} data is not the data that this run began with ({kind.partition('#')[0]} differs in "
-                f"its {what.partition('#')[0]}). An unseeded split is the usual cause, and mixes validation "
-                "samples into training"
-            )
-            core.feeder.expect_other_data(split)
-
-
-def is_finished(core: Core, restored: Restored) -> bool:
+def is_finished(core: Core) -> bool:
     """Tells whether the folder holds a finished run to which this start would add no step."""
     saved, outcome = core.run.checkpoint, core.run.before and core.run.before.outcome
-    return bool(saved and outcome and outcome.step == saved.step and core.ended and not restored.accepted)
+    return bool(saved and outcome and outcome.step == saved.step and core.ended and not core.proof.accepted)
+
+
+def prove(core: Core, restored: Restored) -> None:
+    """Holds the restored state against the checkpoint's witness, or has the first step do that."""
+    saved, before = core.run.checkpoint, core.run.before
+    if saved is None or before is None or not core.run.on_disk:
+        return
+    witnesses: list[Witness] = core.world.broadcast(core.folder.witnesses(saved))
+    modules = other_modules(before.structure, restored.identity.structure)
+    of_step = next((witness for witness in witnesses if witness.next_step), None)
+    if of_step is not None and not core.ended:
+        core.proof.expect_step(of_step, modules, can_repeat=core.feeder.can_repeat)
+        return
+    with core.workload.as_saved():
+        at_rest = next((witness for witness in witnesses if witness.at_rest), None)
+        core.proof.prove_at_rest(at_rest, modules, core.read_at_rest)
 
 
 def begin(
@@ -141,47 +146,49 @@ def begin(
     tuning: dict[str, Any] | None = None,
     unrepeatable: str | None = None,
 ) -> None:
-    """Takes the folder, and starts the logs, the timers and the check of the restart.
+    """Proves the start, starts the timers, and takes the folder; which waits for the first step if that is the proof.
 
     Args:
         unrepeatable: Why the workload need not repeat what the attempt before did beyond the checkpoint, if so.
     """
-    run, saved = core.run, core.run.checkpoint
+    run, saved, proof = core.run, core.run.checkpoint, core.proof
     if saved is None:
         core.checkpointer.refuse_unstorable()
         core.workload.non_finite.allow_present()
+    restarted = saved if run.on_disk and not run.forking else None  # the tools resume in memory, and compare too
+    unproved = restarted and (_why_not_comparable(core, restored, restarted) or unrepeatable)
+    if restarted is not None and not unproved:
+        prove(core, restored)
     core.world.barrier()  # whatever any process refuses is refused before this
-    info = _running_info(core, restored, parameters, tuning)
-    dropped = _take_folder(core, info)
-    core.world.barrier()  # the others write into the folder only once it is tidy
     core.timer.restart(saved.about.seconds if saved else 0.0)
     core.throughput.restart(core.clock)
-    restarted = saved if run.on_disk and not run.forking else None  # the tools resume in memory, and compare too
     if restarted is not None:
         _plan_early_saves(core, restarted)
-    _announce(core, restored, info)
-    core.note_inexact()
-    if restarted is not None and (reason := _why_not_comparable(core, restored, restarted) or unrepeatable):
-        core.restart_check.skip(restarted.step, reason)
-    elif restarted is not None:
-        core.restart_check.begin(restarted.step, dropped)
+    info = _running_info(core, restored, parameters, tuning)
+    _announce(core, info)
+    core.take_folder = partial(_take_folder, core, info, restarted, unproved or None)
+    if not proof.waits_for_step:
+        core.take_folder()
+        core.note_inexact()  # also a barrier: the others write into the folder only once it is tidy
 
 
 def _running_info(
     core: Core, restored: Restored, parameters: ParameterCounts, tuning: dict[str, Any] | None
 ) -> RunInfo:
     """Gives run.json with the facts of this start. An earlier end no longer stands."""
-    run, settings = core.run, core.settings.values
-    before = run.before
+    run, settings, identity = core.run, core.settings.values, restored.identity
+    before, origin = run.before, run.before.forked_from if run.before else None
     first = None if run.forking else before  # what holds from the first start on
     if before is not None and not config_in(settings):  # a start that is given no config leaves the stored one
         settings = config_in(before.settings) | settings
+    if origin is not None and run.forking:
+        origin = replace(origin, changes=[change.text for change in core.proof.accepted])
     versions, hardware, git = environment(core.runtime.device, core.world.size)
     return RunInfo(
         status=State.RUNNING,
         reason=None,
         result=None,
-        forked_from=restored.origin,
+        forked_from=origin,
         started=(first and first.started) or now(),
         seed=run.seed,
         until=str(core.intervals.until),
@@ -194,25 +201,47 @@ def _running_info(
         hardware=hardware,
         git=git,
         settings=settings,
-        data=first.data if first and first.data else restored.identity.data,
+        data=identity.data,
+        contents=identity.contents,
+        structure=identity.structure,
+        code=users_code() if run.on_disk else {},
+        torch_seed=before.torch_seed if before and run.torch_seed is None else run.torch_seed,
+        started_from=identity.started_from,
         id=run.earlier_id or uuid.uuid4().hex,
     )
 
 
-def _take_folder(core: Core, info: RunInfo) -> Iterable[Record]:
-    """Makes the first writes, and gives the lines that the log had beyond the checkpoint."""
-    run, folder = core.run, core.folder
+def _take_folder(core: Core, info: RunInfo, restarted: Checkpoint | None, unproved: str | None) -> None:
+    """Makes the first writes. It makes no exchange, since one process may come here alone after a failure."""
+    run, folder, logger, proof = core.run, core.folder, core.logger, core.proof
+    core.take_folder = lambda: None
     run.hold_new()
     folder.write_info(info)
     if run.before is not None and run.before.result is not None:
         folder.remove_tables(run.before.result.tables)
     if run.options.config is not None:
         folder.write(CONFIG, to_yaml(run.options.config))
-    dropped = core.logger.open(run.checkpoint, info)
+    dropped = logger.open(run.checkpoint, info)
+    run.watchdog.log.open(logger)
     if core.world.is_main:
         for note in folder.tidy():
-            core.logger.warn(f"{note}, and the run goes on from step {core.clock.step}")
-    return dropped
+            logger.warn(f"{note}, and the run goes on from step {core.clock.step}")
+    for change in proof.accepted:
+        logger.inform(f"{'the fork has' if run.forking else 'accepted'} a change: {change.text}")
+    if proof.accepted:
+        core.saves.complete = False  # so that a run which has ended gets a new witness
+    if restarted is None:
+        return
+    if reason := _ACCEPTED if proof.accepted else unproved:
+        core.restart_check.skip(restarted.step, reason)
+        return
+    if proof.result is not None:
+        logger.time(proof.result)
+    alike = run.before is not None and restarted.about.processes == run.before.processes == core.world.size
+    if proof.result is None and not alike:
+        core.restart_check.skip(restarted.step, "the number of processes has changed")
+    elif alike and (proof.result is None or proof.result.outcome is Finding.VERIFIED):
+        core.restart_check.begin(restarted.step, dropped)
 
 
 def _plan_early_saves(core: Core, saved: Checkpoint) -> None:
@@ -225,7 +254,7 @@ def _plan_early_saves(core: Core, saved: Checkpoint) -> None:
         )
 
 
-def _announce(core: Core, restored: Restored, info: RunInfo) -> None:
+def _announce(core: Core, info: RunInfo) -> None:
     run, saved, logger, link = core.run, core.run.checkpoint, core.logger, supervised()
     kind = Resumed if saved and not run.forking else Started
     logger.time(
@@ -235,7 +264,7 @@ def _announce(core: Core, restored: Restored, info: RunInfo) -> None:
             seconds=round(core.timer.seconds(), 3),
             processes=core.world.size,
             after=Cause(link.after) if link and link.after else None,
-            changes=restored.accepted,
+            changes=core.proof.accepted,  # the line is written with the folder, and so has what the proof adds
         )
     )
     if saved is None or run.before is None:
@@ -243,8 +272,6 @@ def _announce(core: Core, restored: Restored, info: RunInfo) -> None:
         return
     going_on = f"forking {info.forked_from.run}" if run.forking and info.forked_from else f"resuming {run.folder.name}"
     logger.inform(f"{going_on} from step {saved.step}, until {info.until}")
-    for change in restored.accepted:
-        logger.inform(f"{'the fork has' if run.forking else 'accepted'} a change: {change.text}")
     for difference in differences(run.before, info.versions, info.hardware):
         logger.inform(f"{difference}, which may change rounding")
 
@@ -267,13 +294,10 @@ def _announce_new_run(core: Core, info: RunInfo) -> None:
 
 def _why_not_comparable(core: Core, restored: Restored, saved: Checkpoint) -> str | None:
     """Says why this start need not repeat what the one before did beyond the checkpoint. None if it must."""
-    before, size = core.run.before, core.world.size
+    before = core.run.before
     if before is None or saved.about.run is None:
         return "the checkpoint is from onward 0.1"
-    if saved.about.processes != size or (before.processes or size) != size:
-        return "the number of processes has changed"
     # The start before may have accepted a change, and been killed before it saved.
-    for settings in (before.settings, saved.settings):
-        if needing_consent(settings, restored.identity.settings, _old_limit(core, before)):
-            return "changes were accepted"
+    if core.proof.accepted or needing_consent(saved.settings, restored.identity.settings, _old_limit(core, before)):
+        return _ACCEPTED
     return None

@@ -47,7 +47,7 @@ class UndeclaredState(Part):
     Loading only holds them. The way in calls `restore` once its own code for a start has run, which is then undone.
 
     Args:
-        inexact: Is given the reasons why a resumed run is not exact.
+        inexact: Is given what a resumed run could not restore.
         trail: What an earlier fit has changed in the same objects.
     """
 

@@ -1,8 +1,7 @@
 """What a way in gives the core."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import nn
@@ -12,7 +11,7 @@ from onward.base.keep import Keep
 from onward.base.ranking import Ranking
 from onward.base.stateful import Part
 from onward.checkpoints.checkpointer import NonFiniteScan
-from onward.core.settings import Setting
+from onward.runs.records import Reading
 
 
 class Intervals(Protocol):
@@ -28,14 +27,6 @@ class Intervals(Protocol):
     def keep(self) -> Keep: ...
 
 
-@dataclass(frozen=True)
-class Identity:
-    """What a resumed run is compared with the stored one by: its settings, and its data's fingerprints by split."""
-
-    settings: Mapping[str, Setting]
-    data: dict[str, dict[str, Any]] = field(default_factory=dict)
-
-
 class Workload:
     """What is trained, as far as saving and restoring must know it. A subclass overrides what applies to it.
 
@@ -45,6 +36,7 @@ class Workload:
         non_finite: Scans the parts that hold weights.
         ranking: The best scores so far, whose checkpoints are kept.
         monitored_average: The average whose score is ranked, if it is not that of the live weights.
+        splits: The names of all its data.
         completion: Makes the state fit to be scored or shipped, where that takes work which a mere pause may skip.
     """
 
@@ -54,6 +46,7 @@ class Workload:
     non_finite: NonFiniteScan
     ranking: Ranking
     monitored_average: str | None = None
+    splits: Collection[str] = ()
     completion: Callable[[], None] | None = None
 
     def fit_to_save(self) -> bool:
@@ -75,6 +68,13 @@ class Workload:
     def forget(self, steps: list[int]) -> None:
         """Goes on without the checkpoints of these steps, which are gone."""
         self.ranking.forget(steps)
+
+    def read_at_rest(self, splits: Collection[str] | None) -> dict[str, Reading]:
+        """Computes something from the weights as they stand and a batch of each of these splits, and leaves no trace.
+
+        None asks for what is cheap enough in mid-run. A split that cannot be read so is left out.
+        """
+        return {}
 
     def evidence(self) -> dict[str, Any]:
         """Gives what was in hand when an exception came, such as the batch, to be stored with its traceback."""

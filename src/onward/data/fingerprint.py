@@ -1,5 +1,9 @@
-"""Tells cheaply whether data is the same as before, without loading a sample."""
+"""Tells cheaply whether data is the same as before, without loading a sample. Run folders hold these marks."""
 
+import math
+import zlib
+from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -7,11 +11,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from onward.base.digest import digest, digest_of_indices
+from onward.base.nested import leaves
+from onward.compute.tensors import is_dense
 from onward.data.corpus.documents import is_arrow
 from onward.data.corpus.mixed import Mixed
 from onward.data.source import parts_of
 
 _ROWS = 16  # how much of a column is looked at
+# What `contents` takes in of one column, so that it needs a few tenths of a second at most.
+_MOST_BYTES, _SAMPLED_BYTES, _LARGE_BYTES = 2**31, 2**22, 2**26
+_MOST_ROWS, _MOST_LEAVES, _MOST_ARRAYS = 100_000, 64, 5000
 
 
 def _columns(part: Any) -> dict[str, Any]:
@@ -66,3 +75,98 @@ def fingerprint(data: Any) -> dict[str, Any]:
         if type(part) is SubsetRandomSampler:
             marks["SubsetRandomSampler indices"] = digest_of_indices(part.indices)
     return marks
+
+
+def contents(data: Any) -> dict[str, Any]:
+    """Gives a mark of the whole of each column that is in memory, under the name that `fingerprint` samples it by."""
+    marks: dict[str, Any] = {}
+    for number, part in enumerate(parts_of(data.dataset if isinstance(data, DataLoader) else data, into_mixes=False)):
+        if not isinstance(part, Mixed):  # whose sources are too large
+            for name, column in _columns(part).items():
+                if (mark := _Contents().of(column)) is not None:
+                    marks[f"{type(part).__name__}#{number} {name}"] = mark
+    return marks
+
+
+def differ_by_rounding(first: Any, second: Any) -> bool:
+    """Tells whether two of those marks are alike but for the last digits of their floats."""
+    if not (isinstance(first, list) and isinstance(second, list)):
+        return False
+    return bool(first[0] == second[0] and abs(first[2] - second[2]) <= 1e-5 * max(first[3], second[3]))
+
+
+class _Contents:
+    """Takes in one column. Of one that would take too long, it takes evenly spread rows and blocks."""
+
+    def __init__(self) -> None:
+        self._exact = self._floats = 0  # checksums
+        self._weighted = self._size = 0.0  # of the floats: a sum that tells their order, and that of their magnitudes
+        self._arrays = 0
+
+    def of(self, column: Any) -> list[Any] | None:
+        """Gives None for a cache that is not filled yet."""
+        if hasattr(type(column), "iloc"):
+            column = column.to_numpy()
+        if isinstance(column, Tensor | np.ndarray) and column.dtype != object:
+            self._add_array(column, _MOST_BYTES)
+        else:
+            size = len(_leaves(column[0])) if len(column) else 1
+            rows = list(column[:: len(column) * size // _MOST_ROWS + 1])
+            if any(row is None for row in rows):
+                return None
+            self._add_rows(rows)
+        return [self._exact, self._floats, self._weighted, self._size] if math.isfinite(self._size) else None
+
+    def _add_rows(self, rows: list[Any]) -> None:
+        values = [leaf for row in rows for leaf in ([row] if type(row) in (int, str, float) else _leaves(row))]
+        arrays = [value for value in values if isinstance(value, Tensor | np.ndarray) and value.dtype != object]
+        plain = [_plain(value) for value in values if isinstance(value, int | str | bytes | PurePath | np.integer)]
+        self._exact = zlib.crc32(ascii(plain).encode(), self._exact)
+        self._add_array(np.array([value for value in values if isinstance(value, float | np.floating)]), _MOST_BYTES)
+        for array in arrays[:: len(arrays) // _MOST_ARRAYS + 1]:
+            self._add_array(array, _MOST_BYTES // min(len(arrays), _MOST_ARRAYS))
+
+    def _add_array(self, array: Any, most_bytes: int) -> None:
+        if isinstance(array, Tensor) and (not is_dense(array) or array.is_meta):
+            return
+        if array.nbytes > most_bytes or isinstance(array, np.memmap):  # which is not in memory
+            rows = max(1, len(array) * min(most_bytes, _SAMPLED_BYTES) // max(array.nbytes, 1))
+            array = array[:: max(1, len(array) // rows)]
+        if isinstance(array, Tensor):
+            array = array.detach().cpu().resolve_conj()
+            array = (array.float() if array.is_floating_point() and array.itemsize < 4 else array).numpy()
+        flat = np.ascontiguousarray(array).reshape(-1)
+        if flat.dtype.kind == "U":
+            self._add_rows(flat[:: flat.size // _MOST_ROWS + 1].tolist())
+        elif flat.dtype.kind != "f":
+            self._exact = _checksum(flat, self._exact)
+        elif flat.size:
+            self._floats, self._arrays = _checksum(flat, self._floats), self._arrays + 1
+            spread = np.nan_to_num(flat[:: flat.size // 4096 + 1].astype(np.float64), posinf=0, neginf=0)
+            self._weighted += math.fsum(spread * np.cos(np.arange(self._arrays, self._arrays + spread.size)).round(3))
+            self._size += math.fsum(np.abs(spread))
+
+
+def _leaves(row: Any) -> list[Any]:
+    return list(islice(leaves(row), _MOST_LEAVES))
+
+
+def _plain(value: Any) -> Any:
+    """Takes the name of a path, since data that has moved to another folder is the same data."""
+    if isinstance(value, str):
+        return (
+            value.partition("?")[0].rpartition("/")[2]
+            if value.startswith(("/", "~", ".")) or " " not in value
+            else value
+        )
+    return value.name if isinstance(value, PurePath) else int(value) if isinstance(value, np.integer) else value
+
+
+def _checksum(flat: np.ndarray[Any, Any], start: int) -> int:
+    """Of a large array it takes the sum of each block of 4 kB, which is as quick as memory can be read."""
+    content = flat.view(np.uint8)
+    if content.size > _LARGE_BYTES:
+        whole = content.size // 4096 * 4096
+        start = zlib.crc32(content[:whole].view(np.uint64).reshape(-1, 512).sum(1).data, start)
+        content = content[whole:]
+    return zlib.crc32(content.data, start)

@@ -82,7 +82,7 @@ class IteratedSource(Source):
 
     def _warn_of_other_start(self) -> None:
         self.known_to_differ = True
-        self.notices.warn(
+        self.notices.not_exact(
             f"the {self.name} data does not begin this epoch as it did before the restart, so the run will not equal "
             f"an unbroken one; seed the data, and keep its number of workers. {_IF_IT_REMEMBERS}"
         )
@@ -184,7 +184,8 @@ class ReplaySource(IteratedSource):
 
     def _warn_of_memory(self) -> None:
         self.known_to_differ = True
-        self.notices.warn(
+        self.notices.not_exact(
             f"the {self.name} data begins otherwise each time that it is read, and no checkpoint holds what it "
-            f"remembers of earlier epochs, so the run will not equal an unbroken one. {_IF_IT_REMEMBERS}"
+            f"remembers of earlier epochs, so the run will not equal an unbroken one. {_IF_IT_REMEMBERS}",
+            lost=True,
         )

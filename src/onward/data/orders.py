@@ -284,9 +284,10 @@ class _Replayed(Order):
         if saved is None:
             return
         if saved["of"] != self._setting():  # a position in it would be one among other batches
-            self._source.notices.warn(
+            self._source.notices.not_exact(
                 f"the {self._source.name} sampler's saved state is not loaded, as the data, its batches or the number "
-                "of processes have changed; its indices are replayed from how the script made it"
+                "of processes have changed; its indices are replayed from how the script made it",
+                lost=True,
             )
             return
         if saved["pass"] is None:

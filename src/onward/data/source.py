@@ -52,10 +52,20 @@ Reading = Generator[tuple[Any, bool, Any], None, None]
 
 @dataclass(frozen=True)
 class Notices:
-    """Where a source says what the user should know."""
+    """Where a source says what the user should know.
+
+    Attributes:
+        inexact: Takes a reason why the run does not equal an unbroken one. By default that is a warning.
+        lost: Takes such a reason where state could not be restored, so that other batches are no sign of a change.
+    """
 
     inform: Callable[[str], None]
     warn: Callable[[str | OnwardWarning], None]
+    inexact: Callable[[str], None] | None = None
+    lost: Callable[[str], None] | None = None
+
+    def not_exact(self, reason: str, *, lost: bool = False) -> None:
+        ((self.lost if lost else self.inexact) or self.warn)(reason)
 
 
 # Outside a run there is no log to inform, and warnings go straight to the caller.

@@ -121,7 +121,7 @@ class Stream:
         if not self.rounds:
             if not started:
                 raise reader.empty()
-            self.notices.warn(f"the {reader.name} data now ends before the place where the run had stopped")
+            self.notices.not_exact(f"the {reader.name} data now ends before the place where the run had stopped")
             self._end_pass(reader)
             return self.take()
         self.split = reader.name

@@ -79,10 +79,11 @@ class Evaluator:
                 LossReader(forward, objective.weights, name + "/" if name else "")
                 for forward, (name, objective) in zip(self._passes, objectives.items(), strict=True)
             ]
-        runtime.bring([forward.review for forward in self._passes], optimizers_of(objectives))
+        self.reviews = [forward.review for forward in self._passes]
+        runtime.bring(self.reviews, optimizers_of(objectives))
 
     def _eval_mode(self) -> AbstractContextManager[None]:
-        return eval_mode_with_reviews(self._model, [each.review for each in self._passes])
+        return eval_mode_with_reviews(self._model, self.reviews)
 
     def _review(
         self, name: str, context: Context, window: Window, watch: Watcher | None, cut: Callable[[], bool]

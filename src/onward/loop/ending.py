@@ -12,6 +12,7 @@ from onward.base.heartbeat import Phase, during
 from onward.base.ranking import Best
 from onward.checkpoints.find import Found
 from onward.core import ending as core_ending
+from onward.core.core import Core
 from onward.evaluation.evaluator import Evaluator
 from onward.evaluation.scoring import score_sets
 from onward.loop.load import at_checkpoint
@@ -30,6 +31,7 @@ class Result:
         reason: Why the run ended, or "interrupted" in a notebook.
         best: The `step`, `epoch` and `score` of the best validation, or None.
         test: The final test's metrics, or None. Those of a named set or an average have its name in front.
+        inexact: The reasons why the run is not exact, so that it may differ from one that was never stopped.
     """
 
     step: int
@@ -37,6 +39,7 @@ class Result:
     reason: str
     best: Best | None
     test: dict[str, float] | None
+    inexact: list[str] = field(default_factory=list)
     _log: Iterable[dict[str, Any]] = field(default=(), repr=False, compare=False)
 
     @cached_property
@@ -47,9 +50,9 @@ class Result:
         return lines
 
 
-def finish(loop: Loop, test: Evaluator | None) -> Result:
+def finish(loop: Loop) -> Result:
     """Validates the last weights, tests the best, and records the end."""
-    core, clock = loop.core, loop.clock
+    core, clock, test = loop.core, loop.clock, loop.training.test
     core.checkpointer.close()
     best = _close_records(loop)
     scores, tables = (None, []) if test is None else _final_test(loop, test, best)
@@ -60,7 +63,7 @@ def finish(loop: Loop, test: Evaluator | None) -> Result:
     manual = any(objective.manual for objective in loop.training.experiment.objectives.values())
     if clock.step and not manual and not any(name.rpartition("/")[2] == "loss" for name in logged):
         core.logger.warn("no batch gave a loss to learn from: each had a count of 0, or was skipped")
-    result = _result(outcome, reason, log)
+    result = _result(core, outcome, reason, log)
     core.logger.inform(_summary(loop, result, tables))
     return result
 
@@ -69,17 +72,22 @@ def recall(loop: Loop, info: RunInfo) -> Result:
     """Gives the result of a run that was finished already, and changes nothing."""
     core = loop.core
     assert info.outcome is not None
-    result = _result(info.outcome, str(info.reason), core.logger.history(core.world))
+    result = _result(core, info.outcome, str(info.reason), core.logger.history(core.world))
     core.logger.console.say(f"the run in {core.folder.name} is finished: {result.reason}")
     core.logger.console.say(_summary(loop, result, info.outcome.tables))
     return result
 
 
-def _result(outcome: Outcome, reason: str, log: Iterable[dict[str, Any]]) -> Result:
+def inexact_of(core: Core) -> list[str]:
+    info = core.folder.written or core.run.before
+    return list(info.inexact) if info else []
+
+
+def _result(core: Core, outcome: Outcome, reason: str, log: Iterable[dict[str, Any]]) -> Result:
     test = None
     if outcome.test is not None:
         test = {name: math.nan if score is None else score for name, score in outcome.test.items()}
-    return Result(outcome.step, outcome.epoch, reason, outcome.best, test, log)
+    return Result(outcome.step, outcome.epoch, reason, outcome.best, test, inexact_of(core), log)
 
 
 def _close_records(loop: Loop) -> Best | None:

@@ -4,6 +4,7 @@ import shlex
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import torch
 
@@ -11,10 +12,12 @@ from onward.base.errors import NonFiniteError
 from onward.compute.signals import Interrupted, interactive
 from onward.core.core import Core
 from onward.core.ending import guarded, pause
-from onward.core.start import Restored, is_finished
+from onward.core.proof import Again
+from onward.core.settings import ChangedSettingsError
+from onward.core.start import Restored, is_finished, prove
 from onward.loop.checks import planned_length
-from onward.loop.ending import Result, finish, recall
-from onward.loop.experiment import Experiment, plan_for
+from onward.loop.ending import Result, finish, inexact_of, recall
+from onward.loop.experiment import Experiment
 from onward.loop.loop import Loop
 from onward.loop.start import FitOptions, begin, leave_hooks_as_they_ended, prepared
 from onward.loop.state import TrainerState
@@ -29,18 +32,37 @@ def fit(
 ) -> Result:
     """Trains to the end or to a pause. `drive` takes the steps."""
     with prepared(experiment, state, options) as (loop, restored):
-        info = loop.core.run.before
-        untested = experiment.test is not None and info and info.outcome and info.outcome.test is None
-        if info is None or untested or not is_finished(loop.core, restored):
-            return _train(loop, restored, state, drive)
-        loop.core.logger.describe(info)
-        leave_hooks_as_they_ended(loop)
-        return recall(loop, info)
+        as_found = loop.core.undeclared.remember()
+        try:
+            return _recall(loop, restored) or _train(loop, restored, state, drive)
+        except Again as again:
+            first_reading = again.reading
+    as_found()
+    return fit(experiment, state, replace(options, again=True, first_reading=first_reading, current=False), drive)
+
+
+def _recall(loop: Loop, restored: Restored) -> Result | None:
+    """Gives the result of a run that is finished already, once that has proved to be this trainer's."""
+    core, info = loop.core, loop.core.run.before
+    if info is None or info.outcome is None or not is_finished(core) or core.run.options.again:
+        return None
+    if loop.training.test is not None and info.outcome.test is None:
+        return None
+    leave_hooks_as_they_ended(loop)
+    try:
+        prove(core, restored)
+    except ChangedSettingsError:
+        if not loop.training.hooks.all:
+            raise
+        raise Again from None  # the difference may be for a hook to make, and not all of them have started
+    if core.proof.accepted:
+        raise Again
+    core.logger.describe(info)
+    return recall(loop, info)
 
 
 def _train(loop: Loop, restored: Restored, state: TrainerState, drive: Callable[[Loop], None]) -> Result:
-    core, training, experiment = loop.core, loop.training, loop.training.experiment
-    test = None if experiment.test is None else training.evaluator(plan_for(experiment, experiment.test), "test")
+    core, training = loop.core, loop.training
     begin(loop, restored, state)
     readers = (*training.stream.readers, *training.validator.readers())
     workers = any(getattr(reader.feed.data, "num_workers", 0) for reader in readers)
@@ -51,13 +73,17 @@ def _train(loop: Loop, restored: Restored, state: TrainerState, drive: Callable[
             drive(loop)
             ready = core.save_last()
         core.logger.console.close_bar()
-        core.feeder.close()
         if ready:
+            core.feeder.close()
             with suppress(Interrupted):
-                return finish(loop, test)
+                return finish(loop)
     pause(core)
+    with suppress(Exception):  # the run is saved, and the next start can do without
+        loop.leave_witness()
     history = core.logger.history() if interactive() else ()
-    return Result(core.clock.step, core.clock.epoch, "interrupted", training.ranking.best, None, history)
+    return Result(
+        core.clock.step, core.clock.epoch, "interrupted", training.ranking.best, None, inexact_of(core), history
+    )
 
 
 @contextmanager

@@ -10,12 +10,13 @@ from onward.base.describe import described
 from onward.compute.weights import strip_compile_prefix
 from onward.core.feeding import StreamFeeder
 from onward.core.settings import Setting, config_settings, values_of
-from onward.data.fingerprint import fingerprint
+from onward.data.feed import Feed
+from onward.data.fingerprint import contents, fingerprint
 from onward.loop.training import Training
 
 
-class Declared:
-    """Keeps a trainer's settings as its user gave them. What a `fit` or its scheduler does to them is no change."""
+class _AsGiven:
+    """Keeps values as the user gave them. What a `fit` has done to them, as a scheduler does, is no change."""
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
@@ -30,6 +31,14 @@ class Declared:
 
     def note_left(self, settings: Mapping[str, Setting]) -> None:
         self._left = values_of(settings)
+
+
+class Declared(_AsGiven):
+    """Does that for a trainer's settings, and in `data` for the marks of its data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.data = _AsGiven()
 
 
 # By optimizer, since a notebook's cell makes a new trainer around the one that the last fit has worked on.
@@ -65,6 +74,6 @@ def settings_of(
     }
 
 
-def fingerprints(training: Training) -> dict[str, Any]:
-    readers = (*training.stream.readers, *training.validator.readers())
-    return {reader.name: fingerprint(reader.feed.data) for reader in readers}
+def data_marks(feeds: Mapping[str, Feed]) -> dict[str, Setting]:
+    """Gives the sampled and the whole marks of each set, as settings so that `Declared` can keep them."""
+    return {split: Setting((fingerprint(feed.data), contents(feed.data))) for split, feed in feeds.items()}

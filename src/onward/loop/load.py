@@ -1,75 +1,35 @@
-"""Gives an experiment the state of a checkpoint: to start from, to be scored, or for good."""
+"""Gives an experiment the state of a checkpoint: to be scored, or for good."""
 
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.nn.parameter import is_lazy
 
 from onward.base.clock import Clock
 from onward.base.durations import duration
-from onward.base.errors import OnwardWarning, UsageError
+from onward.base.errors import OnwardWarning
 from onward.base.nested import is_stateful, map_tensors
 from onward.checkpoints.checkpointer import read_own, weights_placement
 from onward.checkpoints.codec import Placement
-from onward.checkpoints.find import Found, find_checkpoint
-from onward.checkpoints.pretrained import is_pretrained_folder, read_pretrained
+from onward.checkpoints.find import Found
 from onward.checkpoints.tensor_files import read_part
-from onward.checkpoints.weights import found_weights, read_weights_file
-from onward.checkpoints.weights_url import downloaded
+from onward.checkpoints.weights import found_weights
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import mesh_of, whole
 from onward.compute.meta_model import allocate, initialise, waits_for_values
 from onward.compute.optimizers import load_non_model_parameters, non_model_parameters
 from onward.compute.tensors import contiguous, exact_copy, map_dense
-from onward.compute.weights import as_in_training, load_into, load_what_fits, swapped
-from onward.core.core import Core
+from onward.compute.weights import as_in_training, load_into, swapped
 from onward.loop.experiment import Experiment
 from onward.loop.hook import BuiltinHook, Hooks
 from onward.loop.undeclared import undeclared_at
 from onward.runs.checkpoint import Checkpoint, CheckpointFolder
-from onward.runs.layout import HOOKS, LOOP, OPTIMIZERS
-from onward.runs.locate import is_checkpoint
+from onward.runs.layout import LOOP, OPTIMIZERS
 from onward.step.loss_weights import set_loss_weights
 from onward.step.optimizer import labelled
-
-Start = Mapping[str, Any] | str | os.PathLike[str]
-
-
-def warm_start(core: Core, hooks: Hooks, start: Start, *, strict: bool = True) -> None:
-    """Gives a new run its first weights, and the averages that come with them if all keys fit."""
-    model, placements = core.workload.model, core.checkpointer.placements
-
-    def load(weights: Mapping[str, Any], source: str) -> bool:
-        if strict:
-            load_into(model, weights, source)
-        elif left_out := load_what_fits(model, weights, source):
-            core.logger.inform(f"left out of {source}, as strict=False allows: {'; '.join(left_out)}")
-            return False
-        return True
-
-    if isinstance(start, Mapping):
-        load(start, "start_from")
-        return
-    if not isinstance(start, str | os.PathLike):
-        raise UsageError(f"start_from must be a state dict or a path, not of type {type(start).__name__}")
-    with downloaded(start) as source:
-        path = Path(source).expanduser()
-        if path.is_file():
-            load(read_weights_file(path, mapped=core.runtime.sharded is not None), str(start))
-        elif is_pretrained_folder(path):
-            load(read_pretrained(path, model), str(start))
-        else:
-            found = find_checkpoint(source, "last" if is_checkpoint(source) else None)
-            all_fit = load(found_weights(found, False, placements.weights), str(start))
-            core.logger.inform(f"starting from the weights of step {found.saved.step} of {start}")
-            if all_fit and hooks.averages:
-                states = read_part(found.saved, HOOKS, placements.others)
-                hooks.stored = {name: state for name, state in states.items() if name in hooks.averages}
 
 
 @contextmanager

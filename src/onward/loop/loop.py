@@ -1,9 +1,11 @@
 """The loop: the order of steps, validations, logs and checkpoints."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from enum import Enum, auto
 from typing import Any
+
+import torch
 
 from onward.base.clock import Clock
 from onward.base.heartbeat import Phase, during, enter
@@ -12,19 +14,26 @@ from onward.base.ranking import Best
 from onward.base.seeding import derive, reseed
 from onward.checkpoints.codec import encoded
 from onward.compute.signals import Interrupted
+from onward.compute.weights import SavedBuffers
 from onward.core.core import Core
 from onward.data.reader import MicroBatch
 from onward.evaluation.validator import Validated, Validation
 from onward.loop.checks import check_gradients, check_token_counts
+from onward.loop.readings import StepReader
 from onward.loop.training import Training
 from onward.runs.layout import MODEL, SCORED
-from onward.runs.records import Incident
+from onward.runs.records import Incident, Reading
 from onward.step.interface import StepInput, StepResult
+from onward.step.objective import Objective
 from onward.step.recovery import Retreat
 from onward.step.train_step import TrainStep
 
 # These come after the step's exchange, and a user's hook may stop or save the run there on one process alone.
 _AFTER_EXCHANGE = frozenset({"after_batch", "before_update", "after_step"})
+
+
+class _BeforeUpdate(BaseException):
+    """Leaves a step that is taken only to be read."""
 
 
 class StepStage(Enum):
@@ -50,7 +59,7 @@ class Loop:
         self._experiment, self._stream, self._hooks = training.experiment, training.stream, training.hooks
         self._validator, self._recovery, self._log = training.validator, training.recovery, training.log
         self.microbatches: list[MicroBatch] = []
-        self.updated = False
+        self.updated = self._has_stepped = False
         self.score: float | None = None
         self._put_in_eval_by: str | None = None
         self._seeds = {
@@ -71,7 +80,7 @@ class Loop:
 
     def stages(self) -> Iterator[StepStage]:
         """Takes the steps, with a halt at each stage of each."""
-        core, first = self.core, True
+        core = self.core
         if not core.settled:
             self._settle()
         if core.goes_on:
@@ -80,11 +89,14 @@ class Loop:
             yield StepStage.STARTING
             after = self._begin_step()
             yield StepStage.READY
-            self._train(after)
+            if core.proof.due:
+                core.prove_step(self._train_and_read(after))
+            else:
+                self._train(after)
             self._count_step(after)
             yield StepStage.UPDATED
-            if first:
-                first = False
+            if not self._has_stepped:
+                self._has_stepped = True
                 self._check_first_step()
             self._settle()
             yield StepStage.COMPLETE
@@ -120,6 +132,45 @@ class Loop:
             self.core.logger.warn(
                 f"a hook's {self._put_in_eval_by} has left the model to train in eval mode; call train()"
             )
+
+    def _train_and_read(self, after: Clock, *, stop_at_update: bool = False) -> Reading:
+        """Takes the step as any other, and reads its numbers on the way."""
+        steps, callbacks = self.training.train_steps, self.training.callbacks.before_update
+        reader = StepReader(self.microbatches, self._log.windows[self._stream.split].meters, self.core.runtime)
+
+        def note(objective: Objective) -> None:
+            reader.note(next(step for step in steps if step.objective is objective))
+            if stop_at_update:
+                raise _BeforeUpdate
+
+        callbacks.append(note)
+        try:
+            with suppress(_BeforeUpdate):
+                self._train(after)
+        finally:
+            callbacks.remove(note)
+        return reader.reading(steps)
+
+    def leave_witness(self) -> None:
+        """Reads the step after a pause's checkpoint, for the next start's proof. The model stays as it was saved."""
+        core, training = self.core, self.training
+        if core.ended or not (core.proof.due and core.saves.saved and self._has_stepped):
+            return
+        if not core.settled:  # the validation that is still to come may change what the step gives
+            with training.as_saved():
+                core.proof.note_at_rest(core.read_at_rest(None))
+            return
+        buffers, restore, self.updated = SavedBuffers(training.model), core.undeclared.remember(), False
+        try:
+            with core.logger.muted(), torch.enable_grad():
+                reading = self._train_and_read(self._begin_step(), stop_at_update=len(training.train_steps) == 1)
+            core.prove_step(reading)
+        finally:
+            if self.updated:
+                with training.as_saved():
+                    core.checkpointer.rewind(core.clock.step, prefer={})
+            buffers.restore()
+            restore()
 
     def _take_result(self, train_step: TrainStep, result: StepResult) -> None:
         core, step = self.core, self.core.clock.step + 1

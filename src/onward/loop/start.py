@@ -1,8 +1,9 @@
 """Brings a trainer's run to its first step, in three steps: `build`, `restore` and `begin`."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from torch.nn.parameter import is_lazy
@@ -12,26 +13,28 @@ from onward.base.errors import listed
 from onward.base.seeding import derive, reseed
 from onward.compute.compute import Runtime, timeout_seconds
 from onward.compute.meta_model import initialise
+from onward.compute.signals import interactive
 from onward.compute.training_mode import put_in_training_mode
 from onward.core import start as core_start
 from onward.core.core import Core
+from onward.core.identity import Identity, structure_of
 from onward.core.opening import Opened, Options, opened
 from onward.core.rereading import RereadingFeeder
 from onward.core.settings import Setting
 from onward.core.start import Restored
-from onward.core.workload import Identity
 from onward.data.feed import training_feeds
 from onward.loop.checks import check_counters, check_plan, check_rates, claim_iterators, wall_time_causes
 from onward.loop.experiment import Experiment
 from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook, Hooks
-from onward.loop.identity import fingerprints, settings_of
-from onward.loop.load import Start, warm_start
+from onward.loop.identity import data_marks, settings_of
 from onward.loop.loop import Loop
+from onward.loop.origin import Start, other_parent, other_start, warm_start
 from onward.loop.state import TrainerState
 from onward.loop.training import Overrides, Training
 from onward.loop.undeclared import restore_undeclared, track
 from onward.runs.layout import REMEMBERED
+from onward.runs.records import Change, StartedFrom, config_in
 from onward.step.dry_run import dry_run
 from onward.step.tuning import tune
 
@@ -42,6 +45,8 @@ class FitOptions(Options):
 
     start_from: Start | None = None
     strict: bool = True
+    fork_from: str | os.PathLike[str] | None = None
+    fork_step: int | None = None
     overrides: Overrides = field(default_factory=Overrides)
 
 
@@ -52,11 +57,13 @@ def prepared(
     """Gives a run with its weights in place. It has written nothing, and its hooks have not started, until `begin`."""
     timeout = timeout_seconds(experiment.compute.timeout)
     with opened(options, experiment.model, experiment.seed, timeout=timeout, attended=attended) as run:
-        loop, identity = build(run, experiment, state, options)
+        loop, identity = build(run, experiment, state, options, tests=attended)
         yield loop, restore(loop, identity, options)
 
 
-def build(run: Opened, experiment: Experiment, state: TrainerState, options: FitOptions) -> tuple[Loop, Identity]:
+def build(
+    run: Opened, experiment: Experiment, state: TrainerState, options: FitOptions, *, tests: bool
+) -> tuple[Loop, Identity]:
     """Puts the model on its device, and builds the core and the training around it."""
     model, overrides, objectives = experiment.model, options.overrides, experiment.objectives.values()
     runtime = Runtime(experiment.compute, model, overrides.graphs)
@@ -76,15 +83,18 @@ def build(run: Opened, experiment: Experiment, state: TrainerState, options: Fit
             reader.source.limit = min(reader.source.limit or most, most)
     timer = overrides.timer(runtime.device)
     core = Core(run, model, runtime, experiment, feeder, timer, stop_rules=overrides.stop_rules)
-    training = Training(experiment, core, feeder.stream, hooks, overrides)
+    training = Training(experiment, core, feeder.stream, hooks, overrides, tests=tests)
     core.attach(training, track(experiment, core, feeder, training.validator))
 
     loop, read_settings = Loop(core, training), partial(settings_of, training, feeder, run.seed, options.config)
-    settings = state.declared_settings(experiment).read(read_settings())
+    declared = state.declared_settings(experiment)
+    settings = declared.read(read_settings())
     run.closing.enter_context(_lent_to_trainer(loop, state, read_settings))
     check_plan(training, core.clock, run.logger)
     with core.undeclared.tracker.as_built():  # and before anything has read the data
-        return loop, Identity(settings, fingerprints(training))
+        marks = declared.data.read(data_marks(training.feeds())) if run.on_disk else {}
+    sampled, whole = ({split: mark.value[kind] for split, mark in marks.items()} for kind in (0, 1))
+    return loop, Identity(settings, sampled, whole, structure_of(model))
 
 
 @contextmanager
@@ -98,27 +108,48 @@ def _lent_to_trainer(loop: Loop, state: TrainerState, settings: Callable[[], dic
         finally:
             state.run, state.clock = None, loop.clock
             loop.training.close()
-            state.declared_settings(experiment).note_left(settings())
+            declared = state.declared_settings(experiment)
+            declared.note_left(settings())
+            if loop.core.run.on_disk and (loop.core.signals.reason is None or interactive()):  # or the process exits
+                declared.data.note_left(data_marks(loop.training.feeds()))
 
 
 def restore(loop: Loop, identity: Identity, options: FitOptions) -> Restored:
     """Gives the model its weights: the checkpoint's, those of `start_from`, or its own."""
     core, training, hooks = loop.core, loop.training, loop.training.hooks
-    restored = core_start.restore(core, identity)
+    restored = core_start.restore(core, _with_origin(loop, identity, options))
     if restored.resumed is not None:
         if not core.settled and hooks.calls["after_validation"]:  # which is yet to come, and may steer the data
             for reader in training.stream.readers:
                 reader.expected = None
-        for name, hook_state in hooks.stored.items():
-            if hook_state and name not in hooks.named and not restored.accepted:
-                core.logger.warn(f"the checkpoint has the state of a hook {name!r}, which this trainer lacks")
+        if any(
+            change.setting == f"{reader.name}.data"
+            for change in core.proof.accepted
+            for reader in training.validator.readers()
+        ):
+            training.ranking.clear()  # the old scores are of other data
         check_counters(training, core.clock)
     elif options.start_from is not None:
-        warm_start(core, hooks, options.start_from, strict=options.strict)
+        origin = warm_start(core, hooks, options.start_from, strict=options.strict)
+        restored = Restored(replace(identity, started_from=origin))
     initialise(training.model, core.run.seed)
     if any(map(is_lazy, [*training.model.parameters(), *training.model.buffers()])):
         _dry_run(loop)
     return restored
+
+
+def _with_origin(loop: Loop, identity: Identity, options: FitOptions) -> Identity:
+    """Adds where the run has come from, and what the trainer itself can tell to have changed."""
+    core, before, saved = loop.core, loop.core.run.before, loop.core.run.checkpoint
+    if before is None or saved is None or core.run.forking:
+        return replace(identity, started_from=StartedFrom("", ""))
+    started_from, changes = other_start(core, before, options.start_from)
+    changes += other_parent(before, options.fork_from, options.fork_step)
+    if core.run.on_disk and before.settings.keys() <= identity.settings.keys() | config_in(before.settings).keys():
+        for name in [name for name in saved.hooks_with_state if name not in loop.training.hooks.named]:
+            text = f"it had a hook {name!r} with a state, which is now gone (if it was renamed, set its `name`)"
+            changes.append(Change(f"hooks.{name}", text))
+    return replace(identity, started_from=started_from, changes=changes)
 
 
 def begin(loop: Loop, restored: Restored, state: TrainerState) -> None:
@@ -128,7 +159,7 @@ def begin(loop: Loop, restored: Restored, state: TrainerState) -> None:
     if experiment.compute.tune:
         stored, trial = core.run.before.tuning if core.run.before else None, partial(_dry_run, loop)
         tuning = tune(training.model, training.optimizers, core.runtime, stored, trial=trial, inform=core.logger.inform)
-    if restored.resumed is None or restored.accepted:
+    if restored.resumed is None or core.proof.accepted:
         training.validator.rehearse()
     _start_hooks(loop, restored)
     claim_iterators(training, state.spent)

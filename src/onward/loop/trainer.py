@@ -34,7 +34,8 @@ from onward.loop.experiment import Experiment, Sets, plan_for
 from onward.loop.fit import fit
 from onward.loop.handle import RunHandle
 from onward.loop.hook import Hook
-from onward.loop.load import Start, at_checkpoint, whole_weights
+from onward.loop.load import at_checkpoint, whole_weights
+from onward.loop.origin import Start
 from onward.loop.start import FitOptions
 from onward.loop.state import TrainerState
 from onward.metrics.scorer import check_name
@@ -171,7 +172,7 @@ class Trainer(Experiment):
                 the schedule and the limit may differ from that run's. It is only read, and may be running.
             fork_step: The step of `fork_from` to go on from, by default that of its newest checkpoint. One without
                 a checkpoint is reached by a replay.
-            accept_changes: Resume although settings, such as the learning rate, differ from those of the run so far.
+            accept_changes: Resume although the settings, the code or the data differ from those of the run so far.
             config: Your own hyperparameters, to be stored as config.yaml and compared on resuming.
 
         Example:
@@ -197,13 +198,16 @@ class Trainer(Experiment):
 
             if start_from is not None or address_of(fork_from) == folder.address:
                 raise UsageError("a fork needs a folder of its own, and takes its weights from fork_from alone")
-            options = replace(options, fork=partial(fork_into, self, fork_from, fork_step, config, progress))
+            fork = partial(fork_into, self, fork_from, fork_step, config, progress)
+            options = replace(options, fork=fork, fork_from=fork_from, fork_step=fork_step)
         elif fork_step is not None:
             raise UsageError("fork_step needs fork_from, the run that it is a step of")
         try:
             result = fit(self, state, options)
-        except ChangedSettingsError:
-            state.is_current = current  # nothing was touched
+        except ChangedSettingsError as error:
+            state.is_current = current and all(
+                change.setting != "code" for change in error.changes
+            )  # or it has stepped
             raise
         state.is_current, state.best = True, result.best
         if run_dir is not None:

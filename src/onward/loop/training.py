@@ -1,6 +1,6 @@
 """What a trainer trains: its steps, validator and hooks, built for one `fit`, as the core's workload."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward.base.clock import Tally
+from onward.base.clock import Clock, Tally
+from onward.base.review import ReviewFunction
 from onward.base.stateful import Group, Part
 from onward.capture.capture import Capture
 from onward.checkpoints.checkpointer import NonFiniteScan
@@ -18,17 +19,19 @@ from onward.compute.graphs import GraphsFactory
 from onward.compute.tensors import count_non_zero
 from onward.core.core import Core
 from onward.core.workload import Workload
+from onward.data.feed import Feed
 from onward.data.stream import Stream
 from onward.evaluation.evaluator import Evaluator
 from onward.evaluation.validate import Validate
 from onward.loop import parts
-from onward.loop.experiment import Experiment
+from onward.loop.experiment import Experiment, plan_for
 from onward.loop.hook import Hooks
+from onward.loop.readings import can_be_read_aside, read_at_rest, sets_of
 from onward.loop.undeclared import UndoingValidator
 from onward.metrics.timer import Timer, timer_for
 from onward.metrics.training_log import TrainingLog
 from onward.runs.layout import AVERAGE, HOOKS, MODEL, OPTIMIZERS, SCORED
-from onward.runs.records import EVENT, ParameterCounts
+from onward.runs.records import EVENT, ParameterCounts, Reading
 from onward.step.gradient_sync import GradientSync
 from onward.step.interface import StepCallbacks
 from onward.step.manual import ManualStep
@@ -61,10 +64,14 @@ class Overrides:
 class Training(Workload):
     """Builds the parts that learn and score, and hands each what it needs. `Loop` puts their work in order."""
 
-    def __init__(self, experiment: Experiment, core: Core, stream: Stream, hooks: Hooks, overrides: Overrides) -> None:
+    def __init__(
+        self, experiment: Experiment, core: Core, stream: Stream, hooks: Hooks, overrides: Overrides, *, tests: bool
+    ) -> None:
         self.experiment, self.model, self.stream, self.hooks = experiment, experiment.model, stream, hooks
         self.runtime, self.overrides, self._seed = core.runtime, overrides, core.run.seed
         self._left_out = core.feeder.left_out
+        self._clock: Callable[[], Clock] = lambda: core.clock
+        self._remember: Callable[[], Callable[[], None]] = lambda: core.undeclared.remember()
         self._evaluators: list[Evaluator] = []
 
         late_hooks = bool(hooks.users_events & {"after_batch", "before_update"})
@@ -85,6 +92,10 @@ class Training(Workload):
         self.validator = self._validator(core)
         for reader in self.validator.readers():
             reader.source.follow_epochs_of([training.source for training in stream.readers])
+        self.test = None
+        if tests and experiment.test is not None:
+            self.test = self.evaluator(plan_for(experiment, experiment.test), "test")
+        self.splits = list(self.feeds())
         self.ranking = self.validator.ranking
         self.monitored_average = self.validator.monitor.average if self.validator.monitor else None
         self.completion = hooks.refresh_averages if hooks.averages else None
@@ -148,6 +159,21 @@ class Training(Workload):
         self._evaluators.append(evaluator)
         return evaluator
 
+    def feeds(self) -> dict[str, Feed]:
+        """Gives all the data by split."""
+        return {split: feed for split, (feed, _) in self._sets().items()}
+
+    def _sets(self) -> dict[str, tuple[Feed, list[ReviewFunction]]]:
+        """Gives each split's data, and the reviews that can read it without training."""
+        usual = [objective.review for objective in self.experiment.objectives.values() if not objective.manual]
+        sets = {
+            reader.name: (reader.feed, usual if can_be_read_aside(reader.feed) else [])
+            for reader in self.stream.readers
+        }
+        for validation in self.validator.validations:
+            sets |= sets_of(validation.evaluator)
+        return sets | (sets_of(self.test, under="test") if self.test else {})
+
     def parameters(self) -> list[Tensor]:
         """Lists those that the optimizers hold, in the model or outside it."""
         return [parameter for optimizer in self.optimizers for parameter in optimizer.parameters()]
@@ -189,6 +215,18 @@ class Training(Workload):
         super().forget(steps)
         if self.recovery.anchor in steps:
             self.recovery.anchor = None
+
+    def read_at_rest(self, splits: Collection[str] | None) -> dict[str, Reading]:
+        """In mid-run it reads the first validation set alone, which leaves the training data undisturbed."""
+        chosen = [reader.name for reader in self.validator.readers()[:1]] if splits is None else splits
+        readings: dict[str, Reading] = {}
+        for split, (feed, reviews) in self._sets().items():
+            if split in chosen and reviews:
+                restore = self._remember()
+                reading = read_at_rest(self.model, reviews, split, feed, self.runtime, self._seed, self._clock())
+                restore()
+                readings |= {split: reading} if reading else {}
+        return readings
 
     def evidence(self) -> dict[str, Any]:
         holders = [step.evidence for step in self.train_steps] + [evaluator.evidence for evaluator in self._evaluators]

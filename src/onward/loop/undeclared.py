@@ -98,7 +98,7 @@ def track(
 ) -> UndeclaredState:
     """Begins to watch the user's objects, which no checkpoint has touched yet."""
     scope = scope_of(experiment, [*feeder.stream.readers, *validator.readers()])
-    undeclared = UndeclaredState(scope, core.world.rank, core.runtime.inexact, core.logger.warn, trail_of(experiment))
+    undeclared = UndeclaredState(scope, core.world.rank, core.run.lost, core.logger.warn, trail_of(experiment))
     feeder.follow(undeclared)
     validator.undeclared = undeclared
     leave_trail(experiment, trail := undeclared.trail())

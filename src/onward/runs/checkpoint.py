@@ -14,8 +14,8 @@ from onward.base.durations import Duration
 from onward.base.errors import StoreError, storage_error
 from onward.base.ranking import Best
 from onward.runs.atomic import checksum, commit, sync, writing
-from onward.runs.formats import manifest_json, plain_entry, read_manifest
-from onward.runs.layout import AVERAGE, FROZEN, LOOP, MANIFEST, PARTIAL, STATE, TENSORS
+from onward.runs.formats import filled_entries, manifest_json, plain_entry, read_manifest
+from onward.runs.layout import AVERAGE, FROZEN, HOOKS, LOOP, MANIFEST, PARTIAL, STATE, TENSORS
 from onward.runs.records import CheckpointInfo
 
 T = TypeVar("T")
@@ -75,6 +75,10 @@ class Checkpoint:
     @property
     def averages(self) -> list[str]:
         return [part.removeprefix(AVERAGE) for part in self.trees if part.startswith(AVERAGE)]
+
+    @property
+    def hooks_with_state(self) -> list[str]:
+        return filled_entries(self.trees[HOOKS]) if HOOKS in self.trees else []
 
     def verify(self) -> None:
         """Raises `DamagedError` if any file fails its checksum."""

@@ -1,12 +1,17 @@
-"""Compares two logs of the same steps, for the check of a restart and for a replay."""
+"""Compares what a run has computed twice: the lines of two logs, and a reading with its witness."""
 
+import math
 import re
+from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from onward.base.ranking import is_score
 from onward.runs.formats import strict
-from onward.runs.records import RETURNED_TO, Record, event_name
+from onward.runs.records import RETURNED_TO, Reading, Record, event_name
 
+# Under another of these conditions, random numbers are drawn otherwise, or batches dealt out otherwise.
+_RESEEDING = {"device", "system", "processes", "torch", "numpy", "compile", "tune"}
 _OF_TRAINING = {"loss", "grad_norm", "lr", RETURNED_TO}
 # Words under which users log what the machine did. Such values never repeat, and training does not depend on them.
 _OF_THE_MACHINE = re.compile(
@@ -43,3 +48,69 @@ def first_difference(earlier: Record, now: Record) -> Difference | None:
 
 def _shown(value: Any) -> str:
     return "not finite" if value is None else repr(value)
+
+
+class Likeness(Enum):
+    SAME = auto()  # the same bits
+    ROUNDING = auto()
+    INCOMPARABLE = auto()  # the conditions are too different for the numbers to tell anything
+    DIFFERENT = auto()
+
+
+def compare_readings(
+    noted: Reading, found: Reading, then: Mapping[str, Any], now: Mapping[str, Any]
+) -> tuple[Likeness, str]:
+    """Compares two readings, taken under these conditions. The text is to follow a subject, such as "step 7".
+
+    Only the numbers decide: a batch may gain a field that changes none.
+    """
+    if not (differing := _differing(noted, found)):
+        return Likeness.SAME, ""
+    changed = [key for key in then if now.get(key, then[key]) != then[key]]
+    since = "; ".join(f"{key} was {then[key]} and is now {now[key]}" for key in changed)
+    beyond = [name for name in differing if not _within_rounding(name, *differing[name], now, loosely=bool(changed))]
+    if not beyond:
+        return Likeness.ROUNDING, f"differs by rounding from what it gave before{f' ({since})' if since else ''}"
+    if not _RESEEDING.isdisjoint(changed) and (
+        noted.batches != found.batches or not (noted.portable and found.portable)
+    ):
+        return Likeness.INCOMPARABLE, f"cannot give what it gave before, as {since}"
+    old, new = differing[beyond[0]]
+    cause = "its batch is another" if noted.batches != found.batches else "its batch is the same"
+    return Likeness.DIFFERENT, f"gave the {beyond[0]} {_shown(old)} and now gives {_shown(new)} ({cause})"
+
+
+def _differing(noted: Reading, found: Reading) -> dict[str, tuple[float | None, float | None]]:
+    """Gives both values of each name that the two share and disagree on. A step that has lost its loss differs too."""
+    if bool(noted.values) != bool(found.values):
+        return {"loss": (next(iter(noted.values.values()), None), next(iter(found.values.values()), None))}
+    return {name: (old, new) for name, old in noted.values.items() if (new := found.values.get(name, old)) != old}
+
+
+def _within_rounding(name: str, old: float | None, new: float | None, now: Mapping[str, Any], *, loosely: bool) -> bool:
+    """Allows for rounding even under the same conditions, since those do not tell every make of processor."""
+    if old is None or new is None:
+        return now.get("precision") == "fp16"  # whose gradients overflow now and then
+    if "lr" in name.split("/"):
+        return math.isclose(old, new, rel_tol=1e-6)
+    relative = 2e-2 if now.get("precision") else 2e-3 if loosely else 1e-5  # TF32 has ten bits
+    slack = 10 if name.endswith("gradient norm") else 1  # it is a small difference of large terms
+    return math.isclose(old, new, rel_tol=slack * relative, abs_tol=slack * relative / 100)
+
+
+def repeats_itself(noted: Reading, found: Reading, again: Reading | None) -> bool:
+    """Tells whether two computations of what differs from the record agree with each other far better than with it.
+
+    Without a second one, only a batch that is the same makes that likely.
+    """
+    if again is None:
+        return noted.batches == found.batches
+    if not _differing(found, again):
+        return True
+    return found.batches == again.batches and 1000 * _distance(found, again) < _distance(noted, found)
+
+
+def _distance(first: Reading, second: Reading) -> float:
+    pairs = _differing(first, second).values()
+    gaps = (1.0 if old is None or new is None else abs(old - new) / max(abs(old), abs(new)) for old, new in pairs)
+    return max(gaps, default=0.0)

@@ -95,7 +95,7 @@ class Finding(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class RestartChecked(Event):
-    """A comparison with the attempt before, `by` its "data" or its "lines"."""
+    """A comparison with the attempt before, `by` its next "step", its "weights", its "lines" or its "data"."""
 
     outcome: Finding
     by: str | None = None

@@ -42,6 +42,7 @@ def fill(folder: RunFolder, point: ForkPoint, until: Duration, alone: Ranks) -> 
             result=None,
             forked_from=Origin(point.parent, point.step, parent.id),
             started=None,
+            torch_seed=None,
             horizon=parent.horizon if until == duration(parent.until) else str(until),
             settings=present[point.step].settings,
             id=uuid.uuid4().hex,

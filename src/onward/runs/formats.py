@@ -24,7 +24,7 @@ from onward.base.errors import Cause, StoreError
 from onward.base.schedules import Schedule
 from onward.runs import events
 from onward.runs.events import Event, Failed, Paused, Started, Window
-from onward.runs.records import EVENT, CheckpointInfo, Manifest, Record, RunInfo, State
+from onward.runs.records import EVENT, CheckpointInfo, Manifest, Record, RunInfo, State, Witness
 
 FORMAT = 2
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)  # from JSON of the wrong shape
@@ -33,7 +33,8 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 _KINDS = {name: kind for kind, name in events.NAMES.items()}
-_CHANGING: Json = {"status": State.INTERRUPTED, "reason": None, "result": None, "settings": {}}  # in no checkpoint
+# What changes during a run, and so is in no checkpoint.
+_CHANGING: Json = {"status": State.INTERRUPTED, "reason": None, "result": None, "settings": {}, "code": {}}
 _OWN_CLASS = re.compile(r'(?<![^"])onward(?!\.recipes)(?:\.[a-z_]+)+\.(_?[A-Z]\w*)(?![^"])')  # whole, or in quotes
 
 
@@ -88,6 +89,8 @@ def stored(value: Any) -> Any:
         return {field.name: stored(item) for field, item in held if not _is_default(field, item)}
     if isinstance(value, list):
         return [stored(item) for item in value]
+    if isinstance(value, dict):
+        return {key: stored(item) for key, item in value.items()}
     return value.value if isinstance(value, Enum) else value
 
 
@@ -208,6 +211,11 @@ def plain_entry(tree: Any, *keys: str) -> Any:
     return {key: plain_entry(value) for key, value in tree["dict"]} if isinstance(tree, dict) else tree
 
 
+def filled_entries(tree: Any) -> list[str]:
+    """Names the entries of a dict in state.json that are not empty."""
+    return [name for name, value in tree["dict"] if value and value != {"dict": []}]
+
+
 def without_own_modules(value: Any) -> Any:
     """Shortens "onward.core.schedules.Cosine" to "onward.Cosine", at any depth and also within the text of JSON.
 
@@ -230,6 +238,10 @@ def record_line(record: Record) -> Json:
 def read_record(line: Json) -> Record:
     values = dict(line)
     return Record(values.pop("step"), _typed(int, values.pop("epoch")), _typed(str, values.pop("split")), values)
+
+
+def read_witness(line: Json) -> Witness:
+    return _record(Witness, line)
 
 
 def event_line(event: Event) -> Json:
@@ -305,10 +317,11 @@ def upgraded_settings(
 
 
 def upgraded_sweep_plan(before: Mapping[str, Any], now: Mapping[str, Any]) -> Json:
-    """Fills in the settings that a sweep's plan used to leave out for their last word, and drops one that it had."""
+    """Fills in the settings that a sweep's plan used to leave out for their last word, and drops two that it had."""
     words = ("device", "compile", "tune", "shard", "cache", "keep")
     left_out = {name: value for name, value in now.items() if name.rpartition(".")[2] in words}
-    kept = {name: value for name, value in before.items() if name in now or not name.endswith(".timeout")}
+    dropped = (".timeout", ".deterministic")
+    kept = {name: value for name, value in before.items() if name in now or not name.endswith(dropped)}
     return left_out | {name: without_own_modules(value) for name, value in kept.items()}
 
 

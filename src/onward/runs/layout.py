@@ -3,7 +3,7 @@
 import re
 
 INFO, CONFIG, LOCK = "run.json", "config.yaml", ".lock"
-METRICS, TIMINGS, TEXT_LOG = "metrics.jsonl", "timings.jsonl", "log.txt"
+METRICS, TIMINGS, WITNESSES, TEXT_LOG = "metrics.jsonl", "timings.jsonl", "witnesses.jsonl", "log.txt"
 CHECKPOINTS, TENSORBOARD, TRACKERS = "checkpoints", "tensorboard", "trackers"
 TEST_TABLES, RECEPTIVE_FIELDS = "test", "receptive_field"
 REMEMBERED = "remembered.zip"  # only where a recipe has drawn something, such as a split

@@ -52,6 +52,14 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class StartedFrom:
+    """The name and a digest of the weights that `start_from` gave. Both are empty for a run that began without."""
+
+    name: str
+    digest: str
+
+
+@dataclass(frozen=True)
 class ParameterCounts:
     trainable: int
     frozen: int
@@ -70,7 +78,12 @@ class RunInfo:
         heartbeat: Whether the trainer renews the lock file's time.
         inexact: The reasons why the run cannot be repeated bit for bit, from all its starts.
         settings: What a resumed run is compared by, under dotted names.
-        data: The fingerprints of the data at the first start, by split.
+        data: The fingerprints of the data, by split: lengths, and digests of a few rows.
+        contents: The marks of all that the data has in memory, by split.
+        structure: The kinds of the model's modules, by path.
+        code: A checksum of each of the user's modules at the last start.
+        torch_seed: The seed that the script had given torch, where the run's seed is that one.
+        started_from: None where that is not known.
         id: Names the run wherever it is moved.
     """
 
@@ -91,6 +104,11 @@ class RunInfo:
     git: dict[str, Any] | None
     settings: dict[str, Any]
     data: dict[str, dict[str, Any]]
+    contents: dict[str, dict[str, Any]] = field(default_factory=dict)
+    structure: dict[str, list[str]] = field(default_factory=dict)
+    code: dict[str, int] = field(default_factory=dict)
+    torch_seed: int | None = None
+    started_from: StartedFrom | None = None
     id: str
 
     @property
@@ -162,6 +180,39 @@ class Manifest:
     about: CheckpointInfo
     files: dict[str, str]
     sha256: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a computation gave.
+
+    Attributes:
+        batches: A digest of each batch that went in.
+        values: Such as the loss and the gradient's norm. One that is not finite is None.
+        portable: Whether another device or number of processes should give the same, but for rounding.
+    """
+
+    batches: list[str]
+    values: dict[str, float | None]
+    portable: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Witness:
+    """A line of witnesses.jsonl: what a later start must compute from a checkpoint. One without a reading annuls.
+
+    Attributes:
+        saved_at: The `seconds` of that checkpoint, since a step may be saved more than once.
+        conditions: What rounding and random draws depend on, such as the device.
+        next_step: The reading of the step after it.
+        at_rest: That of the first batch of some splits, at its weights and in eval mode.
+    """
+
+    step: int
+    saved_at: float
+    conditions: dict[str, Any]
+    next_step: Reading | None = None
+    at_rest: dict[str, Reading] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,11 +8,12 @@ from typing import BinaryIO
 from onward.base.errors import Cause, OnwardWarning, StoreError
 from onward.runs import formats
 from onward.runs.attempts import Attempt, attempts_in
+from onward.runs.checkpoint import Checkpoint
 from onward.runs.checkpoints import Checkpoints
 from onward.runs.events import Event
-from onward.runs.layout import CLUTTER, INFO, METRICS, TIMINGS
-from onward.runs.log import read_events, read_records
-from onward.runs.records import Record, RunInfo
+from onward.runs.layout import CLUTTER, INFO, METRICS, TIMINGS, WITNESSES
+from onward.runs.log import converted, read_events, read_lines, read_records
+from onward.runs.records import Record, RunInfo, Witness
 from onward.runs.storage import Storage
 
 
@@ -53,6 +54,15 @@ class StoredRun:
         """Gives the events of timings.jsonl, without the many lines of log windows."""
         with self.open(TIMINGS) as file:
             return list(read_events(file))
+
+    def witnesses(self, saved: Checkpoint) -> list[Witness]:
+        """Gives the witnesses of this very checkpoint that have not been annulled, the newest first."""
+        found: list[Witness] = []
+        with self.open(WITNESSES) as file:
+            for witness in converted(formats.read_witness, read_lines(file)):
+                if (witness.step, witness.saved_at) == (saved.step, saved.about.seconds):
+                    found = [witness, *found] if witness.next_step or witness.at_rest else []
+        return found
 
     def attempts(self) -> list[Attempt]:
         return attempts_in(self.events())

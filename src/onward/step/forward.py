@@ -88,7 +88,9 @@ class ForwardPass:
 
 
 @contextmanager
-def eval_mode_with_reviews(model: nn.Module, reviews: Iterable[ReviewFunction]) -> Iterator[None]:
+def eval_mode_with_reviews(
+    model: nn.Module, reviews: Iterable[ReviewFunction], *, flags_only: bool = False
+) -> Iterator[None]:
     """Puts the model in eval mode, and each review that is a module, is a module's method, or has a loss module."""
     parts = [
         part
@@ -97,5 +99,5 @@ def eval_mode_with_reviews(model: nn.Module, reviews: Iterable[ReviewFunction]) 
     ]
     with ExitStack() as stack:
         for module in dict.fromkeys([model, *(part for part in parts if isinstance(part, nn.Module))]):
-            stack.enter_context(eval_mode(module, flags_only=module is not model))
+            stack.enter_context(eval_mode(module, flags_only=flags_only or module is not model))
         yield

@@ -11,6 +11,7 @@ def load(
     checkpoint: str | int | Sequence[int] | None = None,
     *,
     average: bool | str | None = None,
+    accept_changes: bool = False,
 ) -> nn.Module:
     """Returns the model of a run that `onward train` made, with a checkpoint's weights, in eval mode.
 
@@ -22,7 +23,8 @@ def load(
         checkpoint: "best", "last" or a step. By default the best; if none was ranked, the last, with a warning.
             A list of steps, or "best-k", gives their mean.
         average: As in `load_weights`.
+        accept_changes: Load it although the recipe no longer builds the model that was trained.
     """
     from onward.tools.restore import restore  # jsonargparse is of no use to a training script
 
-    return restore(run_dir, checkpoint, average=average).trainer.model
+    return restore(run_dir, checkpoint, average=average, accept_changes=accept_changes).trainer.model

@@ -21,6 +21,7 @@ from onward.loop.trainer import Trainer, evaluating
 from onward.runs.layout import CONFIG
 from onward.runs.locate import open_run
 from onward.runs.records import CONFIG_PREFIX
+from onward.tools.rebuilt_proof import RebuiltProof
 
 
 def rebuilt(
@@ -32,6 +33,27 @@ def rebuilt(
         recipe = Recipe(name)
         trainer, config = recipe.build(recipe.resolve(stored, os.path.join(run, CONFIG), flags))
     trainer.remembered.recall_from(open_run(run))
+    return trainer, config
+
+
+def proved(
+    run: str | os.PathLike[str],
+    found: Found,
+    flags: Flags = (),
+    instead: str = RUN_THE_SCRIPT,
+    *,
+    scores: bool = False,
+    accept_changes: bool = False,
+) -> tuple[Trainer, dict[str, Any]]:
+    """Rebuilds the trainer for a checkpoint's weights, and refuses it if it is no longer the run's.
+
+    With `scores` that goes for its loss and its test data too.
+    """
+    trainer, config = rebuilt(run, flags, instead)
+    if found.info is not None and not accept_changes:
+        RebuiltProof(open_run(run), found.info, trainer, overridden=bool(flags), scores=scores).require(
+            found.saved.step
+        )
     return trainer, config
 
 
@@ -56,11 +78,13 @@ def restore(
     *,
     average: bool | str | None = None,
     flags: Flags = (),
+    scores: bool = False,
+    accept_changes: bool = False,
 ) -> Restored:
     """Rebuilds the trainer at a checkpoint: by default the best, or else the last. It never writes to the folder."""
     stored_config(run)  # a script's run is refused before anything is said of its checkpoints
     found = find_or_warn(run, checkpoint)
-    trainer, config = rebuilt(run, flags)
+    trainer, config = proved(run, found, flags, scores=scores, accept_changes=accept_changes)
     settings = found.info.settings if found.info else {}
     for key in sorted(trainer.derived.keys() & dict(flags).keys() - {"batch_size"}):
         if config[key] != (trained := settings.get(CONFIG_PREFIX + key, config[key])):

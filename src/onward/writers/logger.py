@@ -15,9 +15,9 @@ from onward.runs import formats, log
 from onward.runs.checkpoint import Checkpoint
 from onward.runs.events import Event, Window, now
 from onward.runs.folder import RunFolder
-from onward.runs.layout import METRICS, TENSORBOARD, TEXT_LOG, TIMINGS
+from onward.runs.layout import METRICS, TENSORBOARD, TEXT_LOG, TIMINGS, WITNESSES
 from onward.runs.log_file import LogCopy, LogFile
-from onward.runs.records import CONFIG_PREFIX, Record, RunInfo, State, config_in, is_training
+from onward.runs.records import CONFIG_PREFIX, Record, RunInfo, State, Witness, config_in, is_training
 from onward.writers.console import Console, show_record, show_text
 from onward.writers.writer import Writer
 
@@ -52,9 +52,10 @@ class RunLogger:
     def open(self, saved: Checkpoint | None, info: RunInfo) -> Iterator[Record]:
         """Goes on after a checkpoint, or begins anew. Returns the lines that the log had beyond that checkpoint."""
         self._metrics, self._timings, self._log = (self._log_file(name) for name in (METRICS, TIMINGS, TEXT_LOG))
-        dropped = LogCopy()
+        self._witnesses, dropped = self._log_file(WITNESSES), LogCopy()
         if saved is None:
             self._metrics.cut(0)
+            self._witnesses.cut(0)
         elif not self._silent:
             dropped = self._cut_metrics(saved.step, saved.about.metrics_bytes)
         if self._folder.path is not None:
@@ -168,6 +169,21 @@ class RunLogger:
             self._timings.add(formats.json_line(line))
             self._send_timings(line)
 
+    def witness(self, witness: Witness) -> None:
+        if self._log is None:
+            self._early.append(lambda: self.witness(witness))
+        else:
+            self._witnesses.add(formats.json_line(formats.stored(witness)))
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Drops what is logged meanwhile, as by a step that is taken only to be read."""
+        before, self._silent = self._silent, True
+        try:
+            yield
+        finally:
+            self._silent = before
+
     def _send_timings(self, line: dict[str, Any]) -> None:
         for writer in self.writers:
             writer.onward_timings(line)
@@ -206,8 +222,8 @@ class RunLogger:
             self._folder.renew_lock()
             if self._log is not None:
                 self._metrics.sync()
-                self._timings.catch_up()
-                self._log.catch_up()
+                for file in (self._timings, self._witnesses, self._log):
+                    file.catch_up()
 
     def close(self) -> None:
         self.console.close_bar()

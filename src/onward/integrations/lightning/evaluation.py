@@ -48,6 +48,8 @@ class Evaluation:
         self._pass: _Pass | None = None
         self.on_request = False
 
+    _review_at_rest = None  # a single batch would begin a pass of the module's hooks, and never end it
+
     def _call(self, event: str, *arguments: Any) -> None:
         with outside_autocast(self._module.device):
             getattr(self._module, f"on_{self._facade.stage}_{event}")(*arguments)

@@ -150,6 +150,8 @@ class Training(Hook):
 
     # One batch.
 
+    _review_at_rest = None  # `training_step` may step optimizers, and calls the module's hooks
+
     def review(self, module: Any, batch: Any, ctx: Context) -> Review:
         if not ctx.training:
             raise UsageError(f"{type(module).__name__} has no validation_step or test_step for this data")

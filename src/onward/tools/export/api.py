@@ -24,6 +24,7 @@ def export(
     submodule: str | None = None,
     format: str | None = None,
     merge: bool = False,
+    accept_changes: bool = False,
 ) -> Export:
     """Exports a checkpoint for inference: as safetensors, ONNX, `torch.export` or a Hugging Face folder.
 
@@ -43,13 +44,14 @@ def export(
         format: "pretrained" writes a model of transformers, or a peft model's adapter, for `from_pretrained`. A
             tokenizer in the model's attribute `tokenizer` goes with it. By default the file's ending decides.
         merge: With that format, write the whole model with its LoRA adapter merged in.
+        accept_changes: Export although the recipe no longer builds the model that was trained.
 
     Example:
         >>> result = trainer.fit("runs/first")
         >>> onward.export("runs/first", "model.safetensors", checkpoint="last").step
         10
     """
-    from onward.tools.restore import rebuilt  # jsonargparse is of no use to a training script
+    from onward.tools.restore import proved  # jsonargparse is of no use to a training script
 
     run, out = os.fspath(run_dir), os.fspath(out)
     if format not in (None, "pretrained"):
@@ -63,7 +65,8 @@ def export(
     mean_of = found.steps if found.others else ()
     if kind == ".safetensors":
         return replace(export_weights(found, path, average, submodule, half), mean_of=mean_of)
-    built = trainer or rebuilt(run, instead=f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)")[0]
+    instead = f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)"
+    built = trainer or proved(run, found, instead=instead, accept_changes=accept_changes)[0]
     if kind != "pretrained":
         return replace(export_model(built, found, path, average, submodule), mean_of=mean_of)
     result = export_pretrained(

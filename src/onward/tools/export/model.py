@@ -20,6 +20,7 @@ from onward.base.seeding import preserved_randomness
 from onward.checkpoints.find import Found
 from onward.compute.compute import Runtime
 from onward.compute.weights import by_plain_name, eval_mode
+from onward.evaluation.evaluator import optimizers_of
 from onward.extras import require
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
@@ -53,6 +54,7 @@ def export_model(
         raise not_among("submodule", submodule, "the model's submodules", filter(None, modules))
     module = modules[submodule or ""]
     runtime = Runtime(replace(trainer.compute, precision=None, compile=False), trainer.model)
+    runtime.bring([objective.review for objective in trainer.objectives.values()], optimizers_of(trainer.objectives))
     with (
         preserved_randomness(runtime.generators),
         at_checkpoint(trainer, found, average) as clock,

@@ -1,0 +1,87 @@
+"""What a run is: its settings, its model's structure, its data and its origin; and how two runs differ in these."""
+
+import re
+import sys
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from onward.compute.weights import strip_compile_prefix
+from onward.core.settings import Setting
+from onward.data.fingerprint import differ_by_rounding
+from onward.objects.user_code import is_users_file
+from onward.runs.records import Change, RunInfo, StartedFrom
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a start is compared with the stored run by. `RunInfo` describes the fields that it shares.
+
+    Attributes:
+        changes: Those that the way in has found itself, such as another origin.
+    """
+
+    settings: Mapping[str, Setting]
+    data: dict[str, dict[str, Any]] = field(default_factory=dict)
+    contents: dict[str, dict[str, Any]] = field(default_factory=dict)
+    structure: dict[str, list[str]] = field(default_factory=dict)
+    started_from: StartedFrom | None = None
+    changes: list[Change] = field(default_factory=list)
+
+
+def structure_of(model: nn.Module) -> dict[str, list[str]]:
+    """Names the kinds of torch's own modules at each path, with `*` for numbers. The user's classes may be renamed."""
+    kinds: dict[str, dict[str, None]] = {}
+    for path, module in model.named_modules():
+        stock = next(kind for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn.modules."))
+        if stock is not nn.Module and not stock.__name__.startswith(("Lazy", "_")):
+            kinds.setdefault(re.sub(r"\b\d+\b", "*", strip_compile_prefix(path)), {})[stock.__name__] = None
+    return {path: list(names) for path, names in kinds.items()}
+
+
+def other_modules(before: Mapping[str, list[str]], now: Mapping[str, list[str]]) -> list[Change]:
+    return [
+        Change("model", f"the model had {', '.join(before[path])} at '{path}', and now has {', '.join(names)}")
+        for path, names in now.items()
+        if before.get(path, names) != names
+    ]
+
+
+def other_data(before: RunInfo, now: Identity, *, may_round: bool) -> tuple[list[Change], list[str]]:
+    """Gives the changes of the data, and the splits whose floats differ only as other hardware may round them."""
+    changes, rounded = [], []
+    for split, sampled in now.data.items():
+        whole, whole_before = now.contents.get(split, {}), before.contents.get(split, {})
+        marks = {key: (before.data.get(split, {}).get(key, mark), mark) for key, mark in sampled.items()}
+        marks |= {key: (whole_before[key], mark) for key, mark in whole.items() if key in whole_before}
+        differing = {
+            key: pair for key, pair in marks.items() if pair[0] != pair[1] and "cache" not in key.rpartition(" ")[2]
+        }
+        if keys := [key for key, pair in differing.items() if not (may_round and differ_by_rounding(*pair))]:
+            kind, _, what = keys[0].partition(" ")
+            where = f"{kind.partition('#')[0]} differs in its {what.partition('#')[0]}"
+            changes.append(Change(f"{split}.data", f"the {split} data is not the data that it began with ({where})"))
+        elif differing:
+            rounded.append(split)
+    return changes, rounded
+
+
+def users_code() -> dict[str, int]:
+    """Gives a checksum of the source of each module of the user's that is loaded."""
+    checksums = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
+            with suppress(OSError):
+                checksums[Path(file).name if name == "__main__" else name] = zlib.crc32(Path(file).read_bytes())
+    return checksums
+
+
+def is_edited(before: RunInfo) -> bool:
+    """Tells whether a file of the user's code is not as it was at the run's last start."""
+    return any(before.code.get(name, checksum) != checksum for name, checksum in users_code().items())

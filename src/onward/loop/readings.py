@@ -1,0 +1,166 @@
+"""Takes the readings that prove a restart: of a training step, and of a batch at weights that stand still."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onward.base.clock import Clock
+from onward.base.digest import digest
+from onward.base.meters import PART, Meters, Row, read
+from onward.base.nested import is_stateful, leaves
+from onward.base.review import Context, Review, ReviewFunction
+from onward.base.seeding import derive, has_drawn, preserved_randomness, reseed
+from onward.compute.compute import Runtime
+from onward.compute.dtensor import is_sharded, local
+from onward.compute.tensors import exact_copy, is_dense
+from onward.data.feed import Feed, is_one_shot
+from onward.data.reader import MicroBatch, Reader
+from onward.data.source import Notices, parts_of
+from onward.evaluation.evaluator import Evaluator
+from onward.runs.records import Reading
+from onward.step.forward import ForwardPass, eval_mode_with_reviews
+from onward.step.train_step import TrainStep
+
+_SILENT = Notices(lambda _: None, lambda _: None)  # the run's own readers say all that there is to say
+
+
+class StepReader:
+    """Collects the numbers of one step as it is taken: each objective's loss, gradient and learning rates."""
+
+    def __init__(self, microbatches: Sequence[MicroBatch], meters: Meters, runtime: Runtime) -> None:
+        self._batches = [_digest(microbatch.batch) for microbatch in microbatches]  # before a review can change them
+        self._meters, self._first_row, self._runtime = meters, len(meters.pending), runtime
+        self._losses: dict[str, list[Row]] = {}
+        self._rates: dict[str, float] = {}
+        self._gradients: dict[str, tuple[list[Tensor], list[Tensor]]] = {}  # the norms of whole ones, and of shards
+        self._copies, self._drew = 1, False
+
+    def note(self, train_step: TrainStep, *, gradients: bool = True) -> None:
+        """Reads an objective just before its update. Of an optimizer that passes more than once, the first counts."""
+        prefix = train_step.prefix
+        if prefix in self._losses:
+            return
+        rows = self._meters.pending[self._first_row :]
+        self._losses[prefix] = [row for row in rows if row.name.partition(PART)[0] == f"{prefix}loss"]
+        self._drew |= has_drawn()
+        if gradients:
+            present: list[Any] = [weight.grad for weight in train_step.parameters() if weight.grad is not None]
+            shards = list(filter(is_sharded, present))
+            self._copies = self._runtime.world.size // shards[0].device_mesh.size(-1) if shards else 1
+            whole = [_norm(gradient) for gradient in present if not is_sharded(gradient)]
+            self._gradients[f"{prefix}gradient norm"] = whole, [_norm(local(shard)) for shard in shards]
+            self._rates |= {key: rate for state in train_step.optimizers for key, rate in state.rates.logged().items()}
+
+    def reading(self, train_steps: Sequence[TrainStep]) -> Reading:
+        """Joins what all processes have read, in a way that does not depend on how the batches were dealt out."""
+        for train_step in train_steps:
+            self.note(train_step, gradients=False)  # one that updates itself, or had nothing to learn from
+        rows = [row for some in self._losses.values() for row in some]
+        numbers = zip(rows, read(row.value for row in rows), read(row.count for row in rows), strict=True)
+        losses = [(row.name, value * row.factor, count) for row, value, count in numbers]
+        squares = {name: (_squares(whole), _squares(shards)) for name, (whole, shards) in self._gradients.items()}
+        gathered = self._runtime.world.all_gather((self._batches, losses, squares, self._drew))
+        batches, losses_by_rank, squares_by_rank, drew = zip(*gathered, strict=True)
+        values = _mean_losses(loss for some in losses_by_rank for loss in some)
+        for name, (whole, _) in squares_by_rank[0].items():
+            values[name] = math.sqrt(whole + sum(theirs[name][1] for theirs in squares_by_rank) / self._copies)
+        portable = not any(drew) and not self._runtime.compute.sync_batch_norm
+        return Reading(sorted(batch for some in batches for batch in some), _finite(values | self._rates), portable)
+
+
+def _mean_losses(losses: Iterable[tuple[str, float, float]]) -> dict[str, float]:
+    """Gives each objective's loss. Terms with counts of their own are averaged apart, and then added."""
+    by_name = defaultdict(list)
+    for name, total, count in losses:
+        by_name[name].append((total, count))
+    means: defaultdict[str, float] = defaultdict(float)
+    for name, pairs in by_name.items():
+        totals, counts = zip(*pairs, strict=True)
+        means[name.partition(PART)[0]] += sum(totals) / sum(counts)
+    return dict(means)
+
+
+def can_be_read_aside(feed: Feed) -> bool:
+    """Tells whether a training set can give its first batch again without losing its place."""
+    return not is_one_shot(feed.data) and not any(map(is_stateful, parts_of(feed.data)))
+
+
+def sets_of(evaluator: Evaluator, under: str = "") -> dict[str, tuple[Feed, list[ReviewFunction]]]:
+    """Gives an evaluator's data and reviews, by split."""
+    readers = evaluator.readers.items()
+    return {
+        name if under in ("", name) else f"{under}/{name}": (reader.feed, evaluator.reviews) for name, reader in readers
+    }
+
+
+def read_at_rest(
+    model: nn.Module,
+    reviews: Sequence[ReviewFunction],
+    split: str,
+    feed: Feed,
+    runtime: Runtime,
+    seed: int,
+    clock: Clock,
+) -> Reading | None:
+    """Reviews the first batch of a set as an evaluation would. Gives None if the reviews cannot do that.
+
+    Every process reads that same batch, so the reading does not depend on how many there are.
+    """
+    # A review that is part of a longer protocol, as Lightning's are, names the function to use here, or None.
+    chosen = [getattr(getattr(review, "__self__", review), "_review_at_rest", review) for review in reviews]
+    reader = Reader(split, feed, derive(seed, "proof"), _SILENT, repeatable=True)
+    with ExitStack() as undo:
+        for review in filter(is_stateful, reviews):
+            undo.callback(review.load_state_dict, exact_copy(review.state_dict()))  # type: ignore[attr-defined]
+        undo.enter_context(preserved_randomness())
+        undo.enter_context(eval_mode_with_reviews(model, reviews, flags_only=True))
+        if runtime.compute.compile:  # one pass is not worth a graph of its own
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(closing(reader.source))
+        try:
+            microbatch = next(undo.enter_context(closing(reader.whole_pass()))) if any(chosen) else None
+            if microbatch is None:
+                return None
+            batch = _digest(microbatch.batch)
+            reseed(derive(seed, "proof"))
+            context = Context(False, clock.step, clock.epoch, split=split)
+            results = [ForwardPass(model, review, runtime).run(microbatch, context) for review in filter(None, chosen)]
+            values = _numbers_in(results)
+        except Exception:  # a review need not work outside training, and the run itself tells of broken data
+            return None
+        return Reading([batch], _finite(values), not has_drawn()) if values else None
+
+
+def _numbers_in(reviews: Sequence[Review]) -> dict[str, float]:
+    terms = [term for review in reviews for term in (review.loss, *(review.losses or {}).values()) if term is not None]
+    outputs = [leaf for review in reviews for leaf in leaves(review.output) if isinstance(leaf, Tensor)]
+    values = {"loss": sum(float(term) for term in terms)} if terms else {}
+    norms = [_norm(output) for output in outputs if is_dense(output) and output.is_floating_point()]
+    return values | ({"output norm": math.sqrt(_squares(norms))} if norms else {})
+
+
+def _digest(batch: Any) -> str:
+    try:
+        return digest(batch)
+    except Exception:  # a batch may hold anything, and no run may fail for the sake of its proof
+        return ""
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    values = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_sparse().coalesce().values()
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    return norm
+
+
+def _squares(norms: Sequence[Tensor]) -> float:
+    """Sums in sorted order, so that the order of the parameters does not matter."""
+    return sum(sorted(norm * norm for norm in read(norms)))
+
+
+def _finite(values: dict[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
