@@ -18,9 +18,12 @@ from onward.core.core import Core
 from onward.core.feeding import Feeder, StreamFeeder
 from onward.core.identity import Identity
 from onward.core.opening import Options, opened
+from onward.core.undeclared import UndeclaredState
 from onward.core.workload import Workload
 from onward.data.feed import training_feeds
 from onward.metrics.timer import Timer
+from onward.objects.baseline import Scope
+from onward.objects.user_code import UserCode
 from onward.runs.locate import folder_to_train_in
 from onward.runs.records import Outcome, ParameterCounts, Reading
 from onward.tools.status import statuses
@@ -53,8 +56,10 @@ def train(run_dir, own_batches, stop=None, number=None):
         feeder = Feeder() if own_batches else StreamFeeder(run, feeds, 1, watched=False)
         workload = Mine(model, optimizer, run.world)
         core = Core(run, model, Runtime(CPU, model), workload, feeder, Timer())
-        core.attach(workload)
-        start.begin(core, start.restore(core, Identity({})), parameters=ParameterCounts(1, 0, 1))
+        core.attach(workload, UndeclaredState(Scope(model, UserCode([model])), 0, run.lost, run.logger.warn))
+        restored = start.restore(core, Identity({}))
+        core.undeclared.restore()
+        start.begin(core, restored, parameters=ParameterCounts(1, 0, 1))
         with ending.guarded(core, loader_workers=False):
             core.save_first()
             while core.goes_on:

@@ -156,7 +156,7 @@ UNREPEATABLE = {
 @pytest.mark.parametrize("stop", ["a pause", "a crash"])
 def test_what_does_not_repeat_itself_goes_on_as_not_exact(stop, options, run_dir):
     STOPS[stop](lambda: job(**options()), run_dir)
-    with pytest.warns(OnwardWarning, match="not exact: it does not repeat itself"):
+    with pytest.warns(OnwardWarning, match="not exact"):
         result = job(**options()).fit(run_dir, progress=False)
     (row,) = statuses([str(run_dir)])
     assert (result.step, row.verified, row.inexact) == (30, 0, result.inexact) and result.inexact

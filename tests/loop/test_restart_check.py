@@ -1,6 +1,5 @@
-"""Every restart checks the promise: by the lines that it logs again, and by its first batch."""
+"""Every restart checks the promise: by its first step, and by the lines that it logs again."""
 
-import itertools
 import os
 import shutil
 import signal
@@ -12,10 +11,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler, WeightedRandomSampler
 
 import onward
-from onward import OnwardWarning, Review, Validate
+from onward import OnwardWarning, Review, UsageError, Validate
 from tests.support import (
-    Crash,
-    CrashAt,
     Noisy,
     Notes,
     assert_same_run,
@@ -29,49 +26,11 @@ from tests.support import (
 from tests.support.cli import cli  # noqa: F401
 from tests.support.released import FIXTURES
 from tests.support.released import trainer as format_1_trainer
+from tests.support.restarts import attempt, checks, crash, kill, pause
 
 # ruff: noqa: F811
 
 DIFFERS = "differs from the attempt before it"
-
-
-class SignalAt(onward.Hook):
-    """The signal comes once `step` is counted. A kill waits until the last checkpoint is on the disk."""
-
-    def __init__(self, step, number, run_dir):
-        self.step, self.number, self.run_dir = step, number, run_dir
-
-    def after_step(self, trainer):
-        if trainer.step == self.step:
-            if self.number == signal.SIGKILL:
-                processes.wait_until((self.run_dir / f"checkpoints/step-{(self.step - 1) // 10 * 10:08d}").exists)
-            os.kill(os.getpid(), self.number)
-
-
-def attempt(make, run_dir, step=None, number=signal.SIGKILL, **options):
-    trainer = make()
-    trainer.hooks.append(SignalAt(step, number, run_dir))
-    trainer.fit(run_dir, progress=False, **options)
-
-
-def kill(make, run_dir, step):
-    assert processes.run(attempt, make, run_dir, step) == -signal.SIGKILL
-
-
-def pause(make, run_dir, step):
-    with pytest.raises(SystemExit):
-        attempt(make, run_dir, step, signal.SIGTERM)
-
-
-def crash(trainer, run_dir, step, **options):
-    trainer.hooks.append(CrashAt(step))
-    with pytest.raises(Crash):
-        trainer.fit(run_dir, progress=False, **options)
-
-
-def checks(run_dir):
-    found = [line for line in lines(run_dir, name="timings.jsonl") if line.get("event") == "restart_check"]
-    return [(line["step"], line["outcome"], line.get("by") or line["reason"]) for line in found]
 
 
 def sound(until="30 steps", **options):
@@ -79,22 +38,22 @@ def sound(until="30 steps", **options):
 
 
 def forgetful(**options):
-    """From its twelfth call on, the review doubles the loss. It counts them in a closure."""
-    calls = itertools.count(1)
+    """From its twelfth call on, the review doubles the loss. It counts them where no checkpoint looks."""
+    calls = Notes()
 
     def review(model, batch, ctx):
-        return Review(slope(model, batch, ctx).loss * (2 if next(calls) >= 12 else 1))
+        calls.append(ctx.step)
+        return Review(slope(model, batch, ctx).loss * (2 if len(calls) >= 12 else 1))
 
     return walker("20 steps", review=review, save_every="10 steps", **options)
 
 
-def test_state_in_a_closure_is_found_after_a_kill_and_told_once(cli, run_dir, tmp_path):
+def test_state_that_shows_only_after_the_first_step_is_found_after_a_kill_and_told_once(cli, run_dir, tmp_path):
     kill(forgetful, run_dir, 16)
     assert processes.run(attempt, forgetful, run_dir, output=tmp_path / "console.txt") == 0
     for file in (tmp_path / "console.txt", run_dir / "log.txt"):
         (warning,) = [line for line in file.read_text().splitlines() if DIFFERS in line]
-        assert "at step 12, the train loss was -22.0 and is now -11.0" in warning
-        assert all(cause in warning for cause in ("state_dict", "deterministic", "hardware", "changed code"))
+        assert "at step 12 the train loss was -22.0 and is now -11.0" in warning
     assert checks(run_dir)[-1] == (12, "differs", "lines")
     assert "1 restart, 0 verified, 1 differed" in cli("status", run_dir).out
     assert cli("report", run_dir, "--out", tmp_path / "page.html").status == 0
@@ -110,7 +69,7 @@ def test_kills_and_pauses_of_a_sound_run_are_verified_and_leave_its_bytes(cli, r
     sound().fit(tmp_path / "unbroken")
     assert_same_run(tmp_path / "unbroken", run_dir)
     assert checks(run_dir) == [
-        (step, "verified", by) for step, by in [(11, "data"), (12, "lines"), (19, "data"), (26, "data")]
+        (step, "verified", by) for step, by in [(10, "step"), (12, "lines"), (18, "step"), (25, "step")]
     ]
     assert "3 restarts, 3 verified" in cli("status", run_dir).out
     assert "RESTARTS" not in cli("status", tmp_path / "unbroken").out
@@ -118,7 +77,7 @@ def test_kills_and_pauses_of_a_sound_run_are_verified_and_leave_its_bytes(cli, r
     assert (row["restarts"], row["verified"], row["differed"]) == (3, 3, 0)
     assert cli("report", run_dir, "--out", tmp_path / "page.html").status == 0
     page = (tmp_path / "page.html").read_text()
-    assert "3 restarts, 3 verified" in page and "verified by its lines" in page and "damaged" not in page
+    assert "3 restarts, 3 verified" in page and "verified by" in page and "damaged" not in page
 
 
 class Logs(onward.Hook):
@@ -133,10 +92,11 @@ class Logs(onward.Hook):
 def test_a_hooks_own_count_is_compared_and_a_time_is_not(run_dir):
     def make():
         times = [Logs(name, time.time) for name in ("step_time", "tokens/s", "perf/samples_per_second")]
-        return sound(hooks=[*times, Logs("calls", itertools.count(1).__next__)])
+        calls = Notes()
+        return sound(hooks=[*times, Logs("calls", lambda: calls.append(0) or len(calls))])
 
     crash(make(), run_dir, 15)
-    with pytest.warns(OnwardWarning, match=r"at step 12, the train calls was 11\.5 and is now 1\.5"):
+    with pytest.warns(OnwardWarning, match=r"at step 12 the train calls was 11\.5 and is now 1\.5"):
         make().fit(run_dir)
 
 
@@ -151,7 +111,7 @@ def test_a_validation_is_compared_too(run_dir):
         return walker("20 steps", review=review, validate=Validate([torch.ones(1)]), save_every="10 steps")
 
     crash(make(), run_dir, 15)
-    with pytest.warns(OnwardWarning, match=r"at step 12, the val loss was \d+\.0 and is now 1\.0"):
+    with pytest.warns(OnwardWarning, match=r"at step 12 the val loss was \d+\.0 and is now 1\.0"):
         make().fit(run_dir)
 
 
@@ -209,10 +169,9 @@ def test_after_a_pause_the_next_batch_tells(data, run_dir, tmp_path):
     pause(lambda: sound(data=data(0)), run_dir, 12)
     same = shutil.copytree(run_dir, tmp_path / "same")
     sound("14 steps", data=data(0)).fit(same)
-    assert checks(same) == [(13, "verified", "data")]
-    with pytest.warns(OnwardWarning, match=r"at step 13, the data was to go on with the batch \w+ and goes on") as told:
+    assert checks(same) == [(12, "verified", "step")]
+    with pytest.raises(UsageError, match="differs from this one"):
         sound("14 steps", data=data(1)).fit(run_dir)
-    assert len(told) == 1 and checks(run_dir) == [(13, "differs", "data")]
 
 
 @pytest.mark.parametrize("step", [3, 4, 8])
@@ -223,7 +182,7 @@ def test_chunks_that_the_review_changes_in_place_are_no_difference(step, run_dir
 
     pause(make, run_dir, step)
     make().fit(run_dir)
-    assert checks(run_dir) == [(step + 1, "verified", "data")]
+    assert checks(run_dir) == [(step, "verified", "step")]
 
 
 class Reweights(onward.Hook):
@@ -256,13 +215,6 @@ def test_a_hook_may_steer_the_data_after_a_validation_that_a_pause_has_cut(run_d
     assert_same_run(tmp_path / "unbroken", run_dir)
 
 
-def test_data_that_has_its_own_warning_gets_no_second(run_dir):
-    pause(lambda: walker("4 steps", [torch.ones(1)] * 4), run_dir, 2)
-    with pytest.warns(OnwardWarning, match="not the data that this run began with") as told:
-        walker("4 steps", [torch.zeros(1)] * 4).fit(run_dir)
-    assert len(told) == 1 and checks(run_dir) == [(3, "differs", "data")]
-
-
 def test_accepted_changes_are_not_compared_until_a_checkpoint_has_them(run_dir):
     def changed():
         return sound(data=DataLoader(Noisy(), 8, sampler=Shuffler(1)))
@@ -272,7 +224,7 @@ def test_accepted_changes_are_not_compared_until_a_checkpoint_has_them(run_dir):
     crash(changed(), run_dir, 25, config={"order": 1})
     changed().fit(run_dir, config={"order": 1})
     skipped = (10, "skipped", "changes were accepted")
-    assert checks(run_dir) == [skipped, skipped, (22, "verified", "lines")]
+    assert checks(run_dir) == [skipped, skipped, (20, "verified", "step"), (22, "verified", "lines")]
 
 
 def test_a_change_that_is_taken_back_is_not_compared(run_dir):
@@ -337,17 +289,18 @@ def on_several(run_dir, step, seed_of_rank_1=None):
         attempt(lambda: sound(data=data, accumulate=2 // size), run_dir, step, signal.SIGTERM)
 
 
-def test_another_number_of_processes_is_not_compared(run_dir):
+def test_another_number_of_processes_is_no_change(run_dir):
     crash(sound(accumulate=2), run_dir, 15)
     assert processes.run_ranks(2, on_several, run_dir, 17) == [0, 0]
     assert processes.run_ranks(2, on_several, run_dir, None) == [0, 0]
-    assert [each[1:] for each in checks(run_dir)] == [
-        ("skipped", "the number of processes has changed"),
-        ("verified", "data"),
-    ]
+    assert checks(run_dir)[-1] == (17, "verified", "step")
 
 
-def test_the_main_process_tells_of_anothers_data(run_dir):
+def refused_on_several(run_dir):
+    with pytest.raises(UsageError, match="step 13"):
+        on_several(run_dir, None, 2)
+
+
+def test_other_data_on_one_process_is_refused_on_all(run_dir):
     assert processes.run_ranks(2, on_several, run_dir, 12, 1) == [0, 0]
-    assert processes.run_ranks(2, on_several, run_dir, None, 2) == [0, 0]
-    assert "the data on rank 1 was to go on" in (run_dir / "log.txt").read_text()
+    assert processes.run_ranks(2, refused_on_several, run_dir) == [0, 0]
