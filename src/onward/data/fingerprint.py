@@ -124,9 +124,9 @@ class _Contents:
         self._exact = zlib.crc32(ascii(plain).encode(), self._exact)
         self._add_array(np.array([value for value in values if isinstance(value, float | np.floating)]), _MOST_BYTES)
         for array in arrays[:: len(arrays) // _MOST_ARRAYS + 1]:
-            self._add_array(array, _MOST_BYTES // min(len(arrays), _MOST_ARRAYS))
+            self._add_array(array, _MOST_BYTES // min(len(arrays), _MOST_ARRAYS), summed=32)
 
-    def _add_array(self, array: Any, most_bytes: int) -> None:
+    def _add_array(self, array: Any, most_bytes: int, summed: int = 4096) -> None:
         if isinstance(array, Tensor) and (not is_dense(array) or array.is_meta):
             return
         if array.nbytes > most_bytes or isinstance(array, np.memmap):  # which is not in memory
@@ -142,7 +142,7 @@ class _Contents:
             self._exact = _checksum(flat, self._exact)
         elif flat.size:
             self._floats, self._arrays = _checksum(flat, self._floats), self._arrays + 1
-            spread = np.nan_to_num(flat[:: flat.size // 4096 + 1].astype(np.float64), posinf=0, neginf=0)
+            spread = np.nan_to_num(flat[:: flat.size // summed + 1].astype(np.float64), posinf=0, neginf=0)
             self._weighted += math.fsum(spread * np.cos(np.arange(self._arrays, self._arrays + spread.size)).round(3))
             self._size += math.fsum(np.abs(spread))
 
