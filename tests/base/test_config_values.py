@@ -102,7 +102,7 @@ def test_an_omegaconf_config_is_compared_with_its_interpolations_resolved(run_di
 def test_the_fields_of_a_dataclass_are_settings_of_their_own(run_dir):
     fit(run_dir, 1, {"data": Data()})
     fit(run_dir, 2, {"data": Data(num_workers=4)})
-    with pytest.raises(UsageError, match=r"settings: data\.mix was \[0\.8, 0\.2\] and is now \[1\]\. "):
+    with pytest.raises(UsageError, match=r"this one: data\.mix was \[0\.8, 0\.2\] and is now \[1\]\. "):
         fit(run_dir, 3, {"data": Data(mix=[1])})
 
 

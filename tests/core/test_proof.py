@@ -390,3 +390,17 @@ def test_several_processes_prove_and_refuse_together(shard, run_dir, tmp_path):
     assert checks(run_dir) == [(13, "verified", "step")]
     with pytest.warns(OnwardWarning, match="processes was 3 and is now 1"):
         assert job(accumulate=6).fit(alone, progress=False).step == 30
+
+
+class Doubles(onward.Hook):
+    def before_step(self, trainer):
+        if trainer.step >= 3 and not trainer.model.head._forward_hooks:
+            trainer.model.head.register_forward_hook(lambda module, inputs, output: 2 * output)
+
+
+@pytest.mark.parametrize("until", ["30 steps", "35 steps"])
+def test_a_finished_run_whose_hook_sets_up_the_model_between_steps_is_the_same_run(until, run_dir, tmp_path):
+    job(hooks=[Doubles()]).fit(run_dir, progress=False)
+    for folder in (run_dir, tmp_path / "unbroken"):
+        assert job(until, hooks=[Doubles()]).fit(folder, progress=False).inexact == []
+    assert_same_weights(*(onward.load_weights(folder, "last") for folder in (run_dir, tmp_path / "unbroken")))

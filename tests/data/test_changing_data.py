@@ -82,12 +82,12 @@ def test_a_samplers_own_state(tmp_path, workers, stops):
     assert make().check().ok
 
 
-def test_another_split_by_sampler_is_pointed_out(tmp_path):
+def test_another_split_by_sampler_is_refused(tmp_path):
     def make(until, indices):
         return classifier(until, data=DataLoader(Noisy(), 8, sampler=SubsetRandomSampler(indices)))
 
     make("2 steps", range(32)).fit(tmp_path, progress=False)
-    with pytest.warns(OnwardWarning, match="SubsetRandomSampler differs in its indices"):
+    with pytest.raises(onward.UsageError, match="SubsetRandomSampler differs in its indices"):
         make("4 steps", range(8, 40)).fit(tmp_path, progress=False)
 
 

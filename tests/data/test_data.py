@@ -299,9 +299,9 @@ class Files(stock.Dataset):
         lambda: [torch.randn(3) for _ in range(4)],
     ],
 )
-def test_an_unseeded_split_gets_a_warning_on_resuming(build, run_dir):
+def test_an_unseeded_split_is_refused_on_resuming(build, run_dir):
     seen_by(build(), "1 step", run_dir)
-    with pytest.warns(onward.OnwardWarning, match="not the data that this run began with.*unseeded split"):
+    with pytest.raises(onward.UsageError, match="not the data that it began with"):
         seen_by(build(), "2 steps", run_dir)
 
 
@@ -318,9 +318,10 @@ def test_data_that_has_only_moved_gets_no_warning(run_dir):
 
 def test_data_that_now_ends_before_the_saved_place(run_dir):
     seen_by([torch.ones(1)] * 5, "4 steps", run_dir)
-    with pytest.warns(onward.OnwardWarning) as caught:
-        assert len(seen_by([torch.ones(1)] * 2, "2 epochs", run_dir)) == 2
-    assert "ends before the place" in str(caught[-1].message)
+    with pytest.raises(onward.UsageError, match="differs in its length"):
+        seen_by([torch.ones(1)] * 2, "2 epochs", run_dir)
+    with pytest.warns(onward.OnwardWarning, match="ends before the place"):
+        assert walker("2 epochs", [torch.ones(1)] * 2).fit(run_dir, accept_changes=True).step == 6
 
 
 @pytest.mark.parametrize("kind", ["state_dict", "bucketed"])

@@ -89,7 +89,7 @@ def test_a_generator_that_is_under_way_is_not_replayed():
 def slow_to_replay(folder, step):
     def batches():
         for number in itertools.count():
-            if number == 1 and step > 900:
+            if number == 3 and step > 900:  # beyond what the start's proof reads
                 Path(folder, f"replaying-{os.environ.get('RANK', 0)}").touch()
             time.sleep(1 if step > 900 else 0)
             yield torch.ones(1)

@@ -214,7 +214,7 @@ def test_a_resume_refuses_another_mix(changes, message, run_dir):
 def test_a_resume_names_the_source_with_other_content(run_dir):
     on_mix().fit(run_dir, progress=False)
     on_mix("5 steps", weights={"a": 5, "b": 5}).fit(run_dir, progress=False)
-    with pytest.warns(OnwardWarning, match=r"differs in its source 'b'\)"):
+    with pytest.raises(onward.UsageError, match=r"differs in its source 'b'\)"):
         on_mix("6 steps", b=(1.0, 2.0, 4.0)).fit(run_dir, progress=False)
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from onward import OnwardWarning, UsageError, mixed, packed
+import onward
+from onward import UsageError, mixed, packed
 from tests.support import walker
 
 datasets = pytest.importorskip("datasets")
@@ -180,7 +181,7 @@ def test_a_resume_notices_other_documents_and_other_windows(run_dir):
         fit(3, [[1, 2], [3]], length=3)
     with pytest.raises(UsageError, match=r"train\.packed\.mixed\.weights was"):
         fit(3, [[1, 2], [3]], weight=2)
-    with pytest.warns(OnwardWarning, match="Packed differs in its fingerprint"):
+    with pytest.raises(onward.UsageError, match="Packed differs in its fingerprint"):
         fit(3, [[1, 2], [4]])
 
 
@@ -191,5 +192,5 @@ def test_a_resume_notices_other_rows_in_an_arrow_source(run_dir):
 
     fit(1, [1, 2])
     fit(2, [1, 2])
-    with pytest.warns(OnwardWarning, match="differs in its source 'a'"):
+    with pytest.raises(onward.UsageError, match="differs in its source 'a'"):
         fit(3, [1, 3])

@@ -86,7 +86,8 @@ def test_a_signal_saves_and_exits_cleanly(number, where, step, saved, unbroken, 
         assert job.survivors() == []
     output = (tmp_path / "output").read_text()
     assert "Traceback" not in output and "the rest of the script" not in output and "0 children" in output
-    assert output.count("validation batch") == (where == "validation")
+    most = 2 if where == "validation" else 0  # the pause may read one more, for the next start's proof
+    assert most // 2 <= output.count("validation batch") <= most
     assert (checkpoint_steps(run_dir)[-1], status(run_dir)) == (saved, ("interrupted", number.name))
     assert all(line["split"] == "val" and line["step"] < saved for line in lines(run_dir))  # a pause only saves
     with_workers().fit(run_dir)

@@ -28,13 +28,13 @@ def test_a_crash_before_any_step_changes_nothing(tmp_path):
 def test_a_script_without_a_seed_resumes_exactly(tmp_path):
     def make(seed, until):
         trainer = classifier(until, seed=None)
-        torch.manual_seed(seed)
+        torch.manual_seed(seed) if seed else torch.seed()
         trainer.model[0].reset_parameters()
         return trainer
 
     make(1, "3 epochs").fit(tmp_path / "unbroken")
     make(1, "4 steps").fit(tmp_path / "broken")
-    make(2, "3 epochs").fit(tmp_path / "broken")
+    make(None, "3 epochs").fit(tmp_path / "broken")
     assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
 
 

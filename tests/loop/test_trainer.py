@@ -6,7 +6,6 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import (
-    OnwardWarning,
     Review,
     UsageError,
 )
@@ -48,15 +47,17 @@ def test_a_fit_in_memory_after_one_in_a_folder_starts_from_the_model_as_it_stand
     assert trainer.model.w == -6
 
 
-def test_weights_that_a_second_fit_in_the_folder_replaces_are_pointed_out(tmp_path):
+def test_weights_that_a_second_fit_in_the_folder_would_replace_need_consent(tmp_path):
     trainer = walker("1 step")
     for until in ("1 step", "2 steps"):
         trainer.until = until
         trainer.fit(tmp_path, progress=False)
     trainer.model.w.data.fill_(5)
     trainer.until = "3 steps"
-    with pytest.warns(OnwardWarning, match="replaced by those of step 2"):
+    with pytest.raises(UsageError, match="would put back those of step 2"):
         trainer.fit(tmp_path, progress=False)
+    assert trainer.model.w == 5
+    trainer.fit(tmp_path, progress=False, accept_changes=True)
     assert trainer.model.w == -3
 
 

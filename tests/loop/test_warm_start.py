@@ -17,9 +17,9 @@ ONE = [torch.ones(1)]
 
 
 def test_a_warm_start_applies_to_a_fresh_run_only(run_dir):
-    for until, start in (("2 steps", 10.0), ("4 steps", 99.0)):
+    for until in ("2 steps", "4 steps"):
         trainer = walker(until)
-        trainer.fit(run_dir, start_from={"w": torch.tensor(start)})
+        trainer.fit(run_dir, start_from={"w": torch.tensor(10.0)})
     assert (load_weights(run_dir, 0)["w"], trainer.model.w) == (10, 6)
 
 

@@ -156,7 +156,7 @@ def test_a_resumed_run_notices_one_changed_clip(tmp_path, run_dir):
     first = audio(manifest, epochs=1, width=2)
     first.fit(run_dir, progress=False)
     record(tmp_path / "007/11.wav", 1234)
-    with pytest.warns(onward.OnwardWarning, match="train"):
+    with pytest.raises(onward.UsageError, match="train"):
         audio(manifest, epochs=2, width=2, **first.derived).fit(run_dir, progress=False)
 
 

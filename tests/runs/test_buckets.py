@@ -345,7 +345,8 @@ def test_checkpoints_that_the_older_trainer_adds_while_the_newer_starts_are_drop
     class Slow(onward.Hook):
         def start(self, trainer):
             new_machine()
-            assert in_thread(walker("20 steps", save_every=1, hooks=[until_uploaded(on_disk, 19)]), on_disk) == []
+            older = walker("20 steps", save_every=1, hooks=[until_uploaded(on_disk, 19)], seed=0)
+            assert in_thread(older, on_disk) == []
 
     walker("4 steps").fit(on_disk)
     new_machine()

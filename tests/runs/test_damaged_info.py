@@ -43,7 +43,7 @@ def test_it_resumes_exactly_and_the_file_is_written_anew(damage, run_dir, tmp_pa
     trainer("4 epochs").fit(tmp_path / "sound")
     damage(run_dir / "run.json")
     resumed = trainer("4 epochs")
-    torch.manual_seed(1)
+    torch.seed()
     with pytest.warns(OnwardWarning, match=r"run\.json.*going by the checkpoint of step 10"):
         resumed.fit(run_dir)
     assert_same_run(tmp_path / "sound", run_dir)

@@ -60,6 +60,7 @@ def test_of_two_trainers_past_a_deleted_lock_the_older_one_stops(run_dir):
     def take_over():
         wait_for_step_2(run_dir)
         (run_dir / ".lock").unlink()
+        torch.manual_seed(0)  # as in a process of its own
         old_run(lambda: None).fit(run_dir)
         new.update(folder_content(run_dir))
 

@@ -130,7 +130,7 @@ def test_new_settings_give_the_rates_of_a_loop_that_always_had_them(kind, old, n
     build = KINDS[kind]
     trainer_for(build, old, 3).fit(run_dir, progress=False)
     trainer_for(build, old, 4).fit(run_dir, progress=False)
-    with pytest.raises(UsageError, match="has other settings"):
+    with pytest.raises(UsageError, match="differs from this one"):
         trainer_for(build, new, 10).fit(run_dir, progress=False)
     forked = trainer_for(build, new, 10).fit(tmp_path / "fork", fork_from=run_dir, progress=False)
     trainer_for(build, new, 5).fit(run_dir, accept_changes=True, progress=False)

@@ -41,7 +41,7 @@ def in_tensorboard(run_dir, tag):
 def test_the_folder_and_its_files(run_dir):
     result = classifier(test=DataLoader(Noisy(), 8)).fit(run_dir, config={"width": 8, "name": "né"})
     names = {"checkpoints", "config.yaml", "log.txt", "metrics.jsonl", "run.json", "tensorboard", "timings.jsonl"}
-    assert {path.name for path in run_dir.glob("[!.]*")} == names
+    assert {path.name for path in run_dir.glob("[!.]*")} == {*names, "witnesses.jsonl"}
     assert (run_dir / "config.yaml").read_text(encoding="utf-8") == "width: 8\nname: né\n"
     info = json.loads((run_dir / "run.json").read_text(encoding="utf-8"))
     assert (info["format"], info["status"], info["reason"]) == (2, "finished", "reached 3 epochs")

@@ -10,7 +10,6 @@ from torch import nn
 from onward.base.batch_size import batch_size
 from onward.base.clock import Clock, Tally
 from onward.base.durations import duration
-from onward.base.errors import OnwardWarning
 from onward.base.heartbeat import Phase, during, enter
 from onward.base.stateful import Part, ResumeInfo
 from onward.checkpoints.checkpointer import Checkpointer, placements_for
@@ -97,7 +96,7 @@ class Core:
         self.consensus = Consensus(self.world, self.signals, timer, feeder, stop_rules=stop_rules)
         self.saves = SavePolicy(intervals, self.consensus)
         self.proof = Proof(run, conditions(runtime, model))
-        self.restart_check = RestartCheck(self.logger, self.not_exact)
+        self.restart_check = RestartCheck(self.logger, self.run.not_exact)
         self.take_folder: Callable[[], None] = lambda: None
         self.settings, self._settled = _StoredSettings({}), _Settled()
         self.slot: Slot | None = None
@@ -305,10 +304,4 @@ class Core:
         """Records what any process has met that cannot be repeated bit for bit, and names each reason once."""
         own = [*self.runtime.inexact, *self.run.lost, *self.run.inexact]
         for reason in dict.fromkeys(reason for reasons in self.world.all_gather(own) for reason in reasons):
-            self.not_exact(reason)
-
-    def not_exact(self, reason: str) -> None:
-        if (info := self.folder.written) is not None and reason not in info.inexact:
-            self.folder.update_info(inexact=[*info.inexact, reason])
-            with suppress(OnwardWarning):  # a filter that makes errors of warnings must not end a sound run
-                self.logger.warn(f"this run is not exact: {reason}")
+            self.run.not_exact(reason)

@@ -2,14 +2,14 @@
 
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from onward.base.errors import StoreError, UsageError
+from onward.base.errors import OnwardWarning, StoreError, UsageError
 from onward.compute.distributed.world import current_world
 from onward.compute.signals import Signals, interactive
 from onward.resilience.attempt import Hang, ask_for_requeue
@@ -88,6 +88,13 @@ class Opened:
     def unset_seed(self) -> int | None:
         """Gives the run's seed if that is the one which torch had drawn for itself."""
         return self.seed if self.seed >= _UNSET else None
+
+    def not_exact(self, reason: str) -> None:
+        """Records in run.json why the run cannot be repeated bit for bit, and says so once."""
+        if (info := self.folder.written) is not None and reason not in info.inexact:
+            self.folder.update_info(inexact=[*info.inexact, reason])
+            with suppress(OnwardWarning):  # a filter that makes errors of warnings must not end a sound run
+                self.logger.warn(f"this run is not exact: {reason}")
 
     def hold_existing(self) -> None:
         """Locks the folder if there is a run in it. A new one is not made yet, so a refused start leaves nothing."""

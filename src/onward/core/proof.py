@@ -98,8 +98,14 @@ class Proof:
         """
         self._expected, self._other_modules, self._can_repeat = witness, other_modules, can_repeat
 
-    def prove_at_rest(self, witness: Witness | None, other_modules: list[Change], read: ReadAtRest) -> None:
-        """Proves the start now, by the batches that were read at the checkpoint's weights, if there are any."""
+    def prove_at_rest(
+        self, witness: Witness | None, other_modules: list[Change], read: ReadAtRest, *, excused: bool
+    ) -> None:
+        """Proves the start now, by the batches that were read at the checkpoint's weights, if there are any.
+
+        Args:
+            excused: Whether the code is unedited and may differ until it takes a step, so a difference proves nothing.
+        """
         self._other_modules, broadcast = other_modules, self._run.world.broadcast
 
         def again(split: str) -> Reading | None:
@@ -107,6 +113,9 @@ class Proof:
 
         for split, found in broadcast(read(witness.at_rest) if witness and witness.at_rest else {}).items():
             if witness is not None and not self.accepted:
+                if excused and found.values != witness.at_rest[split].values:
+                    self.result = None
+                    break
                 what = f"a batch of the {split} data"
                 self._judge(witness, witness.at_rest[split], found, partial(again, split), what, by="weights")
         if self.result is None:

@@ -14,7 +14,7 @@ from onward.compute.tensors import same_tensors
 from onward.compute.weights import strip_compile_prefix
 from onward.core.core import Core
 from onward.core.environment import computes_alike, differences, environment
-from onward.core.identity import Identity, other_data, other_modules, users_code
+from onward.core.identity import Identity, is_edited, other_data, other_modules, users_code
 from onward.core.saving import steps_to_first_early_save
 from onward.core.settings import differing, needing_consent, values_of
 from onward.resilience.attempt import supervised
@@ -135,7 +135,8 @@ def prove(core: Core, restored: Restored) -> None:
         return
     with core.workload.as_saved():
         at_rest = next((witness for witness in witnesses if witness.at_rest), None)
-        core.proof.prove_at_rest(at_rest, modules, core.read_at_rest)
+        excused = core.world.broadcast(core.workload.is_steered and not is_edited(before))
+        core.proof.prove_at_rest(at_rest, modules, core.read_at_rest, excused=excused)
 
 
 def begin(
@@ -165,6 +166,7 @@ def begin(
     if restarted is not None:
         _plan_early_saves(core, restarted)
     info = _running_info(core, restored, parameters, tuning)
+    run.hold_new()
     _announce(core, info)
     core.take_folder = partial(_take_folder, core, info, restarted, unproved or None)
     if not proof.waits_for_step:
@@ -215,7 +217,6 @@ def _take_folder(core: Core, info: RunInfo, restarted: Checkpoint | None, unprov
     """Makes the first writes. It makes no exchange, since one process may come here alone after a failure."""
     run, folder, logger, proof = core.run, core.folder, core.logger, core.proof
     core.take_folder = lambda: None
-    run.hold_new()
     folder.write_info(info)
     if run.before is not None and run.before.result is not None:
         folder.remove_tables(run.before.result.tables)

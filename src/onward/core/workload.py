@@ -49,6 +49,11 @@ class Workload:
     splits: Collection[str] = ()
     completion: Callable[[], None] | None = None
 
+    @property
+    def is_steered(self) -> bool:
+        """Whether the user's code runs between steps, and may set up there what a mere start does not."""
+        return False
+
     def fit_to_save(self) -> bool:
         """Tells whether the state is sound. It may raise instead."""
         return True

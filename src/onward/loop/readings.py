@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import torch
@@ -122,16 +122,18 @@ def read_at_rest(
         if runtime.compute.compile:  # one pass is not worth a graph of its own
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(closing(reader.source))
-        try:
+        microbatch = None
+        with suppress(Exception):  # the run itself tells of broken data
             microbatch = next(undo.enter_context(closing(reader.whole_pass()))) if any(chosen) else None
-            if microbatch is None:
-                return None
+        if not all(runtime.world.all_gather(microbatch is not None)) or microbatch is None:
+            return None  # on all processes, since a sharded model needs each of them
+        try:
             batch = _digest(microbatch.batch)
             reseed(derive(seed, "proof"))
             context = Context(False, clock.step, clock.epoch, split=split)
             results = [ForwardPass(model, review, runtime).run(microbatch, context) for review in filter(None, chosen)]
             values = _numbers_in(results)
-        except Exception:  # a review need not work outside training, and the run itself tells of broken data
+        except Exception:  # a review need not work outside training
             return None
         return Reading([batch], _finite(values), not has_drawn()) if values else None
 

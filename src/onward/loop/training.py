@@ -1,5 +1,6 @@
 """What a trainer trains: its steps, validator and hooks, built for one `fit`, as the core's workload."""
 
+import weakref
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward.base.clock import Clock, Tally
+from onward.base.clock import Tally
 from onward.base.review import ReviewFunction
 from onward.base.stateful import Group, Part
 from onward.capture.capture import Capture
@@ -70,8 +71,7 @@ class Training(Workload):
         self.experiment, self.model, self.stream, self.hooks = experiment, experiment.model, stream, hooks
         self.runtime, self.overrides, self._seed = core.runtime, overrides, core.run.seed
         self._left_out = core.feeder.left_out
-        self._clock: Callable[[], Clock] = lambda: core.clock
-        self._remember: Callable[[], Callable[[], None]] = lambda: core.undeclared.remember()
+        self._core: Core = weakref.proxy(core)  # a cycle would keep the model alive after the fit
         self._evaluators: list[Evaluator] = []
 
         late_hooks = bool(hooks.users_events & {"after_batch", "before_update"})
@@ -222,11 +222,15 @@ class Training(Workload):
         readings: dict[str, Reading] = {}
         for split, (feed, reviews) in self._sets().items():
             if split in chosen and reviews:
-                restore = self._remember()
-                reading = read_at_rest(self.model, reviews, split, feed, self.runtime, self._seed, self._clock())
+                restore = self._core.undeclared.remember()
+                reading = read_at_rest(self.model, reviews, split, feed, self.runtime, self._seed, self._core.clock)
                 restore()
                 readings |= {split: reading} if reading else {}
         return readings
+
+    @property
+    def is_steered(self) -> bool:
+        return not {"before_step", "after_step", "after_validation"}.isdisjoint(self.hooks.users_events)
 
     def evidence(self) -> dict[str, Any]:
         holders = [step.evidence for step in self.train_steps] + [evaluator.evidence for evaluator in self._evaluators]
