@@ -29,7 +29,7 @@ from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-RELEASE = "6efe247"
+RELEASE = "21197fb"
 
 # Nothing here imports onward at the top, since each process first chooses the source that it runs.
 
