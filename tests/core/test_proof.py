@@ -404,3 +404,19 @@ def test_a_finished_run_whose_hook_sets_up_the_model_between_steps_is_the_same_r
     for folder in (run_dir, tmp_path / "unbroken"):
         assert job(until, hooks=[Doubles()]).fit(folder, progress=False).inexact == []
     assert_same_weights(*(onward.load_weights(folder, "last") for folder in (run_dir, tmp_path / "unbroken")))
+
+
+@pytest.mark.parametrize("kind", ["parameter", "buffer"])
+def test_the_proof_does_not_move_a_teacher_that_the_review_updates(kind, run_dir):
+    class Taught(Net):
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.Parameter(torch.zeros(()), False) if kind == "parameter" else nn.Buffer(torch.zeros(()))
+
+        def forward(self, x):
+            self.teacher.data.add_(1)
+            return super().forward(x)
+
+    for steps in (5, 5, 9):
+        (trainer := job(f"{steps} steps", net=Taught)).fit(run_dir, progress=False)
+        assert trainer.model.teacher == steps

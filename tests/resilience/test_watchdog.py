@@ -21,6 +21,7 @@ from onward import Compute, OnwardWarning, UsageError, Validate
 from onward.base.errors import Cause
 from onward.base.heartbeat import Phase
 from onward.compute import stacks
+from onward.loop.loop import Loop
 from onward.resilience import phases, ranks, watchdog
 from onward.resilience.attempt import ending_of
 from onward.tools.status import statuses
@@ -199,10 +200,13 @@ def lingering(run_dir, slow, where):
     ranks.SILENT, watchdog._BETWEEN_ASKING = 0.5, 0.25
     here, inform = int(os.environ["RANK"]) == slow, RunLogger.inform
 
+    def linger():
+        processes.wait_until((run_dir.parent / "gone").exists)
+        time.sleep(3.5)  # a verdict would take 2 s
+
     def slowly(logger, text):
-        if where != "stopped" and sys._getframe(1).f_globals["__name__"].endswith(last):
-            processes.wait_until((run_dir.parent / "gone").exists)
-            time.sleep(3.5)  # a verdict would take 2 s
+        if where == "finish" and sys._getframe(1).f_globals["__name__"].endswith("loop.ending"):
+            linger()
         inform(logger, text)
 
     class Disturb(onward.Hook):
@@ -210,9 +214,9 @@ def lingering(run_dir, slow, where):
             if here and trainer.step == 2 and where != "finish":
                 os.kill(os.getpid(), signal.SIGUSR1 if where == "pause" else signal.SIGSTOP)
 
-    last = "core.ending" if where == "pause" else "loop.ending"
     if here:
-        RunLogger.inform = slowly
+        RunLogger.inform, leave_witness = slowly, Loop.leave_witness
+        Loop.leave_witness = lambda loop: (leave_witness(loop), linger())  # a pause's last exchange
     walker("9 steps", hooks=[Disturb()]).fit(run_dir, progress=False)
 
 

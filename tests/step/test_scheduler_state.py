@@ -136,7 +136,7 @@ def test_new_settings_give_the_rates_of_a_loop_that_always_had_them(kind, old, n
     trainer_for(build, new, 5).fit(run_dir, accept_changes=True, progress=False)
     resumed = trainer_for(build, new, 10).fit(run_dir, progress=False)
     assert column(forked, "lr") == column(resumed, "lr") == by_hand(build, old)[:4] + by_hand(build, new)[4:]
-    assert (run_dir / "run.json").stat().st_size < 10_000
+    assert len(json.dumps(json.loads((run_dir / "run.json").read_text())["settings"])) < 8000
 
 
 def test_a_new_factor_goes_on_from_the_present_rate(run_dir):

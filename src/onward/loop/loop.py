@@ -14,7 +14,6 @@ from onward.base.ranking import Best
 from onward.base.seeding import derive, reseed
 from onward.checkpoints.codec import encoded
 from onward.compute.signals import Interrupted
-from onward.compute.weights import SavedBuffers
 from onward.core.core import Core
 from onward.data.reader import MicroBatch
 from onward.evaluation.validator import Validated, Validation
@@ -160,17 +159,16 @@ class Loop:
             with training.as_saved():
                 core.proof.note_at_rest(core.read_at_rest(None))
             return
-        buffers, restore, self.updated = SavedBuffers(training.model), core.undeclared.remember(), False
-        try:
-            with core.logger.muted(), torch.enable_grad():
-                reading = self._train_and_read(self._begin_step(), stop_at_update=len(training.train_steps) == 1)
-            core.prove_step(reading)
-        finally:
-            if self.updated:
-                with training.as_saved():
-                    core.checkpointer.rewind(core.clock.step, prefer={})
-            buffers.restore()
-            restore()
+        self.updated = False
+        with training.undone():
+            try:
+                with core.logger.muted(), torch.enable_grad():
+                    reading = self._train_and_read(self._begin_step(), stop_at_update=len(training.train_steps) == 1)
+                core.prove_step(reading)
+            finally:
+                if self.updated:
+                    with training.as_saved():
+                        core.checkpointer.rewind(core.clock.step, prefer={})
 
     def _take_result(self, train_step: TrainStep, result: StepResult) -> None:
         core, step = self.core, self.core.clock.step + 1

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from onward.base.seeding import derive, has_drawn, preserved_randomness, reseed
 from onward.compute.compute import Runtime
 from onward.compute.dtensor import is_sharded, local
 from onward.compute.tensors import exact_copy, is_dense
+from onward.compute.weights import SavedBuffers
 from onward.data.feed import Feed, is_one_shot
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import Notices, parts_of
@@ -26,6 +27,7 @@ from onward.runs.records import Reading
 from onward.step.forward import ForwardPass, eval_mode_with_reviews
 from onward.step.train_step import TrainStep
 
+_MOST_FROZEN_BYTES = 2**28  # beyond this they are taken for a pretrained base, which no review moves
 _SILENT = Notices(lambda _: None, lambda _: None)  # the run's own readers say all that there is to say
 
 
@@ -83,6 +85,32 @@ def _mean_losses(losses: Iterable[tuple[str, float, float]]) -> dict[str, float]
         totals, counts = zip(*pairs, strict=True)
         means[name.partition(PART)[0]] += sum(totals) / sum(counts)
     return dict(means)
+
+
+@contextmanager
+def put_back(modules: Sequence[nn.Module], restore_objects: Callable[[], None]) -> Iterator[None]:
+    """Undoes what a review does beside giving a loss, such as moving a teacher or filling a queue."""
+    buffers = [SavedBuffers(module) for module in modules]
+    frozen = [weight.data for module in modules for weight in module.parameters() if _is_frozen(weight)]
+    fits = sum(weight.nbytes for weight in frozen) <= _MOST_FROZEN_BYTES
+    copies = [(weight, weight.to("cpu", copy=True)) for weight in frozen] if fits else []
+    try:
+        yield
+    finally:
+        for weight, copy in copies:
+            weight.copy_(copy)
+        for saved in buffers:
+            saved.restore()
+        restore_objects()
+
+
+def _is_frozen(weight: nn.Parameter) -> bool:
+    return (
+        type(weight) is nn.Parameter
+        and not (weight.requires_grad or weight.is_meta)
+        and is_dense(weight)
+        and weight.is_contiguous()
+    )
 
 
 def can_be_read_aside(feed: Feed) -> bool:

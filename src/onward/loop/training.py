@@ -27,7 +27,7 @@ from onward.evaluation.validate import Validate
 from onward.loop import parts
 from onward.loop.experiment import Experiment, plan_for
 from onward.loop.hook import Hooks
-from onward.loop.readings import can_be_read_aside, read_at_rest, sets_of
+from onward.loop.readings import can_be_read_aside, put_back, read_at_rest, sets_of
 from onward.loop.undeclared import UndoingValidator
 from onward.metrics.timer import Timer, timer_for
 from onward.metrics.training_log import TrainingLog
@@ -204,9 +204,7 @@ class Training(Workload):
 
     def frozen(self) -> set[str]:
         """Names what training leaves alone, in the model and in reviews that hold a teacher."""
-        reviews = [objective.review for objective in self.experiment.objectives.values()]
-        modules = [module for module in (self.model, *reviews) if isinstance(module, nn.Module)]
-        return frozen_names(modules, self.parameters())
+        return frozen_names(self._modules(), self.parameters())
 
     def needs(self) -> list[int]:
         return super().needs() + ([] if self.recovery.anchor is None else [self.recovery.anchor])
@@ -222,11 +220,18 @@ class Training(Workload):
         readings: dict[str, Reading] = {}
         for split, (feed, reviews) in self._sets().items():
             if split in chosen and reviews:
-                restore = self._core.undeclared.remember()
-                reading = read_at_rest(self.model, reviews, split, feed, self.runtime, self._seed, self._core.clock)
-                restore()
+                with self.undone():
+                    reading = read_at_rest(self.model, reviews, split, feed, self.runtime, self._seed, self._core.clock)
                 readings |= {split: reading} if reading else {}
         return readings
+
+    def undone(self) -> AbstractContextManager[None]:
+        """Surrounds a pass that is made for the proof alone."""
+        return put_back(self._modules(), self._core.undeclared.remember())
+
+    def _modules(self) -> list[nn.Module]:
+        reviews = [objective.review for objective in self.experiment.objectives.values()]
+        return [module for module in (self.model, *reviews) if isinstance(module, nn.Module)]
 
     @property
     def is_steered(self) -> bool:
