@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-# They compile, train real recipes, load large libraries, or start a process in nearly every test.
+# They compile, train real recipes or many runs, load large libraries, or start a process in nearly every test.
 SLOW = """
     checkpoints/test_bitsandbytes.py checkpoints/test_pretrained_folders.py checkpoints/test_quantised_weights.py
     compute/test_compilation.py compute/test_processes.py compute/test_sharding.py
@@ -21,6 +21,10 @@ SLOW = """
     test_packaging.py test_simulated_cuda.py
     tools/test_check_healthy.py tools/test_export.py tools/test_profile.py tools/test_report.py
     tools/test_sweep.py tools/test_sweep_memory.py
+    base/test_durations.py checkpoints/test_unusual_state.py cli/test_cli_input.py config/test_importing.py
+    core/test_proof.py data/test_changing_data.py data/test_data.py data/test_streams.py loop/test_faults.py
+    loop/test_undeclared_state.py resilience/test_watchdog.py step/test_schedule_free.py step/test_scheduler_state.py
+    step/test_wrapping_optimizers.py tools/test_check.py tools/test_fork.py
 """.split()  # noqa: SIM905
 _BRIEF = {"git", "uname", "file", "ldconfig", "fc-list"}  # onward and its libraries ask these about the machine
 
