@@ -14,7 +14,7 @@ quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --quick --numprocesses 2 -rfE
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -268,14 +268,17 @@ def with_too_much():
     ],
 )
 def test_what_cannot_be_saved_is_named_once_and_makes_a_resumed_run_inexact(build, words, tmp_path):
+    def count(caught):  # the garbage of other tests may warn meanwhile
+        return sum(issubclass(warning.category, OnwardWarning) for warning in caught)
+
     trainer = build()
     trainer.until, trainer.save_every = "4 steps", 1
     with pytest.warns(OnwardWarning, match=words) as caught:
         trainer.fit(tmp_path, progress=False)
-    assert len(caught) == 1 and inexact(tmp_path) == []
+    assert count(caught) == 1 and inexact(tmp_path) == []
     with pytest.warns(OnwardWarning, match=f"not exact: it was resumed, and .*{words}") as caught:
         build().fit(tmp_path, progress=False)
-    assert len(caught) == len(inexact(tmp_path)) == 1
+    assert count(caught) == len(inexact(tmp_path)) == 1
 
 
 def test_validation_that_is_cut_short_counts_once(tmp_path):
