@@ -17,6 +17,7 @@ from onward.objects.tables import ABSENT, ClassAttributes, Elements, Items, Tabl
 from onward.objects.user_code import UserCode
 from onward.objects.values import GENERATORS, PLAIN, comparable_state
 from onward.objects.walker import Slot, Walker
+from onward.objects.watched import same
 
 _NOT_STATE = (ModuleType, logging.Logger, io.IOBase)
 _SPECIAL_METHODS = ("__call__", "__getitem__")  # that a step may run; what only `__init__` names cannot matter
@@ -79,7 +80,7 @@ class Guard:
     def _first_difference(self) -> str | None:
         for slot, table, keys, old, view in self._watched:
             for index, (now, before) in enumerate(zip_longest(view, old, fillvalue=ABSENT)):
-                if not _same(now, before):
+                if not same(now, before):
                     is_new = index >= len(keys)
                     return (slot if is_new else slot.inside(table, keys[index], index, now)).expression
         return None
@@ -123,11 +124,3 @@ class Guard:
 def _is_long_and_plain(table: Table) -> bool:
     is_long = type(table) in (Items, Elements) and len(table.names()) > _LONG
     return is_long and all(isinstance(value, PLAIN) for value in table.values())
-
-
-def _same(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    if type(first) is type(second) is tuple:
-        return len(first) == len(second) and all(map(_same, first, second))
-    return type(first) is type(second) and isinstance(first, PLAIN) and bool(first == second)
