@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 from pathlib import Path
 
@@ -9,12 +11,20 @@ pytest_plugins = ["tests.support.quick"]
 torch.set_num_threads(1)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"  # transformers and bitsandbytes may ask the Hub for kernels
+os.environ["GIT_DIR"] = os.devnull  # each start would have git look through this checkout
 SIMULATED = "SIMULATED_CUDA_DEVICES" in os.environ
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Keeps the collector from walking what earlier files have imported, which takes it a second each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
@@ -55,6 +65,13 @@ def pytest_configure(config):
         raise pytest.UsageError("the simulated CUDA device was not installed, so all its tests would skip")
     if not config.option.markexpr.startswith("gpu") and not SIMULATED:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_sessionstart(session):
+    """Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile all that it imports."""
+    if not hasattr(session.config, "workerinput"):
+        for folder in ("src", "tests"):
+            compileall.compile_dir(session.config.rootpath / folder, quiet=2)
 
 
 def pytest_runtest_setup(item):

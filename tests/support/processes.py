@@ -1,5 +1,6 @@
 """Real processes that start in milliseconds: each is forked from a server that has imported torch already."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -10,6 +11,11 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 PRELOADED = [
+    "filelock",
+    "multiprocessing.popen_fork",
+    "multiprocessing.queues",
+    "multiprocessing.synchronize",
+    "numpy.ctypeslib",
     "torch._dynamo",
     "torch.distributed.fsdp",
     "onward.api",
@@ -23,6 +29,7 @@ _CONTEXT.set_forkserver_preload(PRELOADED)
 def _main(function, arguments, output):
     import torch
 
+    gc.freeze()  # a collection would copy every page of the server
     os.setsid()  # a group of its own, with its loader workers, as a job has
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # a job starts the same if the tests run under nohup,
     signal.signal(signal.SIGINT, signal.default_int_handler)  # or in a shell's background

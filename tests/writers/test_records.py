@@ -4,6 +4,7 @@ import gc
 import io
 import json
 import logging
+import subprocess
 import threading
 import wave
 import weakref
@@ -36,6 +37,23 @@ ONE = [torch.ones(1)]
 
 def in_tensorboard(run_dir, tag):
     return [(event.step, make_ndarray(event.tensor_proto)) for event in events_of(run_dir).Tensors(tag)]
+
+
+def test_the_commit_is_recorded_and_whether_its_files_were_edited(tmp_path, monkeypatch):
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test", "-c", "commit.gpgsign=false"]
+        return subprocess.run(["git", *identity, *words], check=True, capture_output=True, text=True).stdout.strip()
+
+    monkeypatch.delenv("GIT_DIR")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    for words in (["init"], ["add", "train.py"], ["commit", "--message", "Begin"]):
+        git(*words)
+    for text in ("", "edited"):
+        (tmp_path / "train.py").write_text(text)
+        walker("1 step").fit(f"run{text}")
+        recorded = json.loads((tmp_path / f"run{text}/run.json").read_text())["git"]
+        assert recorded == {"commit": git("rev-parse", "HEAD"), "modified": bool(text)}
 
 
 def test_the_folder_and_its_files(run_dir):

@@ -17,6 +17,8 @@ from onward.data.fingerprint import differ_by_rounding
 from onward.objects.user_code import is_users_file
 from onward.runs.records import Change, RunInfo, StartedFrom
 
+_libraries: dict[str, object] = {}  # loaded modules that are not the user's; there are thousands to pass over
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -74,11 +76,15 @@ def other_data(before: RunInfo, now: Identity, *, may_round: bool) -> tuple[list
 def users_code() -> dict[str, int]:
     """Gives a checksum of the source of each module of the user's that is loaded."""
     checksums = {}
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
+        if _libraries.get(name) is module:
+            continue
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
-            with suppress(OSError):
-                checksums[Path(file).name if name == "__main__" else name] = zlib.crc32(Path(file).read_bytes())
+            with suppress(OSError), open(file, "rb", buffering=0) as source:
+                checksums[Path(file).name if name == "__main__" else name] = zlib.crc32(source.read())
+        elif file is not None:
+            _libraries[name] = module
     return checksums
 
 
