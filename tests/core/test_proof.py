@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_
 import onward
 from onward import Compute, Objective, OnwardWarning, Review, Trainer, UsageError, Validate
 from onward.tools.status import statuses
-from tests.support import CPU, assert_same_weights, folder_content, processes, walker
+from tests.support import CPU, Notes, assert_same_weights, folder_content, processes, walker
 from tests.support.restarts import attempt, checks, crash, pause
 
 X = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
@@ -51,12 +51,13 @@ class Rows(torch.utils.data.Dataset):
 def job(until="30 steps", *, net=Net, loss=F.cross_entropy, rows=Rows, data=None, schedule=None, extra=False, **more):
     torch.manual_seed(0)
     model = net()
+    optimizer = more.pop("optimizer", lambda model: torch.optim.Adam(model.parameters(), 0.01))(model)
 
     def review(model, batch, ctx):
         logits = model(batch[0])
         return Review(loss(logits, batch[1]), scalars={"mean": logits.mean()} if extra else None, output=logits)
 
-    objective = Objective(review, torch.optim.Adam(model.parameters(), 0.01), schedule=schedule or (lambda clock: 1.0))
+    objective = Objective(review, optimizer, schedule=schedule or (lambda clock: 1.0))
     data = DataLoader(rows(), 8, shuffle=True) if data is None else data
     options = {"save_every": "10 steps", "log_every": 4, "seed": 0, "compute": CPU} | more
     return Trainer(model, objective, data, until=until, **options)
@@ -75,9 +76,63 @@ EDITS = {
     "a transform": {"rows": lambda: Rows(transform=lambda x: x / 2)},
     "the labels": {"rows": lambda: Rows(label=lambda y: 1 - y)},
 }
+
+
+def altered(change):
+    def build():
+        change(net := Net())
+        return net
+
+    return {"net": build}
+
+
+class Descent(torch.optim.Optimizer):
+    """It keeps its count where no state_dict looks."""
+
+    def __init__(self, parameters, rule=torch.sign):
+        super().__init__(parameters, {"lr": 0.01})
+        self.rule, self.count = rule, 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.count += 1
+        for weight in self.param_groups[0]["params"]:
+            weight -= self.rule(weight.grad) * 0.1 / self.count
+
+
+def decaying(name):
+    def build(model):
+        named = dict(model.named_parameters())
+        return torch.optim.AdamW([{"params": [named.pop(name)], "weight_decay": 0.5}, {"params": list(named.values())}])
+
+    return build
+
+
+class Clamps(onward.Hook):
+    def __init__(self, most):
+        self.most = most
+
+    def after_step(self, trainer):
+        trainer.model.head.weight.data.clamp_(-self.most, self.most)
+
+
+class Teaches(onward.Hook):
+    def __init__(self, momentum):
+        self.momentum, self.teacher = momentum, nn.Linear(8, 2).requires_grad_(False)
+
+    def after_step(self, trainer):
+        self.teacher.weight.lerp_(trainer.model.head.weight.detach(), self.momentum)
+
+
+EDITS |= {
+    "a stopped gradient": {"net": lambda: Net(detach=True)},
+    "a reversed gradient": altered(lambda net: net.body[0].weight.register_hook(torch.neg)),
+    "a frozen layer": altered(lambda net: net.body[0].requires_grad_(False)),
+    "a norm in eval mode": altered(lambda net: net.body[1].eval()),
+}
 # Weights that stand still do not show these.
 EDITS_OF_TRAINING = {
-    "a stopped gradient": {"net": lambda: Net(detach=True)},
+    "a norm's momentum": altered(lambda net: setattr(net.body[1], "momentum", 0.11)),
     "a schedule's function": {"schedule": lambda clock: 0.5},
     "the order": {"data": DataLoader(Rows(), 8)},
 }
@@ -94,13 +149,65 @@ def test_an_edit_is_refused_and_leaves_the_folder_until_it_is_accepted(stop, edi
     STOPS[stop](job, run_dir)
     before, changed = content(run_dir), (EDITS | EDITS_OF_TRAINING)[edit]
     for until in ("30 steps", "40 steps"):
-        with pytest.raises(UsageError, match=r"gave the .* and now gives .*new folder, fork .*accept_changes"):
+        with pytest.raises(
+            UsageError, match=r"(gave the .* and now gives|the same loss).*new folder, fork .*accept_changes"
+        ):
             job(until, **changed).fit(run_dir, progress=False)
         assert content(run_dir) == before
     job(**changed).fit(run_dir, progress=False, accept_changes=True)
     assert checks(run_dir)[-1][1:] == ("skipped", "changes were accepted")
     assert job("35 steps", **changed).fit(run_dir, progress=False).inexact == []
     assert checks(run_dir)[-1] == (30, "verified", "weights")
+
+
+EDITS_OF_THE_UPDATE = {
+    "an optimizer's rule": (
+        lambda edited: {"optimizer": lambda model: Descent(model.parameters(), torch.tanh if edited else torch.sign)},
+        "what its update does to the model",
+    ),
+    "the weights that decay": (
+        lambda edited: {"optimizer": decaying("body.1.bias" if edited else "body.1.weight")},
+        "the gradients of group 0",
+    ),
+    "a hook's bound": (lambda edited: {"hooks": [Clamps(0.19 if edited else 0.2)]}, "what its hooks do to the model"),
+    "a teacher's momentum": (lambda edited: {"hooks": [Teaches(0.2 if edited else 0.1)]}, "hooks do to hooks.teaches"),
+}
+
+
+@pytest.mark.parametrize(("options", "named"), EDITS_OF_THE_UPDATE.values(), ids=EDITS_OF_THE_UPDATE)
+@pytest.mark.parametrize("stop", ["a pause", "a crash"])
+def test_an_edit_that_acts_after_the_gradients_is_refused_and_the_same_code_is_verified(stop, options, named, tmp_path):
+    STOPS[stop](lambda: job(**options(False)), run_dir := tmp_path / "run")
+    before = content(run_dir)
+    with pytest.raises(UsageError, match=f"gives the same loss as before, but differs in .*{named}"):
+        job(**options(True)).fit(run_dir, progress=False)
+    assert content(run_dir) == before
+    for folder in (run_dir, tmp_path / "unbroken"):
+        job(**options(False)).fit(folder, progress=False)
+    assert checks(run_dir)[0][1:] == ("verified", "step")
+    assert_same_weights(*(onward.load_weights(folder, "last") for folder in (run_dir, tmp_path / "unbroken")))
+
+
+def test_a_pause_calls_no_hook_after_its_trial_step_that_only_watches(run_dir):
+    class Watches(onward.Hook):
+        def after_step(self, trainer):
+            seen.append(trainer.step)
+
+    seen = Notes()
+    pause(lambda: job(hooks=[Watches()]), run_dir, 13)
+    assert seen == list(range(1, 14))
+
+
+def test_a_review_that_normalises_its_weights_in_training_ends_with_those_that_were_saved(run_dir):
+    class Normalised(Net):
+        def forward(self, x):
+            if self.training:
+                self.head.weight.data.mul_(0.9)
+            return super().forward(x)
+
+    for _ in range(2):
+        (trainer := job("5 steps", net=Normalised)).fit(run_dir, progress=False)
+        assert_same_weights(trainer.model.state_dict(), onward.load_weights(run_dir, "last"))
 
 
 class Renamed(Net):
@@ -148,6 +255,9 @@ UNREPEATABLE = {
     "an augmentation": lambda: {"rows": lambda: Rows(unseeded)},
     "a shuffle": lambda: {"data": DataLoader(ByTheClock(), 8)},
     "a generator": lambda: {"data": ((unseeded(X[:8]), Y[:8]) for _ in range(99))},
+    "noise in the update": lambda: {
+        "optimizer": lambda model: Descent(model.parameters(), lambda g: g * unseeded(0)[0])
+    },
     "noise in the loss": lambda: {"loss": lambda logits, y: F.cross_entropy(unseeded(logits[:, [0, 1, 0, 1]]), y)},
 }
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from onward.base.batch_size import batch_size
 from onward.base.clock import Clock, Tally
@@ -23,6 +23,7 @@ from onward.core.opening import Opened
 from onward.core.proof import Proof
 from onward.core.restart_check import RestartCheck
 from onward.core.saving import SavePolicy
+from onward.core.sketches import Moves
 from onward.core.undeclared import LoopParts, UndeclaredState
 from onward.core.workload import Intervals, Workload
 from onward.data.reader import MicroBatch
@@ -176,10 +177,15 @@ class Core:
             previous_samples=now.previous_samples,
         )
 
-    def prove_step(self, reading: Reading) -> None:
+    def prove_step(self, reading: Reading, *, whole: bool = True) -> None:
         """Takes the reading of a step for which `proof.due` holds. It may refuse the run, or raise `Again`."""
-        self.proof.take_step(reading)
-        self.take_folder()
+        self.proof.take_step(reading, whole=whole)
+        if not self.proof.waits_for_step:
+            self.take_folder()
+
+    def moves(self, trained: Collection[Tensor] = ()) -> Moves:
+        """Begins to follow the weights and buffers through a step that is to be read."""
+        return Moves(self.workload.model, trained, self.undeclared.tracker.baseline.objects, main=self.world.is_main)
 
     def count_step(self, after: Clock, paced: Callable[[Tally], Tally] | None = None) -> None:
         """Completes the clock that `next_clock` gave, and makes it the run's. `paced` overrules the step's counts."""

@@ -54,6 +54,7 @@ class Proof:
             raise ChangedSettingsError(self._run.folder.name, changes, seed=self._run.unset_seed)
         if changes:
             self.accepted += changes
+            self.result = None
             self.annul()
 
     # Noting.
@@ -71,12 +72,19 @@ class Proof:
         if readings:
             self._note(at_rest=dict(readings))
 
-    def take_step(self, found: Reading) -> None:
-        """Notes the reading of the step after a checkpoint, once it has held that against the one that was noted."""
-        self.due, expected, self._expected = False, self._expected, None
+    def take_step(self, found: Reading, *, whole: bool = True) -> None:
+        """Notes the reading of the step after a checkpoint, once it has held that against the one that was noted.
+
+        Args:
+            whole: False if this is the step so far, and a reading with its later stages is to follow.
+        """
+        self.due, expected, self._expected = not whole, self._expected, None
         if expected is not None and expected.next_step is not None:
             again = partial(self._step_again, found)
             self._judge(expected, expected.next_step, found, again, f"step {expected.step + 1}", by="step")
+            verified = self.result is not None and self.result.outcome is Finding.VERIFIED
+            if verified and not whole and expected.next_step.moves.keys() - found.moves.keys():
+                self._expected = expected
         self._note(next_step=found)
 
     def _note(self, **readings: Any) -> None:

@@ -135,9 +135,11 @@ class UndeclaredState(Part):
             self._inexact += [reason for reason in reasons if reason not in self._inexact]
 
     def _is_still_there(self, owner: str) -> bool:
-        """Whoever takes away a hook or a set means its state to go too."""
+        """Whoever takes away a hook or a set means its state to go too. Whoever renames a file does not."""
         scope = self._scope
-        return any(owner.startswith(path) for path, _ in [("model", None), *scope.scoring, *scope.others, *scope.data])
+        return owner.endswith(".py") or any(
+            owner.startswith(path) for path, _ in [("model", None), *scope.scoring, *scope.others, *scope.data]
+        )
 
     def rewind(self, state: Mapping[str, Any] | None) -> None:
         """Returns the model's tensors with its buffers, and whatever has become non-finite. Counters go on."""

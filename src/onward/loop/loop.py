@@ -18,10 +18,10 @@ from onward.core.core import Core
 from onward.data.reader import MicroBatch
 from onward.evaluation.validator import Validated, Validation
 from onward.loop.checks import check_gradients, check_token_counts
-from onward.loop.readings import StepReader
+from onward.loop.readings import StepReader, hooks_have_moved_weights
 from onward.loop.training import Training
 from onward.runs.layout import MODEL, SCORED
-from onward.runs.records import Incident, Reading
+from onward.runs.records import Incident
 from onward.step.interface import StepInput, StepResult
 from onward.step.objective import Objective
 from onward.step.recovery import Retreat
@@ -58,7 +58,7 @@ class Loop:
         self._experiment, self._stream, self._hooks = training.experiment, training.stream, training.hooks
         self._validator, self._recovery, self._log = training.validator, training.recovery, training.log
         self.microbatches: list[MicroBatch] = []
-        self.updated = self._has_stepped = False
+        self.updated = self._has_stepped = self._hooks_move_weights = False
         self.score: float | None = None
         self._put_in_eval_by: str | None = None
         self._seeds = {
@@ -89,10 +89,10 @@ class Loop:
             after = self._begin_step()
             yield StepStage.READY
             if core.proof.due:
-                core.prove_step(self._train_and_read(after))
+                self._read_step(after)
             else:
                 self._train(after)
-            self._count_step(after)
+                self._count_step(after)
             yield StepStage.UPDATED
             if not self._has_stepped:
                 self._has_stepped = True
@@ -132,14 +132,20 @@ class Loop:
                 f"a hook's {self._put_in_eval_by} has left the model to train in eval mode; call train()"
             )
 
-    def _train_and_read(self, after: Clock, *, stop_at_update: bool = False) -> Reading:
-        """Takes the step as any other, and reads its numbers on the way."""
-        steps, callbacks = self.training.train_steps, self.training.callbacks.before_update
-        reader = StepReader(self.microbatches, self._log.windows[self._stream.split].meters, self.core.runtime)
+    def _read_step(self, after: Clock, *, last: StepStage = StepStage.COMPLETE) -> None:
+        """Takes and counts the step as any other, and hands its numbers to the proof on the way.
+
+        Args:
+            last: READY leaves it before the update, and UPDATED before it is counted.
+        """
+        core, training = self.core, self.training
+        steps, callbacks = training.train_steps, training.callbacks.before_update
+        meters = self._log.windows[self._stream.split].meters
+        reader = StepReader(self.microbatches, meters, core.runtime, core.moves(training.parameters()))
 
         def note(objective: Objective) -> None:
             reader.note(next(step for step in steps if step.objective is objective))
-            if stop_at_update:
+            if last is StepStage.READY:
                 raise _BeforeUpdate
 
         callbacks.append(note)
@@ -148,27 +154,43 @@ class Loop:
                 self._train(after)
         finally:
             callbacks.remove(note)
-        return reader.reading(steps)
+        reading = reader.reading(steps, updated=last is not StepStage.READY)
+        if not self._hooks.calls["after_step"]:
+            core.prove_step(reader.after_hooks(reading, idle=True))
+        else:
+            core.prove_step(reading, whole=last is not StepStage.COMPLETE)  # a hook may be the end of this process
+        if last is StepStage.COMPLETE:
+            self._count_step(after)
+            if core.proof.due:
+                core.prove_step(reading := reader.after_hooks(reading, idle=False))
+                self._hooks_move_weights |= hooks_have_moved_weights(reading)
 
     def leave_witness(self) -> None:
         """Reads the step after a pause's checkpoint, for the next start's proof. The model stays as it was saved."""
-        core, training = self.core, self.training
+        core, training, clock = self.core, self.training, self.core.clock
         if core.ended or not (core.proof.due and core.saves.saved and self._has_stepped):
             return
         if not core.settled:  # the validation that is still to come may change what the step gives
             with training.as_saved():
                 core.proof.note_at_rest(core.read_at_rest(None))
             return
-        self.updated = False
+        self.updated, last = False, self._end_of_trial()
         with training.undone():
             try:
                 with core.logger.muted(), torch.enable_grad():
-                    reading = self._train_and_read(self._begin_step(), stop_at_update=len(training.train_steps) == 1)
-                core.prove_step(reading)
+                    self._read_step(self._begin_step(), last=last)
             finally:
-                if self.updated:
+                core.clock = clock
+                if self.updated or last is StepStage.COMPLETE:
                     with training.as_saved():
-                        core.checkpointer.rewind(core.clock.step, prefer={})
+                        core.checkpointer.rewind(clock.step, prefer={})
+
+    def _end_of_trial(self) -> StepStage:
+        """Goes only as far as settings cannot tell: an update has to be undone, and a hook may write files."""
+        if self._hooks_move_weights and "after_step" in self._hooks.users_events:
+            return StepStage.COMPLETE
+        stock = all(type(state.optimizer).__module__.startswith("torch.optim.") for state in self.training.optimizers)
+        return StepStage.READY if stock and len(self.training.train_steps) == 1 else StepStage.UPDATED
 
     def _take_result(self, train_step: TrainStep, result: StepResult) -> None:
         core, step = self.core, self.core.clock.step + 1

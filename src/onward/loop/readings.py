@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,34 +20,39 @@ from onward.compute.compute import Runtime
 from onward.compute.dtensor import is_sharded, local
 from onward.compute.tensors import exact_copy, is_dense
 from onward.compute.weights import SavedBuffers
+from onward.core.sketches import Moves, joined, sample, sketch
 from onward.data.feed import Feed, is_one_shot
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import Notices, parts_of
 from onward.evaluation.evaluator import Evaluator
-from onward.runs.records import Reading
+from onward.runs.records import Reading, Sketch
 from onward.step.forward import ForwardPass, eval_mode_with_reviews
 from onward.step.train_step import TrainStep
 
 _MOST_FROZEN_BYTES = 2**28  # beyond this they are taken for a pretrained base, which no review moves
+_OF_HOOKS = "its hooks do"
 _SILENT = Notices(lambda _: None, lambda _: None)  # the run's own readers say all that there is to say
 
 
 class StepReader:
-    """Collects the numbers of one step as it is taken: each objective's loss, gradient and learning rates."""
+    """Collects the numbers of one step as it is taken: losses, gradients, rates, and how the weights move."""
 
-    def __init__(self, microbatches: Sequence[MicroBatch], meters: Meters, runtime: Runtime) -> None:
+    def __init__(self, microbatches: Sequence[MicroBatch], meters: Meters, runtime: Runtime, moves: Moves) -> None:
         self._batches = [_digest(microbatch.batch) for microbatch in microbatches]  # before a review can change them
         self._meters, self._first_row, self._runtime = meters, len(meters.pending), runtime
         self._losses: dict[str, list[Row]] = {}
         self._rates: dict[str, float] = {}
         self._gradients: dict[str, tuple[list[Tensor], list[Tensor]]] = {}  # the norms of whole ones, and of shards
-        self._copies, self._drew = 1, False
+        self._sketches: dict[str, Sketch] = {}
+        self._copies, self._drew, self._moves = 1, False, moves
 
     def note(self, train_step: TrainStep, *, gradients: bool = True) -> None:
         """Reads an objective just before its update. Of an optimizer that passes more than once, the first counts."""
         prefix = train_step.prefix
         if prefix in self._losses:
             return
+        if not self._losses:
+            self._moves.end_stage("its passes do")
         rows = self._meters.pending[self._first_row :]
         self._losses[prefix] = [row for row in rows if row.name.partition(PART)[0] == f"{prefix}loss"]
         self._drew |= has_drawn()
@@ -57,22 +63,46 @@ class StepReader:
             whole = [_norm(gradient) for gradient in present if not is_sharded(gradient)]
             self._gradients[f"{prefix}gradient norm"] = whole, [_norm(local(shard)) for shard in shards]
             self._rates |= {key: rate for state in train_step.optimizers for key, rate in state.rates.logged().items()}
+            self._sketch_gradients(train_step)
 
-    def reading(self, train_steps: Sequence[TrainStep]) -> Reading:
+    def _sketch_gradients(self, train_step: TrainStep) -> None:
+        """Takes them by group, which also shows a parameter that has moved to another."""
+        for state in train_step.optimizers:
+            for number, group in enumerate(state.optimizer.param_groups):
+                gradients = {id(weight): weight.grad for weight in group["params"] if weight.grad is not None}
+                sampled = sample(gradients, shards_only=not self._runtime.world.is_main)
+                self._sketches[f"the gradients of group {number} of the {state.label}"] = sketch(sampled)
+
+    def reading(self, train_steps: Sequence[TrainStep], *, updated: bool) -> Reading:
         """Joins what all processes have read, in a way that does not depend on how the batches were dealt out."""
         for train_step in train_steps:
             self.note(train_step, gradients=False)  # one that updates itself, or had nothing to learn from
+        if updated:
+            self._moves.end_stage("its update does")
         rows = [row for some in self._losses.values() for row in some]
         numbers = zip(rows, read(row.value for row in rows), read(row.count for row in rows), strict=True)
         losses = [(row.name, value * row.factor, count) for row, value, count in numbers]
         squares = {name: (_squares(whole), _squares(shards)) for name, (whole, shards) in self._gradients.items()}
-        gathered = self._runtime.world.all_gather((self._batches, losses, squares, self._drew))
-        batches, losses_by_rank, squares_by_rank, drew = zip(*gathered, strict=True)
+        gathered = self._runtime.world.all_gather((self._batches, losses, squares, self._drew, self._sketches))
+        batches, losses_by_rank, squares_by_rank, drew, sketches = zip(*gathered, strict=True)
         values = _mean_losses(loss for some in losses_by_rank for loss in some)
         for name, (whole, _) in squares_by_rank[0].items():
             values[name] = math.sqrt(whole + sum(theirs[name][1] for theirs in squares_by_rank) / self._copies)
         portable = not any(drew) and not self._runtime.compute.sync_batch_norm
-        return Reading(sorted(batch for some in batches for batch in some), _finite(values | self._rates), portable)
+        digests = sorted(batch for some in batches for batch in some)
+        return self._with_moves(Reading(digests, _finite(values | self._rates), portable, joined(sketches)))
+
+    def after_hooks(self, so_far: Reading, *, idle: bool) -> Reading:
+        """Adds what `after_step` has done, which is nothing if there are no such hooks."""
+        self._moves.end_stage(_OF_HOOKS, idle=idle)
+        return self._with_moves(so_far)
+
+    def _with_moves(self, reading: Reading) -> Reading:
+        return replace(reading, moves=joined(self._runtime.world.all_gather(self._moves.sketches)))
+
+
+def hooks_have_moved_weights(reading: Reading) -> bool:
+    return any(any(moved.projections) for name, moved in reading.moves.items() if _OF_HOOKS in name)
 
 
 def _mean_losses(losses: Iterable[tuple[str, float, float]]) -> dict[str, float]:
@@ -134,10 +164,14 @@ def read_at_rest(
     runtime: Runtime,
     seed: int,
     clock: Clock,
+    trained: Sequence[Tensor] | None = None,
 ) -> Reading | None:
     """Reviews the first batch of a set as an evaluation would. Gives None if the reviews cannot do that.
 
     Every process reads that same batch, so the reading does not depend on how many there are.
+
+    Args:
+        trained: If given, the batch is reviewed as in training, and the gradients of these are read too.
     """
     # A review that is part of a longer protocol, as Lightning's are, names the function to use here, or None.
     chosen = [getattr(getattr(review, "__self__", review), "_review_at_rest", review) for review in reviews]
@@ -146,7 +180,10 @@ def read_at_rest(
         for review in filter(is_stateful, reviews):
             undo.callback(review.load_state_dict, exact_copy(review.state_dict()))  # type: ignore[attr-defined]
         undo.enter_context(preserved_randomness())
-        undo.enter_context(eval_mode_with_reviews(model, reviews, flags_only=True))
+        if trained is None:
+            undo.enter_context(eval_mode_with_reviews(model, reviews, flags_only=True))
+        else:
+            undo.enter_context(torch.set_grad_enabled(runtime.sharded is None))  # whose gradients only a step gathers
         if runtime.compute.compile:  # one pass is not worth a graph of its own
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(closing(reader.source))
@@ -158,18 +195,35 @@ def read_at_rest(
         try:
             batch = _digest(microbatch.batch)
             reseed(derive(seed, "proof"))
-            context = Context(False, clock.step, clock.epoch, split=split)
+            context = Context(trained is not None, clock.step, clock.epoch, split=split)
             results = [ForwardPass(model, review, runtime).run(microbatch, context) for review in filter(None, chosen)]
             values = _numbers_in(results)
+            gradients = _gradients_of(_terms(results), trained or ())
         except Exception:  # a review need not work outside training
             return None
-        return Reading([batch], _finite(values), not has_drawn()) if values else None
+        if trained is not None:
+            values.pop("output norm", None)  # an output may be added for a metric
+        return Reading([batch], _finite(values), not has_drawn(), gradients) if values else None
+
+
+def _terms(reviews: Sequence[Review]) -> list[Any]:
+    return [term for review in reviews for term in (review.loss, *(review.losses or {}).values()) if term is not None]
+
+
+def _gradients_of(terms: Sequence[Any], trained: Sequence[Tensor]) -> dict[str, Sketch]:
+    """Leaves each `grad` alone. It gives nothing where autograd cannot do that, as under reentrant checkpointing."""
+    try:
+        gradients = torch.autograd.grad([term for term in terms if term.requires_grad], trained, allow_unused=True)
+    except (RuntimeError, AttributeError, ValueError):
+        return {}
+    present = {number: gradient for number, gradient in enumerate(gradients) if gradient is not None}
+    return {"its gradients": sketch(sample(present))}
 
 
 def _numbers_in(reviews: Sequence[Review]) -> dict[str, float]:
-    terms = [term for review in reviews for term in (review.loss, *(review.losses or {}).values()) if term is not None]
+    terms = _terms(reviews)
     outputs = [leaf for review in reviews for leaf in leaves(review.output) if isinstance(leaf, Tensor)]
-    values = {"loss": sum(float(term) for term in terms)} if terms else {}
+    values = {"loss": sum(float(torch.as_tensor(term).detach()) for term in terms)} if terms else {}
     norms = [_norm(output) for output in outputs if is_dense(output) and output.is_floating_point()]
     return values | ({"output norm": math.sqrt(_squares(norms))} if norms else {})
 

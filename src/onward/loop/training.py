@@ -40,6 +40,8 @@ from onward.step.optimizer_modes import OptimizerModes
 from onward.step.recovery import Recovery, Skip
 from onward.step.train_step import TrainStep
 
+_IN_TRAINING = " (as in training)"
+
 
 @dataclass(frozen=True)
 class Overrides:
@@ -95,7 +97,7 @@ class Training(Workload):
         self.test = None
         if tests and experiment.test is not None:
             self.test = self.evaluator(plan_for(experiment, experiment.test), "test")
-        self.splits = list(self.feeds())
+        self.splits = [*self.feeds(), stream.readers[0].name + _IN_TRAINING]
         self.ranking = self.validator.ranking
         self.monitored_average = self.validator.monitor.average if self.validator.monitor else None
         self.completion = hooks.refresh_averages if hooks.averages else None
@@ -223,7 +225,21 @@ class Training(Workload):
                 with self.undone():
                     reading = read_at_rest(self.model, reviews, split, feed, self.runtime, self._seed, self._core.clock)
                 readings |= {split: reading} if reading else {}
+            if split + _IN_TRAINING in chosen and reviews and (reading := self._read_in_training(split, feed, reviews)):
+                readings[split + _IN_TRAINING] = reading
         return readings
+
+    def _read_in_training(self, split: str, feed: Feed, reviews: list[ReviewFunction]) -> Reading | None:
+        """Shows what acts only in training, such as mixup or a frozen layer, where no step is left to do that."""
+        core, trained = self._core, [weight for weight in self.parameters() if weight.requires_grad]
+        moves = core.moves(trained)
+        with self.undone(), self.hooks.held_at(core.clock):
+            reading = read_at_rest(self.model, reviews, split, feed, self.runtime, self._seed, core.clock, trained)
+        moves.end_stage("it does")
+        if any(core.world.all_gather(any(any(moved.projections) for moved in moves.sketches.values()))):
+            core.checkpointer.wait()  # the review has changed trained weights, as one that normalises them does
+            self.parts[MODEL].rewind(core.checkpointer.read(core.folder.checkpoints.open(core.clock.step), MODEL))
+        return reading
 
     def undone(self) -> AbstractContextManager[None]:
         """Surrounds a pass that is made for the proof alone."""

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from onward.base.clock import Clock
@@ -32,6 +34,7 @@ from onward.runs.layout import LOOP
 def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
     """An adapter's hook may name more of the user's objects in `_user_objects`, each with a `state_dict`."""
     objectives, hooks = experiment.objectives, experiment.hooks
+    code = UserCode([*(objective.review for objective in objectives.values()), *hooks])
     scoring: list[tuple[str, Any]] = [
         (f"{name}.review".lstrip("."), objective.review) for name, objective in objectives.items()
     ]
@@ -42,26 +45,39 @@ def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
     declared += [value for _, value in others]
     declared += [part for reader in readers for part in _saved_parts(reader)]
     closed: list[tuple[str, Any]] = [("trainer", experiment)]
+    driven: list[tuple[Any, str]] = []
     for name, objective in objectives.items():
         closed.append((f"{name}.weights", objective.weights))
         for key, optimizer in objective.optimizers.items():
             path = f"{name}.optimizer.{key}"
-            closed += [(path, optimizer), (f"{path}.state", getattr(optimizer, "state", None))]
+            if code.owns(optimizer) and isinstance(optimizer, Optimizer):  # it may count its steps in an attribute
+                others.append((path, optimizer))
+                declared.append(optimizer)
+                driven += [(optimizer, attribute) for attribute in _saved_attributes(optimizer)]
+            else:
+                closed.append((path, optimizer))
+            closed.append((f"{path}.state", getattr(optimizer, "state", None)))
             closed += [(f"{path}.groups", optimizer.param_groups)]
             closed += [(f"{path}.group {number}", group) for number, group in enumerate(optimizer.param_groups)]
         closed += [(f"{name}.scheduler {number}", it) for number, it in enumerate(_schedulers(objective.schedule))]
-    driven = list(_annealed(experiment))
-    closed += [(f"annealed {number}", value) for number, (_, _, value) in enumerate(driven) if value is not None]
+    annealed = list(_annealed(experiment))
+    closed += [(f"annealed {number}", value) for number, (_, _, value) in enumerate(annealed) if value is not None]
     return Scope(
         experiment.model,
-        UserCode([*(objective.review for objective in objectives.values()), *hooks]),
+        code,
         scoring,
         others,
         [(f"data.{reader.name}", reader.source.data) for reader in readers],
         declared,
         closed,
-        [(holder, name) for holder, name, _ in driven],
+        driven + [(holder, name) for holder, name, _ in annealed],
     )
+
+
+def _saved_attributes(optimizer: Optimizer) -> set[str]:
+    """Names what torch and its schedulers keep on an optimizer, and the optimizers that it wraps."""
+    torchs = {*vars(Optimizer([torch.empty(0)], {})), "step", "_opt_called"}
+    return torchs | {name for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
 
 
 def _saved_parts(reader: Reader) -> Iterable[Any]:

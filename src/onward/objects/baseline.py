@@ -103,7 +103,7 @@ class Scope:
                 for name, tensor in (*part._parameters.items(), *part._buffers.items()):
                     if tensor is not None and name not in transient:
                         found[strip_compile_prefix(f"{path}.{name}")] = tensor
-        for path, optimizer in self.closed:
+        for path, optimizer in (*self.closed, *self.others):
             if isinstance(optimizer, torch.optim.Optimizer):
                 held = (parameter for group in optimizer.param_groups for parameter in group["params"])
                 found |= {f"{path}[{number}]": parameter for number, parameter in enumerate(held)}
@@ -150,6 +150,7 @@ class Baseline:
         self._treatments: dict[type, str] = {}
         self._deferred: list[tuple[str, Any]] = []
         self._places: dict[Slot, Place] = {}
+        self._outlets: dict[int, Watched] = {}
         self._root, self._left = Root.MODEL, 0
         this = weakref.proxy(self)  # a cycle would keep the model in memory
         self._walker = Walker(lambda slot: this._enter(slot), lambda slot: this._passes_over(slot))
@@ -178,6 +179,11 @@ class Baseline:
         for slot in self._walker.walk(named, breadth=_DATA_BREADTH if root is Root.DATA else _BREADTH):
             if not slot.is_alias:
                 self._watch(slot)
+            elif outlet := self._outlets.pop(id(slot.value), None):
+                self._add(outlet)
+        for identity, outlet in list(self._outlets.items()):
+            if outlet.place.name in self.clues.consulted:
+                self._add(self._outlets.pop(identity))
         self._places.clear()
         new = list(islice(self.watched.values(), count, None))
         for watched in new:  # only now are the clues complete
@@ -312,6 +318,9 @@ class Baseline:
             self.unwatched.append((place, "is an iterator, whose place no checkpoint can hold"))
         elif isinstance(value, array.array) and place.watched:
             self._add(Container(value, place))
+        elif type(value) is list and type(slot.table) is Closure and place.watched and not self._with_declared:
+            # A list that only closures reach, and only append to, is their caller's log. It cannot steer training.
+            self._outlets[id(value)] = Container(value, place)
         elif slot.tables:
             if any(not isinstance(table, Links) and type(table) not in (Items, Elements) for table in slot.tables):
                 place.own = code.owns(value) or isinstance(value, RECORDS)

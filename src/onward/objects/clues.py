@@ -4,7 +4,7 @@ import dis
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from types import CodeType, FunctionType
 
 from onward.objects.tables import code_parts, names_in
@@ -29,12 +29,14 @@ class Clues:
         indexed: Those whose items are assigned to.
         literals: The floats that are written out.
         used: The attributes that are read, or may be, by a name in quotes.
+        consulted: The variables of closures with which anything else is done than to append to them.
     """
 
     timed: set[str] = field(default_factory=set)
     indexed: set[str] = field(default_factory=set)
     literals: set[float] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
+    consulted: set[str] = field(default_factory=set)
 
     def read(self, function: FunctionType) -> None:
         found = _clues_in(function.__code__)
@@ -42,6 +44,7 @@ class Clues:
         self.indexed |= found.indexed
         self.literals |= found.literals
         self.used |= found.used
+        self.consulted |= found.consulted
 
 
 @lru_cache(maxsize=4096)
@@ -50,6 +53,10 @@ def _clues_in(code: CodeType) -> Clues:
     for part in code_parts(code):
         clues.literals.update(constant for constant in part.co_consts if type(constant) is float)
         clues.used.update(constant for constant in part.co_consts if type(constant) is str)
+        for step, following in pairwise(dis.get_instructions(part)) if part.co_freevars else ():
+            appends = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in ("append", "extend")
+            if step.opname.endswith("DEREF") and not appends:
+                clues.consulted.add(step.argval)
         if part.co_name == "__init__" and _CLOCKS.isdisjoint(part.co_names):
             continue
         for _, line in groupby(dis.get_instructions(part), lambda step: step.positions and step.positions.lineno):

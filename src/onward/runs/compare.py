@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from onward.base.ranking import is_score
 from onward.runs.formats import strict
-from onward.runs.records import RETURNED_TO, Reading, Record, event_name
+from onward.runs.records import RETURNED_TO, Reading, Record, Sketch, event_name
 
 # Under another of these conditions, random numbers are drawn otherwise, or batches dealt out otherwise.
 _RESEEDING = {"device", "system", "processes", "torch", "numpy", "compile", "tune"}
@@ -64,11 +64,14 @@ def compare_readings(
 
     Only the numbers decide: a batch may gain a field that changes none.
     """
-    if not (differing := _differing(noted, found)):
+    differing, sketches = _differing(noted, found), _differing_sketches(noted, found)
+    if not (differing or sketches):
         return Likeness.SAME, ""
     changed = [key for key in then if now.get(key, then[key]) != then[key]]
     since = "; ".join(f"{key} was {then[key]} and is now {now[key]}" for key in changed)
     beyond = [name for name in differing if not _within_rounding(name, *differing[name], now, loosely=bool(changed))]
+    if not (differing or changed) and (name := _beyond_rounding(noted, sketches, now)):
+        return Likeness.DIFFERENT, f"gives the same loss as before, but differs in {name}"
     if not beyond:
         return Likeness.ROUNDING, f"differs by rounding from what it gave before{f' ({since})' if since else ''}"
     if not _RESEEDING.isdisjoint(changed) and (
@@ -85,6 +88,26 @@ def _differing(noted: Reading, found: Reading) -> dict[str, tuple[float | None, 
     if bool(noted.values) != bool(found.values):
         return {"loss": (next(iter(noted.values.values()), None), next(iter(found.values.values()), None))}
     return {name: (old, new) for name, old in noted.values.items() if (new := found.values.get(name, old)) != old}
+
+
+def _differing_sketches(noted: Reading, found: Reading) -> dict[str, tuple[Sketch, Sketch]]:
+    before, now = noted.gradients | noted.moves, found.gradients | found.moves
+    return {name: (old, now[name]) for name, old in before.items() if now.get(name, old).projections != old.projections}
+
+
+def _beyond_rounding(noted: Reading, sketches: dict[str, tuple[Sketch, Sketch]], now: Mapping[str, Any]) -> str | None:
+    """Judges only the first stage that differs: Adam makes a whole step of a gradient's last bit."""
+    gradients = [name for name in sketches if name in noted.gradients]
+    if gradients:  # that of a group may be mere noise, as a bias's before a normalisation is
+        size = math.hypot(*(number for sketch in noted.gradients.values() for number in sketch.projections))
+        limit = (0.2 if now.get("precision") else 1e-2) * size
+        return next((name for name in gradients if _gap(*sketches[name]) > limit), None)
+    name, (old, new) = next(iter(sketches.items()))
+    return name if _gap(old, new) > 1e-3 * math.hypot(*old.projections) + 4 * max(old.rounding, new.rounding) else None
+
+
+def _gap(first: Sketch, second: Sketch) -> float:
+    return math.dist(first.projections, second.projections)
 
 
 def _within_rounding(name: str, old: float | None, new: float | None, now: Mapping[str, Any], *, loosely: bool) -> bool:
@@ -105,12 +128,15 @@ def repeats_itself(noted: Reading, found: Reading, again: Reading | None) -> boo
     """
     if again is None:
         return noted.batches == found.batches
-    if not _differing(found, again):
+    if not _distance(found, again):
         return True
     return found.batches == again.batches and 1000 * _distance(found, again) < _distance(noted, found)
 
 
 def _distance(first: Reading, second: Reading) -> float:
     pairs = _differing(first, second).values()
-    gaps = (1.0 if old is None or new is None else abs(old - new) / max(abs(old), abs(new)) for old, new in pairs)
+    gaps = [1.0 if old is None or new is None else abs(old - new) / max(abs(old), abs(new)) for old, new in pairs]
+    if not gaps:
+        pair = next(iter(_differing_sketches(first, second).values()), ())
+        gaps = [_gap(*pair) / max(math.hypot(*sketch.projections) for sketch in pair)] if pair else []
     return max(gaps, default=0.0)

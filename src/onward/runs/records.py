@@ -183,6 +183,18 @@ class Manifest:
 
 
 @dataclass(frozen=True)
+class Sketch:
+    """A few projections of many numbers, which are about as far from another sketch's as those numbers are.
+
+    Attributes:
+        rounding: How far they move if each of the numbers is off by its last bit.
+    """
+
+    projections: list[float]
+    rounding: float = 0.0
+
+
+@dataclass(frozen=True)
 class Reading:
     """What a computation gave.
 
@@ -190,11 +202,15 @@ class Reading:
         batches: A digest of each batch that went in.
         values: Such as the loss and the gradient's norm. One that is not finite is None.
         portable: Whether another device or number of processes should give the same, but for rounding.
+        gradients: Those of each parameter group.
+        moves: What each stage of a step has done to the weights and buffers, in order.
     """
 
     batches: list[str]
     values: dict[str, float | None]
     portable: bool
+    gradients: dict[str, Sketch] = field(default_factory=dict)
+    moves: dict[str, Sketch] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
