@@ -124,11 +124,14 @@ class Teaches(onward.Hook):
         self.teacher.weight.lerp_(trainer.model.head.weight.detach(), self.momentum)
 
 
+STAGES = {
+    "a frozen layer": altered(lambda net: net.body[0].requires_grad_(False)),
+    "a norm in eval mode": altered(lambda net: net.body[1].eval()),
+}
 EDITS |= {
     "a stopped gradient": {"net": lambda: Net(detach=True)},
     "a reversed gradient": altered(lambda net: net.body[0].weight.register_hook(torch.neg)),
-    "a frozen layer": altered(lambda net: net.body[0].requires_grad_(False)),
-    "a norm in eval mode": altered(lambda net: net.body[1].eval()),
+    **STAGES,
 }
 # Weights that stand still do not show these.
 EDITS_OF_TRAINING = {
@@ -148,7 +151,7 @@ def content(run_dir):
 def test_an_edit_is_refused_and_leaves_the_folder_until_it_is_accepted(stop, edit, run_dir):
     STOPS[stop](job, run_dir)
     before, changed = content(run_dir), (EDITS | EDITS_OF_TRAINING)[edit]
-    for until in ("30 steps", "40 steps"):
+    for until in ("30 steps",) if stop == "the end" and edit in STAGES else ("30 steps", "40 steps"):
         with pytest.raises(
             UsageError, match=r"(gave the .* and now gives|the same loss).*new folder, fork .*accept_changes"
         ):
@@ -158,6 +161,13 @@ def test_an_edit_is_refused_and_leaves_the_folder_until_it_is_accepted(stop, edi
     assert checks(run_dir)[-1][1:] == ("skipped", "changes were accepted")
     assert job("35 steps", **changed).fit(run_dir, progress=False).inexact == []
     assert checks(run_dir)[-1] == (30, "verified", "weights")
+
+
+@pytest.mark.parametrize("second", STAGES.values(), ids=STAGES)
+def test_a_script_that_trains_in_stages_may_be_run_again(second, run_dir):
+    for _ in range(2):
+        steps = [job("10 steps").fit(run_dir, progress=False).step, job(**second).fit(run_dir, progress=False).step]
+    assert steps == [30, 30] and checks(run_dir) == []
 
 
 EDITS_OF_THE_UPDATE = {

@@ -342,6 +342,20 @@ def test_compiled_wrapper_may_come_or_go(tmp_path):
     assert model.calls == 5
 
 
+@pytest.mark.parametrize(("consulted", "other_rate", "first"), [(False, False, 1), (True, True, 1), (False, True, 3)])
+def test_only_a_mere_record_starts_afresh_and_only_with_other_settings(consulted, other_rate, first, tmp_path):
+    def run(until, other_rate=False):
+        steps = []
+        note = (lambda _: steps.append(len(steps) + 1)) if consulted else lambda trainer: steps.append(trainer.step)
+        trainer = classifier(until, hooks=[AfterStep(note)])
+        trainer.objective.optimizer.param_groups[0]["lr"] /= 1 + other_rate
+        trainer.fit(tmp_path, progress=False, accept_changes=other_rate)
+        return steps
+
+    run("2 steps")
+    assert run("4 steps", other_rate) == list(range(first, 5))
+
+
 def count_on_each_process(run_dir, until):
     rank, seen = int(os.environ["RANK"]), []
     classifier(until, hooks=[AfterStep(lambda _: seen.extend([rank] * (rank != 1)))]).fit(run_dir, progress=False)

@@ -96,7 +96,7 @@ class Core:
         self.throughput = Throughput(model, runtime.device, self.world)
         self.consensus = Consensus(self.world, self.signals, timer, feeder, stop_rules=stop_rules)
         self.saves = SavePolicy(intervals, self.consensus)
-        self.proof = Proof(run, conditions(runtime, model))
+        self.proof = Proof(run, conditions(runtime, model), str(intervals.until))
         self.restart_check = RestartCheck(self.logger, self.run.not_exact)
         self.take_folder: Callable[[], None] = lambda: None
         self.settings, self._settled = _StoredSettings({}), _Settled()

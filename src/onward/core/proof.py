@@ -15,6 +15,8 @@ from onward.runs.events import Finding, RestartChecked
 from onward.runs.records import Change, CheckpointInfo, Reading, Witness
 
 _UNREPEATABLE = "it does not repeat itself, as with an unseeded augmentation or a shuffle by the clock"
+# Values of a reading in training mode.
+STAGE = TRAINED, RESTING = "number of trained tensors", "number of modules in eval mode"
 
 ReadAtRest = Callable[[Collection[str]], Mapping[str, Reading]]
 
@@ -38,8 +40,9 @@ class Proof:
         result: How the proof has come out; None while there is none.
     """
 
-    def __init__(self, run: Opened, conditions: dict[str, Any]) -> None:
+    def __init__(self, run: Opened, conditions: dict[str, Any], until: str) -> None:
         self._run, self._conditions = run, conditions
+        self._other_limit = run.before is not None and run.before.until != until
         self.due = False
         self.accepted: list[Change] = []
         self.result: RestartChecked | None = None
@@ -121,11 +124,14 @@ class Proof:
 
         for split, found in broadcast(read(witness.at_rest) if witness and witness.at_rest else {}).items():
             if witness is not None and not self.accepted:
-                if excused and found.values != witness.at_rest[split].values:
+                noted = witness.at_rest[split]
+                # A script may train in stages, each with a higher limit and other layers frozen.
+                staged = self._other_limit and any(noted.values.get(key) != found.values.get(key) for key in STAGE)
+                if staged or (excused and compare_readings(noted, found, {}, {})[0] is not Likeness.SAME):
                     self.result = None
                     break
                 what = f"a batch of the {split} data"
-                self._judge(witness, witness.at_rest[split], found, partial(again, split), what, by="weights")
+                self._judge(witness, noted, found, partial(again, split), what, by="weights")
         if self.result is None:
             self._go_by_structure()
 

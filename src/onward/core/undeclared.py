@@ -126,7 +126,11 @@ class UndeclaredState(Part):
         edited = tracker.edited if resume.current else set()
         if tracker.inherited:  # the objects may have gone beyond the checkpoint
             tracker.return_to(Changes(left=changes.left), wanted=_among(tracker.inherited - set(changes.slots())))
-        misfits = tracker.put(changes, _among(edited, inverted=True), started=started)
+        # With other settings, what a list has merely recorded is of another experiment.
+        logs = {(key, WHOLE) for key, watched in tracker.watched.items() if tracker.baseline.is_log(watched)}
+        misfits = tracker.put(
+            changes, _among(edited | logs if resume.changed else edited, inverted=True), started=started
+        )
         self._named.update(changes.lost)
         reasons = [reason for owner, reason in misfits.items() if reason and self._is_still_there(owner)]
         if not (resume.current and tracker.inherited) or not started:

@@ -20,6 +20,7 @@ from onward.compute.compute import Runtime
 from onward.compute.dtensor import is_sharded, local
 from onward.compute.tensors import exact_copy, is_dense
 from onward.compute.weights import SavedBuffers
+from onward.core.proof import RESTING, TRAINED
 from onward.core.sketches import Moves, joined, sample, sketch
 from onward.data.feed import Feed, is_one_shot
 from onward.data.reader import MicroBatch, Reader
@@ -203,6 +204,7 @@ def read_at_rest(
             return None
         if trained is not None:
             values.pop("output norm", None)  # an output may be added for a metric
+            values |= {TRAINED: len(trained), RESTING: sum(not module.training for module in model.modules())}
         return Reading([batch], _finite(values), not has_drawn(), gradients) if values else None
 
 

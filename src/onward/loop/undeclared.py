@@ -40,7 +40,9 @@ def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
     ]
     declared: list[Any] = [review for _, review in scoring if is_stateful(review)]
     scoring += [("validate.review", validate.review) for validate in experiment.validations]
-    others = [(f"hooks.{hook.name}", hook) for hook in hooks if not isinstance(hook, BuiltinHook)]
+    others: list[tuple[str, Any]] = [
+        (f"hooks.{hook.name}", hook) for hook in hooks if not isinstance(hook, BuiltinHook)
+    ]
     others += [pair for hook in hooks for pair in getattr(hook, "_user_objects", ())]
     declared += [value for _, value in others]
     declared += [part for reader in readers for part in _saved_parts(reader)]

@@ -150,7 +150,7 @@ class Baseline:
         self._treatments: dict[type, str] = {}
         self._deferred: list[tuple[str, Any]] = []
         self._places: dict[Slot, Place] = {}
-        self._outlets: dict[int, Watched] = {}
+        self._shared: set[int] = set()
         self._root, self._left = Root.MODEL, 0
         this = weakref.proxy(self)  # a cycle would keep the model in memory
         self._walker = Walker(lambda slot: this._enter(slot), lambda slot: this._passes_over(slot))
@@ -179,11 +179,8 @@ class Baseline:
         for slot in self._walker.walk(named, breadth=_DATA_BREADTH if root is Root.DATA else _BREADTH):
             if not slot.is_alias:
                 self._watch(slot)
-            elif outlet := self._outlets.pop(id(slot.value), None):
-                self._add(outlet)
-        for identity, outlet in list(self._outlets.items()):
-            if outlet.place.name in self.clues.consulted:
-                self._add(self._outlets.pop(identity))
+            else:
+                self._shared.add(id(slot.value))
         self._places.clear()
         new = list(islice(self.watched.values(), count, None))
         for watched in new:  # only now are the clues complete
@@ -318,9 +315,6 @@ class Baseline:
             self.unwatched.append((place, "is an iterator, whose place no checkpoint can hold"))
         elif isinstance(value, array.array) and place.watched:
             self._add(Container(value, place))
-        elif type(value) is list and type(slot.table) is Closure and place.watched and not self._with_declared:
-            # A list that only closures reach, and only append to, is their caller's log. It cannot steer training.
-            self._outlets[id(value)] = Container(value, place)
         elif slot.tables:
             if any(not isinstance(table, Links) and type(table) not in (Items, Elements) for table in slot.tables):
                 place.own = code.owns(value) or isinstance(value, RECORDS)
@@ -369,6 +363,12 @@ class Baseline:
     @cached_property
     def generators(self) -> dict[str, Any]:
         return {key: watched.value for key, watched in self.watched.items() if isinstance(watched, RandomGenerator)}
+
+    def is_log(self, watched: Watched) -> bool:
+        """Tells whether this is a list that only a closure reaches, and only to append to it."""
+        place = watched.place
+        enclosed = type(watched.value) is list and place.path.endswith(f"'s variable {place.name}")
+        return enclosed and place.name not in self.clues.consulted and id(watched.value) not in self._shared
 
     def reached_from(self, data: Any) -> list[Watched]:
         """Lists what of the watched can be reached from some data, and so may change as that is read."""
