@@ -27,6 +27,12 @@ def _small_heap():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_config_folder(tmp_path_factory):
+    """Training a recipe records there that it is trusted."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
 @pytest.fixture
 def run_dir(tmp_path):
     return tmp_path / "run"

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 
 from onward.base.errors import Cause, cause_of
+from onward.base.secrets import masked
 from onward.base.streams import reserve_standard_descriptors
 
 PAUSE_SIGNALS = tuple(
@@ -63,8 +64,8 @@ class Ending(NamedTuple):
 
     @classmethod
     def of_error(cls, error: BaseException) -> Self:
-        kind, trace = type(error).__name__, "".join(traceback.format_exception(error))
-        return cls(cause_of(error), " ".join(f"{kind}: {error}".split())[:500], kind=kind, trace=trace)
+        kind, trace = type(error).__name__, masked("".join(traceback.format_exception(error)))
+        return cls(cause_of(error), " ".join(masked(f"{kind}: {error}").split())[:500], kind=kind, trace=trace)
 
     @classmethod
     def of_exit(cls, code: int) -> Self:

@@ -89,7 +89,7 @@ def test_onnx_of_a_scripts_model(tmp_path):
     x = torch.randn(17, 4)
     (found,) = session.run(["output"], {"input": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), classifier().model.eval()(x))
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["model.onnx", "run"]
+    assert sorted(each.name for each in tmp_path.iterdir()) == [".onward-outputs", "model.onnx", "run"]
 
 
 class Tagger(nn.Module):

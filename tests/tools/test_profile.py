@@ -91,7 +91,7 @@ def test_the_advice_is_ordered_and_leaves_out_what_is_in_use():
 def test_a_failure_reaches_the_caller_and_keeps_the_earlier_trace(tmp_path):
     (trace := tmp_path / "trace.json").write_text("earlier")
     with pytest.raises(Crash):
-        profile(walker("100 steps", hooks=[CrashAt(6)]), trace, steps=1)
+        profile(walker("100 steps", hooks=[CrashAt(6)]), trace, steps=1, overwrite=True)
     assert trace.read_text() == "earlier"
 
 
@@ -103,7 +103,7 @@ def test_a_run_of_two_steps_is_refused(tmp_path):
 def test_the_command_writes_a_chrome_trace_and_nothing_else(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["profile", "digits", "--timed-steps", "2", "--lr", "0.01"]) == 0
-    assert [path.name for path in tmp_path.iterdir()] == ["onward-trace.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".onward-outputs", "onward-trace.json"]
     names = [event.get("name", "") for event in json.loads((tmp_path / "onward-trace.json").read_text())["traceEvents"]]
     assert {name for name in names if name.startswith("step ")} == {f"step {number}" for number in range(6, 11)}
     operators = [line.split(" x   ")[1] for line in capsys.readouterr().out.splitlines() if " x   " in line]

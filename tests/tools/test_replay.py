@@ -340,6 +340,6 @@ def test_the_files_let_a_hand_written_loop_take_the_step(cli, tmp_path):  # noqa
 
     cli("replay", "run", "--step", 3).refused("onward.replay('run', 3, trainer=trainer)")
     cli("replay", "run", "--step", 3, "--out", "run/out").refused("inside the run folder")
-    cli("replay", "run", "--step", 3, "--out", "deep").refused("holds other things")
+    cli("replay", "run", "--step", 3, "--out", "deep").refused("exists")
     cli("replay", "run").refused("--step")
-    assert [each.name for each in (tmp_path / "deep").iterdir()] == ["out"]
+    assert sorted(each.name for each in (tmp_path / "deep").iterdir()) == [".onward-outputs", "out"]

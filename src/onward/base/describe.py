@@ -23,8 +23,10 @@ import yaml
 from torch import Tensor
 
 from onward.base.durations import Duration
+from onward.base.errors import MOST_LEVELS, UsageError
 from onward.base.nested import subclasses_of
 from onward.base.schedules import Schedule
+from onward.base.secrets import masked_settings
 
 _TEXTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, np.dtype, UUID, Number)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)
@@ -32,6 +34,9 @@ _LITERALS = (bytes, bytearray, range, slice)
 _NAMESPACES = (Namespace, SimpleNamespace)
 _LISTS = (list, tuple, deque, UserList)
 _BY_VALUE = (*_TEXTS, *_TIMES, *_LITERALS, *_NAMESPACES, *_LISTS, Set, Enum, re.Pattern)
+
+_MOST_REPEATED = 100_000
+_LEAVE_OUT = "keep data in files of its own, and name those"
 
 
 class _Placeholder(str):
@@ -109,7 +114,25 @@ def _single(value: Any) -> Any:
     return _Placeholder("a function" if callable(value) else f"a {type(value).__name__}")
 
 
-def _described(value: Any, within: tuple[int, ...] = ()) -> Any:
+class _Bounds:
+    """Refuses a value that is too deep to walk, or that shared children make vast."""
+
+    def __init__(self) -> None:
+        self._met: dict[int, Any] = {}  # it holds them, so that no id is used again
+        self._left = _MOST_REPEATED
+
+    def enter(self, holder: Any, size: int, depth: int) -> None:
+        self._left += -1 if id(holder) in self._met else 10 * size
+        self._met[id(holder)] = holder
+        if depth > MOST_LEVELS:
+            raise UsageError(f"a config or a setting is nested more than {MOST_LEVELS} levels deep; {_LEAVE_OUT}")
+        if self._left < 0:
+            raise UsageError(
+                f"the shared parts of a config expand to more than {_MOST_REPEATED:,} values; {_LEAVE_OUT}"
+            )
+
+
+def _described(value: Any, bounds: _Bounds, within: tuple[int, ...] = ()) -> Any:
     """`within` has the ids of the containers around the value, one of which it may refer back to."""
     if type(value) in (str, int):  # such as each word of a vocabulary
         return value
@@ -123,14 +146,14 @@ def _described(value: Any, within: tuple[int, ...] = ()) -> Any:
     if isinstance(value, Enum):
         return _single(value)
     if (items := _named_items(value)) is not None:
-        return {str(key): _described(item, within) for key, item in items.items()}
-    if _is_omegaconf(type(value)):
-        value = list(_omegaconf_items(value).values())
-    if isinstance(value, _LISTS):
-        return [_described(item, within) for item in value]
-    if isinstance(value, Set):  # whose order differs from one process to the next
-        return sorted((_described(item, within) for item in value), key=json.dumps)
-    return _single(value)
+        bounds.enter(value, len(items), len(within))
+        return {str(key): _described(item, bounds, within) for key, item in items.items()}
+    if not (isinstance(value, (*_LISTS, Set)) or _is_omegaconf(type(value))):
+        return _single(value)
+    bounds.enter(value, len(value), len(within))
+    members = _omegaconf_items(value).values() if _is_omegaconf(type(value)) else value
+    plain = [_described(item, bounds, within) for item in members]
+    return sorted(plain, key=json.dumps) if isinstance(value, Set) else plain  # a set's order differs by process
 
 
 def _values_of(array: Any) -> Any:
@@ -151,7 +174,7 @@ def _finished(tree: Any, *, classes: bool) -> Any:
 
 def described(value: Any) -> Any:
     """A value as JSON will give it back, and free of memory addresses. What has no plain form becomes "a TYPE"."""
-    return _finished(_described(value), classes=True)
+    return _finished(_described(value, _Bounds()), classes=True)
 
 
 def placeholders_in(config: Mapping[str, Any]) -> Iterator[str]:
@@ -164,7 +187,7 @@ def placeholders_in(config: Mapping[str, Any]) -> Iterator[str]:
             for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
                 yield from walk(f"{path}.{key}", item)
 
-    return walk("", _described(config))
+    return walk("", _described(config, _Bounds()))
 
 
 def is_stored_by_value(class_name: str) -> bool | None:
@@ -184,8 +207,9 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def to_yaml(config: Mapping[str, Any]) -> str:
-    plain = _finished(_described(config), classes=False)
+def to_yaml(config: Mapping[str, Any], *, spared: str = "") -> str:
+    """Writes a config with its secrets masked, except those that stand in the text `spared`."""
+    plain = masked_settings(_finished(_described(config, _Bounds()), classes=False), spared=spared)
     return yaml.dump(plain, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 

@@ -6,6 +6,10 @@ from difflib import get_close_matches
 from enum import StrEnum
 from numbers import Integral, Real
 
+from onward.base.secrets import masked
+
+MOST_LEVELS = 100  # of a config that is stored. Python could not walk one of several hundred
+
 
 class Cause(StrEnum):
     """Why an attempt at a run has ended, which decides whether it is started again. The values are stored."""
@@ -25,6 +29,9 @@ class OnwardError(Exception):
     """Every error that onward raises on purpose derives from this class."""
 
     cause = Cause.FAILURE
+
+    def __str__(self) -> str:
+        return masked(super().__str__())
 
 
 class UsageError(OnwardError, ValueError):
@@ -55,6 +62,9 @@ class NonFiniteError(OnwardError, FloatingPointError):
 
 class OnwardWarning(UserWarning):
     """Warns that the run goes on, but perhaps not as its author meant."""
+
+    def __str__(self) -> str:
+        return masked(super().__str__())
 
 
 class IncompleteStateWarning(OnwardWarning):

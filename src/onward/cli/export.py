@@ -29,6 +29,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--merge", nargs="?", const="true", help="with --format: the whole model, its LoRA adapter merged in"
     )
+    parser.add_overwrite_option()
     parser.add_checkpoint_options()
     parser.add_argument("--half", nargs="?", const=True, metavar="bf16", help="weights in fp16, or in bf16")
     parser.add_argument("--submodule", metavar="NAME", help="only this part of the model, such as generator")
@@ -57,12 +58,16 @@ def main(arguments: list[str]) -> int:
         trainer = None
         if flags:
             found = find_checkpoint(options.run, options.checkpoint)
-            trainer, _ = proved(options.run, found, flags, accept_changes=options.accept_changes)
+            trainer, _ = proved(
+                options.run, found, flags, accept_changes=options.accept_changes, trust_code=options.trust_code
+            )
         result = export(
             options.run,
             out,
             trainer=trainer,
             accept_changes=options.accept_changes,
+            overwrite=options.overwrite,
+            trust_code=options.trust_code,
             checkpoint=options.checkpoint,
             average=options.average,
             half=options.half or False,

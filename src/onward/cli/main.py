@@ -6,11 +6,13 @@ import pkgutil
 import select
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stderr, suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 from onward.base.errors import OnwardError, UsageError, not_among
+from onward.base.secrets import masked
 from onward.base.streams import reserve_standard_descriptors
 from onward.base.version import __version__
 from onward.writers.plain_warnings import plain_warnings
@@ -74,6 +76,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("onward: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
+    except Exception:
+        sys.excepthook = partial(_print_masked, sys.excepthook)
+        raise
+
+
+def _print_masked(hook: Callable[..., object], *exception: Any) -> None:
+    """Prints the traceback that `hook` would, without its secrets."""
+    with redirect_stderr(io.StringIO()) as text:
+        hook(*exception)
+    print(masked(text.getvalue()), end="", file=sys.stderr)
 
 
 def _reporting() -> AbstractContextManager[None]:

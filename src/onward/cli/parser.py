@@ -30,6 +30,15 @@ class CommandParser(argparse.ArgumentParser):
         self.add_argument(
             "--accept-changes", action="store_true", help="go on although the recipe no longer builds the run's model"
         )
+        self.add_trust_option()
+
+    def add_trust_option(self) -> None:
+        self.add_argument(
+            "--trust-code", action="store_true", help="import the run's code, though you have not trained with it here"
+        )
+
+    def add_overwrite_option(self) -> None:
+        self.add_argument("--overwrite", action="store_true", help="replace an output that is not this run's own")
 
     def split(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, Flags]:
         """Gives the command's options, and every other flag. A hyphen and an underscore in a name are the same."""

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from onward.base.errors import UsageError
 from onward.cli.parser import CommandParser
-from onward.runs.locate import output_path
+from onward.runs.locate import open_run
+from onward.runs.outputs import Output
 
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
@@ -36,16 +37,16 @@ def main(arguments: list[str]) -> int:
     if options.run is None:
         return parser.show_help() if options.help else parser.error("name a run folder")
 
-    from onward.config.recipe import Recipe
-    from onward.config.stored import stored_config
-    from onward.tools.restore import restore
+    from onward.tools.restore import restore, settings_help
 
     if options.help:
-        title, settings = Recipe(stored_config(options.run)[0]).help()
+        title, settings = settings_help(options.run, trust_code=options.trust_code)
         return parser.show_help(title, {name: text for name, text in settings.items() if name != "data"})
     if options.data is not None and not (options.data and Path(options.data).expanduser().exists()):
         raise UsageError(f"--data {options.data}: there is no such file or folder")
-    out = None if options.out is None else output_path(options.out, options.run)
+    out, inputs = None, [text for text in (options.data, *dict(flags).values()) if text]
+    if options.out is not None:  # it is refused before the recipe is built
+        out = Output(options.out, [open_run(options.run).info()], overwrite=True, inputs=inputs).path
     with tempfile.TemporaryDirectory() as scratch:
         with redirect_stdout(sys.stderr):  # what a recipe prints is no prediction
             trainer = restore(
@@ -54,6 +55,7 @@ def main(arguments: list[str]) -> int:
                 average=options.average,
                 flags=flags,
                 accept_changes=options.accept_changes,
+                trust_code=options.trust_code,
             ).trainer
             path = out or Path(scratch, "predictions" if trainer._predict.writer else "predictions.csv")
             _refuse_other_formats(trainer, path)

@@ -1,10 +1,11 @@
 """The commands that try a recipe out: `check`, `profile` and `sweep`."""
 
 import argparse
+from functools import partial
 from typing import TYPE_CHECKING
 
 from onward.cli.parser import CommandParser
-from onward.cli.train import add_recipe_options, chosen_recipe
+from onward.cli.train import add_recipe_options, chosen_recipe, imported_recipe
 from onward.config.names import Flags
 from onward.tools.sweep.api import open_space
 
@@ -36,9 +37,7 @@ def _trainer_or_help(parser: CommandParser, options: argparse.Namespace, flags: 
         parser.show_help()
         return None
 
-    from onward.config.recipe import Recipe  # it imports torch, which the help above need not wait for
-
-    recipe = Recipe(name)
+    recipe = imported_recipe(options, name, stored, flags)
     if options.help:
         parser.show_help(*recipe.help())
         return None
@@ -54,13 +53,14 @@ def profile(arguments: list[str]) -> int:
     add_recipe_options(parser)
     parser.add_argument("--out", metavar="FILE", default="onward-trace.json", help="the trace (default: %(default)s)")
     parser.add_argument("--timed-steps", metavar="N", type=int, help="steps to time (default: 50, or 10 s of them)")
+    parser.add_overwrite_option()
     options, flags = parser.split(arguments)
     if (trainer := _trainer_or_help(parser, options, flags)) is None:
         return 0
 
     from onward.tools.profile import profile as measure  # it imports torch
 
-    print(measure(trainer, options.out, steps=options.timed_steps))
+    print(measure(trainer, options.out, steps=options.timed_steps, overwrite=options.overwrite))
     return 0
 
 
@@ -88,12 +88,11 @@ def sweep(arguments: list[str]) -> int:
     if name is None:
         return parser.show_help()
     if options.help:
-        from onward.config.recipe import Recipe
-
-        return parser.show_help(*Recipe(name).help())
+        return parser.show_help(*imported_recipe(options, name, stored, flags).help())
     if options.run_dir is None or options.space is None:
         parser.error("a sweep needs --run-dir DIR and --space FILE")
-    space = open_space(name, options.space, stored, str(options.config), flags)
+    recipe = partial(imported_recipe, options, name, stored, flags)
+    space = open_space(recipe, options.space, stored, str(options.config), flags)
     from onward.tools.sweep.sweeping import Sweeping
 
     gpus = [] if options.gpus is None else [gpu.strip() for gpu in options.gpus.split(",")]

@@ -40,17 +40,18 @@ def report(arguments: list[str]) -> int:
     )
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run folder, or a folder of runs")
     parser.add_argument("--out", type=Path, metavar="FILE", help="the page to write, such as report.html")
+    parser.add_overwrite_option()
     options = parser.parse_intermixed_args(arguments)
     if options.help:
         return parser.show_help()
     if not options.runs:
         parser.error("name a run folder, or a folder of runs")
-    if options.out is None or options.out.suffix.lower() not in (".html", ".htm"):  # and so never a file of a run
+    if options.out is None or options.out.suffix.lower() not in (".html", ".htm"):
         parser.error("name an HTML file to write, as in --out report.html")
 
     from onward.tools.report import write_report  # it imports NumPy, which `status` need not wait for
 
-    left_out = write_report(options.runs, options.out.expanduser())
+    left_out = write_report(options.runs, options.out, overwrite=options.overwrite)
     for row in left_out:
         print(f"onward: warning: {printable(row.reason)}; the report goes without it", file=sys.stderr)
     print(f"wrote {printable(options.out)}", file=sys.stderr)
@@ -96,6 +97,8 @@ def replay(arguments: list[str]) -> int:
     parser.add_argument("--out", "--output", metavar="DIR", help="a folder for the weights, state and batches")
     parser.add_argument("--debug", action="store_true", help="take that step, and find its first NaN or infinity")
     parser.add_argument("--inexact", action="store_true", help="go on although the replay differs from the log")
+    parser.add_overwrite_option()
+    parser.add_trust_option()
     options, flags = parser.split(arguments)
     if options.help:
         return parser.show_help()
@@ -107,9 +110,16 @@ def replay(arguments: list[str]) -> int:
     from onward.tools.restore import rebuilt
 
     with redirect_stdout(sys.stderr):  # what a recipe prints
-        trainer = rebuilt(options.run, flags)[0] if flags else None
+        trainer = rebuilt(options.run, flags, trust_code=options.trust_code)[0] if flags else None
         result = rebuild_step(
-            options.run, options.step, trainer=trainer, out=options.out, debug=options.debug, inexact=options.inexact
+            options.run,
+            options.step,
+            trainer=trainer,
+            out=options.out,
+            debug=options.debug,
+            inexact=options.inexact,
+            overwrite=options.overwrite,
+            trust_code=options.trust_code,
         )
     print(result)
     if options.debug and result.cause is None:

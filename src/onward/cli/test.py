@@ -1,14 +1,19 @@
 """`onward test`."""
 
+import os
 import sys
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 
 from onward.base.errors import UsageError
+from onward.base.secrets import masked_settings
 from onward.cli.parser import CommandParser
-from onward.runs.atomic import write_text, writing
+from onward.runs.atomic import write_text
 from onward.runs.formats import to_json
-from onward.runs.locate import output_path
+from onward.runs.locate import open_run
+from onward.runs.outputs import Output, outputs_in
+
+_SCORES = "scores.json"
 
 
 def main(arguments: list[str]) -> int:
@@ -21,46 +26,48 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")
     parser.add_checkpoint_options()
     parser.add_argument("--out", "--output", metavar="DIR", help="a folder for the scores and any tables")
+    parser.add_overwrite_option()
     options, flags = parser.split(arguments)
     if options.run is None:
         return parser.show_help() if options.help else parser.error("name a run folder")
 
-    from onward.config.recipe import Recipe
     from onward.config.stored import stored_config
-    from onward.tools.restore import restore, score
+    from onward.tools.restore import restore, score, settings_help
 
-    name, stored = stored_config(options.run)
+    _, stored = stored_config(options.run)
     if options.help:
-        return parser.show_help(*Recipe(name).help())
-    folder = None if options.out is None else _results_folder(options.out, options.run)
+        return parser.show_help(*settings_help(options.run, trust_code=options.trust_code))
     if "test_data" in stored and "data" in dict(flags) and "test_data" not in dict(flags):
         # As `data`, it would be split again, and only a part of it scored.
         flags = [("test_data" if key == "data" else key, text) for key, text in flags]
         print("onward: --data is taken as --test-data", file=sys.stderr)
-    with redirect_stdout(sys.stderr):  # what a recipe prints would spoil the JSON
-        restored = restore(
-            options.run,
-            options.checkpoint,
-            average=options.average,
-            flags=flags,
-            scores=True,
-            accept_changes=options.accept_changes,
+    with _results_folder(options.out, options.run, overwrite=options.overwrite) as folder:
+        with redirect_stdout(sys.stderr):  # what a recipe prints would spoil the JSON
+            restored = restore(
+                options.run,
+                options.checkpoint,
+                average=options.average,
+                flags=flags,
+                scores=True,
+                accept_changes=options.accept_changes,
+                trust_code=options.trust_code,
+            )
+            split, scores = score(restored, options.average, folder)
+        clock, config = restored.trainer.clock, masked_settings(restored.config)
+        report = to_json(
+            {"checkpoint": clock.step, "epoch": clock.epoch, "split": split, "scores": scores, "config": config}
         )
-        split, scores = score(restored, options.average, folder)
-    clock = restored.trainer.clock
-    report = to_json(
-        {"checkpoint": clock.step, "epoch": clock.epoch, "split": split, "scores": scores, "config": restored.config}
-    )
-    print(report, end="")
-    if folder is not None:
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        write_text(folder / "scores.json", report)
+        print(report, end="")
+        if folder is not None:
+            write_text(folder / _SCORES, report)
     return 0
 
 
-def _results_folder(given: str, run: str) -> Path:
-    path = output_path(given, run)
+def _results_folder(given: str | None, run: str, *, overwrite: bool) -> AbstractContextManager[Path | None]:
+    if given is None:
+        return nullcontext()
+    path, info = Path(given).expanduser(), open_run(run).info()
     if not path.is_dir() and (path.exists() or path.suffix == ".json"):
-        raise UsageError(f"--out {given} names a file; name a folder, in which scores.json is then written")
-    return path
+        raise UsageError(f"--out {given} names a file; name a folder, in which {_SCORES} is then written")
+    Output(os.path.join(given, _SCORES), [info], overwrite=overwrite)  # refuses it before the work
+    return outputs_in(given, info, overwrite=overwrite)

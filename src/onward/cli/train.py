@@ -7,14 +7,18 @@ from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onward.base.errors import UsageError, not_among, whole_number
 from onward.cli.parser import CommandParser
 from onward.config.file import read_config
 from onward.config.hints import typed
 from onward.config.names import FORMS, Flags
-from onward.runs.layout import CONFIG
+from onward.runs.layout import CONFIG, INFO
+from onward.runs.records import CONFIG_PREFIX
+
+if TYPE_CHECKING:
+    from onward.config.recipe import Recipe
 
 
 def train(arguments: list[str]) -> int:
@@ -39,6 +43,7 @@ def train(arguments: list[str]) -> int:
 def add_recipe_options(parser: CommandParser) -> None:
     parser.add_argument("recipe", nargs="?", metavar="RECIPE", help=f"{FORMS} (default: the config's own)")
     parser.add_argument("--config", metavar="FILE", help="settings in YAML or JSON; flags override them")
+    parser.add_trust_option()
 
 
 def chosen_recipe(parser: CommandParser, options: argparse.Namespace) -> tuple[str | None, dict[str, Any]]:
@@ -48,6 +53,18 @@ def chosen_recipe(parser: CommandParser, options: argparse.Namespace) -> tuple[s
     if not isinstance(name, str) and not options.help:
         parser.error(f"name a recipe: {FORMS}")
     return name if isinstance(name, str) else None, stored
+
+
+def imported_recipe(options: argparse.Namespace, name: str, stored: Mapping[str, Any], flags: Flags) -> "Recipe":
+    """Imports the recipe. A config of the user's may name any code, but one that lies in a run folder may not."""
+    from onward.config.recipe import Recipe, recipe_of_folder  # it imports torch
+
+    named = getattr(options, "recipe", None) is not None
+    if "recipe" in options and (
+        options.config is None or not Path(options.config).expanduser().with_name(INFO).exists()
+    ):
+        return Recipe(name)
+    return recipe_of_folder(name, stored, options.config, flags, trust_code=options.trust_code, named=named)
 
 
 def _add_training_options(parser: CommandParser) -> None:
@@ -80,12 +97,12 @@ def _fit_recipe(
     """Builds the recipe and fits it. `stored` is the content of `options.config`, and `more` goes to `fit`."""
     # These import torch, which the help and the complaints above need not wait for.
     from onward.base.describe import to_yaml
-    from onward.config.recipe import Recipe
+    from onward.config.trust import trust
     from onward.core.settings import ChangedSettingsError
     from onward.runs.locate import open_run
 
     with redirect_stdout(sys.stderr if options.print_config else sys.stdout):  # a module may print as it is imported
-        recipe = Recipe(name)
+        recipe = imported_recipe(options, name, stored, flags)
     if options.help:
         return parser.show_help(*recipe.help())
     writers = _trackers(",".join(options.track)) if options.track else []
@@ -95,7 +112,13 @@ def _fit_recipe(
         print(to_yaml(config), end="")
         return 0
     run_dir = Path("runs", recipe.title) if options.run_dir is None else options.run_dir
-    open_run(run_dir).info()  # refuses a foreign folder before the recipe spends time on its data
+    before = open_run(run_dir).info()  # refuses a foreign folder before the recipe spends time on its data
+    if before is not None and type(config.get("keep")) is int and "keep" not in {*stored, *dict(flags)}:
+        kept = before.settings.get(f"{CONFIG_PREFIX}keep")
+        if kept == "all" or (type(kept) is int and kept > config["keep"]):
+            config["keep"] = kept  # a recipe's default must not delete checkpoints
+    trust(name, stored)  # as a fork's parent has it
+    trust(name, config)
     if supervision.is_needed():
         return supervision.launch(options.command_line)
     trainer, config = recipe.build(config)
@@ -136,6 +159,7 @@ def resume(arguments: list[str]) -> int:
         "limit, such as --epochs, extends a finished run.",
     )
     parser.add_argument("run_dir", nargs="?", metavar="RUN", help="the run folder")
+    parser.add_trust_option()
     _add_training_options(parser)
     options, flags = parser.split(arguments)
     options.command_line = ["resume", *arguments]
@@ -162,6 +186,7 @@ def fork(arguments: list[str]) -> int:
     parser.add_argument("parent", nargs="?", metavar="RUN", help="the run to go on from")
     parser.add_argument("--step", type=int, metavar="N", help="any step of it (default: its newest checkpoint)")
     parser.add_argument("--run-dir", metavar="NEW", help="the new run's folder")
+    parser.add_trust_option()
     _add_training_options(parser)
     options, flags = parser.split(arguments)
     options.command_line = ["fork", *arguments]

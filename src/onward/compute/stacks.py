@@ -16,6 +16,8 @@ from functools import cache
 from multiprocessing.connection import Connection
 from typing import Any
 
+from onward.base.secrets import masked
+
 REQUEST = getattr(signal, "SIGURG", None)  # a process that does not expect it ignores it. Windows has none
 _PATIENCE = 0.5  # seconds for a worker to begin its answer
 
@@ -70,7 +72,7 @@ def all_stacks(first: int | None) -> str:
     for child in sorted(multiprocessing.active_children(), key=lambda child: child.pid or 0):
         stacks = _ask(child.pid or 0) or "It does not answer: it is stopped, in the kernel, or no loader worker.\n"
         sections.append(f"Worker process {child.pid}:\n{stacks}")
-    return "\n".join(sections)
+    return masked("\n".join(sections))
 
 
 def _ask(process: int) -> str:

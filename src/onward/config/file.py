@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from onward.base.errors import UsageError
+from onward.base.errors import MOST_LEVELS, UsageError
+from onward.base.secrets import masked
 
-# The limits are for what users give, where a wrong path may name a checkpoint. A run's own config has none.
+# The limits are for what users give, where a wrong path may name a checkpoint. A run's own may be larger.
 _MOST_BYTES = 64 << 20
 _MOST_LEVELS = 32
 _MOST_EXPANDED = 100_000  # values that aliases may make of a short file
@@ -77,7 +77,7 @@ def read_own_config(content: bytes, path: str) -> tuple[dict[str, Any], str]:
     """Gives the settings and the text of a run's config.yaml, which is as large and as deep as its recipe made it."""
     name = f"the config {path}"
     text = _decoded(content, name, _MARKED_ENCODINGS)
-    return _settings(parse(text, path, most_levels=sys.getrecursionlimit()), name, _CONFIG.example), text
+    return _settings(parse(text, path, most_levels=2 * MOST_LEVELS), name, _CONFIG.example), text
 
 
 def _decoded(content: bytes, name: str, encodings: list[str]) -> str:
@@ -115,7 +115,7 @@ def parse(text: str, where: str, most_levels: int = _MOST_LEVELS) -> Any:
     except json.JSONDecodeError as error:
         problem, line = f"this is not valid JSON: {error.msg}", error.lineno
     except RecursionError:
-        problem, line = _too_deep().problem, None
+        problem, line = _too_deep(most_levels).problem, None
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         line = error.problem_mark.line + 1 if error.problem_mark else None
@@ -123,7 +123,8 @@ def parse(text: str, where: str, most_levels: int = _MOST_LEVELS) -> Any:
         problem, line = str(error).partition("\n")[0], None
     if not line:
         raise UsageError(f"{where}: {problem}")
-    quoted = "".join(text.split("\n")[line - 1 : line]).rstrip("\r")[:60]  # its repr shows invisible characters
+    # It is masked before it is cut, and its repr shows invisible characters.
+    quoted = masked("".join(text.split("\n")[line - 1 : line]).rstrip("\r")[:10_000])[:60]
     raise UsageError(f"{where}, line {line}{f' ({quoted!r})' if quoted else ''}: {problem}")
 
 
@@ -131,8 +132,8 @@ def _refusal(problem: str, event: Any = None) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=event and event.start_mark)
 
 
-def _too_deep() -> yaml.MarkedYAMLError:
-    return _refusal(f"it is nested more than {_MOST_LEVELS} levels deep")
+def _too_deep(most_levels: int) -> yaml.MarkedYAMLError:
+    return _refusal(f"it is nested more than {most_levels} levels deep")
 
 
 def _too_many() -> yaml.MarkedYAMLError:
@@ -159,7 +160,7 @@ def _bounded(tree: Any, most_levels: int, most_values: int) -> Any:
         if not holders:
             return tree
         level = [item for holder in holders for item in (holder.values() if isinstance(holder, dict) else holder)]
-    raise _too_deep()
+    raise _too_deep(most_levels)
 
 
 class _Composer:
@@ -192,7 +193,7 @@ class _Composer:
     def _node(self, event: Any, depth: int) -> Any:
         self._spend(1)
         if depth > self._most_levels:
-            raise _too_deep()
+            raise _too_deep(self._most_levels)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise _refusal(f"the alias *{event.anchor} refers to nothing that is complete before it", event)

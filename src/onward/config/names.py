@@ -18,7 +18,7 @@ Flags = Sequence[tuple[str, str | None]]  # each setting's name, with underscore
 RESERVED = frozenset(
     {"recipe", "help", "version", "quiet", "config", "print_config", "run_dir", "accept_changes", "start_from"}
     | {"checkpoint", "average", "ignore_findings", "output", "out", "probabilities", "processes", "timed_steps"}
-    | {"track", "restarts", "timeout"}
+    | {"track", "restarts", "timeout", "trust_code", "overwrite"}
 )
 BUILT_IN = ("digits", "audio", "text", "finetune")
 FORMS = f"{', '.join(BUILT_IN)}, module:function or file.py:function"
@@ -28,26 +28,28 @@ def option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def import_recipe(name: str) -> tuple[str, Callable[..., Any]]:
-    """Imports a recipe, and gives the name under which a run stores it, and its function."""
+def stored_name(recipe: str) -> str:
+    """Gives the name under which a run stores a recipe: that of a file is absolute."""
+    place, _, attribute = recipe.rpartition(":")
+    return f"{os.path.abspath(os.path.expanduser(place))}:{attribute}" if place.endswith(".py") else recipe
+
+
+def import_recipe(name: str) -> Callable[..., Any]:
     if name in BUILT_IN:
-        return name, getattr(importlib.import_module(f"onward.recipes.{name}"), name)
-    place, _, attribute = name.rpartition(":")
+        built_in: Callable[..., Any] = getattr(importlib.import_module(f"onward.recipes.{name}"), name)
+        return built_in
+    place, _, attribute = stored_name(name).rpartition(":")
     if name.endswith(".py"):
         raise UsageError(f"name the recipe's function too, as in {name}:FUNCTION")
     if not place:
         wrong = not_among("recipe", name, "the built-in ones", BUILT_IN)
         raise UsageError(f"{str(wrong).removesuffix('?')}; write your own as module:function or file.py:function")
-    if place.endswith(".py"):
-        place = os.path.abspath(os.path.expanduser(place))
-        module = _import_file(Path(place))
-    else:
-        module = _import_module(place)
-    function = getattr(module, attribute, None)
+    module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(function):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise not_among("function", attribute, f"those of {place}", [key for key in own if key[0] != "_"])
-    return f"{place}:{attribute}", function
+    return function
 
 
 def search_working_directory() -> None:
@@ -62,7 +64,6 @@ def search_working_directory() -> None:
 def _import_module(name: str) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{name!r} is neither a module's name nor a file that ends in .py")
-    search_working_directory()
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -20,10 +20,12 @@ from jsonargparse.typing import register_type
 
 from onward.base.describe import described
 from onward.base.errors import UsageError, not_among, whole_number
+from onward.base.secrets import masked_settings, note_secrets
 from onward.config.file import Bare, parse
 from onward.config.hints import alternatives, is_plain_list, only_lists, placeholder, takes_text, typed
-from onward.config.names import BUILT_IN, RESERVED, Flags, import_recipe, option, search_working_directory
-from onward.config.stored import with_lost_settings
+from onward.config.names import BUILT_IN, RESERVED, Flags, import_recipe, option, search_working_directory, stored_name
+from onward.config.stored import with_lost_settings, with_secrets
+from onward.config.trust import code_in, in_working_directory, recipe_code, require_trust, trusts_working_directory
 from onward.loop.trainer import Trainer
 
 _UNSTORABLE = "Unable to serialize instance"  # what jsonargparse writes for a lambda or a ready-made object
@@ -71,17 +73,20 @@ for _kind, _reader in ((torch.device, torch.device), (torch.dtype, _dtype)):
 class Recipe:
     """Imports a recipe. A config is a plain dict: the key "recipe", and then every setting.
 
+    Args:
+        search_here: Whether modules are also looked for in the working directory.
+
     Attributes:
         name: The recipe's name as a run stores it.
         title: Its function's name.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, search_here: bool = True) -> None:
         _seed_everything(0)  # a module may draw its data as it is imported
-        self.name, self._function = import_recipe(name)
+        if search_here and name not in BUILT_IN:
+            search_working_directory()  # also for class paths
+        self.name, self._function = stored_name(name), import_recipe(name)
         self.title = self.name.rpartition(":")[2]
-        if name not in BUILT_IN:
-            search_working_directory()  # for class paths
         self._parser = jsonargparse.ArgumentParser(exit_on_error=False, add_help=False, parser_mode="onward")
         parameters = inspect.signature(self._function).parameters
         self._refuse_reserved(parameters)
@@ -131,7 +136,7 @@ class Recipe:
             places: For messages, where some of the flags were written, if not on the command line.
         """
         unset = {_owner(name) for name in self._actions} - {name for name, _ in flags}
-        stored = with_lost_settings(stored, unset, source)
+        stored = with_secrets(with_lost_settings(stored, unset, source), flags, self._defaults, source)
         changes: dict[str, list[_Change]] = {}
         for name, value in self._leaves({key: value for key, value in stored.items() if key != "recipe"}):
             if name in changes:
@@ -155,6 +160,9 @@ class Recipe:
         if settings.get("seed") is not None and whole_number("seed", settings["seed"], least=0) >= 2**63:
             raise UsageError(f"seed must be below 2**63, not {settings['seed']}")
         return {"recipe": self.name, **settings}
+
+    def _defaults(self) -> dict[str, Any]:
+        return self._plain(self._parser.get_defaults())
 
     def _plain_lists(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Selects the lists that can bypass jsonargparse, whose time grows with the square of their length."""
@@ -239,6 +247,7 @@ class Recipe:
     def build(self, config: Mapping[str, Any]) -> tuple[Trainer, dict[str, Any]]:
         """Seeds, and calls the recipe. Gives the config too, completed by what the recipe derived from its data."""
         settings = {name: value for name, value in config.items() if name != "recipe"}
+        note_secrets(settings)  # before the recipe can raise an error that quotes one
         _seed_everything(settings.get("seed") or 0)
         lists = self._plain_lists(settings)
         objects = self._instantiate({name: value for name, value in settings.items() if name not in lists})
@@ -264,7 +273,7 @@ class Recipe:
 
     def help(self) -> tuple[str, dict[str, tuple[str, str]]]:
         """Gives a title, and each setting's placeholder and description."""
-        defaults = self._plain(self._parser.get_defaults())
+        defaults = masked_settings(self._defaults())
         rows = {}
         for name, action in self._actions.items():
             if self._is_group(name):
@@ -278,6 +287,24 @@ class Recipe:
             text = (action.help or "").replace("%%", "%")
             rows[name] = (placeholder(self.hint(name)), f"{text} {note}".strip())
         return f"settings of {self.title}", rows
+
+
+def recipe_of_folder(
+    name: str, stored: Mapping[str, Any], source: str, flags: Flags = (), *, trust_code: bool, named: bool = False
+) -> Recipe:
+    """Imports the recipe in a run's config, and refuses it if that would run code which the user has not named.
+
+    Args:
+        named: Whether the user has named the recipe itself in this command.
+    """
+    if trust_code:
+        return Recipe(name)
+    require_trust([] if named else recipe_code(name), source)
+    given = code_in(name, dict(flags))
+    recipe = Recipe(name, search_here=named or trusts_working_directory() or any(map(in_working_directory, given)))
+    # Only now, since the recipe may have made more modules importable.
+    require_trust([text for text in code_in(name, stored) if text not in given], source)
+    return recipe
 
 
 def _owner(name: str) -> str:

@@ -1,16 +1,18 @@
 """The settings of a run: its config.yaml, which users may edit, made whole by the record in run.json."""
 
 import os
+import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from onward.base.describe import flat, to_yaml
 from onward.base.errors import OnwardWarning, UsageError, storage_error
-from onward.config.file import read_own_config
+from onward.base.secrets import MASK, masked_settings, named_values
+from onward.config.file import Bare, parse, read_own_config
 from onward.config.hints import typed
-from onward.config.names import option
+from onward.config.names import Flags, option
 from onward.runs.layout import CONFIG
 from onward.runs.locate import open_run
 from onward.runs.records import CONFIG_PREFIX, config_in
@@ -66,6 +68,38 @@ def with_lost_settings(stored: Mapping[str, Any], wanted: Collection[str], sourc
             stacklevel=1,
         )
     return {key: value for key, value in stored.items() if not isinstance(value, Lost)} | lost
+
+
+def with_secrets(
+    stored: Mapping[str, Any], flags: Flags, defaults: Callable[[], Mapping[str, Any]], source: str
+) -> dict[str, Any]:
+    """Fills in each masked value from a flag, the environment or the recipe's default, or asks for it."""
+    given = {_short(name): text for name, text in flags}
+
+    def filled(value: Any, name: str) -> Any:
+        if isinstance(value, dict):
+            return {key: filled(item, f"{name}.{key}") for key, item in value.items()}
+        if not any(MASK in str(item) for _, item in named_values(value)):
+            return value
+        short = _short(name)
+        variable = "ONWARD_" + re.sub(r"\W", "_", short).upper()
+        if (text := given.get(short) or os.environ.get(variable)) is not None:
+            return parse(text, variable) if isinstance(value, list) else Bare(text)
+        if any(short.startswith(f"{flag}.") for flag in given) and not isinstance(value, list):
+            return value  # a flag replaces what holds it
+        default = flat("", defaults()).get(name)
+        if default is not None and masked_settings({name: default})[name] == typed(value):
+            return default
+        raise UsageError(f"{source} has masked a secret in {short}; give {option(short)}, or set {variable}")
+
+    overridden = {name for name, value in stored.items() if name in given and not isinstance(value, dict)}
+    return {
+        name: filled(value, name) for name, value in stored.items() if not (name in overridden and MASK in str(value))
+    }
+
+
+def _short(name: str) -> str:
+    return name.replace("-", "_").replace(".init_args.", ".")
 
 
 def _recorded_config(settings: Mapping[str, Any]) -> dict[str, Any]:

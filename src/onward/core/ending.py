@@ -69,7 +69,8 @@ def pause(core: Core) -> None:
     figures = core.timer.report()
     logger.time(Paused(step=step, reason=reason, cause=cause, seconds=figures.pop("seconds"), figures=figures))
     where = f"saved at step {step}" if core.saves.saved else "the last checkpoint stands"
-    logger.inform(f"paused by {reason}: {where}; start it again to go on")
+    going_on = f": {where}; start it again to go on" if core.run.on_disk else f" at step {step}"
+    logger.inform(f"paused by {reason}{going_on}")
 
 
 def _saves_on_failure(core: Core) -> bool:
@@ -103,7 +104,7 @@ def _save_finished_steps(core: Core, error: BaseException) -> Hang | None:
             core.timer.restart(core.timer.seconds() - (hang.seconds if hang else 0))  # a hang is no training time
             core.save()
             core.checkpointer.wait()
-            if hang is None and saves.saved:
+            if hang is None and saves.saved and core.run.on_disk:
                 core.logger.inform(f"the finished steps are saved, up to step {core.clock.step}")
     except Exception as failure:  # the first error is the one that the caller needs
         saves.saved = saved_before

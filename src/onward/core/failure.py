@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from onward.base.nested import children
+from onward.base.secrets import MASK, is_secret, masked
 from onward.compute.dtensor import local
 from onward.compute.tensors import is_wrapper, take_apart
 
@@ -26,17 +27,22 @@ def storable(value: Any, depth: int = 0) -> Any:
             return local(value).detach().as_subclass(Tensor).cpu().clone()
         if isinstance(value, np.ndarray | np.generic):
             return torch.tensor(value)
-        if value is None or type(value) in (bool, int, float, str):
+        if type(value) is str:
+            return masked(value)
+        if value is None or type(value) in (bool, int, float):
             return value
         if depth < 16 and (items := children(value)) is not None:
             stored = {
-                key if type(key) in (int, str) else repr(key): storable(item, depth + 1) for key, item in items.items()
+                key if type(key) in (int, str) else repr(key): MASK
+                if is_secret(str(key), item)
+                else storable(item, depth + 1)
+                for key, item in items.items()
             }
             return list(stored.values()) if type(value) in (list, tuple) else stored
     except Exception:  # a broken device or object must not hide the error that is being recorded
         pass
     with suppress(Exception):
-        return repr(value)
+        return masked(repr(value))
     return f"<{type(value).__name__}>"
 
 
@@ -45,7 +51,7 @@ def write_failure(folder: Path, error: BaseException, evidence: Mapping[str, Any
     folder.mkdir(exist_ok=True)
     for name in _EVIDENCE:
         (folder / f"{name}.pt").unlink(missing_ok=True)
-    text = "".join(traceback.format_exception(error))
+    text = masked("".join(traceback.format_exception(error)))
     (folder / "traceback.txt").write_text(text, encoding="utf-8", errors="backslashreplace")
     for name, value in evidence.items():
         torch.save(storable(value), folder / f"{name}.pt")

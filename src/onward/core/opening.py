@@ -9,14 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward.base.describe import described
 from onward.base.errors import OnwardWarning, StoreError, UsageError
+from onward.base.secrets import note_secrets
 from onward.compute.distributed.world import current_world
 from onward.compute.signals import Signals, interactive
+from onward.core.rescue import rescue
 from onward.resilience.attempt import Hang, ask_for_requeue
 from onward.resilience.watchdog import Watchdog
 from onward.runs.checkpoint import Checkpoint
 from onward.runs.folder import RunFolder
 from onward.runs.layout import INFO
+from onward.runs.outputs import refuse_checkpoint
 from onward.runs.records import Reading, RunInfo
 from onward.writers.logger import RunLogger
 from onward.writers.writer import Writer
@@ -106,6 +110,8 @@ class Opened:
     def hold_new(self) -> None:
         """Makes and locks the folder, unless it is held already."""
         if not self._held:
+            if self.folder.path is not None:
+                refuse_checkpoint(self.folder.path)
             self._hold()
             if self.folder.read(INFO):  # anything else there is from this run's own hooks
                 raise UsageError(f"another trainer has just begun a run in {self.folder.name}")
@@ -158,6 +164,7 @@ def opened(
         seed: None takes the stored one, or torch's for a new run.
         attended: False for a tool that takes a few steps: no watchdog runs, and the process goes on after a pause.
     """
+    note_secrets(described(options.config))  # which also refuses one that is too deep to store
     watchdog = Watchdog(timeout, model, options.folder)
     try:
         with watchdog.running() if attended else nullcontext():
@@ -176,6 +183,8 @@ def opened(
                     options.folder.mirror.wait()
                     run.world.barrier()  # a launcher would end the main process soon after any other
     except Hang as hang:
+        if options.folder.path is None and current_world().size == 1:
+            rescue(options.folder, current_world())
         ask_for_requeue(hang.status)
         raise
     if attended:
@@ -202,5 +211,7 @@ def _exit_if_paused(run: Opened) -> None:
         return
     if info is not None and info.outcome and signals.code < 128:
         return  # a job's time limit that came with the end of the run
+    if not run.on_disk:
+        rescue(run.options.folder, run.world)
     ask_for_requeue(signals.code)
     raise SystemExit(signals.code)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from onward.base.describe import described, flat, is_stored_by_value
 from onward.base.durations import Duration, Epochs, Samples, Seconds, Steps, Tokens, duration
 from onward.base.errors import UsageError, listed
+from onward.base.secrets import MASK, masked_settings
 from onward.runs.formats import upgraded_settings
 from onward.runs.records import CONFIG_PREFIX, Change, config_in
 
@@ -64,7 +65,8 @@ class ChangedSettingsError(UsageError):
 
 
 def values_of(settings: Mapping[str, Setting]) -> dict[str, Any]:
-    return {name: setting.value for name, setting in settings.items()}
+    """Gives the values as they are stored and compared, which is with their secrets masked."""
+    return masked_settings({name: setting.value for name, setting in settings.items()})
 
 
 def config_settings(
@@ -107,15 +109,19 @@ def _holds_limit(name: str, value: Any, limit: Duration) -> bool:
 
 
 def differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives the old value of each setting that now has another."""
-    before = upgraded_settings(before, now, is_stored_by_value)
+    """Gives the old value of each setting that now has another. A secret may be rotated, added or dropped."""
+    before = upgraded_settings(masked_settings(before), now, is_stored_by_value)  # older runs hold them in the clear
 
     def is_new_or_dropped_option(name: str) -> bool:  # by another version of torch, and not by the user
         on_one_side = (name in before) != (name in now)
         return on_one_side and "optimizer." in name.replace("/", ".") and not name.startswith(CONFIG_PREFIX)
 
     changed = (name for name in [*before, *now] if before.get(name) != now.get(name))
-    return {name: before.get(name) for name in changed if not is_new_or_dropped_option(name)}
+    return {
+        name: before.get(name)
+        for name in changed
+        if not (is_new_or_dropped_option(name) or MASK in (before.get(name), now.get(name)))
+    }
 
 
 def needing_consent(before: Mapping[str, Any], now: Mapping[str, Setting], old_limit: Duration) -> list[Change]:

@@ -221,7 +221,10 @@ def _take_folder(core: Core, info: RunInfo, restarted: Checkpoint | None, unprov
     if run.before is not None and run.before.result is not None:
         folder.remove_tables(run.before.result.tables)
     if run.options.config is not None:
-        folder.write(CONFIG, to_yaml(run.options.config))
+        # `onward resume` reads a recipe's secret from this file, if an older version or the user has put it there.
+        is_read = "recipe" in run.options.config and not run.forking
+        spared = folder.read(CONFIG).decode(errors="replace") if is_read else ""
+        folder.write(CONFIG, to_yaml(run.options.config, spared=spared))
     dropped = logger.open(run.checkpoint, info)
     run.watchdog.log.open(logger)
     if core.world.is_main:

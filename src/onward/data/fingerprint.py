@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from onward.base.digest import digest, digest_of_indices
 from onward.base.nested import leaves
+from onward.base.secrets import without_url_keys
 from onward.compute.tensors import is_dense
 from onward.data.corpus.documents import is_arrow
 from onward.data.corpus.mixed import Mixed
@@ -70,11 +71,21 @@ def fingerprint(data: Any) -> dict[str, Any]:
         for name, column in _columns(part).items():
             rows = [_row(column, index) for index in range(0, length, length // _ROWS + 1)]
             if all(row is not None for row in rows):  # None is a cache that is not filled yet
-                marks[f"{label} {name}"] = digest(rows)
+                marks |= _mark_of_rows(f"{label} {name}", rows)
     for part in parts_of(data):
         if type(part) is SubsetRandomSampler:
             marks["SubsetRandomSampler indices"] = digest_of_indices(part.indices)
     return marks
+
+
+def _mark_of_rows(name: str, rows: list[Any]) -> dict[str, str]:
+    """Leaves out what signs a URL, which is renewed. Older runs have it in their mark, so this one has another name."""
+    urls = [leaf for leaf in leaves(rows) if isinstance(leaf, str) and without_url_keys(leaf) != leaf]
+    if not urls:
+        return {name: digest(rows)}
+    return {
+        f"{name}#unsigned": digest([without_url_keys(leaf) if isinstance(leaf, str) else leaf for leaf in leaves(rows)])
+    }
 
 
 def contents(data: Any) -> dict[str, Any]:

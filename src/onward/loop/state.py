@@ -12,6 +12,7 @@ from onward.loop.experiment import Experiment
 from onward.loop.handle import RunHandle
 from onward.loop.identity import Declared, declared_for
 from onward.runs.folder import RunFolder
+from onward.runs.records import RunInfo
 
 
 @dataclass
@@ -22,6 +23,7 @@ class TrainerState:
         run: The run in progress.
         clock: As the last fit left it.
         folder: Where that ran.
+        restored: The run that a tool has rebuilt the trainer from.
         is_current: Whether it left the model and the optimizers as its last checkpoint has them.
         memory: The run that goes on whenever `fit` is given no folder.
         spent: The iterators that any fit has read from.
@@ -33,6 +35,7 @@ class TrainerState:
     seed: int | None = None
     best: Best | None = None
     folder: RunFolder | None = None
+    restored: RunInfo | None = None
     is_current: bool = False
     memory: RunFolder = field(default_factory=RunFolder)
     spent: list[object] = field(default_factory=list)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +40,8 @@ from onward.loop.state import TrainerState
 from onward.metrics.scorer import check_name
 from onward.runs.folder import RunFolder
 from onward.runs.locate import address_of, folder_to_train_in
+from onward.runs.outputs import outputs_in
+from onward.runs.records import RunInfo
 from onward.runs.remembered import Remembered
 from onward.step.objective import Objective
 from onward.step.recovery import Rollback, Skip
@@ -227,7 +228,11 @@ class Trainer(Experiment):
         return whole_weights(self, _find(self._fit_state, None, checkpoint), average)
 
     def evaluate(
-        self, data: Sets | Validate | None = None, *, tables: str | os.PathLike[str] | None = None
+        self,
+        data: Sets | Validate | None = None,
+        *,
+        tables: str | os.PathLike[str] | None = None,
+        overwrite: bool = False,
     ) -> dict[str, float]:
         """Evaluates the model with its present weights, and returns the metrics by name. It changes nothing.
 
@@ -236,6 +241,7 @@ class Trainer(Experiment):
         Args:
             data: Batches, a dict of named sets, or a `Validate`. By default the trainer's validation sets.
             tables: A folder in which each `Table` among the metrics is saved as CSV.
+            overwrite: Replace files there, although onward has not written them for this run.
 
         Example:
             >>> sorted(trainer.evaluate(batches))
@@ -244,10 +250,12 @@ class Trainer(Experiment):
         if data is None and not self.validations:
             raise UsageError("evaluate needs data, as this trainer has no validation set")
         scores: dict[str, float] = {}
-        for plan in self.validations if data is None else [plan_for(self, data)]:
-            with evaluating(self, plan, "val") as evaluator:
-                for each in score_sets(evaluator, self.clock, tables=None if tables is None else Path(tables)):
-                    scores |= each.prefixed_values
+        options = {"overwrite": overwrite, "beside_records": True}
+        with nullcontext() if tables is None else outputs_in(tables, _run_of(self._fit_state), **options) as folder:
+            for plan in self.validations if data is None else [plan_for(self, data)]:
+                with evaluating(self, plan, "val") as evaluator:
+                    for scored in score_sets(evaluator, self.clock, tables=folder):
+                        scores |= scored.prefixed_values
         return scores
 
     def predict(
@@ -383,6 +391,12 @@ def chosen_weights(
     found = _find(trainer._fit_state, run_dir, checkpoint)
     with at_checkpoint(trainer, found, average) as clock:
         yield clock, found.seed(seed)
+
+
+def _run_of(state: TrainerState) -> RunInfo | None:
+    """Gives the stored run that the trainer's weights are of. One in memory is new each time that its script runs."""
+    folder = state.folder
+    return state.restored if folder is None or folder.path is None else folder.written or folder.info()
 
 
 def _find(state: TrainerState, run_dir: str | os.PathLike[str] | None, checkpoint: Which | None) -> Found:

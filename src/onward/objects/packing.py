@@ -6,7 +6,6 @@ that are loaded and are the user's own or mere holders of values.
 
 import os
 import random
-import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable
@@ -25,6 +24,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from onward.base import secrets
 from onward.base.nested import subclasses_of
 from onward.compute.dtensor import is_sharded
 from onward.compute.tensors import attributes_of, exact_copy, kind_of
@@ -33,7 +33,6 @@ from onward.objects.tables import ABSENT, RECORDS, set_attribute
 from onward.objects.user_code import UserCode
 from onward.objects.values import GENERATORS, generator_state, is_handle, set_generator_state
 from onward.objects.watched import items_of, refill
-from onward.runs.url import without_keys
 
 Tree = Any  # a plain value, or a list that begins with its kind
 
@@ -48,7 +47,6 @@ _CONTAINERS = {kind.__name__: kind for kind in (OrderedDict, defaultdict, Counte
 _BUILTINS = {kind.__name__: kind for kind in (int, float, bool, str, tuple, *_CONTAINERS.values())}
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _HOLDERS = (*RECORDS, nn.Module, torch.optim.Optimizer, torch.distributions.Distribution)
-_SECRET = re.compile(r"passw(or)?d|secret|credential|authori[sz]ation|cookie|(api|access|private)_?key|token$", re.I)
 _TENSOR_ITEMS = 10  # a tensor takes as long to store as this many numbers
 
 
@@ -69,7 +67,10 @@ class MisfitError(Exception):
 
 
 def is_secret(name: object, value: object) -> bool:
-    return isinstance(value, str | bytes) and len(value) > 7 and isinstance(name, str) and bool(_SECRET.search(name))
+    """A short text is taken for data, such as the word that a vocabulary has for "secret"."""
+    if not (isinstance(name, str) and isinstance(value, str | bytes) and len(value) > 7):
+        return False
+    return secrets.is_secret(name, value.decode("latin-1") if isinstance(value, bytes) else value, guess=False)
 
 
 def _may_be_made(kind: type, code: UserCode) -> bool:
@@ -156,10 +157,18 @@ class Packer:
             self.made[number] = [id(value) in self._from_start, *self._mutable(value)]
         return ["made", self._numbers[id(value)]]
 
+    def _quotes_secret(self, text: str) -> bool:
+        in_url = "://" in text and secrets.without_url_keys(text) != text
+        return in_url or any(secret in text for secret in self._known_secrets)
+
+    @cached_property
+    def _known_secrets(self) -> list[str]:
+        return secrets.known_secrets()
+
     def _leaf(self, value: Any) -> Tree:
         if isinstance(value, str | bytes):
             self.spend(0, len(value))
-        if isinstance(value, str) and "://" in value and without_keys(value) != value:
+        if isinstance(value, str) and len(value) > 5 and self._quotes_secret(value):
             raise HandleError("holds a secret")
         local = isinstance(value, PurePath | torch.device) or (isinstance(value, str) and os.sep in value)
         if self._portable and local:

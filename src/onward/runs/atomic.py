@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -68,7 +68,7 @@ def remove_partials(folder: Path) -> None:
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
+def atomically(path: Path, commit: Callable[[Path, Path], None] = commit) -> Iterator[Path]:
     """Gives a path to write to, which takes the place of `path` if the block succeeds."""
     partial = path.with_name(PARTIAL + path.name)
     try:
@@ -81,7 +81,7 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged(path: Path, commit: Callable[[Path, Path], None] = commit) -> Iterator[Path]:
     """Gives a path in a scratch folder for a file or a folder, which takes the place of `path` if the block succeeds.
 
     What the block writes beside it arrives first: ONNX puts large weights into a second file, named after the model's.

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from onward.base.durations import Duration, duration
+from onward.base.secrets import masked, masked_settings
 from onward.runs.checkpoint import Ranks, Snapshot
 from onward.runs.folder import RunFolder
-from onward.runs.layout import CHECKPOINTS, CONFIG, METRICS, TENSORBOARD
+from onward.runs.formats import with_plain_entry
+from onward.runs.layout import CHECKPOINTS, CONFIG, LOOP, METRICS, TENSORBOARD
 from onward.runs.records import Origin, RunInfo, State
 
 
@@ -29,6 +31,13 @@ class ForkPoint:
     checkpoints: Mapping[int, Snapshot]
     log: bytes
     config: bytes
+
+
+def _without_secrets(saved: Snapshot) -> Snapshot:
+    """Masks the settings of a checkpoint from a version that stored them in the clear."""
+    if (settings := masked_settings(saved.settings)) == saved.settings:
+        return saved
+    return replace(saved, trees=saved.trees | {LOOP: with_plain_entry(saved.trees[LOOP], "settings", settings)})
 
 
 def fill(folder: RunFolder, point: ForkPoint, until: Duration, alone: Ranks) -> None:
@@ -53,10 +62,10 @@ def fill(folder: RunFolder, point: ForkPoint, until: Duration, alone: Ranks) -> 
             shutil.rmtree(folder.path / name, ignore_errors=True)
     folder.write(METRICS, point.log)
     if point.config:
-        folder.write(CONFIG, point.config)
+        folder.write(CONFIG, masked(point.config.decode(errors="replace")))
     for step, saved in sorted(present.items()):
         # The parent may have deleted checkpoints that were among the best at that time.
-        inherited = saved.with_facts(
+        inherited = _without_secrets(saved).with_facts(
             horizon=saved.about.horizon or parent.horizon,
             best=next((entry for entry in saved.ranked if entry.step in present), None),
             needs=[needed for needed in saved.about.needs if needed in present],

@@ -20,14 +20,15 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 from onward.base import schedules
 from onward.base.clock import Clock
 from onward.base.durations import Duration, duration
-from onward.base.errors import Cause, StoreError
+from onward.base.errors import MOST_LEVELS, Cause, StoreError
 from onward.base.schedules import Schedule
 from onward.runs import events
 from onward.runs.events import Event, Failed, Paused, Started, Window
 from onward.runs.records import EVENT, CheckpointInfo, Manifest, Record, RunInfo, State, Witness
 
 FORMAT = 2
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)  # from JSON of the wrong shape
+# What JSON of the wrong shape raises.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -134,10 +135,21 @@ def is_run_json(content: object) -> bool:
 
 def read_run_json(content: Json, place: str) -> RunInfo:
     check_format(content["format"], place)
+    for key, value in content.items():
+        if _depth(value) > 2 * MOST_LEVELS:
+            raise MalformedKeyError(key)
     info = _run_info(content)
     if info.status is State.FINISHED and info.result is None:
         raise MalformedKeyError("result")
     return info
+
+
+def _depth(value: Any) -> int:
+    level, depth = [value], 0
+    while holders := [node for node in level if isinstance(node, dict | list)]:
+        level = [item for holder in holders for item in (holder.values() if isinstance(holder, dict) else holder)]
+        depth += 1
+    return depth
 
 
 def _run_info(content: Json) -> RunInfo:
@@ -209,6 +221,17 @@ def plain_entry(tree: Any, *keys: str) -> Any:
     if isinstance(tree, list):
         return [plain_entry(item) for item in tree]
     return {key: plain_entry(value) for key, value in tree["dict"]} if isinstance(tree, dict) else tree
+
+
+def with_plain_entry(tree: Any, key: str, value: Any) -> Any:
+    """Replaces an entry of a dict in state.json by a value of the kind that `plain_entry` reads."""
+
+    def encoded(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {"dict": [[name, encoded(inner)] for name, inner in item.items()]}
+        return [encoded(inner) for inner in item] if isinstance(item, list) else item
+
+    return {"dict": [[name, encoded(value) if name == key else old] for name, old in tree["dict"]]}
 
 
 def filled_entries(tree: Any) -> list[str]:

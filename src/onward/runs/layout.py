@@ -9,7 +9,8 @@ TEST_TABLES, RECEPTIVE_FIELDS = "test", "receptive_field"
 REMEMBERED = "remembered.zip"  # only where a recipe has drawn something, such as a split
 INDEX = "mirror.json"  # only in a bucket
 PARTIAL = ".partial-"  # the prefix of whatever is not complete yet, or is on its way out
-CLUTTER = {LOCK, PARTIAL + INFO, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
+OUTPUTS = ".onward-outputs"  # beside exports, predictions and the like, wherever those are
+CLUTTER = {LOCK, OUTPUTS, PARTIAL + INFO, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 
 # Within a checkpoint. Each part has a tree in STATE, and files of tensors whose stems begin with its name.
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", ".safetensors"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from onward.base.errors import OnwardError, UsageError
+from onward.base.errors import OnwardError
 from onward.runs.folder import RunFolder
 from onward.runs.layout import CHECKPOINTS, INDEX, INFO, MANIFEST, TIMINGS
 from onward.runs.remote.bucket import Bucket
@@ -13,7 +13,7 @@ from onward.runs.remote.mirror import cache_for
 from onward.runs.remote.object_store import open_store
 from onward.runs.storage import Disk
 from onward.runs.stored_run import StoredRun
-from onward.runs.url import is_url, refuse_url
+from onward.runs.url import is_url
 
 
 def url_of(run: str | os.PathLike[str]) -> str | None:
@@ -91,12 +91,3 @@ def _listing_at_url(url: str) -> tuple[list[str], list[str]]:
 def numbers_by_value(name: str) -> str:
     """Gives a key that sorts `run-2` before `run-10`, and `0.05` before `0.1`."""
     return re.sub(r"([0-9]+)(\.[0-9]+)?", lambda number: number[1].zfill(20) + (number[2] or ""), name)
-
-
-def output_path(given: str, run: str) -> Path:
-    """Resolves where a tool is to write, and refuses a place within the run that it reads."""
-    refuse_url(given)
-    path = Path(given).expanduser().resolve()
-    if path.is_relative_to(Path(run.removeprefix("file://")).expanduser().resolve()):
-        raise UsageError(f"--out {given} is inside the run folder, which holds the run's own records only")
-    return path

@@ -103,7 +103,7 @@ class StoredRun:
             content = json.loads(self.read(INFO))
         except OSError as error:
             raise self._unusable(f"could not read {shown}: {error.strerror}", cause=Cause.STORAGE) from error
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise self._unusable(f"{shown} is not valid JSON: {error}") from None
         if not formats.is_run_json(content):
             raise self._unusable(

@@ -23,6 +23,7 @@ from onward.compute.weights import by_plain_name, eval_mode
 from onward.data.chunks import Chunking
 from onward.data.move import move
 from onward.runs.atomic import atomically, writing
+from onward.runs.outputs import Output
 
 Call = Callable[..., Any]
 
@@ -49,6 +50,7 @@ def receptive_field(
     picture: str | os.PathLike[str] | None = None,
     channel_dim: int = 1,
     call: Call = _call,
+    overwrite: bool = False,
 ) -> np.ndarray:
     """Returns a layer's effective receptive field: the mean absolute input gradient of the centre of its output.
 
@@ -62,6 +64,7 @@ def receptive_field(
         picture: A PNG file to draw the field in, from black for 0 to white for its peak.
         channel_dim: The axis of the channels: -1 for (batch, time, channels).
         call: `call(model, inputs)`, for a model that takes more than one argument.
+        overwrite: Replace `picture`, although onward has not drawn it.
 
     Example:
         >>> field = onward.receptive_field(torch.nn.Conv1d(1, 1, 3, padding=1), torch.randn(2, 1, 7))
@@ -98,7 +101,10 @@ def receptive_field(
     has_channels = inputs.ndim >= max(rank, 3)
     field = gradient.cpu().double().abs().mean((0, channel_dim) if has_channels else 0).numpy()
     if picture is not None:
-        draw(field, Path(picture).expanduser())
+        if Path(picture).suffix.lower() != ".png":
+            raise UsageError(f"the picture is a PNG file, so its name must end in .png, unlike {Path(picture).name!r}")
+        with Output(picture, overwrite=overwrite, beside_records=True).staged() as partial:
+            draw(field, partial)
     return field
 
 
@@ -132,8 +138,6 @@ def pixels_of(field: np.ndarray) -> np.ndarray:
 def draw(field: np.ndarray, path: Path) -> None:
     from PIL.Image import fromarray
 
-    if path.suffix.lower() != ".png":
-        raise UsageError(f"the picture is a PNG file, so its name must end in .png, unlike {path.name!r}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomically(path) as partial:

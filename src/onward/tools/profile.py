@@ -22,8 +22,9 @@ from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
 from onward.loop.training import Overrides, Training
 from onward.metrics.timer import Timer
-from onward.runs.atomic import atomically, writing
+from onward.runs.atomic import writing
 from onward.runs.folder import RunFolder
+from onward.runs.outputs import Output
 from onward.tools.capture_trial import try_capture
 from onward.tools.profile_report import Operator, Profile, Setup
 from onward.tools.sandbox import ObjectSnapshot, forget_fits, running, set_aside, take_step, train_only
@@ -32,18 +33,21 @@ _WARM_UP, _TRACED = 3, 5
 _TIMED, _SECONDS = 50, 10.0  # unless a number of steps is given, whichever comes first
 
 
-def profile(trainer: Trainer, trace: str | os.PathLike[str], *, steps: int | None = None) -> Profile:
+def profile(
+    trainer: Trainer, trace: str | os.PathLike[str], *, steps: int | None = None, overwrite: bool = False
+) -> Profile:
     """Times `steps` steps and writes a Chrome trace of a few more. It uses the trainer up."""
     trace = Path(trace)
     if steps is not None:
         whole_number("the number of timed steps", steps)
     if trace.suffix != ".json" or trace.is_dir():
         raise UsageError(f"the trace is a JSON file; give a file name that ends in .json, not {trace}")
+    output = Output(trace, overwrite=overwrite)
     with writing(trace):
-        trace.parent.mkdir(parents=True, exist_ok=True)
+        output.path.parent.mkdir(parents=True, exist_ok=True)
     set_aside(trainer, "profile")
     start = ObjectSnapshot(trainer)
-    timed = _profile(trainer, trace, steps)
+    timed = _profile(trainer, trace, output, steps)
     if start.iterators:  # they cannot be read again
         return timed
 
@@ -54,7 +58,7 @@ def profile(trainer: Trainer, trace: str | os.PathLike[str], *, steps: int | Non
     return replace(timed, capture=str(try_capture(trainer, reset)))
 
 
-def _profile(trainer: Trainer, trace: Path, steps: int | None) -> Profile:
+def _profile(trainer: Trainer, trace: Path, output: Output, steps: int | None) -> Profile:
     with running(trainer, FitOptions(RunFolder(), overrides=Overrides(_Stopwatch, stop_rules=False))) as loop:
         planned = planned_steps(loop.training) or sys.maxsize  # a torch scheduler may refuse to go past the end
         if planned < 3:
@@ -66,7 +70,7 @@ def _profile(trainer: Trainer, trace: Path, steps: int | None) -> Profile:
             take_step(clocks)
         most = min(steps or _TIMED, planned - warm_up - traced)
         timed, phases = cast(_Stopwatch, loop.core.timer).time(clocks, most, math.inf if steps else _SECONDS)
-        return Profile(timed, phases, _trace(loop, clocks, traced, trace), _setup(loop.training), trace, traced)
+        return Profile(timed, phases, _trace(loop, clocks, traced, output), _setup(loop.training), trace, traced)
 
 
 def _wait_for(device: torch.device) -> None:
@@ -105,7 +109,7 @@ class _Stopwatch(Timer):
         return steps, {phase: total / steps for phase, total in totals.items()}
 
 
-def _trace(loop: Loop, clocks: Iterator[Clock], steps: int, path: Path) -> list[Operator]:
+def _trace(loop: Loop, clocks: Iterator[Clock], steps: int, output: Output) -> list[Operator]:
     """Writes the trace. Gives the operators, or on CUDA the kernels, the costliest first."""
     device = loop.training.runtime.device
     on_cuda = device.type == "cuda"
@@ -116,7 +120,7 @@ def _trace(loop: Loop, clocks: Iterator[Clock], steps: int, path: Path) -> list[
             with torch.profiler.record_function(f"step {loop.clock.step + 1}"):
                 take_step(clocks)
         _wait_for(device)
-    with atomically(path) as temporary:
+    with output.staged() as temporary:
         temporary.touch()  # the profiler only logs a file that it cannot open
         profiler.export_chrome_trace(str(temporary))
     operators = [

@@ -16,8 +16,8 @@ from onward.loop.loop import Loop
 from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
 from onward.loop.training import Overrides, Training
-from onward.runs.atomic import atomically, writing
 from onward.runs.folder import RunFolder
+from onward.runs.outputs import Output
 from onward.step.objective import Objective, Stepped
 from onward.tools.sandbox import NEVER, running, sandboxed, take_step, train_only
 
@@ -56,8 +56,11 @@ class RateCurve:
         fell = np.mean(start) - _smoothed(losses)[lowest] > 2.5 * noise
         return float(f"{self.rates[lowest] / 10:.2g}") if fell else None
 
-    def plot(self, path: str | os.PathLike[str]) -> None:
-        """Saves a plot of the loss against the learning rate, as .png, .svg or .pdf by the file's ending."""
+    def plot(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Saves a plot of the loss against the learning rate, as .png, .svg or .pdf by the file's ending.
+
+        It replaces an earlier plot, and any other file only with `overwrite`.
+        """
         path = Path(path).expanduser()
         if path.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UsageError(f"the plot's name must end in .png, .svg or .pdf, unlike {path}")
@@ -76,10 +79,8 @@ class RateCurve:
         axes.set(xscale="log", xlabel="learning rate", ylabel="training loss")
         axes.grid(alpha=0.3)
         axes.legend(loc="lower left")
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomically(path) as partial:
-                figure.savefig(partial, format=path.suffix[1:].lower())
+        with Output(path, overwrite=overwrite, beside_records=True).staged() as partial:
+            figure.savefig(partial, format=path.suffix[1:].lower())
 
 
 def _smoothed(losses: list[float]) -> list[float]:

@@ -12,7 +12,7 @@ from onward.base.errors import OnwardWarning, UsageError
 from onward.base.seeding import preserved_randomness
 from onward.checkpoints.find import Found, Which, find_or_warn
 from onward.config.names import Flags, option
-from onward.config.recipe import Recipe
+from onward.config.recipe import recipe_of_folder
 from onward.config.stored import RUN_THE_SCRIPT, stored_config
 from onward.evaluation.scoring import score_sets
 from onward.loop.experiment import plan_for
@@ -25,15 +25,21 @@ from onward.tools.rebuilt_proof import RebuiltProof
 
 
 def rebuilt(
-    run: str | os.PathLike[str], flags: Flags = (), instead: str = RUN_THE_SCRIPT
+    run: str | os.PathLike[str], flags: Flags = (), instead: str = RUN_THE_SCRIPT, *, trust_code: bool = False
 ) -> tuple[Trainer, dict[str, Any]]:
     """Builds the run's trainer by its recipe, and gives its config too."""
     name, stored = stored_config(run, instead)
     with preserved_randomness(torch.cuda.default_generators):
-        recipe = Recipe(name)
-        trainer, config = recipe.build(recipe.resolve(stored, os.path.join(run, CONFIG), flags))
+        source = os.path.join(run, CONFIG)
+        recipe = recipe_of_folder(name, stored, source, flags, trust_code=trust_code)
+        trainer, config = recipe.build(recipe.resolve(stored, source, flags))
     trainer.remembered.recall_from(open_run(run))
     return trainer, config
+
+
+def settings_help(run: str, *, trust_code: bool) -> tuple[str, dict[str, tuple[str, str]]]:
+    """Gives `Recipe.help` for the recipe of a run."""
+    return recipe_of_folder(stored_config(run)[0], {}, os.path.join(run, CONFIG), trust_code=trust_code).help()
 
 
 def proved(
@@ -44,12 +50,13 @@ def proved(
     *,
     scores: bool = False,
     accept_changes: bool = False,
+    trust_code: bool = False,
 ) -> tuple[Trainer, dict[str, Any]]:
     """Rebuilds the trainer for a checkpoint's weights, and refuses it if it is no longer the run's.
 
     With `scores` that goes for its loss and its test data too.
     """
-    trainer, config = rebuilt(run, flags, instead)
+    trainer, config = rebuilt(run, flags, instead, trust_code=trust_code)
     if found.info is not None and not accept_changes:
         RebuiltProof(open_run(run), found.info, trainer, overridden=bool(flags), scores=scores).require(
             found.saved.step
@@ -80,11 +87,12 @@ def restore(
     flags: Flags = (),
     scores: bool = False,
     accept_changes: bool = False,
+    trust_code: bool = False,
 ) -> Restored:
     """Rebuilds the trainer at a checkpoint: by default the best, or else the last. It never writes to the folder."""
     stored_config(run)  # a script's run is refused before anything is said of its checkpoints
     found = find_or_warn(run, checkpoint)
-    trainer, config = proved(run, found, flags, scores=scores, accept_changes=accept_changes)
+    trainer, config = proved(run, found, flags, scores=scores, accept_changes=accept_changes, trust_code=trust_code)
     settings = found.info.settings if found.info else {}
     for key in sorted(trainer.derived.keys() & dict(flags).keys() - {"batch_size"}):
         if config[key] != (trained := settings.get(CONFIG_PREFIX + key, config[key])):
@@ -98,7 +106,7 @@ def restore(
     elif trainer.seed is None:
         trainer.seed = config["seed"]
     with at_checkpoint(trainer, found, average, for_good=True) as clock:
-        trainer._fit_state.clock = clock
+        trainer._fit_state.clock, trainer._fit_state.restored = clock, found.info
     trainer.model.eval()
     return Restored(trainer, config, found)
 

@@ -14,9 +14,10 @@ from onward.base.clock import Clock
 from onward.base.durations import SUFFIXES, AnyOf, duration
 from onward.base.errors import OnwardError, listed
 from onward.base.ranking import Best
+from onward.base.secrets import masked
 from onward.runs.attempts import wall_seconds
 from onward.runs.events import Event, Finding, Window
-from onward.runs.formats import MALFORMED, read_event, read_record
+from onward.runs.formats import read_event, read_record
 from onward.runs.layout import METRICS, TIMINGS
 from onward.runs.locate import open_run, runs_below
 from onward.runs.log import Line, converted, lines_backwards
@@ -84,8 +85,8 @@ def _status_or_trouble(run: str) -> Status:
         return Status(without_keys(run) if is_url(run) else run, UNREADABLE, str(error))
     except OSError as error:
         return Status(run, UNREADABLE, f"could not read {error.filename or run}: {error.strerror}")
-    except MALFORMED as error:
-        return Status(run, UNREADABLE, f"the files of {run} are not as onward wrote them ({error!r})")
+    except Exception as error:  # whatever one folder holds, its neighbours are shown
+        return Status(run, UNREADABLE, f"the files of {run} are not as onward wrote them ({masked(repr(error)):.200})")
 
 
 def _status(run: StoredRun) -> Status:

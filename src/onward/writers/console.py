@@ -8,6 +8,7 @@ from typing import Any
 
 from onward.base.clock import Clock
 from onward.base.durations import Count, Steps
+from onward.base.secrets import masked
 from onward.base.streams import ignoring_console_errors
 from onward.compute.signals import in_notebook
 from onward.runs.records import Record, is_training
@@ -70,6 +71,7 @@ class Console:
     def say(self, text: str) -> None:
         if not self._enabled or sys.stderr is None:  # print would take standard output instead
             return
+        text = masked(text)
         with ignoring_console_errors():
             if self._bar is not None:
                 self._bar.write(text, file=sys.stderr)

@@ -9,6 +9,7 @@ from typing import Any
 
 from onward.base.errors import OnwardWarning, StoreError, UsageError
 from onward.base.heartbeat import Phase, during
+from onward.base.secrets import masked
 from onward.base.streams import flush_streams, ignoring_console_errors
 from onward.compute.distributed.world import SOLO, World
 from onward.runs import formats, log
@@ -193,7 +194,7 @@ class RunLogger:
         if self._log is None:
             self._early.append(lambda: self.note(text))
         else:
-            self._log.add(f"{now()} {text}")
+            self._log.add(f"{now()} {masked(text)}")
 
     def inform(self, text: str) -> None:
         self.note(text)

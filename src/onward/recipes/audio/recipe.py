@@ -4,8 +4,10 @@ import functools
 import inspect
 import os
 import pkgutil
+import re
 import sys
 from dataclasses import asdict, replace
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -257,7 +259,8 @@ def _writer(encoding: Encoding, separators: str) -> Any:
 
 
 def _imported(class_path: str) -> Any:
-    if not {"", os.getcwd()} & set(sys.path):
+    is_here = PathFinder.find_spec(re.split("[.:]", class_path)[0], [os.getcwd()])
+    if is_here and not {"", os.getcwd()} & set(sys.path):
         sys.path.insert(0, os.getcwd())  # as for a recipe of the user's
     try:
         found = pkgutil.resolve_name(class_path)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from onward.base.secrets import masked
+
 KINDS = (
     *("setup", "review", "monitor", "hook", "evaluation", "loss", "gradient", "optimizer", "leak", "data", "resume"),
     "capture",
@@ -25,7 +27,7 @@ class Finding:
     fault: bool = True
 
     def __str__(self) -> str:
-        return f"{'fault' if self.fault else 'warning'} [{self.kind}] {self.problem}\n    {self.advice}"
+        return masked(f"{'fault' if self.fault else 'warning'} [{self.kind}] {self.problem}\n    {self.advice}")
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 from onward.base.errors import UsageError, not_among
 from onward.checkpoints.find import Which, find_or_warn
 from onward.loop.trainer import Trainer
-from onward.runs.locate import output_path
+from onward.runs.outputs import Output
 from onward.tools.export.model import export_model
 from onward.tools.export.result import Export
 from onward.tools.export.weights import export_pretrained, export_weights
@@ -25,6 +25,8 @@ def export(
     format: str | None = None,
     merge: bool = False,
     accept_changes: bool = False,
+    overwrite: bool = False,
+    trust_code: bool = False,
 ) -> Export:
     """Exports a checkpoint for inference: as safetensors, ONNX, `torch.export` or a Hugging Face folder.
 
@@ -45,6 +47,8 @@ def export(
             tokenizer in the model's attribute `tokenizer` goes with it. By default the file's ending decides.
         merge: With that format, write the whole model with its LoRA adapter merged in.
         accept_changes: Export although the recipe no longer builds the model that was trained.
+        overwrite: Replace what is there, although onward has not written it for this run.
+        trust_code: Import the code that the folder names, although you have not trained with it on this machine.
 
     Example:
         >>> result = trainer.fit("runs/first")
@@ -58,19 +62,21 @@ def export(
         raise not_among("format", format, "those that no file's ending tells", ["pretrained"])
     if merge and not format:
         raise UsageError("merge is for the format pretrained")
-    path, kind = output_path(out, run), format or export_format(out)
+    kind = format or export_format(out)
     if half and kind in (".pt2", ".onnx"):
         raise UsageError("half precision is for weights in a .safetensors file; a model is exported in its own dtype")
     found = find_or_warn(run, checkpoint)
+    output = Output(out, [found.info], overwrite=overwrite)
     mean_of = found.steps if found.others else ()
     if kind == ".safetensors":
-        return replace(export_weights(found, path, average, submodule, half), mean_of=mean_of)
+        return replace(export_weights(found, output, average, submodule, half), mean_of=mean_of)
     instead = f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)"
-    built = trainer or proved(run, found, instead=instead, accept_changes=accept_changes)[0]
+    built = trainer or proved(run, found, instead=instead, accept_changes=accept_changes, trust_code=trust_code)[0]
     if kind != "pretrained":
-        return replace(export_model(built, found, path, average, submodule), mean_of=mean_of)
+        with output.staged() as partial:
+            return replace(export_model(built, found, partial, average, submodule), path=output.path, mean_of=mean_of)
     result = export_pretrained(
-        built, found, path, average=average, submodule=submodule, half=half, merge=merge, disposable=trainer is None
+        built, found, output, average=average, submodule=submodule, half=half, merge=merge, disposable=trainer is None
     )
     return replace(result, mean_of=mean_of)
 

@@ -15,7 +15,7 @@ from onward.compute.weights import by_plain_name
 from onward.extras import bars_only_on_a_terminal
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
-from onward.runs.atomic import staged, sync
+from onward.runs.outputs import Output
 from onward.tools.export.result import Export
 from onward.tools.sandbox import require_one_process
 
@@ -24,7 +24,7 @@ _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 def export_weights(
     found: Found,
-    path: Path,
+    output: Output,
     average: bool | str | None,
     submodule: str | None,
     half: bool | str,
@@ -33,9 +33,9 @@ def export_weights(
     weights = part_of(found_weights(found, average), submodule)
     if precision:
         weights = {key: narrowed(key, value, precision) for key, value in weights.items()}
-    with staged(path) as partial:
+    with output.staged() as partial:
         write_file(weights, partial, step=",".join(map(str, found.steps)))
-    return Export(path, saved.step)
+    return Export(output.path, saved.step)
 
 
 def half_precision(half: bool | str) -> str:
@@ -60,7 +60,7 @@ def narrowed(key: str, value: Any, precision: str) -> Any:
 def export_pretrained(
     trainer: Trainer,
     found: Found,
-    path: Path,
+    output: Output,
     *,
     average: bool | str | None,
     submodule: str | None,
@@ -70,7 +70,7 @@ def export_pretrained(
 ) -> Export:
     """Writes a Hugging Face folder. The trainer stays as it was, unless it is `disposable`, which spares copies."""
     require_one_process("export")
-    precision, model = half_precision(half), _pretrained_part(trainer, submodule)
+    path, precision, model = output.path, half_precision(half), _pretrained_part(trainer, submodule)
     if merge and not hasattr(model, "merge_and_unload"):
         raise UsageError("this model has no adapter to merge; without merge, it is written whole")
     if path.exists() and not path.is_dir():
@@ -78,7 +78,7 @@ def export_pretrained(
     if (origin := getattr(model, "name_or_path", "")) and Path(origin).resolve() == path:
         raise UsageError(f"{path} holds the model that this run began from; export to another folder")
     tokenizer = getattr(model, "tokenizer", None) or getattr(trainer.model, "tokenizer", None)
-    with at_checkpoint(trainer, found, average, for_good=disposable) as clock, staged(path) as partial:
+    with at_checkpoint(trainer, found, average, for_good=disposable) as clock, output.staged() as partial:
         if (merge or precision) and not disposable:
             model = copy.deepcopy(model)
         if merge:  # in 16 bits, the sum would round much of the adapter away
@@ -89,9 +89,6 @@ def export_pretrained(
             model.save_pretrained(partial)
         if tokenizer is not None:
             tokenizer.save_pretrained(partial)
-        _refuse_to_lose_files(path, partial)
-        for file in partial.rglob("*"):
-            sync(file)
     return Export(path, clock.step)
 
 
@@ -105,9 +102,3 @@ def _pretrained_part(trainer: Trainer, submodule: str | None) -> Any:
     if submodule:
         raise not_among("submodule", submodule, "the submodules with save_pretrained", filter(None, able))
     raise UsageError(f"the model itself has no save_pretrained; name a part that has as the submodule, as {able[0]}")
-
-
-def _refuse_to_lose_files(path: Path, partial: Path) -> None:
-    """Refuses to replace a folder that holds more than an earlier export of the same kind."""
-    if lost := sorted(file for file in path.rglob("*") if not (partial / file.relative_to(path)).exists()):
-        raise UsageError(f"{path} holds other files, such as {lost[0].name}; export to a new or empty folder")

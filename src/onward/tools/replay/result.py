@@ -1,18 +1,14 @@
 """What a replay gives, and its files."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from onward.base.errors import UsageError
 from onward.checkpoints.weights_file import fits_safetensors, write_file
 from onward.core.failure import storable
-from onward.runs.atomic import staged, sync, writing
 from onward.runs.formats import to_json
-
-_FILES = {"replay.json", "model.safetensors", "model.pt", "optimizers.pt", "batches.pt", "carry.pt"}
+from onward.runs.outputs import Output
 
 
 @dataclass
@@ -51,17 +47,9 @@ class Replay:
         return f"{text}\n{self.cause}" if self.cause else text
 
 
-def check_folder(out: Path) -> None:
-    """Refuses a folder that is not new, empty, or an earlier replay's."""
-    with writing(out):
-        names = {file.name for file in out.iterdir()} if out.exists() else set()
-    if names and not ("replay.json" in names and names <= _FILES):
-        raise UsageError(f"{out} holds other things ({', '.join(sorted(names)[:3])}); choose a new or empty folder")
-
-
-def write_folder(result: Replay, out: Path) -> None:
+def write_folder(result: Replay, out: Output) -> None:
     """Writes the result's files into a folder that appears whole or not at all."""
-    with staged(out) as folder:
+    with out.staged() as folder:
         folder.mkdir()
         if all(map(fits_safetensors, result.weights.values())):
             write_file(result.weights, folder / "model.safetensors")
@@ -73,6 +61,3 @@ def write_folder(result: Replay, out: Path) -> None:
                 torch.save(storable(getattr(result, name)), file)
         facts = {name: getattr(result, name) for name in ("step", "start", "confirmed", "difference", "cause")}
         (folder / "replay.json").write_text(to_json(facts), encoding="utf-8")
-        for path in folder.iterdir():
-            sync(path)
-        check_folder(out)

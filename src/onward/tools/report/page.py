@@ -13,8 +13,7 @@ from typing import Any
 from onward.base.errors import StoreError
 from onward.base.version import __version__
 from onward.extras import require
-from onward.runs.atomic import write_text, writing
-from onward.runs.formats import MALFORMED
+from onward.runs.outputs import Output
 from onward.tools.report.charts import COLOURS, charts
 from onward.tools.report.history import MARKED, MOST_LISTED, History, show_value
 from onward.tools.status import (
@@ -33,7 +32,7 @@ from onward.tools.status import (
 )
 
 
-def write_report(paths: Iterable[str], out: Path) -> list[Status]:
+def write_report(paths: Iterable[str], out: Path, *, overwrite: bool = False) -> list[Status]:
     """Gives the folders that could not be read. The page names them too."""
     template = _template()
     runs, left_out = [], []
@@ -43,10 +42,11 @@ def write_report(paths: Iterable[str], out: Path) -> list[Status]:
             continue
         try:
             runs.append(History(status))
-        except (OSError, StoreError, *MALFORMED) as error:
+        except Exception as error:  # whatever one folder holds, its neighbours are shown
             left_out.append(replace(status, state=UNREADABLE, reason=f"could not read {status.run}: {error}"))
     if not runs:
         raise StoreError("; ".join(printable(status.reason) for status in left_out))
+    output = Output(out, [run.info for run in runs], overwrite=overwrite, beside_records=True)
     ranked = len(runs) > COLOURS and len({_contest(run) for run in runs if run.status.best}) == 1
     if ranked:
         runs.sort(key=lambda run: _contest(run)[1] * run.status.best.score if run.status.best else math.inf)
@@ -68,9 +68,7 @@ def write_report(paths: Iterable[str], out: Path) -> list[Status]:
         shared=shared,
         made=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
     )
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-    write_text(out, page)
+    output.write_text(page)
     return left_out
 
 

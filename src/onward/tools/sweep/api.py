@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from onward.base.errors import UsageError
@@ -12,6 +13,7 @@ from onward.config.names import Flags
 from onward.extras import require
 
 if TYPE_CHECKING:
+    from onward.config.recipe import Recipe
     from onward.tools.sweep.space import Space
 
 _SPACE = FileKind("space", "lr: [1e-3, 1e-2]", "name a setting and its values")
@@ -59,7 +61,9 @@ def sweep(
         raise UsageError(f"the space must be a dict of settings and their values, or a file, not {space!r:.80}")
     if not isinstance(settings, Mapping | None):
         raise UsageError(f"settings must be a dict of the recipe's settings, not {settings!r:.80}")
-    opened = open_space(_name_of(recipe), space, settings or {}, "the shared settings", ())
+    from onward.config.recipe import Recipe  # jsonargparse is of no use to a training script
+
+    opened = open_space(partial(Recipe, _name_of(recipe)), space, settings or {}, "the shared settings", ())
     from onward.tools.sweep.sweeping import Sweeping  # it imports Optuna, which is an extra
 
     return Sweeping(opened, search, trials, seeds, prune_trials, parallel, gpus, progress).run(run_dir)
@@ -84,13 +88,16 @@ def _name_of(recipe: str | Callable[..., Any]) -> str:
 
 
 def open_space(
-    recipe: str, space: Mapping[str, Any] | str | os.PathLike[str], shared: Mapping[str, Any], origin: str, flags: Flags
+    recipe: Callable[[], "Recipe"],
+    space: Mapping[str, Any] | str | os.PathLike[str],
+    shared: Mapping[str, Any],
+    origin: str,
+    flags: Flags,
 ) -> "Space":
     """Reads the space and checks it against the recipe. `origin` says where the `shared` settings come from."""
     source = "the space" if isinstance(space, Mapping) else os.fspath(space)
     given = space if isinstance(space, Mapping) else read_config(source, _SPACE)
     require("a sweep", "optuna", extra="sweep")
-    from onward.config.recipe import Recipe
     from onward.tools.sweep.space import Space
 
-    return Space(given, source, Recipe(recipe), (shared, origin, flags))
+    return Space(given, source, recipe(), (shared, origin, flags))

@@ -13,6 +13,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from onward.base.describe import described, flat
 from onward.base.errors import UsageError
+from onward.base.secrets import masked_settings
 from onward.config.file import Bare
 from onward.config.hints import only_lists, placeholder, typed
 from onward.config.names import Flags, option
@@ -102,7 +103,10 @@ class Space:
         return kind
 
     def _list(self, name: str, values: list[Any]) -> BaseDistribution:
-        labels = [json.dumps(value, ensure_ascii=False) for value in without_own_modules(values)]
+        labels = [
+            json.dumps(value, ensure_ascii=False)
+            for value in without_own_modules(masked_settings({name: values})[name])
+        ]
         if repeated := [label for label in labels if labels.count(label) > 1]:
             raise UsageError(f"{self._source}: {name} lists {repeated[0]:.80} twice; keep one")
         return CategoricalDistribution(labels)
@@ -153,14 +157,16 @@ class Space:
             with suppress(UsageError):  # which fails the trial
                 config = self.config(params, seed)
                 values |= {name: _at(config, name) for name in self._derived}
-        return values
+        return masked_settings(values)
 
     def plan(self) -> dict[str, Any]:
         """Returns what all workers and all starts of a sweep must agree on, however it was spelled."""
         plan = {name: _told(axis) for name, axis in self.axes.items()}
         derived = {name: [_at(probe, name) for probe in self._probes] for name in self._derived}
         shared = {name: value for name, value in flat("", self.first).items() if not is_free(name, value)}
-        return dict(without_own_modules(shared | derived)) | plan | {"the list of axes": list(self.axes)}
+        return (
+            dict(without_own_modules(masked_settings(shared | derived))) | plan | {"the list of axes": list(self.axes)}
+        )
 
 
 def _told(axis: Any) -> str:

@@ -19,6 +19,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from onward.base.errors import StoreError, UsageError
+from onward.base.secrets import MASK, masked_settings
 from onward.runs.atomic import write_text, writing
 from onward.runs.folder import RunFolder
 from onward.runs.formats import upgraded_sweep_plan, without_own_modules
@@ -26,6 +27,7 @@ from onward.runs.layout import INFO
 from onward.runs.locate import open_run
 from onward.runs.lock import lacks_flock
 from onward.runs.log_file import drop_torn_line
+from onward.runs.outputs import refuse_checkpoint
 from onward.runs.storage import Disk
 from onward.tools.sweep.results import Outcome, Trial, of_finished_run, rows_of, trial_name, write_results
 from onward.tools.sweep.search import Axes, propose
@@ -69,12 +71,16 @@ class Locks:
         lock.acquire(1.5 * LEASE if overdue else 0)
 
 
+def _as_now(values: Mapping[str, Any]) -> Any:
+    return without_own_modules(masked_settings(values))
+
+
 def _upgraded(stored: FrozenTrial) -> FrozenTrial:
-    """Copies a trial, with onward's own classes under the names that a space now gives them."""
+    """Copies a trial, with onward's own classes named and secrets masked as a space now does it."""
     record = copy(stored)
-    record.params, record.user_attrs = without_own_modules(stored.params), without_own_modules(stored.user_attrs)
+    record.params, record.user_attrs = _as_now(stored.params), _as_now(stored.user_attrs)
     record.distributions = {
-        name: CategoricalDistribution(without_own_modules(list(axis.choices)))
+        name: CategoricalDistribution(_as_now({name: list(axis.choices)})[name])
         if isinstance(axis, CategoricalDistribution)
         else axis
         for name, axis in stored.distributions.items()
@@ -88,6 +94,7 @@ class SweepStore:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._folder = Disk(path)
         self.name, self.path = self._folder.name, self._folder.path
+        refuse_checkpoint(path)
         with writing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)
             foreign = [name for name in (INFO, _RESULTS, trial_name(0)) if (self.path / name).exists()]
@@ -103,7 +110,7 @@ class SweepStore:
             backend = JournalFileBackend(str(self.path / _JOURNAL), cast(Any, self._lock))
             try:
                 self._storage = JournalStorage(backend)
-            except (ValueError, KeyError) as error:
+            except (ValueError, KeyError, RecursionError) as error:
                 raise StoreError(f"{self.path / _JOURNAL} is damaged ({error}); its trials are still runs") from None
             opening = optuna.load_study if self._storage.get_all_studies() else optuna.create_study
             self._study: optuna.Study = opening(storage=self._storage, study_name="sweep")
@@ -126,8 +133,9 @@ class SweepStore:
         if before is None:
             self._study.set_user_attr("plan", plan)
             return
-        before = upgraded_sweep_plan(before, plan)
-        if changed := [name for name in {**before, **plan} if before.get(name) != plan.get(name)]:
+        before = upgraded_sweep_plan(masked_settings(before), plan)
+        pairs = {name: (before.get(name), plan.get(name)) for name in {**before, **plan}}
+        if changed := [name for name, (old, new) in pairs.items() if old != new and MASK not in (old, new)]:
             told = [
                 f"{name} was {before.get(name, 'unset')!s:.100} and is now {plan.get(name, 'unset')!s:.100}"
                 for name in changed[:4]

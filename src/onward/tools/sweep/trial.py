@@ -18,6 +18,7 @@ from onward.base.errors import Cause, UsageError
 from onward.child import Child, Ending, Parent
 from onward.compute.signals import TRY_AGAIN, Signals
 from onward.config.recipe import Recipe
+from onward.config.trust import trust
 from onward.hooks.stopping import TimeLimit
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
@@ -59,6 +60,7 @@ class TrialRunner:
     def train(self, job: Job, signals: Signals) -> Ending:
         gc.collect()  # a recipe's own cycles may hold the last trial's model and data
         try:
+            trust(self._recipe.name, job.config)
             trainer, config = self._recipe.build(job.config)
             self._admit(trainer, job)
             if signals.reason is not None:

@@ -1,0 +1,201 @@
+"""Masks tokens, passwords and keys, in settings by their names and in any text by their form."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from enum import Enum
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MASK = "<masked>"
+
+_PASSWORDS = {"password", "passwd", "pwd", "passphrase", "passcode"}
+_SURE = {*_PASSWORDS, "secret", "credential", "cred", "authorization", "authorisation", "cookie"}
+_JOINED = re.compile(r"(api|access|auth|secret|private|hf|db|client)(key|token|secret|password|pass)")
+# What may stand before "token" or "key": words that make it a credential, and words that make it a part of the data.
+_GRANTING = {
+    *("api", "access", "auth", "oauth", "bearer", "refresh", "session", "security", "private", "secret", "signing"),
+    *("encryption", "license", "licence", "account", "sas", "ssh", "hf", "hub", "huggingface", "github", "gitlab"),
+    *("wandb", "mlflow", "comet", "neptune", "openai", "anthropic", "kaggle", "slack", "aws", "azure"),
+}
+_OF_DATA = {
+    *("eos", "bos", "pad", "padding", "unk", "unknown", "sep", "separator", "cls", "mask", "special", "start", "end"),
+    *("stop", "blank", "eot", "eod", "sos", "image", "audio", "video", "text", "label", "target", "input", "output"),
+    *("prompt", "response", "sort", "metric", "monitor", "column", "split", "group", "public", "cache"),
+}
+# A name that ends in one of these tells about a secret, and holds none.
+_ABOUT = {"file", "path", "dir", "env", "var", "name", "type", "method", "mode", "field", "column", "url", "uri", "ids"}
+
+_PLAIN_WORDS = r"[a-z]+\d{0,4}([_./-][a-z]*\d*)*"
+_CODE = re.compile(r"[\w.~+/=:-]{8,}", re.ASCII)
+_IN_URL = re.compile(
+    r"""(?<=://)(?:[^\s/@:'"]*:(?!\d+/)[^\s'"]{1,512}|(?:(?<=http://)|(?<=https://))[^\s/@'"]{1,512})(?=@)"""
+    r"""|(?<=\w:/)[^\s/@:'"]+:[^\s/'"]{1,512}(?=@)"""  # as a Path leaves a URL
+)
+_IN_QUERY = re.compile(r"""(?<=[?&])([\w.-]{1,64})=([^\s&#'")]+)""")
+# All that signs a URL, with the times, which change along with the signature.
+_SIGNING = re.compile(r"x-(amz|goog)-.*|.*(signature|accesskeyid|accessid)|sig|s[et]|sk\w+|expires|policy|key|code|jwt")
+_ASSIGNED = re.compile(
+    r"""(?<![\w-])(?P<name>--[\w.-]{1,64}(?= )|[\w-]{1,64}(?=['"=:]| =))(?P<between>['"]? ?= ?|['"]: ?|:? )"""
+    r"""(?=(?P<value>'[^'\n]*'|"[^"\n]*"|[^\s'",;&)}]+))"""
+)
+_ISSUED = re.compile(
+    r"(?<=Bearer )(?=[a-z]*[^a-z\s])[\w.~+/=-]{8,}|(?<=Basic )(?=[A-Za-z]*[\d=])[A-Za-z\d+/]{12,}={0,2}"
+    r"|\b(hf_[A-Za-z\d]{30,}|gh[pousr]_[A-Za-z\d]{30,}|github_pat_\w{30,}|sk-(?=\D*\d)[\w-]{32,}|A[KS]IA[A-Z\d]{16})\b"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=discord\.com/api/webhooks/)[\w/-]+"
+)
+_MAY_HOLD = re.compile(r"[=:]|--|Bearer |Basic |[\w-]{20}")
+
+_seen: set[str] = set()  # in the settings of this process, so that an error which quotes one is masked too
+
+
+class _Doubt(Enum):
+    """What a value must look like to count as a secret, by how little its name tells."""
+
+    NONE = re.compile(r".+", re.DOTALL)
+    SLIGHT = re.compile(r"[^\s<\[]\S{3,}")  # no "<eos>"
+    SOME = _CODE
+    MUCH = re.compile(rf"(?!{_PLAIN_WORDS}$){_CODE.pattern}", re.ASCII)  # no "input_ids"
+
+
+def _words(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower()
+    return re.findall(r"[a-z]+", _JOINED.sub(r"\1 \2", spaced))
+
+
+@lru_cache(maxsize=4096)
+def _doubt(name: str) -> _Doubt | None:
+    """Gives None for a name that holds no secret."""
+    words, own = _words(name), _words(name.rpartition(".")[2])
+    if not words or words[-1] in _ABOUT or name == "PWD":
+        return None
+    last, pairs = words[-1], list(pairwise(words))
+    if any(word.removesuffix("s") in _SURE for word in words):
+        return _Doubt.NONE
+    if pairs and pairs[-1][0] in _GRANTING and last in ("token", "key"):
+        return _Doubt.NONE
+    if last == "pass" and pairs and pairs[-1][0] in ("db", "database", "smtp", "ftp", "proxy", "user", "admin"):
+        return _Doubt.NONE
+    if own in (["token"], ["pass"]):
+        return _Doubt.SLIGHT
+    if any(
+        {first, second} & _GRANTING and {first, second} & {"token", "key", "tokens", "keys"} for first, second in pairs
+    ):
+        return _Doubt.SOME
+    if len(own) > 1 and own[-2] in _OF_DATA:
+        return None
+    return _Doubt.SOME if last == "token" else _Doubt.MUCH if last in ("key", "auth") else None
+
+
+def is_secret(name: str, value: object, *, guess: bool = True) -> bool:
+    """Tells whether a value is a secret by its dotted name. `max_tokens`, `eos_token` and `label_key` hold none.
+
+    Args:
+        guess: Whether any key counts whose value is no plain word.
+    """
+    if (doubt := _doubt(name)) is None or (doubt is _Doubt.MUCH and not guess):
+        return False
+    if isinstance(value, str):
+        return bool(doubt.value.fullmatch(value))
+    return type(value) is int and name.lower().endswith(tuple(_PASSWORDS))
+
+
+def _in_query(match: re.Match[str]) -> str:
+    name, value = match.groups()
+    return f"{name}={MASK}" if _SIGNING.fullmatch(name.lower()) or is_secret(name, value) else match[0]
+
+
+def _assigned(text: str) -> Iterator[tuple[int, int]]:
+    """Finds the values in `password=...`, `'token': '...'` and `--api-key ...`. After a bare colon may come prose."""
+    for match in _ASSIGNED.finditer(text):
+        quoted = match["value"][0] in "'\""
+        value = match["value"][1:-1] if quoted else match["value"]
+        prose = not quoted and "=" not in match["between"] and (value.isalpha() or not _CODE.fullmatch(value))
+        if not prose and is_secret(match["name"], value):
+            yield match.start("value") + quoted, match.end("value") - quoted
+
+
+def without_url_keys(text: str) -> str:
+    """Masks the user and the password of each URL, and what signs or authorises it in its query."""
+    return _IN_QUERY.sub(_in_query, _IN_URL.sub(MASK, text))
+
+
+def _masked_text(text: str, known: Collection[str]) -> str:
+    if _MAY_HOLD.search(text):
+        text, pieces, done = _ISSUED.sub(MASK, without_url_keys(text)), [], 0
+        for start, end in _assigned(text):
+            if start >= done:
+                pieces += [text[done:start], MASK]
+                done = end
+        text = "".join([*pieces, text[done:]])
+    for secret in known:
+        text = text.replace(secret, MASK)
+    return text
+
+
+def _longest_first(secrets: Collection[str], least: int) -> list[str]:
+    """Selects those that can be looked for in other text. A password such as "postgres" is also a word."""
+    telling = {text for text in secrets if len(text) >= (16 if text.isalpha() and text.islower() else least)}
+    return sorted(telling - {MASK}, key=len, reverse=True)
+
+
+def known_secrets() -> list[str]:
+    """Gives the secrets that this process has in its environment, or has met in settings."""
+    return _longest_first({*_seen, *(value for name, value in os.environ.items() if is_secret(name, value))}, 6)
+
+
+def masked(text: str) -> str:
+    """Masks the secrets in a text, such as an error's."""
+    return _masked_text(text, known_secrets())
+
+
+def named_values(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value in nested dicts and lists, with its dotted name. The items of a list share that of the list."""
+    if isinstance(tree, Mapping):
+        for key, item in tree.items():
+            yield from named_values(item, f"{name}.{key}" if name else str(key))
+    elif isinstance(tree, list | tuple):
+        for item in tree:
+            yield from named_values(item, name)
+    else:
+        yield name, tree
+
+
+def note_secrets(settings: Any) -> set[str]:
+    """Gives the secrets among these settings, and has `masked` look for them from now on."""
+    found = set()
+    for name, value in named_values(settings):
+        if is_secret(name, value):
+            found.add(str(value))
+        elif isinstance(value, str) and "@" in value:
+            found.update(user.partition(":")[2] for user in _IN_URL.findall(value))
+    _seen.update(found)
+    return found
+
+
+def masked_settings(settings: T, *, spared: str = "") -> T:
+    """Masks the secrets in nested dicts and lists. The result depends on nothing else, so that two can be compared.
+
+    Args:
+        spared: A text whose secrets stay as they are.
+    """
+    own = _longest_first(note_secrets(settings), 8)
+
+    def walk(tree: Any, name: str) -> Any:
+        if isinstance(tree, Mapping):
+            return {key: walk(item, f"{name}.{key}" if name else str(key)) for key, item in tree.items()}
+        if isinstance(tree, list | tuple):
+            return [walk(item, name) for item in tree]
+        hidden = MASK if is_secret(name, tree) else _masked_text(tree, own) if isinstance(tree, str) else tree
+        return tree if spared and str(tree) in spared else hidden
+
+    result: T = walk(settings, "")
+    return result
+
+
+def masked_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Masks the values of a line of a log, among which may be the text of an error."""
+    return {name: masked(value) if isinstance(value, str) else value for name, value in masked_settings(values).items()}

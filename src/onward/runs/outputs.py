@@ -1,0 +1,184 @@
+"""The one rule for what a tool writes: it replaces only what onward wrote for the same run, unless the user says so.
+
+Not even then does it write into a checkpoint, or onto a run's records or what a run reads. To know its own files again,
+in any format and on any machine, it notes their checksums in a hidden file beside them.
+"""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from onward.base.errors import OnwardError, UsageError
+from onward.base.secrets import named_values
+from onward.runs import layout
+from onward.runs.atomic import checksum, commit, staged, sync, write_text, writing
+from onward.runs.formats import MALFORMED, is_run_json
+from onward.runs.layout import CHECKPOINTS, CLUTTER, INFO, MANIFEST, OUTPUTS, STATE
+from onward.runs.records import RunInfo, config_in
+from onward.runs.url import refuse_url
+
+_RECORDS = {INFO, layout.CONFIG, layout.METRICS, layout.TIMINGS, layout.WITNESSES, layout.TEXT_LOG, layout.REMEMBERED}
+_NAMES_AN_OUTPUT = re.compile(r"(?<![a-z])(out|output|save|export|dest|destination|result|prediction|pred)s?(?![a-z])")
+_MOST_NOTES = 2000  # lines, before those that are superseded are dropped
+
+
+def _is_run(folder: Path) -> bool:
+    if os.path.isfile(folder / INFO):
+        with suppress(OSError, *MALFORMED):
+            if is_run_json(json.loads((folder / INFO).read_bytes())):
+                return True
+    return os.path.isfile(folder / layout.INDEX) or next((folder / CHECKPOINTS).glob(f"*/{STATE}"), None) is not None
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """Also tells one that was copied out of its run, and the folder of all of a run's."""
+    if folder.name == CHECKPOINTS and _is_run(folder.parent):
+        return True
+    return os.path.isfile(folder / MANIFEST) and os.path.isfile(folder / STATE)
+
+
+def refuse_checkpoint(place: str | os.PathLike[str]) -> None:
+    """Refuses a place to write to that lies in a checkpoint."""
+    path = Path(os.path.realpath(os.path.expanduser(place)))
+    if any(map(_is_checkpoint, (path, *path.parents))):
+        raise UsageError(f"{os.fspath(place)} is inside a run's checkpoints, which nothing may change; write elsewhere")
+
+
+def _read_by(run: RunInfo) -> Iterator[tuple[str, str]]:
+    """Yields the texts of a run's config that may be paths, and its first weights, each with its setting."""
+    for name, value in named_values(config_in(run.settings)):
+        if isinstance(value, str) and not _NAMES_AN_OUTPUT.search(name.rpartition(".")[2].lower()):
+            yield name.partition(".")[2], re.sub(r"(?<=\.py):\w+$", "", value)  # a recipe's file too
+    if run.started_from is not None:
+        yield "start_from", run.started_from.name
+
+
+def _files_in(path: Path) -> list[Path]:
+    found = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return [file for file in found if file.is_file() and file.name not in CLUTTER]
+
+
+class Output:
+    """A file or a folder that a tool is to write. A wrong place is refused at once, before any work is done.
+
+    Args:
+        runs: Those that it is made from. What is made from none may replace what was made from none.
+        overwrite: The user's word to replace something else.
+        inputs: More paths that are being read.
+        beside_records: Whether it may lie in a run folder.
+
+    Attributes:
+        path: With all links resolved.
+    """
+
+    def __init__(
+        self,
+        given: str | os.PathLike[str],
+        runs: Iterable[RunInfo | None] = (),
+        *,
+        overwrite: bool = False,
+        inputs: Collection[str | os.PathLike[str]] = (),
+        beside_records: bool = False,
+    ) -> None:
+        self._given, self._runs, self._overwrite = os.fspath(given), [run for run in runs if run], overwrite
+        self._ids = {run.id for run in self._runs} or {""}
+        refuse_url(self._given)
+        self.path = Path(os.path.realpath(os.path.expanduser(given)))
+        self._notes = self.path.parent / OUTPUTS
+        with writing(self._given):
+            refuse_checkpoint(given)
+            run = next(filter(_is_run, (self.path, *self.path.parents)), None)
+            if run and (not beside_records or self.path in (run, *(run / name for name in _RECORDS))):
+                raise UsageError(f"{self._given} is inside the run folder {run}, which holds its own records only")
+            if self.path in [Path(os.path.realpath(os.path.expanduser(path))) for path in inputs]:
+                raise UsageError(f"{self._given} would replace its own input; name another place")
+            if self.path.exists() and not (self.path.is_file() or self.path.is_dir()):
+                raise UsageError(f"{self._given} is not a plain file; name a file to write to")
+            self._check(self.path)
+
+    def _noted(self) -> list[tuple[str, str, list[str]]]:
+        """Gives the name, the checksum and the runs of each file that was written here, the newest last."""
+        notes = []
+        for line in self._notes.read_bytes().splitlines() if self._notes.is_file() else ():
+            with suppress(*MALFORMED):
+                name, sha, runs = json.loads(line)
+                notes.append((str(name), str(sha), list(map(str, runs))))
+        return notes
+
+    def _name(self, file: Path) -> str:
+        return file.relative_to(self.path.parent).as_posix()
+
+    def _check(self, target: Path, new: Path | None = None) -> None:
+        """Refuses to replace `target` by `new`, which is None before that is made."""
+        notes = self._noted() if target.exists() else []
+        for file in _files_in(target):
+            earlier = [(sha, runs) for name, sha, runs in notes if name == self._name(file)]
+            now = earlier and checksum(file)
+            made_for = {run for sha, runs in earlier if sha == now for run in runs}
+            if made_for & self._ids or (file == target and not file.stat().st_size):  # as `mkstemp` leaves one
+                continue
+            self._refuse_if_read(file)
+            if not self._overwrite:
+                what = "for another run" if made_for else "and has been changed since" if earlier else ""
+                raise UsageError(
+                    f"{self._given if file == self.path else file} {f'was written {what}' if what else 'exists'}; name "
+                    "another place, or pass --overwrite (in Python, overwrite=True) to replace it"
+                )
+            if file != target and not made_for and new is not None and not (new / file.relative_to(target)).exists():
+                raise UsageError(f"{self._given} holds other files, such as {file.name}; name a new or empty folder")
+
+    def _refuse_if_read(self, file: Path) -> None:
+        for setting, text in (pair for run in self._runs for pair in _read_by(run)):
+            if text and os.path.exists(path := os.path.expanduser(text)):
+                read = Path(os.path.realpath(path))
+                # A folder such as the project's own holds much that the run does not read.
+                if os.path.samefile(read, file) or (file.is_relative_to(read) and not Path.cwd().is_relative_to(read)):
+                    raise UsageError(f"{self._given} would replace what the run reads as {setting}; name another place")
+
+    def staged(self) -> AbstractContextManager[Path]:
+        """Gives a path in a scratch folder, which takes the place of the output if the block succeeds."""
+        return staged(self.path, self.commit)
+
+    def commit(self, new: Path, target: Path) -> None:
+        """Renames a finished file or folder to the output, or to a name beside it."""
+        if target.exists() and target.is_dir() != new.is_dir():
+            raise UsageError(f"{target} is a {'folder' if target.is_dir() else 'file'}; name another place")
+        self._check(target, new)  # again, since the work may have taken hours
+        lines = []
+        for file in _files_in(new):
+            sync(file)
+            lines.append(json.dumps([self._name(target / file.relative_to(new)), checksum(file), sorted(self._ids)]))
+        self._note(lines)  # first, so that a kill leaves no file of onward's that it does not know
+        commit(new, target)
+
+    def _note(self, lines: list[str]) -> None:
+        with suppress(OSError, OnwardError):  # another user's; the output is then only safer than it need be
+            notes = self._noted()
+            newest = {note[0]: json.dumps(note) for note in notes}
+            if len(notes) > _MOST_NOTES + len(newest):
+                write_text(self._notes, "".join(f"{line}\n" for line in newest.values()))
+            with self._notes.open("a", encoding="ascii") as file:
+                file.write("".join(f"{line}\n" for line in lines))
+
+    def write_text(self, text: str) -> None:
+        with self.staged() as partial:
+            write_text(partial, text)
+
+
+@contextmanager
+def outputs_in(folder: str | os.PathLike[str], run: RunInfo | None, **options: bool) -> Iterator[Path]:
+    """Gives a scratch folder, whose files then join what `folder` holds, each as an `Output` with these options."""
+    refuse_url(os.fspath(folder))
+    refuse_checkpoint(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch)
+        files = _files_in(Path(scratch))
+        outputs = [Output(Path(folder, file.relative_to(scratch)), [run], inputs=(), **options) for file in files]
+        for file, output in zip(files, outputs, strict=True):
+            with output.staged() as partial:
+                shutil.copyfile(file, partial)

@@ -1,0 +1,149 @@
+import json
+import sys
+
+import pytest
+import torch
+
+import onward
+from onward import UsageError
+from onward.base import secrets
+from onward.base.secrets import MASK, masked, masked_settings
+from onward.data.fingerprint import fingerprint
+from tests.support import folder_content, walker
+from tests.support.cli import cli, named, received  # noqa: F401
+
+URL = "https://me:MADEUP-pw@data.invalid/5.wav?part=2&X-Amz-Signature=MADEUP-sig"
+
+
+@pytest.fixture(autouse=True)
+def _none_seen(monkeypatch):
+    monkeypatch.setattr(secrets, "_seen", set())
+
+
+def leaks(folder):
+    return [name for name, content in folder_content(folder).items() if b"MADEUP" in content]
+
+
+def test_names_of_secrets():
+    names = """
+        token hf_token HF_TOKEN use_auth_token hubToken my_token password db.passwd db_pass api_key apiKey APIKEY
+        wandb.key s3.key s3.secret aws_access_key_id aws_secret_access_key client_secret headers.Authorization
+        credentials.user api_keys.openai model.init_args.private_key service_key
+    """
+    assert [name for name in names.split() if masked_settings({name: "MADEUP-9x"}) != {name: MASK}] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("tokenizer", "Qwen/Qwen2.5-0.5B"),
+        ("max_tokens", "2000000000"),
+        ("eos_token", "endoftext"),
+        ("think_token", "<|think|>"),
+        ("special_tokens", ["Question1"]),
+        ("token", True),
+        ("hf_token", None),
+        ("key", "input_ids"),
+        ("s3_key", "shards/train-000123.tar"),
+        ("label_key", "SalePrice"),
+        ("password_file", "/run/secrets/db"),
+        ("low_pass", "butterworth"),
+        ("data", "https://host:8080/set@v2?split=train&page=2"),
+        ("data", "abfs://container@account/set"),
+        ("prompt", "Basic arithmetic. The secret: practice; tokens=5"),
+    ],
+)
+def test_what_is_no_secret(name, value):
+    assert masked_settings({name: value}) == {name: value}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"403 for {URL} (twice)", "403 for https://#@data.invalid/5.wav?part=2&X-Amz-Signature=# (twice)"),
+        ("postgresql://me:p@ss/w0rd@db:5432/x", "postgresql://#@db:5432/x"),
+        ("redis://:pw@db", "redis://#@db"),
+        ("git+https://abc123@host/x.git", "git+https://#@host/x.git"),
+        ("/work/postgresql:/me:pw@db/x", "/work/postgresql:/#@db/x"),
+        ("retries exceeded with url: /a?sv=1&sig=ab%3D", "retries exceeded with url: /a?sv=1&sig=#"),
+        ("host=db password=abc user=me", "host=db password=# user=me"),
+        ("{'api_key': 'a b', 'lr': 1}", "{'api_key': '#', 'lr': 1}"),
+        ('login(token="abcd")', 'login(token="#")'),
+        ("train.py --hf-token abc12345 --lr 1", "train.py --hf-token # --lr 1"),
+        ("Authorization: Bearer abc.def.123", "Authorization: Bearer #"),
+        ("no such user hf_" + "a" * 34, "no such user #"),
+    ],
+)
+def test_secrets_in_text(text, expected):
+    assert masked(text) == masked(masked(text)) == expected.replace("#", MASK)
+
+
+def test_a_secret_of_the_environment_is_masked_in_errors_and_warnings(monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "MADEUP-1")
+    assert str(UsageError("'MADEUP-1' is wrong")) == str(onward.OnwardWarning("'MADEUP-1' is wrong"))
+    assert str(UsageError("'MADEUP-1' is wrong")) == f"'{MASK}' is wrong"
+
+
+def config(number, host="db"):
+    token = f"MADEUP-token{number}"
+    return {"hub": {"token": token}, "data": f"pg://me:MADEUP-pw{number}@{host}/x", "mirrors": [f"https://h/{token}/a"]}
+
+
+def test_secrets_may_be_rotated_and_the_rest_is_compared(run_dir):
+    walker("2 steps").fit(run_dir, config=config(1), progress=False)
+    assert walker("4 steps").fit(run_dir, config=config(2) | {"password": 1234}, progress=False).step == 4
+    with pytest.raises(UsageError, match=f"data was 'pg://{MASK}@db/x' and is now 'pg://{MASK}@other/x'"):
+        walker("6 steps").fit(run_dir, config=config(3, "other"), progress=False)
+    walker("6 steps").fit(run_dir, config=config(3, "other"), progress=False, accept_changes=True)
+    assert leaks(run_dir) == []
+
+
+def test_renewed_signatures_are_the_same_data():
+    def marks(name, signature):
+        return fingerprint([f"https://host/{name}{index}.wav?sig={signature}" for index in range(3)])
+
+    assert marks("a", 1) == marks("a", 2) != marks("b", 1)
+
+
+def needs_token(steps: int = 2, hf_token: str | None = None, store: dict[str, str] | None = None, fail: bool = False):
+    received.update(hf_token=hf_token, store=store)
+    if fail:
+        raise OSError(f"{hf_token} may not read {URL}")
+    return walker(f"{steps} steps", test=[torch.ones(1)], validate=onward.Validate([torch.ones(1)]))
+
+
+RECIPE = f"{__name__}:needs_token"
+
+
+def test_a_rebuilt_run_asks_for_its_secrets(cli, monkeypatch):  # noqa: F811
+    given = ["--hf-token", "MADEUP-1", "--store", json.dumps({"url": URL, "region": "eu"})]
+    assert cli("train", RECIPE, *given, "--print-config").yaml()["hf_token"] == MASK
+    assert cli("train", RECIPE, *given, "--run-dir", "run").status == 0
+    cli("resume", "run", "--steps", 4).refused("--hf-token", "ONWARD_HF_TOKEN")
+    cli("test", "run", "--hf-token", "MADEUP-2").refused("--store.url", "ONWARD_STORE_URL")
+    monkeypatch.setenv("ONWARD_STORE_URL", URL)
+    assert cli("resume", "run", "--steps", 4, "--hf-token", "MADEUP-2").status == 0
+    assert received["hf_token"] == "MADEUP-2" and received["store"] == {"url": URL, "region": "eu"}
+    tested = cli("test", "run", "--hf-token", "MADEUP-2", "--out", "scores")
+    assert tested.json()["config"]["hf_token"] == MASK
+    assert cli("fork", "run", "--step", 3, "--run-dir", "fork", "--hf-token", "MADEUP-3").status == 0
+    monkeypatch.setenv("ONWARD_HF_TOKEN", "MADEUP-4")
+    assert onward.load("run", "last").w == -4 and received["hf_token"] == "MADEUP-4"
+    assert leaks(".") == []
+
+
+def test_a_sweep_stores_none_and_goes_on_after_a_rotation(cli):  # noqa: F811
+    for seeds in (1, 2):
+        settings = {"hf_token": f"MADEUP-{seeds}", "store": {"url": URL}}
+        rows = onward.sweep(RECIPE, "sweep", {"fail": [False, True]}, settings=settings, seeds=seeds, parallel=0)
+    assert [row["state"] for row in rows] == ["finished"] * 2 + ["failed"] * 2
+    assert rows[-1]["reason"].startswith(f"OSError: {MASK} may not read")
+    assert leaks(".") == []
+
+
+def test_the_commands_traceback_is_masked(cli, capsys, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    with pytest.raises(OSError) as raised:
+        cli("train", RECIPE, "--hf-token", "MADEUP-1", "--fail")
+    sys.excepthook(raised.type, raised.value, raised.tb)
+    assert f"OSError: {MASK} may not read https://{MASK}@data.invalid" in capsys.readouterr().err

@@ -1,0 +1,138 @@
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import onward
+from onward import UsageError
+from onward.runs.locate import open_run
+from onward.runs.outputs import Output
+from tests.support import assert_same_weights, classifier, folder_content, walker
+from tests.support.cli import cli, named, small  # noqa: F401
+from tests.support.hidden_state import AfterStep
+
+
+@pytest.fixture(scope="module")
+def _two_runs(tmp_path_factory):
+    from onward.cli.main import main
+
+    folder = tmp_path_factory.mktemp("outputs")
+    for lr, name in ((0.1, "mine"), (0.2, "other")):
+        assert main(["train", named(small), "--epochs=1", f"--lr={lr}", f"--run-dir={folder / name}", "--quiet"]) == 0
+    return folder
+
+
+@pytest.fixture
+def runs(cli, _two_runs):  # noqa: F811
+    shutil.copytree(_two_runs, ".", dirs_exist_ok=True)
+    return cli
+
+
+@pytest.mark.parametrize(
+    ("command", "out", "file"),
+    [
+        (["export"], "a.safetensors", "a.safetensors"),
+        (["report"], "a.html", "a.html"),
+        (["test"], "a", "a/logits.csv"),
+        (["replay", "--step", 2], "a", "a/batches.pt"),
+    ],
+)
+def test_a_tool_replaces_only_what_it_wrote_for_the_same_run(runs, command, out, file):
+    def write(run, *more, to=out):
+        return runs(*command, run, "--out", to, *more)
+
+    assert write("mine").status == write("mine").status == 0
+    before = folder_content(".")
+    write("other").refused("for another run", "--overwrite")
+    write("mine", "--overwrite", to=f"other/checkpoints/step-00000005/{out}").refused("checkpoints")
+    assert folder_content(".") == before
+    for more in (["--overwrite"], []):
+        assert (done := write("other", *more)).status == 0, done.err
+    Path(file).write_text("corrected by hand")
+    write("other").refused("changed since", "--overwrite")
+    assert Path(file).read_text() == "corrected by hand"
+
+
+def test_an_output_is_known_on_another_machine_and_through_a_link(runs):
+    onward.export("mine", "out/a.safetensors")
+    shutil.copytree("out", "mounted")
+    shutil.move("mine", "moved")
+    assert onward.export("moved", "mounted/a.safetensors", checkpoint=0).step == 0
+    Path("link.safetensors").symlink_to("other/checkpoints/step-00000005/model.safetensors")
+    with pytest.raises(UsageError, match="checkpoints"):
+        onward.export("moved", "link.safetensors", overwrite=True)
+    with pytest.raises(UsageError, match="checkpoints"):
+        walker("1 step").fit("other/checkpoints/step-00000005/run")
+
+
+@pytest.mark.parametrize("place", ["labels.csv", "clips/a.csv", "clips", "run/metrics.jsonl", "run"])
+def test_not_even_overwrite_replaces_what_a_run_reads_or_records(cli, place):  # noqa: F811
+    Path("clips").mkdir()
+    for name in ("labels.csv", "clips/a.csv", "guesses.csv"):
+        Path(name).write_text("precious")
+    config = {"data": {"train": ["labels.csv"], "audio": "clips"}, "root": ".", "output": "guesses.csv"}
+    walker("1 step").fit("run", config=config, progress=False)
+    options = {"runs": [open_run("run").info()], "overwrite": True, "beside_records": True}
+    with pytest.raises(UsageError, match=r"the run reads as data|its own records"):
+        Output(place, **options)
+    Output("guesses.csv", **options).write_text("guessed")
+    assert Path("guesses.csv").read_text() == "guessed"
+
+
+def test_a_folder_never_loses_files_that_its_replacement_lacks(runs):
+    Path("notes").mkdir()
+    Path("notes/thesis.tex").write_text("precious")
+    runs("replay", "mine", "--step", 2, "--out", "notes", "--overwrite").refused("thesis.tex")
+    assert os.listdir("notes") == ["thesis.tex"]
+
+
+def test_a_file_that_appears_during_the_work_is_not_replaced(tmp_path):
+    with pytest.raises(UsageError, match="exists"), Output(tmp_path / "a.csv").staged() as partial:
+        partial.write_text("new")
+        (tmp_path / "a.csv").write_text("precious")
+    assert (tmp_path / "a.csv").read_text() == "precious"
+
+
+def test_a_paused_fit_without_a_folder_is_saved_and_goes_on(cli, capsys):  # noqa: F811
+    def make(pause_at=None):
+        return classifier(hooks=[AfterStep(lambda t: t.step == pause_at and os.kill(os.getpid(), signal.SIGTERM))])
+
+    with pytest.raises(SystemExit, match="143"):
+        make(7).fit(progress=False)
+    (folder,) = Path("runs").absolute().iterdir()
+    assert f"step 7 is saved in {folder}" in capsys.readouterr().err
+    resumed, unbroken = make(), make()
+    assert resumed.fit(folder, progress=False).history == unbroken.fit(progress=False).history
+    assert_same_weights(resumed.model.state_dict(), unbroken.model.state_dict())
+    assert open_run(folder).attempts()[-1].step == 7
+
+
+@pytest.mark.filterwarnings("ignore::onward.OnwardWarning")
+@pytest.mark.parametrize(
+    "name", ["run.json", "timings.jsonl", "config.yaml", "mirror.json", "checkpoints/step-00000005/manifest.json"]
+)
+def test_an_odd_file_gets_words_and_hides_no_other_run(runs, name):
+    file, sound = Path("mine", name), Path("mine/run.json").read_text()
+    nested = sound.replace('"settings": {', f'"settings": {{"config.a": {"[" * 600 + "]" * 600},')
+    for text in ("[" * 5000, nested if name == "run.json" else "a: " + "[" * 600 + "]" * 600, None):
+        file.write_text(text) if text else file.unlink()
+        assert "other  finished" in runs("status", ".").out
+        assert "wrote a.html" in runs("report", ".", "--out", "a.html").err
+        assert runs("resume", "mine", "--print-config").status in (0, 1, 2)
+    if name == "timings.jsonl":
+        assert "mine   finished" in runs("status", ".").out
+
+
+def test_a_config_that_cannot_be_walked_is_refused(run_dir):
+    deep, shared, words = {}, {}, [str(number) for number in range(1000)]
+    for _ in range(5000):
+        deep = {"a": [deep]}
+    for _ in range(30):
+        shared = {"a": shared, "b": shared}
+    for config, words_of_error in ((deep, "levels deep"), (shared, "expand to more than")):
+        with pytest.raises(UsageError, match=words_of_error):
+            walker("1 step").fit(run_dir, config=config)
+    assert not run_dir.exists()
+    walker("1 step").fit(config={"source": words, "target": words}, progress=False)
