@@ -21,6 +21,7 @@ PRELOADED = [
     "onward.api",
     "onward.writers.tensorboard",
     "pytest",
+    "pytorch_optimizer",
     "tqdm.auto",
 ]
 _CONTEXT.set_forkserver_preload(PRELOADED)
@@ -87,10 +88,11 @@ def run(function, *arguments, output=None):
 
 
 def wait_until(condition, timeout=120):
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.002)
+        waited = time.monotonic() - began
+        assert waited < timeout, "waited in vain"
+        time.sleep(min(0.002 + waited / 100, 0.02))
 
 
 def _as_rank(rank, size, port, function, arguments):
