@@ -12,7 +12,6 @@ import resource
 import shutil
 import tempfile
 import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -40,7 +39,6 @@ def measure(manifest, cache):
     def peak():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
-    warnings.filterwarnings("ignore", "held-out clips are copies")  # as they are here, by design
     base, began, cpu = peak(), time.perf_counter(), time.process_time()
     batches = audio(manifest, cache=cache).data()
     prepared, cpu = time.perf_counter(), time.process_time() - cpu

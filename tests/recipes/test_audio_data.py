@@ -1,5 +1,6 @@
 """Manifests and folders as people save them, what is refused, and the drawn splits."""
 
+import itertools
 import os
 import re
 import shutil
@@ -94,8 +95,8 @@ def test_every_problem_is_reported_at_once_with_its_row(folder, rows):
     (folder / "corrupt.wav").write_bytes(b"not a sound" * 20)
     soundfile.write(folder / "hollow.wav", np.zeros(0), 8000)
     soundfile.write(folder / "nan.wav", np.array([0, np.nan]), 8000, "FLOAT")
-    for name in ("unlabelled", "new", "nowhere", "wide"):
-        record(folder / f"{name}.wav", 500)
+    for seed, name in enumerate(["unlabelled", "new", "nowhere", "wide"]):
+        record(folder / f"{name}.wav", 500, seed=seed)
     (folder / "link.wav").symlink_to(folder / "NA/3.wav")
     cases = [
         (["missing.wav", "NA", "train"], "there is no such file"),
@@ -159,12 +160,9 @@ def test_a_manifest_that_cannot_be_used_says_why(manifest, content, message):
         audio(manifest)
 
 
-def test_repeated_rows_and_labels_that_differ_in_case_get_a_warning(folder, rows):
+def test_repeated_rows_count_once(folder, rows):
     with pytest.warns(OnwardWarning, match=r"count once: row 20 \(007/2.wav\)"):
         assert splits_of(audio(write_manifest(folder / "m.csv", [*rows, rows[2]]))) == CLEAN
-    rows[2][1] = "na"
-    with pytest.warns(OnwardWarning, match="'NA' in row 10 .* and 'na' in row 4 .* differ only in letter case"):
-        audio(write_manifest(folder / "m.csv", rows))
 
 
 def test_a_list_of_labels_is_never_guessed(folder, rows):
@@ -213,11 +211,10 @@ def test_the_folder_around_a_manifest_points_to_it(tmp_path):
         audio(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:held-out clips are copies")
 def test_drawn_splits_are_stratified_and_seeded(folder):
     for label, count in {"common": 50, "rare": 10, "single": 1}.items():
         for take in range(count):
-            record(folder / label / f"{take}.wav", 500, seconds=0.02)
+            record(folder / label / f"{take}.wav", 500 + count, seconds=0.02, seed=take)
     found = splits_of(audio(folder, val_share=0.2))
     assert {split: Counter(label for _, label in clips) for split, clips in found.items()} == {
         "train": {"common": 35, "rare": 7, "single": 1},
@@ -294,10 +291,12 @@ def test_a_list_without_names_is_refused(folder, rows, cell, words):
     assert line.startswith("row 4 ") and words in line
 
 
-def test_a_whole_number_written_as_a_float_gets_a_warning(folder, rows):
-    rows[2][1], rows[3][1] = "1", "1.0"
-    with pytest.warns(OnwardWarning, match=r"'1' in row 4 .* and '1.0' in row 5 .* two classes"):
-        audio(write_manifest(folder / "m.csv", rows))
+@pytest.mark.parametrize("labels", [("Dog", "dog"), ("1", "1.0"), ("a b", "ab")])
+def test_two_spellings_of_a_label_are_two_classes_only_if_both_are_named(folder, rows, labels):
+    rows[2][1], rows[3][1] = labels
+    (line,) = problems_of(manifest := write_manifest(folder / "m.csv", rows))
+    assert re.match(f"'{labels[0]}' in row 4 .* and '{labels[1]}' in row 5 .* differ only in", line)
+    assert audio(manifest, classes=[*PITCHES, *labels]).derived["classes"] == [*PITCHES, *labels]
 
 
 def test_a_given_split_that_shares_a_group_with_training_gets_a_warning(folder, rows):
@@ -320,7 +319,36 @@ def test_a_split_of_an_unknown_name_is_not_taken_for_a_class(tmp_path):
     assert audio(tmp_path / "vehicles").derived["classes"] == ["007", "café", "train"]
 
 
-def test_a_copy_of_a_training_clip_in_another_split_gets_a_warning(folder, manifest):
-    shutil.copy(folder / "007/2.wav", folder / "007/0.wav")
-    with pytest.warns(OnwardWarning, match=r"scores: row 2 \(007/0.wav\); the first is row 4 \(007/2.wav\) again"):
-        audio(manifest)
+def test_a_copy_of_a_training_clip_in_a_given_split_is_refused(folder, manifest, tmp_path):
+    shutil.copy(folder / "007/2.wav", folder / "007/3.wav")
+    for take in (0, 4):  # silence is no recording that a model could learn by heart
+        soundfile.write(folder / f"NA/{take}.wav", np.zeros(1600), 8000)
+    assert splits_of(audio(manifest)) == CLEAN
+    other = record(tmp_path / "other/NA/new.wav", 900, seed=9).parent
+    assert splits_of(audio(manifest, test_data=other.parent))["test"] == [("NA/new.wav", "NA")]
+    shutil.copy(folder / "NA/5.wav", other)
+    for settings in ({}, {"rate": 8000, "mels": 32}):
+        (line,) = problems_of(manifest, test_data=other.parent, **settings)
+        assert line.startswith("row 13 (NA/5.wav): it is in the train split, and its copy NA/5.wav of")
+    shutil.copy(folder / "007/4.wav", folder / "007/0.wav")
+    assert problems_of(manifest) == [
+        "row 6 (007/4.wav): it is in the train split, and its copy row 2 (007/0.wav) is in the test split"
+    ]
+
+
+@pytest.mark.parametrize("group", [None, "speaker"])
+def test_a_draw_keeps_copies_on_one_side(folder, group):
+    rows = []
+    for take, copy in itertools.product(range(20), "ab"):
+        path = record(folder / f"{take}-{copy}.wav", 500, seconds=0.02, seed=take)
+        rows.append([path.name, take % 2, f"{copy}{take // 2}"])
+    found = splits_of(audio(write_manifest(folder / "m.csv", rows, ["path", "label", "speaker"]), group=group))
+    takes = {split: Counter(name.partition("-")[0] for name, _ in clips) for split, clips in found.items()}
+    expected = {"train": [2] * 16, "val": [2] * 2, "test": [2] * 2}
+    assert {split: list(counts.values()) for split, counts in takes.items()} == expected
+
+
+def test_a_copy_among_the_training_clips_changes_no_draw(folder, rows):
+    drawn = splits_of(audio(folder))
+    shutil.copy(folder / drawn["train"][0][0], folder / drawn["train"][1][0])
+    assert splits_of(audio(folder)) == drawn

@@ -87,10 +87,9 @@ def test_features_go_to_the_user_cache_and_not_beside_the_data(tmp_path, decoded
         audio(tmp_path / "data", cache=tmp_path / "data" / "NA" / "0.wav")
 
 
-@pytest.mark.filterwarnings("ignore:held-out clips are copies")
 def test_memory_does_not_hold_the_set(tmp_path):
     for number in range(120):
-        record(tmp_path / "data" / "ab"[number % 2] / f"{number}.wav", 500, seconds=2)
+        record(tmp_path / "data" / "ab"[number % 2] / f"{number}.wav", 500, seconds=2, seed=number)
     audio(tmp_path / "data", mels=8)  # pays for lazy imports
     tracemalloc.start()
     try:
@@ -114,11 +113,10 @@ def test_settings_come_from_the_training_clips(tmp_path):
         audio(tmp_path / "data", rate=32000)
 
 
-@pytest.mark.filterwarnings("ignore:held-out clips are copies")
 def test_windows_cover_a_long_clip_and_shifts_stay_in_range(tmp_path):
-    for split in ("train", "val", "test"):
-        record(tmp_path / "data" / split / "long" / "0.wav", 500, seconds=1.19)  # 75 frames
-        record(tmp_path / "data" / split / "short" / "0.wav", 500, seconds=0.15)  # 10 frames
+    for seed, split in enumerate(["train", "val", "test"]):
+        record(tmp_path / "data" / split / "long" / "0.wav", 500, seconds=1.19, seed=seed)  # 75 frames
+        record(tmp_path / "data" / split / "short" / "0.wav", 500, seconds=0.15, seed=seed)  # 10 frames
     sets = datasets(audio(tmp_path / "data", seconds=0.48, shift=0.048, mean=0, std=1))  # 30 frames, and 3
     whole = torch.tensor(FeatureCache(None, 8000, 32).load(sets["val"].clips[0].path)[0].T).float()
     assert torch.equal(sets["val"][0]["windows"][:, 0], torch.stack([whole[:, at : at + 30] for at in (0, 22, 45)]))

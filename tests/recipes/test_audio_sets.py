@@ -218,3 +218,12 @@ def test_a_name_with_a_comma_under_a_plural_heading_is_one_class(tmp_path):
     tones((tmp_path / "set" / path, label) for path, label in rows)
     derived = audio(write_manifest(tmp_path / "set/m.csv", rows, ["path", "labels"])).derived
     assert (derived["classes"], derived["multi_label"]) == (["Chirp, tweet", "dog"], False)
+
+
+def test_a_published_set_does_not_train_on_copies_of_its_held_out_clips(tmp_path):
+    root = speech_commands(tmp_path / "set")
+    expected = splits_of(audio(root))
+    shutil.copy(root / "dog/3_nohash_0.wav", root / "dog/0_nohash_0.wav")
+    expected["train"].remove(("dog/0_nohash_0.wav", "dog"))
+    with pytest.warns(OnwardWarning, match="copies of held-out clips are not used: dog/0_nohash_0.wav$"):
+        assert splits_of(audio(root)) == expected

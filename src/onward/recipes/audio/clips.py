@@ -28,6 +28,7 @@ class Clip:
         columns: The manifest's other cells, by heading.
         checksum: Of its features, once they are made.
         sound: A digest of them, long enough to tell it from a million others.
+        audible: Whether they are made and are more than silence, so that another clip with that sound is a copy.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Clip:
     columns: dict[str, str] = field(default_factory=dict)
     checksum: int = 0
     sound: int = 0
+    audible: bool = False
     table: str | None = None
 
     def __str__(self) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import warnings
 import zlib
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from onward.recipes.audio.locate import locate
 from onward.recipes.audio.manifest import Columns, has_plural_heading, read_manifest
 from onward.recipes.audio.official import folds_of, split_by_fold, split_by_lists, split_lists, split_tables
 from onward.recipes.audio.sound import BrokenClipError, sample_rate
-from onward.recipes.audio.splits import draw_splits
+from onward.recipes.audio.splits import copies_held_out, draw_splits
 
 _LEAST_RATE, _HIGHEST_RATE, _LONGEST_SECONDS = 200, 32_000, 10
 
@@ -112,7 +113,7 @@ class Corpus:
         outside = [replace(clip, name=f"{clip.name} of {test_data}") for clip in tested]
         refuse_leaks(clips + outside, problems)
         trained = [clip for clip in clips if clip.split == "train"]
-        seen = classes_of(trained)
+        seen = classes_of(trained, self.classes or [], problems)
         classes = seen if self.classes is None else self.classes
         if not trained:
             problems.add("no clip is in the train split")
@@ -121,18 +122,25 @@ class Corpus:
                 problems.add(f"training needs two or more classes, and there is only {classes}")
             refuse_unknown(clips + outside, seen, problems)
             refuse_unknown(trained, classes, problems, "not among the classes of the settings")
-        shares = {split: share for split, share in splitting.shares.items() if split not in given}
-        if draw:
-            draw_splits(clips, shares, splitting.group, splitting.seed, problems)
 
         clips.sort(key=lambda clip: clip.name)
         rate = self.rate or _lowest_rate(clips)
         if rate < _LEAST_RATE:  # the bands would hold next to nothing
             raise UsageError(f"rate is in hertz, such as 16000, and must be at least {_LEAST_RATE}, not {rate}")
         mels = self.mels or (32 if rate < 16_000 else 64)
-        sums = _prepare(clips, FeatureCache(self.cache, rate, mels), data, problems)
-        _warn_of_copies(clips)
-        frames, total, squares = sums[[clip.split == "train" for clip in clips]].T
+        cache = FeatureCache(self.cache, rate, mels)
+        listed, sums = clips, _prepare(clips, cache, data, problems)
+        if layout.official_splits:
+            clips = _without_copies(clips, problems)
+        if draw:  # a run that has its splits leaves copies out instead
+            if test_data is not None and not (self.rate and self.mels):
+                _prepare(outside, cache, test_data, problems)
+            _refuse_copies(clips + outside, problems)
+            shares = {split: share for split, share in splitting.shares.items() if split not in given}
+            draw_splits(clips, shares, splitting.group, splitting.seed, problems)
+        problems.raise_if_any()
+        trains = {id(clip) for clip in clips if clip.split == "train"}
+        frames, total, squares = sums[[id(clip) in trains for clip in listed]].T
         mean = total.sum() / frames.sum()
         std = math.sqrt(max(squares.sum() / frames.sum() - mean**2, 0))
         seconds = min(float(np.quantile(frames, 0.99, method="higher")) * HOP, _LONGEST_SECONDS)
@@ -241,22 +249,27 @@ def _lowest_rate(clips: Sequence[Clip]) -> int:
     return lowest
 
 
-def _warn_of_copies(clips: Sequence[Clip]) -> None:
-    trained = {clip.sound: clip for clip in clips if clip.split == "train"}
-    copies = [(clip, trained[clip.sound]) for clip in clips if clip.split != "train" and clip.sound in trained]
-    if copies:
-        warnings.warn(
-            f"held-out clips are copies of training clips, which flatters the scores: "
-            f"{some([copy for copy, _ in copies])}; the first is {copies[0][1]} again",
-            OnwardWarning,
-            stacklevel=2,
-        )
+def _refuse_copies(clips: list[Clip], problems: Problems) -> None:
+    for clip, copy in copies_held_out(clips):
+        if os.path.realpath(clip.path) != os.path.realpath(copy.path):  # `refuse_leaks` has those
+            problems.add(f"it is in the {clip.split} split, and its copy {copy} is in the {copy.split} split", clip)
+
+
+def _without_copies(clips: list[Clip], problems: Problems) -> list[Clip]:
+    """Leaves out the copies of held-out clips, since a published set is not the user's to mend."""
+    copies = [clip for clip, _ in copies_held_out(clips)]
+    if not copies:
+        return clips
+    left_out = set(map(id, copies))
+    kept = [clip for clip in clips if id(clip) not in left_out]
+    for split in sorted({clip.split for clip in copies} - {clip.split for clip in kept}):
+        problems.add(f"every clip of the {split} split is a copy of a held-out one")
+    warnings.warn(f"copies of held-out clips are not used: {some(copies)}", OnwardWarning, stacklevel=2)
+    return kept
 
 
 def _prepare(clips: Sequence[Clip], cache: FeatureCache, data: Path, problems: Problems) -> np.ndarray:
-    """Fills the cache, and raises all problems so far. Gives each clip's frames, and the sums of its frames' mean
-    value and mean square.
-    """
+    """Fills the cache. Gives each clip's frames, and the sums of its frames' mean value and mean square."""
     if len(clips) > 3 and not any(Path(clip.path).exists() for clip in clips):
         problems.add(
             f"none of its {len(clips)} files exists, as {clips[0].path} does not; "
@@ -276,9 +289,9 @@ def _prepare(clips: Sequence[Clip], cache: FeatureCache, data: Path, problems: P
         content = features.tobytes()
         clip.checksum = zlib.crc32(content)
         clip.sound = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
+        clip.audible = bool(features.min() < features.max())
         if own_rate < cache.rate:
             narrow.append(clip)
-    problems.raise_if_any()
     if narrow:
         warnings.warn(
             f"the model listens up to {cache.rate // 2} Hz, but these are sampled below {cache.rate} Hz, "

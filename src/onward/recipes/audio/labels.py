@@ -119,15 +119,14 @@ def refuse_unknown(
                 problems.add(f"the label {label!r} is {why}{close}", clip)
 
 
-def classes_of(clips: list[Clip]) -> list[str]:
+def classes_of(clips: list[Clip], named: Sequence[str], problems: Problems) -> list[str]:
+    """Two spellings of a label are two classes only if both are `named`."""
     by_label = _by_label(clips)
     spellings: dict[str, str] = {}
     for label in sorted(by_label):
-        if (other := spellings.setdefault(_loosely(label), label)) != label:
-            warnings.warn(
-                f"{other!r} in {some(by_label[other], 1)} and {label!r} in {some(by_label[label], 1)} "
-                "differ only in letter case, spaces or a final .0, and are trained as two classes",
-                OnwardWarning,
-                stacklevel=2,
+        if (other := spellings.setdefault(_loosely(label), label)) != label and not {label, other} <= set(named):
+            problems.add(
+                f"{other!r} in {some(by_label[other], 1)} and {label!r} in {some(by_label[label], 1)} differ only in "
+                "letter case, spaces or a final .0; write them alike, or list all classes, with both, in classes"
             )
     return sorted(by_label)

@@ -16,7 +16,7 @@ def draw_splits(
 ) -> None:
     """Moves a share of each class's training clips to each split of `shares`, whole groups at a time.
 
-    Every class keeps a training clip. The order of the rows plays no part.
+    Every class keeps a training clip, and copies of a clip stay together. The order of the rows plays no part.
     """
     pool = sorted((clip for clip in clips if clip.split == "train"), key=lambda clip: clip.name)
     if group is not None and not shares:
@@ -25,6 +25,48 @@ def draw_splits(
         return
     if group is not None:
         _warn_of_shared_groups(clips, heading_of(pool[0], group) or "")
+    _draw(pool, groups, shares, seed)
+    if has_copies := copies_held_out(pool):  # only then, so that a copy among the training clips moves no other clip
+        _draw(pool, _joined_by_sound(groups), shares, seed)
+    for split in shares:
+        if not any(clip.split == split for clip in pool):
+            needed = f"clips from more values of {group!r}" if group else "more clips of each class"
+            needed += ", which are no copies" if has_copies else ""
+            problems.add(f"nothing can be held out as the {split} split while every class is trained on; add {needed}")
+
+
+def copies_held_out(clips: list[Clip]) -> list[tuple[Clip, Clip]]:
+    """Pairs each clip with its copy in a split that the model sees less of, if there is one."""
+    places = {"train": 0, "val": 1, "test": 2}
+    audible = [clip for clip in clips if clip.audible]
+    least_seen = {clip.sound: clip for clip in sorted(audible, key=lambda clip: places.get(clip.split, 0))}
+    return [(clip, least_seen[clip.sound]) for clip in audible if least_seen[clip.sound].split != clip.split]
+
+
+def _joined_by_sound(groups: list[list[Clip]]) -> list[list[Clip]]:
+    """Joins the groups that hold copies of one clip."""
+    leaders = list(range(len(groups)))
+
+    def leader_of(number: int) -> int:
+        while leaders[number] != number:
+            leaders[number] = leaders[leaders[number]]
+            number = leaders[number]
+        return number
+
+    firsts: dict[int, int] = {}
+    for number, members in enumerate(groups):
+        for clip in (clip for clip in members if clip.audible):
+            leaders[leader_of(number)] = leader_of(firsts.setdefault(clip.sound, number))
+    joined: dict[int, list[Clip]] = defaultdict(list)
+    for number, members in enumerate(groups):
+        joined[leader_of(number)] += members
+    return list(joined.values())
+
+
+def _draw(pool: list[Clip], groups: list[list[Clip]], shares: Mapping[str, float], seed: int) -> None:
+    for clip in pool:
+        clip.split = "train"
+    groups = groups.copy()
     random.Random(seed).shuffle(groups)
     totals = _count(pool)
     left = totals.copy()
@@ -34,9 +76,6 @@ def draw_splits(
         for members in chosen:
             for clip in members:
                 clip.split = split
-        if not chosen:
-            needed = f"clips from more values of {group!r}" if group else "more clips of each class"
-            problems.add(f"nothing can be held out as the {split} split while every class is trained on; add {needed}")
 
 
 def _count(clips: list[Clip]) -> Counter[str]:
