@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import BertConfig, BloomConfig
 
 from onward import OnwardWarning, UsageError
@@ -146,6 +147,60 @@ def test_an_answer_that_is_too_long_is_cut_with_a_warning(gpt2, tmp_path):
     rows = [{"prompt": "?", "completion": "012"}, {"prompt": "?", "completion": "0123"}]
     with pytest.warns(OnwardWarning, match="1 of the rows have more than 4 tokens .* at line 2"):
         assert learned(gpt2, tmp_path / "rows.jsonl", rows, length=4) == ["?{012<end>}", "?{0123}"]
+
+
+def answers(path, *completions):
+    return write_rows(path, [{"prompt": "?", "completion": completion} for completion in completions])
+
+
+def test_an_answer_beyond_the_model_is_cut_only_if_a_length_is_given(gpt2, tmp_path):
+    data, short = answers(tmp_path / "a.jsonl", "0", "1" * 96), answers(tmp_path / "b.jsonl", "2", "3")
+    for files in ({"data": data}, {"data": short, "val_data": data}, {"data": short, "test_data": data}):
+        with pytest.raises(UsageError, match=r"line 2: it has more than 96 tokens.*set length to 96"):
+            finetune(gpt2, **files)
+    with pytest.warns(OnwardWarning, match="lose their end"):
+        assert learned(gpt2, data, length=96)[1] == "?{" + "1" * 96 + "}"
+
+
+def test_held_out_answers_are_scored_whole_also_with_the_stored_length(gpt2, tmp_path, run_dir, monkeypatch):
+    monkeypatch.setattr("onward.recipes.finetune.corpus._USUAL_LENGTH", 8)
+    data, long = answers(tmp_path / "a.jsonl", "0", "1"), answers(tmp_path / "b.jsonl", "2" * 30)
+    for length in (None, 8):
+        trainer = finetune(gpt2, data, test_data=long, length=length, new_tokens=1)
+        trainer.fit(run_dir, progress=False)
+        assert (trainer.derived["length"], marked(trainer, trainer.test())) == (8, ["?{" + "2" * 30 + "<end>}"])
+
+
+@pytest.mark.parametrize("setting", ["val_data", "test_data"])
+def test_held_out_rows_are_not_trained_on(gpt2, tmp_path, setting):
+    data, held = answers(tmp_path / "a.jsonl", *"01231"), answers(tmp_path / "b.jsonl", *"19")
+    trainer = finetune(gpt2, data, **{"val_data": answers(tmp_path / "c.jsonl", "8"), setting: held})
+    with pytest.warns(OnwardWarning, match="2 of the rows of .*a.jsonl are also in .*b.jsonl"):
+        assert marked(trainer, trainer.data()) == [f"?{{{answer}<end>}}" for answer in "023"]
+    with pytest.raises(UsageError, match="every row of"):
+        finetune(gpt2, data, **{setting: shutil.copy(data, tmp_path / "copy.jsonl")}).data()
+    (tmp_path / "all.txt").write_text(" ".join(map(str, range(99))))
+    (tmp_path / "part.txt").write_text(" ".join(map(str, range(20, 60))))
+    with pytest.raises(UsageError, match=r"part.txt is also in .*all.txt"):
+        finetune(gpt2, tmp_path / "all.txt", **{setting: tmp_path / "part.txt"}).data()
+
+
+def test_a_later_test_leaves_out_the_rows_that_the_run_has_trained_on(gpt2, tmp_path):
+    data, val = answers(tmp_path / "a.jsonl", *"012"), answers(tmp_path / "b.jsonl", "8")
+    (first := finetune(gpt2, data, val_data=val)).data()
+    later = finetune(gpt2, data, val_data=val, test_data=answers(tmp_path / "c.jsonl", *"19"))
+    later.remembered.update(first.remembered)
+    with pytest.warns(OnwardWarning, match="1 of the rows .* that the run has trained on"):
+        assert marked(later, later.test()) == ["?{9<end>}"]
+
+
+@pytest.mark.parametrize(("lost", "lora"), [(".mlp.", 2), (".mlp.", 0), ("lm_head", 2), ("lm_head", 0)])
+def test_a_base_that_lacks_weights_is_refused_unless_they_are_a_head_that_is_trained(llama, tmp_path, lost, lora):
+    file = shutil.copytree(llama, tmp_path / "base") / "model.safetensors"
+    save_file({key: value for key, value in load_file(file).items() if lost not in key}, file, {"format": "pt"})
+    sound = lost == "lm_head" and not lora
+    with pytest.warns(OnwardWarning, match="head is trained") if sound else pytest.raises(UsageError, match="lacks"):
+        finetune(file.parent, write_rows(tmp_path / "rows.jsonl", shouts()), lora=lora)
 
 
 @pytest.mark.parametrize(

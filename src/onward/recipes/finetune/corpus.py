@@ -12,7 +12,8 @@ from onward.recipes.finetune.rows import BadRowError, Problems, read_rows
 from onward.recipes.finetune.tokens import Encoder, Example
 
 _USUAL_LENGTH, _MOST_LENGTH = 512, 4096
-_MOST_HELD_OUT = 250_000  # tokens
+_MOST_HELD_OUT, _LEAST_EXCERPT = 250_000, 32  # tokens
+_KEY_BYTES = 8
 
 
 class Corpus(NamedTuple):
@@ -23,8 +24,11 @@ class Corpus(NamedTuple):
     chat: bool
 
 
-def read_corpus(path: Path, encoder: Encoder, length: int | None, limit: int | None) -> Corpus:
-    """Without a `length`, it is enough for the longest prompt with its answer, up to the model's `limit`."""
+def read_corpus(path: Path, encoder: Encoder, length: int | None, limit: int | None, *, cuts: bool) -> Corpus:
+    """Without a `length`, it is enough for the longest prompt with its answer, up to the model's `limit`.
+
+    A longer row is refused, unless the user has asked for `cuts`.
+    """
     problems = Problems(path)
     rows, examples = read_rows(problems), []
     for row in tqdm(rows, "tokens", unit="row", delay=2, leave=False, disable=None):
@@ -43,6 +47,9 @@ def read_corpus(path: Path, encoder: Encoder, length: int | None, limit: int | N
             if not counted[: length + 1].any():
                 cure = "shorten it" if length == limit else "shorten it, or raise length"
                 problems.add(line, f"its prompt leaves no room for an answer in {length} tokens; {cure}")
+            elif not cuts:
+                cure = "shorten it" if length == limit else "shorten it, raise length"
+                problems.add(line, f"it has more than {length} tokens; {cure}, or set length to {length} to cut it")
     problems.raise_if_any()
     if not examples:
         raise UsageError(f"{path} holds no row")
@@ -56,6 +63,33 @@ def read_corpus(path: Path, encoder: Encoder, length: int | None, limit: int | N
     return Corpus(examples, length, any(row.messages for row in rows))
 
 
+def key_of(example: Example) -> bytes:
+    return hashlib.blake2b(example.tokens.tobytes(), digest_size=_KEY_BYTES).digest()
+
+
+def keys_in(joined: bytes) -> set[bytes]:
+    return {joined[start : start + _KEY_BYTES] for start in range(0, len(joined), _KEY_BYTES)}
+
+
+def without_rows(examples: list[Example], keys: set[bytes], source: Path, why: str) -> list[Example]:
+    """Leaves out each row that has an example with one of these keys. `why` says what those are."""
+    lines = {example.line for example in examples if key_of(example) in keys}
+    kept = [example for example in examples if example.line not in lines]
+    if not kept:
+        raise UsageError(f"every row of {source} is {why}; give files with different rows")
+    if lines:
+        warnings.warn(f"{len(lines)} of the rows of {source} are {why}, and are left out", OnwardWarning, stacklevel=2)
+    return kept
+
+
+def refuse_excerpt(examples: list[Example], held_out: list[Example], source: Path, held_source: Path) -> None:
+    """Refuses a plain text that is a part of the one to train on. Its ends may have other tokens there."""
+    if len(examples) == len(held_out) == 1 and examples[0].counted is None:
+        inner = held_out[0].tokens[4:-4]
+        if len(inner) >= _LEAST_EXCERPT and inner.tobytes() in examples[0].tokens.tobytes():
+            raise UsageError(f"the text of {held_source} is also in {source}, and would be trained on; cut it out")
+
+
 def hold_out(examples: list[Example], share: float, source: Path) -> tuple[list[Example], list[Example]]:
     """The examples to train on, and those to validate on: the end of a single text, or else whole rows.
 
@@ -66,7 +100,7 @@ def hold_out(examples: list[Example], share: float, source: Path) -> tuple[list[
         line, tokens, _ = examples[0]
         cut = len(tokens) - max(wanted, 1)
         return [Example(line, tokens[:cut], None)], [Example(line, tokens[cut - 1 :], None)]
-    keys = {each.line: hashlib.blake2b(each.tokens.tobytes(), digest_size=8).digest() for each in examples}
+    keys = {each.line: key_of(each) for each in examples}
     sizes = dict.fromkeys(sorted(keys.values()), 0)
     for each in examples:
         sizes[keys[each.line]] += len(each.tokens)

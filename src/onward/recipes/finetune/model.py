@@ -56,7 +56,7 @@ def load_tokenizer(source: str) -> tuple[Any, int | None]:
     return tokenizer, limit if limit and limit > 0 else None
 
 
-def load_model(source: str, dtype: torch.dtype, *, pack: bool) -> Any:
+def load_model(source: str, dtype: torch.dtype, *, pack: bool, frozen: bool) -> Any:
     from transformers import AutoModelForCausalLM
 
     with _loading("a causal language model", source):
@@ -65,11 +65,13 @@ def load_model(source: str, dtype: torch.dtype, *, pack: bool) -> Any:
             source, dtype=dtype, trust_remote_code=False, use_kernels=False, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):
-        warnings.warn(
-            f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}, which start at random",
-            OnwardWarning,
-            stacklevel=2,
-        )
+        lack = f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}"
+        head = model.get_output_embeddings()
+        only_head = all(model.get_submodule(name.rpartition(".")[0]) is head for name in missing)
+        if frozen or not only_head:
+            cure = "train it without lora" if only_head else "fetch or save the whole model again"
+            raise UsageError(f"{lack}, which would {'stay' if frozen else 'be'} random; {cure}")
+        warnings.warn(f"{lack}, so its head is trained from the start", OnwardWarning, stacklevel=2)
     _refuse_leaks(model, source, pack=pack)
     return model
 

@@ -1,6 +1,7 @@
 """The finetune recipe."""
 
 import functools
+import sys
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,11 +13,13 @@ from onward import Compute, Context, Objective, Predict, Review, Trainer, UsageE
 from onward.extras import require
 from onward.recipes.checks import require_below_one, require_not_negative, require_positive
 from onward.recipes.finetune.batches import batches
-from onward.recipes.finetune.corpus import hold_out, read_corpus
+from onward.recipes.finetune.corpus import hold_out, key_of, keys_in, read_corpus, refuse_excerpt, without_rows
 from onward.recipes.finetune.generation import Generator
 from onward.recipes.finetune.loss import next_token_loss
 from onward.recipes.finetune.model import load_model, load_tokenizer, model_source, with_lora
 from onward.recipes.finetune.tokens import Encoder, Example
+
+_TRAINED, _WHOLE_ROWS = "trained rows", "whole rows"  # what a run remembers
 
 
 def finetune(
@@ -97,27 +100,51 @@ def finetune(
         raise UsageError(f"length is {length}, but {model} has only {limit} positions")
     encoder = Encoder(tokenizer)
     # A new run reads its data before the weights, which may take minutes. Stored settings need no data.
-    corpus = functools.cache(functools.partial(read_corpus, Path(data), encoder, length, limit))
+    corpus = functools.cache(functools.partial(read_corpus, Path(data), encoder, length, limit, cuts=bool(length)))
     row_length = length or corpus().length
     chat = corpus().chat if chat is None else chat
     if chat:
         encoder.ensure_chat_template()
 
-    def examples_in(path: Path) -> list[Example]:
-        return read_corpus(Path(path), encoder, row_length, limit).examples
+    @functools.cache
+    def examples_in(path: Path, whole: bool) -> list[Example]:
+        room = (limit or sys.maxsize) if whole else row_length
+        return read_corpus(Path(path), encoder, room, limit, cuts=not whole).examples
+
+    def held_out(path: Path) -> list[Example]:
+        return examples_in(path, _WHOLE_ROWS in trainer.remembered)
+
+    def is_the_training_data(path: Path) -> bool:
+        """A run that is given its own file to validate on has been asked to score the rows that it learns."""
+        return val_data is not None and Path(path).resolve() == Path(val_data).resolve() == Path(data).resolve()
 
     @functools.cache
     def parts() -> tuple[list[Example], list[Example]]:
-        if val_data is None:
-            return hold_out(corpus().examples, val_share, data)
-        return corpus().examples, examples_in(val_data)
+        examples = corpus().examples
+        for path in (val_data, test_data):
+            if path is not None and not is_the_training_data(path):
+                refuse_excerpt(examples, held_out(path), data, path)
+                examples = without_rows(examples, set(map(key_of, held_out(path))), data, f"also in {path}")
+        return hold_out(examples, val_share, data) if val_data is None else (examples, held_out(val_data))
+
+    def trained() -> DataLoader[Any]:
+        keys = keys_in(trainer.remembered.get(_TRAINED, b"")).union(map(key_of, parts()[0]))
+        trainer.remembered[_TRAINED] = b"".join(sorted(keys))
+        return batches(parts()[0], row_length, batch_size, pack=pack, shuffle=True)
+
+    def tested(path: Path) -> DataLoader[Any]:
+        keys = set() if is_the_training_data(path) else keys_in(trainer.remembered.get(_TRAINED, b""))
+        return scored(without_rows(held_out(path), keys, path, "among those that the run has trained on"))
+
+    for path in filter(None, [val_data, test_data] if length is None else []):
+        examples_in(path, True)
 
     def scored(examples: list[Example]) -> DataLoader[Any]:
         return batches(examples, row_length, batch_size, pack=False, shuffle=False)
 
     torch.manual_seed(seed)
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}
-    network = load_model(source, half[precision] if lora and precision else torch.float32, pack=pack)
+    network = load_model(source, half[precision] if lora and precision else torch.float32, pack=pack, frozen=bool(lora))
     if lora:
         torch.manual_seed(seed)
         network = with_lora(network, lora, lora_alpha, lora_dropout, lora_targets)
@@ -135,10 +162,10 @@ def finetune(
     trainer = Trainer(
         network,
         Objective(review, optimizer, clip=1.0, schedule=onward.Warmup("5 %", 0.1) * onward.Linear(start="5 %")),
-        lambda: batches(parts()[0], row_length, batch_size, pack=pack, shuffle=True),
+        trained,
         until=f"{epochs} epochs" if steps is None else f"{steps} steps",
         validate=Validate(lambda: scored(parts()[1]), every=validate_every, before_training=True),
-        test=None if test_data is None else lambda: scored(examples_in(test_data)),
+        test=None if test_data is None else lambda: tested(test_data),
         predict=Predict(generator.predict, ids="prompt", data=generator.prompts, writer=generator.write),
         accumulate=accumulate,
         seed=seed,
@@ -147,6 +174,8 @@ def finetune(
         compute=compute,
     )
     trainer.derived = {"model": source, "length": row_length, "chat": chat}
+    if length is None:  # a resumed run is given the stored length, and must not take it for a wish to cut
+        trainer.remembered[_WHOLE_ROWS] = b"yes"
     return trainer
 
 
