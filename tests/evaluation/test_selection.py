@@ -96,13 +96,29 @@ def test_a_closing_validation_may_be_best_but_leaves_no_trace_in_a_longer_run(tm
 @pytest.mark.parametrize(
     ("name", "mode"),
     [(name, "min") for name in ("mape", "acc_error", "accumulated_loss", "wer", "dev/WER", "loss/mask", "valLoss")]
-    + [(name, "max") for name in ("f1", "auc", "accuracy", "top5_acc", "accuracy_per_class", "f1/macro")],
+    + [(name, "max") for name in ("f1", "auc", "accuracy", "top5_acc", "accuracy_per_class", "f1/macro")]
+    + [(name, "max") for name in ("rouge1", "rougeL", "rougeLsum", "rouge2/fmeasure", "exact_match", "ndcg@10")]
+    + [(name, "max") for name in ("reward", "eval/mean_reward", "matthews_correlation", "mAP50", "distance_acc")]
+    + [(name, "min") for name in ("edit_distance", "reward_loss", "loss_reward", "mae_return")],
 )
 def test_the_direction_comes_from_whole_words(name, mode):
     assert Validate(ONE, monitor=name).mode == mode
 
 
-@pytest.mark.parametrize("name", ["score", "accumulated", "lossless", "neg_mse", "error_detection_f1", "loss_snr"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "score",
+        "accumulated",
+        "lossless",
+        "neg_mse",
+        "error_detection_f1",
+        "loss_snr",
+        "reward_std",
+        "neg_reward",
+        "reward/std",
+    ],
+)
 def test_an_unclear_direction_is_refused(name):
     with pytest.raises(UsageError, match="pass mode="):
         Validate(ONE, monitor=name)

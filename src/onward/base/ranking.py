@@ -17,6 +17,15 @@ _HIGHER = {
     *("accuracy", "acc", "f1", "fscore", "auc", "auroc", "auprc", "ap", "map", "precision", "recall", "r2"),
     *("iou", "miou", "dice", "bleu", "rouge", "psnr", "ssim", "snr", "sdr", "sisdr", "pesq", "stoi", "mcc"),
 }
+# These decide only where none of the above stands, as they may also say what is measured: `reward_acc`, `distance_mae`.
+_ALSO_LOWER = {"distance", "regret", "rtf", "wil", "kid", "fad", "fvd", "lpips", "mcd", "epe", "brier", "crps", "mase"}
+_ALSO_HIGHER = {
+    *("rougel", "sacrebleu", "chrf", "meteor", "cider", "bertscore", "bleurt", "comet", "sari", "fmeasure", "fbeta"),
+    *("exact", "em", "pass", "accuracies", "correlation", "corr", "matthews", "pearson", "pearsonr", "spearman"),
+    *("spearmanr", "kappa", "jaccard", "sensitivity", "specificity", "ndcg", "mrr", "hit", "hits", "reward", "return"),
+    *("success", "win"),
+}
+_NO_LEVEL = {"std", "var", "variance", "gap", "penalty", "length", "len", "time", "seconds", "rejected", "failures"}
 
 
 def is_score(metric: str) -> bool:
@@ -27,19 +36,30 @@ def is_score(metric: str) -> bool:
 def direction(metric: str) -> str:
     """Whether to seek the "min" or the "max" of a metric, by whole words: `acc_error` is an error."""
     parts = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", metric).lower().split("/")
-    for part in ["loss"] if "loss" in parts else reversed(parts):  # "loss/snr" is a term of the loss
-        words = re.split(r"[^a-z0-9]+", part)
-        # In accuracy_per_class, "per" is no phone error rate.
-        telling = [word for word in words if word in _LOWER | _HIGHER and (word != "per" or len(words) == 1)]
-        if {"neg", "negative"} & set(words) or (telling and telling[-1] in _HIGHER and _LOWER & set(telling)):
-            break  # error_detection_f1 is a score, and loss_snr is a loss
-        if telling:
-            return "min" if telling[-1] in _LOWER else "max"
+    names = [re.split(r"[^a-z0-9]+", part) for part in (["loss"] if "loss" in parts else reversed(parts))]
+    if mode := _told_by(names, _LOWER, _HIGHER):  # "loss/snr" is a term of the loss
+        return mode
+    names = [[word if word in _HIGHER else word.rstrip("0123456789") for word in words] for words in names]  # rouge1
+    is_level = all(map(_NO_LEVEL.isdisjoint, names)) and not is_score(metric)
+    if is_level and (mode := _told_by(names, _LOWER | _ALSO_LOWER, _HIGHER | _ALSO_HIGHER)):
+        return mode
     close = get_close_matches(parts[-1], sorted(_LOWER | _HIGHER), n=1, cutoff=0.8)
     raise UsageError(
         f"monitor {metric!r} does not tell whether lower or higher is better; pass mode='min' or mode='max'"
         + (f", or did you mean {close[0]!r}?" if close else "")
     )
+
+
+def _told_by(names: list[list[str]], lower: set[str], higher: set[str]) -> str | None:
+    """Gives the direction of the first name that has one of these words, unless its words contradict each other."""
+    for words in names:
+        # In accuracy_per_class, "per" is no phone error rate.
+        telling = [word for word in words if word in lower | higher and (word != "per" or len(words) == 1)]
+        if {"neg", "negative"} & set(words) or (telling and telling[-1] in higher and lower & set(telling)):
+            break  # error_detection_f1 is a score, and loss_snr is a loss
+        if telling:
+            return "min" if telling[-1] in lower else "max"
+    return None
 
 
 @dataclass(frozen=True)
