@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 import onward
 from onward import Compute, Objective, Review, Trainer, UsageError, Validate, load_weights
@@ -107,18 +107,62 @@ def test_each_sample_counts_once_and_in_order_and_uneven_streams_do_not_hang(siz
     assert processes.run_ranks(size, count_and_predict, tmp_path, shard) == [0] * size
 
 
-def unannounced_shares():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = walker("1 epoch", [ONE * (rank() + 1)] * (3 + 2 * rank()), lr=1).fit(progress=False)
-    assert result.step == 5
-    assert ["differs between the processes" in str(each.message) for each in caught] == [True] * (rank() == 0)
+class Wrapped(Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+def loaders_of(chosen):
+    """The ways in which a script may hold the chosen ones of 40 samples."""
+    table = torch.arange(80.0).reshape(40, 2).index_fill(1, torch.tensor([0]), torch.nan)
+
+    def batches():
+        yield from table[chosen].split(4)
+
+    return [
+        DataLoader(Subset(table, chosen), 4),
+        DataLoader(Wrapped(Subset(table, chosen)), 4, shuffle=True),
+        DataLoader(table, 4, sampler=SubsetRandomSampler(chosen)),
+        DataLoader(Wrapped([(f"{index}.wav", index % 2) for index in chosen]), 4),
+        DataLoader(TensorDataset(table[chosen], torch.zeros(len(chosen))), 4),
+        list(table[chosen].split(4)),
+        batches,
+    ]
+
+
+def splits_and_shares(run_dir):
+    warnings.simplefilter("error", onward.OnwardWarning)
+
+    def steps(data, run_dir=None, **options):
+        trainer = walker("1 epoch", data, review=lambda model, batch, ctx: Review(model.w + 0, count=1), **options)
+        return trainer.fit(run_dir, progress=False).step
+
+    def drawn(seed):
+        return torch.randperm(40, generator=torch.Generator().manual_seed(seed))[:32].tolist()
+
+    for data in loaders_of(drawn(rank())):
+        with pytest.raises(UsageError, match=r"train data differs between the processes.*per_process"):
+            steps(data, run_dir)
+    with pytest.raises(UsageError, match="test data differs between the processes"):
+        steps(None, run_dir, test=loaders_of(drawn(rank()))[0])
+    assert not run_dir.exists()
+    assert steps(onward.per_process(loaders_of(drawn(rank()))[0])) == 8
+    assert [steps(data) for data in loaders_of(drawn(0))] == [4] * 7
+    shares = loaders_of(drawn(0)[rank() :: 2])
+    assert [steps(data) for data in shares] == [4] * 7
+    assert steps([ONE * (rank() + 1)] * (3 + 2 * rank())) == 5
     with pytest.raises(UsageError, match=r"does not end alike.*per_process"):
-        walker("1 epoch", (ONE for _ in range(3 + 2 * rank()))).fit(progress=False)
+        steps(ONE for _ in range(3 + 2 * rank()))
 
 
-def test_data_that_differs_between_processes_is_noticed():
-    assert processes.run_ranks(2, unannounced_shares) == [0, 0]
+def test_splits_that_differ_between_processes_are_refused_and_shares_are_not(run_dir):
+    assert processes.run_ranks(2, splits_and_shares, run_dir) == [0, 0]
 
 
 def uneven_state(run_dir):

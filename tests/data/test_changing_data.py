@@ -1,10 +1,11 @@
 """Samplers and datasets that change within a run, or between two starts."""
 
+import json
 import time
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 import onward
 from onward import OnwardWarning, Review, UsageError
@@ -137,6 +138,40 @@ def test_a_samplers_place_is_not_loaded_among_other_batches(tmp_path, stop, size
     assert any("saved state is not loaded" in str(each.message) for each in caught)
 
 
+def inexact(run_dir):
+    return json.loads((run_dir / "run.json").read_text()).get("inexact", [])
+
+
+class Tally(Dataset):
+    """Gives how many samples it has given before."""
+
+    def __init__(self):
+        self.given = []
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.given.append(index)
+        return len(self.given)
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Subset(data, range(8))], ids=["plain", "subset"])
+def test_a_datasets_state_is_saved_and_in_workers_makes_a_resumed_run_not_exact(wrap, tmp_path):
+    parts = [seen(DataLoader(wrap(Tally()), 2), tmp_path / "own", end) for end in ("2 steps", "1 epoch")]
+    assert (parts, inexact(tmp_path / "own")) == ([[1, 2, 3, 4], [5, 6, 7, 8]], [])
+    for end, reasons in [("2 steps", []), ("1 epoch", [True])]:
+        with pytest.warns(OnwardWarning, match="cannot be saved from loader workers"):
+            seen(DataLoader(wrap(Tally()), 2, num_workers=1), tmp_path / "workers", end)
+        assert ["from loader workers" in reason for reason in inexact(tmp_path / "workers")] == reasons
+
+
 def test_a_sampler_whose_state_cannot_be_stored_is_replayed(tmp_path):
     class Opaque(Placed):
         def state_dict(self):
@@ -144,6 +179,7 @@ def test_a_sampler_whose_state_cannot_be_stored_is_replayed(tmp_path):
 
     with pytest.warns(OnwardWarning, match="Opaque cannot be taken or stored"):
         parts = [seen(DataLoader(range(40), 8, sampler=Opaque(40)), tmp_path, end) for end in ("2 steps", "1 epoch")]
+    assert ["Opaque cannot be taken or stored" in reason for reason in inexact(tmp_path)] == [True]
     assert parts[0] + parts[1] == list(range(40))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import onward
-from onward import OnwardWarning, UsageError, mixed
+from onward import UsageError, mixed
 from tests.support import assert_resumes_exactly, walker
 
 
@@ -229,14 +229,14 @@ def test_a_source_that_is_added_on_the_way_gives_the_run_that_was_planned_so(run
     assert changed.history == planned("8 steps").fit(progress=False).history
 
 
-def test_a_loader_that_shuffles_a_mix_is_told_where_that_does_harm():
+def test_a_loader_that_shuffles_a_mix_is_refused_where_that_does_harm():
     def shuffling(mix):
         return DataLoader(mix, 4, shuffle=True, collate_fn=torch.tensor)
 
     on_mix(size=99, loader=shuffling).fit(progress=False)
     with pytest.raises(UsageError, match="leave out shuffle=True"):
         on_mix(loader=shuffling).fit(progress=False)
-    with pytest.warns(OnwardWarning, match="weights will not change at their positions"):
+    with pytest.raises(UsageError, match="weights would not change at their positions"):
         on_mix(size=99, weights=[(0, {"a": 1, "b": 1}), (9, {"a": 1, "b": 0})], loader=shuffling).fit(progress=False)
 
 

@@ -77,6 +77,54 @@ def test_a_stream_of_the_datasets_library_seeks_if_it_can(loader, buffer, worker
     assert replays(run_dir) == (2 if buffer else 0)
 
 
+class Rows(IterableDataset):
+    """`pick` chooses from 24 numbers, and is told the worker."""
+
+    def __init__(self, pick):
+        self.pick = pick
+
+    def __iter__(self):
+        return iter(self.pick(list(range(24)), get_worker_info().id))
+
+
+class StatefulRows(Rows):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("loader", "kind", "pick", "steps"),
+    [
+        (DataLoader, Rows, lambda rows, worker: rows, 0),
+        (DataLoader, StatefulRows, lambda rows, worker: rows, 0),
+        (StatefulDataLoader, Rows, lambda rows, worker: rows, 0),
+        (DataLoader, Rows, lambda rows, worker: random.sample(rows, 24), 11),
+    ],
+)
+def test_workers_that_each_give_the_whole_stream_are_refused(loader, kind, pick, steps):
+    trainer = walker("1 epoch", loader(kind(pick), 4, num_workers=2))
+    with pytest.raises(onward.UsageError, match=r"every sample comes 2 times.*get_worker_info"):
+        trainer.fit(progress=False)
+    assert trainer.step == steps
+
+
+@pytest.mark.parametrize(
+    ("pick", "steps"),
+    [
+        (lambda rows, worker: rows[worker::2], 6),
+        (lambda rows, worker: [0, *rows[1 + 12 * worker : 12 + 12 * worker]], 6),
+        (lambda rows, worker: random.choices(rows, k=24), 12),
+        (lambda rows, worker: [1] * 24, 12),
+    ],
+    ids=["shares", "a header in each", "drawn", "constant"],
+)
+def test_workers_with_samples_of_their_own_are_not_refused(pick, steps):
+    assert walker("1 epoch", DataLoader(Rows(pick), 4, num_workers=2)).fit(progress=False).step == steps
+
+
 class Counting(IterableDataset):
     """Noisy numbers; each worker has its own, and fewer than the one before. It notes each read in a file."""
 

@@ -65,6 +65,20 @@ def test_a_batch_goes_on_without_its_bad_samples(wrap, run_dir):
     assert lines(run_dir, "event")[0]["error"] == "OSError: cannot identify <object object>"
 
 
+@pytest.mark.parametrize("wrap", [lambda mix: mix, lambda mix: Subset(mix, range(2, 60))], ids=["mix", "subset"])
+def test_a_sample_of_a_mix_counts_once_by_its_source(wrap, run_dir):
+    def trainer(until, most):
+        mix = onward.mixed({"a": Numbers(3, {1}), "b": Numbers(4, {1})}, {"a": 1, "b": 1}, size=60)
+        return walker(until, tolerant(DataLoader(wrap(mix), 4), most))
+
+    for until in ("5 steps", "1 epoch"):
+        trainer(until, most=2).fit(run_dir)
+    named = [line["index"] for line in lines(run_dir, "event") if "index" in line]
+    assert set(named) == {1} and len(named) > 12
+    with pytest.raises(UsageError, match=r"2 of the train data's samples.*sample 1 of 'b'"):
+        trainer("1 epoch", most=1).fit()
+
+
 def flawed(workers=0, accumulate=2, most=2):
     def loader(dataset, **options):
         return tolerant(DataLoader(dataset, 4, num_workers=workers, **options), most)

@@ -16,11 +16,21 @@ from onward.base.errors import OnwardWarning
 from onward.base.nested import is_stateful
 from onward.base.seeding import reseed
 from onward.data import workers
-from onward.data.corpus_checks import check_not_reshuffled
+from onward.data.corpus_checks import check_not_reshuffled, located
 from onward.data.move import send
 from onward.data.orders import Order, order_of
 from onward.data.own_state import OwnState
-from onward.data.source import ABSENT, DataPosition, Reading, Source, set_epoch, with_last
+from onward.data.source import (
+    ABSENT,
+    PLAIN_STATE,
+    DataPosition,
+    Reading,
+    Source,
+    has_plain_state,
+    parts_of,
+    set_epoch,
+    with_last,
+)
 from onward.data.unreadable import LeftOut, read_each, read_together, show_indices, within_limit
 
 # The batch's indices, its seed, the epoch to tell the dataset, and whether it is the last.
@@ -67,6 +77,7 @@ class Fetcher(stock.Dataset[Any]):
             self._own.seed(seed)
         left_out: list[LeftOut] | None = [] if self.tolerant else None
         batch = self._batch(indices, left_out)
+        left_out = left_out and located(left_out, self.dataset)
         return batch, last, left_out, self._own.counter() if self._own and stock.get_worker_info() else None
 
     def _batch(self, indices: Any, left_out: list[LeftOut] | None) -> Any:
@@ -93,8 +104,8 @@ def readable_batches(loader: Any, most: int) -> Iterator[Any]:
     known: list[LeftOut] = []
     for batch, _, left_out, _ in _fetching_loader(loader, fetcher, requests):
         known = within_limit(known, left_out or (), most, "given")
-        for each in left_out or ():
-            warnings.warn(f"sample {each.sample!r} is left out: {each.error}", OnwardWarning, stacklevel=3)
+        for sample in left_out or ():
+            warnings.warn(f"{sample} is left out: {sample.error}", OnwardWarning, stacklevel=3)
         if batch is not None:
             yield batch
 
@@ -186,7 +197,8 @@ class IndexedSource(Source):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         loader = self.data
-        check_not_reshuffled(loader, self.name, self.notices)
+        check_not_reshuffled(loader, self.name, trains=not self.repeatable)
+        self._stateful = {} if self.repeatable else self._savable_datasets()
         self.order: Order = order_of(self)
         self.finds_any_batch = not self.order.remembers
         self._fetcher = Fetcher(loader, self.seed)
@@ -214,15 +226,26 @@ class IndexedSource(Source):
 
     def survives_failure(self, position: DataPosition) -> bool:
         """Says no for a dataset with a state of its own, which has seen a part of the batch that failed."""
-        return bool(self.data.num_workers) or not is_stateful(self.data.dataset)
+        return not self._stateful
 
-    def stateful_dataset(self) -> Any:
-        """Gives the dataset, unless it is read in workers, where its state is out of reach and ahead of the run."""
-        dataset = self.data.dataset
-        stateful = is_stateful(dataset)
-        if stateful and self.data.num_workers:
-            self.notices.warn(f"the {self.name} dataset has a state_dict, which cannot be saved from loader workers")
-        return dataset if stateful and not self.data.num_workers else None
+    def stateful_datasets(self) -> dict[str, Any]:
+        return self._stateful
+
+    def _savable_datasets(self) -> dict[str, Any]:
+        """Looks into a Subset or a ConcatDataset too. In workers, a state is out of reach and ahead of the run."""
+        found = {}
+        for number, part in enumerate(parts_of(self.data.dataset, into_mixes=False)):
+            if not is_stateful(part):
+                continue
+            reason = f"the {self.name} dataset has a state_dict, which cannot be"
+            if self.data.num_workers:
+                cure = "work its state out from the index and the epoch, or set num_workers=0"
+                self.cannot_save(f"{reason} saved from loader workers", cure)
+            elif number and not has_plain_state(part):
+                self.cannot_save(f"{reason} taken or stored", PLAIN_STATE)
+            else:
+                found[f"{self.name}#{number}" if number else self.name] = part
+        return found
 
     def state_dict(self, position: DataPosition) -> Any:
         return self.order.state_dict(position.batch)

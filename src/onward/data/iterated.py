@@ -16,6 +16,7 @@ from onward.base.seeding import reseed
 from onward.compute.signals import Interrupted
 from onward.data import workers
 from onward.data.feed import is_one_shot
+from onward.data.overlap import refusing_repeats
 from onward.data.source import ABSENT, DataPosition, Reading, Source, with_last
 
 _REPORT_EVERY = 10  # seconds of a replay
@@ -41,6 +42,7 @@ class IteratedSource(Source):
 
     _arrived: Approach | None = None
     _stop: Callable[[], bool] | None = None
+    _unrepeated = False  # whether a pass has shown that the workers do not repeat each other
 
     @abstractmethod
     def _approach(self, position: DataPosition) -> Approach: ...
@@ -61,6 +63,13 @@ class IteratedSource(Source):
         approach, self._arrived = self._arrived or self._approach(position), None
         with closing(approach):
             yield from filter(None, approach)
+
+    def noting(self, items: Iterator[Any], first: int) -> Iterator[Any]:
+        if first or self._unrepeated:
+            yield from super().noting(items, first)
+        else:
+            yield from super().noting(refusing_repeats(items, self.data, self.name), first)
+            self._unrepeated = True
 
     def close(self) -> None:
         if self._arrived is not None:

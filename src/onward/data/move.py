@@ -72,7 +72,8 @@ def _moved(batch: Any, device: torch.device, sent: list[Labels] | None) -> Any:
     if not isinstance(batch, Mapping) and callable(getattr(batch, "to", None)):
         if sent is not None:  # whatever labels it holds go unseen
             sent.append(Labels(_NO_TENSOR, 0, natural=False))
-        return batch.to(device)
+        moved = batch.to(device)
+        return batch if moved is None else moved  # it may move itself in place
     items = children(batch)
     return batch if items is None else rebuild(batch, {key: _moved(item, device, sent) for key, item in items.items()})
 

@@ -1,5 +1,6 @@
-"""Turns a loader that was made for training into one that gives every sample once, in order."""
+"""Turns a loader that was made for training into one that gives every sample, and for prediction in order."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
@@ -19,6 +20,40 @@ _OVER_THE_WHOLE_SET = (
     stock.DistributedSampler,
 )
 _ADVICE = "prediction needs every sample once, in order, so give a plain DataLoader(dataset, batch_size)"
+
+
+def keeping_last(loader: Any, name: str) -> Any:
+    """Gives the loader, or if it has `drop_last`, a copy that gives its last, short batch too."""
+    batchers = {key: part for key in ("batch_sampler", "sampler") if _drops(part := getattr(loader, key, None))}
+    batcher: Any = next(iter(batchers.values()), loader)
+    if not _drops(batcher):
+        return loader
+    whole = _without_drop(loader, **{key: _without_drop(part) for key, part in batchers.items()})
+    if is_ordinary_loader(loader) and type(batcher) is stock.BatchSampler:
+        return whole
+    try:  # the user's own class may have made its batches already
+        samples = len(getattr(batcher, "sampler", None) or loader.dataset)
+        reads_all = len(whole) > len(loader) or len(whole) * batcher.batch_size >= samples
+    except (TypeError, AttributeError):
+        reads_all = type(batcher) is stock.BatchSampler
+    if not reads_all:
+        raise UsageError(
+            f"the {name} data's {type(batcher).__name__} has drop_last=True, so its last samples would not be scored; "
+            "make it with drop_last=False"
+        )
+    return whole
+
+
+def _drops(batcher: Any) -> bool:
+    return getattr(batcher, "drop_last", False) is True
+
+
+def _without_drop(original: Any, **parts: Any) -> Any:
+    twin = copy.copy(original)
+    vars(twin).update(parts, drop_last=False)  # a DataLoader refuses the assignment
+    if isinstance(twin, DataLoader):
+        twin._iterator = None  # persistent workers would keep to the old batches
+    return twin
 
 
 def in_order(data: Any) -> tuple[Any, Iterator[int]]:

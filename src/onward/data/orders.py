@@ -8,7 +8,6 @@ import copy
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch.utils import data as stock
 
 from onward.base.nested import equal, is_plain, is_stateful
 from onward.base.seeding import preserved_randomness, reseed
-from onward.data.source import ABSENT, Source, parts_of
+from onward.data.source import ABSENT, PLAIN_STATE, Source, has_plain_state, parts_of
 
 # These draw all their randomness at the first index, and remember nothing between epochs. Each has what it draws from.
 _BASES = {
@@ -213,13 +212,10 @@ class _Replayed(Order):
     def _can_be_saved(self, part: Any) -> bool:
         if not is_stateful(part):
             return False
-        with suppress(Exception):  # it may have a state only while it is being read
-            if is_plain(part.state_dict()):
-                return True
-        self._source.notices.warn(
-            f"the state_dict of the {self._source.name} data's {type(part).__name__} cannot be taken or stored; on "
-            "resuming, its indices are replayed, and whatever a hook has done to it is lost"
-        )
+        if has_plain_state(part):
+            return True
+        reason = f"the state_dict of the {self._source.name} data's {type(part).__name__} cannot be taken or stored"
+        self._source.cannot_save(reason, PLAIN_STATE)
         return False
 
     def _copy(self) -> Any:

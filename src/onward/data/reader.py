@@ -16,6 +16,7 @@ from onward.data.feed import Feed
 from onward.data.fingerprint import fingerprint
 from onward.data.indexed import IndexedSource, is_indexed_loader
 from onward.data.iterated import ListSource, ReplaySource
+from onward.data.overlap import has_own_shares
 from onward.data.seeking import StatefulSource
 from onward.data.source import ABSENT, DataPosition, Notices, Source
 from onward.data.stateful_dataset import StatefulDatasetSource, has_stateful_dataset
@@ -73,6 +74,8 @@ class Reader:
         self.chunk = 0  # chunks consumed of the current batch
         self.share_of_batch = 0.0
         self.own = True if world.size == 1 or feed.per_process else None
+        # Of an indexed loader, the first batch's indices may be alike although its samples are not.
+        self._has_share = not self.own and has_own_shares(feed.data, name, world) and is_indexed_loader(feed.data)
         self.spent = False
         self.expected: str | None = None
         self.compared: tuple[str, str] | None = None
@@ -89,7 +92,7 @@ class Reader:
         new = own if shared else [each for some in self._world.all_gather(own) for each in some]
         if new:
             self.unreadable = within_limit(self.unreadable, new, self.feed.most_unreadable, self.name)
-        return sorted(new, key=lambda each: (isinstance(each.sample, str), each.sample))
+        return sorted(new, key=lambda each: (each.source, isinstance(each.sample, str), each.sample))
 
     def next_digest(self) -> str | None:
         """Gives the digest of the first batch that training has not touched, or of its indices, if known."""
@@ -101,12 +104,9 @@ class Reader:
 
     def _compare(self, first: Any) -> None:
         seen = self._world.all_gather((self.source.length(), digest(first), fingerprint(self.feed.data)))
-        self.own = any(each != seen[0] for each in seen)
+        self.own = self._has_share or any(each != seen[0] for each in seen)
         if self.own:
-            self.source.notices.warn(
-                f"the {self.name} data differs between the processes, so each reads all of its own. If that is "
-                "meant, say so with per_process(data); if not, seed the split or the order that it comes from"
-            )
+            self.source.notices.inform(f"each process has its own share of the {self.name} data, and reads all of it")
 
     def _mine(self, number: int, known: Any) -> bool:
         if self.own is None:

@@ -4,13 +4,14 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
 from onward.base.errors import OnwardWarning
+from onward.base.nested import is_plain
 from onward.base.seeding import derive, reseed
 from onward.data.bookmark import Bookmark
 from onward.data.corpus.mixed import Mixed
@@ -46,6 +47,8 @@ class DataPosition:
 
 
 ABSENT: Any = object()  # stands for a batch that another process takes, or of which no sample can be read
+
+PLAIN_STATE = "let it give tensors and plain values, such as a generator's get_state()"
 
 Reading = Generator[tuple[Any, bool, Any], None, None]
 
@@ -83,6 +86,7 @@ class Source(ABC):
         known_to_differ: The user has been warned that the data is not as it was before the restart.
         built_anew: The run has resumed, with other objects for its data than it had read before.
         left_out: The unreadable samples of the batches that were given since this list was last emptied.
+        unsaved: Says of each `state_dict` in the data that no checkpoint holds, why that is so.
     """
 
     finds_any_batch = False  # whether its length is true, and a pass can begin at any batch without a state
@@ -94,6 +98,11 @@ class Source(ABC):
         self.known_to_differ = self.built_anew = False
         self.may_keep_workers = True
         self.left_out: list[LeftOut] = []
+        self.unsaved: list[str] = []
+
+    def cannot_save(self, reason: str, cure: str) -> None:
+        self.unsaved.append(reason)
+        self.notices.warn(f"{reason}, so a resumed run will not be exact; {cure}")
 
     def dealt(self, position: DataPosition, mine: Callable[[int, Any], bool]) -> Reading:
         """Reads, with ABSENT for each batch that is not `mine`, which gets its number and what is known of it."""
@@ -123,9 +132,9 @@ class Source(ABC):
         """Whether a checkpoint at this position is still exact, now that reading on from it has failed."""
         return True
 
-    def stateful_dataset(self) -> Any:
-        """Gives a dataset whose `state_dict` belongs with the position, if there is one."""
-        return None
+    def stateful_datasets(self) -> dict[str, Any]:
+        """Gives the datasets whose `state_dict` belongs with the position, each by the key that it is stored under."""
+        return {}
 
     def state_dict(self, position: DataPosition) -> Any:
         """Gives what it needs beside the position to go on with the pass, or None."""
@@ -189,6 +198,12 @@ def parts_of(data: Any, *, into_mixes: bool = True) -> Iterator[Any]:
     for part in inner:
         if part is not None:
             yield from parts_of(part, into_mixes=into_mixes)
+
+
+def has_plain_state(part: Any) -> bool:
+    with suppress(Exception):  # it may have a state only while it is being read
+        return is_plain(part.state_dict())
+    return False
 
 
 def set_epoch(data: Any, epoch: int, seed: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from onward.base.errors import UsageError
 from onward.base.seeding import derive
 from onward.compute.distributed.world import World
+from onward.data.corpus_checks import located
 from onward.data.feed import Feed
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import ABSENT, DataPosition, Notices
@@ -41,7 +42,7 @@ class Stream:
         self.batches = accumulate * (world.size if self.deals_batches else 1)
         self.rounds, self.evenly_dealt = 0, True
         self.left_out: Sequence[LeftOut] = ()
-        self.loads_together = self.intact = False
+        self.loads_together = self.intact = self._restarted = False
         self.epoch = self.index = 0
         self.epochs = 0.0
         self._microbatches: Generator[tuple[MicroBatch, bool], None, None] | None = None
@@ -202,6 +203,8 @@ class Stream:
     def prepare(self) -> None:
         for reader in self.readers:
             reader.source.prepare(reader.position)
+            for reason in reader.source.unsaved if self._restarted else ():
+                self.notices.not_exact(f"it was resumed, and {reason}", lost=True)
 
     def catch_up(self, stop: Callable[[], bool]) -> None:
         for reader in self.readers:
@@ -221,9 +224,9 @@ class Stream:
             "waiting": [reader.name for reader in self._waiting],
             "next": {self._waiting[0].name: self._waiting[0].next_digest()},
             "datasets": {
-                reader.name: dataset.state_dict()
+                key: dataset.state_dict()
                 for reader in self.readers
-                if (dataset := reader.source.stateful_dataset()) is not None
+                for key, dataset in reader.source.stateful_datasets().items()
             },
             "sources": {reader.name: reader.source.state_dict(reader.position) for reader in self.readers},
             "sets": {
@@ -232,7 +235,7 @@ class Stream:
                     "chunk": reader.chunk,
                     "own": reader.own,
                     "spent": reader.spent,
-                    **({"unreadable": [list(each) for each in reader.unreadable]} if reader.unreadable else {}),
+                    **({"unreadable": [sample.stored() for sample in reader.unreadable]} if reader.unreadable else {}),
                 }
                 for reader in self.readers
             },
@@ -243,14 +246,15 @@ class Stream:
     ) -> None:
         """Goes to the saved position. `changed` names the settings that differ from the checkpoint's."""
         self.epochs, self.index, self.split = state["epochs"], state["serial"], state["split"]
-        self.epoch = int(self.epochs)
+        self.epoch, self._restarted = int(self.epochs), self.index > 0 and not live
         self._begin_epoch()
         self._waiting = [reader for reader in self._waiting if reader.name in state["waiting"]] or self._waiting
         for reader in self.readers:
             if reader.name in state["sets"]:
                 saved = dict(state["sets"][reader.name])
                 reader.chunk, own, spent = saved.pop("chunk"), saved.pop("own"), saved.pop("spent")
-                reader.unreadable = [LeftOut(*each) for each in saved.pop("unreadable", ())]
+                unreadable = [LeftOut(*sample) for sample in saved.pop("unreadable", ())]
+                reader.unreadable = unreadable and located(unreadable, getattr(reader.feed.data, "dataset", None))
                 if same_processes:
                     reader.own, reader.spent = reader.own or own, spent
                 reader.expected = state.get("next", {}).get(reader.name)
@@ -261,5 +265,6 @@ class Stream:
             if (own_state := state.get("sources", {}).get(reader.name)) is not None:
                 alike = same_processes and not any(name.startswith(reader.name + ".") for name in changed)
                 reader.source.load_state_dict(own_state, alike=alike, live=live)
-            if reader.name in state["datasets"] and (dataset := reader.source.stateful_dataset()) is not None:
-                dataset.load_state_dict(state["datasets"][reader.name])
+            for key, dataset in reader.source.stateful_datasets().items():
+                if key in state["datasets"]:
+                    dataset.load_state_dict(state["datasets"][key])

@@ -11,10 +11,20 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in an object's repr; it would di
 
 
 class LeftOut(NamedTuple):
-    """A sample's index in the loader's dataset, and the error that reading it gave."""
+    """A sample's index in the loader's dataset, or in a `source` of its mix, and the error that reading it gave."""
 
     sample: int | str
     error: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"sample {self.sample!r}" + (self.source and f" of {self.source!r}")
+
+    def stored(self) -> list[int | str]:
+        return list(self if self.source else self[:2])
+
+    def logged(self) -> dict[str, int | str]:
+        return {**({"source": self.source} if self.source else {}), "index": self.sample, "error": self.error}
 
 
 def plain_index(index: Any) -> int | str:
@@ -72,9 +82,9 @@ def show_indices(indices: Any) -> str:
 
 def within_limit(known: list[LeftOut], new: Iterable[LeftOut], most: int, name: str) -> list[LeftOut]:
     """Gives the distinct samples among both, and raises with their list if there are more than `most`."""
-    distinct = list({each.sample: each for each in (*known, *new)}.values())
+    distinct = list({(sample.source, sample.sample): sample for sample in (*known, *new)}.values())
     if len(distinct) > most:
-        listed = "; ".join(f"sample {each.sample!r} ({each.error})" for each in distinct[-_LISTED:])
+        listed = "; ".join(f"{sample} ({sample.error})" for sample in distinct[-_LISTED:])
         earlier = f"; and {len(distinct) - _LISTED} before those" if len(distinct) > _LISTED else ""
         raise UsageError(
             f"{len(distinct)} of the {name} data's samples cannot be read, and tolerant allows {most}; mend them, or "

@@ -72,6 +72,21 @@ def joined_batches(outputs: list[Any]) -> Any:
     return rebuild(first, {key: joined_batches([items[key] for items in fields]) for key in fields[0]})
 
 
+def sample_shapes(output: Any, path: tuple[Any, ...] = ()) -> dict[Any, Any]:
+    """Gives, by its path, the shape of a sample of each array that `joined_batches` may make a list of."""
+    if is_array(output):
+        return {path: output.shape[1:]} if output.ndim > 1 and not getattr(output, "is_nested", False) else {}
+    fields = {} if isinstance(output, list) else children(output) or {}
+    return {
+        inner: shape for key, field in fields.items() for inner, shape in sample_shapes(field, (*path, key)).items()
+    }
+
+
+def any_alike(shapes: list[dict[Any, Any]]) -> bool:
+    """Tells whether an array has had one `sample_shapes` in all these batches."""
+    return any(all(later.get(path) == shape for later in shapes) for path, shape in shapes[0].items())
+
+
 def joined_chunks(chunks: list[Any], lengths: list[int], dim: int, join: int | str | None) -> Any:
     """Joins the outputs of chunks that were cut along `dim`. The result has the samples first, even if time was."""
     if join == "last":

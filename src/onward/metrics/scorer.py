@@ -57,7 +57,7 @@ class Scorer:
     def __init__(self, metrics: Mapping[str, Costly]) -> None:
         self.metrics = metrics
         self._objects = list({id(each.metric): each.metric for each in metrics.values() if each.streams}.values())
-        self._keeps = not all(each.streams for each in metrics.values())
+        self.keeps = not all(each.streams for each in metrics.values())
         self._outputs: list[Any] = []
         self._fed = False
         for metric in self._objects:
@@ -70,7 +70,7 @@ class Scorer:
             if not self._fed and isinstance(metric, nn.Module):
                 metric.to(next((leaf.device for leaf in leaves(output) if isinstance(leaf, Tensor)), "cpu"))
             _call(metric.update, output)
-        if self._keeps:
+        if self.keeps:
             self._outputs.append(map_tensors(host_copy, output))
         self._fed = True
 
@@ -81,7 +81,7 @@ class Scorer:
                 f"the metrics ({', '.join(self.metrics)}) were given nothing; "
                 "return Review(output=(predictions, targets)) from the review"
             )
-        whole = joined_batches(self._outputs) if self._keeps else None
+        whole = joined_batches(self._outputs) if self.keeps else None
         results: dict[str, Any] = {}
         for name, each in self.metrics.items():
             results |= _flattened(name, _computed(each.metric) if each.streams else _call(each.metric, whole))

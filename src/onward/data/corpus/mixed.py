@@ -8,11 +8,11 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from fractions import Fraction
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from onward.base.errors import UsageError, not_among, whole_number
 from onward.data.corpus.positions import (
@@ -149,6 +149,27 @@ class Mixed(Dataset[Any]):
             shares = {name: str(share) for name, share in zip(self.sources, phase.shares, strict=True) if share}
             settings[f"weights from {phase.first}" if phase.first else "weights"] = shares
         return settings
+
+
+def origin(dataset: Any, index: Any) -> tuple[list[str], Any, Any]:
+    """Gives the names of the sources on the way, the dataset at its end, and the sample's index there."""
+    names = []
+    while isinstance(index, Integral):
+        index = int(index)
+        if isinstance(dataset, Mixed):
+            number, index = dataset.locate(index)
+            name, dataset = list(dataset.sources.items())[number]
+            names.append(name)
+        elif type(dataset) is Subset:
+            dataset, index = dataset.dataset, int(dataset.indices[index])
+        elif type(dataset) is ConcatDataset:
+            starts = [0, *dataset.cumulative_sizes]
+            number = bisect_right(starts, index % len(dataset)) - 1
+            dataset, index = dataset.datasets[number], index % len(dataset) - starts[number]
+            names.append(f"part {number}")
+        else:
+            break
+    return names, dataset, index
 
 
 def _phases(weights: Any, names: list[str]) -> list[_Phase]:

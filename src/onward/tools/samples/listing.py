@@ -2,23 +2,21 @@
 
 import json
 import warnings
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
-from numbers import Integral
 from typing import Any
 
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import DataLoader
 
 from onward.base.errors import OnwardWarning, UsageError, whole_number
 from onward.base.nested import children, is_array
 from onward.base.seeding import reseed
 from onward.config.names import Flags
 from onward.core.feeding import data_settings, is_of_a_training_set
-from onward.data.corpus.mixed import Mixed
+from onward.data.corpus.mixed import Mixed, origin
 from onward.data.corpus.packed import Packed
 from onward.data.feed import Feed, training_feeds
 from onward.data.fingerprint import fingerprint
@@ -139,27 +137,6 @@ def _loaded(dataset: Any, position: Any) -> Any:
         return dataset[position]
     except Exception as error:  # which may be just what the user is looking for
         return f"it cannot be read: {type(error).__name__}: {error}"
-
-
-def origin(dataset: Any, index: Any) -> tuple[list[str], Any, Any]:
-    """Gives the names of the sources on the way, the dataset at its end, and the sample's index there."""
-    names = []
-    while isinstance(index, Integral):
-        index = int(index)
-        if isinstance(dataset, Mixed):
-            number, index = dataset.locate(index)
-            name, dataset = list(dataset.sources.items())[number]
-            names.append(name)
-        elif type(dataset) is Subset:
-            dataset, index = dataset.dataset, int(dataset.indices[index])
-        elif type(dataset) is ConcatDataset:
-            starts = [0, *dataset.cumulative_sizes]
-            number = bisect_right(starts, index % len(dataset)) - 1
-            dataset, index = dataset.datasets[number], index % len(dataset) - starts[number]
-            names.append(f"part {number}")
-        else:
-            break
-    return names, dataset, index
 
 
 def documents_in(dataset: Any, index: Any) -> list[str]:
