@@ -73,8 +73,8 @@ def test_a_sample_of_a_mix_counts_once_by_its_source(wrap, run_dir):
 
     for until in ("5 steps", "1 epoch"):
         trainer(until, most=2).fit(run_dir)
-    named = [line["index"] for line in lines(run_dir, "event") if "index" in line]
-    assert set(named) == {1} and len(named) > 12
+    named = [(line["source"], line["index"]) for line in lines(run_dir, "event") if "index" in line]
+    assert set(named) == {("a", 1), ("b", 1)} and len(named) > 12
     with pytest.raises(UsageError, match=r"2 of the train data's samples.*sample 1 of 'b'"):
         trainer("1 epoch", most=1).fit()
 

@@ -293,7 +293,7 @@ class Core:
 
     def log_left_out(self, step: int | None = None) -> None:
         for split, left_out in self.feeder.left_out:
-            self.event("unreadable_sample", {"data": split, "index": left_out.sample, "error": left_out.error}, step)
+            self.event("unreadable_sample", {"data": split, **left_out.logged()}, step)
         self.feeder.left_out.clear()
 
     def log_throughput(self, more: Mapping[str, Any] | None = None) -> None:
