@@ -10,18 +10,21 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import onward
 from onward import OnwardError, StoreError
 from onward.compute.distributed import launch
 from onward.data import workers
+from onward.runs import lock
 from onward.tools.report.page import write_report
 from onward.tools.status import show_table, statuses
-from onward.tools.sweep import store
 from tests.support import Noisy, assert_same_run, checkpoint_steps, classifier, crashing, processes, walker
 from tests.support.cli import named, small
 
@@ -100,7 +103,7 @@ def test_without_flock_a_run_resumes_on_another_host_and_an_older_trainer_stops(
 def sweeping(folder, killed):
     from onward.tools.sweep.store import SweepStore
 
-    store.LEASE = 1.0
+    lock.LEASE = 1.0
     if killed:  # with the lock of the sweep and that of a trial in hand
         SweepStore.publish = lambda self: os.kill(os.getpid(), signal.SIGKILL)
     rows = onward.sweep(named(small), folder, {"lr": [0.1, 0.2]}, parallel=0, progress=False)
@@ -109,8 +112,23 @@ def sweeping(folder, killed):
 
 def test_without_flock_a_sweep_takes_over_the_locks_of_a_killed_worker(tmp_path):
     assert processes.run(on_lustre, "first", sweeping, tmp_path, True) == -signal.SIGKILL
-    assert {"sweep", "trial-0000"} <= {path.name for path in (tmp_path / ".locks").iterdir()}
+    assert {"sweep.lease", "trial-0000.lease"} <= {path.name for path in (tmp_path / ".locks").iterdir()}
     assert processes.run(on_lustre, "second", sweeping, tmp_path, False) == 0
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK], ids=["Lustre", "NFS"])
+def test_without_flock_a_prediction_is_written_and_still_keeps_another_out(number, tmp_path, monkeypatch):
+    def predict(batches):
+        walker("1 step", predict=lambda model, batch, ctx: batch).predict(batches, tmp_path / "out.csv")
+
+    def batches():
+        yield torch.ones(1)
+        with pytest.raises(StoreError, match="another prediction"), ThreadPoolExecutor() as pool:
+            pool.submit(predict, [torch.zeros(1)]).result()
+
+    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(number, os.strerror(number))))
+    predict(batches())
+    assert [(path.name, path.read_text().split()[1:]) for path in tmp_path.iterdir()] == [("out.csv", ["0,1.0"])]
 
 
 def test_a_trainer_that_gives_no_sign_of_life_shows_in_the_status(run_dir, monkeypatch):

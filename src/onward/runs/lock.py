@@ -1,4 +1,4 @@
-"""Keeps a run folder to one trainer, also when the folder or its lock file is deleted under that trainer."""
+"""Locks between processes, also on a file system without `flock`: `Lock` for any file, `FolderLock` for a run."""
 
 import errno
 import os
@@ -17,6 +17,8 @@ from onward.runs.atomic import write_text, writing
 from onward.runs.formats import owner_in, run_json
 from onward.runs.layout import INFO, LOCK
 from onward.runs.records import RunInfo
+
+LEASE = 30.0  # seconds
 
 
 class FolderLostError(StoreError):
@@ -48,6 +50,54 @@ def is_locked(lock: Path) -> bool | None:
     except OSError:
         return None
     return False
+
+
+class Lock:
+    """A reentrant lock on a file, which is free again once its holder has died.
+
+    Where there is no flock it is a lease, in a second file that its holder keeps touching. That of a holder on another
+    host is taken over when it has been watched for `LEASE` seconds without a change.
+
+    Args:
+        thread_local: Other threads of this process are shut out too, and only the one that holds it can release it.
+    """
+
+    def __init__(self, path: str | Path, *, thread_local: bool = True) -> None:
+        import filelock  # it takes as long to import as the rest of onward
+
+        self.path = Path(path)
+        self._flock = filelock.FileLock(path, thread_local=thread_local, fallback_to_soft=False)
+        self._lease = filelock.SoftFileLease(f"{path}.lease", lease_duration=LEASE, thread_local=thread_local)
+
+    def acquire(self, timeout: float = -1) -> None:
+        """Raises `TimeoutError` if a holder still gives signs of life after `timeout` seconds. -1 waits for ever."""
+        try:
+            self._flock.acquire(timeout)
+        except OSError as error:
+            if not lacks_flock(error):
+                raise
+            self._acquire_lease(timeout)
+
+    def _acquire_lease(self, timeout: float) -> None:
+        try:
+            self._lease.acquire(timeout)
+        except TimeoutError:
+            self.path.touch()  # to read the file system's clock, which need not be this host's
+            with suppress(FileNotFoundError):
+                if self.path.stat().st_mtime - os.stat(self._lease.lock_file).st_mtime < LEASE / 2:
+                    raise
+            self._lease.acquire(1.5 * LEASE)  # it has missed a renewal, so it is worth the watch
+
+    def release(self) -> None:
+        (self._lease if self._lease.is_locked else self._flock).release()
+
+    @contextmanager
+    def held(self, timeout: float = -1) -> Iterator[None]:
+        self.acquire(timeout)
+        try:
+            yield
+        finally:
+            self.release()
 
 
 class FolderLock:

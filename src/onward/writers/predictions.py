@@ -14,6 +14,7 @@ from torch import Tensor
 from onward.base.errors import StoreError, UsageError, number_between
 from onward.runs.atomic import atomically, writing
 from onward.runs.layout import PARTIAL
+from onward.runs.lock import Lock
 from onward.writers.tables import as_text
 
 Batches = Iterable[tuple[list[Any], Any]]  # the ids of some samples, and their outputs on the CPU
@@ -202,18 +203,16 @@ def deliver(writer: PredictionWriter, path: Path, batches: Batches) -> None:
 @contextmanager
 def _alone(path: Path) -> Iterator[None]:
     """Locks the destination, since two writers would share the partial file and deliver a blend."""
-    import filelock  # it takes as long to import as the rest of onward
-
-    lock = filelock.FileLock(path.with_name(f"{PARTIAL}{path.name}.lock"), timeout=0)
+    lock = Lock(path.with_name(f"{PARTIAL}{path.name}.lock"))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire()
-        except filelock.Timeout:
+            lock.acquire(timeout=0)
+        except TimeoutError:
             raise StoreError(f"another prediction is being written to {path}; wait, or name another file") from None
     try:
         yield
     finally:
         with suppress(OSError):
-            os.unlink(lock.lock_file)
+            lock.path.unlink()
         lock.release()

@@ -6,13 +6,12 @@ one atomic file. A trial that has not ended, and whose lock is free, is there fo
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
-import filelock
 import optuna
 from optuna.distributions import CategoricalDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
@@ -25,50 +24,15 @@ from onward.runs.folder import RunFolder
 from onward.runs.formats import upgraded_sweep_plan, without_own_modules
 from onward.runs.layout import INFO
 from onward.runs.locate import open_run
-from onward.runs.lock import lacks_flock
+from onward.runs.lock import Lock
 from onward.runs.log_file import drop_torn_line
 from onward.runs.outputs import refuse_checkpoint
 from onward.runs.storage import Disk
 from onward.tools.sweep.results import Outcome, Trial, of_finished_run, rows_of, trial_name, write_results
 from onward.tools.sweep.search import Axes, propose
 
-LEASE = 30.0  # seconds
 _JOURNAL, _RESULTS = "optuna.log", "results.csv"
 _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
-
-
-class Locks:
-    """Makes the locks in one folder. Where there is no flock, each is a lease, which its holder keeps renewing.
-
-    Attributes:
-        main: The lock of the whole sweep.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._leases = folder, False
-        try:
-            with filelock.FileLock(folder / "probe", timeout=0, fallback_to_soft=False):
-                pass
-        except OSError as error:  # a `Timeout` shows that flock works
-            self._leases = lacks_flock(error)
-        self.main = self.new("sweep")
-
-    def new(self, name: str, *, thread_local: bool = True) -> filelock.BaseFileLock:
-        if self._leases:
-            return filelock.SoftFileLease(self._folder / name, lease_duration=LEASE, thread_local=thread_local)
-        return filelock.FileLock(self._folder / name, thread_local=thread_local)
-
-    def claim(self, lock: filelock.BaseFileLock) -> None:
-        """Takes a lock, under the main one. Raises `filelock.Timeout` if a worker that lives holds it.
-
-        A lease is taken over only after it has been watched for its whole length. That is worth it for one that has
-        missed a renewal, by the file system's own clock.
-        """
-        overdue = False
-        with suppress(FileNotFoundError):
-            age = Path(self.main.lock_file).stat().st_mtime - Path(lock.lock_file).stat().st_mtime
-            overdue = self._leases and age > LEASE / 2
-        lock.acquire(1.5 * LEASE if overdue else 0)
 
 
 def _as_now(values: Mapping[str, Any]) -> Any:
@@ -102,9 +66,8 @@ class SweepStore:
                 raise StoreError(f"{self.name} holds {foreign[0]} but no sweep; choose a new or empty folder")
             for name in (".locks", "failures"):
                 (self.path / name).mkdir(exist_ok=True)
-        self._locks = Locks(self.path / ".locks")
-        self._lock = self._locks.main
-        self._claims: dict[int, filelock.BaseFileLock] = {}
+        self._lock = Lock(self.path / ".locks" / "sweep")
+        self._claims: dict[int, Lock] = {}
         with self.locked():
             # Optuna's own lock is a file that outlives a kill.
             backend = JournalFileBackend(str(self.path / _JOURNAL), cast(Any, self._lock))
@@ -117,7 +80,7 @@ class SweepStore:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with writing(self.name), self._lock:
+        with writing(self.name), self._lock.held():
             with self._folder.open_log(_JOURNAL) as journal:
                 drop_torn_line(journal)
             verbosity = optuna.logging.get_verbosity()
@@ -211,15 +174,15 @@ class SweepStore:
         return self.take(search, axes, combinations, seeds, values_of)
 
     def _claim(self, number: int) -> bool:
-        claim = self._locks.new(trial_name(number), thread_local=False)
+        claim = Lock(self.path / ".locks" / trial_name(number), thread_local=False)
         if number in self._claims:
             return False
         try:
-            self._locks.claim(claim)
+            claim.acquire(timeout=0)
             if (path := self.path / trial_name(number)).is_dir():
                 with RunFolder(Disk(path)).held():  # `onward resume` may be at work in it
                     pass
-        except (filelock.Timeout, StoreError):
+        except (TimeoutError, StoreError):
             claim.release()
             return False
         self._claims[number] = claim
