@@ -80,6 +80,16 @@ def pytest_sessionstart(session):
             compileall.compile_dir(session.config.rootpath / folder, quiet=2)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # importing the test files leaves little garbage, and much to walk
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("it needs a CUDA device: `make gpu`, or `make simulated`")

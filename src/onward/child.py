@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 
 from onward.base.errors import Cause, cause_of
+from onward.base.imports import import_for_good
 from onward.base.secrets import masked
 from onward.base.streams import reserve_standard_descriptors
 
@@ -242,4 +243,5 @@ def _serve(function: str, shielded: bool, grace: float) -> None:
     parent = Parent(answers=os.dup(1), grace=grace)
     os.dup2(2, 1)
     module, _, name = function.partition(":")
+    import_for_good(module)
     getattr(importlib.import_module(module), name)(parent)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.base.errors import UsageError, not_among, whole_number
+from onward.base.imports import import_for_good
 from onward.cli.parser import CommandParser
 from onward.config.file import read_config
 from onward.config.hints import typed
@@ -96,6 +97,7 @@ def _fit_recipe(
 ) -> int:
     """Builds the recipe and fits it. `stored` is the content of `options.config`, and `more` goes to `fit`."""
     # These import torch, which the help and the complaints above need not wait for.
+    import_for_good("onward.api")
     from onward.base.describe import to_yaml
     from onward.config.trust import trust
     from onward.core.settings import ChangedSettingsError
