@@ -16,7 +16,7 @@ import pytest
 import onward
 from onward.integrations.trackers.to_wandb import Journal
 from tests.integrations.tracked import OFFLINE, KillAt, job, offline, recorded  # noqa: F401
-from tests.support import classifier, lines, processes, walker
+from tests.support import classifier, folder_content, lines, processes, walker
 from tests.support.cli import cli  # noqa: F401
 
 
@@ -147,3 +147,16 @@ def test_track_refusals_and_a_recipe_that_has_that_setting(cli, monkeypatch):  #
     monkeypatch.setitem(sys.modules, "wandb", None)
     cli("train", f"{__name__}:plain", "--track", "wandb").refused("WandB needs wandb: pip install 'onward[wandb]'")
     assert not Path("runs").exists()
+
+
+def test_no_secret_of_the_config_or_the_git_remote_is_sent(offline, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GIT_DIR")
+    author = ["-c", "user.name=test", "-c", "user.email=test", "-c", "commit.gpgsign=false"]
+    subprocess.run(["git", "init", "-q"], check=True)
+    subprocess.run(["git", *author, "commit", "-q", "--allow-empty", "-m", "First"], check=True)
+    subprocess.run(["git", "remote", "add", "origin", "https://MADEUP:x-oauth-basic@git.invalid/a.git"], check=True)
+    walker("2 steps").fit("run", writers=[onward.WandB()], config={"hf_token": "MADEUP-1"}, progress=False)
+    (sent,) = Path().rglob("*.wandb")
+    assert b"hf_token" in sent.read_bytes()
+    assert [name for name, content in folder_content(".").items() if b"MADEUP" in content] == [".git/config"]

@@ -69,6 +69,7 @@ def samples(arguments: list[str]) -> int:
     parser.add_argument("--step", type=int, metavar="N", help="the optimizer step; the first is 1")
     parser.add_argument("--show", action="store_true", help="load the samples, and print them too")
     parser.add_argument("--json", action="store_true", help="print a list with an object for each sample")
+    parser.add_trust_option()
     options, flags = parser.split(arguments)
     if options.help:
         return parser.show_help()
@@ -79,7 +80,7 @@ def samples(arguments: list[str]) -> int:
     from onward.tools.samples.listing import as_json, as_text, samples_of
 
     with redirect_stdout(sys.stderr):  # what a recipe prints
-        samples = samples_of(options.run, options.step, flags, load=options.show)
+        samples = samples_of(options.run, options.step, flags, load=options.show, trust_code=options.trust_code)
     print(as_json(samples) if options.json else as_text(samples, options.step, show=options.show))
     return 0
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from onward.base.version import __version__
 from onward.compute.compute import Runtime
+from onward.runs.layout import INFO
 from onward.runs.records import RunInfo
 
 
@@ -52,7 +53,8 @@ def _hardware(device: torch.device, processes: int) -> dict[str, Any]:
 
 def environment(device: torch.device, processes: int) -> Environment:
     versions, hardware = _versions(), _hardware(device, processes)
-    if not (commit := _git("rev-parse", "HEAD")):
+    # A run folder may have come with a repository, whose config can name commands for git to run.
+    if os.path.exists(INFO) or not (commit := _git("rev-parse", "HEAD")):
         return Environment(versions, hardware, None)
     changes = _git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
     return Environment(versions, hardware, {"commit": commit, "modified": bool(changes)})

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from onward.base.errors import UsageError
+from onward.base.secrets import masked
 
 _LISTED = 100  # samples that an error names
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in an object's repr; it would differ from one start to the next
@@ -33,7 +34,7 @@ def plain_index(index: Any) -> int | str:
 
 
 def _left_out(index: Any, error: Exception) -> LeftOut:
-    return LeftOut(plain_index(index), _ADDRESS.sub("", f"{type(error).__name__}: {error}")[:500])
+    return LeftOut(plain_index(index), masked(_ADDRESS.sub("", f"{type(error).__name__}: {error}"))[:500])
 
 
 def read_each(read: Callable[[Any], Any], indices: Iterable[Any], left_out: list[LeftOut] | None) -> list[Any]:

@@ -4,16 +4,10 @@ import os
 import re
 
 from onward.base.errors import UsageError
+from onward.base.secrets import MASK, masked
 
 _SCHEME = r"[a-zA-Z][\w+.:-]+:"
 _KEYS = re.compile(r"(?<=://)[^/@:]*:.*(?=@)|(?<=\?).*=.*")  # "user:password@", or a query such as a signature
-_KEY_VARIABLES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "FSSPEC_S3_KEY",
-    "FSSPEC_S3_SECRET",
-)
 
 
 def is_url(name: str | os.PathLike[str]) -> bool:
@@ -22,10 +16,7 @@ def is_url(name: str | os.PathLike[str]) -> bool:
 
 def without_keys(text: str) -> str:
     """Hides the keys in a URL, or in a library's complaint about one."""
-    for variable in _KEY_VARIABLES:
-        if len(key := os.environ.get(variable, "")) > 3:
-            text = text.replace(key, "***")
-    return _KEYS.sub("***", text)
+    return masked(_KEYS.sub(MASK, text))
 
 
 def checked_url(url: str) -> str:

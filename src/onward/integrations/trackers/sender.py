@@ -14,6 +14,7 @@ import filelock
 
 from onward.child import Parent
 from onward.integrations.trackers.backlog import Backlog, Say, Tracker
+from onward.runs.url import without_keys
 
 _POLL_SECONDS, _LONGEST_PAUSE = 1, 60
 _ROWS_AT_ONCE = 200
@@ -43,7 +44,7 @@ class Sender:
                 return True
             except Exception as error:  # each library has many of its own, and so have the layers beneath
                 if not self._failures:
-                    reason = f"{type(error).__name__}: {error}"[:400]
+                    reason = without_keys(f"{type(error).__name__}: {error}")[:400]
                     self._say(f"could not send ({reason}); the run goes on, and the tracker catches up later")
                 if last_try:
                     return False

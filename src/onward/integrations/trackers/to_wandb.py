@@ -119,6 +119,7 @@ class WandBRun:
         for name, variable in (("id", "WANDB_RUN_ID"), ("name", "WANDB_NAME")):
             defaults[name] = os.environ.get(variable) or defaults[name]
         settings = {"console": "off", "program": run["program"], "x_stats_pid": run["pid"]}
+        settings["git_remote"] = ""  # W&B would send its URL, with a token that stands for the user's name
         options = {**defaults, **self._options} | {"settings": settings | self._options.get("settings", {})}
         self._run = wandb.init(resume="allow", **options)
         if self._run.offline:

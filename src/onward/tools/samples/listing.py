@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from onward.base.errors import OnwardWarning, UsageError, whole_number
 from onward.base.nested import children, is_array
+from onward.base.secrets import masked
 from onward.base.seeding import reseed
 from onward.config.names import Flags
 from onward.core.feeding import data_settings, is_of_a_training_set
@@ -48,20 +49,20 @@ class Sample:
     content: Any = None
 
 
-def samples_of(run: str, step: int, flags: Flags = (), *, load: bool = False) -> list[Sample]:
+def samples_of(run: str, step: int, flags: Flags = (), *, load: bool = False, trust_code: bool = False) -> list[Sample]:
     """Lists a step's samples. With `load`, each has its content, drawn under the seed that it had in the run."""
     stored, step = open_run(run), whole_number("the step", step)
     try:
-        return _samples_from(Anchors(stored, step), run, flags, load)
+        return _samples_from(Anchors(stored, step), run, flags, load, trust_code)
     except OutOfReachError as reason:
         raise UsageError(f"the samples of step {step} of {stored.name} cannot be told: {reason}") from None
 
 
-def _samples_from(anchors: Anchors, run: str, flags: Flags, load: bool) -> list[Sample]:
+def _samples_from(anchors: Anchors, run: str, flags: Flags, load: bool, trust_code: bool) -> list[Sample]:
     recorded = _from_record(anchors)
     if recorded is not None and not load and not flags:
         return recorded
-    feeds = training_feeds(rebuilt(run, flags, _INSTEAD)[0].data)
+    feeds = training_feeds(rebuilt(run, flags, _INSTEAD, trust_code=trust_code)[0].data)
     # Weights that were changed for later positions are no obstacle, as the places themselves can be compared.
     _check_settings(feeds, anchors, but="" if recorded is None else _MIX)
     try:
@@ -182,7 +183,7 @@ def _lines(content: Any) -> list[str]:
         return [f"{name}: {line}" for name, value in fields.items() for line in _lines(value)]
     if is_array(content) and content.ndim == 1 and "int" in str(content.dtype):
         content = content.tolist()
-    return str(content).splitlines() or [""]
+    return masked(str(content)).splitlines() or [""]
 
 
 def as_json(samples: Sequence[Sample]) -> str:
@@ -196,4 +197,4 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if (fields := children(value)) is not None:
         return {str(name): _plain(item) for name, item in fields.items()}
-    return value if isinstance(value, str | int | float | None) else repr(value)
+    return value if isinstance(value, int | float | None) else masked(value if isinstance(value, str) else repr(value))
