@@ -93,9 +93,10 @@ def test_fractions_of_an_epoch():
     assert column(result, "epoch", "val") == [0, 0, 0, 1, 1]
 
 
-def test_a_fraction_of_an_epoch_of_unknown_length_gets_a_warning():
-    with pytest.warns(onward.OnwardWarning, match="no length"):
-        assert walker("0.5 epochs", (batch for batch in ONE * 4)).fit().step == 4
+def test_a_fraction_of_an_epoch_of_unknown_length_is_refused():
+    with pytest.raises(onward.UsageError, match=r"no length, so nothing tells when '0\.5 epochs'"):
+        walker("0.5 epochs", (batch for batch in ONE * 4)).fit()
+    assert walker("1 epoch", (batch for batch in ONE * 4)).fit().step == 4
 
 
 @pytest.fixture

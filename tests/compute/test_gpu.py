@@ -131,4 +131,7 @@ def test_a_real_lack_of_memory_is_met_by_splitting():
         return Review(model(batch[0]).square().mean())
 
     with pytest.warns(onward.OnwardWarning, match="out of memory"):
-        assert classifier("2 steps", review=review, validate=None, compute=Compute("cuda")).fit().step == 2
+        trainer = classifier(
+            "2 steps", model=torch.nn.Linear(4, 2), review=review, validate=None, compute=Compute("cuda")
+        )
+        assert trainer.fit().step == 2

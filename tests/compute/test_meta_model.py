@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from onward import Objective, OnwardWarning, UsageError, load_weights
+from onward import Objective, UsageError, load_weights
 from tests.support import CPU, assert_resumes_exactly, assert_same_weights, classifier, classify
 from tests.support.sharding_jobs import language_job, language_model_loss, meta_transformer, sentences, small_llama
 
@@ -90,12 +90,15 @@ def test_what_nothing_fills_is_refused_by_name_until_it_is_loaded(run_dir):
     assert_same_weights({key: weights[key] for key in given}, given)
 
 
-def test_an_initialisation_in_the_constructor_is_missed_with_a_warning():
+def test_an_initialisation_in_the_constructor_is_refused_unless_the_weights_are_loaded():
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
         nn.init.zeros_(model[1].weight)
-    with pytest.warns(OnwardWarning, match=r"what the constructor did to 1\.weight is lost"):
-        classifier("1 step", model=model).fit()
+    trainer = classifier("1 step", model=model)
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"did to 1\.weight is lost"):
+            trainer.fit()
+    assert trainer.fit(start_from={"1.weight": torch.zeros(2, 4)}, strict=False).step == 1
 
 
 def test_a_hugging_face_model_is_initialised_as_transformers_does_it(run_dir):

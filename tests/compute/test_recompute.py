@@ -4,6 +4,7 @@ import copy
 import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -60,6 +61,58 @@ def test_it_changes_no_byte_of_a_run(review, precision, tmp_path):
         trainer.fit(tmp_path / str(recompute), progress=False)
     assert_same_run(tmp_path / "False", tmp_path / "True")
     assert not any("forward" in vars(module) for module in trainer.model.modules())
+
+
+class Router:
+    def __init__(self):
+        self.load, self.seen, self.noise = np.zeros(4), {"batches": 0}, np.random.default_rng(0)
+
+
+SHARED = torch.Generator()
+
+
+class Routed(nn.Linear):
+    """Keeps state in all the ways that are no buffer: generators, and writes in place to what it holds."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.noise, self.load, self.router, self.late = torch.Generator().manual_seed(1), torch.zeros(4), Router(), None
+
+    def forward(self, x, given):
+        if self.late is None:
+            self.late = torch.zeros(2**15)
+        self.router.seen["batches"] += 1
+        masks = [torch.rand(x.shape, generator=generator) > 0.2 for generator in (self.noise, SHARED, given)]
+        bias = self.load + self.late[:4] + torch.tensor(self.router.load + self.router.noise.random()).float()
+        hidden = (super().forward(x) - 0.1 * bias / self.router.seen["batches"]).tanh() * sum(masks)
+        self.load.data += hidden.detach().mean(0)
+        self.late += 1
+        self.router.load += 1
+        return hidden
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks, self.noise = nn.ModuleList([Routed(), Routed()]), torch.Generator().manual_seed(2)
+
+    def forward(self, x):
+        for block in [*self.blocks, self.blocks[0]]:
+            x = block(x, self.noise)
+        return x
+
+
+@pytest.mark.parametrize("review", [classify, two_backward_passes])
+def test_a_block_may_have_generators_and_count_in_place(review):
+    def fit(recompute):
+        SHARED.manual_seed(3)
+        trainer = classifier("1 epoch", model=Experts(), review=review, accumulate=2, validate=None)
+        trainer.compute = Compute("cpu", recompute=recompute)
+        history, block = trainer.fit().history, trainer.model.blocks[0]
+        return history, block.weight.tolist(), block.load.tolist(), block.router.seen, block.late[0].item()
+
+    assert fit(True) == fit(False)
 
 
 def activations_alive_after_forward(**options):

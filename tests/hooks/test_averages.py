@@ -125,8 +125,18 @@ def test_a_warm_up_lowers_the_first_decays():
     assert trainer.weights("last", average=True)["w"].item() == pytest.approx(average, abs=1e-12)
 
 
-def test_parameters_outside_the_model_get_a_warning():
-    trainer = walker("1 step", hooks=[onward.EMA()])
-    trainer.objectives[""].optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
-    with pytest.warns(onward.OnwardWarning, match="EMA averages only the model's parameters"):
-        trainer.fit()
+def test_parameters_outside_the_model_are_averaged_as_those_in_it(tmp_path):
+    def make(inside):
+        torch.manual_seed(0)
+        model, head, data = nn.Linear(4, 3), nn.Linear(3, 1), list(torch.randn(4, 8, 4))
+        optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], 0.3)
+        if inside:
+            model.head = head
+        objective = Objective(lambda model, x, ctx: Review(head(model(x)).square().mean()), optimizer)
+        options = {"validate": Validate(data, monitor="ema/loss"), "test": data, "hooks": [EMA(0.9)], "seed": 0}
+        return Trainer(model, objective, data, until="3 epochs", compute=CPU, **options)
+
+    make(True).fit(tmp_path / "inside")
+    fit_with_crashes(lambda: make(False), tmp_path / "outside", [6])
+    assert lines(tmp_path / "outside") == lines(tmp_path / "inside")
+    assert lines(tmp_path / "outside", "test/ema")

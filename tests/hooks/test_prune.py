@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader
 import onward
 from onward import (
     Objective,
-    OnwardWarning,
     Prune,
     Review,
     Trainer,
@@ -122,11 +121,23 @@ def test_pruning_a_frozen_part_has_to_be_asked_for():
     def fit(**options):
         model = network()
         model[0].requires_grad_(False)
-        return classifier(model=model, hooks=[onward.Prune(0.5, **options)]).fit(progress=False)
+        classifier(model=model, hooks=[onward.Prune(0.5, per_layer=True, **options)]).fit(progress=False)
+        return [int((model[layer].weight == 0).sum()) for layer in (0, 4)]
 
-    with pytest.warns(OnwardWarning, match=r"not trained, such as those of 0\.weight"):
-        fit()
-    assert column(fit(parameters="*"), "sparsity")[-1] == 0.5
+    assert (fit(), fit(parameters="*")) == ([0, 8], [16, 8])
+
+
+def test_a_layer_that_is_thawed_during_the_ramp_is_pruned_too(tmp_path):
+    class Thaw(onward.Hook):
+        def before_step(self, trainer):
+            trainer.model[0].requires_grad_(trainer.step >= 4)
+
+    def make():
+        return classifier(hooks=[Thaw(), Prune(0.5, end="10 steps")])
+
+    assert_resumes_exactly(make, tmp_path, [2, 7])
+    weights = load_weights(tmp_path / "broken", "last")
+    assert sum(int((weights[name] == 0).sum()) for name in ("0.weight", "4.weight")) == 24
 
 
 def test_pruning_that_is_added_later_is_not_beaten_by_a_dense_best(run_dir):

@@ -18,7 +18,7 @@ from onward.tools.capture_trial import try_capture
 from tests.integrations import lightning_modules as modules
 from tests.integrations.lightning_modules import STYLES, Base, loader
 from tests.integrations.tracked import free_port
-from tests.support import CPU, assert_same_run, assert_same_weights, column, lines, processes, tensorboard_events
+from tests.support import CPU, Notes, assert_same_run, assert_same_weights, column, lines, processes, tensorboard_events
 from tests.support.crashing import At, assert_restarts_agree
 
 each_style = pytest.mark.parametrize("style", STYLES, ids=lambda style: style.__name__)
@@ -336,17 +336,38 @@ def test_what_it_cannot_honour_is_refused_by_name(module, options, message):
         with_onward(module(), **options).fit(progress=False)
 
 
-@pytest.mark.parametrize(
-    ("methods", "message"),
-    [
-        ({"on_train_epoch_end": lambda self: self.trainer.save_checkpoint("x")}, "mentions trainer.save_checkpoint"),
-        (
-            {"validation_step": lambda self, batch: self.net[1].running_mean.add_(1)},
-            "changed the buffer 'net.1.running",
-        ),
-        ({"on_save_checkpoint": lambda self, checkpoint: checkpoint["state_dict"].clear()}, "are not kept"),
-    ],
-)
-def test_what_may_differ_is_warned_of(methods, message):
-    with pytest.raises(OnwardWarning, match=message):  # which the suite makes an error
-        with_onward(subclass(**methods)).fit(progress=False)
+def test_an_attribute_that_the_trainer_lacks_is_warned_of():
+    with pytest.warns(OnwardWarning, match=r"mentions trainer\.save_checkpoint"):
+        with_onward(subclass(on_train_epoch_end=lambda self: self.trainer.save_checkpoint("x")))
+
+
+def test_a_buffer_that_a_validation_changes_stays_so_as_in_lightning():
+    ours, theirs = (subclass(on_validation_epoch_end=lambda self: self.net[1].running_mean.add_(1)) for _ in range(2))
+    with_onward(ours).fit(progress=False)
+    with_lightning(theirs)
+    assert_same_weights(ours.state_dict(), theirs.state_dict())
+
+
+def test_what_on_save_checkpoint_adds_to_the_state_dict_comes_back(run_dir):
+    loaded = Notes()
+
+    def module():
+        return subclass(
+            on_save_checkpoint=lambda self, checkpoint: checkpoint["state_dict"].update(shadow=torch.tensor(7)),
+            on_load_checkpoint=lambda self, checkpoint: loaded.append(checkpoint["state_dict"].pop("shadow")),
+        )
+
+    for until in ("1 epoch", "2 epochs"):
+        with_onward(module(), until).fit(run_dir, progress=False)
+    assert loaded == [7]
+
+
+def test_a_before_update_that_would_never_be_called_is_refused():
+    class Clip(onward.Hook):
+        def before_update(self, trainer, objective):
+            torch.nn.utils.clip_grad_value_(trainer.model.parameters(), 0.1)
+
+    with pytest.raises(UsageError, match=r"Clip\.before_update would never be called"):
+        with_onward(modules.Gan(), hooks=[Clip()]).fit(progress=False)
+    assert with_onward(Base(), "1 step", hooks=[Clip()]).fit(progress=False).step == 1
+    assert with_onward(modules.Gan(), "1 step", hooks=[onward.Prune(0.5)]).fit(progress=False).step == 1

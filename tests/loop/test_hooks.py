@@ -1,4 +1,4 @@
-"""When the user's hooks are called, what they may do, and what they are warned of."""
+"""When the user's hooks are called, what they may do, and what is refused."""
 
 import random
 
@@ -9,7 +9,6 @@ import torch
 import onward
 from onward import (
     Hook,
-    OnwardWarning,
     UsageError,
     Validate,
 )
@@ -56,21 +55,6 @@ def test_hooks_run_in_a_fixed_order_and_can_log_and_stop():
         "before_update 1, first, after_step 2, after_batch 2, after_validation 2, close 2"
     )
     assert (result.reason, column(result, "ended"), column(result, "weight", "event")) == ("enough", [0, 1], [-2])
-
-
-def test_a_hook_that_leaves_the_model_in_eval_mode_gets_a_warning():
-    class Sample(Hook):
-        def after_validation(self, trainer, scores):
-            trainer.model.eval()
-
-    with pytest.warns(OnwardWarning, match="after_validation has left the model to train in eval mode"):
-        classifier("2 epochs", hooks=[Sample()]).fit(progress=False)
-
-    class Tidy(Sample):
-        def before_step(self, trainer):
-            trainer.model.train()
-
-    assert classifier("2 epochs", hooks=[Tidy()]).fit(progress=False).step == 10
 
 
 def test_an_attribute_that_hides_an_event_is_refused():

@@ -32,6 +32,71 @@ def test_each_submodule_keeps_its_mode():
     assert arrived_in_eval.model[1].num_batches_tracked == 15
 
 
+def distillation(teacher, **options):
+    """A student in `network`'s form, and a teacher that is in no optimizer."""
+
+    def review(model, batch, ctx):
+        with torch.no_grad():
+            target = model["teacher"](batch[0])
+        return Review((model["student"](batch[0]) - target).square().mean())
+
+    model = nn.ModuleDict({"student": network(), "teacher": teacher})
+    trainer = classifier("2 epochs", model=model, review=review, **options)
+    trainer.objective.optimizer = torch.optim.Adam(model["student"].parameters())
+    return trainer
+
+
+def other_teacher():
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Dropout(), nn.Linear(4, 2))
+
+
+def modes_of(model):
+    return {name: {module.training for module in part.modules()} for name, part in model.items()}
+
+
+def test_of_a_model_in_eval_mode_only_what_is_trained_is_switched():
+    trainer = distillation(other_teacher())
+    trainer.model.eval()
+    trainer.fit()
+    assert modes_of(trainer.model) == {"student": {True}, "teacher": {False}}
+    probe = nn.Sequential(network().requires_grad_(False), nn.Dropout(), nn.Linear(2, 2)).eval()
+    classifier("1 step", model=probe).fit()
+    assert (probe[0][1].num_batches_tracked, probe[1].training) == (0, True)
+
+
+def test_a_model_in_eval_mode_beside_its_reference_stays_so():
+    trainer = distillation(network(), log_every=1)
+    trainer.model.eval()
+    assert trainer.fit().history[0]["loss"] == 0
+
+
+@pytest.mark.parametrize("event", ["before_step", "after_batch", "before_update", "after_step", "after_validation"])
+@pytest.mark.parametrize(
+    "look",
+    [lambda model: model.eval(), lambda model: model["student"].eval(), lambda model: model.eval().train()],
+    ids=["eval", "eval of a part", "eval and train"],
+)
+def test_a_hook_that_looks_at_the_model_does_not_change_training(event, look):
+    def act(self, trainer, *arguments):
+        if arguments[-1:] != ("val",):
+            look(trainer.model)
+
+    plain = distillation(other_teacher().eval())
+    watched = distillation(other_teacher().eval(), hooks=[type("Sample", (onward.Hook,), {event: act})()])
+    assert watched.fit().history == plain.fit().history
+
+
+def test_a_hooks_start_may_put_the_whole_model_in_eval_mode():
+    class Rest(onward.Hook):
+        def start(self, trainer):
+            trainer.model.eval()
+
+    trainer = classifier(hooks=[Rest()])
+    trainer.fit()
+    assert trainer.model[1].num_batches_tracked == 0
+
+
 def test_thawing_and_modes_last_over_a_restart(tmp_path):
     def make():
         model = network()

@@ -85,15 +85,15 @@ def test_a_teacher_and_other_modules_keep_their_modes(saved):
     assert [name for name, module in model.items() if module.training] == ["student"]
 
 
-def test_an_embedding_that_was_replaced_after_the_optimizer_was_made_is_named(saved):
+def test_an_embedding_that_was_replaced_after_the_optimizer_was_made_is_refused(saved):
     model = pretrained(saved)
     trainer = finetuner(model, until="1 step")
     model.transformer.wpe = nn.Embedding(16, 16)
-    with pytest.warns(onward.OnwardWarning, match=r"no optimizer holds transformer\.wpe\.weight, which will not"):
+    with pytest.raises(onward.UsageError, match=r"no optimizer holds transformer\.wpe\.weight, while"):
         trainer.fit(progress=False)
 
 
-def test_training_a_part_of_a_model_and_a_parameter_of_the_loss_gets_no_warning(saved):
+def test_training_a_part_of_a_model_and_a_parameter_of_the_loss_is_not_refused(saved):
     model, scale = pretrained(saved), nn.Parameter(torch.ones(()))
 
     def review(model, batch, ctx):

@@ -111,24 +111,32 @@ def test_between_fits_in_memory_the_users_changes_stand(rate):
     assert trainer.model.w.item() == 7 - rate
 
 
-def test_an_optimizer_of_an_earlier_model_gets_a_warning():
-    trainer = regression(lambda _: torch.optim.SGD(nn.Linear(1, 1).parameters()))
-    with pytest.warns(onward.OnwardWarning, match="no optimizer holds a parameter of the model"):
-        trainer.fit()
+@pytest.mark.parametrize("replaced", [[2], [0, 2]], ids=["a new head", "a new model"])
+def test_an_optimizer_of_replaced_weights_is_refused_and_the_mended_script_goes_on(replaced, run_dir):
+    trainer = regression(torch.optim.Adam)
+    for layer in replaced:
+        trainer.model[layer] = nn.Linear(3, 3)
+    with pytest.raises(UsageError, match=rf"no optimizer holds {replaced[0]}\.weight.*no longer in the model"):
+        trainer.fit(run_dir)
+    assert trainer.step == 0
+    assert regression(torch.optim.Adam).fit(run_dir).step == 12
+
+
+def test_a_probe_outside_the_model_and_a_parameter_that_is_used_later_are_not_stale():
+    probe, late = nn.Linear(3, 1), nn.Parameter(torch.ones(()))
+
+    def review(model, x, ctx):
+        return Review(probe(model(x)).square().mean() * (late if ctx.step > 5 else 1))
+
+    trainer = regression(lambda _: torch.optim.SGD([*probe.parameters(), late], 0.1), review=review)
+    assert trainer.fit().step == 12
+    assert late < 1
 
 
 def test_a_plateau_rule_that_seeks_the_other_direction_is_refused():
     trainer = walker("1 step", validate=Validate(ONE, mode="max"))
     trainer.objectives[""].schedules[""] = torch.optim.lr_scheduler.ReduceLROnPlateau(trainer.objectives[""].optimizer)
     with pytest.raises(UsageError, match="mode='min', but the monitor is best at its max"):
-        trainer.fit()
-
-
-def test_extending_a_run_whose_rate_has_fallen_to_zero_gets_a_warning():
-    trainer = walker("2 steps", objective={"schedule": onward.Cosine()})
-    trainer.fit()
-    trainer.until = "4 steps"
-    with pytest.warns(onward.OnwardWarning, match="the learning rate is 0.*2 steps"):
         trainer.fit()
 
 

@@ -21,7 +21,6 @@ from onward import (
     Cosine,
     Linear,
     Objective,
-    OnwardWarning,
     Piecewise,
     Review,
     Trainer,
@@ -266,12 +265,25 @@ def test_accepted_changes_reach_a_stock_scheduler(run_dir):
     assert column(result, "lr") == pytest.approx([1, 0.5, 0.5, 0.05])
 
 
-def test_a_bare_scheduler_of_unclear_interval_gets_a_warning():
-    model = Weight()
-    optimizer = torch.optim.SGD(model.parameters(), 1)
-    trainer = Trainer(model, Objective(slope, optimizer, schedule=StepLR(optimizer, 1)), ONE * 2, until="2 steps")
-    with pytest.warns(onward.OnwardWarning, match="StepLR is stepped at every step"):
-        assert column(trainer.fit(), "lr") == [0.1]
+def test_a_bare_scheduler_of_unclear_interval_is_refused_unless_its_run_has_begun(run_dir):
+    def make(until, wrap=lambda scheduler: scheduler):
+        trainer = walker(until)
+        trainer.objective.schedule = wrap(StepLR(trainer.objective.optimizer, 1))
+        return trainer
+
+    with pytest.raises(UsageError, match=r"StepLR may count steps or epochs.*Stepped\(scheduler, every="):
+        make("1 step").fit(run_dir)
+    assert not run_dir.exists()
+    make("1 step", onward.Stepped).fit(run_dir)  # which stores what a bare one did
+    assert column(make("2 steps").fit(run_dir), "lr") == [1, 0.1]
+
+
+def test_a_scheduler_of_transformers_counts_steps():
+    from transformers import get_linear_schedule_with_warmup
+
+    trainer = walker("4 steps")
+    trainer.objective.schedule = get_linear_schedule_with_warmup(trainer.objective.optimizer, 2, 4)
+    assert column(trainer.fit(), "lr") == [0, 0.5, 1, 0.5]
 
 
 def test_a_rate_that_a_hook_sets_holds_and_resumes(run_dir):
@@ -294,20 +306,44 @@ def test_the_minimum_rate_ignores_a_warm_up(run_dir):
     assert trainer.fit(run_dir).reason == "the rate has fallen to 0.04, below 0.06"
 
 
-@pytest.mark.parametrize(
-    ("target", "message"), [("weights.a", "cannot be compared"), ("optimizer.momentum", "starts at 0")]
-)
-def test_annealing_that_would_mislead_gets_a_warning(target, message):
+def annealed(anneal, **validate):
     options = {"review": lambda model, *_: Review(losses={"a": model.w + 0}), "objective": {"weights": {"a": 1}}}
-    with pytest.warns(onward.OnwardWarning, match=message):
-        walker("1 step", hooks=[Anneal(target, Linear())], validate=Validate(ONE), **options).fit()
+    return walker("3 epochs", hooks=[anneal], validate=Validate(ONE, **validate), **options)
 
 
-def test_a_scheduler_that_nothing_steps_gets_a_warning():
-    trainer = walker("2 steps")
-    LambdaLR(trainer.objectives[""].optimizer, lambda step: step / 100)
-    with pytest.warns(OnwardWarning, match="a scheduler was made for the SGD, but onward does not step it"):
+def test_annealing_from_zero_needs_a_base():
+    with pytest.raises(UsageError, match=r"starts at 0.*base="):
+        annealed(Anneal("optimizer.momentum", Linear())).fit()
+    for base in (0, 0.5):
+        assert (
+            column(annealed(Anneal("optimizer.momentum", Linear(), base=base)).fit(), "optimizer.momentum")[0] == base
+        )
+
+
+def test_a_monitor_may_not_hold_a_weight_that_moves_between_validations():
+    with pytest.raises(UsageError, match="cannot be compared"):
+        annealed(Anneal("weights.a", onward.Warmup("3 steps"))).fit()
+    assert annealed(Anneal("weights.a", onward.Warmup("2 steps"))).fit().best.step == 6
+    assert annealed(Anneal("weights.a", onward.Warmup("100 %")), monitor="loss/a").fit().best.step == 6
+
+
+@pytest.mark.parametrize("hooks", [[], [onward.Hook()]])
+def test_a_scheduler_that_nothing_steps_is_refused(hooks):
+    trainer = walker("2 steps", hooks=hooks)
+    LambdaLR(trainer.objective.optimizer, lambda step: step / 100)
+    with pytest.raises(UsageError, match="a scheduler was made for the SGD, but nothing steps it"):
         trainer.fit(progress=False)
+
+
+def test_a_hook_may_step_a_scheduler():
+    class Step(onward.Hook):
+        def after_step(self, trainer):
+            if trainer.epoch_ended:
+                scheduler.step()
+
+    trainer = walker("2 epochs", hooks=[Step()])
+    scheduler = StepLR(trainer.objective.optimizer, 1)
+    assert column(trainer.fit(), "lr") == [1, 1, 0.1, 0.1]
 
 
 def test_a_later_phase_may_go_on_without_the_scheduler():
@@ -362,10 +398,10 @@ def test_a_schedule_that_could_never_move_is_refused(schedule, run_dir):
         assert len(set(column(trainer.fit(), "lr"))) == 4
 
 
-def test_a_schedule_that_moves_only_at_the_ends_of_epochs_gets_a_warning():
-    with pytest.warns(onward.OnwardWarning, match="moves only when an epoch ends, and is 0 for the first"):
-        result = walker("2 epochs", unsized, objective={"schedule": onward.Warmup("5 %")}).fit()
-    assert column(result, "lr") == [0] * 4 + [1] * 4
+def test_a_schedule_may_move_only_at_the_ends_of_epochs_unless_it_wastes_the_first():
+    with pytest.raises(UsageError, match="would stay at 0 for the whole first epoch"):
+        walker("2 epochs", unsized, objective={"schedule": onward.Warmup("5 %")}).fit()
+    assert column(walker("2 epochs", unsized, objective={"schedule": Linear()}).fit(), "lr") == [1] * 4 + [0.5] * 4
 
 
 def test_a_function_of_the_seconds_gets_the_warning():

@@ -61,9 +61,19 @@ def test_a_step_whose_batches_all_count_zero_changes_nothing():
     model = nn.Linear(4, 3).double()
     before = copy.deepcopy(model.state_dict())
     objective = Objective(masked, torch.optim.AdamW(model.parameters(), 1))
-    with pytest.warns(onward.OnwardWarning, match="no batch gave a loss"):
-        assert Trainer(model, objective, [tokens(0)], until="2 steps", compute=CPU).fit().step == 2
+    trainer = Trainer(model, objective, [tokens(0)] * 12, until="100 epochs", compute=CPU)
+    with pytest.raises(onward.UsageError, match="no batch has given a loss to learn from in 12 steps"):
+        trainer.fit()
     assert_same_weights(model.state_dict(), before)
+
+
+def test_a_review_may_skip_the_first_epochs_but_not_all():
+    def make(until):
+        return walker(until, review=lambda model, _, ctx: Review(model.w + 0) if ctx.step >= 20 else Review(count=0))
+
+    assert column(make("21 steps").fit(), "loss") == [0]
+    with pytest.raises(onward.UsageError, match="no batch has given a loss to learn from in 20 steps"):
+        make("20 steps").fit()
 
 
 def test_the_short_last_group_is_a_step_of_its_own():

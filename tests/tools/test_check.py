@@ -146,8 +146,7 @@ def test_parameters_without_gradient():
 def test_head_replaced_after_the_optimizer_was_made():
     trainer = classifier(model=Between())
     trainer.model.last = nn.Linear(8, 2)
-    report = fault(trainer, "gradient", "optimizer.param_groups")
-    assert "no optimizer holds model.last.weight, model.last.bias" in str(report)
+    only_fault(trainer, "setup", "no optimizer holds last.weight, last.bias")
 
 
 def test_layers_in_a_plain_list():

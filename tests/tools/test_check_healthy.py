@@ -105,6 +105,7 @@ def methods():
 
 def stock_scheduler():
     model = network()
+    del model[1]  # BatchNorm, under which accumulation is not the joined batch
     optimizer = adam(model)
     schedule = Stepped(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), "1 epoch")
     loader = DataLoader(Noisy(), 4, shuffle=True, generator=torch.Generator().manual_seed(1))

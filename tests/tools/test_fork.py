@@ -92,13 +92,26 @@ def test_a_cool_down_from_a_step_without_a_checkpoint(parent, run_dir, schedule,
     assert f"from {parent} at step 7; optimizer.schedule was" in Path("page.html").read_text()
 
 
-@pytest.mark.parametrize(("until", "rate"), [("20 steps", 1 - 8 / 10), ("16 steps", 1 - 8 / 16)])
+@pytest.mark.parametrize(("until", "rate"), [("20 steps", 1 - 4 / 10), ("16 steps", 1 - 4 / 16)])
 def test_shares_are_of_the_forks_own_limit_only_if_it_has_one(parent, until, rate):
-    walker("10 steps", objective={"schedule": Linear()}).fit(parent)
-    with pytest.warns(onward.OnwardWarning, match="the learning rate is 0"):
-        walker("20 steps", objective={"schedule": Linear()}).fit(parent)
-    result = walker(until, objective={"schedule": Linear()}).fit(fork_from=parent, fork_step=8)
-    assert column(result, "lr")[:9] == pytest.approx([*(1 - step / 10 for step in range(8)), rate])
+    for limit in ("10 steps", "20 steps"):
+        walker(limit, objective={"schedule": Linear(final=0.5)}).fit(parent)
+    result = walker(until, objective={"schedule": Linear(final=0.5)}).fit(fork_from=parent, fork_step=8)
+    assert column(result, "lr")[:9] == pytest.approx([*(1 - step / 20 for step in range(8)), rate])
+
+
+def test_a_step_between_a_nan_and_its_rollback_is_refused_and_those_around_it_are_not(parent):
+    def make():
+        def review(model, batch, ctx):
+            return onward.Review(model.w * (math.nan if ctx.step == 5 else 1))
+
+        return walker("10 steps", review=review, log_every=4, recover=onward.Rollback("4 steps", check="4 steps"))
+
+    history = make().fit(parent).history
+    with pytest.raises(UsageError, match=r"cannot be forked at step 7: .* rolled back at step 8"):
+        make().fit(fork_from=parent, fork_step=7)
+    for step in (5, 8):
+        assert make().fit(fork_from=parent, fork_step=step).history == history
 
 
 def test_a_fork_that_has_begun_goes_on_alone_and_guards_its_settings(tmp_path, parent, run_dir):

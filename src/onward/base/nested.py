@@ -124,7 +124,7 @@ def is_plain(tree: Any) -> bool:
     return not any(is_opaque(leaf) and not isinstance(leaf, set | deque) for leaf in leaves(tree))
 
 
-def take_rows(batch: Any, rows: slice, sample_axis: Callable[[Any], int | None]) -> Any:
+def take_rows(batch: Any, rows: slice | list[int], sample_axis: Callable[[Any], int | None]) -> Any:
     """Gives the batch with only these samples.
 
     `sample_axis` is asked about each part of the batch, from the outside in. It gives the axis along which an array or
@@ -132,7 +132,8 @@ def take_rows(batch: Any, rows: slice, sample_axis: Callable[[Any], int | None])
     """
     axis = sample_axis(batch)
     if axis == 0:
-        return batch[rows]
+        is_listed = isinstance(rows, list) and isinstance(batch, list | tuple)
+        return type(batch)(batch[row] for row in rows) if is_listed else batch[rows]  # type: ignore[union-attr]
     if axis is not None:
         return batch[(slice(None),) * axis + (rows,)]
     items = children(batch)

@@ -36,7 +36,13 @@ class Capture:
         assert runtime.graphs is not None
         graphs = runtime.graphs(runtime.device)
         function = Graphed(
-            target, graphs, runtime.device, runtime.generators, tell=tell, warn=self._warn, after_failure=self._give_up
+            target,
+            graphs,
+            runtime.device,
+            runtime.generators,
+            tell=tell,
+            not_exact=runtime.not_exact,
+            after_failure=self._give_up,
         )
         self._functions.append(function)
         return function

@@ -86,7 +86,7 @@ class Graphed:
 
     Args:
         tell: Is told why calls stay eager.
-        warn: Is told if replays were wrong.
+        not_exact: Is told if replays were wrong.
         after_failure: Is called when a capture has failed, which may have spoilt every graph on the device.
 
     Attributes:
@@ -101,11 +101,11 @@ class Graphed:
         generators: Sequence[torch.Generator],
         *,
         tell: Callable[[str], None],
-        warn: Callable[[str], None],
+        not_exact: Callable[[str], None],
         after_failure: Callable[[], None],
     ) -> None:
         self._target, self._graphs, self._device, self._generators = target, graphs, device, generators
-        self._tell, self._warn, self._after_failure = tell, warn, after_failure
+        self._tell, self._not_exact, self._after_failure = tell, not_exact, after_failure
         self._shapes: dict[Hashable, _Shape] = {}
         self._last_shape = _Shape()
         self._guard: Guard | None = None
@@ -292,7 +292,7 @@ class Graphed:
         result = self._eagerly(call)
         if not Digest(result, backup.tensors).agrees_with(replayed, exactly=self._target.is_exact()):
             self.give_up()
-            self._warn(
+            self._not_exact(
                 f"a graph no longer gives what an eager step gives, so up to {self._unchecked} replays before step "
                 f"{call.context.step + 1} may have used a value that had changed. Steps run eagerly from here on"
             )

@@ -22,10 +22,9 @@ from onward.runs.layout import AVERAGE, MODEL, SCORED
 from onward.runs.url import is_url
 
 
-def weights_in(
-    saved: Checkpoint, average: bool | str | None, *, scored: bool, place: Placement = ON_CPU
-) -> dict[str, Any]:
-    """Reads the weights; with `scored`, those that validation saw: a hook may have changed the model after that."""
+def average_meant(saved: Checkpoint, average: bool | str | None, *, scored: bool) -> str:
+    """Gives the name of the average that `load_weights` takes its argument for, or "" for the live weights."""
+    names = saved.averages
     names = saved.averages
     if average is None and scored:
         average = saved.about.monitored_average
@@ -36,6 +35,14 @@ def weights_in(
         average = names[0]
     if average and average not in names:
         raise not_among("average", average, f"the averages at step {saved.step}", names)
+    return average or ""
+
+
+def weights_in(
+    saved: Checkpoint, average: bool | str | None, *, scored: bool, place: Placement = ON_CPU
+) -> dict[str, Any]:
+    """Reads the weights; with `scored`, those that validation saw: a hook may have changed the model after that."""
+    average = average_meant(saved, average, scored=scored)
     part = AVERAGE + average if average else SCORED if scored and SCORED in saved.trees else MODEL
     weights: dict[str, Any] = read_part(saved, part, place)
     return weights

@@ -21,6 +21,15 @@ def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
+def outermost_callable(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields the model, or its parts if it only holds them, as a GAN's does."""
+    if has_forward(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from outermost_callable(child)
+
+
 def _outermost_items(module: nn.Module) -> Iterator[nn.Module]:
     is_list, is_dict = isinstance(module, nn.ModuleList | nn.Sequential), isinstance(module, nn.ModuleDict)
     for name, child in module.named_children():

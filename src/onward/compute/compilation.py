@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward.compute.blocks import outermost_callable
 from onward.compute.switches import assigned
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -21,16 +22,16 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 @contextmanager
-def compiled(model: nn.Module, mode: str | None, warn: Callable[[str], None]) -> Iterator[None]:
+def compiled(model: nn.Module, mode: str | None, not_exact: Callable[[str], None]) -> Iterator[None]:
     from torch._dynamo import config as dynamo  # these take a second to import
     from torch._functorch import config as functorch
 
-    modules = [module for module in _outermost_callable(model) if not is_compiled(module)]
+    modules = [module for module in outermost_callable(model) if not is_compiled(module)]
     limit = max(dynamo.recompile_limit, MOST_SHAPES)
     with ExitStack() as undo:
         undo.enter_context(assigned(dynamo, "recompile_limit", limit))
         undo.enter_context(assigned(functorch, "donated_buffer", False))  # it forbids a second backward pass
-        logger, listener = logging.getLogger("torch._dynamo.convert_frame"), _LimitListener(limit, warn)
+        logger, listener = logging.getLogger("torch._dynamo.convert_frame"), _LimitListener(limit, not_exact)
         logger.addHandler(listener)
         undo.callback(logger.removeHandler, listener)
         for module in modules:
@@ -38,15 +39,6 @@ def compiled(model: nn.Module, mode: str | None, warn: Callable[[str], None]) ->
             call = torch.compile(_caller_of(module), mode=mode, dynamic=False)
             undo.enter_context(assigned(module, "_compiled_call_impl", call))
         yield
-
-
-def _outermost_callable(module: nn.Module) -> Iterator[nn.Module]:
-    """Yields the model, or its parts if it only holds them, as a GAN's does."""
-    if type(module).forward is not nn.Module.forward:
-        yield module
-    else:
-        for child in module.children():
-            yield from _outermost_callable(child)
 
 
 def _caller_of(module: nn.Module) -> Callable[..., Any]:
@@ -63,17 +55,17 @@ def _caller_of(module: nn.Module) -> Callable[..., Any]:
 
 
 class _LimitListener(logging.Handler):
-    """Warns when torch stops compiling new shapes, which it tells only its log."""
+    """Notes when torch stops compiling new shapes, which it tells only its log."""
 
-    def __init__(self, limit: int, warn: Callable[[str], None]) -> None:
+    def __init__(self, limit: int, not_exact: Callable[[str], None]) -> None:
         super().__init__(logging.WARNING)
-        self._limit, self._warn = limit, warn
+        self._limit, self._not_exact = limit, not_exact
 
     def emit(self, record: logging.LogRecord) -> None:
         if "hit config." in str(record.msg):
-            self._warn(
+            self._not_exact(
                 f"the model has been compiled for {self._limit} shapes, and further ones run uncompiled. Which ones "
-                "depends on where the run restarts, so it will not resume bit for bit; pad the batches to fewer shapes"
+                "depends on where the run restarts; pad the batches to fewer shapes"
             )
 
 

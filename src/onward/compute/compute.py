@@ -32,7 +32,6 @@ from onward.compute.dtensor import is_sharded
 from onward.compute.graphs import BY_DEVICE, GraphsFactory
 from onward.compute.meta_model import allocate, note_meta_tensors
 from onward.compute.quantised import without_repacking
-from onward.compute.recompute import recomputing
 from onward.compute.switches import assigned, forks_keeping_garbage, tf32_unless_chosen
 
 if TYPE_CHECKING:
@@ -51,7 +50,8 @@ class Compute:
     Attributes:
         device: "cpu", "cuda", "cuda:1", "mps" or "xpu". By default a model that is already on an accelerator, or
             spread over several devices, stays where it is; any other goes to the best device.
-        precision: Automatic mixed precision (AMP): "bf16", or "fp16" with loss scaling.
+        precision: Automatic mixed precision (AMP): "bf16", or "fp16" with loss scaling. Trained weights that came in 16
+            bits are converted to float32.
         compile: True, or one of torch.compile's modes, to compile the model while it is in onward's hands.
         tune: Use fused optimizers, channels-last convolutions and TF32 where they apply. Rounding may change.
         shard: With several processes, spread the parameters, gradients and optimizer state over them (FSDP2),
@@ -60,7 +60,9 @@ class Compute:
         capture: Replay the training step as a CUDA graph, which spares the host the launch of each kernel. A step
             that cannot be captured runs eagerly, and a warning says why.
         recompute: Activation checkpointing, or gradient checkpointing: each of the model's blocks keeps only its
-            inputs, and runs again in the backward pass. That takes about a third longer, and changes no number.
+            inputs, and runs again in the backward pass. That costs one more forward pass, and changes no number.
+        split_batches: Whether a batch that does not fit into memory is cut into parts. By default it is if a trial
+            shows that the parts give the loss of the whole. True does so in any case, and False never.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over all their batches.
         deterministic: Whether kernels give the same bits each time, as exact resuming needs. By default they do on
             CUDA wherever torch has such a kernel; any other operator runs, and the run is recorded as not exact.
@@ -82,6 +84,7 @@ class Compute:
     _: KW_ONLY
     capture: bool = False
     recompute: bool = False
+    split_batches: bool | None = None
     sync_batch_norm: bool = False
     deterministic: bool | None = None
     move: Callable[[Any, torch.device], Any] | None = None
@@ -114,10 +117,6 @@ def timeout_seconds(timeout: object, name: str = "Compute's timeout") -> float |
     if seconds is not None and seconds < 1:
         raise UsageError(f"{name} is '{timeout}', but it must be at least 1 s; leave it out to wait for ever")
     return seconds
-
-
-def _warn(text: str) -> None:
-    warnings.warn(text, OnwardWarning, stacklevel=2)
 
 
 class Runtime:
@@ -175,7 +174,7 @@ class Runtime:
             if (generators := self._default_generators[device.type])
         ]
         for kind in self._default_generators.keys() - {"cuda"}:
-            self._note(f"its kernels on {kind} are not known to be deterministic")
+            self.not_exact(f"its kernels on {kind} are not known to be deterministic")
         captures = compute.capture and self.world.size == 1
         self.graphs = (graphs or BY_DEVICE.get(self.device.type)) if captures else None
         mode = compute.compile if isinstance(compute.compile, str) else None
@@ -193,13 +192,13 @@ class Runtime:
         self._note_switches()  # a hook may set one at any time
         return self._inexact
 
-    def _note(self, reason: str) -> None:
+    def not_exact(self, reason: str) -> None:
         append_once(self._inexact, reason)
 
     def _note_switches(self) -> None:
         if self._watches_switches:
             for reason in switches_against_exactness():
-                self._note(reason)
+                self.not_exact(reason)
 
     def _check_for_several_processes(self, tensors: list[torch.Tensor]) -> None:
         model = self._model
@@ -207,7 +206,7 @@ class Runtime:
             torch.cuda.set_device(self.device)
             refuse_shared_gpu(self.device, self.world)
             if reduces_in_switch(self.device, wanted=self.compute.deterministic is False):
-                self._note("NCCL may reduce with NVLS, whose order varies; start the job with NCCL_ALGO=^NVLS")
+                self.not_exact("NCCL may reduce with NVLS, whose order varies; start the job with NCCL_ALGO=^NVLS")
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise UsageError(
                 "the model is wrapped in DistributedDataParallel; give the plain model, as onward does that"
@@ -240,7 +239,7 @@ class Runtime:
         return torch.amp.GradScaler(self.device.type) if self.dtype is torch.float16 else None
 
     @contextmanager
-    def applied(self, warn: Callable[[str], None] = _warn) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
         """Sets torch's process-wide switches and compiles the model. Afterwards they, and the generators, are back."""
         with ExitStack() as undo:
             undo.enter_context(seeding_devices(chain.from_iterable(self._default_generators.values())))
@@ -251,10 +250,8 @@ class Runtime:
             self._choose_kernels(undo)
             if self.compute.tune and self.device.type == "cuda":
                 undo.enter_context(tf32_unless_chosen())
-            if self.compute.recompute:
-                undo.enter_context(recomputing(self._model))
             if self.compute.compile:
-                undo.enter_context(compiled(self._model, self._compile_mode, warn))
+                undo.enter_context(compiled(self._model, self._compile_mode, self.not_exact))
             yield
 
     def _choose_kernels(self, undo: ExitStack) -> None:
@@ -264,7 +261,7 @@ class Runtime:
         elif self.compute.deterministic is None and on_cuda:
             replicated = any(isinstance(module, nn.DataParallel) for module in self._model.modules())
             several_gpus = len(self._accelerators) > 1 or (replicated and torch.cuda.device_count() > 1)
-            undo.enter_context(deterministic_where_possible(self._note, several_gpus=several_gpus))
+            undo.enter_context(deterministic_where_possible(self.not_exact, several_gpus=several_gpus))
         undo.enter_context(assigned(self, "_watches_switches", on_cuda))
         undo.callback(self._note_switches)
 

@@ -5,7 +5,6 @@ model's own initialisation, and what bears it even then is refused.
 """
 
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from onward.base.errors import OnwardWarning, UsageError, listed
+from onward.base.errors import UsageError, listed
 from onward.base.seeding import derive, preserved_randomness, reseed
 from onward.compute.blocks import blocks_of
 from onward.compute.distributed.world import current_world
@@ -110,23 +109,22 @@ def initialise(model: nn.Module, seed: int) -> None:
                     continue
                 if value.is_meta or _is_marked(value) or (value.is_floating_point() and value.isnan().any()):
                     unfilled.append(name)
-                    continue
-                tensors[name].copy_(placed_like(value, tensors[name]))
-                if own_writes is not None and own_writes < writes[name]:
+                elif own_writes is not None and own_writes < writes[name]:
                     differing.append(name)
+                else:
+                    tensors[name].copy_(placed_like(value, tensors[name]))
     if unfilled := [*unfilled, *_meta_attributes(model)]:
         raise UsageError(
             f"the model was built on the meta device, and nothing gives values to {listed(unfilled, 5)}. Set them in a "
             "reset_parameters() or init_weights() method, build them on the CPU, or load them with start_from"
         )
-    del _waiting[model]
-    if differing and current_world().is_main:
-        warnings.warn(
-            f"on the meta device, what the constructor did to {listed(differing, 5)} is lost, and they start with "
-            "their layer's default; move that code into a reset_parameters() or init_weights() method",
-            OnwardWarning,
-            stacklevel=1,
+    if differing:
+        raise UsageError(
+            f"on the meta device, what the constructor or the script did to {listed(differing, 5)} is lost. Move that "
+            "code into a reset_parameters() or init_weights() method, and leave it to onward to call that; or build "
+            "the model on the CPU"
         )
+    del _waiting[model]
 
 
 def _groups(model: nn.Module, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:

@@ -1,6 +1,6 @@
 """Reads and writes any torch optimizer's state, without the side effects of its own `load_state_dict`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,9 +11,22 @@ from torch.optim import ASGD, Adagrad, NAdam, Optimizer
 from onward.base.errors import UsageError
 from onward.compute.dtensor import placed_like
 
+OUTSIDE = "#"  # begins the name of a parameter that is not the model's
+
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trained_parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """Lists those that an optimizer holds, and that are not frozen."""
+    return [parameter for optimizer in optimizers for parameter in parameters_of(optimizer) if parameter.requires_grad]
+
+
+def outside_parameters(optimizers: Iterable[Optimizer], model: nn.Module) -> dict[str, Tensor]:
+    """Numbers the parameters that any of the optimizers holds beside the model's, as "#0", "#1" and so on."""
+    held = dict.fromkeys(weight for optimizer in optimizers for weight in non_model_parameters(optimizer, model))
+    return {f"{OUTSIDE}{number}": parameter for number, parameter in enumerate(held)}
 
 
 def non_model_parameters(optimizer: Optimizer, model: nn.Module) -> list[Tensor]:
@@ -28,6 +41,23 @@ def load_non_model_parameters(optimizer: Optimizer, model: nn.Module, saved: lis
     if [each.shape for each in parameters] == [each.shape for each in saved]:
         for parameter, values in zip(parameters, saved, strict=True):
             parameter.copy_(values)
+
+
+@contextmanager
+def with_values(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Gives each parameter other values for a while."""
+    own = {parameter: parameter.detach().clone() for parameter in values}
+    try:
+        assign(values)
+        yield
+    finally:
+        assign(own)
+
+
+@torch.no_grad()
+def assign(values: Mapping[Tensor, Tensor]) -> None:
+    for parameter, given in values.items():
+        parameter.copy_(given)
 
 
 def take_over_shards(optimizer: Optimizer) -> None:

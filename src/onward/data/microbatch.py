@@ -39,6 +39,13 @@ def smaller_limit(microbatch: MicroBatch, limit: int | None) -> int | None:
     return (largest + 1) // 2 if largest > 1 and len(split_batch(microbatch, 1)) > 1 else None
 
 
+def with_samples(microbatch: MicroBatch, samples: list[int]) -> MicroBatch:
+    """Gives a micro-batch of these samples of one that can be split. They may repeat."""
+    return replace(
+        microbatch, batch=take_rows(microbatch.batch, samples, partial(_sample_axis, batch_size(microbatch.batch)))
+    )
+
+
 def split_batch(microbatch: MicroBatch, limit: int | None) -> list[MicroBatch]:
     """Pieces of at most `limit` samples. A chunk stays whole, as nothing tells how to cut its carried state."""
     if limit is None or microbatch.count is not None or (size := batch_size(microbatch.batch)) <= limit:

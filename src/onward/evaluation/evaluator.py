@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from onward.base.clock import Clock
 from onward.base.errors import UsageError
@@ -29,13 +28,9 @@ from onward.metrics.window import Scores, Window, split_media
 from onward.step.forward import ForwardPass, eval_mode_with_reviews
 from onward.step.losses import LossReader
 from onward.step.memory import MemoryLimit
-from onward.step.objective import Objective
+from onward.step.objective import Objective, optimizers_of
 
 Watcher = Callable[[Any, Review, str], None]
-
-
-def optimizers_of(objectives: Mapping[str, Objective]) -> list[Optimizer]:
-    return [optimizer for objective in objectives.values() for optimizer in objective.optimizers.values()]
 
 
 class Evaluator:
@@ -57,7 +52,6 @@ class Evaluator:
     ) -> None:
         self.validate, self._model, self.runtime = validate, model, runtime
         self._seed = derive(seed, "evaluate")
-        self._memory = MemoryLimit(adapts=not runtime.sharded)
         self._source: int | None = None  # the number of the review whose outputs the metrics get
         self.evidence: dict[str, Any] = {}
         self.left_out: Callable[[str, LeftOut], None] = lambda split, each: notices.warn(
@@ -79,6 +73,7 @@ class Evaluator:
                 LossReader(forward, objective.weights, name + "/" if name else "")
                 for forward, (name, objective) in zip(self._passes, objectives.items(), strict=True)
             ]
+        self._limits = [MemoryLimit(forward, adapts=not runtime.sharded) for forward in self._passes]
         self.reviews = [forward.review for forward in self._passes]
         runtime.bring(self.reviews, optimizers_of(objectives))
 
@@ -93,7 +88,7 @@ class Evaluator:
             for microbatch, own in padded_batches(microbatches, self.runtime, cut):
                 for number, reader in enumerate(self._losses):
                     forward = partial(self._forward, number, replace(context, snapshot=window.fresh))
-                    for part, (batch, review) in self._memory.each(microbatch, forward):
+                    for part, (batch, review) in self._limits[number].each(microbatch, context, forward):
                         losses = reader.read(review, part, None) if own else None
                         if losses is not None:
                             losses.add_to(window)

@@ -27,11 +27,10 @@ from onward.data.ordered import in_order
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import QUIET
 from onward.data.uneven import padding_batch
-from onward.evaluation.evaluator import optimizers_of
 from onward.metrics.outputs import as_host_tensors, by_sample, joined_batches, joined_chunks
 from onward.step.forward import ForwardPass
 from onward.step.memory import MemoryLimit
-from onward.step.objective import Objective
+from onward.step.objective import Objective, optimizers_of
 from onward.tasks.base import Task
 from onward.tasks.standard import Binary, MultiClass, MultiLabel
 from onward.writers.predictions import (
@@ -159,7 +158,7 @@ class _Predictor:
             return result if isinstance(result, Review) else Review(output=result)
 
         self._forward = ForwardPass(model, review, runtime)
-        self._memory = MemoryLimit(adapts=not runtime.sharded)
+        self._memory = MemoryLimit(self._forward, adapts=not runtime.sharded)
         self._plan, self._feed, self._clock, self._seed = plan, feed, clock, seed
 
     def walk(self) -> Generator[tuple[list[Any], Any], None, None]:
@@ -213,7 +212,9 @@ class _Predictor:
     def _outputs(self, microbatch: MicroBatch, samples: int) -> Any:
         batch, chunking = microbatch.batch, self._feed.chunking
         if chunking is None:
-            parts = self._memory.each(microbatch, lambda part: self._call(part.batch, part.index, 0, fresh=True))
+            parts = self._memory.each(
+                microbatch, self._context(), lambda part: self._call(part.batch, part.index, 0, fresh=True)
+            )
             outputs = [output for _, output in parts]
             return outputs[0] if len(outputs) == 1 else joined_batches(outputs)
         outputs, lengths = [], []
@@ -224,11 +225,13 @@ class _Predictor:
                 del outputs[:-1]
         return joined_chunks(outputs, lengths, chunking.dim, self._plan.join)
 
+    def _context(self) -> Context:
+        return Context(False, self._clock.step, self._clock.epoch, split="predict")
+
     def _call(self, batch: Any, index: int, chunk: int, *, fresh: bool) -> Any:
         microbatch = MicroBatch(batch, index, fresh, None)
         reseed(derive(self._seed, chunk) + index, self._forward.runtime.generators)
-        context = Context(False, self._clock.step, self._clock.epoch, split="predict")
-        output = self._forward.run(microbatch, context).output
+        output = self._forward.run(microbatch, self._context()).output
         if output is None:
             raise UsageError("the predict function gave no output; return the outputs, or Review(output=...)")
         return as_host_tensors(output)

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from onward.base.clock import Clock
 from onward.base.durations import Seconds
 from onward.base.errors import MonitorError, UsageError, not_among
 from onward.base.ranking import Ranking
 from onward.base.stateful import Part, ResumeInfo
+from onward.compute.optimizers import with_values
 from onward.compute.signals import Signals
 from onward.compute.weights import swapped
 from onward.data.reader import Reader
@@ -18,7 +19,8 @@ from onward.evaluation.evaluator import Evaluator, Watcher
 from onward.metrics.timer import Timer
 from onward.metrics.window import Scores
 
-AveragedWeights = Callable[[], Mapping[str, Any] | None]  # None while there is no average yet
+# Gives the model's state dict and the values of the trained parameters outside it; None while there is no average yet.
+AveragedWeights = Callable[[], tuple[Mapping[str, Any], Mapping[Tensor, Tensor]] | None]
 
 
 @dataclass
@@ -142,8 +144,9 @@ class Validator(Part):
         began = self._timer.seconds()
         splits = self._score(due, "", clock)
         for name, averaged_weights in self._averages.items():
-            if (weights := averaged_weights()) is not None:
-                with swapped(self._model, weights):
+            if (averaged := averaged_weights()) is not None:
+                weights, outside = averaged
+                with swapped(self._model, weights), with_values(outside):
                     splits |= self._score(due, "/" + name, clock)
         began, ended = due[0].evaluator.runtime.world.broadcast((began, self._timer.seconds()))
         for validation in due:

@@ -14,6 +14,7 @@ from onward.base.errors import UsageError, not_among
 from onward.base.media import Last
 from onward.base.schedules import Curve, Schedule
 from onward.compute.compilation import is_compiled
+from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
 from onward.step.objective import Objective
@@ -115,7 +116,8 @@ class Anneal(BuiltinHook):
     def start(self, trainer: Trainer) -> None:
         self.seek(trainer, trainer.clock)
         kind, *path = self.target.split(".")
-        self._warn_of_traps(trainer, kind)
+        if handle_of(trainer).sets_out:
+            self._refuse_traps(trainer, kind)
         holder = _read(trainer.model, path[:-1], self.target) if kind == "model" else None
         compiled = trainer.compute.compile or any(map(is_compiled, trainer.model.modules()))
         runtime = handle_of(trainer).runtime
@@ -130,17 +132,24 @@ class Anneal(BuiltinHook):
                 holder, path[-1], torch.tensor(value, dtype=torch.float64, device=runtime.device if captured else None)
             )
 
-    def _warn_of_traps(self, trainer: Trainer, kind: str) -> None:
+    def _refuse_traps(self, trainer: Trainer, kind: str) -> None:
         run = handle_of(trainer)
-        if not any(self._bases):
-            run.warn(f"Anneal's target {self.target!r} starts at 0, which no factor can change; give it a base=")
-        monitor = run.monitor
-        totals = ["loss", *(f"{name}/loss" for name in trainer.objectives if self.objective in (None, name))]
-        if kind == "weights" and monitor and monitor.metric in totals and not trainer.validations[0].review:
-            run.warn(
-                f"the monitored loss holds the annealed {self.target!r}, so its validations cannot be compared; "
-                "monitor a term, such as 'loss/NAME', or a metric"
+        if self.base is None and not any(self._bases):
+            raise UsageError(
+                f"Anneal's target {self.target!r} starts at 0, which no factor can change; give the value that the "
+                "schedule is to multiply, as in Anneal(..., base=1.0)"
             )
+        totals = ["loss", *(f"{name}/loss" for name in trainer.objectives if self.objective in (None, name))]
+        in_monitor = run.monitor is not None and run.monitor.metric in totals and not trainer.validations[0].review
+        if kind == "weights" and in_monitor and any(self._bases) and self._moves_between_validations(run):
+            raise UsageError(
+                f"the monitored loss holds the annealed {self.target!r}, so its validations cannot be compared; "
+                "monitor one term or a metric, as in Validate(..., monitor='loss/NAME'), or give monitor=None"
+            )
+
+    def _moves_between_validations(self, run: RunHandle) -> bool:
+        clocks = run.validation_clocks()
+        return clocks is None or len({float(self.schedule(clock)) for clock in clocks}) > 1
 
     def close(self, trainer: Trainer) -> None:
         if self._boxed is not None:

@@ -9,16 +9,16 @@ from torch import Tensor
 from onward.base.durations import Duration, duration, interval
 from onward.base.errors import UsageError, number_between
 from onward.compute.dtensor import placed_like
-from onward.compute.optimizers import non_model_parameters
+from onward.compute.optimizers import OUTSIDE, outside_parameters
 from onward.compute.tensors import is_arithmetic, require_arithmetic
-from onward.compute.weights import strip_compile_prefix, weights_of
+from onward.compute.weights import by_plain_name, strip_compile_prefix, weights_of
 from onward.hooks.batch_norm import BatchNormRefresh
 from onward.loop.hook import Average
 from onward.loop.trainer import Trainer, handle_of
 
 
 class _RunningAverage(Average):
-    """Averages the parameters that the optimizers train. Buffers and other parameters are the live model's."""
+    """Averages the parameters that the optimizers train, in the model or outside it. All else is the live model's."""
 
     priority = 20  # after pruning has masked the step's update
 
@@ -44,21 +44,17 @@ class _RunningAverage(Average):
         self._follow_optimizers(trainer)
         self._refresh = BatchNormRefresh(handle_of(trainer)) if self.refresh_batch_norm else None
         self.load_state_dict({"count": 0, "averages": {}})
-        run = handle_of(trainer)
-        if any(non_model_parameters(each.optimizer, trainer.model) for each in run.optimizers):
-            run.warn(
-                f"{type(self).__name__} averages only the model's parameters, and is scored with the live values of "
-                "those outside it, such as a loss's; to average those too, make their module an attribute of the model"
-            )
 
     def _follow_optimizers(self, trainer: Trainer) -> None:
         optimizers = handle_of(trainer).optimizers
         if (groups := sum(len(state.optimizer.param_groups) for state in optimizers)) != self._groups:
             trained = {id(parameter) for state in optimizers for parameter in state.parameters()}
+            named = by_plain_name(trainer.model.named_parameters())
+            everything = named | outside_parameters([state.optimizer for state in optimizers], trainer.model)
             self._live = {
-                strip_compile_prefix(name): each
-                for name, each in trainer.model.named_parameters()
-                if id(each) in trained and (each.requires_grad or is_arithmetic(each))
+                name: parameter
+                for name, parameter in everything.items()
+                if id(parameter) in trained and (parameter.requires_grad or is_arithmetic(parameter))
             }
             require_arithmetic(self._live, type(self).__name__, "freeze it, or train it as a plain tensor")
             self._groups = groups
@@ -90,6 +86,9 @@ class _RunningAverage(Average):
         own = {strip_compile_prefix(name): averaged[id(each)] for name, each in everything if id(each) in averaged}
         constrained = handle_of(trainer).constrained(live | own)
         return {key: each for key, each in constrained.items() if each is not live.get(key)} | (self._statistics or {})
+
+    def outside(self) -> dict[Tensor, Tensor]:
+        return {self._live[name]: average for name, average in self._averages.items() if name.startswith(OUTSIDE)}
 
     def refresh(self, trainer: Trainer) -> None:
         if self._refresh is None or self._statistics is not None:

@@ -1,7 +1,7 @@
 """Gradual magnitude pruning."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any
@@ -15,13 +15,13 @@ from onward.base.durations import Duration, interval, share_between, single_span
 from onward.base.errors import UsageError, not_among, number_between, whole_number
 from onward.base.media import Last
 from onward.compute.dtensor import is_sharded, local, own_shard, placed_like
-from onward.compute.tensors import require_arithmetic
+from onward.compute.optimizers import trained_parameters
+from onward.compute.tensors import is_arithmetic, require_arithmetic
 from onward.compute.weights import strip_compile_prefix
 from onward.hooks.smallest import all_but_smallest, all_but_smallest_shared
-from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
-from onward.step.objective import Objective
+from onward.step.objective import Objective, optimizers_of
 
 RAMPS: dict[str, Callable[[float], float]] = {
     "linear": lambda u: u,
@@ -54,8 +54,9 @@ class Prune(BuiltinHook):
         remaining: In place of `sparsity`: how many of all the model's parameters are to remain.
         ramp: "linear", "cubic" (1 - (1 - u)^3) or "exponential" (exp(-(1 - u)^3)).
         per_layer: Prune each parameter to the sparsity, rather than rank all weights together.
-        parameters: Names of parameters or modules, or patterns such as "encoder.*.weight". Of these, as by default
-            of all, those with two or more dimensions are pruned, but for the gains of weight normalisation.
+        parameters: Names of parameters or modules, or patterns such as "encoder.*.weight"; by default all that
+            are trained. Of these, those with two or more dimensions are pruned, but for the gains of weight
+            normalisation.
         every: The interval at which the masks follow the ramp, beside at its start and end. By default they
             follow it in a hundred stages, or at each step if the ramp has fewer.
 
@@ -117,12 +118,33 @@ class Prune(BuiltinHook):
         return {name: weight for name, weight in weights.items() if name in chosen}
 
     def start(self, trainer: Trainer) -> None:
-        self._weights, self._world = self._chosen(trainer), handle_of(trainer).runtime.world
+        self._candidates, self._world = self._chosen(trainer), handle_of(trainer).runtime.world
+        self._total = sum(parameter.numel() for parameter in trainer.model.parameters())
+        owners = {id(weight): name for name, weight in self._candidates.items()}
+        everything = trainer.model.named_parameters(remove_duplicate=False)
+        self._keys = {strip_compile_prefix(key): owners[id(each)] for key, each in everything if id(each) in owners}
+        self.load_state_dict({"masks": {}, "level": 0.0, "removed": 0, "done": False})
+        if self.parameters is not None or all(isinstance(hook, BuiltinHook) for hook in trainer.hooks):
+            self._take(self._prunable_now(trainer))
+        else:  # a hook may yet thaw them
+            self._take([name for name, weight in self._candidates.items() if is_arithmetic(weight)])
+
+    def _prunable_now(self, trainer: Trainer) -> Collection[str]:
+        """Names the weights that were asked for, or else those that are trained or have been pruned before."""
+        if self.parameters is not None:
+            return self._candidates
+        trained = set(map(id, trained_parameters(optimizers_of(trainer.objectives))))
+        return {name for name, weight in self._candidates.items() if id(weight) in trained or name in self._masks}
+
+    def _take(self, names: Collection[str]) -> None:
+        """Makes these the weights to prune, and works out the sparsity that they are to reach."""
+        self._weights = {name: weight for name, weight in self._candidates.items() if name in names}
         require_arithmetic(self._weights, "Prune", "name what it is to prune with parameters=[...]")
         self._prunable = sum(weight.numel() for weight in self._weights.values())
-        self._total = sum(parameter.numel() for parameter in trainer.model.parameters())
         if not self._prunable:
-            raise UsageError("Prune found no parameter with two or more dimensions")
+            raise UsageError(
+                "Prune found no trained parameter with two or more dimensions; name frozen ones with parameters=[...]"
+            )
         fewest = self._total - self._prunable
         if self.remaining is not None and not fewest <= self.remaining <= self._total:
             raise UsageError(
@@ -130,19 +152,6 @@ class Prune(BuiltinHook):
                 f"and {fewest} of them are not prunable"
             )
         self._target = self.sparsity or (self._total - (self.remaining or self._total)) / self._prunable
-        owners = {id(weight): name for name, weight in self._weights.items()}
-        everything = trainer.model.named_parameters(remove_duplicate=False)
-        self._keys = {strip_compile_prefix(key): owners[id(each)] for key, each in everything if id(each) in owners}
-        self.load_state_dict({"masks": {}, "level": 0.0, "removed": 0, "done": False})
-
-    def _warn_of_untrained(self, run: RunHandle) -> None:
-        trained = {id(each) for state in run.optimizers for each in state.parameters() if each.requires_grad}
-        idle = [name for name, weight in self._weights.items() if id(weight) not in trained]
-        if idle and self.parameters is None:
-            run.warn(
-                f"Prune also removes weights that are not trained, such as those of {idle[0]}; "
-                "name what it is to prune with parameters=[...], or all with '*'"
-            )
 
     def before_update(self, trainer: Trainer, objective: Objective) -> None:
         """Removed weights take no part in the gradient norm, or in the optimizer's moments."""
@@ -157,10 +166,11 @@ class Prune(BuiltinHook):
             self._done = self.end.reached(clock)
             share, before = (min(share_between(self.begin, self.end, each), 1.0) for each in (clock, clock.previous()))
             due = int(100 * share) > int(100 * before) if self.every is None else self.every.due(clock)
-            if not self._masks:
-                self._warn_of_untrained(run)
             if self._done or due or not self._masks:
-                share = 1.0 if self._done else share
+                share, prunable = 1.0 if self._done else share, self._prunable
+                self._take(self._prunable_now(trainer))
+                if self._prunable != prunable:  # a layer has been thawed
+                    self._level = self._removed / self._prunable
                 self._select(max(self._level, self._target * RAMPS[self.ramp](share)))
         prefix = "" if self.name == "prune" else self.name + "/"
         run.log(prefix + "sparsity", Last(self._removed / self._prunable))
@@ -215,9 +225,11 @@ class Prune(BuiltinHook):
         # In the weights' own dtype and layout, which is what makes multiplying them all one fast call.
         self._masks = {
             name: torch.empty_like(weight).copy_(placed_like(state["masks"][name], weight))
-            for name, weight in self._weights.items()
+            for name, weight in self._candidates.items()
             if name in state["masks"]
         }
+        if self._masks:
+            self._take(self._masks if self.parameters is None else self._candidates)
         self._level = state["level"]
         self._removed = state["removed"]
         self._done = state["done"] and self._level >= self._target

@@ -1,43 +1,58 @@
 """Looks over a run's plan before its first step."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-from weakref import WeakSet
 
 from torch.nn.modules import batchnorm
-from torch.optim import Optimizer
 
 from onward.base.clock import Clock
 from onward.base.durations import Count, Duration, Epochs, Percent, Span, Steps, Tokens
-from onward.base.errors import MonitorError, UsageError, listed
+from onward.base.errors import MonitorError, UsageError
 from onward.base.schedules import Curve, Schedule
 from onward.base.seeding import preserved_randomness
 from onward.compute.optimizers import non_model_parameters
-from onward.compute.weights import strip_compile_prefix
+from onward.core.core import Core
+from onward.core.opening import Opened
 from onward.data.corpus.mixed import Mixed
 from onward.data.iterated import ReplaySource
+from onward.loop.optimizer_checks import check_schedulers, note_schedulers
 from onward.loop.training import Training
 from onward.writers.logger import RunLogger
 
-_scheduled: WeakSet[Optimizer] = WeakSet()  # a later phase of training may go on without the scheduler
 _SECONDS = [0.0, *(3.0**power for power in range(-6, 16))]  # from a millisecond to months
+_FEWEST_STEPS, _MOST_STEPS = 10, 1000  # without a loss: to rule out chance, and to stand for a long epoch
 
 
-def check_plan(training: Training, clock: Clock, logger: RunLogger) -> None:
-    """Refuses what cannot work, and warns of what will not work as it seems."""
+def check_plan(training: Training, clock: Clock, run: Opened) -> None:
+    """Refuses what cannot work, and notes what keeps the run from being exact."""
+    logger = run.logger
     if training.runtime.sharded:
         _check_sharding(training)
     _check_monitor(training)
-    _check_optimizers(training, logger)
+    note_schedulers(training)
     _check_batch_norm(training, logger)
     _check_epochs(training, logger)
     _check_first_objective(training)
-    if not training.stream.sized:
-        _check_schedules_move(training, clock, logger)
     if cause := next(wall_time_causes(training, clock, training.experiment.log_every), None):
-        logger.warn(f"this run cannot be repeated exactly, since it changes training by wall time: {cause}")
+        run.inexact.append(f"it changes training by wall time: {cause}")
+
+
+def sets_out(training: Training, core: Core) -> bool:
+    """Tells whether this start decides the plan: it begins a run or changes one, and is not a tool's."""
+    return training.overrides.stop_rules and (core.run.checkpoint is None or bool(core.proof.accepted))
+
+
+def check_intent(training: Training, core: Core) -> None:
+    """Refuses what will not work as it seems. It may have been meant, so a run that has begun with it goes on."""
+    if sets_out(training, core):
+        check_schedulers(training)
+        if not training.stream.sized:
+            _check_whole_epochs(training)
+            _check_schedules_move(training, core.clock, core.logger)
 
 
 def _check_sharding(training: Training) -> None:
@@ -67,29 +82,6 @@ def _check_monitor(training: Training) -> None:
             raise MonitorError(f"ReduceLROnPlateau has mode={mode!r}, but the monitor is best at its {best}")
 
 
-def _check_optimizers(training: Training, logger: RunLogger) -> None:
-    warn = logger.warn
-    own = {id(parameter) for parameter in training.model.parameters() if parameter.requires_grad}
-    if own and own.isdisjoint(map(id, training.parameters())):
-        warn("no optimizer holds a parameter of the model, which will not change; was it made for an earlier model?")
-    _scheduled.update(rates.optimizer for rates in training.rates if rates.scheduler)
-    in_a_tool = not training.overrides.stop_rules  # which may have set the schedule aside
-    users_may_step_it = len(training.hooks.all) > len(training.hooks.builtin)
-    for rates in training.rates:
-        name = type(rates.optimizer).__name__
-        has_scheduler = hasattr(rates.optimizer.step, "_wrapped_by_lr_sched")
-        if has_scheduler and rates.optimizer not in _scheduled and not users_may_step_it and not in_a_tool:
-            warn(
-                f"a scheduler was made for the {name}, but onward does not step it; pass it "
-                "to the Objective as schedule=Stepped(scheduler, every=...)"
-            )
-        if rates.guessed_interval:
-            warn(
-                f"{type(rates.scheduler).__name__} is stepped at every step; give the interval that you mean as "
-                "schedule=Stepped(scheduler, every='1 step') or every='1 epoch'"
-            )
-
-
 def _check_batch_norm(training: Training, logger: RunLogger) -> None:
     layers = (each for each in training.model.modules() if isinstance(each, batchnorm._BatchNorm))
     if training.modes.optimizers and any(each.training and each.track_running_stats for each in layers):
@@ -100,19 +92,16 @@ def _check_batch_norm(training: Training, logger: RunLogger) -> None:
         )
 
 
-def check_gradients(training: Training, logger: RunLogger) -> None:
-    """Finds, after the first step, a replaced parameter: its successor gets the gradient, and not the update."""
-    held = set(map(id, training.parameters()))
-    named = [(strip_compile_prefix(name), each) for name, each in training.model.named_parameters()]
-    missed = [name for name, each in named if each.grad is not None and id(each) not in held]
-    if not missed or held.isdisjoint(id(each) for _, each in named if each.requires_grad):  # that has had its warning
+def check_learning(training: Training, clock: Clock, *, ended: bool) -> None:
+    """Refuses a run in which no batch has counted: after an epoch, or at its end if a review skips them on purpose."""
+    has_waited = (clock.epoch_ended and clock.step >= _FEWEST_STEPS) or clock.step == _MOST_STEPS
+    if not (training.overrides.stop_rules and (ended or has_waited)):
         return
-    optimizers = [each.optimizer for step in training.train_steps if step.every is None for each in step.optimizers]
-    outside = [parameter for each in optimizers for parameter in non_model_parameters(each, training.model)]
-    if any(each.requires_grad and each.grad is None for each in outside):
-        logger.warn(
-            f"no optimizer holds {listed(missed, 5)}, which will not change, while one holds parameters that are no "
-            "longer in the model; make it after the model's last change"
+    skips = any(step.losses.was_skipped or step.every is not None for step in training.train_steps)
+    if ended or not any(training.runtime.world.all_gather(skips)):
+        raise UsageError(
+            f"no batch has given a loss to learn from in {clock.step} steps, as each had a count of 0; "
+            "see whether every target is ignored or masked"
         )
 
 
@@ -171,9 +160,11 @@ def _check_schedules_move(training: Training, clock: Clock, logger: RunLogger) -
             continue
         fault = f"the training data has no length, so the schedule of {what}"
         cure = "give the limit and the schedule in steps, or give the data a __len__"
-        if training.experiment.until == Epochs(1) and training.overrides.stop_rules:
+        if training.experiment.until == Epochs(1):
             raise UsageError(f"{fault} would stay at its first value, {schedule(start):g}, for the whole run; {cure}")
-        logger.warn(f"{fault} moves only when an epoch ends, and is {schedule(start):g} for the first; {cure}")
+        if what == "the learning rate" and not schedule(start):
+            raise UsageError(f"{fault} would stay at 0 for the whole first epoch; {cure}")
+        logger.inform(f"{fault} moves only when an epoch ends")
 
 
 def _check_epochs(training: Training, logger: RunLogger) -> None:
@@ -193,10 +184,17 @@ def _check_epochs(training: Training, logger: RunLogger) -> None:
             f"validation is due every {validations[0].every}, and an epoch is the whole mix; if the run is shorter, "
             "give Validate an interval in tokens or steps"
         )
-    triggers = [until, training.experiment.log_every, *(each.every for each in validations)]
+
+
+def _check_whole_epochs(training: Training) -> None:
+    experiment = training.experiment
+    triggers = [experiment.until, experiment.log_every, *(validate.every for validate in experiment.validations)]
     fractional = [span for each in triggers for span in each.spans() if isinstance(span, Epochs) and span.amount % 1]
-    if fractional and not training.stream.sized:
-        logger.warn(f"the training data has no length, so '{fractional[0]}' can only be met at the end of an epoch")
+    if fractional:
+        raise UsageError(
+            f"the training data has no length, so nothing tells when '{fractional[0]}' have passed; give that in "
+            "steps, or give the data a __len__"
+        )
 
 
 def wall_time_causes(training: Training, clock: Clock, log_every: Duration) -> Iterator[str]:
@@ -242,12 +240,22 @@ def _varies(schedule: Curve, clocks: list[Clock]) -> bool:
     return len(values) > 1
 
 
-def check_rates(training: Training, clock: Clock, logger: RunLogger) -> None:
-    if clock.fraction >= 1 and not any(rates.highest(clock) for rates in training.rates):
-        logger.warn(
-            f"the learning rate is 0, as its schedule keeps the horizon of the run's first start, {clock.horizon}. "
-            "Give a new schedule in steps or epochs and accept the change, or start a new run from this one"
-        )
+def validation_clocks(training: Training, clock: Clock) -> list[Clock] | None:
+    """Forecasts clocks from the first monitored validation to the run's end. None where the steps are not known."""
+    validate, last, epoch = training.experiment.validations[0], planned_steps(training), training.stream.steps_in(1)
+    if last is None or validate.timed or validate.every.timed or validate.every.counted:
+        return None
+
+    def at(step: int) -> Clock:
+        length = epoch or math.inf
+        return Clock(step, step / length, previous_epochs=(step - 1) / length, horizon=clock.horizon)
+
+    first = (
+        0
+        if validate.before_training
+        else bisect_left(range(last), True, 1, key=lambda n: validate.every.reached(at(n)))
+    )
+    return [at(step) for step in (*range(first, last, max(1, (last - first) // 100)), last)]
 
 
 def planned_steps(training: Training) -> int | None:

@@ -18,7 +18,7 @@ from onward.evaluation.scoring import score_sets
 from onward.loop.load import at_checkpoint
 from onward.loop.loop import Loop
 from onward.runs.layout import TEST_TABLES
-from onward.runs.records import TESTED_STEP, Outcome, RunInfo, is_training
+from onward.runs.records import TESTED_STEP, Outcome, RunInfo
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,6 @@ def finish(loop: Loop) -> Result:
     outcome = Outcome(clock.step, clock.epoch, best, scores, tables)
     reason = core_ending.finish(core, outcome)
     log = core.logger.history(core.world)
-    logged = (name for record in log.records() if is_training(record.split) for name in record.values)
-    manual = any(objective.manual for objective in loop.training.experiment.objectives.values())
-    if clock.step and not manual and not any(name.rpartition("/")[2] == "loss" for name in logged):
-        core.logger.warn("no batch gave a loss to learn from: each had a count of 0, or was skipped")
     result = _result(core, outcome, reason, log)
     core.logger.inform(_summary(loop, result, tables))
     return result

@@ -12,6 +12,7 @@ from onward.compute.compute import Runtime
 from onward.compute.signals import TRY_AGAIN, Signals
 from onward.data.reader import Reader
 from onward.evaluation.validator import Monitor
+from onward.loop.checks import sets_out, validation_clocks
 from onward.loop.loop import Loop
 from onward.runs.events import Event
 from onward.step.optimizer import OptimizerState
@@ -59,6 +60,14 @@ class RunHandle:
     def validations(self) -> int:
         """How many times the monitored validation has run."""
         return self._training.validator.validations[0].number
+
+    @property
+    def sets_out(self) -> bool:
+        """Whether this start begins the run or changes it, so that a doubtful setting may still be refused."""
+        return sets_out(self._training, self._core)
+
+    def validation_clocks(self) -> list[Clock] | None:
+        return validation_clocks(self._training, self.clock)
 
     def seed(self, purpose: str) -> int:
         return derive(self._core.run.seed, purpose)

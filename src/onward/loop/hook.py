@@ -6,14 +6,18 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Any, ClassVar, cast
+
+from torch import Tensor
 
 from onward.base.clock import Clock
 from onward.base.errors import UsageError, not_among
 from onward.base.review import Review
 from onward.base.stateful import Part, ResumeInfo
+from onward.compute.training_mode import ModeKeeper
 from onward.compute.weights import weights_of
-from onward.step.objective import Objective
+from onward.step.objective import Objective, optimizers_of
 
 if TYPE_CHECKING:
     from onward.loop.trainer import Trainer
@@ -139,6 +143,10 @@ class Average(BuiltinHook):
         """Gives the entries of the model's state dict in which the average differs, or None before there is one."""
         raise NotImplementedError
 
+    def outside(self) -> dict[Tensor, Tensor]:
+        """Gives the average of each trained parameter that is not the model's, such as a loss's."""
+        return {}
+
     def refresh(self, trainer: Trainer) -> None:
         """Makes it fit to be scored, which may take a pass over the data."""
 
@@ -203,14 +211,16 @@ class Hooks(Part):
 
     per_process = rewinds = True
 
-    def __init__(self, hooks: Sequence[Hook], trainer: object) -> None:
+    def __init__(self, hooks: Sequence[Hook], trainer: object, inform: Callable[[str], None] = lambda _: None) -> None:
         self._trainer = cast("Trainer", trainer)
         self.named, self.all = check_hooks(hooks), _by_priority(hooks)
         self.builtin = [hook for hook in self.all if isinstance(hook, BuiltinHook)]
-        self.calls: dict[str, list[Callable[..., None]]] = {
-            event: [partial(method, trainer) for hook in self.all if (method := _override(hook, event))]
-            for event in EVENTS
-        }
+        self.calls: dict[str, list[Callable[..., None]]] = {event: [] for event in EVENTS}
+        modes = ModeKeeper(self._trainer.model, optimizers_of(self._trainer.objectives), inform)
+        for hook, event in product(self.all, EVENTS):
+            if method := _override(hook, event):
+                call = partial(method, trainer)
+                self.calls[event].append(call if isinstance(hook, BuiltinHook) else partial(modes.call, call))
         self._constraints = [hook for hook in self.builtin if type(hook).enforce is not BuiltinHook.enforce]
         self.averages = {hook.name: hook for hook in self.builtin if isinstance(hook, Average)}
         users = [hook for hook in self.all if not isinstance(hook, BuiltinHook)]
@@ -261,8 +271,10 @@ class Hooks(Part):
     def overrides_of(self, average: str) -> dict[str, Any] | None:
         return self.averages[average].overrides(self._trainer)
 
-    def weights_to_score(self, average: str) -> dict[str, Any] | None:
-        return self.averages[average].weights(self._trainer, scored=True)
+    def weights_to_score(self, average: str) -> tuple[dict[str, Any], dict[Tensor, Tensor]] | None:
+        hook = self.averages[average]
+        weights = hook.weights(self._trainer, scored=True)
+        return None if weights is None else (weights, hook.outside())
 
     def settings(self) -> dict[str, Any]:
         return {

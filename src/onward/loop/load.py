@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from onward.base.clock import Clock
@@ -16,19 +17,21 @@ from onward.checkpoints.checkpointer import read_own, weights_placement
 from onward.checkpoints.codec import Placement
 from onward.checkpoints.find import Found
 from onward.checkpoints.tensor_files import read_part
-from onward.checkpoints.weights import found_weights
+from onward.checkpoints.weights import average_meant, found_weights, mean_of
 from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import mesh_of, whole
+from onward.compute.master_weights import widen_as_stored, widen_trained
 from onward.compute.meta_model import allocate, initialise, waits_for_values
-from onward.compute.optimizers import load_non_model_parameters, non_model_parameters
+from onward.compute.optimizers import assign, non_model_parameters, outside_parameters, with_values
 from onward.compute.tensors import contiguous, exact_copy, map_dense
 from onward.compute.weights import as_in_training, load_into, swapped
 from onward.loop.experiment import Experiment
 from onward.loop.hook import BuiltinHook, Hooks
 from onward.loop.undeclared import undeclared_at
 from onward.runs.checkpoint import Checkpoint, CheckpointFolder
-from onward.runs.layout import LOOP, OPTIMIZERS
+from onward.runs.layout import HOOKS, LOOP, OPTIMIZERS
 from onward.step.loss_weights import set_loss_weights
+from onward.step.objective import optimizers_of
 from onward.step.optimizer import labelled
 
 
@@ -53,6 +56,13 @@ def at_checkpoint(
                 undo.callback(load, own)
             load(stored)
         weights = found_weights(found, average, weights_placement(model))
+        if experiment.compute.precision and mesh_of(model) is None:
+            widen_trained(model, optimizers := optimizers_of(experiment.objectives))
+            widen_as_stored(model, optimizers, weights)
+        if for_good:
+            assign(_outside_values(experiment, found, average))
+        else:
+            undo.enter_context(with_values(_outside_values(experiment, found, average)))
         # A lazy model, or one from the meta device, has no weights of its own to get back.
         if for_good or waits_for_values(model) or any(map(is_lazy, model.state_dict(keep_vars=True).values())):
             load_into(model, weights)
@@ -79,12 +89,11 @@ class _AuxiliaryState(NamedTuple):
 
 
 def _auxiliary_states(experiment: Experiment, saved: Checkpoint, *, for_good: bool) -> list[_AuxiliaryState]:
-    """Lists a review's state, the weights of the losses, and the parameters outside the model, such as a loss's."""
+    """Lists the reviews' states and the weights of the losses."""
     model = experiment.model
     device = next((each.device for each in model.parameters()), "cpu")
     mesh = mesh_of(model)
     loop = cache(lambda: read_own(saved, LOOP, current_world(), Placement(lambda _: device, mesh)))
-    optimizers = cache(lambda: read_part(saved, OPTIMIZERS, Placement(mesh=mesh)))
     states = []
     for name, objective in experiment.objectives.items():
         review: Any = objective.review
@@ -97,11 +106,29 @@ def _auxiliary_states(experiment: Experiment, saved: Checkpoint, *, for_good: bo
                 declared = saved.settings.get(labelled(name, "weights", "")) or {}
                 stored = {term: weight for term, weight in stored.items() if weight != declared.get(term)}
             states.append(_AuxiliaryState(partial(set_loss_weights, objective), dict(objective.weights), stored))
-        for key, optimizer in objective.optimizers.items():
-            if own := exact_copy(non_model_parameters(optimizer, model)):
-                stored = optimizers().get(labelled(name, "optimizer", key), {}).get("outside", [])
-                states.append(_AuxiliaryState(partial(load_non_model_parameters, optimizer, model), own, stored))
     return states
+
+
+def _outside_values(experiment: Experiment, found: Found, average: bool | str | None) -> dict[Tensor, Tensor]:
+    """Reads the trained parameters that are not the model's, such as a loss's, averaged as the weights are."""
+    model, placement = experiment.model, Placement(mesh=mesh_of(experiment.model))
+    if not (outside := outside_parameters(optimizers_of(experiment.objectives), model)):
+        return {}
+
+    def read(saved: Checkpoint) -> dict[str, Tensor]:
+        states = read_part(saved, OPTIMIZERS, placement)
+        live: dict[Tensor, Tensor] = {}
+        for name, objective in experiment.objectives.items():
+            for key, optimizer in objective.optimizers.items():
+                own = non_model_parameters(optimizer, model)
+                stored = states.get(labelled(name, "optimizer", key), {}).get("outside", [])
+                if [weight.shape for weight in own] == [values.shape for values in stored]:
+                    live |= zip(own, stored, strict=True)
+        hook = average_meant(saved, average, scored=found.as_scored)
+        averages = read_part(saved, HOOKS, placement)[hook]["averages"] if hook else {}
+        return {name: averages.get(name, live[weight]) for name, weight in outside.items() if weight in live}
+
+    return {outside[name]: values for name, values in mean_of(map(read, (found.saved, *found.others))).items()}
 
 
 def _load_review(review: Any, state: Any) -> None:

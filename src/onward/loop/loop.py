@@ -13,17 +13,19 @@ from onward.base.meters import MOST_PENDING
 from onward.base.ranking import Best
 from onward.base.seeding import derive, reseed
 from onward.checkpoints.codec import encoded
+from onward.compute.master_weights import has_narrow_weights, widen_trained
 from onward.compute.signals import Interrupted
 from onward.core.core import Core
 from onward.data.reader import MicroBatch
 from onward.evaluation.validator import Validated, Validation
-from onward.loop.checks import check_gradients, check_token_counts
+from onward.loop.checks import check_learning, check_token_counts
+from onward.loop.optimizer_checks import check_gradients
 from onward.loop.readings import StepReader, hooks_have_moved_weights
 from onward.loop.training import Training
 from onward.runs.layout import MODEL, SCORED
 from onward.runs.records import Incident
 from onward.step.interface import StepInput, StepResult
-from onward.step.objective import Objective
+from onward.step.objective import Objective, optimizers_of
 from onward.step.recovery import Retreat
 from onward.step.train_step import TrainStep
 
@@ -60,7 +62,8 @@ class Loop:
         self.microbatches: list[MicroBatch] = []
         self.updated = self._has_stepped = self._hooks_move_weights = False
         self.score: float | None = None
-        self._put_in_eval_by: str | None = None
+        self._unchecked = set(training.train_steps)  # until their first update
+        self._widens = bool(self._hooks.users_events and core.runtime.dtype) and has_narrow_weights(training.model)
         self._seeds = {
             event: derive(core.run.seed, event) for event in ("before_step", "after_step", "after_validation")
         }
@@ -97,6 +100,8 @@ class Loop:
             if not self._has_stepped:
                 self._has_stepped = True
                 self._check_first_step()
+            if core.clock.tokens == 0 and len(self._unchecked) == len(self.training.train_steps):
+                check_learning(self.training, core.clock, ended=core.ended)
             self._settle()
             yield StepStage.COMPLETE
 
@@ -109,6 +114,8 @@ class Loop:
             rates.set(core.clock)
         if self._hooks.calls["before_step"]:
             self._call_hooks("before_step")
+        if self._widens:  # a hook may have thawed a layer
+            widen_trained(training.model, optimizers_of(self._experiment.objectives))
         steps_in_epoch = training.overrides.steps_in_epoch
         return core.next_clock((core.clock.step + 1) / steps_in_epoch if steps_in_epoch else self._stream.epochs)
 
@@ -127,10 +134,6 @@ class Loop:
             else:
                 train_step.forward.carry = None  # it has not seen this chunk, so its state leads nowhere
         window.fresh = False
-        if self._put_in_eval_by and not self.training.model.training:
-            self.core.logger.warn(
-                f"a hook's {self._put_in_eval_by} has left the model to train in eval mode; call train()"
-            )
 
     def _read_step(self, after: Clock, *, last: StepStage = StepStage.COMPLETE) -> None:
         """Takes and counts the step as any other, and hands its numbers to the proof on the way.
@@ -196,13 +199,14 @@ class Loop:
         core, step = self.core, self.core.clock.step + 1
         for limit in result.memory_limits:
             core.event(Incident.OUT_OF_MEMORY, {"samples": limit}, step)
-            core.logger.warn(
-                f"out of memory: batches are now reviewed {limit} samples at a time. The update is the same unless "
-                "samples affect each other, as in BatchNorm; but the run can no longer be repeated byte for byte"
-            )
+            core.logger.inform(f"out of memory: batches are now reviewed {limit} samples at a time")
+            core.runtime.not_exact("it ran out of memory, and split its batches")
         if result.updated:
             self.updated = True
             self._recovery.count_update(train_step.name)
+            if train_step in self._unchecked:
+                self._unchecked.remove(train_step)
+                check_gradients(self.training, train_step)
             return
         which = {"objective": train_step.name} if train_step.name else {}
         if result.loss_scale is not None:
@@ -234,7 +238,6 @@ class Loop:
         carry = {step.name or "state": step.forward.carry for step in training.train_steps}
         encoded({"carry": carry, "output": {split: window.outputs for split, window in self._log.windows.items()}})
         core.check_first_step()
-        check_gradients(training, core.logger)
         check_token_counts(training, core.clock, core.logger)
 
     def _settle(self) -> None:
@@ -253,17 +256,13 @@ class Loop:
         core.settle(scored=bool(due), among_best=among_best, needed=is_anchor)
 
     def _call_hooks(self, event: str, *arguments: Any) -> None:
-        model = self.training.model
         reseed(self._seeds[event] + self.core.clock.step, self.core.runtime.generators)
-        was_training = model.training
         enter(Phase.HOOK)
         for hook in self._hooks.calls[event]:
             hook(*arguments)
         enter(Phase.STEP)
         if event in self._hooks.users_events:  # one may have loaded other weights
             self._hooks.enforce()
-        if was_training and not model.training:
-            self._put_in_eval_by = event
 
     def validate(self, due: list[Validation]) -> Validated:
         """Scores these validation sets, and logs their scores."""

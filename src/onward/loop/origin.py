@@ -16,6 +16,7 @@ from onward.checkpoints.tensor_files import read_part
 from onward.checkpoints.weights import found_weights, read_weights_file
 from onward.checkpoints.weights_url import downloaded
 from onward.compute.dtensor import is_sharded
+from onward.compute.optimizers import OUTSIDE
 from onward.compute.tensors import is_dense
 from onward.compute.weights import load_into, load_what_fits
 from onward.core.core import Core
@@ -47,8 +48,14 @@ def warm_start(core: Core, hooks: Hooks, start: Start, *, strict: bool = True) -
             core.logger.inform(f"starting from the weights of step {found.saved.step} of {start}")
         if found is not None and not left_out and hooks.averages:
             states = read_part(found.saved, HOOKS, core.checkpointer.placements.others)
-            hooks.stored = {name: state for name, state in states.items() if name in hooks.averages}
+            hooks.stored = {name: _of_model(state) for name, state in states.items() if name in hooks.averages}
         return StartedFrom(_name(start), _digest(weights))
+
+
+def _of_model(average: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the averages of parameters outside the model, since those start anew."""
+    tensors = {name: tensor for name, tensor in average["averages"].items() if not name.startswith(OUTSIDE)}
+    return average | {"averages": tensors}
 
 
 def _place(start: Start) -> str | os.PathLike[str]:

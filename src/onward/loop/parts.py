@@ -8,6 +8,7 @@ from torch import nn
 from onward.base.stateful import Part, ResumeInfo
 from onward.checkpoints.checkpointer import TriedPart
 from onward.compute.distributed.world import World
+from onward.compute.master_weights import widen_as_stored
 from onward.compute.tensors import same_tensors
 from onward.compute.weights import copy_of_weights, load_into, strip_compile_prefix, weights_of
 from onward.loop.loadable import refuse_unloadable
@@ -25,6 +26,8 @@ class ModelWeights(TriedPart):
 
     def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
         if not resume.in_memory:
+            if resume.settings.get("precision"):  # a layer may have been thawed, and widened then
+                widen_as_stored(self._model, (), state)
             load_into(self._model, state)
 
     def rewind(self, state: dict[str, Any]) -> None:

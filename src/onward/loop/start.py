@@ -12,6 +12,7 @@ from onward.base.assignable import fitting
 from onward.base.errors import listed
 from onward.base.seeding import derive, reseed
 from onward.compute.compute import Runtime, timeout_seconds
+from onward.compute.master_weights import narrow_trained, widen_trained
 from onward.compute.meta_model import initialise
 from onward.compute.signals import interactive
 from onward.compute.training_mode import put_in_training_mode
@@ -23,8 +24,9 @@ from onward.core.rereading import RereadingFeeder
 from onward.core.settings import Setting
 from onward.core.start import Restored
 from onward.data.feed import training_feeds
-from onward.loop.checks import check_counters, check_plan, check_rates, claim_iterators, wall_time_causes
+from onward.loop.checks import check_counters, check_intent, check_plan, claim_iterators, wall_time_causes
 from onward.loop.experiment import Experiment
+from onward.loop.extension import check_extension
 from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook, Hooks
 from onward.loop.identity import data_marks, settings_of
@@ -36,6 +38,8 @@ from onward.loop.undeclared import restore_undeclared, track
 from onward.runs.layout import REMEMBERED
 from onward.runs.records import Change, StartedFrom, config_in
 from onward.step.dry_run import dry_run
+from onward.step.objective import optimizers_of
+from onward.step.recompute import recomputing
 from onward.step.tuning import tune
 
 
@@ -66,13 +70,22 @@ def build(
 ) -> tuple[Loop, Identity]:
     """Puts the model on its device, and builds the core and the training around it."""
     model, overrides, objectives = experiment.model, options.overrides, experiment.objectives.values()
+    optimizers = optimizers_of(experiment.objectives)
+    if experiment.compute.precision:
+        widen_trained(model, optimizers)
+    elif narrow := narrow_trained(optimizers):
+        run.logger.inform(
+            f"the weights are updated in {narrow[0].dtype}, which loses small updates unless the optimizer makes up "
+            "for that; with Compute(precision=...) they are updated in float32"
+        )
     runtime = Runtime(experiment.compute, model, overrides.graphs)
-    run.closing.enter_context(runtime.applied(run.logger.warn))
+    run.closing.enter_context(runtime.applied())
+    if experiment.compute.recompute:
+        run.closing.enter_context(recomputing(model))
     reseed(derive(run.seed, "start"), runtime.generators)
-    optimizers = [optimizer for objective in objectives for optimizer in objective.optimizers.values()]
     runtime.bring([objective.review for objective in objectives], optimizers)
     put_in_training_mode(model, optimizers, run.logger.inform)
-    hooks = Hooks(experiment.hooks, experiment)
+    hooks = Hooks(experiment.hooks, experiment, run.logger.inform)
     hooks.bind()
 
     experiment.remembered.recall(run.world.broadcast(run.folder.read(REMEMBERED)), run.before)
@@ -90,7 +103,7 @@ def build(
     declared = state.declared_settings(experiment)
     settings = declared.read(read_settings())
     run.closing.enter_context(_lent_to_trainer(loop, state, read_settings))
-    check_plan(training, core.clock, run.logger)
+    check_plan(training, core.clock, run)
     with core.undeclared.tracker.as_built():  # and before anything has read the data
         marks = declared.data.read(data_marks(training.feeds())) if run.on_disk else {}
     sampled, whole = ({split: mark.value[kind] for split, mark in marks.items()} for kind in (0, 1))
@@ -155,6 +168,7 @@ def _with_origin(loop: Loop, identity: Identity, options: FitOptions) -> Identit
 def begin(loop: Loop, restored: Restored, state: TrainerState) -> None:
     """Makes the last checks, starts the hooks, and has the core make the first writes."""
     core, training, experiment = loop.core, loop.training, loop.training.experiment
+    check_intent(training, core)
     tuning = None
     if experiment.compute.tune:
         stored, trial = core.run.before.tuning if core.run.before else None, partial(_dry_run, loop)
@@ -162,12 +176,11 @@ def begin(loop: Loop, restored: Restored, state: TrainerState) -> None:
     if restored.resumed is None or core.proof.accepted:
         training.validator.rehearse()
     _start_hooks(loop, restored)
+    check_extension(training, core)
     claim_iterators(training, state.spent)
     by_wall_time = next(wall_time_causes(training, core.clock, experiment.log_every), None)
     core_start.begin(core, restored, parameters=training.parameter_counts(), tuning=tuning, unrepeatable=by_wall_time)
     experiment.remembered.store(core.folder)
-    if not core.ended:
-        check_rates(training, core.clock, core.logger)
     training.capture.announce()
 
 

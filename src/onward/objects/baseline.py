@@ -121,6 +121,8 @@ class Baseline:
         room: For all those copies, in bytes.
         declared: Whether to watch declared attributes too, and to disregard `__getstate__`.
         roots: Which of the scope's roots to walk.
+        reads_arrays: With False, arrays are found and not read, which would wait for their device. Whether they
+            differ is then not to be asked.
 
     Attributes:
         objects: Everything that was met, by its path.
@@ -136,8 +138,9 @@ class Baseline:
         room: int = 2**23,
         declared: bool = False,
         roots: Collection[Root] = tuple(Root),
+        reads_arrays: bool = True,
     ) -> None:
-        self.scope, self.clues = scope, Clues()
+        self.scope, self.clues, self._reads_arrays = scope, Clues(), reads_arrays
         self.watched: dict[str, Watched] = {}
         self.objects: dict[str, Any] = {path: value for path, value in scope.closed if value is not None}
         self.paths = {id(value): path for path, value in self.objects.items()}
@@ -184,7 +187,7 @@ class Baseline:
         self._places.clear()
         new = list(islice(self.watched.values(), count, None))
         for watched in new:  # only now are the clues complete
-            if isinstance(watched, Array):
+            if isinstance(watched, Array) and self._reads_arrays:
                 self._arm(watched)
         return new
 

@@ -41,7 +41,7 @@ class LearningRates:
         elif isinstance(schedule, LRScheduler):
             self.scheduler = schedule
             self.scheduler_every = None if isinstance(schedule, ReduceLROnPlateau) else Steps(1)
-            self.guessed_interval = not isinstance(schedule, OneCycleLR | CyclicLR | ReduceLROnPlateau)
+            self.guessed_interval = not _has_own_interval(schedule)
         else:
             self.schedule = schedule
         self._bases: list[float] = []
@@ -114,3 +114,11 @@ class LearningRates:
         if self.scheduler is not None:
             with self.released():
                 self.scheduler.step(*score)  # type: ignore[arg-type]
+
+
+def _has_own_interval(scheduler: LRScheduler) -> bool:
+    """Tells whether it is documented for one interval alone, as are those that transformers makes for each step."""
+    functions = [getattr(function, "func", function) for function in getattr(scheduler, "lr_lambdas", ())]
+    makers = {getattr(function, "__module__", None) for function in functions}
+    is_hugging_faces = bool(makers) and makers <= {"transformers.optimization", "diffusers.optimization"}
+    return is_hugging_faces or isinstance(scheduler, OneCycleLR | CyclicLR | ReduceLROnPlateau)

@@ -62,11 +62,13 @@ class LossReader:
         self._checked_names: dict[str, str] = {}
         self._sizes = SizeWatch()
         self.counts_rows = False  # whether a review has left its count to be the size of its batch
+        self.was_skipped = False  # whether one has passed over its batch on purpose, with no loss at all
 
     def read(self, review: Review, microbatch: MicroBatch, step: int | None) -> Losses | None:
         """Reads a review, or gives None if its count is 0. In training, `step` marks losses that must be finite."""
         count, counts = self._counts(review, microbatch)
         if not count:
+            self.was_skipped |= review.loss is None and review.losses is None
             return None
         losses = Losses([], [], [], count if counts is None else next(iter(counts.values())))
         if review.losses is not None:

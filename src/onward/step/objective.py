@@ -181,3 +181,7 @@ class Objective(Assignable):
         self.schedule = schedule
         self.every = every
         self.metrics = metrics
+
+
+def optimizers_of(objectives: Mapping[str, Objective]) -> list[Optimizer]:
+    return [optimizer for objective in objectives.values() for optimizer in objective.optimizers.values()]

@@ -42,6 +42,29 @@ def is_scheduled(key: str) -> bool:
     return key in ("lr", "momentum", "betas") or key.endswith(("_lr", "_momentum"))
 
 
+def stays_at_zero(scheduler: LRScheduler) -> bool:
+    """Tells whether the rates are 0 now and after a few more steps, which it takes and undoes."""
+    groups = scheduler.optimizer.param_groups
+    if any(group.get("lr") != 0 for group in groups):
+        return False
+    rates, state = [_rates_of(group) for group in groups], copy.deepcopy(scheduler.state_dict())
+    is_torchs = type(scheduler).__module__.startswith("torch.")
+    stepped = [scheduler] if is_torchs else inner_schedulers(scheduler) or [scheduler]  # an adapter's only holds others
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not been stepped
+            for part in [*stepped] * 3:
+                part.step()
+                if any(group["lr"] != 0 for group in groups):
+                    return False
+        return True
+    except (TypeError, ValueError, LookupError):  # it needs a score, or has come to its end and will say so itself
+        return False
+    finally:
+        scheduler.load_state_dict(state)
+        for group, own in zip(groups, rates, strict=True):
+            group.update(own)
+
+
 class SchedulerState:
     """Loads a scheduler's progress, and leaves it the settings that the user has changed.
 

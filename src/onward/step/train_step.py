@@ -82,7 +82,7 @@ class TrainStep(Part):
         self._seed = derive(seed, "train", name)
         self._finite = FiniteCheck(self.optimizers, runtime, skips=skips)
         self._scaler = self._finite.scaler
-        self._memory = MemoryLimit(adapts=runtime.world.size == 1)
+        self._memory = MemoryLimit(self.forward, adapts=runtime.world.size == 1)
         self._tally = tally
         self._always_measures = self._finite.is_on or self.every is not None
         if any(optimizer.step.closure_first for optimizer in self.optimizers):
@@ -131,6 +131,10 @@ class TrainStep(Part):
             step.window.return_to(mark)
             if buffers is not None:
                 buffers.restore()
+            if result.memory_limits:
+                self._memory.justify(
+                    step.microbatches, Context(True, step.clock.step, step.clock.epoch, split=step.split)
+                )
 
     def _accumulate(self, step: StepInput) -> bool:
         """Leaves the gradient of all processes' micro-batches, as of one batch. Gives whether any had a loss."""

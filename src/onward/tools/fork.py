@@ -25,7 +25,7 @@ from onward.runs.formats import read_schedule
 from onward.runs.layout import CONFIG, METRICS, TENSORBOARD
 from onward.runs.locate import open_run
 from onward.runs.log import end_of_step, is_as_saved, read_records, with_lines_of_step
-from onward.runs.records import CONFIG_PREFIX, RunInfo, config_in
+from onward.runs.records import CONFIG_PREFIX, Incident, RunInfo, config_in, event_name
 from onward.runs.route import OutOfReachError, Planner, Route
 from onward.runs.stored_run import StoredRun
 from onward.step.objective import Objective
@@ -154,6 +154,8 @@ class _Parent:
             lines = walker.complete_step()
             core.save_last()
             made = {step: saved for step in core.folder.checkpoints.steps() if (saved := load_whole(core.folder, step))}
+            if route.step not in made:
+                raise OutOfReachError(_not_finite(route))
             for _ in range(route.step, route.end):  # up to the first line that can confirm the step
                 walker.complete_step()
         if not any(step >= route.step for step in walker.result.confirmed):
@@ -171,6 +173,14 @@ class _Parent:
             with suppress(OnwardError, OSError):  # its data may have moved; the log will tell if the fork's own does
                 return rebuilt(self.run.name)[0]
         return None
+
+
+def _not_finite(route: Route) -> str:
+    """Says why a step between a NaN and its rollback has no state to go on from."""
+    later = (line.step for line in route.records if line.step > route.step and event_name(line) == Incident.ROLLBACK)
+    back = next(later, None)
+    cure = "" if back is None else f", and was rolled back at step {back}; fork there, or before the first NaN"
+    return f"it was not finite by then{cure}"
 
 
 def _write_curves(folder: RunFolder, log: bytes) -> None:

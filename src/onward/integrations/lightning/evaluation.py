@@ -1,11 +1,10 @@
 """Validation, tests and prediction as a module sees them."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from onward.api import Context, OnwardWarning, Review, UsageError
+from onward.api import Context, Review, UsageError
 from onward.integrations.lightning.facade import TrainerFacade
 from onward.integrations.lightning.loaders import Numbered, Transfer
 from onward.integrations.lightning.logs import Totals, logged_name
@@ -125,15 +124,12 @@ class Evaluation:
         finally:
             if not this.counts:
                 facade.callback_metrics = before
-        self._warn_of_changed_buffers(this)
+        if this.counts and this.stage == "validation" and facade.run is not None:
+            changed = [name for name, now in self._buffer_versions().items() if this.buffers.get(name) != now]
+            self._state.validated_buffers = {name: self._module.get_buffer(name).clone() for name in changed}
         self._end(this, undo=not this.counts)
         split = "test" if this.stage == "test" else "val"
         return {logged_name(name, split): value for name, value in results.items()}
-
-    def _warn_of_changed_buffers(self, this: _Pass) -> None:
-        if changed := [name for name, now in self._buffer_versions().items() if this.buffers.get(name, now) != now]:
-            message = f"the {this.stage} has changed the buffer {changed[0]!r}, which onward puts back afterwards"
-            warnings.warn(f"{message}; keep such a value in a plain attribute", OnwardWarning, stacklevel=2)
 
     def reset(self) -> None:
         """Undoes a pass that was cut short."""

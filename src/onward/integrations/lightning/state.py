@@ -1,6 +1,5 @@
 """What a checkpoint holds of a module beside its weights."""
 
-import warnings
 from collections import deque
 from collections.abc import Callable
 from functools import reduce
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 
-from onward.api import OnwardWarning
 from onward.integrations.lightning.facade import TrainerFacade
 from onward.integrations.lightning.methods import overrides
 from onward.objects.baseline import Scope, remember
@@ -28,6 +26,7 @@ class ModuleState:
 
     Attributes:
         settings: What a resumed run must share with its first start.
+        validated_buffers: What the validation in progress has left in the module's buffers, by name.
     """
 
     def __init__(self, facade: TrainerFacade) -> None:
@@ -42,6 +41,7 @@ class ModuleState:
         }
         if facade.plans_ahead:  # a schedule that was made for one limit is not that of another
             self.settings["planned_until"] = str(facade.until)
+        self.validated_buffers: dict[str, torch.Tensor] = {}
         self._has_started = False
         self._before_start: tuple[dict[str, Any], list[Any]] | None = None
 
@@ -68,6 +68,13 @@ class ModuleState:
     def let_go_of_weights(self) -> None:
         self._before_start = None
 
+    def keep_validated_buffers(self) -> None:
+        """Writes what a validation has left in buffers. onward has undone that, and Lightning would not."""
+        buffers, self.validated_buffers = self.validated_buffers, {}
+        for name, values in buffers.items():
+            path, _, attribute = name.rpartition(".")
+            setattr(self._module.get_submodule(path), attribute, values)
+
     def end_fit(self) -> None:
         self._has_started, self._before_start = False, None
 
@@ -86,9 +93,9 @@ class ModuleState:
             given, keys = set(checkpoint), set(checkpoint["state_dict"])
             self._module.on_save_checkpoint(checkpoint)
             added = {name: value for name, value in checkpoint.items() if name not in given}
-            if set(checkpoint.get("state_dict", ())) != keys:
-                message = "on_save_checkpoint's changes to the state_dict are not kept: a checkpoint has all weights"
-                warnings.warn(message, OnwardWarning, stacklevel=2)
+            # Keys that it removes stay, since a checkpoint has all weights.
+            if more := {name: value for name, value in checkpoint.get("state_dict", {}).items() if name not in keys}:
+                added["state_dict"] = more
         return {
             "attributes": {},  # formats 1 and 2 have the plain attributes here
             "added": added,
@@ -107,7 +114,9 @@ class ModuleState:
                 group["lr"] = rate
         self._earlier_attributes = state["attributes"]
         if overrides(module, "on_load_checkpoint"):
-            module.on_load_checkpoint(self._checkpoint() | state["added"])
+            checkpoint = self._checkpoint()
+            checkpoint["state_dict"].update(state["added"].get("state_dict", {}))
+            module.on_load_checkpoint(state["added"] | checkpoint)
         if datamodule is not None and state["datamodule"]:
             datamodule.load_state_dict(state["datamodule"])
 

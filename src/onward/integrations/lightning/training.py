@@ -1,7 +1,6 @@
 """The training loop as a module sees it: a review for `training_step`, and a hook for the methods around it."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,7 +14,6 @@ from onward.api import (
     Hook,
     Last,
     Objective,
-    OnwardWarning,
     Review,
     Rollback,
     Tokens,
@@ -322,6 +320,7 @@ class Training(Hook):
 
     def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
         self._facade.has_validated = True
+        self._state.keep_validated_buffers()
         if trainer.step and not self._module.automatic_optimization:
             self._module.zero_grad()  # as Lightning does before it validates
         if trainer.step and _validates_now(trainer):
@@ -411,8 +410,13 @@ def _refuse_unfit(trainer: Trainer, facade: TrainerFacade, own_update: str | Non
     cuts_rates = isinstance(trainer.recover, Rollback) or any(isinstance(hook, BackOff) for hook in trainer.hooks)
     if own_update and cuts_rates:
         raise UsageError(f"BackOff and Rollback cannot be combined with {own_update}, which may set learning rates")
-    if own_update and any(type(hook).before_update is not Hook.before_update for hook in _other_hooks(trainer)):
-        warnings.warn(f"with {own_update}, no hook's before_update is called", OnwardWarning, stacklevel=2)
+    for hook in _other_hooks(trainer) if own_update else ():
+        method = type(hook).before_update
+        if not getattr(method, "__module__", "onward.").startswith("onward."):  # pruning also masks after the step
+            raise UsageError(
+                f"{type(hook).__name__}.before_update would never be called with {own_update}; move its work into the "
+                "module's on_before_optimizer_step"
+            )
 
 
 def _other_hooks(trainer: Trainer) -> list[Hook]:

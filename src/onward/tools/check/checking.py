@@ -19,7 +19,7 @@ from onward.tools.capture_trial import try_capture
 from onward.tools.check import resume
 from onward.tools.check.failures import failure, warned
 from onward.tools.check.leaks import leaking_samples
-from onward.tools.check.learning import idle_parameters, stray_backward, unchanged_losses
+from onward.tools.check.learning import idle_parameters, stray_backward, unchanged_losses, unjoined_batches
 from onward.tools.check.randomness import unseeded_data, unsteady_evaluation
 from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import KINDS, CheckReport, Finding, counted
@@ -124,5 +124,6 @@ def _probes(training: Training, trained: dict[int, Tensor], notes: Notes) -> Ite
     yield from unchanged_losses(training, microbatches, trained, notes)
     # With the trained weights: a layer that starts at zero would hide what comes before it.
     yield from unsteady_evaluation(training)
+    yield from unjoined_batches(training, microbatches[0])
     yield from leaking_samples(training, microbatches[0])
     resume_further_on(training.stream)

@@ -1,6 +1,7 @@
 """Whether the parameters learn, and whether the loss follows them."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from onward.compute.weights import SavedBuffers, strip_compile_prefix
 from onward.data.reader import MicroBatch
 from onward.loop.trainer import Trainer
 from onward.loop.training import Training
+from onward.step.additivity import parts_add_up
 from onward.step.train_step import TrainStep
 from onward.tools.check.rehearsal import Notes
 from onward.tools.check.report import Finding
@@ -68,6 +70,24 @@ def stray_backward(training: Training, microbatch: MicroBatch) -> Iterator[Findi
                 f"the {train_step.prefix}review leaves gradients of its own, which are added to those of its loss",
                 "Take out its backward(): the trainer calls that. For a gradient that the review needs, use "
                 "torch.autograd.grad.",
+                fault=False,
+            )
+
+
+def unjoined_batches(training: Training, microbatch: MicroBatch) -> Iterator[Finding]:
+    """Finds a loss for which accumulation does not give the update of the joined batch."""
+    accumulate = training.experiment.accumulate
+    for train_step in _automatic_steps(training) if accumulate > 1 else ():
+        verdict = None
+        with suppress(Exception):  # a review need not take every size
+            verdict = parts_add_up(train_step.forward, microbatch, Context(training=True, split=training.stream.split))
+        if verdict is False:
+            yield Finding(
+                "accumulation",
+                f"the samples of a batch affect each other's {train_step.prefix}loss, so accumulate={accumulate} does "
+                "not give the update of the joined batch",
+                "BatchNorm, mixup and a contrastive loss see one micro-batch at a time, and a loss that is a sum is "
+                "taken for a mean. If the whole batch matters, make it fit with Compute(recompute=True) instead.",
                 fault=False,
             )
 

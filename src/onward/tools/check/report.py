@@ -6,7 +6,7 @@ from onward.base.secrets import masked
 
 KINDS = (
     *("setup", "review", "monitor", "hook", "evaluation", "loss", "gradient", "optimizer", "leak", "data", "resume"),
-    "capture",
+    *("accumulation", "capture"),
 )
 
 

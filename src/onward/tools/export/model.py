@@ -20,11 +20,11 @@ from onward.base.seeding import preserved_randomness
 from onward.checkpoints.find import Found
 from onward.compute.compute import Runtime
 from onward.compute.weights import by_plain_name, eval_mode
-from onward.evaluation.evaluator import optimizers_of
 from onward.extras import require
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
 from onward.runs.atomic import staged
+from onward.step.objective import optimizers_of
 from onward.tools.export import inputs
 from onward.tools.export.inputs import Call, Size, outputs_of
 from onward.tools.export.result import Export, Shape, in_words

@@ -1,22 +1,21 @@
 """Activation checkpointing: a block keeps only its inputs, and runs again in the backward pass."""
 
 import copy
-import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from onward.base.errors import UsageError
-from onward.base.nested import map_leaves, tensors_in
+from onward.base.nested import leaves, map_leaves, tensors_in
 from onward.compute.blocks import blocks_of
-from onward.compute.tensors import exact_copy
+from onward.objects.values import GENERATORS
+from onward.step.block_state import BlockWatch
 
 
 @contextmanager
@@ -31,7 +30,7 @@ def recomputing(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for block in blocks:
             own = vars(block).get("forward")
-            if isinstance(own, _CheckpointedForward):  # an evaluation from a hook finds it so
+            if isinstance(own, _CheckpointedForward):  # as in a copy that a hook has made
                 continue
             if own is not None:
                 undo.callback(vars(block).update, forward=own)
@@ -44,15 +43,16 @@ class _CheckpointedForward:
     """An object rather than a closure, so that a copy of the model calls its own blocks."""
 
     def __init__(self, block: nn.Module) -> None:
-        self._block, self._forward = block, block.forward
-        self._has_buffers = any(True for _ in block.buffers())
+        self._forward = block.forward
+        self._watch = BlockWatch(block)
+        self._has_state = self._watch.finds_arrays_or_generators()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self._forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
             return self._checkpoint(args, kwargs)
-        if self._has_buffers or any(map(_is_key_value_cache, (*args, *kwargs.values()))):
+        if self._has_state or any(map(_is_key_value_cache, (*args, *kwargs.values()))):
             return torch.compiler.disable(self._checkpoint)(args, kwargs)
         return checkpoint(self._forward, *args, use_reentrant=False, **kwargs)
 
@@ -62,7 +62,8 @@ class _CheckpointedForward:
         Otherwise BatchNorm would count a batch twice, spectral normalisation would give the gradient of other
         weights, and a list of features or a cache that has grown since would give the block other inputs.
         """
-        arguments, before = _copy_of_arguments((args, kwargs)), _BlockState(self._block, copies_buffers=True)
+        arguments = _copy_of_arguments((args, kwargs))
+        before = self._watch.state([leaf for leaf in leaves(arguments) if isinstance(leaf, GENERATORS)])
         first_call = [partial(self._forward, *args, **kwargs)]
 
         def run(*_: Tensor) -> Any:
@@ -73,38 +74,9 @@ class _CheckpointedForward:
                 return self._forward(*same_args, **same_kwargs)
 
         # From the tensors, torch learns whose generators to restore, and refuses an input that was changed in place.
-        return checkpoint(run, *tensors_in(arguments), use_reentrant=False)
-
-
-class _BlockState:
-    """The attributes and buffers of a block's modules, and the random generators that torch does not restore."""
-
-    def __init__(self, block: nn.Module, *, copies_buffers: bool) -> None:
-        self._block = block
-        self._python, self._numpy = random.getstate(), np.random.get_state()
-        self._attributes = {module: vars(module).copy() for module in block.modules()}
-        self._buffers = {module: dict(module._buffers.items()) for module in self._attributes if module._buffers}
-        if copies_buffers:  # no version counter shows the writes of BatchNorm's kernel, or those through .data
-            self._buffers = {module: exact_copy(buffers) for module, buffers in self._buffers.items()}
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        now = _BlockState(self._block, copies_buffers=False)
-        self._put_back(exact_copy)  # a second backward pass needs them again
-        try:
-            yield
-        finally:
-            now._put_back(dict)
-
-    def _put_back(self, taken: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        for module, attributes in self._attributes.items():
-            vars(module).clear()
-            vars(module).update(attributes)
-        for module, buffers in self._buffers.items():
-            for name, buffer in taken(buffers).items():
-                module._buffers[name] = buffer
+        output = checkpoint(run, *tensors_in(arguments), use_reentrant=False)
+        before.drop_large_constants()
+        return output
 
 
 def _is_key_value_cache(value: object) -> bool:

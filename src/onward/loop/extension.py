@@ -1,0 +1,94 @@
+"""Refuses a higher limit whose added steps would all be taken at a learning rate of 0."""
+
+import json
+import math
+import shlex
+from contextlib import suppress
+from dataclasses import replace
+
+from onward.base.clock import Clock
+from onward.base.errors import UsageError
+from onward.base.seeding import preserved_randomness
+from onward.core.core import Core
+from onward.loop.training import Training
+from onward.runs.records import CONFIG_PREFIX, config_in
+from onward.step.learning_rate import LearningRates
+from onward.step.scheduler_state import stays_at_zero
+
+_PLACES = 32  # at which a schedule is tried
+
+
+def check_extension(training: Training, core: Core) -> None:
+    """A run that has had its limit from the start may well end at a rate of 0, and is left alone."""
+    until, clock = training.experiment.until, core.clock
+    is_longer_fork = core.run.forking and any(change.setting == "until" for change in core.proof.accepted)
+    if core.ended or not training.overrides.stop_rules or (until == clock.horizon and not is_longer_fork):
+        return
+    ahead = _added_places(training, clock)
+    if not (ahead and all(_is_spent(rates, ahead) for rates in training.rates)):
+        return
+    stretched = [replace(place, horizon=until) for place in ahead]
+    if any(not _is_spent(rates, stretched) for rates in training.rates):
+        cure = f"its schedule ends with the limit that it began with, {clock.horizon}. {_how_to_stretch(core)}"
+    else:
+        consent = "--accept-changes" if _is_recipe(core) else "accept_changes=True"
+        cure = "its schedule ends before that. Give it one that lasts as long"
+        cure += "" if core.run.forking else f", and pass {consent}"
+    raise UsageError(f"the run would go on to {until} at a learning rate of 0, as {cure}")
+
+
+def _added_places(training: Training, clock: Clock) -> list[Clock]:
+    """Forecasts clocks from the old limit, or from now, to the new limit, at the pace that the run has had so far."""
+    until = training.experiment.until
+    if not clock.step:
+        clock = Clock(1, epochs=1 / (training.stream.steps_in(1) or math.inf), horizon=clock.horizon)
+    if not clock.fraction:
+        return []
+    first = 1.0 if until == clock.horizon else max(1.0, 1 / clock.fraction)
+    last = 1 / progress if (progress := until.progress(clock)) else 2 * first
+    if (last - first) * clock.step < 0.5:
+        return []
+    return [_scaled(clock, first + (last - first) * (place + 0.5) / _PLACES) for place in range(_PLACES)]
+
+
+def _scaled(clock: Clock, factor: float) -> Clock:
+    return Clock(
+        int(clock.step * factor),
+        clock.epochs * factor,
+        clock.seconds * factor,
+        horizon=clock.horizon,
+        tokens=clock.tokens and clock.tokens * factor,
+        samples=clock.samples and int(clock.samples * factor),
+    )
+
+
+def _is_spent(rates: LearningRates, places: list[Clock]) -> bool:
+    if rates.scheduler is not None:
+        with rates.released():
+            return stays_at_zero(rates.scheduler)
+    with preserved_randomness(), suppress(Exception):  # it may not be made for such clocks; the real call will tell
+        return rates.schedule is not None and all(rates.schedule(place) <= 0 for place in places)
+    return False
+
+
+def _is_recipe(core: Core) -> bool:
+    return "recipe" in (core.run.options.config or {})
+
+
+def _how_to_stretch(core: Core) -> str:
+    """Gives the fork whose schedule is stretched to the new limit."""
+    if not core.run.on_disk or core.run.before is None:
+        return "Make a new Trainer with the new limit, around the model as it stands"
+    old = core.folder.name.rstrip("/")
+    new, stored = f"{old}-longer", core.run.before.settings
+    if _is_recipe(core):
+        command = ["onward", "fork", old, "--run-dir", new]
+        for name, value in config_in(core.settings.values).items():
+            if value != stored.get(name):
+                command += ["--" + name.removeprefix(CONFIG_PREFIX).replace("_", "-"), _as_typed(value)]
+        return f"To go on with the schedule stretched to the new limit: {shlex.join(command)}"
+    return f"To go on with the schedule stretched to the new limit: trainer.fit({new!r}, fork_from={old!r})"
+
+
+def _as_typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

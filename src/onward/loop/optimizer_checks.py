@@ -1,0 +1,72 @@
+"""Refuses optimizers and schedulers that are not wired to the run as their author must have meant."""
+
+from dataclasses import replace
+from weakref import WeakSet
+
+from torch.optim import Optimizer
+
+from onward.base.errors import UsageError, listed
+from onward.compute.optimizers import non_model_parameters
+from onward.compute.weights import by_plain_name
+from onward.loop.training import Training
+from onward.loop.undeclared import scope_of
+from onward.objects.baseline import Baseline
+from onward.objects.watched import Root
+from onward.step.train_step import TrainStep
+
+_scheduled: WeakSet[Optimizer] = WeakSet()  # a later phase of training may go on without the scheduler
+
+
+def _in_reach(training: Training) -> list[object]:
+    """Lists what the model, the reviews and the hooks can reach, and so may use at any time."""
+    scope = replace(scope_of(training.experiment), closed=())
+    return list(Baseline(scope, roots=[Root.MODEL, Root.SCORING, Root.OTHER], reads_arrays=False).objects.values())
+
+
+def note_schedulers(training: Training) -> None:
+    _scheduled.update(rates.optimizer for rates in training.rates if rates.scheduler)
+
+
+def check_schedulers(training: Training) -> None:
+    for rates in training.rates:
+        if rates.guessed_interval:
+            raise UsageError(
+                f"the {type(rates.scheduler).__name__} may count steps or epochs; say which, with "
+                "schedule=Stepped(scheduler, every='1 step') or schedule=Stepped(scheduler, every='1 epoch')"
+            )
+        if _has_idle_scheduler(rates.optimizer, training):
+            raise UsageError(
+                f"a scheduler was made for the {type(rates.optimizer).__name__}, but nothing steps it; give the "
+                "Objective schedule=Stepped(scheduler, every='1 epoch') or every='1 step', or do not make it"
+            )
+
+
+def _has_idle_scheduler(optimizer: Optimizer, training: Training) -> bool:
+    """A scheduler wraps its optimizer's `step`, and the wrapper notes that it has been called."""
+    if not hasattr(optimizer.step, "_wrapped_by_lr_sched") or optimizer in _scheduled:
+        return False
+    if getattr(optimizer, "_opt_called", False):  # by an earlier phase
+        return False
+    steppers = [value for value in _in_reach(training) if hasattr(type(value), "step")]
+    return not any(getattr(value, "__dict__", {}).get("optimizer") is optimizer for value in steppers)
+
+
+def check_gradients(training: Training, train_step: TrainStep) -> None:
+    """Finds, after an objective's first update, weights that were replaced: their successors got the gradient.
+
+    Weights in no optimizer are no fault by themselves, as a probe's backbone shows; nor are those outside the model.
+    """
+    outside = [
+        parameter
+        for state in train_step.optimizers
+        for parameter in non_model_parameters(state.optimizer, training.model)
+    ]
+    if not (idle := {id(parameter) for parameter in outside if parameter.requires_grad and parameter.grad is None}):
+        return
+    held, named = set(map(id, training.parameters())), by_plain_name(training.model.named_parameters())
+    missed = [name for name, parameter in named.items() if parameter.grad is not None and id(parameter) not in held]
+    if missed and idle - set(map(id, _in_reach(training))):
+        raise UsageError(
+            f"no optimizer holds {listed(missed, 5)}, while one holds weights that are no longer in the model. Make "
+            "the optimizer after the model's last change, and call requires_grad_(False) on what is not to be trained"
+        )
