@@ -1,4 +1,4 @@
-"""Optional dependencies. Any package may use this, recipes and integrations included."""
+"""Optional dependencies, and what else recipes and integrations need beside the public API. Any package may use it."""
 
 import os
 import sys
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from onward.base.errors import UsageError
+from onward.base.warned import keeps_warnings as keeps_warnings
 
 
 def require(what: str, *modules: str, extra: str) -> None:

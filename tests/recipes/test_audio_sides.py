@@ -61,8 +61,8 @@ def test_new_clips_train_and_are_never_scored_as_the_runs_own(data, run_dir, dra
     assert command("resume", run_dir, "--epochs", 2, "--accept-changes", "--quiet") == 0
     for run in (run_dir, fork):
         assert scored(run / "test") == drawn["test"]
-        assert command("test", run, "--data", data, "--out", tmp_path / "unseen") == 0
-        assert scored(tmp_path / "unseen") == drawn["test"]
+        assert command("test", run, "--data", data, "--out", tmp_path / f"of-{run.name}") == 0
+        assert scored(tmp_path / f"of-{run.name}") == drawn["test"]
 
 
 def test_renamed_and_moved_clips_are_the_same_data(data, run_dir, drawn, tmp_path):

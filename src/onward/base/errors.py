@@ -7,6 +7,7 @@ from enum import StrEnum
 from numbers import Integral, Real
 
 from onward.base.secrets import masked
+from onward.base.warned import tell
 
 MOST_LEVELS = 100  # of a config that is stored. Python could not walk one of several hundred
 
@@ -62,6 +63,10 @@ class NonFiniteError(OnwardError, FloatingPointError):
 
 class OnwardWarning(UserWarning):
     """Warns that the run goes on, but perhaps not as its author meant."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
+        tell(str(self))  # `warnings.warn` makes the object before it asks any filter
 
     def __str__(self) -> str:
         return masked(super().__str__())

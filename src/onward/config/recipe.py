@@ -21,6 +21,7 @@ from jsonargparse.typing import register_type
 from onward.base.describe import described
 from onward.base.errors import UsageError, not_among, whole_number
 from onward.base.secrets import masked_settings, note_secrets
+from onward.base.warned import keep_with, keeping
 from onward.config.file import Bare, parse
 from onward.config.hints import alternatives, is_plain_list, only_lists, placeholder, takes_text, typed
 from onward.config.names import BUILT_IN, RESERVED, Flags, import_recipe, option, search_working_directory, stored_name
@@ -250,11 +251,13 @@ class Recipe:
         note_secrets(settings)  # before the recipe can raise an error that quotes one
         _seed_everything(settings.get("seed") or 0)
         lists = self._plain_lists(settings)
-        objects = self._instantiate({name: value for name, value in settings.items() if name not in lists})
         names = settings.keys() if self._takes_seed else settings.keys() - {"seed"}
-        trainer = self._function(**{name: objects[name] for name in names} | lists)
+        with keeping() as warned:
+            objects = self._instantiate({name: value for name, value in settings.items() if name not in lists})
+            trainer = self._function(**{name: objects[name] for name in names} | lists)
         if not isinstance(trainer, Trainer):
             raise UsageError(f"the recipe {self.title} must return an onward.Trainer, not {type(trainer).__name__}")
+        keep_with(trainer, warned)
         for name in trainer.derived.keys() - self._actions.keys():
             raise not_among("the derived value", name, f"the settings of {self.title}", self._actions)
         if not trainer.derived:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from onward.base.errors import NonFiniteError
+from onward.base.warned import keeping, kept_with
 from onward.compute.signals import Interrupted, interactive
 from onward.core.core import Core
 from onward.core.ending import guarded, pause
@@ -31,7 +32,7 @@ def fit(
     experiment: Experiment, state: TrainerState, options: FitOptions, drive: Callable[[Loop], None] = _take_all_steps
 ) -> Result:
     """Trains to the end or to a pause. `drive` takes the steps."""
-    with prepared(experiment, state, options) as (loop, restored):
+    with keeping(kept_with(experiment)), prepared(experiment, state, options) as (loop, restored):
         as_found = loop.core.undeclared.remember()
         try:
             return _recall(loop, restored) or _train(loop, restored, state, drive)

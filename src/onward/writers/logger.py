@@ -11,6 +11,7 @@ from onward.base.errors import OnwardWarning, StoreError, UsageError
 from onward.base.heartbeat import Phase, during
 from onward.base.secrets import masked
 from onward.base.streams import flush_streams, ignoring_console_errors
+from onward.base.warned import listening
 from onward.compute.distributed.world import SOLO, World
 from onward.runs import formats, log
 from onward.runs.checkpoint import Checkpoint
@@ -44,6 +45,8 @@ class RunLogger:
         self._log: LogFile | None = None
         self._early: list[Callable[[], None]] = []  # what was said before `open`
         self._warned: set[str] = set()
+        self._noted: set[str] = set()
+        self._open.enter_context(listening(self._note_warning))
 
     @property
     def running(self) -> bool:
@@ -54,6 +57,7 @@ class RunLogger:
         """Goes on after a checkpoint, or begins anew. Returns the lines that the log had beyond that checkpoint."""
         self._metrics, self._timings, self._log = (self._log_file(name) for name in (METRICS, TIMINGS, TEXT_LOG))
         self._witnesses, dropped = self._log_file(WITNESSES), LogCopy()
+        self._open.callback(setattr, self, "_log", None)  # after the writers, which may warn as they close
         if saved is None:
             self._metrics.cut(0)
             self._witnesses.cut(0)
@@ -203,9 +207,14 @@ class RunLogger:
     def warn(self, warning: str | OnwardWarning) -> None:
         if (text := str(warning)) not in self._warned and not self._silent:
             self._warned.add(text)
-            self.note(f"warning: {text}")
+            self._note_warning(text)
             with ignoring_console_errors():
                 warnings.warn(warning, OnwardWarning, stacklevel=2)
+
+    def _note_warning(self, text: str) -> None:
+        if (text := masked(text)) not in self._noted and not self._silent:
+            self._noted.add(text)
+            self.note(f"warning: {text}")
 
     @contextmanager
     def going_on_without(self, what: str) -> Iterator[None]:
@@ -228,7 +237,6 @@ class RunLogger:
 
     def close(self) -> None:
         self.console.close_bar()
-        self._log = None
         self._open.close()
         self.writers = []  # TensorBoard's refers to this logger, and a cycle would keep the others in memory
         flush_streams()

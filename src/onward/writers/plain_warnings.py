@@ -8,11 +8,12 @@ from typing import Any
 
 from onward.base.errors import OnwardWarning
 from onward.base.streams import ignoring_console_errors
+from onward.base.warned import keeping
 
 
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Prints onward's warnings without a place in the source, since they are about the run."""
+    """Prints onward's warnings without a place in the source, as they are about the run, and keeps them for its log."""
     usual = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
@@ -25,6 +26,7 @@ def plain_warnings() -> Iterator[None]:
 
     warnings.showwarning = show
     try:
-        yield
+        with keeping():
+            yield
     finally:
         warnings.showwarning = usual

@@ -17,6 +17,7 @@ from onward.api import (
     UsageError,
     Validate,
 )
+from onward.extras import keeps_warnings
 from onward.integrations.lightning import loaders, optimizers
 from onward.integrations.lightning.evaluation import Evaluation, Prediction
 from onward.integrations.lightning.facade import TrainerFacade
@@ -44,6 +45,7 @@ _IN_ONWARD = {
 _MADE_HERE = {"self", "model", "objective", "data", "validate", "predict"}
 
 
+@keeps_warnings
 def from_lightning(
     module: Any,
     train: Any = None,
@@ -130,7 +132,7 @@ class LightningTrainer(Trainer):
         mentioned = {name for holder in self._holders() for name in trainer_attributes_in(holder)}
         if lacking := sorted(name for name in mentioned if name not in dir(facade)):
             message = f"the module mentions trainer.{', trainer.'.join(lacking)}, which from_lightning does not offer"
-            warnings.warn(f"{message}; the run fails if it gets there", OnwardWarning, stacklevel=4)
+            warnings.warn(f"{message}; the run fails if it gets there", OnwardWarning, stacklevel=5)
         for holder in self._holders():
             if facade.local_rank == 0 if holder.prepare_data_per_node else facade.is_global_zero:
                 holder.prepare_data()
@@ -194,7 +196,7 @@ class LightningTrainer(Trainer):
         has_data = facade.val_dataloaders is not None and facade.val_dataloaders != []
         if has_step != has_data:
             lack = "validation data" if has_step else "validation_step"
-            warnings.warn(f"{title} has no {lack}, so nothing is validated", OnwardWarning, stacklevel=4)
+            warnings.warn(f"{title} has no {lack}, so nothing is validated", OnwardWarning, stacklevel=5)
         return self._plan(facade.val_dataloaders, **options) if has_step and has_data else None
 
     def _test(self, given: Any) -> Validate | None:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Compute, Context, Objective, Predict, Review, Trainer, UsageError, Validate
+from onward.extras import keeps_warnings
 from onward.recipes.audio.cache import FeatureCache
 from onward.recipes.audio.clips import Clip
 from onward.recipes.audio.corpus import Corpus, Encoding, Layout, Splitting, Training
@@ -28,6 +29,7 @@ from onward.recipes.audio.sides import NEW_RUN, Sides
 from onward.recipes.checks import require_below_one, require_not_negative, require_positive
 
 
+@keeps_warnings
 def audio(
     data: Path,
     *,
@@ -225,8 +227,9 @@ class _Splits:
             return
         if not recorded >= {fingerprint_of(_of_split(found.clips, split)) for split in ("train", "val")}:
             raise UsageError(
-                f"this run has not stored its splits, and {self._data} no longer gives the same ones, so clips that it "
-                f"has trained on would be held out; put the data and the settings back as they were, or {NEW_RUN}"
+                f"this run has not stored its splits, and {self._data} no longer gives the same ones (or those "
+                "parted copies of a clip), so clips that it has trained on would be held out; "
+                f"put the data and the settings back as they were, or {NEW_RUN}"
             )
 
 

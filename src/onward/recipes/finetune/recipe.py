@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Compute, Context, Objective, Predict, Review, Trainer, UsageError, Validate
-from onward.extras import require
+from onward.extras import keeps_warnings, require
 from onward.recipes.checks import require_below_one, require_not_negative, require_positive
 from onward.recipes.finetune.batches import batches
 from onward.recipes.finetune.corpus import hold_out, key_of, keys_in, read_corpus, refuse_excerpt, without_rows
@@ -22,6 +22,7 @@ from onward.recipes.finetune.tokens import Encoder, Example
 _TRAINED, _WHOLE_ROWS = "trained rows", "whole rows"  # what a run remembers
 
 
+@keeps_warnings
 def finetune(
     model: str,
     data: Path,
