@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 from contextlib import nullcontext
 
@@ -410,7 +411,8 @@ def test_data_that_a_fit_has_shuffled_is_the_same_data_to_the_next(run_dir):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "refused"), [(0, 1, True), (0, 0, False), (0, 2**50, False), (2**50, 1, False)]
+    ("first", "second", "refused"),
+    [(0, 1, True), (0, 0, False), (0, 2**50, False), (2**50, 1, False), (2**30, 2**30 + 7, False)],
 )
 def test_torchs_seed_counts_where_the_script_has_set_it_both_times(first, second, refused, run_dir):
     torch.manual_seed(first)
@@ -418,6 +420,42 @@ def test_torchs_seed_counts_where_the_script_has_set_it_both_times(first, second
     torch.manual_seed(second)
     with pytest.raises(UsageError, match="seed was 0 and is now 1") if refused else nullcontext():
         walker("4 steps").fit(run_dir, progress=False)
+
+
+def test_a_large_seed_counts_if_it_comes_with_other_arguments(run_dir, monkeypatch):
+    torch.manual_seed(20_000_000)
+    walker("2 steps").fit(run_dir, progress=False)
+    monkeypatch.setattr(sys, "argv", ["train.py", "--seed", "30000000"])
+    torch.manual_seed(30_000_000)
+    with pytest.raises(UsageError, match="seed was 20000000"):
+        walker("4 steps").fit(run_dir)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "backbone", "head", "refused"),
+    [("b", 2, 0, True), ("a", 2, 0, False), ("b", 2, 1, False), ("b", 1, 0, False)],
+)
+def test_other_frozen_weights_are_refused_unless_they_may_be_chance(
+    arguments, backbone, head, refused, run_dir, monkeypatch
+):
+    def start(arguments, backbone, head):
+        def build(net):
+            for layer, seed in ((net.body[0].requires_grad_(False), backbone), (net.head, head)):
+                nn.init.normal_(layer.weight, generator=torch.Generator().manual_seed(seed))
+
+        monkeypatch.setattr(sys, "argv", ["train.py", arguments])
+        return job("2 steps", seed=None, **altered(build)).fit(run_dir, progress=False)
+
+    first = start("a", 1, 0)
+    with pytest.raises(UsageError, match="other frozen weights") if refused else nullcontext():
+        assert start(arguments, backbone, head) == first
+
+
+@pytest.mark.parametrize(("size", "refused"), [(7, True), (8, False)])
+def test_drop_last_is_a_change_where_it_drops_anything(size, refused, run_dir):
+    pause(lambda: job(data=DataLoader(Rows(), size)), run_dir, 2)
+    with pytest.raises(UsageError, match="differs in its drop_last") if refused else nullcontext():
+        assert job(data=DataLoader(Rows(), size, drop_last=True)).fit(run_dir, progress=False).inexact == []
 
 
 def test_another_start_is_refused_but_not_one_that_has_moved_trained_on_or_gone(tmp_path):

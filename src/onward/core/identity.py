@@ -1,5 +1,6 @@
 """What a run is: its settings, its model's structure, its data and its origin; and how two runs differ in these."""
 
+import math
 import re
 import sys
 import zlib
@@ -13,9 +14,10 @@ from torch import nn
 
 from onward.compute.weights import strip_compile_prefix
 from onward.core.settings import Setting
+from onward.core.sketches import Sample, sample, saved_tensors, sketch
 from onward.data.fingerprint import differ_by_rounding
 from onward.objects.user_code import is_users_file
-from onward.runs.records import Change, RunInfo, StartedFrom
+from onward.runs.records import Change, RunInfo, Sketch, StartedFrom
 
 _libraries: dict[str, object] = {}  # loaded modules that are not the user's; there are thousands to pass over
 
@@ -32,6 +34,7 @@ class Identity:
     data: dict[str, dict[str, Any]] = field(default_factory=dict)
     contents: dict[str, dict[str, Any]] = field(default_factory=dict)
     structure: dict[str, list[str]] = field(default_factory=dict)
+    built: dict[str, Sketch] = field(default_factory=dict)
     started_from: StartedFrom | None = None
     changes: list[Change] = field(default_factory=list)
 
@@ -52,6 +55,30 @@ def other_modules(before: Mapping[str, list[str]], now: Mapping[str, list[str]])
         for path, names in now.items()
         if before.get(path, names) != names
     ]
+
+
+def as_built(model: nn.Module) -> dict[str, Sketch]:
+    """Sketches the "trained" and the "fixed" tensors. Gives nothing if the former are all constants, as zeros are."""
+    sampled = sample(dict(saved_tensors(model)))
+    keys = [id(weight) for weight in model.parameters() if weight.requires_grad]
+    trained: Sample = {key: sampled.pop(key) for key in keys if key in sampled}
+    varied = any(tensor.values.min() < tensor.values.max() for tensor in trained.values())
+    return {"trained": sketch(trained), "fixed": sketch(sampled)} if varied else {}
+
+
+def other_fixed_tensors(before: RunInfo, now: Identity, torch_seed: int | None) -> list[Change]:
+    """Finds a swapped backbone or other class weights, which the checkpoint would overrule in silence.
+
+    Weights may also differ by chance. That is ruled out as far as it can be: the script is seeded, it makes the very
+    same trained weights, and it has been started otherwise.
+    """
+    old, new = before.built, now.built
+    if not (old and new and old["trained"] == new["trained"]) or None in (torch_seed, before.torch_seed):
+        return []
+    gap = math.dist(old["fixed"].projections, new["fixed"].projections)
+    if gap <= 8 * old["fixed"].rounding or is_started_alike(before):
+        return []
+    return [Change("model", "the script now makes other frozen weights or buffers, which the stored ones replace")]
 
 
 def other_data(before: RunInfo, now: Identity, *, may_round: bool) -> tuple[list[Change], list[str]]:
@@ -91,3 +118,13 @@ def users_code() -> dict[str, int]:
 def is_edited(before: RunInfo) -> bool:
     """Tells whether a file of the user's code is not as it was at the run's last start."""
     return any(before.code.get(name, checksum) != checksum for name, checksum in users_code().items())
+
+
+def command() -> int:
+    """Gives a checksum of this process's arguments."""
+    return zlib.crc32(repr(sys.argv[1:]).encode())
+
+
+def is_started_alike(before: RunInfo) -> bool:
+    """Tells whether the code and the command line are those of the last start, so that nobody has meant a change."""
+    return before.command in (None, command()) and not is_edited(before)

@@ -14,6 +14,7 @@ from onward.base.errors import OnwardWarning, StoreError, UsageError
 from onward.base.secrets import note_secrets
 from onward.compute.distributed.world import current_world
 from onward.compute.signals import Signals, interactive
+from onward.core.identity import is_started_alike
 from onward.core.rescue import rescue
 from onward.resilience.attempt import Hang, ask_for_requeue
 from onward.resilience.watchdog import Watchdog
@@ -26,6 +27,7 @@ from onward.writers.logger import RunLogger
 from onward.writers.writer import Writer
 
 _UNSET = 2**32  # torch draws a seed far above this for itself, and a user hardly ever sets one
+_DRAWN = 10**6  # people type smaller seeds
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Opened:
         given = torch.initial_seed() if seed is None and not self.options.current else None
         given = given if given is not None and given < _UNSET else None
         if seed is None:  # a run that never saved has only its seed to stay true to
-            reseeded = info is None or (given is not None and info.torch_seed not in (None, given))
+            reseeded = info is None or _is_reseeded(info, given)
             seed = torch.initial_seed() if reseeded or info is None else info.seed
         info, step, self.seed, self.torch_seed = self.world.broadcast(
             (info, saved.step if saved else None, seed, given)
@@ -152,6 +154,13 @@ class Opened:
             fill(self.folder)
         self.forking = True
         self.find(seed)
+
+
+def _is_reseeded(before: RunInfo, seed: int | None) -> bool:
+    """Tells whether the user has chosen another seed. A script may also draw one, or take it from the clock."""
+    if seed is None or before.torch_seed is None or seed == before.torch_seed:
+        return False
+    return min(seed, before.torch_seed) < _DRAWN or not is_started_alike(before)
 
 
 @contextmanager

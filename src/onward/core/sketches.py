@@ -114,7 +114,7 @@ class Moves:
         self.sketches: dict[str, Sketch] = {}
 
     def _sample(self) -> dict[str, Sample]:
-        held = {name: dict(_saved_tensors(module)) for name, module in self._modules.items()}
+        held = {name: dict(saved_tensors(module)) for name, module in self._modules.items()}
         held["the model"] |= {id(parameter): parameter for parameter in self._trained}
         return {name: sample(tensors, shards_only=not self._main) for name, tensors in held.items()}
 
@@ -125,7 +125,7 @@ class Moves:
             self.sketches[f"what {stage} to {name}"] = sketch({} if idle else sampled, before[name])
 
 
-def _saved_tensors(root: nn.Module) -> Iterable[tuple[object, Tensor]]:
+def saved_tensors(root: nn.Module) -> Iterable[tuple[object, Tensor]]:
     """A buffer goes by its place, since a module may assign a new one at each step."""
     for module in root.modules():
         yield from ((id(weight), weight) for weight in module.parameters(recurse=False))

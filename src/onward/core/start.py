@@ -14,7 +14,16 @@ from onward.compute.tensors import same_tensors
 from onward.compute.weights import strip_compile_prefix
 from onward.core.core import Core
 from onward.core.environment import computes_alike, differences, environment
-from onward.core.identity import Identity, is_edited, other_data, other_modules, users_code
+from onward.core.identity import (
+    Identity,
+    as_built,
+    command,
+    is_edited,
+    other_data,
+    other_fixed_tensors,
+    other_modules,
+    users_code,
+)
 from onward.core.saving import steps_to_first_early_save
 from onward.core.settings import differing, needing_consent, values_of
 from onward.resilience.attempt import supervised
@@ -38,6 +47,8 @@ def restore(core: Core, identity: Identity) -> Restored:
     """Loads the checkpoint, if there is one and all that can be told without a step shows that this is the same run."""
     run, saved, before = core.run, core.run.checkpoint, core.run.before
     core.settings.values = values_of(identity.settings)
+    if run.on_disk:
+        identity = replace(identity, built=as_built(core.workload.model))
     if saved is None or before is None:
         return Restored(identity)
     core.proof.follow(saved.step, saved.about)
@@ -65,7 +76,7 @@ def _changes(core: Core, identity: Identity, saved: Checkpoint, before: RunInfo)
         of_data, rounded = other_data(before, identity, may_round=not computes_alike(before, core.runtime))
         run.inexact += [f"its {split} data is rounded otherwise than before" for split in rounded]
         changes += of_data if run.on_disk else []  # a second fit in memory may well go on with other data
-    changes = world.broadcast(changes)
+    changes = world.broadcast(changes + other_fixed_tensors(before, identity, run.torch_seed))
     if processes != world.size:
         position = core.checkpointer.read(saved, LOOP)["stream"]
         if tie := core.feeder.tied_to_processes(position, processes):
@@ -207,6 +218,8 @@ def _running_info(
         contents=identity.contents,
         structure=identity.structure,
         code=users_code() if run.on_disk else {},
+        command=command(),
+        built=first.built if first and first.built and not core.proof.accepted else identity.built,
         torch_seed=before.torch_seed if before and run.torch_seed is None else run.torch_seed,
         started_from=identity.started_from,
         id=run.earlier_id or uuid.uuid4().hex,

@@ -1,14 +1,16 @@
 """What a trainer's run is compared by when it resumes: its settings and its data."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
+from torch.utils.data import BatchSampler
 
 from onward.base.describe import described
 from onward.compute.weights import strip_compile_prefix
-from onward.core.feeding import StreamFeeder
+from onward.core.feeding import StreamFeeder, is_of_a_training_set
 from onward.core.settings import Setting, config_settings, values_of
 from onward.data.feed import Feed
 from onward.data.fingerprint import contents, fingerprint
@@ -76,4 +78,17 @@ def settings_of(
 
 def data_marks(feeds: Mapping[str, Feed]) -> dict[str, Setting]:
     """Gives the sampled and the whole marks of each set, as settings so that `Declared` can keep them."""
-    return {split: Setting((fingerprint(feed.data), contents(feed.data))) for split, feed in feeds.items()}
+    return {
+        split: Setting((fingerprint(feed.data) | _dropped(split, feed), contents(feed.data)))
+        for split, feed in feeds.items()
+    }
+
+
+def _dropped(split: str, feed: Feed) -> dict[str, bool]:
+    """Notes whether training leaves out a short last batch, which shows in no step before the end of an epoch."""
+    batcher: Any = feed.batcher
+    with suppress(TypeError, NotImplementedError):  # it has no length
+        if type(batcher) is BatchSampler and is_of_a_training_set(f"{split}."):
+            sampler: Any = batcher.sampler
+            return {"DataLoader drop_last": bool(batcher.drop_last)} if len(sampler) % batcher.batch_size else {}
+    return {}

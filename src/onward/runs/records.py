@@ -66,6 +66,18 @@ class ParameterCounts:
     non_zero: int
 
 
+@dataclass(frozen=True)
+class Sketch:
+    """A few projections of many numbers, which are about as far from another sketch's as those numbers are.
+
+    Attributes:
+        rounding: How far they move if each of the numbers is off by its last bit.
+    """
+
+    projections: list[float]
+    rounding: float = 0.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunInfo:
     """The content of run.json.
@@ -82,6 +94,8 @@ class RunInfo:
         contents: The marks of all that the data has in memory, by split.
         structure: The kinds of the model's modules, by path.
         code: A checksum of each of the user's modules at the last start.
+        command: A checksum of that start's command line.
+        built: Sketches of the "trained" and the "fixed" tensors as that start's script had made them.
         torch_seed: The seed that the script had given torch, where the run's seed is that one.
         started_from: None where that is not known.
         id: Names the run wherever it is moved.
@@ -107,6 +121,8 @@ class RunInfo:
     contents: dict[str, dict[str, Any]] = field(default_factory=dict)
     structure: dict[str, list[str]] = field(default_factory=dict)
     code: dict[str, int] = field(default_factory=dict)
+    command: int | None = None
+    built: dict[str, Sketch] = field(default_factory=dict)
     torch_seed: int | None = None
     started_from: StartedFrom | None = None
     id: str
@@ -180,18 +196,6 @@ class Manifest:
     about: CheckpointInfo
     files: dict[str, str]
     sha256: str
-
-
-@dataclass(frozen=True)
-class Sketch:
-    """A few projections of many numbers, which are about as far from another sketch's as those numbers are.
-
-    Attributes:
-        rounding: How far they move if each of the numbers is off by its last bit.
-    """
-
-    projections: list[float]
-    rounding: float = 0.0
 
 
 @dataclass(frozen=True)
