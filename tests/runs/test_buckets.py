@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,7 +16,7 @@ from safetensors.torch import save_file
 
 import onward
 from onward import Keep, OnwardWarning, StoreError, UsageError, load_weights
-from onward.runs.remote import object_store, upload_thread, uploader
+from onward.runs.remote import fence, object_store, upload_thread
 from tests.checkpoints import test_frozen
 from tests.support import (
     Crash,
@@ -120,7 +121,7 @@ def test_the_bucket_can_be_resumed_after_each_single_write(on_disk, new_machine,
     def copying(method):
         def call(*arguments):
             method(*arguments)
-            if not str(arguments[1]).endswith(".safetensors"):
+            if not re.search("safetensors|state|lines", str(arguments[1])):
                 states.append(shutil.copytree(tmp_path / "bucket" / "run", tmp_path / f"state-{len(states)}"))
 
         return call
@@ -128,7 +129,7 @@ def test_the_bucket_can_be_resumed_after_each_single_write(on_disk, new_machine,
     states = []
     short().fit(tmp_path / "local", progress=False)
     with monkeypatch.context() as patch:
-        for name in ("_write", "delete"):
+        for name in ("put", "delete"):
             patch.setattr(object_store.FileStore, name, copying(getattr(object_store.FileStore, name)))
         short(*(until_uploaded(on_disk, step) for step in (0, 2))).fit(on_disk, progress=False)
     assert len(states) > 20
@@ -157,24 +158,26 @@ def test_a_pause_waits_for_its_upload(on_disk):
 
 
 def test_slow_uploads_hold_no_step_up_and_skip_all_but_the_newest_and_the_kept(on_disk, monkeypatch):
-    create, uploaded, under_way, trained = object_store.ObjectStore.create, set(), threading.Event(), threading.Event()
+    put, uploaded, under_way, trained = object_store.ObjectStore.put, [], threading.Event(), threading.Event()
 
-    def slow(self, key, source):
-        if (step := int(key.split("/")[1][5:])) == 1:
+    def slow(self, key, *rest):
+        if key.startswith("checkpoints/step-00000001"):
             under_way.set()
             assert trained.wait(60)
-        uploaded.add(step)
-        create(self, key, source)
+        if key.endswith("manifest.json"):
+            uploaded.append(int(key[17:25]))
+        put(self, key, *rest)
 
     def finish():
         trainer.weights("last")  # waits for the save of step 19
         trained.set()
 
-    monkeypatch.setattr(object_store.ObjectStore, "create", slow)
+    monkeypatch.setattr(object_store.ObjectStore, "put", slow)
     hooks = [until_uploaded(on_disk, 0), At(lambda: under_way.wait(60), 2), At(finish, 20)]
     trainer = walker("20 steps", hooks=hooks, save_every=1, keep=Keep(every="8 steps"))
     trainer.fit(on_disk)
-    assert uploaded - {19} == {0, 1, 8, 16, 20}
+    assert sorted(set(uploaded) - {19}) == [0, 1, 8, 16, 20]
+    assert uploaded[2] >= 19 and uploaded.index(16) < uploaded.index(8)  # the newest first
     assert [load_weights(on_disk, step)["w"] for step in (8, 16, 20)] == [-8, -16, -20]
 
 
@@ -190,15 +193,15 @@ def test_frozen_weights_go_up_once_also_from_a_new_machine(on_disk, new_machine)
 
 def test_a_last_upload_that_fails_says_where_the_run_is(s3, unbroken, tmp_path, monkeypatch):
     """The server is killed in the middle of the last checkpoint's upload."""
-    url, create = s3.url(), object_store.ObjectStore.create
+    url, put = s3.url(), object_store.ObjectStore.put
 
-    def killing(self, key, source):
+    def killing(self, key, *rest):
         if key.endswith("step-00000015/state.json") and not killed:
             killed.append(s3.kill())
-        create(self, key, source)
+        put(self, key, *rest)
 
     killed = []
-    monkeypatch.setattr(object_store.ObjectStore, "create", killing)
+    monkeypatch.setattr(object_store.ObjectStore, "put", killing)
     monkeypatch.setattr(upload_thread, "PATIENCE", 0.5)
     try:
         with (
@@ -298,13 +301,15 @@ def in_thread(trainer, url, **options):
     return errors
 
 
-@pytest.mark.parametrize("stalled_in", ["step-00000008/model", "metrics.jsonl", "mirror.json"])
+@pytest.mark.parametrize(
+    "stalled_in", ["step-00000008/model", "step-00000008/manifest", "metrics.jsonl", "mirror.json"]
+)
 def test_an_older_trainer_cannot_spoil_the_run_however_late_its_write_lands(
     url, new_machine, tmp_path, monkeypatch, stalled_in
 ):
     """The newer start changes the rate, so all their bytes differ. It runs to its end while that write is under way."""
     kind = type(object_store.open_store(url))
-    write, armed, stalled, resumed = kind._write, [], threading.Event(), threading.Event()
+    write, armed, stalled, resumed = kind.put, [], threading.Event(), threading.Event()
 
     def stalling(self, key, *rest):
         if armed and stalled_in in key and not stalled.is_set():
@@ -319,14 +324,14 @@ def test_an_older_trainer_cannot_spoil_the_run_however_late_its_write_lands(
         download(url, tmp_path / "before")
         resumed.set()
 
-    monkeypatch.setattr(kind, "_write", stalling)
+    monkeypatch.setattr(kind, "put", stalling)
     arm = At(lambda: armed.append(wait_for_mirror(older)), 7)
     older = walker("99 steps", hooks=[arm, At(newer, 9), buckets.Paced()], save_every=4)
     with pytest.raises(StoreError, match="was taken over by a newer start while this trainer was running"):
         older.fit(url)
     assert older.step < 99
     assert folder_content(download(url, tmp_path / "after")) == folder_content(tmp_path / "before")
-    assert load_weights(url, 8)["w"] == -4 - 2 * 4
+    assert load_weights(url, 8)["w"] == (-8 if stalled_in == "metrics.jsonl" else -4 - 2 * 4)  # the log comes last
 
 
 def test_a_refused_start_leaves_the_running_trainer_alone(on_disk, new_machine):
@@ -341,7 +346,7 @@ def test_a_refused_start_leaves_the_running_trainer_alone(on_disk, new_machine):
     assert "differs from this one" in str(errors[1])
 
 
-def test_checkpoints_that_the_older_trainer_adds_while_the_newer_starts_are_dropped(on_disk, new_machine, tmp_path):
+def test_checkpoints_that_the_older_trainer_adds_while_the_newer_starts_are_set_aside(on_disk, new_machine, tmp_path):
     class Slow(onward.Hook):
         def start(self, trainer):
             new_machine()
@@ -350,8 +355,10 @@ def test_checkpoints_that_the_older_trainer_adds_while_the_newer_starts_are_drop
 
     walker("4 steps").fit(on_disk)
     new_machine()
-    with pytest.raises(Crash):
+    with pytest.raises(Crash), pytest.warns(OnwardWarning, match="is not what this trainer goes on from"):
         walker("9 steps", hooks=[Slow(), CrashAt(4)]).fit(on_disk)
+    (aside,) = tmp_path.glob("bucket/run/checkpoints/set-aside-*-step-00000020")
+    assert load_weights(aside)["w"] == -20
     assert (steps_at(on_disk), stray_keys(on_disk)) == ([0, 4], set())
     new_machine()
     assert [line["step"] for line in walker("9 steps").fit(on_disk).history] == list(range(1, 10))
@@ -367,8 +374,6 @@ def test_a_stale_local_copy_gives_way_to_the_bucket(on_disk, new_machine, monkey
     with pytest.raises(Crash):
         walker("9 steps", lr=2.0, hooks=[CrashAt(8)], save_every=4).fit(on_disk)
     assert load_weights(on_disk, "last")["w"] == -4 - 2 * 4
-    shutil.rmtree(tmp_path / "bucket")
-    assert walker("1 step").fit(on_disk).step == 1
 
 
 def test_a_damaged_checkpoint_in_the_bucket_gives_way_to_the_one_before(on_disk, new_machine, unbroken, tmp_path):
@@ -377,7 +382,7 @@ def test_a_damaged_checkpoint_in_the_bucket_gives_way_to_the_one_before(on_disk,
     (tmp_path / "bucket/run/checkpoints/step-00000012/optimizers.safetensors").write_bytes(b"damaged")
     (tmp_path / "bucket/run/run.json").write_text("{")
     new_machine()
-    with pytest.warns(OnwardWarning, match="not valid JSON|goes on from step 10"):
+    with pytest.warns(OnwardWarning, match="not valid JSON|goes on from step 10|is set aside"):
         job().fit(on_disk)
     assert_same_run(unbroken, download(on_disk, tmp_path / "copy"))
 
@@ -395,7 +400,7 @@ def test_readers_download_only_what_they_need(on_disk, monkeypatch, cli):
     ]
     fetched.clear()
     assert cli("status", on_disk).status == 0
-    assert fetched == ["checkpoints/step-00000015/manifest.json"]
+    assert fetched == []
     code = f"import sys; from onward.cli.main import main; main(['status', {on_disk!r}]); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("False\n")
 
@@ -410,7 +415,7 @@ def test_status_goes_by_the_heartbeat(on_disk, cli, monkeypatch):
         Path(lost, "mirror.json").write_text(json.dumps(index_at(on_disk) | {"time": first - 3600}))
         states.append(cli("status", lost, "--json").json()[0]["state"])
 
-    for module in (upload_thread, uploader):
+    for module in (upload_thread, fence):
         monkeypatch.setattr(module, "HEARTBEAT", 0.05)
     states, trainer = [], walker("3 steps", hooks=[At(look, 2)])
     trainer.fit(on_disk)

@@ -89,9 +89,7 @@ def test_every_fixture_forks_as_an_unbroken_run_would(name, step, tmp_path):
 def test_a_bucket_of_format_2_goes_on_sharing_its_frozen_weights_and_gives_back_onwards_own_objects(tmp_path):
     url, resumed = fixture_run("format-2-bucket", tmp_path / "run"), with_a_frozen_table()
     resumed.fit(url, progress=False)
-    assert [key for key in keys_at(url)[2] if "frozen" in key] == [
-        "checkpoints/step-00000000/model.frozen-0.safetensors"
-    ]
+    assert [key[:15] for key in keys_at(url)[2] if re.search("frozen|shared", key)] == ["shared/a970785f"]
     assert stray_keys(url) == set()
     assert onward.load_weights(url, "last", average=True)["table"].sum() == 7
     state = resumed.hooks[-1].state

@@ -16,7 +16,6 @@ from onward.runs.layout import CONFIG, METRICS, TIMINGS
 from onward.runs.locate import folder_to_train_in, open_run
 from onward.runs.records import Record, State
 from onward.runs.remote.object_store import ObjectStore, UnreachableError
-from onward.runs.storage import Disk
 from onward.runs.stored_run import StoredRun
 from tests.support import folder_content
 from tests.support.stored import run_info, snapshot
@@ -73,10 +72,10 @@ def test_a_bucket_that_does_not_answer_is_not_taken_for_one_without_checkpoints(
         folder.commit(snapshot(1), SOLO)
     (run_dir / "run.json").unlink()
 
-    def download(*_):
+    def listing(*_):
         raise UnreachableError("it is down")
 
-    monkeypatch.setattr(ObjectStore, "download", download)
+    monkeypatch.setattr(ObjectStore, "listing", listing)
     with pytest.raises(StoreError, match="it is down") as raised:
         open_run(f"file://{run_dir}").info()
     assert raised.value.cause is Cause.STORAGE
@@ -94,19 +93,14 @@ def test_a_folder_that_is_copied_to_a_bucket_keeps_the_files_beside_a_damaged_ma
     assert folder_content(manifest.parent) == before
 
 
-def test_a_damaged_checkpoint_is_never_offered_for_upload_while_it_is_set_aside(run_dir, monkeypatch):
-    offered, set_aside = [], Disk.set_aside
-
-    def as_the_mirror_looks(disk, step):
-        with folder._retention.pinned() as manifests:
-            offered.extend(manifest.step for manifest in manifests)
-        return set_aside(disk, step)
-
-    monkeypatch.setattr(Disk, "set_aside", as_the_mirror_looks)
-    with begun(folder_to_train_in(run_dir)) as folder:
-        for step in (1, 2):
-            folder.commit(snapshot(step), SOLO)
-        (run_dir / "checkpoints/step-00000002/model.safetensors").write_bytes(b"damaged")
-        folder.checkpoints.newest()
-        folder.tidy()
-    assert offered == [1]
+def test_a_checkpoint_that_is_damaged_in_the_cache_does_not_go_up(run_dir):
+    with begun(folder_to_train_in(f"file://{run_dir}")) as folder:
+        warnings = []
+        folder.mirror.report_to(warnings.append, print)
+        folder.commit(snapshot(1), SOLO)
+        folder.mirror.wait()
+        folder.add_checkpoint(snapshot(2, permanent=True), SOLO)
+        (folder.path / "checkpoints/step-00000002/model.safetensors").write_bytes(b"damaged")
+        folder.commit(snapshot(3), SOLO)
+    assert open_run(f"file://{run_dir}").checkpoints.steps() == [1, 3]
+    assert warnings == [f"{folder.path}/checkpoints/step-00000002 is damaged, and is not uploaded"]

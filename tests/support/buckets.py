@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import threading
@@ -26,25 +27,37 @@ def index_at(url):
 
 
 def steps_at(url):
-    return sorted(map(int, index_at(url)["checkpoints"])) if "mirror.json" in keys_at(url)[2] else []
+    return sorted(
+        int(key[17:25]) for key in keys_at(url)[2] if re.fullmatch(r"checkpoints/step-\d+/manifest.json", key)
+    )
+
+
+def files_at(url):
+    """Gives the key of each file of each checkpoint, by its path in a run folder, as docs/buckets.md has the layout."""
+    (file_system, root, keys), places = keys_at(url), {}
+    for folder in (f"checkpoints/step-{step:08d}" for step in steps_at(url)):
+        places[f"{folder}/manifest.json"] = f"{folder}/manifest.json"
+        for name, sha in json.loads(file_system.cat_file(f"{root}/{folder}/manifest.json"))["files"].items():
+            options = [f"shared/{sha}.safetensors", f"{folder}/{name}.{sha[:12]}", f"{folder}/{name}"]
+            places[f"{folder}/{name}"] = next((key for key in options if key in keys), None)
+    return places
 
 
 def download(url, folder):
-    """Makes an ordinary run folder of it, as docs/buckets.md describes the layout."""
+    """Makes an ordinary run folder of it."""
     file_system, root, keys = keys_at(url)
-    places = {key: key for key in keys if not key.startswith(("checkpoints/", "mirror.json"))}
-    for step, entry in index_at(url)["checkpoints"].items():
-        places |= {f"checkpoints/step-{int(step):08d}/{name}": key for name, (key, _) in entry["files"].items()}
-    for name, key in places.items():
+    places = {key: key for key in keys if not key.startswith(("checkpoints/", "shared/", "mirror.json"))}
+    for name, key in (places | files_at(url)).items():
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
         Path(folder, name).write_bytes(file_system.cat_file(f"{root}/{key}"))
     return Path(folder)
 
 
 def stray_keys(url):
-    """The files of checkpoints that the index does not name."""
-    named = {key for entry in index_at(url)["checkpoints"].values() for key, _ in entry["files"].values()}
-    return {key for key in keys_at(url)[2] if key.startswith("checkpoints/")} - named
+    """The files of checkpoints that no manifest names, but for one copy of the log in each."""
+    stray = {key for key in keys_at(url)[2] if re.match(r"checkpoints/step|shared/.*tensors", key)}
+    logs = {key.partition("lines-")[0]: key for key in stray if "/lines-" in key and int(key[17:25]) in steps_at(url)}
+    return stray - {*files_at(url).values(), *logs.values()}
 
 
 class Paced(onward.Hook):

@@ -220,7 +220,7 @@ class Chaos:
     def _damage_bucket(self, damage):
         (file_system, root, keys), key = buckets.keys_at(self._url), "metrics.jsonl"
         if damage == "damaged checkpoint" and len(steps := buckets.steps_at(self._url)) > 1:
-            key = buckets.index_at(self._url)["checkpoints"][str(steps[-1])]["files"]["model.safetensors"][0]
+            key = buckets.files_at(self._url)[f"checkpoints/step-{steps[-1]:08d}/model.safetensors"]
         elif damage != "damaged log" or key not in keys:
             return
         file_system.pipe_file(f"{root}/{key}", self._damaged(file_system.cat_file(f"{root}/{key}")))

@@ -62,7 +62,7 @@ def test_the_folder_and_its_files(run_dir):
     assert {path.name for path in run_dir.glob("[!.]*")} == {*names, "witnesses.jsonl"}
     assert (run_dir / "config.yaml").read_text(encoding="utf-8") == "width: 8\nname: né\n"
     info = json.loads((run_dir / "run.json").read_text(encoding="utf-8"))
-    assert (info["format"], info["status"], info["reason"]) == (2, "finished", "reached 3 epochs")
+    assert (info["format"], info["status"], info["reason"]) == (3, "finished", "reached 3 epochs")
     assert (info["versions"]["torch"], info["hardware"]["device"], "git" in info) == (torch.__version__, "cpu", True)
     assert info["parameters"] == {"trainable": 74, "frozen": 0, "non_zero": 66}
     assert lines(run_dir) == result.history

@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onward.checkpoints.pretrained import main_file
-from onward.runs.layout import MANIFEST
+from onward.runs.layout import INFO, MANIFEST
 from onward.runs.locate import run_of_checkpoint
 from onward.runs.remote.bucket import Scratch
-from onward.runs.remote.index import stored_index
-from onward.runs.remote.object_store import open_store
+from onward.runs.remote.object_store import DeniedError, open_store
 from onward.runs.url import is_url, refuse_url
 
 
@@ -22,7 +21,10 @@ def downloaded(source: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str
         yield source
         return
     bucket = open_store(os.fspath(source))
-    if run_of_checkpoint(source) or stored_index(bucket) is not None:
+    is_run = run_of_checkpoint(source) is not None
+    with suppress(DeniedError):  # the answer for any missing key, to one who may not list
+        is_run = is_run or bucket.stat(INFO) is not None
+    if is_run:
         yield source
         return
     scratch = Scratch()

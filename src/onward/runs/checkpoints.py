@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from onward.base.errors import Cause, StoreError
-from onward.runs.checkpoint import Checkpoint, CheckpointFolder, DamagedError
-from onward.runs.records import Manifest
+from onward.runs.checkpoint import Checkpoint, DamagedError
 from onward.runs.storage import Storage, WritableStorage
 
 
@@ -42,11 +41,11 @@ class Checkpoints:
         return None
 
     def newest(self, *, verify: bool = True) -> Checkpoint | None:
-        """Gives the newest sound one. In a bucket, each file is verified only when it is downloaded."""
+        """Gives the newest sound one. In a bucket, its files need only be there, and are verified as they come."""
         for step in reversed(self.steps()):
             try:
                 found = self.open(step)
-                if verify and not self._storage.remote:
+                if verify:
                     found.verify()
             except DamagedError as error:
                 self.damaged[step] = str(error)
@@ -105,17 +104,14 @@ class Retention:
             return True
 
     @contextmanager
-    def pinned(self) -> Iterator[list[Manifest]]:
-        """Gives the newest checkpoint, those that it needs and the permanent ones. None is deleted meanwhile."""
+    def pinned(self, step: int) -> Iterator[list[int]]:
+        """Keeps a checkpoint and those that it needs from being deleted, and gives the latter's steps."""
         with self._deleting:
-            sound: dict[int, Manifest] = {}
-            for step in set(self._storage.steps()) - set(self._checkpoints.damaged):
-                with suppress(StoreError):
-                    if isinstance(saved := self._storage.checkpoint(step), CheckpointFolder):
-                        sound[step] = saved.manifest
-            old = superseded(sound, lambda step: sound[step].about.needs, recent=1)
-            self._pinned = {step for step, manifest in sound.items() if step not in old or manifest.about.permanent}
+            needs = []
+            with suppress(StoreError):
+                needs = self._needs(step)
+            self._pinned = {step, *needs}
         try:
-            yield [sound[step] for step in sorted(self._pinned)]
+            yield needs
         finally:
             self._pinned = set()

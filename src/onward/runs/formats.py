@@ -1,7 +1,7 @@
 """Converts between the records and the JSON that is stored, and upgrades older JSON as it is read.
 
-Format 1 has no files of frozen tensors, and lacks some keys. Format 2 has gained keys that its first release ignores.
-No other module knows how an earlier version stored anything.
+Format 1 has no files of frozen tensors, and lacks some keys. Format 2 has other keys in a bucket, for which
+`remote.contents` looks too. No other module knows how an earlier version stored anything.
 """
 
 import ast
@@ -11,6 +11,7 @@ import math
 import re
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import MISSING, Field, fields, is_dataclass
 from enum import Enum
 from functools import cache
@@ -26,7 +27,7 @@ from onward.runs import events
 from onward.runs.events import Event, Failed, Paused, Started, Window
 from onward.runs.records import EVENT, CheckpointInfo, Manifest, Record, RunInfo, State, Witness
 
-FORMAT = 2
+FORMAT = 3
 # What JSON of the wrong shape raises.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
@@ -144,6 +145,14 @@ def read_run_json(content: Json, place: str) -> RunInfo:
     return info
 
 
+def sound_run_json(text: bytes | None, place: object) -> RunInfo | None:
+    """Gives None for a run.json that is missing or damaged."""
+    with suppress(*MALFORMED):
+        if is_run_json(content := json.loads(text or b"")):
+            return read_run_json(content, str(place))
+    return None
+
+
 def _depth(value: Any) -> int:
     level, depth = [value], 0
     while holders := [node for node in level if isinstance(node, dict | list)]:
@@ -249,6 +258,19 @@ def without_own_modules(value: Any) -> Any:
     if isinstance(value, list):
         return [without_own_modules(item) for item in value]
     return _OWN_CLASS.sub(r"onward.\1", value) if isinstance(value, str) and "onward." in value else value
+
+
+# mirror.json
+
+
+def upgraded_index(content: Json) -> Json:
+    """Format 2 lists the key and the checksum of each file of each checkpoint, and no unfinished steps."""
+    if content["format"] > 2:
+        return content | {"keys": {}}
+    entries = content["checkpoints"]
+    keys = {sha: key for entry in entries.values() for key, sha in entry["files"].values()}
+    kept = {step: entry["permanent"] for step, entry in entries.items()}
+    return content | {"checkpoints": kept, "unfinished": [], "keys": keys}
 
 
 # The logs.

@@ -41,8 +41,3 @@ def failure_folder(rank: int) -> str:
 
 def stalls_file(rank: int) -> str:
     return f"stalls-rank-{rank}.txt" if rank else "stalls.txt"
-
-
-def is_needed_to_resume(name: str) -> bool:
-    """Tells whether a trainer needs a file beside the checkpoints. It does without evidence and hidden files."""
-    return not re.match(rf"({CHECKPOINTS}|wandb|failure[^/]*)/|(.*/)?\.|{re.escape(INDEX)}$", name)

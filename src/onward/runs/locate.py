@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from onward.base.errors import OnwardError
 from onward.runs.folder import RunFolder
-from onward.runs.layout import CHECKPOINTS, INDEX, INFO, MANIFEST, TIMINGS
+from onward.runs.layout import CHECKPOINTS, INDEX, INFO, MANIFEST, TIMINGS, step_of_folder
 from onward.runs.remote.bucket import Bucket
+from onward.runs.remote.keys import LINES
 from onward.runs.remote.mirror import cache_for
 from onward.runs.remote.object_store import open_store
 from onward.runs.storage import Disk
@@ -17,12 +19,22 @@ from onward.runs.url import is_url
 
 
 def url_of(run: str | os.PathLike[str]) -> str | None:
-    """Gives None for an ordinary folder. A copy of a bucket's run is not one: only its index says what is whole."""
+    """Gives None for an ordinary folder. A copy of a bucket's run is not one: its files may have other keys."""
     name = os.fspath(run)
     if is_url(name):
         return name
     path = Path(name).expanduser().absolute()
-    return f"file://{path}" if name and os.path.isfile(path / INDEX) else None
+    return f"file://{path}" if name and _has_layout_of_bucket(path) else None
+
+
+def _has_layout_of_bucket(path: Path) -> bool:
+    """Looks for the index, or else for the copy of the log that a checkpoint has only in a bucket."""
+    if os.path.isfile(path / INDEX):
+        return True
+    with suppress(OSError, ValueError):
+        newest = max(name for name in os.listdir(path / CHECKPOINTS) if step_of_folder(f"{CHECKPOINTS}/{name}"))
+        return any(name.startswith(LINES) for name in os.listdir(path / CHECKPOINTS / newest))
+    return False
 
 
 def address_of(run: str | os.PathLike[str]) -> str:

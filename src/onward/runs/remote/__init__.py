@@ -1,5 +1,6 @@
-"""Runs at fsspec URLs. "Bucket" stands for whatever the URL names.
+"""Runs at fsspec URLs. "Bucket" stands for whatever the URL names. docs/buckets.md describes the layout.
 
-`object_store` has the operations on keys, for each kind of URL. `bucket` reads a run there. `mirror` keeps one up to
-date while training goes on in a local folder, through `uploader` on the `upload_thread`.
+`object_store` has the operations on keys, `contents` tells from a listing which checkpoints there are, and `bucket`
+reads a run by that. `mirror` keeps a bucket up to date while training goes on in a local cache: a start `reconcile`s
+the two, and the `upload_thread` then runs the `uploader`, which puts checkpoints on the `shelf` behind the `fence`.
 """

@@ -1,33 +1,31 @@
 """Keeps a bucket up to date with the local folder in which its run is trained."""
 
 import hashlib
-import json
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from onward.base.errors import StoreError, UsageError
+from onward.base import heartbeat
+from onward.base.errors import Cause, StoreError, UsageError
 from onward.runs.atomic import write_text, writing
 from onward.runs.checkpoint import Ranks
-from onward.runs.checkpoints import Checkpoints, Retention
-from onward.runs.layout import CHECKPOINTS, INFO, TENSORBOARD, checkpoint_folder, is_needed_to_resume
+from onward.runs.checkpoints import Retention
 from onward.runs.lock import FolderLock
-from onward.runs.remote.bucket import Downloads
-from onward.runs.remote.index import Index, read_index
+from onward.runs.remote.ledger import Ledger
 from onward.runs.remote.object_store import ObjectStore
+from onward.runs.remote.reconcile import reconcile
 from onward.runs.remote.upload_thread import UploadThread
-from onward.runs.remote.uploader import Uploader, stamp_of
+from onward.runs.remote.uploader import Uploader
 from onward.runs.storage import Disk
 from onward.runs.stored_run import StoredRun
 
 
 def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "onward")
-    return Path(os.environ.get("ONWARD_CACHE") or usual).expanduser().absolute()
+    return Path(os.path.expanduser(os.environ.get("ONWARD_CACHE") or usual)).absolute()
 
 
 def cache_for(bucket: ObjectStore) -> Disk:
@@ -42,106 +40,90 @@ class Mirror:
     def __init__(self, bucket: ObjectStore, cache: Disk, retention: Retention, lock: FolderLock) -> None:
         self._bucket, self._cache, self._retention, self._lock = bucket, cache, retention, lock
         self._home = cache.path.parent
-        self._owners_file = self._home / "owners.json"  # the starts under which this copy had all that the bucket had
+        self._in_doubt = self._home / "in-doubt"  # the run may have gone up to the empty mount point of a drive
         self._warn: Callable[[str], None] = lambda _: None
         self._thread: UploadThread | None = None
-        self._found = Index()
 
     def report_to(self, warn: Callable[[str], None], inform: Callable[[str], None]) -> None:
         self._warn = warn
+        for warning in self._found.warnings:
+            warn(warning)
         if not self._bucket.conditional:
             name = self._bucket.name
             inform(f"{name} has no conditional writes; do not start a second trainer there while this one runs")
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Downloads the run if need be, and locks the cache. At the end, even after an error, awaits the upload."""
-        self._bucket.check_exists()
-        with FolderLock(self._home, self._bucket.name).held():
-            self._uploader = Uploader(self._bucket, self._cache.path, self._retention)
-            own_step = self._own_step()
-            if own_step is None:
-                self._download()
-            with self._lock.held():
-                try:
-                    if own_step is not None:  # the last start may have left work that the bucket still lacks
-                        self._take_over(own_step, only_from=[self._found.owner])
-                    yield
-                    self.wait()
-                except (Exception, SystemExit) as error:  # a run that hangs may have saved on its way out
+        """Brings the cache up to date, and locks it. At the end, even after an error, awaits the upload."""
+        self._bucket.check_trainable()
+        with ExitStack() as stack:
+            self._make_home()
+            stack.enter_context(FolderLock(self._home, self._bucket.name).held())
+            self._reconcile()
+            stack.enter_context(self._lock.held())
+            try:
+                yield
+                self.wait()
+            except (Exception, SystemExit) as error:  # a run that hangs may have saved on its way out
+                if self._thread is not None:
                     self._upload_after(error)
-                    raise
-                finally:
-                    self._close()
-                if (info := StoredRun(self._cache).info()) and info.outcome:
-                    self._owners_file.unlink(missing_ok=True)
-                    shutil.rmtree(self._cache.path / CHECKPOINTS, ignore_errors=True)
+                raise
+            finally:
+                self._close()
+            if (info := StoredRun(self._cache).info()) and info.outcome and not self._in_doubt.exists():
+                self._free_disk()
 
-    def _own_step(self) -> int | None:
-        """Gives the cache's newest step, if that checkpoint is sound and no other machine has had the run since."""
-        self._found = read_index(self._bucket)
-        with suppress(OSError, ValueError, StoreError):
-            cached = StoredRun(self._cache)
-            info = cached.info(rebuild=False)
-            if info and not info.is_unbegun_fork and self._found.owner in json.loads(self._owners_file.read_bytes()):
-                saved = cached.checkpoints.newest()
-                if saved and saved.step == self._cache.steps()[-1] >= max(self._found.checkpoints, default=0):
-                    return saved.step
-        return None
+    def _make_home(self) -> None:
+        try:
+            self._home.mkdir(parents=True, exist_ok=True)
+            (self._home / "probe").touch()
+        except OSError as error:
+            raise StoreError(
+                f"a run at a URL is trained in a local folder, and {self._home} cannot be written: {error.strerror}; "
+                "set ONWARD_CACHE to a folder that can",
+                Cause.REFUSAL,
+            ) from None
 
-    def _download(self) -> None:
-        """Fills the cache anew. It tries again if an older trainer, still at work, deletes a checkpoint meanwhile."""
-        path = self._cache.path
-        with writing(path):
-            self._owners_file.unlink(missing_ok=True)
-            shutil.rmtree(path, ignore_errors=True)
-            path.mkdir()
-            downloads = Downloads(self._bucket)
-            while True:
-                self._bucket.download(INFO, path / INFO)
-                self._found = read_index(self._bucket)
-                if self._download_newest(downloads) or read_index(self._bucket).checkpoints == self._found.checkpoints:
-                    break
-                shutil.rmtree(path / CHECKPOINTS)
-            if (path / INFO).exists() or self._found.checkpoints:
-                self._download_other_files()  # last, so that the log is as long as the checkpoint says
+    def _reconcile(self) -> None:
+        ledger = Ledger(self._home / "ledger.jsonl")
+        with self._counting_as_progress(), writing(self._cache.path):
+            self._found = reconcile(self._bucket, self._cache, ledger)
+            if self._found.vanished:
+                self._in_doubt.touch()
+        self._uploader = Uploader(
+            self._bucket, self._cache, self._found.contents, ledger, self._retention, lambda text: self._warn(text)
+        )
 
-    def _download_newest(self, downloads: Downloads) -> bool:
-        """Fetches the newest sound checkpoint and those that it needs. Returns whether all their files were there."""
-        entries, cached, complete = self._found.checkpoints, Checkpoints(self._cache), True
-        for step in sorted(entries, reverse=True):
-            for wanted in {step, *entries[step].needs} & entries.keys() - set(cached.steps()):
-                complete &= downloads.fetch_whole(entries[wanted], self._cache.path / checkpoint_folder(wanted))
-            if not cached.unsound([step]):
-                break
-        return complete
+    @contextmanager
+    def _counting_as_progress(self) -> Iterator[None]:
+        """Surrounds a wait for the bucket. At other times its traffic must not hide a step that hangs."""
+        self._bucket.on_move = heartbeat.beat
+        try:
+            yield
+        finally:
+            self._bucket.on_move = None
 
-    def _download_other_files(self) -> None:
-        for key in self._bucket.sizes():
-            path = self._cache.path / key
-            if key.startswith(f"{TENSORBOARD}/"):  # a new event file only needs to know the others' numbers
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.touch()
-            elif key != INFO and is_needed_to_resume(key) and (content := self._bucket.read(key)) is not None:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-                self._uploader.sent[key] = stamp_of(path)
+    def _free_disk(self) -> None:
+        for step in set(self._cache.steps()) - self._uploader.unsound:
+            self._cache.delete(step)
 
     def publish(self, step: int | None) -> None:
         """Asks for an upload of the cache as it stands, whose newest sound checkpoint is that of `step`.
 
-        The first call takes the run over, so a start that is refused before it leaves an older trainer alone.
+        The first call takes the run over, so a start that is refused before it leaves the bucket as it was.
         """
-        if self._thread is not None:
-            self._thread.request()
-        else:  # a new run would discard all that another trainer has done since the bucket was found empty
-            self._take_over(step, only_from=[self._found.owner] if step is None else None)
+        if self._thread is None:
+            # A new run would discard all that another trainer has done since the bucket was found empty.
+            self._take_over(step, from_anyone=step is not None).request()
+            return
+        if step is not None:
+            self._uploader.offer(step)
+        self._thread.request()
 
-    def _take_over(self, step: int | None, only_from: list[str | None] | None) -> None:
-        earlier = [self._found.owner] if self._owners_file.exists() else []
-        write_text(self._owners_file, json.dumps([*earlier, self._uploader.owner]))
-        self._uploader.take_over(step, only_from=only_from)
+    def _take_over(self, step: int | None, *, from_anyone: bool) -> UploadThread:
+        self._uploader.take_over(self._found.index, step, from_anyone=from_anyone)
         self._thread = UploadThread(self._uploader, self._lock.check, lambda text: self._warn(text))
+        return self._thread
 
     def check(self) -> None:
         """Raises what has ended the mirroring, such as a newer trainer."""
@@ -149,9 +131,14 @@ class Mirror:
             self._thread.check()
 
     def wait(self) -> None:
-        """Returns once the bucket has all that the cache has now."""
-        if self._thread is not None:
-            self._thread.wait()
+        """Returns once the bucket has all that the cache has now, also of a finished run that was only looked at."""
+        with self._counting_as_progress():
+            if self._thread is None and (steps := self._cache.steps()) and self._uploader.is_behind():
+                newest = StoredRun(self._cache).checkpoints.newest()
+                self._take_over(newest.step if newest else steps[-1], from_anyone=False)
+            if self._thread is not None:
+                self._uploader.ask_for_survey()
+                self._thread.wait()
 
     def _upload_after(self, error: BaseException) -> None:
         try:

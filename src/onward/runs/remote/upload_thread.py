@@ -3,14 +3,17 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
-from onward.base.errors import Cause, StoreError
+from onward.base.errors import Cause, OnwardWarning, StoreError
 from onward.runs.remote.index import HEARTBEAT
 from onward.runs.remote.object_store import UnreachableError
 from onward.runs.remote.uploader import Uploader
 
 PATIENCE = 60.0  # seconds for which the last upload is tried again
+STANDSTILL = 45.0  # seconds without a move after which the user is told
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+_TICKS = 9
 
 
 class UploadThread:
@@ -28,8 +31,9 @@ class UploadThread:
         self._awaited_since: float | None = None
         self._closed = False
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._work, name="onward-mirror", daemon=True)
-        self._thread.start()
+        self._at_work = False
+        for target in (self._work, self._watch):
+            threading.Thread(target=target, name="onward-mirror", daemon=True).start()
 
     def request(self) -> None:
         with self._changed:
@@ -69,6 +73,22 @@ class UploadThread:
                 self._error = error
                 self._changed.notify_all()
 
+    def _watch(self) -> None:
+        """Tells of a call that neither fails nor returns. It counts its own ticks, as the job may be suspended."""
+        moves, still = -1, 0
+        while True:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._closed, STANDSTILL / _TICKS):
+                    return
+            before, moves = moves, self._uploader.bucket.moves
+            still = still + 1 if self._at_work and moves == before else 0
+            if still == _TICKS:
+                with suppress(OnwardWarning):  # a filter may make an error of it
+                    self._warn(
+                        f"the upload to {self._uploader.bucket.url} has stood still for {STANDSTILL:.0f} s (at "
+                        f"{time.strftime('%X')}); until it moves, the newest state is only in {self._uploader.folder}"
+                    )
+
     def _update_until_it_works(self) -> None:
         pause, failing_since = _FIRST_PAUSE, None
         while not self._closed:
@@ -94,12 +114,14 @@ class UploadThread:
         return None
 
     def _update(self) -> None:
-        requested = self._requested
-        self._check_folder()
-        if requested == self._done:
-            self._uploader.beat()
-            return
-        self._uploader.update()
-        with self._changed:
-            self._done = requested
-            self._changed.notify_all()
+        requested, self._at_work = self._requested, True
+        try:
+            self._check_folder()
+            if requested == self._done:
+                self._uploader.fence.beat()
+            elif self._uploader.update(lambda: self._requested > requested or self._closed):
+                with self._changed:
+                    self._done = requested
+                    self._changed.notify_all()
+        finally:
+            self._at_work = False

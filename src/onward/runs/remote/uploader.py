@@ -1,198 +1,233 @@
-"""Brings a bucket up to date with a local run folder, in an order that a kill at any moment cannot spoil.
-
-Every write to a key that exists first notes the key's version, then checks that the run is still this trainer's, and is
-conditional on that version. So it cannot land on what a newer trainer has written, however long it is under way.
-"""
+"""Brings a bucket up to date with a local run folder, in an order that a kill at any moment cannot spoil."""
 
 import os
-import secrets
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
-from onward.base.errors import UsageError
-from onward.runs.checkpoints import Retention, superseded
-from onward.runs.formats import read_manifest
-from onward.runs.layout import CHECKPOINTS, FROZEN, INDEX, INFO, MANIFEST, TENSORBOARD
-from onward.runs.lock import FolderLostError
-from onward.runs.remote.index import HEARTBEAT, Entry, Index, is_of_a_checkpoint, read_index, stored_index
-from onward.runs.remote.object_store import ConflictError, ObjectStore
+from onward.base.errors import Cause, StoreError
+from onward.runs.checkpoints import Retention
+from onward.runs.formats import sound_run_json
+from onward.runs.layout import (
+    CHECKPOINTS,
+    CONFIG,
+    INDEX,
+    INFO,
+    METRICS,
+    REMEMBERED,
+    TENSORBOARD,
+    checkpoint_folder,
+)
+from onward.runs.records import Manifest, State
+from onward.runs.remote.contents import Contents
+from onward.runs.remote.fence import Fence
+from onward.runs.remote.index import Index
+from onward.runs.remote.keys import is_mirrored, is_onwards, is_transient
+from onward.runs.remote.ledger import Ledger, stamp_of
+from onward.runs.remote.object_store import ObjectStore
+from onward.runs.remote.shelf import Shelf, local_manifest
+from onward.runs.storage import Disk
 
 _LARGEST_CONDITIONAL = 2**28  # bytes. Such a write is one request, from memory
-_EVENT_FILES = f"{TENSORBOARD}/"
-
-Stamp = tuple[int, int]  # a file's size and time
 
 
-class _SavedAgainError(Exception):
-    """A checkpoint was replaced by another of the same step while it was going up."""
-
-
-def stamp_of(path: Path) -> Stamp:
-    stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns
+def mirrored_files(folder: Path) -> Iterator[tuple[str, Path]]:
+    """Lists the files beside the checkpoints and run.json, but for links and any run that has a bucket of its own."""
+    for parent, folders, names in os.walk(folder):
+        top = parent == str(folder)
+        folders[:] = [name for name in folders if name[0] != "." and not (top and name == CHECKPOINTS)]
+        if INDEX in names and not top:
+            folders.clear()
+            continue
+        for path in (Path(parent, name) for name in names):
+            if is_mirrored(key := path.relative_to(folder).as_posix()) and key != INFO and not path.is_symlink():
+                yield key, path
 
 
 class Uploader:
-    """One start of a trainer, as the bucket sees it. One thread at a time may use it.
+    """Decides what goes up, and when. But for `offer` and `ask_for_survey`, one thread at a time may use it.
 
     Attributes:
-        owner: This start's name in the index.
-        sent: The files beside the checkpoints, as the bucket has them.
+        unsound: The local checkpoints that could not go up, since they are damaged.
     """
 
-    def __init__(self, bucket: ObjectStore, folder: Path, retention: Retention) -> None:
-        self.bucket, self.folder, self._retention = bucket, folder, retention
-        self.owner = secrets.token_hex(8)
-        self.sent: dict[str, Stamp] = {}
-        self._index = Index()
-        self._found: set[str] = set()  # the keys of earlier trainers, who may be about to delete them
-        self._collectable: set[str] = set()  # the keys to delete once the index does not name them
-        self._uploaded: dict[tuple[str, str], str] = {}  # keys that wait for a commit, by their own path and checksum
+    def __init__(
+        self,
+        bucket: ObjectStore,
+        cache: Disk,
+        contents: Contents,
+        ledger: Ledger,
+        retention: Retention,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.bucket, self.folder, self._cache, self._contents = bucket, cache.path, cache, contents
+        self._ledger, self._retention, self._warn = ledger, retention, warn
+        self.fence = Fence(bucket, ledger, cache.path)
+        self._shelf = Shelf(bucket, contents, self.fence, cache.path, warn)
+        self._newest: int | None = None
+        self._pending: set[int] = set()  # the steps that may have to go up
+        self.unsound: set[int] = set()
+        self._arrival: Callable[[], None] | None = None
+        self._survey_due = False
+        self._transient = {key for key, _ in mirrored_files(cache.path) if is_transient(key)}
 
-    def take_over(self, step: int | None, *, only_from: Iterable[str | None] | None = None) -> None:
-        """Makes the run this trainer's, to go on from the checkpoint of `step`, or from none.
+    def take_over(self, known: Index | None, step: int | None, *, from_anyone: bool) -> None:
+        """Makes the run this trainer's, to go on from the checkpoint of `step`, or from none."""
+        text, there = self._cache.read(INFO), sound_run_json(self.bucket.read(INFO), self.bucket.url)
+        self.fence.take_over(known, from_anyone=from_anyone)
+        self._newest, info = step, sound_run_json(text, self.folder)
+        if step is not None:
+            self._arrival = partial(self._shelf.take_over, step)  # on the thread, as it may have to move checkpoints
+        else:  # now, while run.json still tells whose the copies of a fork that never began are
+            self._shelf.take_over(None, discard=there is not None and there.is_unbegun_fork)
+        if info is not None:
+            self._contents.run_id = info.id
+        if step is None or there is None or (info is not None and info.status is State.RUNNING):
+            self._send_info(text)
 
-        `only_from` names the owners that may be displaced; by default any.
+    def offer(self, step: int) -> None:
+        """Tells of the newest checkpoint."""
+        self._pending.add(step)
+        self._newest = step
+
+    def ask_for_survey(self) -> None:
+        """Has the next update look whether the bucket still has all that went up."""
+        self._survey_due = True
+
+    def is_behind(self) -> bool:
+        """Tells whether the bucket lacks anything, as it was at the start."""
+        if any(self._is_due(key, path) for key, path in mirrored_files(self.folder)):
+            return True
+        steps = self._cache.steps()
+        newest = local_manifest(self.folder, steps[-1])[0] if steps else None
+        wanted = {newest.step, *newest.about.needs} if newest else set()
+        manifests = filter(None, (local_manifest(self.folder, step)[0] for step in steps))
+        lasting = (manifest for manifest in manifests if manifest.about.permanent or manifest.step in wanted)
+        return self._is_due(INFO, self.folder / INFO) or not all(map(self._shelf.is_known_whole, lasting))
+
+    def update(self, is_asked_again: Callable[[], bool]) -> bool:
+        """Uploads the newest checkpoint, then the logs, then those that are kept for good, from the latest down.
+
+        It returns False if it has left some of these for later, since there is something newer to upload first.
         """
-        # Listed first: whatever is there before the run is taken over cannot be a newer trainer's.
-        sizes = self.bucket.sizes()
-        self._found = {key for key in sizes if is_of_a_checkpoint(key)}
-        for name, path in self._files():  # finished event files may be large, and never change
-            if name.startswith(_EVENT_FILES) and path.stat().st_size == sizes.get(name):
-                self.sent[name] = stamp_of(path)
-        while self._index.owner != self.owner:
-            version, found = self.bucket.version(INDEX), read_index(self.bucket)
-            if only_from is not None and found.owner not in (*only_from, self.owner):
-                raise UsageError(f"another trainer has just begun in {self.bucket.url}")
-            with suppress(ConflictError):
-                index = Index(self.owner, time.time(), found.checkpoints)
-                self.bucket.replace(INDEX, index.to_bytes(), version)
-                self._index = index
-        self._collectable = self._found | self._index.all_keys()
-        # Later ones are damaged, or were committed by the older trainer while this one was starting.
-        standing = {at: entry for at, entry in self._index.checkpoints.items() if step is not None and at <= step}
-        if len(standing) < len(self._index.checkpoints):
-            self._commit(standing if step is None else self._with_new_checkpoints(standing))
-        self._send(INFO, (self.folder / INFO).read_bytes())
-
-    def update(self) -> None:
-        """Uploads the newest checkpoint, those that it needs or that are kept for good, and all other files."""
-        while True:
-            info = (self.folder / INFO).read_bytes()  # first, as it may tell of an end, and so of a last checkpoint
-            with suppress(_SavedAgainError):
-                checkpoints = self._with_new_checkpoints(self._index.checkpoints)
-                break
-        self._send_other_files()  # the log must be as long as a checkpoint says
-        self._commit(checkpoints)
-        self._send(INFO, info)
-        self._collect_garbage()
-
-    def beat(self) -> None:
-        """Gives a sign of life, if one is due. That is also how an idle trainer learns of a newer one."""
-        if time.time() - (self._index.time or 0) >= HEARTBEAT:
-            self._commit(self._index.checkpoints)
-
-    def _check_owner(self) -> None:
-        index = stored_index(self.bucket)
-        if index is None or index.owner != self.owner:
-            what = "was deleted" if index is None else "was taken over by a newer start"
-            raise FolderLostError(
-                f"the run in {self.bucket.url} {what} while this trainer was running, so this trainer stops and "
-                f"writes nothing more there; its own copy is in {self.folder}"
+        stamp = stamp_of(self.folder / INFO)
+        text = (self.folder / INFO).read_bytes()  # first, as it may tell of an end, and so of a last checkpoint
+        info, newest = sound_run_json(text, self.folder), self._newest
+        ended = info is not None and info.status is not State.RUNNING
+        self._look_around()
+        self._send_files((key, self.folder / key) for key in (CONFIG, REMEMBERED))  # no checkpoint does without these
+        if newest is not None:
+            self._send_newest(newest)
+        self._send_other_files()
+        if not ended:
+            self._send_info(text, stamp)
+        if newest is not None and newest in self.unsound and ended:
+            raise StoreError(
+                f"the last checkpoint, {self.folder / checkpoint_folder(newest)}, was deleted or damaged before it "
+                f"had gone up to {self.bucket.url}; run the same command to go on from an earlier one",
+                Cause.STORAGE,
             )
+        if newest is not None and not self._send_backlog(newest, is_asked_again):
+            return False
+        self._send_info(text, stamp)
+        return True
 
-    def _commit(self, checkpoints: dict[int, Entry]) -> None:
-        index = Index(self.owner, time.time(), checkpoints)
-        self._send(INDEX, index.to_bytes())
-        self._index = index
+    def _look_around(self) -> None:
+        if not (self._arrival or self._survey_due or self.fence.disturbed):
+            return
+        self._survey_due = self.fence.disturbed = False
+        try:
+            (self._arrival or self._shelf.survey)()
+            self._arrival = None
+            self._shelf.share_frozen_files()
+        except BaseException:
+            self._survey_due = True
+            raise
+        for step in self._cache.steps():
+            manifest = local_manifest(self.folder, step)[0]
+            if manifest is None or not self._shelf.is_known_whole(manifest):
+                self._pending.add(step)
 
-    def _with_new_checkpoints(self, entries: dict[int, Entry]) -> dict[int, Entry]:
-        """Uploads those that are missing. Returns what the index is to list, by the rule of a local folder."""
-        entries = dict(entries)
-        with self._retention.pinned() as manifests:
-            for manifest in manifests:
-                if manifest.step not in entries or entries[manifest.step].seal != manifest.sha256:
-                    entries[manifest.step] = self._upload(Entry.in_place(manifest), entries.values())
-        old = superseded(entries, lambda step: entries[step].needs)
-        return {step: entry for step, entry in entries.items() if step not in old or entry.permanent}
+    # Checkpoints.
 
-    def _upload(self, entry: Entry, others: Iterable[Entry]) -> Entry:
-        self._check_owner()  # which spares an older trainer the upload
-        shared = {sha: key for other in others for name, (key, sha) in other.files.items() if FROZEN in name}
-        files = {}
-        for name, (path, checksum) in entry.files.items():
-            if checksum not in shared and (path, checksum) not in self._uploaded:
-                try:
-                    key = self._create(path)
-                finally:
-                    self._check_seal(entry)
-                self._uploaded[path, checksum] = key
-                self.beat()
-            files[name] = [shared.get(checksum) or self._uploaded[path, checksum], checksum]
-        return replace(entry, files=files)
+    def _send_newest(self, newest: int) -> None:
+        """Uploads the best ones and a rollback's anchor first, since the newest is not whole without them."""
+        with self._retention.pinned(newest) as needs:
+            for step in sorted({*needs, newest}):
+                if step in self._pending or step not in self._shelf.steps:
+                    self._send_checkpoint(step, wanted=lambda _: True)
+        if newest in self._shelf.steps and newest not in self.unsound:
+            self._shelf.collect_garbage(spare=self._pending.copy())
 
-    def _check_seal(self, entry: Entry) -> None:
-        with suppress(FileNotFoundError):
-            manifest = read_manifest((self.folder / entry.files[MANIFEST][0]).read_bytes(), self.folder)
-            if manifest and manifest.sha256 == entry.seal:
-                return
-        raise _SavedAgainError
+    def _send_backlog(self, newest: int, is_asked_again: Callable[[], bool]) -> bool:
+        backlog = sorted(step for step in self._pending.copy() if step < newest)
+        while backlog:
+            sent = self._send_checkpoint(backlog.pop(), wanted=lambda manifest: manifest.about.permanent)
+            if sent and backlog and is_asked_again():
+                return False
+            if not backlog and newest in self._shelf.steps and newest not in self.unsound:
+                self._shelf.collect_garbage(spare=self._pending.copy())
+        return True
 
-    def _create(self, path: str) -> str:
-        """Uploads a file under a key that nobody else has, and returns that."""
-        key = path
-        while True:
-            if key not in self._found:
-                with suppress(ConflictError):
-                    self.bucket.create(key, self.folder / path)
-                    self._collectable.add(key)
-                    return key
-            key = f"{path}.{secrets.token_hex(4)}"
+    def _send_checkpoint(self, step: int, wanted: Callable[[Manifest], bool]) -> bool:
+        """Returns whether there was something to send."""
+        self._pending.discard(step)  # first, since it may be saved and offered again meanwhile
+        manifest, text = local_manifest(self.folder, step)
+        if manifest is not None and not wanted(manifest):
+            return False
+        try:
+            committed = manifest is not None and self._shelf.commit(manifest, text)
+        except BaseException:
+            self._pending.add(step)
+            raise
+        if committed:
+            self.unsound.discard(step)
+        elif manifest is None or local_manifest(self.folder, step)[1] == text:
+            if manifest is not None:
+                self._warn(f"{self.folder / checkpoint_folder(step)} is damaged, and is not uploaded")
+            if manifest is not None or step not in self._shelf.steps:
+                self.unsound.add(step)
+        return committed
 
-    def _collect_garbage(self) -> None:
-        self._uploaded.clear()
-        garbage = self._collectable - self._index.all_keys()
-        self.bucket.delete(sorted(filter(is_of_a_checkpoint, garbage)))
-        self._collectable -= garbage
+    # Other files.
 
-    def _files(self) -> Iterator[tuple[str, Path]]:
-        """Lists all but the checkpoints, run.json, links, and what is hidden, such as locks and partial files."""
-        for parent, folders, names in os.walk(self.folder):
-            top = parent == str(self.folder)
-            folders[:] = [name for name in folders if name[0] != "." and not (top and name == CHECKPOINTS)]
-            for path in (Path(parent, name) for name in names):
-                if path.name[0] != "." and not (top and path.name in (INFO, INDEX)) and not path.is_symlink():
-                    yield path.relative_to(self.folder).as_posix(), path
+    def _is_due(self, key: str, path: Path) -> bool:
+        """Tells whether a file has changed here, or is lost there. What people have edited there stays."""
+        if (stamp := stamp_of(path)) is None or not path.is_file():
+            return False
+        if key.startswith(f"{TENSORBOARD}/") and not path.stat().st_size:
+            return False  # it only holds the place of one that was not downloaded
+        if is_onwards(key) or not self._contents.stat(key):
+            return self._contents.known_content(key) != stamp
+        return self._ledger.content(key) != stamp
 
-    def _send_other_files(self) -> None:
-        present = dict(self._files())
-        for name, path in present.items():
+    def _send_info(self, text: bytes, stamp: str | None = None) -> None:
+        if stamp is None or self._contents.known_content(INFO) != stamp:
+            self.fence.send(INFO, text)
+            self._contents.note_written(INFO, stamp or "")
+
+    def _send_files(self, files: Iterable[tuple[str, Path]]) -> None:
+        for key, path in files:
             try:
-                stamp = stamp_of(path)
-                # An empty event file only holds the place of one that was not downloaded.
-                if stamp == self.sent.get(name) or (not stamp[0] and name not in self.sent) or not path.is_file():
+                if not self._is_due(key, path):
                     continue
-                content = path.read_bytes() if stamp[0] <= _LARGEST_CONDITIONAL else None
+                stamp = str(stamp_of(path))
+                content = path.read_bytes() if path.stat().st_size <= _LARGEST_CONDITIONAL else None
             except FileNotFoundError:
                 continue
             if content is None:
-                self._check_owner()
-                self.bucket.overwrite(name, path)
+                self.fence.check()
+                self.bucket.overwrite(key, path)
             else:
-                self._send(name, content)
-            self.sent[name] = stamp
-        # Such as the tables of an end that no longer stands. The logs stay, whatever happens to the local ones.
-        if gone := [name for name in self.sent.keys() - present if "/" in name and not name.startswith(_EVENT_FILES)]:
-            self._check_owner()
-            self.bucket.delete(gone)
-            self.sent = {name: stamp for name, stamp in self.sent.items() if name not in gone}
+                self.fence.send(key, content)
+            self._contents.note_written(key, stamp)
 
-    def _send(self, key: str, content: bytes) -> None:
-        while True:
-            version = self.bucket.version(key)
-            self._check_owner()
-            with suppress(ConflictError):  # with a newer trainer, or with this one's own request that was sent twice
-                return self.bucket.replace(key, content, version)
+    def _send_other_files(self) -> None:
+        present = dict(mirrored_files(self.folder))
+        if not self._shelf.steps:  # a log with steps and no checkpoint is a run that has lost its checkpoints
+            present.pop(METRICS, None)
+        self._send_files(present.items())
+        # Such as the tables of an end that no longer stands. All else stays, whatever happens to the local copy.
+        self._transient |= set(filter(is_transient, present))
+        if self._shelf.delete(self._transient - present.keys()):
+            self._transient &= present.keys()
