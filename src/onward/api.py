@@ -29,6 +29,7 @@ from onward.loop.ending import Result
 from onward.loop.hook import Hook
 from onward.loop.trainer import Trainer
 from onward.metrics.scorer import Costly
+from onward.own_loop.run import Run
 from onward.runs.records import Record
 from onward.step.objective import Objective, Stepped
 from onward.step.recovery import Rollback, Skip
@@ -88,6 +89,7 @@ __all__ = [
     "Result",
     "Review",
     "Rollback",
+    "Run",
     "Samples",
     "Schedule",
     "Seconds",

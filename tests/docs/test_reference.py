@@ -20,6 +20,7 @@ RECIPES = ["digits", "text", "audio", "finetune"]
 
 # Each topic's title, the pages that explain it, and its names.
 TOPICS = [
+    ("Your own loop", "[keeping your own loop](own-loop.md)", "Run"),
     (
         "The trainer",
         "[training](training.md), [resuming](promise.md), [speed](speed.md) and [multi-GPU training](processes.md)",

@@ -9,7 +9,7 @@ from torch import nn
 from torch.profiler import profile
 
 from onward import Objective, Review, Trainer, UsageError
-from onward.loop.loadable import refuse_unloadable
+from onward.core.loadable import refuse_unloadable
 from tests.support import CPU
 
 

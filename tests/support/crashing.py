@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections import deque
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -345,6 +346,25 @@ JOBS = RELEASED_JOBS | {
     )
 }
 
+
+class OwnLoop:
+    """Stands in for a trainer: a loop under `onward.Run`."""
+
+    def __init__(self, shape, **options):
+        self._shape, self._options = shape, options
+
+    def fit(self, run_dir, progress):
+        from tests.support import own_loops
+
+        getattr(own_loops, self._shape)(own_loops.Script(run_dir, save_every=2, progress=progress), **self._options)
+
+
+OWN_LOOPS = {
+    "own_loop": partial(OwnLoop, "data_parallel", num_workers=1, persistent_workers=True),
+    "own_loop_sharded": partial(OwnLoop, "data_parallel", shard=True),
+    "own_loop_stopping": partial(OwnLoop, "early_stopping"),
+}
+
 _FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.truncate"}
 
 
@@ -352,7 +372,7 @@ def train(job, run_dir, kill_after=None, kill_at_operation=None, victim=0):
     """Runs in the child. It kills itself after some seconds of `fit`, or before its n-th change to a file."""
     from onward.compute.distributed.world import current_world
 
-    trainer, process, operations = JOBS[job](), os.getpid(), []
+    trainer, process, operations = (JOBS | OWN_LOOPS)[job](), os.getpid(), []
     rank = int(os.environ.get("RANK", 0))
     if rank != victim:
         kill_after = kill_at_operation = None

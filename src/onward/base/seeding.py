@@ -16,6 +16,7 @@ _MASK = 0xFFFF_FFFF  # torch's CPU generator keeps 32 bits of a seed
 _NUMPY_OFFSET = 0x9E37_79B9  # torch and NumPy share an algorithm: equal seeds would correlate their draws
 _seed_cpu = torch.default_generator.manual_seed  # torch.manual_seed costs a hundred times as much
 _devices: list[tuple[torch.Generator, ...]] = []  # for each run that is under way, the generators of its accelerator
+_shifts = [(0, 0, 0, 0)]  # what is mixed into the seeds of torch, NumPy, `random` and the accelerator
 
 if hasattr(os, "register_at_fork"):  # a forked loader worker must not touch the accelerator
     os.register_at_fork(after_in_child=lambda: _devices.append(()) if _devices else None)
@@ -29,6 +30,23 @@ def seeding_devices(generators: Iterable[torch.Generator]) -> Iterator[None]:
         yield
     finally:
         _devices.pop()
+
+
+@contextmanager
+def seeding_apart(rank: int, all_gather: Callable[[Any], list[Any]]) -> Iterator[None]:
+    """Has `reseed` keep the generators of several processes as the script has them: each alike on all, or not.
+
+    A script may count on either, as when all draw one permutation, or each draws its own batches.
+    """
+    torch_seed, device_seeds = torch.initial_seed(), {generator.initial_seed() for generator in _device_generators()}
+    own = torch_seed, derive(np.random.bytes(8)), derive(random.random()), sorted(device_seeds | {torch_seed})
+    columns = zip(*all_gather(own), strict=True)
+    cpu, numpy, python, device = (0 if seeds.count(seeds[0]) == len(seeds) else derive(rank) for seeds in columns)
+    _shifts.append((cpu, numpy, python, device))
+    try:
+        yield
+    finally:
+        _shifts.pop()
 
 
 def _device_generators() -> tuple[torch.Generator, ...]:
@@ -51,12 +69,13 @@ def reseed(seed: int, generators: Sequence[torch.Generator] = ()) -> None:
     """Seeds torch, NumPy, `random`, the run's accelerator and the given generators. Outside a run, all devices."""
     beat()  # each batch is seeded before it is read, learnt from or scored, so this is progress
     seed &= _MASK
-    _seed_cpu(seed)
-    np.random.seed(seed ^ _NUMPY_OFFSET)
-    random.seed(seed)
+    cpu, numpy, python, device = _shifts[-1]
+    _seed_cpu(seed ^ cpu)
+    np.random.seed(seed ^ numpy ^ _NUMPY_OFFSET)
+    random.seed(seed ^ python)
     generators = _device_generators() or generators
     for generator in generators:
-        generator.manual_seed(seed)
+        generator.manual_seed(seed ^ device)
     if not (_devices or generators) and torch.accelerator.current_accelerator() is not None:
         torch.manual_seed(seed)  # which an accelerator takes up once it is started
 

@@ -1,6 +1,7 @@
 """Saves and loads named parts, and knows nothing of what is in them."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -139,6 +140,14 @@ class Checkpointer:
         states = self.state()
         scanned = [name for name, part in self._parts.items() if part.holds_weights and name in states]
         self._saver.save(step, states, about, scan=scanned, allow=self._scan.allowed_in(scanned), frozen=frozen)
+
+    def snapshot(self, about: CheckpointInfo) -> Checkpoint:
+        """Copies the state into a checkpoint in memory, which is no part of the run's."""
+        folder = RunFolder()
+        with closing(Saver(folder, self._world, lambda: None)) as saver:
+            saver.save(about.clock.step, self.state(), about)
+            saver.wait()
+        return folder.checkpoints.open(about.clock.step)
 
     def read(self, saved: Checkpoint, name: str) -> Any:
         """Reads this process's state of one part."""

@@ -122,6 +122,9 @@ def timeout_seconds(timeout: object, name: str = "Compute's timeout") -> float |
 class Runtime:
     """A `Compute`, resolved for one model, which is put on its device.
 
+    Args:
+        placed: For a loop of the user's own, in which nothing is moved: the tensors that it has beside the model's.
+
     Attributes:
         device: Where batches go.
         dtype: What autocast computes in, or None without mixed precision.
@@ -132,12 +135,21 @@ class Runtime:
         in_lockstep: The setting that makes the model's passes communicate, if there is one.
     """
 
-    def __init__(self, compute: Compute, model: nn.Module, graphs: GraphsFactory | None = None) -> None:
+    def __init__(
+        self,
+        compute: Compute,
+        model: nn.Module,
+        graphs: GraphsFactory | None = None,
+        *,
+        placed: list[torch.Tensor] | None = None,
+    ) -> None:
         self.compute, self.world, self._model = compute, current_world(), model
-        tensors = [*model.parameters(), *model.buffers()]
+        tensors = [*model.parameters(), *model.buffers(), *(placed or ())]
         devices = list(dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_meta))
         accelerators = [device for device in devices if device.type != "cpu"]
-        if compute.device is not None:
+        if placed is not None:
+            self.device = next(iter(accelerators), torch.device("cpu"))
+        elif compute.device is not None:
             self.device = resolve(compute.device)
         elif self.world.size > 1 and [each.type for each in devices] == ["cuda"] and not any(map(is_sharded, tensors)):
             self.device = resolve(f"cuda:{local_gpu()}")  # model.cuda() has put every process on the first GPU
@@ -150,22 +162,12 @@ class Runtime:
         self.dtype = _PRECISIONS.get(compute.precision or "")
         self._inexact: list[str] = []
         self._watches_switches = False
-        refuse_float64(tensors, self.device, "the model")
-        if self.world.size > 1:
-            self._check_for_several_processes(tensors)
-        note_meta_tensors(model)
-        shards = any(map(is_sharded, tensors)) or (compute.shard and self.world.size > 1)
-        self.sharded = self._shard() if shards else None
-        allocate(model, self.device)
-        self.idle_mask = self.sharded.idle_mask if self.sharded else IdleRankMask()
-        # Of a model that is spread over several devices, only the user knows where the outputs are.
-        self._sources = {torch.device("cpu"), *devices} - {self.device} if len(devices) <= 1 or shards else set()
-        if len(devices) == 1 and devices != [self.device] and not self.sharded:
-            model.to(self.device)
+        self.sharded: Sharded | None = None
+        self.idle_mask, self._sources = IdleRankMask(), set[torch.device]()
+        if self.world.size > 1 and self.device.type == "cuda":
+            self._check_gpu()
+        if placed is None and self._place(tensors, devices):
             accelerators = []
-        if self.world.size > 1:  # a script need not have seeded its weights
-            broadcast_tensors(() if self.sharded else model.parameters())
-            broadcast_buffers(model)
         self._accelerators = {device for device in (self.device, *accelerators) if device.type != "cpu"}
         self._default_generators = {device.type: generators_of(device.type) for device in self._accelerators}
         self.generators = [
@@ -182,6 +184,26 @@ class Runtime:
         self.compiles_graphs = self._compile_mode in WITHOUT_GRAPHS
         self.syncs_batch_norm = compute.sync_batch_norm and self.world.size > 1
         self.in_lockstep = "shard=True" if self.sharded else "sync_batch_norm=True" if self.syncs_batch_norm else ""
+
+    def _place(self, tensors: list[torch.Tensor], devices: list[torch.device]) -> bool:
+        """Puts the model where it trains. Tells whether it has been moved there as a whole."""
+        model, compute = self._model, self.compute
+        refuse_float64(tensors, self.device, "the model")
+        if self.world.size > 1:
+            self._check_for_several_processes(tensors)
+        note_meta_tensors(model)
+        shards = any(map(is_sharded, tensors)) or (compute.shard and self.world.size > 1)
+        self.sharded = self._shard() if shards else None
+        allocate(model, self.device)
+        self.idle_mask = self.sharded.idle_mask if self.sharded else IdleRankMask()
+        # Of a model that is spread over several devices, only the user knows where the outputs are.
+        self._sources = {torch.device("cpu"), *devices} - {self.device} if len(devices) <= 1 or shards else set()
+        if moved := len(devices) == 1 and devices != [self.device] and not self.sharded:
+            model.to(self.device)
+        if self.world.size > 1:  # a script need not have seeded its weights
+            broadcast_tensors(() if self.sharded else model.parameters())
+            broadcast_buffers(model)
+        return moved
 
     @property
     def inexact(self) -> list[str]:
@@ -200,13 +222,14 @@ class Runtime:
             for reason in switches_against_exactness():
                 self.not_exact(reason)
 
+    def _check_gpu(self) -> None:
+        torch.cuda.set_device(self.device)
+        refuse_shared_gpu(self.device, self.world)
+        if reduces_in_switch(self.device, wanted=self.compute.deterministic is False):
+            self.not_exact("NCCL may reduce with NVLS, whose order varies; start the job with NCCL_ALGO=^NVLS")
+
     def _check_for_several_processes(self, tensors: list[torch.Tensor]) -> None:
         model = self._model
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            refuse_shared_gpu(self.device, self.world)
-            if reduces_in_switch(self.device, wanted=self.compute.deterministic is False):
-                self.not_exact("NCCL may reduce with NVLS, whose order varies; start the job with NCCL_ALGO=^NVLS")
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise UsageError(
                 "the model is wrapped in DistributedDataParallel; give the plain model, as onward does that"

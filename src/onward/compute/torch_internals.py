@@ -77,6 +77,26 @@ def scheduler_settings(scheduler: LRScheduler) -> list[str]:
     return [key for key in vars(scheduler) if key in _SCHEDULER_SETTINGS or not key.startswith(("_", "optimizer"))]
 
 
+def bucket_layout(ddp: Any) -> list[list[int]]:
+    """Gives the parameters in each of a DistributedDataParallel's buckets, by number. All processes must call it."""
+    ddp.reducer._rebuild_buckets()  # as the next forward pass would
+    numbers = {id(parameter): number for number, parameter in enumerate(ddp.parameters())}
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    return [[numbers[id(parameter)] for parameter in bucket.parameters()] for bucket in buckets]
+
+
+def rebuild_buckets(ddp: Any, layout: list[list[int]]) -> None:
+    """Shows a new DistributedDataParallel its gradients in this order, as its first backward pass would have."""
+    parameters = list(ddp.parameters())
+    with torch.enable_grad():
+        ddp.reducer.prepare_for_forward()
+        ddp.reducer.prepare_for_backward([])
+        # Autograd takes the last operation first.
+        ordered = [parameters[number] for bucket in layout for number in bucket]
+        torch.autograd.backward([parameter.sum() for parameter in reversed(ordered)])
+    ddp.reducer._rebuild_buckets()
+
+
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
     """Yields the arguments that this call of an aten operator writes to."""
     for index, argument in enumerate(operator._schema.arguments):

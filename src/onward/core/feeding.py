@@ -9,6 +9,7 @@ from typing import Any
 from onward.base.describe import described
 from onward.base.errors import UsageError
 from onward.base.stateful import Part, ResumeInfo
+from onward.compute.distributed.world import SOLO
 from onward.compute.signals import Interrupted, Signals
 from onward.core.opening import Opened
 from onward.core.settings import Role, Setting
@@ -88,16 +89,20 @@ class StreamFeeder(Feeder):
     Args:
         accumulate: The batches in each step, on each process.
         watched: Whether the run has a timeout.
+        dealt: False if each process reads all of its data, and asks the others nothing.
     """
 
-    def __init__(self, run: Opened, feeds: dict[str, Feed], accumulate: int, *, watched: bool) -> None:
+    def __init__(
+        self, run: Opened, feeds: dict[str, Feed], accumulate: int, *, watched: bool, dealt: bool = True
+    ) -> None:
         super().__init__()
+        world = run.world if dealt else SOLO
         self._run, self._accumulate = run, accumulate
         self._stored = run.before.settings if run.before else {}
         notices = Notices(run.logger.inform, run.logger.warn, run.inexact.append, run.lost.append)
-        self.stream = Stream(feeds, run.seed, accumulate, notices, run.world)
+        self.stream = Stream(feeds, run.seed, accumulate, notices, world)
         tolerant = any(feed.most_unreadable is not None for feed in feeds.values())
-        self.stream.loads_together = run.world.size > 1 and (tolerant or watched)
+        self.stream.loads_together = world.size > 1 and (tolerant or watched)
         self.stream.batches = self._batches_per_step()
 
     def _batches_per_step(self) -> int:

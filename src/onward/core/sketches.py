@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from onward.base.meters import read
 from onward.compute.dtensor import is_sharded, local
 from onward.compute.tensors import is_dense
 from onward.runs.records import Sketch
@@ -78,6 +79,17 @@ def _changed(now: Sample, before: Sample) -> list[object]:
 def _directions() -> NDArray[np.float64]:
     """Runs have stored sketches, so these must not change. `RandomState` promises that."""
     return np.random.RandomState(0).uniform(-1, 1, (_PROJECTIONS, _VALUES)) * math.sqrt(3 / _PROJECTIONS)
+
+
+def norm(tensor: Tensor) -> Tensor:
+    values = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_sparse().coalesce().values()
+    length: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    return length
+
+
+def sum_of_squares(norms: Sequence[Tensor]) -> float:
+    """Sums in sorted order, so that the order of the parameters does not matter."""
+    return sum(sorted(length * length for length in read(norms)))
 
 
 def joined(by_process: Sequence[Mapping[str, Sketch]]) -> dict[str, Sketch]:

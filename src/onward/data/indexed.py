@@ -264,7 +264,7 @@ class IndexedSource(Source):
 
     def _requests_from(self, position: DataPosition) -> Iterator[BatchRequest]:
         seeds = count(self.first_batch_seed(position) + position.batch)
-        epoch = None if self.repeatable else position.epoch
+        epoch = None if self.repeatable or self.as_given else position.epoch
         remaining = with_last(self.noting(self.order.indices(position.epoch, position.batch), position.batch))
         return ((indices, next(seeds), epoch, last) for indices, last in remaining)
 

@@ -100,7 +100,8 @@ class _Drawn(Order):
             return stock.BatchSampler(self._twin(sampler.sampler), sampler.batch_size, sampler.drop_last)
         basis = self._began_with or self._basis()
         basis = {name: range(value) if name in _DATASETS else value for name, value in basis.items()}
-        if type(sampler) is stock.DistributedSampler:  # all samples, without padding: the stream deals them out
+        if type(sampler) is stock.DistributedSampler and not self._source.as_given:
+            # All samples, without padding: the stream deals them out.
             twin: Any = stock.DistributedSampler(basis["dataset"], 1, 0, sampler.shuffle, sampler.seed)
             twin.set_epoch(sampler.epoch)
             return twin
@@ -161,7 +162,8 @@ class _Drawn(Order):
 
 def _is_sequential(sampler: Any) -> bool:
     kind = type(sampler)
-    return kind is stock.SequentialSampler or (kind is stock.DistributedSampler and not sampler.shuffle)
+    is_whole = kind is stock.DistributedSampler and sampler.num_replicas == 1
+    return kind is stock.SequentialSampler or (is_whole and not sampler.shuffle)
 
 
 def _copied(value: Any) -> Any:

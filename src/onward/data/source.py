@@ -85,6 +85,7 @@ class Source(ABC):
         ahead: What is known of the batches that are read but not yet consumed, by number: each, or its indices.
         known_to_differ: The user has been warned that the data is not as it was before the restart.
         built_anew: The run has resumed, with other objects for its data than it had read before.
+        as_given: The user's own loop calls `set_epoch`, and has a DistributedSampler give this process's share.
         left_out: The unreadable samples of the batches that were given since this list was last emptied.
         unsaved: Says of each `state_dict` in the data that no checkpoint holds, why that is so.
     """
@@ -97,6 +98,7 @@ class Source(ABC):
         self.ahead: dict[int, Any] = {}
         self.known_to_differ = self.built_anew = False
         self.may_keep_workers = True
+        self.as_given = False
         self.left_out: list[LeftOut] = []
         self.unsaved: list[str] = []
 
@@ -179,7 +181,7 @@ class Source(ABC):
         self.may_keep_workers = theirs.isdisjoint(map(id, parts_of(self.data)))
 
     def set_epoch(self, epoch: int) -> None:
-        if not self.repeatable:
+        if not (self.repeatable or self.as_given):
             set_epoch(self.data, epoch, self.seed)
 
 

@@ -21,7 +21,7 @@ from onward.compute.dtensor import is_sharded, local
 from onward.compute.tensors import exact_copy, is_dense
 from onward.compute.weights import SavedBuffers
 from onward.core.proof import RESTING, TRAINED
-from onward.core.sketches import Moves, joined, sample, sketch
+from onward.core.sketches import Moves, joined, norm, sample, sketch, sum_of_squares
 from onward.data.feed import Feed, is_one_shot
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import Notices, parts_of
@@ -61,8 +61,8 @@ class StepReader:
             present: list[Any] = [weight.grad for weight in train_step.parameters() if weight.grad is not None]
             shards = list(filter(is_sharded, present))
             self._copies = self._runtime.world.size // shards[0].device_mesh.size(-1) if shards else 1
-            whole = [_norm(gradient) for gradient in present if not is_sharded(gradient)]
-            self._gradients[f"{prefix}gradient norm"] = whole, [_norm(local(shard)) for shard in shards]
+            whole = [norm(gradient) for gradient in present if not is_sharded(gradient)]
+            self._gradients[f"{prefix}gradient norm"] = whole, [norm(local(shard)) for shard in shards]
             self._rates |= {key: rate for state in train_step.optimizers for key, rate in state.rates.logged().items()}
             self._sketch_gradients(train_step)
 
@@ -83,7 +83,9 @@ class StepReader:
         rows = [row for some in self._losses.values() for row in some]
         numbers = zip(rows, read(row.value for row in rows), read(row.count for row in rows), strict=True)
         losses = [(row.name, value * row.factor, count) for row, value, count in numbers]
-        squares = {name: (_squares(whole), _squares(shards)) for name, (whole, shards) in self._gradients.items()}
+        squares = {
+            name: (sum_of_squares(whole), sum_of_squares(shards)) for name, (whole, shards) in self._gradients.items()
+        }
         gathered = self._runtime.world.all_gather((self._batches, losses, squares, self._drew, self._sketches))
         batches, losses_by_rank, squares_by_rank, drew, sketches = zip(*gathered, strict=True)
         values = _mean_losses(loss for some in losses_by_rank for loss in some)
@@ -226,8 +228,8 @@ def _numbers_in(reviews: Sequence[Review]) -> dict[str, float]:
     terms = _terms(reviews)
     outputs = [leaf for review in reviews for leaf in leaves(review.output) if isinstance(leaf, Tensor)]
     values = {"loss": sum(float(torch.as_tensor(term).detach()) for term in terms)} if terms else {}
-    norms = [_norm(output) for output in outputs if is_dense(output) and output.is_floating_point()]
-    return values | ({"output norm": math.sqrt(_squares(norms))} if norms else {})
+    norms = [norm(output) for output in outputs if is_dense(output) and output.is_floating_point()]
+    return values | ({"output norm": math.sqrt(sum_of_squares(norms))} if norms else {})
 
 
 def _digest(batch: Any) -> str:
@@ -235,17 +237,6 @@ def _digest(batch: Any) -> str:
         return digest(batch)
     except Exception:  # a batch may hold anything, and no run may fail for the sake of its proof
         return ""
-
-
-def _norm(tensor: Tensor) -> Tensor:
-    values = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_sparse().coalesce().values()
-    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
-    return norm
-
-
-def _squares(norms: Sequence[Tensor]) -> float:
-    """Sums in sorted order, so that the order of the parameters does not matter."""
-    return sum(sorted(norm * norm for norm in read(norms)))
 
 
 def _finite(values: dict[str, float]) -> dict[str, float | None]:

@@ -8,9 +8,9 @@ import torch
 from onward.base.clock import Clock
 from onward.base.ranking import Best
 from onward.compute.distributed.world import current_world
+from onward.core.declared import Declared, declared_for
 from onward.loop.experiment import Experiment
 from onward.loop.handle import RunHandle
-from onward.loop.identity import Declared, declared_for
 from onward.runs.folder import RunFolder
 from onward.runs.records import RunInfo
 

@@ -19,14 +19,15 @@ from onward.checkpoints.frozen import frozen_names
 from onward.compute.graphs import GraphsFactory
 from onward.compute.tensors import count_non_zero
 from onward.core.core import Core
+from onward.core.parts import ModelWeights, ScoredWeights, TrainingFlags
 from onward.core.workload import Workload
 from onward.data.feed import Feed
 from onward.data.stream import Stream
 from onward.evaluation.evaluator import Evaluator
 from onward.evaluation.validate import Validate
-from onward.loop import parts
 from onward.loop.experiment import Experiment, plan_for
 from onward.loop.hook import Hooks
+from onward.loop.parts import AveragedWeights
 from onward.loop.readings import can_be_read_aside, put_back, read_at_rest, sets_of
 from onward.loop.undeclared import UndoingValidator
 from onward.metrics.timer import Timer, timer_for
@@ -36,6 +37,7 @@ from onward.runs.records import EVENT, ParameterCounts, Reading
 from onward.step.gradient_sync import GradientSync
 from onward.step.interface import StepCallbacks
 from onward.step.manual import ManualStep
+from onward.step.optimizer import Optimizers
 from onward.step.optimizer_modes import OptimizerModes
 from onward.step.recovery import Recovery, Skip
 from onward.step.train_step import TrainStep
@@ -102,11 +104,11 @@ class Training(Workload):
         self.monitored_average = self.validator.monitor.average if self.validator.monitor else None
         self.completion = hooks.refresh_averages if hooks.averages else None
 
-        weights = {MODEL: parts.ModelWeights(self.model), OPTIMIZERS: parts.Optimizers(self.optimizers)}
+        weights = {MODEL: ModelWeights(self.model), OPTIMIZERS: Optimizers(self.optimizers)}
         self.non_finite = NonFiniteScan(weights, core.world)
         self.recovery = Recovery(experiment.recover, self.log.windows, self.non_finite.find, core.world)
-        self.scored = parts.ScoredWeights(self.model, core.world)
-        self.flags = parts.TrainingFlags(self.model)
+        self.scored = ScoredWeights(self.model, core.world)
+        self.flags = TrainingFlags(self.model)
         self.parts = weights | self._other_parts()
         self.loop_parts = {
             "windows": self.log,
@@ -148,7 +150,7 @@ class Training(Workload):
 
     def _other_parts(self) -> dict[str, Part]:
         averages = {
-            AVERAGE + name: parts.AveragedWeights(partial(self.hooks.overrides_of, name), self.model, self.scored)
+            AVERAGE + name: AveragedWeights(partial(self.hooks.overrides_of, name), self.model, self.scored)
             for name in self.hooks.averages
         }
         return {"training_weights": self.modes, SCORED: self.scored, **averages, HOOKS: self.hooks}

@@ -1,6 +1,6 @@
 """One optimizer at work: its settings and its state."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from onward.base.errors import UsageError
 from onward.base.nested import map_tensors
 from onward.base.schedules import Schedule
+from onward.base.stateful import Part, ResumeInfo
 from onward.compute.optimizers import (
     has_torch_layout,
     load_exactly,
@@ -242,6 +243,28 @@ class OptimizerState:
         moments.pop(None, None)
         same_dtypes = all(now[places[name]][1] == dtype for name, dtype in parameters if name in places)
         load_exactly(optimizer, saved | {"state": moments, "param_groups": groups}, keep_dtypes=same_dtypes)
+
+
+class Optimizers(Part):
+    holds_weights = rewinds = True
+
+    def __init__(self, optimizers: Sequence[OptimizerState]) -> None:
+        self._optimizers = optimizers
+
+    def state_dict(self) -> dict[str, Any]:
+        return {optimizer.label: optimizer.state_dict() for optimizer in self._optimizers}
+
+    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
+        for optimizer in self._optimizers:
+            if resume.in_memory:
+                optimizer.rates.factor = state.get(optimizer.label, {}).get("factor", 1.0)
+            elif optimizer.label in state:
+                optimizer.load_state_dict(state.pop(optimizer.label), resume.changed)
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        for optimizer in self._optimizers:
+            if optimizer.label in state:
+                optimizer.rewind(state.pop(optimizer.label))
 
 
 def all_parameters(optimizers: Iterable[OptimizerState]) -> list[Tensor]:
