@@ -1,8 +1,10 @@
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import onward
 from onward import UsageError
@@ -11,6 +13,7 @@ from onward.base.secrets import MASK, masked, masked_settings
 from onward.data.fingerprint import fingerprint
 from tests.support import folder_content, walker
 from tests.support.cli import cli, named, received  # noqa: F401
+from tests.support.hidden_state import AfterStep
 
 URL = "https://me:MADEUP-pw@data.invalid/5.wav?part=2&X-Amz-Signature=MADEUP-sig"
 
@@ -103,6 +106,57 @@ def test_renewed_signatures_are_the_same_data():
         return fingerprint([f"https://host/{name}{index}.wav?sig={signature}" for index in range(3)])
 
     assert marks("a", 1) == marks("a", 2) != marks("b", 1)
+
+
+class Remote(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if index == 2:
+            raise OSError(f"403 for {URL} with the token MADEUP-token1")
+        return torch.ones(1)
+
+
+class Sent(onward.Writer):
+    def __init__(self):
+        self.all = []
+        self.write = self.onward_describe = self.onward_timings = self.onward_outcome = self.all.append
+
+
+def test_no_error_or_logged_text_takes_a_secret_anywhere(cli, capsys):  # noqa: F811
+    def tell(trainer):
+        trainer.event("fetched", url=URL, api_key="MADEUP-2")
+        trainer.log("source", URL)
+
+    sent = Sent()
+    options = {"config": config(1), "writers": [sent]}
+    with pytest.raises(OSError, match="MADEUP"):  # the caller's own exception is as it was
+        walker("1 epoch", DataLoader(Remote())).fit("runs/failed", **options)
+    walker("1 epoch", onward.tolerant(DataLoader(Remote()), most=1), hooks=[AfterStep(tell)]).fit(
+        "runs/left", **options
+    )
+    with pytest.raises(AttributeError):
+        walker("1 epoch", [{"url": URL}], review=lambda model, batch, ctx: batch.x).fit("runs/batch", **options)
+    printed = capsys.readouterr().err + cli("status", "runs").out
+    assert cli("report", "runs", "--out", "report.html").status == 0
+    for text in (printed, repr(sent.all), Path("runs/failed/failure/traceback.txt").read_text()):
+        assert "data.invalid" in text and "MADEUP" not in text
+    assert leaks(".") == []
+
+
+def test_a_run_that_holds_secrets_resumes_and_passes_none_on(cli, monkeypatch):  # noqa: F811
+    with monkeypatch.context() as as_released:
+        for module in ("base.describe", "core.settings", "runs.records"):
+            as_released.setattr(f"onward.{module}.masked_settings", lambda settings, **_: settings)
+        assert cli("train", RECIPE, "--hf-token", "MADEUP-1", "--run-dir", "old").status == 0
+    assert {"run.json", "config.yaml", "checkpoints/step-00000002/state.json"} < set(leaks("old"))
+    assert cli("report", "old", "--out", "report.html").status == cli("fork", "old", "--run-dir", "fork").status == 0
+    assert {name.partition("/")[0] for name in leaks(".")} == {"old"}
+    for steps in (3, 4):
+        assert cli("resume", "old", "--steps", steps).status == 0 and received["hf_token"] == "MADEUP-1"
+    assert cli("train", RECIPE, "--hf-token", "MADEUP-2", "--run-dir", "old", "--steps", 5).status == 0
+    assert {name.rpartition("/")[0] for name in leaks("old")} <= {f"checkpoints/step-0000000{step}" for step in (0, 2)}
 
 
 def needs_token(steps: int = 2, hf_token: str | None = None, store: dict[str, str] | None = None, fail: bool = False):

@@ -9,7 +9,14 @@ import onward
 from onward import UsageError
 from onward.runs.locate import open_run
 from onward.runs.outputs import Output
-from tests.support import assert_same_weights, classifier, folder_content, walker
+from tests.support import (
+    assert_same_weights,
+    checkpoint_steps,
+    classifier,
+    folder_content,
+    scripted,
+    walker,
+)
 from tests.support.cli import cli, named, small  # noqa: F401
 from tests.support.hidden_state import AfterStep
 
@@ -93,6 +100,31 @@ def test_a_file_that_appears_during_the_work_is_not_replaced(tmp_path):
         partial.write_text("new")
         (tmp_path / "a.csv").write_text("precious")
     assert (tmp_path / "a.csv").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "kept"),
+    [
+        (3, None, [0, 1, 2, 3, 7, 8]),
+        (3, 1, [0, 1, 7, 8]),
+        ("all", None, list(range(9))),
+        (onward.Keep(2, "3 steps"), None, [0, 1, 2, 3, 6, 7, 8]),
+    ],
+)
+def test_a_resume_without_keep_keeps_what_the_run_kept(first, then, kept, run_dir):
+    for steps, keep in ((4, first), (8, then)):
+        scripted([1, 2, 3, 4], f"{steps} steps", keep=keep, save_every=1).fit(run_dir, progress=False)
+    assert checkpoint_steps(run_dir) == kept
+
+
+def keeping(steps: int = 4, keep: int = 1):
+    return scripted([1, 2, 3, 4], f"{steps} steps", keep=keep, save_every=1)
+
+
+def test_a_recipes_default_for_keep_deletes_nothing(cli):  # noqa: F811
+    for flags in (["--keep", 3], ["--steps", 8]):
+        assert cli("train", f"{__name__}:keeping", "--run-dir", "run", *flags).status == 0
+    assert checkpoint_steps("run") == [0, 1, 2, 3, 7, 8]
 
 
 def test_a_paused_fit_without_a_folder_is_saved_and_goes_on(cli, capsys):  # noqa: F811

@@ -23,7 +23,18 @@ class Keep:
         self.every = None if every is None or self.all else interval(every, "Keep's every")
 
 
+class _AsBefore(Keep):
+    """Stands for a `keep` that was left out."""
+
+
+def on_resuming(given: Keep, before: Keep) -> Keep:
+    """Gives the rule for a run that has kept by `before` so far, so that a default deletes nothing."""
+    return before if isinstance(given, _AsBefore) and vars(given) == vars(Keep()) else given
+
+
 def as_keep(keep: object) -> Keep:
+    if keep is None:
+        return _AsBefore()
     if isinstance(keep, Keep):
         return keep
     if keep == "all":

@@ -95,7 +95,7 @@ class Core:
         self.clock = Clock(horizon=duration((run.before and run.before.horizon) or intervals.until))
         self.throughput = Throughput(model, runtime.device, self.world)
         self.consensus = Consensus(self.world, self.signals, timer, feeder, stop_rules=stop_rules)
-        self.saves = SavePolicy(intervals, self.consensus)
+        self.saves = SavePolicy(intervals, self.consensus, run.checkpoint)
         self.proof = Proof(run, conditions(runtime, model), str(intervals.until))
         self.restart_check = RestartCheck(self.logger, self.run.not_exact)
         self.take_folder: Callable[[], None] = lambda: None
@@ -109,6 +109,7 @@ class Core:
         parts = {**workload.parts, LOOP: LoopParts(own, undeclared), **extra_state_parts(workload.model, self.world)}
         placements = placements_for(workload.model, self.runtime)
         self.workload, self.undeclared = workload, undeclared
+        workload.ranking.size = self.saves.keep.best
         self.checkpointer = Checkpointer(
             parts, self.folder, self.world, placements, workload.non_finite, self.logger.sync
         )
@@ -257,6 +258,7 @@ class Core:
             return self.workload.read_at_rest(splits)
 
     def _facts(self) -> CheckpointInfo:
+        keep, info = self.saves.keep, self.folder.written
         return CheckpointInfo(
             clock=self.clock,
             seconds=self.timer.seconds(),
@@ -264,9 +266,10 @@ class Core:
             metrics_bytes=self.logger.size,
             best=self.workload.ranking.best,
             monitored_average=self.workload.monitored_average,
-            needs=self.workload.needs(),
+            needs=[*(info.earlier_best if info else ()), *self.workload.needs()],
             permanent=self.saves.makes_permanent(self.clock),
             keep_best=self.workload.ranking.size,
+            keep_every="all" if keep.all else str(keep.every) if keep.every else None,
             early=self.saves.saves_early,
         )
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import sys
 import zlib
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from onward.base.secrets import masked
 from onward.compute.weights import strip_compile_prefix
 from onward.core.settings import Setting
 from onward.core.sketches import Sample, sample, saved_tensors, sketch
@@ -121,8 +123,8 @@ def is_edited(before: RunInfo) -> bool:
 
 
 def command() -> int:
-    """Gives a checksum of this process's arguments."""
-    return zlib.crc32(repr(sys.argv[1:]).encode())
+    """Gives a checksum of this process's arguments, without the secrets, which may be rotated."""
+    return zlib.crc32(ascii(masked(shlex.join(sys.argv[1:]))).encode())
 
 
 def is_started_alike(before: RunInfo) -> bool:

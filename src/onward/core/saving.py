@@ -4,11 +4,13 @@ import math
 
 from onward.base.clock import Clock
 from onward.base.errors import Cause
+from onward.base.keep import Keep, on_resuming
 from onward.core.consensus import Consensus
 from onward.core.workload import Intervals
 from onward.runs.checkpoint import Checkpoint
 from onward.runs.layout import TIMINGS
 from onward.runs.log import lines_backwards
+from onward.runs.records import RunInfo
 from onward.runs.stored_run import StoredRun
 
 
@@ -24,12 +26,17 @@ class SavePolicy:
         failed_between_steps: Whether an exception has left all state as it was after the last step.
     """
 
-    def __init__(self, intervals: Intervals, consensus: Consensus) -> None:
+    def __init__(self, intervals: Intervals, consensus: Consensus, saved: Checkpoint | None) -> None:
         self._intervals, self._consensus = intervals, consensus
+        self._kept_before = Keep() if saved is None else _kept_by(saved)
         self.saved = self.complete = self.failed_between_steps = False
         self._kept_step: int | None = None  # the last one that was saved for good; it may be saved again
         self._next_early = math.inf
         self._resumed_at = self._least_gap = 0
+
+    @property
+    def keep(self) -> Keep:
+        return on_resuming(self._intervals.keep, self._kept_before)
 
     def resume_from(self, saved: Checkpoint, *, complete: bool) -> None:
         self._kept_step = saved.step if saved.about.permanent else None
@@ -59,14 +66,27 @@ class SavePolicy:
         return True
 
     def is_wanted_for_good(self, clock: Clock) -> bool:
-        every = self._intervals.keep.every
+        every = self.keep.every
         return self._consensus.wants_save or (every is not None and every.due(clock))
 
     def makes_permanent(self, clock: Clock) -> bool:
         """Tells whether the checkpoint that is about to be saved is never to be deleted."""
         if self.is_wanted_for_good(clock):
             self._kept_step, self._consensus.wants_save = clock.step, False
-        return clock.step in (0, self._kept_step) or self._intervals.keep.all
+        return clock.step in (0, self._kept_step) or self.keep.all
+
+
+def _kept_by(saved: Checkpoint) -> Keep:
+    about = saved.about
+    return Keep(about.keep_best or max(1, len(saved.ranked)), about.keep_every)  # format 1 has only its ranking
+
+
+def earlier_best(run: StoredRun, before: RunInfo | None) -> list[int]:
+    """Lists the steps that were the best at each end of the run so far. They were results, and so are kept."""
+    if before is None or run.address is None:
+        return []
+    last = [before.result.best.step] if before.result and before.result.best else []
+    return sorted({*before.earlier_best, *last} & set(run.checkpoints.steps()))
 
 
 def steps_to_first_early_save(run: StoredRun, saved: Checkpoint) -> int | None:

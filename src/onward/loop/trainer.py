@@ -74,7 +74,8 @@ class Trainer(Experiment):
             built with. None takes the run's stored seed, or torch's current one for a new run.
         log_every: The logging interval. Each line holds the means since the line before. A bare number counts steps.
         save_every: The interval between checkpoints. One is also saved at each new best score and at the end.
-        keep: How many of the best checkpoints to keep, "all", or a `Keep`.
+        keep: How many of the best checkpoints to keep, "all", or a `Keep`. By default what the run has kept so far,
+            or the best one.
         recover: What to do about NaN or infinity in a step: "raise" (the default), "skip" or a `Skip`, "rollback" or a
             `Rollback`.
         compute: A `Compute`, which sets the device, mixed precision, compilation and sharding.
@@ -113,7 +114,7 @@ class Trainer(Experiment):
         seed: int | None = None,
         log_every: int | str | Duration = "50 steps",
         save_every: int | str | Duration = "5 min",
-        keep: int | str | Keep = 1,
+        keep: int | str | Keep | None = None,
         recover: str | Skip | Rollback | None = None,
         compute: Compute | None = None,
     ) -> None:

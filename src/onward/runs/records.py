@@ -11,6 +11,7 @@ from typing import Any
 
 from onward.base.clock import Clock
 from onward.base.ranking import Best
+from onward.base.secrets import masked, masked_settings, masked_values
 
 CONFIG_PREFIX = "config."  # of the settings that come from the user's config
 
@@ -28,6 +29,9 @@ class Change:
 
     setting: str
     text: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", masked(self.text))
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,9 @@ class Origin:
     step: int
     id: str
     changes: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "changes", self.changes and list(map(masked, self.changes)))
 
 
 @dataclass(frozen=True)
@@ -98,6 +105,7 @@ class RunInfo:
         built: Sketches of the "trained" and the "fixed" tensors as that start's script had made them.
         torch_seed: The seed that the script had given torch, where the run's seed is that one.
         started_from: None where that is not known.
+        earlier_best: The steps that were the best when the run had finished, before it was extended. They are kept.
         id: Names the run wherever it is moved.
     """
 
@@ -125,7 +133,13 @@ class RunInfo:
     built: dict[str, Sketch] = field(default_factory=dict)
     torch_seed: int | None = None
     started_from: StartedFrom | None = None
+    earlier_best: list[int] = field(default_factory=list)
     id: str
+
+    def __post_init__(self) -> None:
+        """Masks secrets, both on their way to the file and on their way out of one that an older version wrote."""
+        object.__setattr__(self, "reason", self.reason and masked(self.reason))
+        object.__setattr__(self, "settings", masked_settings(self.settings))
 
     @property
     def is_unbegun_fork(self) -> bool:
@@ -166,9 +180,10 @@ class CheckpointInfo:
         seconds: The run's timer at the save, which is later than the clock's reading at the end of the step.
         metrics_bytes: The length of metrics.jsonl at that moment.
         monitored_average: The average whose score ranks the checkpoints, if it is not the live weights'.
-        needs: The steps that it refers to: the best ones, and last the anchor of a rollback.
+        needs: The steps that it refers to: the best ones, also of earlier ends, and last the anchor of a rollback.
         permanent: Whether it is never deleted.
         keep_best: How many of the best are kept. Format 1 does not tell.
+        keep_every: The interval of those that are kept for good, or "all".
         early: Whether it was saved ahead of `save_every`, since jobs were being killed before that came round.
         horizon: In a fork, that of the parent which made this checkpoint.
         run: What run.json held from the start, to rebuild that file from. Format 1 has none.
@@ -183,6 +198,7 @@ class CheckpointInfo:
     needs: list[int]
     permanent: bool
     keep_best: int | None
+    keep_every: str | None = None
     early: bool = False
     horizon: str | None = None
     run: RunInfo | None = None
@@ -252,6 +268,13 @@ class Record:
     split: str
     values: Mapping[str, Any]
     media: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """Masks secrets in the only lines that hold text."""
+        if self.split == EVENT:
+            object.__setattr__(self, "values", masked_values(self.values))
+        if self.media and (texts := {name: masked(item) for name, item in self.media.items() if isinstance(item, str)}):
+            object.__setattr__(self, "media", {**self.media, **texts})
 
 
 EVENT = "event"  # the split of an event in metrics.jsonl, and the key of its name
