@@ -25,26 +25,21 @@ from tests.support.shared_jobs import UNDER_BOTH, UNDER_DDP, assert_same_numbers
 ONE = torch.ones(1)
 
 
-def fit_all(folder, shard):
+def fit_all(folder, cases):
     warnings.simplefilter("error", onward.OnwardWarning)
     torch.distributed.init_process_group("gloo")  # a user may have done so
-    for make in UNDER_BOTH if shard else UNDER_DDP:
-        result = make(2, Compute("cpu", shard=shard)).fit(folder / make.__name__, progress=False)
-        assert result.history == lines(folder / make.__name__)
+    for make, shard in cases:
+        run_dir = folder / f"{make.__name__}-{shard}"
+        assert make(2, Compute("cpu", shard=shard)).fit(run_dir, progress=False).history == lines(run_dir)
 
 
 @pytest.fixture(scope="module")
-def on_three(tmp_path_factory):
-    """Runs all jobs of one kind in the same three processes, when the first is asked for."""
-    folders = {}
-
-    def folder(shard):
-        if shard not in folders:
-            folders[shard] = tmp_path_factory.mktemp("three")
-            processes.run_ranks(3, fit_all, folders[shard], shard)
-        return folders[shard]
-
-    return folder
+def on_three(request, tmp_path_factory):
+    """Runs all the jobs that are selected in the same three processes, and gives the folder of any."""
+    selected = [item.callspec.params for item in request.session.items if "on_three" in item.fixturenames]
+    folder = tmp_path_factory.mktemp("three")
+    processes.run_ranks(3, fit_all, folder, list(dict.fromkeys((case["make"], case["shard"]) for case in selected)))
+    return lambda make, shard: folder / f"{make.__name__}-{shard}"
 
 
 @pytest.mark.parametrize(
@@ -54,16 +49,17 @@ def on_three(tmp_path_factory):
 )
 def test_three_processes_equal_one_with_three_times_the_accumulation(make, shard, on_three, run_dir):
     result = make(6, CPU).fit(run_dir)
-    assert_same_numbers(run_dir, on_three(shard) / make.__name__)
+    assert_same_numbers(run_dir, on_three(make, shard))
     eventful = make in (shared_jobs.methods, shared_jobs.skipping, shared_jobs.rolling_back)
     assert bool(lines(run_dir, "event")) == eventful
     assert (result.reason == "seen by one process") == (make is shared_jobs.stopped_by_one)
 
 
-def test_each_process_writes_only_its_rows_of_a_sharded_checkpoint(on_three):
+@pytest.mark.parametrize(("make", "shard"), [(shared_jobs.ordinary, True)])
+def test_each_process_writes_only_its_rows_of_a_sharded_checkpoint(make, shard, on_three):
     from safetensors.torch import load_file
 
-    folder = on_three(True) / "ordinary" / "checkpoints" / "step-00000009"
+    folder = on_three(make, shard) / "checkpoints" / "step-00000009"
     shards = [load_file(folder / f"model.shard-{number}.safetensors") for number in range(3)]
     assert [(len(each["0.weight"]), len(each["3.weight"])) for each in shards] == [(3, 1), (3, 1), (1, 0)]
     assert {file.suffix for file in folder.iterdir()} == {".json", ".safetensors"}
