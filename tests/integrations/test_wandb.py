@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import wave
 from collections import Counter
 from pathlib import Path
@@ -12,11 +13,13 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
+import wandb
+from wandb.proto.wandb_internal_pb2 import PollExitResponse
 
 import onward
-from onward.integrations.trackers.to_wandb import Journal
+from onward.integrations.trackers.to_wandb import Journal, report_uploads, uploads
 from tests.integrations.tracked import OFFLINE, KillAt, job, offline, recorded  # noqa: F401
-from tests.support import classifier, folder_content, lines, processes, walker
+from tests.support import classifier, crashing, folder_content, lines, processes, supervised, walker
 from tests.support.cli import cli  # noqa: F401
 
 
@@ -110,6 +113,51 @@ def test_media(killed_and_moved):
     counts, edges = row["val/spread/histogram.values"], row["val/spread/histogram.bins"]
     assert (sum(counts), edges[0], edges[-1], len(edges)) == (3, -1, 3, len(counts) + 1)
     assert list(folder.glob("moved/trackers/*/media/*")) == []
+
+
+def test_after_a_signal_to_the_whole_job_and_without_a_home_it_gets_the_end_of_the_run(tmp_path, monkeypatch):
+    def preempt():
+        processes.wait_until(lambda: any(b'"of": 8,' in file.read_bytes() for file in tmp_path.rglob("sent.jsonl")))
+        (sender,) = set(supervised.children(os.getpid())) - others
+        for pid in (os.getpid(), sender, *supervised.descendants(sender)):
+            os.kill(pid, signal.SIGTERM)
+
+    monkeypatch.setenv("HOME", os.devnull)
+    others = set(supervised.children(os.getpid()))
+    with pytest.raises(SystemExit, match="143"):
+        job(hooks=[crashing.At(preempt, 13)]).fit(tmp_path / "run", writers=[onward.WandB("p", dir=tmp_path)])
+    starts = records(tmp_path)
+    assert points(starts) == recorded(tmp_path / "run")
+    assert [row["step"] for row in rows(starts) if "val/rows.path" in row] == [5, 10]
+    assert merged(of_type(starts[-1:], "summary"))["status"] == "interrupted"
+
+
+def test_an_outage_is_told_once_and_only_an_upload_that_moves_is_progress():
+    def said(states, finishing):
+        texts, event = [], threading.Event()
+        if finishing:
+            event.set()
+        report_uploads(states, event, texts.append)
+        return texts
+
+    def state(progress, error=""):
+        upload = {"desc": "uploading a.png", "progress": progress, "error_status": error}
+        return PollExitResponse(operation_stats={"operations": [{"desc": "finishing", "subtasks": [upload]}]})
+
+    moving = [state(f"{sent}MB/9MB") for sent in (1, 2, 2, 2, 3)]
+    assert (said(moving, False), said(moving, True)) == ([], [""] * 3)
+    retries = [state(f"{attempt % 2}MB/9MB", "retrying HTTP 503") for attempt in range(30)]
+    assert said(retries[:5] + moving + retries[:5], False) == []
+    (warning,) = said(retries, True)
+    assert warning.startswith("could not send (retrying HTTP 503)")
+
+
+def test_the_service_says_what_it_is_uploading(tmp_path):
+    try:
+        with wandb.init(dir=tmp_path, settings={"console": "off"}) as run:
+            assert next(uploads(run)).HasField("operation_stats")
+    finally:
+        wandb.teardown()
 
 
 def test_a_journal_follows_what_a_server_says_it_has(tmp_path):

@@ -12,6 +12,7 @@ from onward.runs.formats import read_event, read_record
 from onward.runs.layout import METRICS, TIMINGS
 from onward.runs.log import Tail, converted
 from onward.runs.records import EVENT, event_name
+from onward.runs.url import without_keys
 
 
 class Media(NamedTuple):
@@ -46,6 +47,10 @@ class Tracker(Protocol):
     def send(self, rows: Mapping[int, Row]) -> None: ...
 
     def finish(self, outcome: Mapping[str, Any]) -> None: ...
+
+
+def could_not_send(reason: str) -> str:
+    return f"could not send ({without_keys(reason)[:400]}); the run goes on, and the tracker catches up later"
 
 
 def numbers(prefix: str, values: Mapping[str, Any]) -> dict[str, float]:

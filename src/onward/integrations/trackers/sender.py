@@ -10,11 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from onward.child import Parent
-from onward.integrations.trackers.backlog import Backlog, Say, Tracker
-from onward.runs.url import without_keys
+from onward.integrations.trackers.backlog import Backlog, Say, Tracker, could_not_send
+from onward.runs.lock import Lock
 
 _POLL_SECONDS, _LONGEST_PAUSE = 1, 60
 _ROWS_AT_ONCE = 200
@@ -43,9 +41,8 @@ class Sender:
                 self._follow(self._connect())
                 return True
             except Exception as error:  # each library has many of its own, and so have the layers beneath
-                if not self._failures:
-                    reason = without_keys(f"{type(error).__name__}: {error}")[:400]
-                    self._say(f"could not send ({reason}); the run goes on, and the tracker catches up later")
+                if self._failures == 1 or last_try:  # one failure may be no more than a broken connection
+                    self._say(could_not_send(f"{type(error).__name__}: {error}"))
                 if last_try:
                     return False
                 self._ended.wait(min(_POLL_SECONDS * 2**self._failures, _LONGEST_PAUSE))
@@ -93,5 +90,5 @@ def serve(parent: Parent) -> None:
     state = Path(job["state"])
     sender = Sender(_connector(job, say), Path(job["run"]["folder"]), state / "media", say)
     threading.Thread(target=lambda: sender.end(parent.receive() or KILLED), daemon=True).start()
-    with filelock.FileLock(state / ".lock"):  # the sender of a killed attempt may still be closing its run
+    with Lock(state / ".lock").held():  # the sender of a killed attempt may still be closing its run
         sys.exit(0 if sender.run() else 1)

@@ -5,9 +5,11 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
@@ -15,11 +17,12 @@ from typing import Any
 import numpy as np
 import wandb
 
-from onward.integrations.trackers.backlog import Media, Row, Say, Sent, discard
+from onward.integrations.trackers.backlog import Media, Row, Say, Sent, could_not_send, discard
 from onward.runs.log import Tail
 
 _MOST_BINS = 512  # W&B's limit
 _ROWS_AT_RISK = 500  # Their media stay in the spool. A kill loses W&B's buffer, which offline holds up to 32 kB.
+_POLL_SECONDS, _POLLS_OF_AN_OUTAGE = 1, 10
 
 
 class Journal:
@@ -91,6 +94,51 @@ def _next_step_offline(journal: Journal) -> int:
     return next_step
 
 
+def _disconnect() -> None:
+    """Drops a connection that has failed. W&B would keep it, although a signal to the whole job ends its service."""
+    with suppress(Exception):
+        wandb.finish(exit_code=1)
+    with suppress(Exception, SystemExit):  # it exits with the service's status
+        wandb.teardown(exit_code=1)
+
+
+def _stage_somewhere_writable(root: str) -> None:
+    """W&B copies tables into the home folder, and where that is read-only, they go beside its runs in `root`."""
+    folder = wandb.env.get_data_dir()
+    with suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        os.environ["WANDB_DATA_DIR"] = os.path.abspath(os.path.join(root, "wandb"))
+
+
+def uploads(run: Any) -> Iterator[Any]:
+    """Yields each second what W&B's service is at work on, as its own progress bar asks for it, until it is gone."""
+    interface = run._interface
+    with suppress(Exception):
+        while True:
+            yield interface.deliver_poll_exit().wait_or(timeout=None).response.poll_exit_response
+            time.sleep(_POLL_SECONDS)
+
+
+def _flattened(operations: Iterable[Any]) -> list[Any]:
+    return [task for operation in operations for task in (operation, *_flattened(operation.subtasks))]
+
+
+def report_uploads(states: Iterable[Any], finishing: threading.Event, say: Say) -> None:
+    """Warns of an outage, and gives signs of progress at the end. `log` only queues, and `finish` waits in silence."""
+    before, failing = None, 0
+    for state in states:
+        tasks = _flattened(state.operation_stats.operations)
+        errors = [task.error_status for task in tasks if task.error_status]
+        failing = failing + 1 if errors else 0
+        if failing == _POLLS_OF_AN_OUTAGE:
+            say(could_not_send(errors[0]))
+        now = state.pusher_stats.uploaded_bytes, [(task.desc, task.progress) for task in tasks]
+        if finishing.is_set() and now != before and not errors:
+            say("")
+        before = now
+
+
 class WandBRun:
     """A `Tracker`.
 
@@ -105,9 +153,10 @@ class WandBRun:
         self._description, self._options, self._journal = run, options, Journal(journal)
         self._handed_over: deque[list[Media]] = deque()  # by row
         self._run: Any = None
+        self._finishing = threading.Event()
         os.environ.pop("WANDB_SERVICE", None)  # that of the user's own runs, which ends with their process
-        if wandb.run is not None:  # of the connection that has failed
-            wandb.finish(exit_code=1)
+        _disconnect()
+        _stage_somewhere_writable(options.get("dir") or wandb.setup().settings.root_dir)
         # A finished run that is started again must not leave an empty offline folder each time.
         offline = (options.get("mode") or wandb.setup().settings.mode) == "offline"
         if run["status"] == "running" or self._journal.outcome is None or not offline:
@@ -122,6 +171,9 @@ class WandBRun:
         settings["git_remote"] = ""  # W&B would send its URL, with a token that stands for the user's name
         options = {**defaults, **self._options} | {"settings": settings | self._options.get("settings", {})}
         self._run = wandb.init(resume="allow", **options)
+        threading.Thread(
+            target=report_uploads, args=(uploads(self._run), self._finishing, self._say), daemon=True
+        ).start()
         if self._run.offline:
             journal.add("open", _next_step_offline(journal), file=os.path.abspath(self._run.settings.sync_file))
         else:
@@ -146,7 +198,7 @@ class WandBRun:
             self._journal.add("row", free, of=step, values=row | dict.fromkeys(media))
             self._run.log(values | {"step": step}, step=free, commit=True)
             self._handed_over.append(list(media.values()))
-            if len(self._handed_over) > _ROWS_AT_RISK:
+            if self._run.offline and len(self._handed_over) > _ROWS_AT_RISK:  # online, only `finish` tells
                 for each in self._handed_over.popleft():
                     discard(each)
 
@@ -166,6 +218,7 @@ class WandBRun:
         self._run.summary.update({"status": outcome["status"], "reason": outcome["reason"], "best": best})
         if outcome["status"] in ("interrupted", "killed"):
             self._run.mark_preempting()
+        self._finishing.set()
         self._run.finish(exit_code=0 if outcome["status"] == "finished" else 1)
         self._journal.add("close", self._journal.next_step, outcome=outcome)
         for media in chain.from_iterable(self._handed_over):
