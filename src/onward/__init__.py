@@ -7,7 +7,10 @@ that `onward --help` does not wait for torch.
 import importlib
 import typing
 
+from onward.base.pid_one import heed_sigterm as _heed_sigterm
 from onward.base.version import __version__ as __version__
+
+_heed_sigterm()
 
 if typing.TYPE_CHECKING:
     from onward.api import *  # noqa: F403

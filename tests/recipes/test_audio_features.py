@@ -87,6 +87,18 @@ def test_features_go_to_the_user_cache_and_not_beside_the_data(tmp_path, decoded
         audio(tmp_path / "data", cache=tmp_path / "data" / "NA" / "0.wav")
 
 
+def test_without_a_home_that_can_be_written_features_go_to_a_temporary_folder(tmp_path, monkeypatch, decoded):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    path = str(record(tmp_path / "a.wav", 300))
+    for _ in range(2):
+        FeatureCache(None, 8000, 32).load(path)
+    assert len(decoded) == len(folder_content(tmp_path / f"onward-{os.getuid()}")) == 1
+    monkeypatch.setattr(os, "getuid", lambda: 4242)
+    with pytest.raises(StoreError, match="is another user's; set cache"):
+        FeatureCache(None, 8000, 32)
+
+
 def test_memory_does_not_hold_the_set(tmp_path):
     for number in range(120):
         record(tmp_path / "data" / "ab"[number % 2] / f"{number}.wav", 500, seconds=2, seed=number)

@@ -5,6 +5,7 @@ import fcntl
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import OnwardError, StoreError
+from onward.compute import cores
 from onward.compute.distributed import launch
 from onward.data import workers
 from onward.runs import lock
@@ -143,24 +145,72 @@ def test_a_trainer_that_gives_no_sign_of_life_shows_in_the_status(run_dir, monke
         assert statuses([str(run_dir)])[0].state == "interrupted"
 
 
-def child_after_a_fit():
-    from multiprocessing import forkserver
-
-    forkserver._forkserver.__init__()  # not the server that this process has come from
+def signalled_with_a_fork_server():
+    """The processes here are bare ones, as a real worker would import torch again."""
+    signal.signal(signal.SIGUSR1, lambda *_: None)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([])
+    worker, later = (context.Process(target=time.sleep, args=[60]) for _ in range(2))
     loader = DataLoader(range(1), num_workers=1, multiprocessing_context=context)
-    loader._get_iterator = lambda: iter([context.Process(target=int).start()])  # a worker would import torch again
+    loader._get_iterator = lambda: iter([worker.start()])
     workers.start(loader)
-    child = context.Process(target=time.sleep, args=[30])
-    child.start()
-    child.terminate()
-    child.join()
-    sys.exit(child.exitcode != -signal.SIGTERM)
+    os.killpg(0, signal.SIGUSR1)
+    worker.join(0.5)
+    assert worker.exitcode is None  # it would be 255 if its server had died
+    worker.kill()
+    later.start()
+    later.terminate()
+    later.join()
+    assert later.exitcode == -signal.SIGTERM
 
 
-def test_later_children_of_a_fork_server_can_be_terminated():
-    assert processes.run(child_after_a_fit) == 0
+def test_the_workers_fork_server_outlasts_a_signal_and_the_scripts_own_children_can_be_terminated():
+    assert processes.run(signalled_with_a_fork_server) == 0
+
+
+AS_A_CONTAINERS_COMMAND = {
+    "told to stop in start-up": ("os.kill(os.getpid(), signal.SIGTERM)", 143),
+    "hung with the GIL": (
+        "from onward.resilience import sentinel; sentinel._MARGIN = 0; watcher = sentinel.Sentinel(os.pipe()[0])\n"
+        "watcher.tell(0.1, 7, 0, lambda *_: {}); ctypes.PyDLL(None).sleep(20)",
+        64,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", AS_A_CONTAINERS_COMMAND)
+def test_the_first_process_of_a_container_can_be_ended(case):
+    program, status = AS_A_CONTAINERS_COMMAND[case]
+    container = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*container, "true"]).returncode:
+        pytest.skip("it needs PID namespaces")
+    program = f"import ctypes, os, signal, onward; assert os.getpid() == 1\n{program}"
+    assert subprocess.run([*container, sys.executable, "-c", program], timeout=60).returncode == status
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/", {"cpu.max": "9900000 100000"}, 64),
+        ("0::/pod/box", {"pod/box/cpu.max": "max 100000", "pod/cpu.max": "50000 100000"}, 1),
+        (
+            "3:cpu,cpuacct:/pod\n0::/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"},
+            4,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_cpu_quota_limits_the_cores_that_processes_share(membership, files, expected, tmp_path, monkeypatch):
+    for name, text in {"cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert cores.usable_cores() == expected
 
 
 def test_a_script_in_an_interactive_shell_is_one_process():

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,9 @@ def _entry(name: str) -> Path:
 
 
 def _is_trusted(name: str) -> bool:
-    return name in _unrecorded or os.path.exists(_entry(name))
+    with suppress(RuntimeError):  # a container's user may have no home
+        return name in _unrecorded or os.path.exists(_entry(name))
+    return False
 
 
 def _module_of(name: str, path: Sequence[str]) -> ModuleSpec | None:

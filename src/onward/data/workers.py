@@ -1,10 +1,12 @@
 """Loader workers that outlast a signal to the whole job, and never outlast the run."""
 
 import multiprocessing
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from multiprocessing import resource_tracker
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from onward.base.streams import flush_streams
 from onward.child import end_with_parent, pause_signals_blocked, shield
 from onward.compute import stacks
+from onward.compute.switches import assigned
 
 _HOW_IT_LOADS = (
     "dataset",
@@ -23,6 +26,7 @@ _HOW_IT_LOADS = (
     "multiprocessing_context",
     "prefetch_factor",
 )
+_fork_servers: dict[int, Any] = {}  # by process, since a forked one cannot use that of its parent
 
 
 def start(data: Any) -> Iterator[Any]:
@@ -30,11 +34,24 @@ def start(data: Any) -> Iterator[Any]:
     if not (isinstance(data, DataLoader) and data.num_workers):
         return iter(data)  # type: ignore[no-any-return]
     flush_streams()  # multiprocessing flushes them before it forks, and would raise on a broken pipe
-    context = data.multiprocessing_context or multiprocessing.get_context()
-    if context.get_start_method() == "forkserver":  # its server would pass the mask on to all that the script starts
+    method = (data.multiprocessing_context or multiprocessing.get_context()).get_start_method()
+    if method != "fork" and os.name == "posix":
+        with pause_signals_blocked():  # apart from the workers, since it unblocks SIGINT and SIGTERM
+            resource_tracker.ensure_running()
+    with pause_signals_blocked(), _from_own_fork_server() if method == "forkserver" else nullcontext():
         return iter(data)
-    with pause_signals_blocked():
-        return iter(data)
+
+
+def _from_own_fork_server() -> AbstractContextManager[None]:
+    """Has workers forked by a server that serves nothing else, and so can keep the pause signals blocked.
+
+    A worker quits when its server dies. The script's own server would pass the mask on to all that the script starts.
+    """
+    from multiprocessing import forkserver  # Windows has none
+
+    server = _fork_servers.setdefault(os.getpid(), forkserver.ForkServer())
+    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    return assigned(forkserver, "connect_to_new_process", server.connect_to_new_process)
 
 
 def stop(iterator: object) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from onward.base.errors import Cause
 from onward.child import Child, Ending, Parent
-from onward.compute.distributed.launch import usable_cores
+from onward.compute.cores import usable_cores
 from onward.resilience.attempt import REQUEUE_FILE, VARIABLE, Slot, ending_of, supervised
 
 POLL = 0.05  # seconds

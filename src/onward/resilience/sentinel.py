@@ -17,6 +17,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
+from onward.base.pid_one import fatal_signal
 from onward.child import Child, Parent
 
 NOW, STACKS = "<<now>>", "<<stacks>>"  # in a prepared text, they stand for what is known only at the end
@@ -40,7 +41,7 @@ class Sentinel:
         self._child = Child.calling(
             f"{__name__}:watch", flags=["-IS"], shielded=True, blocking=False, pass_fds=[stacks]
         )
-        self._send([os.getpid(), stacks])
+        self._send([os.getpid(), fatal_signal(), stacks])
 
     def tell(self, limit: float, step: int, rank: int, prepare: Callable[[str, int], dict[str, str]]) -> None:
         """Gives a sign of life. The phase may take `limit` seconds; `prepare` gives each file's text for a hang."""
@@ -63,7 +64,7 @@ def watch(parent: Parent) -> None:
     """Runs in the sentinel. Silence is counted in ticks: if the whole job is suspended, so is the count."""
     if (first := parent.receive()) is None:
         return
-    trainer, stacks = first
+    trainer, fatal, stacks = first
     orders, silent = _Orders(math.inf, "", {}), 0.0
     while silent < orders.patience:
         try:
@@ -75,7 +76,7 @@ def watch(parent: Parent) -> None:
     report = threading.Thread(target=_report, args=[trainer, stacks, orders], daemon=True)
     report.start()
     report.join(_TO_REPORT)
-    os.kill(trainer, signal.SIGKILL)
+    os.kill(trainer, fatal)
 
 
 def _report(trainer: int, stacks: int, orders: _Orders) -> None:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from onward.base.clock import Clock
 from onward.base.errors import UsageError, whole_number
-from onward.compute.distributed.launch import usable_cores
+from onward.compute.cores import usable_cores
 from onward.loop.checks import planned_steps
 from onward.loop.loop import Loop
 from onward.loop.start import FitOptions

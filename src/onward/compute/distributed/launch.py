@@ -147,11 +147,6 @@ def _attempt(store: Any, rank: int, size: int) -> str:
     return answer
 
 
-def usable_cores() -> int:
-    """Counts the cores that this process may use: under SLURM, those of the job rather than of the node."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def local_gpu() -> int:
     """Gives the index of this process's GPU. A task that SLURM has bound to one GPU sees only that one."""
     index, count = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()

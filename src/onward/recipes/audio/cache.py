@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import tempfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -24,9 +25,7 @@ class FeatureCache:
     """
 
     def __init__(self, folder: Path | None, rate: int, mels: int) -> None:
-        if folder is None:
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward")
-        self.folder = os.path.abspath(folder / f"log-mel-{_VERSION}-{rate}hz-{mels}")
+        self.folder = os.path.abspath((folder or _default_folder()) / f"log-mel-{_VERSION}-{rate}hz-{mels}")
         self.rate, self.mels = rate, mels
 
     def load(self, path: str) -> tuple[NDArray[np.float16], int]:
@@ -52,6 +51,21 @@ class FeatureCache:
                 f"cannot write features to {self.folder}: {error.strerror}; set cache to another folder"
             ) from None
         return features, own_rate
+
+
+def _default_folder() -> Path:
+    """Gives the user's cache, or a temporary folder if that cannot be written, as in many containers."""
+    with suppress(OSError, RuntimeError):  # a user may have no home at all
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward")
+        usual.mkdir(parents=True, exist_ok=True)
+        if os.access(usual, os.W_OK):
+            return usual
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    temporary = Path(tempfile.gettempdir(), f"onward-{user}")
+    temporary.mkdir(mode=0o700, exist_ok=True)
+    if temporary.lstat().st_uid != user:  # who could put any features there
+        raise StoreError(f"the home folder cannot be written, and {temporary} is another user's; set cache to a folder")
+    return temporary
 
 
 def _checksum(content: bytes, stamp: int) -> bytes:

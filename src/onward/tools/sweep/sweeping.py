@@ -14,7 +14,8 @@ from optuna.distributions import CategoricalDistribution
 
 from onward.base.errors import Cause, OnwardError, UsageError, not_among, whole_number
 from onward.child import Ending
-from onward.compute.distributed.launch import from_slurm, usable_cores
+from onward.compute.cores import usable_cores
+from onward.compute.distributed.launch import from_slurm
 from onward.compute.signals import Signals, interactive
 from onward.tools.sweep.search import size
 from onward.tools.sweep.space import Space
