@@ -9,6 +9,7 @@ import torch
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.quick"]
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, whose idle threads would spin
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"  # transformers and bitsandbytes may ask the Hub for kernels
 os.environ["GIT_DIR"] = os.devnull  # each start would have git look through this checkout

@@ -91,7 +91,7 @@ def slow_to_replay(folder, step):
         for number in itertools.count():
             if number == 3 and step > 900:  # beyond what the start's proof reads
                 Path(folder, f"replaying-{os.environ.get('RANK', 0)}").touch()
-            time.sleep(1 if step > 900 else 0)
+            time.sleep(1 if number >= 3 and step > 900 else 0)
             yield torch.ones(1)
 
     iterated._REPORT_EVERY = 0

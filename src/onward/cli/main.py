@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from onward.base.errors import OnwardError, UsageError, not_among
+from onward.base.imports import import_for_good
 from onward.base.secrets import masked
 from onward.base.streams import reserve_standard_descriptors
 from onward.base.version import __version__
@@ -93,6 +94,7 @@ def _reporting() -> AbstractContextManager[None]:
     """Tells the supervisor how this process has ended, if it is a child of `--restarts` or `--processes`."""
     if "ONWARD_ATTEMPT" not in os.environ:
         return nullcontext()
+    import_for_good("onward.api")
     from onward.resilience.processes import reporting_to_supervisor  # it imports torch
 
     return reporting_to_supervisor()
