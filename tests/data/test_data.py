@@ -305,7 +305,18 @@ def test_an_unseeded_split_is_refused_on_resuming(build, run_dir):
         seen_by(build(), "2 steps", run_dir)
 
 
-def test_a_stream_that_has_changed_gets_a_warning(run_dir):
+@pytest.mark.parametrize("other", [torch.arange(1.0, 9), torch.arange(2.0)], ids=["other", "shorter"])
+def test_a_stream_that_has_changed_is_refused(other, run_dir):
+    def stream(values):
+        return lambda: iter(values.split(4))
+
+    walker("1 step", stream(torch.arange(8.0))).fit(run_dir)
+    with pytest.raises(onward.UsageError, match="differs from this one"):
+        walker("2 steps", stream(other)).fit(run_dir)
+    assert walker("2 steps", stream(torch.arange(8.0))).fit(run_dir).inexact == []
+
+
+def test_a_generator_that_cannot_be_read_again_and_has_changed_is_not_exact(run_dir):
     seen_by(iter([torch.ones(1)] * 3), "1 step", run_dir)
     with pytest.warns(onward.OnwardWarning, match="does not begin this epoch as it did"):
         seen_by(iter([torch.zeros(1)] * 3), "2 steps", run_dir)

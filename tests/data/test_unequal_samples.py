@@ -9,7 +9,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
 import onward
-from onward import Objective, OnwardWarning, Review, Trainer, Validate
+from onward import Objective, Review, Trainer, UsageError, Validate
+from onward.base.batch_size import SizeWatch
+from onward.base.errors import Cause, cause_of
 from tests.support import CPU, assert_resumes_exactly, walker
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*prototype")
@@ -73,17 +75,50 @@ def test_a_batch_weighs_as_many_as_its_samples(name):
 
 
 @pytest.mark.parametrize("name", UNCLEAR)
-def test_an_unclear_size_gets_a_warning_unless_the_review_gives_it(name):
-    with pytest.warns(OnwardWarning, match=r"size of a batch is unclear.*Review\(count=") as caught:
+def test_an_unclear_size_is_refused_unless_the_review_gives_it(name):
+    with pytest.raises(UsageError, match=r"size of a batch is unclear.*count="):
         weight_of(UNCLEAR[name])
-    assert len(caught) == 1
     assert weight_of(UNCLEAR[name], lambda model, loss: Review(model.w * 0 + loss, count=1 if loss else 3)) == 3
 
 
-def test_a_list_that_was_taken_for_fields_gets_a_warning_once_its_length_changes():
-    trainer = walker("1 step", review=lambda model, batch, ctx: Review(model.w))
-    with pytest.warns(OnwardWarning, match="may hold one array for each sample"):
-        trainer.evaluate([clips(9, 9, 9), clips(9, 9)])
+def uncounted(until, data, **options):
+    return walker(until, data, review=lambda model, batch, ctx: Review(model.w + 0), **options)
+
+
+def time_first(*sizes):
+    return [(torch.ones(9, size, 3), torch.ones(size)) for size in sizes]
+
+
+@pytest.mark.parametrize("data", [time_first(4, 4, 2), lambda: iter(time_first(4, 4))], ids=["unequal", "unknown"])
+def test_a_guess_that_may_do_harm_is_refused_by_the_first_step(data, run_dir):
+    for trainer in (uncounted("1 epoch", data), uncounted("1 epoch", None, validate=Validate(data))):
+        with pytest.raises(UsageError, match="first array has 9 rows and the next has 4") as caught:
+            trainer.fit(progress=False)
+        assert trainer.step <= 1 and cause_of(caught.value) is Cause.REFUSAL
+
+
+def test_a_guess_that_weighs_all_batches_rightly_is_not_refused():
+    flat_targets = [(torch.ones(length, 4), torch.ones(4 * length)) for length in (9, 9, 5)]
+    for data in (time_first(4, 4, 4), flat_targets):
+        assert uncounted("1 epoch", data, validate=Validate(data)).fit(progress=False).step == 3
+
+
+def test_a_run_that_began_with_a_guess_goes_on_until_that_does_harm(run_dir, monkeypatch):
+    def trainer(until):
+        return uncounted(until, lambda: iter(time_first(4, 4, 4, 2)))
+
+    with monkeypatch.context() as patch:  # as onward 0.2 began it
+        patch.setattr(SizeWatch, "refuse_guess", lambda *_: None)
+        trainer("1 step").fit(run_dir, progress=False)
+    assert trainer("2 steps").fit(run_dir, progress=False).step == 2
+    with pytest.raises(UsageError, match="size of a batch is unclear"):
+        trainer("4 steps").fit(run_dir, progress=False)
+
+
+@pytest.mark.parametrize("data", [[clips(9, 9, 9), clips(9, 9)], time_first(9, 2)])
+def test_a_batch_that_seemed_clear_is_refused_once_another_shows_that_it_was_not(data):
+    with pytest.raises(UsageError, match="size of a batch is unclear"):
+        uncounted("1 step", None).evaluate(data)
 
 
 def test_accumulated_clips_give_the_update_and_the_mean_of_the_joined_batch():

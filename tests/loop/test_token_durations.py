@@ -135,10 +135,16 @@ def test_a_chunked_sequence_is_one_sample(dim):
     assert counts_after(walker("40 tokens", onward.chunked([batch], 4, dim))) == (42, 3)
 
 
-def test_a_limit_in_tokens_without_a_count_is_told():
-    with pytest.warns(OnwardWarning, match="each sample counts as one token towards '5 tokens'"):
-        assert walker("5 tokens", BATCHES).fit(progress=False).step == 3
-    assert walker("5 samples", BATCHES).fit(progress=False).step == 3
+@pytest.mark.parametrize("batch", [torch.ones(2), torch.ones(2, 4).long(), (torch.ones(2, 4), torch.ones(2))])
+def test_a_limit_in_tokens_needs_a_count_unless_each_row_is_one(batch, run_dir):
+    def trainer(until, batch):
+        return walker(until, [batch], review=lambda model, batch, ctx: Review(model.w + 0))
+
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"how many tokens a batch adds towards '16 tokens'.*count="):
+            trainer("16 tokens", batch).fit(run_dir, progress=False)
+    assert trainer("16 samples", batch).fit(progress=False).step == 8
+    assert trainer("16 tokens", torch.arange(8)).fit(progress=False).step == 2
 
 
 def test_the_progress_bar_counts_tokens(capsys, monkeypatch):

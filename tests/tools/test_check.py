@@ -379,7 +379,11 @@ def test_generator_as_data_is_not_spent():
 
 
 def test_warnings_of_the_run_are_findings():
-    only_warning(classifier(validate=Validate(DataLoader(Noisy(12), 5, drop_last=True))), "setup", "drop_last")
+    def review(model, batch, ctx):
+        warnings.warn("the review has a doubt", onward.OnwardWarning, stacklevel=1)
+        return classify(model, batch, ctx)
+
+    only_warning(classifier(review=review), "setup", "has a doubt")
 
 
 def test_ignore():

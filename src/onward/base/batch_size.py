@@ -1,20 +1,20 @@
-"""Works out how many samples a batch holds, and warns where that is a guess.
+"""Works out how many samples a batch holds, and refuses to guess.
 
 The first array's leading size is the answer for most batches. But a list of arrays may be several fields, each with a
 row for every sample, or one array for each sample, as clips of unequal length are. The other fields then decide.
 """
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from onward.base.errors import OnwardWarning
+from onward.base.errors import UsageError
 from onward.base.nested import children, is_array, is_opaque, leaves
 
 _MOST_FIELDS = 3  # a longer list of arrays that are alike is hardly a list of fields
@@ -29,12 +29,14 @@ class Size:
         by_list: The count is the length of a list with an item for each sample.
         or_else: The length of a list that was taken for fields, but might as well hold the samples.
         doubt: Why the count is a guess.
+        rivals: What it may then be instead.
     """
 
     count: int
     by_list: bool = False
     or_else: int | None = None
     doubt: str | None = None
+    rivals: tuple[int, ...] = ()
 
 
 def batch_size(batch: Any) -> int:
@@ -155,7 +157,9 @@ def size_of(batch: Any) -> Size:
         return _size_of_list(first, rows, others)
     differing = [size for size in map(_rows, fields) if size is not None]
     if differing and not any(rows in sizes for sizes in others):
-        return Size(rows, doubt=f"its first array has {rows} rows and the next has {differing[0]}")
+        return Size(
+            rows, doubt=f"its first array has {rows} rows and the next has {differing[0]}", rivals=(*differing,)
+        )
     return Size(rows, or_else=len(batch) if could_hold_samples and rows != len(batch) else None)
 
 
@@ -180,10 +184,11 @@ def _size_of_list(items: Any, rows: int, others: list[set[int | None]]) -> Size:
     if _are_unequal(items) or _is_waveform(items[0]) or _has_label(items[0]):
         sizes = [size for sizes in others for size in sizes if size is not None]
         if sizes and length not in sizes:
-            return Size(length, by_list=True, doubt=f"it has a list of {length} arrays beside a field of {sizes[0]}")
+            doubt = f"it has a list of {length} arrays beside a field of {sizes[0]}"
+            return Size(length, by_list=True, doubt=doubt, rivals=(*sizes,))
         return Size(length, by_list=True)
     is_usual = 1 < length <= _MOST_FIELDS  # as the views of one picture are
-    return Size(rows, or_else=length, doubt=None if is_usual else _either(length))
+    return Size(rows, or_else=length) if is_usual else Size(rows, doubt=_either(length), rivals=(length,))
 
 
 def _either(length: int) -> str:
@@ -201,38 +206,76 @@ def _size_without_arrays(batch: Any) -> Size:
             return Size(int(each.shape[0]) if hasattr(type(each), "shape") else len(each))
     if not objects:
         return Size(1)
-    return Size(1, doubt=f"nothing tells how many samples a {type(objects[0]).__name__} holds, as a __len__ would")
+    held = getattr(objects[0], "__dict__", {}).values()
+    rivals = [len(value) if isinstance(value, list) else _rows(value) for value in held]
+    doubt = f"nothing tells how many samples a {type(objects[0]).__name__} holds, as a __len__ would"
+    return Size(1, doubt=doubt, rivals=tuple(filter(None, rivals)))
+
+
+def _rows_are_tokens(batch: Any) -> bool | None:
+    """Says yes for one flat sequence of ids, and None where a flat field may hold one target token for each row."""
+    arrays = [leaf for leaf in leaves(batch) if is_array(leaf)]
+    flat = [array.ndim <= 1 for array in arrays]
+    if not any(flat):
+        return False
+    first = arrays[0]
+    are_ids = not first.is_floating_point() if isinstance(first, Tensor) else first.dtype.kind in "iu"
+    return True if are_ids and all(flat) and batch_size(batch) == _rows(first) else None
 
 
 class SizeWatch:
-    """Counts the batches of one review, and warns once if a count is a guess. No count depends on earlier batches."""
+    """Counts the batches of one review, and refuses a guess that would weigh them wrongly.
 
-    def __init__(self) -> None:
+    A guess does no harm while all its rivals stay in proportion to it. No count depends on earlier batches.
+
+    Args:
+        every_batch: Looks into each batch. For a training step that costs too much, unless the batch has a new size.
+
+    Attributes:
+        counts_tokens: Whether the first batch's size is its number of tokens; None if it may be.
+    """
+
+    def __init__(self, *, every_batch: bool = False) -> None:
+        self._every_batch, self._by_list = every_batch, False
+        self.counts_tokens: bool | None = None
+        self._doubt: str | None = None
         self._checked: set[tuple[int, int]] = set()
-        self._warned = self._by_list = False
         self._list_lengths: set[int] = set()
+        self._proportions: set[tuple[Fraction, ...]] = set()
 
     def count(self, batch: Any) -> int:
         count = batch_size(batch)
         form = count, len(batch) if type(batch) is list else 0
-        if form not in self._checked and not self._warned:  # a walk costs too much for every batch
+        if form not in self._checked or self._every_batch or self._doubt:
+            if not self._checked:
+                self.counts_tokens = _rows_are_tokens(batch)
             self._checked.add(form)
             self._check(size_of(batch))
         return count
 
+    def refuse_guess(self, batches: Iterable[Any] | None) -> None:
+        """Refuses a guess before it can do harm, unless all `batches` are known and show that it does none."""
+        if self._doubt and batches is None:
+            raise _unclear(self._doubt)
+        for batch in batches if self._doubt and batches else ():
+            self._check(size_of(batch))
+
     def _check(self, size: Size) -> None:
         self._by_list |= size.by_list
-        doubt = size.doubt
         if size.or_else is not None:
             self._list_lengths.add(size.or_else)
         # A batch's fields stay the same in number, and no other batch has samples in their place.
-        if doubt is None and len(self._list_lengths) + self._by_list > 1:
-            doubt = _either(min(self._list_lengths))
-        if doubt is not None:
-            self._warned = True
-            warnings.warn(
-                f"the size of a batch is unclear: {doubt}. It may get the wrong weight in means and accumulated "
-                "gradients; return Review(count=...) with the number of samples that the loss averages over",
-                OnwardWarning,
-                stacklevel=1,
-            )
+        if len(self._list_lengths) + self._by_list > 1:
+            raise _unclear(_either(min(self._list_lengths)))
+        self._doubt = self._doubt or size.doubt
+        if size.count:
+            self._proportions.add(tuple(Fraction(rival, size.count) for rival in size.rivals))
+        if self._doubt and (len(self._proportions) > 1 or (self._every_batch and size.doubt and not size.rivals)):
+            raise _unclear(self._doubt)
+
+
+def _unclear(doubt: str) -> UsageError:
+    return UsageError(
+        f"the size of a batch is unclear: {doubt}. A guess would give it the wrong weight in means and accumulated "
+        "gradients; return Review(loss, count=...) with the number of samples that the loss averages over"
+    )

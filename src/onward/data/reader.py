@@ -1,6 +1,6 @@
 """Reads one set, pass after pass, and deals it out to the processes."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -165,14 +165,11 @@ class Reader:
                 "if each has its own share, say so with per_process(data)"
             )
 
-    def drops_samples(self) -> bool:
-        batcher = self.feed.batcher
-        if getattr(batcher, "drop_last", False) is not True:
-            return False
-        try:
-            return bool(len(batcher.sampler) % batcher.batch_size)
-        except (TypeError, AttributeError):
-            return True
+    def known_batches(self) -> Sequence[Any] | None:
+        """Gives the batches that may differ from the first, if they can be had without reading."""
+        if isinstance(self.source, ListSource):
+            return list(self.source.data[: self.source.limit])
+        return [] if self.source.length() == 1 else None
 
     def empty(self) -> UsageError:
         if self.position.epoch and self.feed.limit:

@@ -1,14 +1,16 @@
 """Scores a model on whole sets, and leaves no trace on it."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from operator import length_hint
 from typing import Any
 
 from torch import nn
 
+from onward.base.batch_size import SizeWatch
 from onward.base.clock import Clock
 from onward.base.errors import UsageError
 from onward.base.meters import MOST_PENDING
@@ -17,12 +19,14 @@ from onward.base.seeding import derive, reseed
 from onward.compute.compute import Runtime
 from onward.compute.distributed.gpus import Parcel
 from onward.compute.signals import Signals
-from onward.data.feed import named_feeds
+from onward.data.feed import Feed, named_feeds
+from onward.data.ordered import keeping_last
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import Notices
 from onward.data.uneven import padded_batches
 from onward.data.unreadable import LeftOut
 from onward.evaluation.validate import Validate
+from onward.metrics.outputs import any_alike, sample_shapes
 from onward.metrics.scorer import Scorer
 from onward.metrics.window import Scores, Window, split_media
 from onward.step.forward import ForwardPass, eval_mode_with_reviews
@@ -31,6 +35,19 @@ from onward.step.memory import MemoryLimit
 from onward.step.objective import Objective, optimizers_of
 
 Watcher = Callable[[Any, Review, str], None]
+
+_FULL = "to score only the full batches, give onward.limited(loader, len(loader))"
+_MOST_REHEARSED = 16  # batches
+
+
+def _whole(feed: Feed, name: str) -> Feed:
+    """Gives the feed without `drop_last`. A state that is carried from batch to batch fits no shorter batch."""
+    whole = replace(feed, data=keeping_last(feed.data, name))
+    if feed.chunking and feed.chunking.contiguous and whole.data is not feed.data:
+        if feed.limit is None and length_hint(whole.data, -1) != length_hint(feed.data):
+            raise UsageError(f"the {name} loader has drop_last=True, so its last samples would not be scored; {_FULL}")
+        return feed
+    return whole
 
 
 class Evaluator:
@@ -54,16 +71,14 @@ class Evaluator:
         self._seed = derive(seed, "evaluate")
         self._source: int | None = None  # the number of the review whose outputs the metrics get
         self.evidence: dict[str, Any] = {}
-        self.left_out: Callable[[str, LeftOut], None] = lambda split, each: notices.warn(
-            f"sample {each.sample!r} of the {split} data is left out: {each.error}"
+        self.left_out: Callable[[str, LeftOut], None] = lambda split, sample: notices.warn(
+            f"{sample} of the {split} data is left out: {sample.error}"
         )
+        self._given = named_feeds(validate.data, single)
         self.readers = {
-            name: Reader(name, feed, self._seed, notices, repeatable=True, world=runtime.world)
-            for name, feed in named_feeds(validate.data, single).items()
+            name: Reader(name, _whole(feed, name), self._seed, notices, repeatable=True, world=runtime.world)
+            for name, feed in self._given.items()
         }
-        for name, reader in self.readers.items():
-            if reader.drops_samples():
-                notices.warn(f"the {name} loader has drop_last=True, so its last samples are not scored")
         if validate.review is not None:
             self._passes = [ForwardPass(model, validate.review, runtime)]
             self._losses = [LossReader(self._passes[0])]
@@ -84,6 +99,8 @@ class Evaluator:
         self, name: str, context: Context, window: Window, watch: Watcher | None, cut: Callable[[], bool]
     ) -> Generator[tuple[int, Any], None, None]:
         """Reviews this process's share of the set. Gives the number and output of each micro-batch that counts."""
+        for reader in self._losses:
+            reader.sizes = SizeWatch(every_batch=True)
         with closing(self.readers[name].whole_pass()) as microbatches:
             for microbatch, own in padded_batches(microbatches, self.runtime, cut):
                 for number, reader in enumerate(self._losses):
@@ -137,6 +154,17 @@ class Evaluator:
             signals.interrupt()
         return counted
 
+    @contextmanager
+    def _naming_short_batch(self, name: str) -> Iterator[None]:
+        """Explains the failure of a review that has relied on `drop_last`."""
+        try:
+            yield
+        except Exception as error:
+            reader, given = self.readers[name], self._given[name].data
+            if reader.feed.data is not given and reader.position.batch > length_hint(given):
+                error.add_note(f"evaluation reads the last, short batch too, despite drop_last; {_FULL}")
+            raise
+
     def score(
         self,
         name: str,
@@ -153,7 +181,7 @@ class Evaluator:
         context = Context(False, clock.step, clock.epoch, split=split)
         with self._eval_mode():  # a metric may call the model too, as a probe of its features does
             cut = signals.urgent if signals else lambda: False
-            with closing(self._review(name, context, window, watch, cut)) as outputs:
+            with closing(self._review(name, context, window, watch, cut)) as outputs, self._naming_short_batch(name):
                 counted = self._feed(outputs, scorer, signals)
             reader.check_alike(world.all_gather(reader.position.batch))
             for each in reader.count_left_out():
@@ -168,20 +196,35 @@ class Evaluator:
         return world.broadcast(values | whole_values), media | whole_media
 
     def rehearse(self, name: str) -> tuple[list[str], bool]:
-        """Reviews one batch. Gives the names that a validation would log, and whether the list is complete."""
+        """Reviews the first batch. Gives the names that a validation would log, and whether the list is complete.
+
+        It reads on while that may turn a metric's tensor into a list of samples, as the whole set then would.
+        """
         window, scorer = Window(), Scorer(self.validate.metrics)
-        seen: list[tuple[int, Any]] = []
+        shapes: list[dict[Any, Any]] = []
+
+        def noted(outputs: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+            for index, output in outputs:
+                shapes.append(sample_shapes(output) if scorer.keeps else {})
+                yield index, output
+
+        def has_enough() -> bool:
+            return len(shapes) >= _MOST_REHEARSED or (bool(shapes) and not any_alike(shapes))
+
         with self._eval_mode():
-            with closing(self._review(name, Context(split=name), window, None, lambda: bool(seen))) as outputs:
-                for pair in outputs:
-                    seen.append(pair)
-            self._feed(seen, scorer, None)
+            with (
+                closing(self._review(name, Context(split=name), window, None, has_enough)) as outputs,
+                self._naming_short_batch(name),
+            ):
+                self._feed(noted(outputs), scorer, None)
+            for losses in self._losses:
+                losses.sizes.refuse_guess(self.readers[name].known_batches())
             names = list(window.joined(self.runtime.world).summary()[0])
             try:
                 return names + list(split_media(scorer.results(), {})[0]), True
             except UsageError:
                 raise
-            except Exception:  # one batch may be too little for a metric, as one class is for an AUC
+            except Exception:  # a few batches may be too little for a metric, as one class is for an AUC
                 return names + list(self.validate.metrics), False
 
     def close(self) -> None:

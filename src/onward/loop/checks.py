@@ -119,13 +119,18 @@ def check_counters(training: Training, clock: Clock) -> None:
         span.elapsed(clock)
 
 
-def check_token_counts(training: Training, clock: Clock, logger: RunLogger) -> None:
-    """Warns, after the first step, of a duration in tokens where the review counts none."""
+def check_counts(training: Training, clock: Clock, run: Opened) -> None:
+    """Refuses, after a start's first step, a count that has to be guessed. A run under way has the benefit of doubt."""
+    is_new = clock.step == 1 and (run.checkpoint is None or run.on_disk)  # a replay takes that step in memory
+    for step in training.train_steps if is_new else ():
+        step.losses.sizes.refuse_guess(training.stream.reader.known_batches())
     tokens = next((span for span in _counted_spans(training, clock) if isinstance(span, Tokens)), None)
-    if tokens is not None and training.train_steps[0].losses.counts_rows:
-        logger.warn(
-            f"the review gives no count, so each sample counts as one token towards '{tokens}'; "
-            "return Review(count=...) with the number of tokens that the loss averages over"
+    losses = training.train_steps[0].losses
+    is_sound = losses.sizes.counts_tokens or (losses.sizes.counts_tokens is None and not is_new)
+    if tokens is not None and losses.counts_rows and not is_sound:
+        raise UsageError(
+            f"the review gives no count, so nothing tells how many tokens a batch adds towards '{tokens}'; return "
+            "Review(loss, count=...) with the number of tokens that the loss averages over, or count in samples"
         )
 
 

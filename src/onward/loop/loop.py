@@ -18,7 +18,7 @@ from onward.compute.signals import Interrupted
 from onward.core.core import Core
 from onward.data.reader import MicroBatch
 from onward.evaluation.validator import Validated, Validation
-from onward.loop.checks import check_learning, check_token_counts
+from onward.loop.checks import check_counts, check_learning
 from onward.loop.optimizer_checks import check_gradients
 from onward.loop.readings import StepReader, hooks_have_moved_weights
 from onward.loop.training import Training
@@ -238,7 +238,7 @@ class Loop:
         carry = {step.name or "state": step.forward.carry for step in training.train_steps}
         encoded({"carry": carry, "output": {split: window.outputs for split, window in self._log.windows.items()}})
         core.check_first_step()
-        check_token_counts(training, core.clock, core.logger)
+        check_counts(training, core.clock, core.run)
 
     def _settle(self) -> None:
         """Leads to the one save point: the finiteness check, validation, stop rules, logs, and then the checkpoint."""

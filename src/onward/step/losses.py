@@ -60,7 +60,7 @@ class LossReader:
     def __init__(self, forward: ForwardPass, weights: Mapping[str, float] | None = None, prefix: str = "") -> None:
         self._forward, self.weights, self._prefix = forward, weights, prefix
         self._checked_names: dict[str, str] = {}
-        self._sizes = SizeWatch()
+        self.sizes = SizeWatch()
         self.counts_rows = False  # whether a review has left its count to be the size of its batch
         self.was_skipped = False  # whether one has passed over its batch on purpose, with no loss at all
 
@@ -119,7 +119,7 @@ class LossReader:
         """Gives the review's count, and those of its terms if they have their own."""
         if review.count is None:
             self.counts_rows = microbatch.count is None
-            return microbatch.count or self._sizes.count(microbatch.batch), None
+            return microbatch.count or self.sizes.count(microbatch.batch), None
         if not isinstance(review.count, Mapping):
             return _count(review.count), None
         counts = {name: _count(value) for name, value in review.count.items()}
