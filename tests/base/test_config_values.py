@@ -15,7 +15,7 @@ import yaml
 from omegaconf import OmegaConf
 from torch import nn
 
-from onward import OnwardWarning, UsageError
+from onward import UsageError
 from tests.support import walker
 
 
@@ -107,15 +107,37 @@ def test_the_fields_of_a_dataclass_are_settings_of_their_own(run_dir):
 
 
 class Opaque:
-    pass
+    def __init__(self, steps=(), log_dir="", api_key=""):
+        self._steps, self.log_dir, self.api_key, self.made = steps, log_dir, api_key, object()
 
 
-def test_a_value_without_a_plain_form_gets_a_warning_that_names_it(run_dir):
-    config = {"model": {"tokenizer": Opaque()}, "steps": [1, lambda x: x]}
-    with pytest.warns(OnwardWarning, match=r"model\.tokenizer \(a Opaque\), steps\.1 \(a function\)"):
-        fit(run_dir, 1, config)
+def scaled(factor):
+    return lambda x: factor * x
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda n: Opaque([1, n]), "option.steps.1 was 2 and is now 3"),
+        (lambda n: Opaque([nn.Upsample(2, mode=["area", "nearest"][n % 2])]), "option.steps.0.mode was 'area'"),
+        (lambda n: [scaled(n)], "option.0.factor was 2 and is now 3"),
+    ],
+)
+def test_an_object_is_compared_by_the_arguments_that_it_was_made_with(make, change, run_dir):
+    fit(run_dir, 1, {"option": make(2), "logger": Opaque(log_dir="monday", api_key="first-key")})
+    logger = Opaque(log_dir="tuesday", api_key="second-key")
+    assert fit(run_dir, 2, {"option": make(2), "logger": logger}).inexact == []
+    with pytest.raises(UsageError, match=change):
+        fit(run_dir, 3, {"option": make(3), "logger": logger})
+    assert "-key" not in (run_dir / "run.json").read_text()
+
+
+def test_an_object_is_compared_by_its_type_and_by_no_argument_that_is_new(run_dir):
+    config = {"model": {"tokenizer": Opaque()}}
+    fit(run_dir, 1, config)
+    assert fit(run_dir, 2, {"model": {"tokenizer": Opaque([1])}}).step == 2
     with pytest.raises(UsageError, match="tokenizer was 'a Opaque' and is now 3"):
-        fit(run_dir, 2, config | {"model": {"tokenizer": 3}})
+        fit(run_dir, 3, config | {"model": {"tokenizer": 3}})
 
 
 # What version 0.1 stored for a value, any value now, and a third.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import inspect
 import json
 import math
 import re
@@ -9,6 +10,7 @@ import sys
 from argparse import Namespace
 from collections import UserList, deque
 from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from numbers import Number
@@ -36,11 +38,19 @@ _LISTS = (list, tuple, deque, UserList)
 _BY_VALUE = (*_TEXTS, *_TIMES, *_LITERALS, *_NAMESPACES, *_LISTS, Set, Enum, re.Pattern)
 
 _MOST_REPEATED = 100_000
+_DEEPEST_ARGUMENT, _MOST_ARGUMENTS = 4, 32
+# Arguments that say where, when and on what a script runs, as a logger's do.
+_OF_ONE_START = re.compile(
+    r"(dir|path|file|folder|root|url|uri|name|comment|version|stamp|time|device|rank|replicas|world_size|pin_memory)s?$"
+    r"|(^|_)(p?id|port|host|fd|resume|suffix|prefix|persistent_workers)$"
+)
 _LEAVE_OUT = "keep data in files of its own, and name those"
 
 
 class _Placeholder(str):
-    """Stands for a value of which only the type is known."""
+    """Stands for a value of which only the type is stored."""
+
+    value: Any = None
 
 
 class _ClassName(str):
@@ -111,7 +121,9 @@ def _single(value: Any) -> Any:
         return f"class {value.__name__}"
     if isinstance(value, FunctionType | BuiltinFunctionType) and "<" not in value.__qualname__:  # no lambda or closure
         return f"function {value.__name__}"
-    return _Placeholder("a function" if callable(value) else f"a {type(value).__name__}")
+    placeholder = _Placeholder("a function" if callable(value) else f"a {type(value).__name__}")
+    placeholder.value = value
+    return placeholder
 
 
 class _Bounds:
@@ -177,17 +189,36 @@ def described(value: Any) -> Any:
     return _finished(_described(value, _Bounds()), classes=True)
 
 
-def placeholders_in(config: Mapping[str, Any]) -> Iterator[str]:
-    """The entries of which only the type can be stored, each as "name (a TYPE)"."""
+def arguments_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives, by dotted names, the plain values that the config's objects were made with, as far as they keep them."""
 
-    def walk(path: str, tree: Any) -> Iterator[str]:
+    def walk(path: str, tree: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(tree, _Placeholder):
-            yield f"{path.removeprefix('.')} ({tree})"
+            yield from _arguments(path.removeprefix("."), tree.value, _DEEPEST_ARGUMENT)
         elif isinstance(tree, dict | list):
             for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
                 yield from walk(f"{path}.{key}", item)
 
-    return walk("", _described(config, _Bounds()))
+    return dict(walk("", _described(config, _Bounds())))
+
+
+def _arguments(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """Those of an object are its attributes that are named as its constructor's, and those of a function its closure."""
+    if isinstance(value, int | float | str | Enum):
+        yield path, _single(value)
+        return
+    members: dict[Any, Any] = {}
+    with suppress(TypeError, ValueError):  # it has no attributes or no signature, or a variable is not yet set
+        if type(value) in (list, tuple):
+            members = dict(enumerate(value)) if len(value) <= _MOST_ARGUMENTS else {}
+        elif isinstance(value, FunctionType):
+            members = dict(inspect.getclosurevars(value).nonlocals)
+        elif not isinstance(value, type):
+            kept, names = vars(value), inspect.signature(type(value).__init__).parameters
+            members = {name: kept.get(name, kept.get(f"_{name}")) for name in names}
+    for name, member in members.items() if depth else ():
+        if not _OF_ONE_START.search(str(name)):
+            yield from _arguments(f"{path}.{name}", member, depth - 1)
 
 
 def is_stored_by_value(class_name: str) -> bool | None:

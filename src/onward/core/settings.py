@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from onward.base.describe import described, flat, is_stored_by_value
+from onward.base.describe import arguments_in, described, flat, is_stored_by_value
 from onward.base.durations import Duration, Epochs, Samples, Seconds, Steps, Tokens, duration
 from onward.base.errors import UsageError, listed
 from onward.base.secrets import MASK, masked_settings
 from onward.runs.formats import upgraded_settings
 from onward.runs.records import CONFIG_PREFIX, Change, config_in
 
+_ARGUMENTS = "argument "  # of an object in a config, of which only the type is stored
 _FREE = {"workers", "num_workers", "save_every", "log_every"}
 # Free only at the top or in a trainer's own sections: elsewhere they may be a recording device or a keep rate.
 _FREE_IN_PLACE = re.compile(
@@ -74,13 +75,15 @@ def config_settings(
 ) -> dict[str, Setting]:
     """Gives each entry of a user's config its role. `free` are those that the user declares so, or whole sections."""
     settings = {}
-    for name, value in flat("", described(config or {})).items():
+    entries = [(CONFIG_PREFIX, *entry) for entry in flat("", described(config or {})).items()]
+    entries += [(_ARGUMENTS, *entry) for entry in arguments_in(config or {}).items()]
+    for prefix, name, value in entries:
         declared = any(f"{name}.".startswith(f"{section}.") for section in free)
         if declared or is_free(name, value):
             role = Role.FREE
         else:
             role = Role.LIMIT if _holds_limit(name, value, limit) else Role.COMPARED
-        settings[CONFIG_PREFIX + name] = Setting(value, role)
+        settings[prefix + name] = Setting(value, role)
     return settings
 
 
@@ -112,9 +115,10 @@ def differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, An
     """Gives the old value of each setting that now has another. A secret may be rotated, added or dropped."""
     before = upgraded_settings(masked_settings(before), now, is_stored_by_value)  # older runs hold them in the clear
 
-    def is_new_or_dropped_option(name: str) -> bool:  # by another version of torch, and not by the user
+    def is_new_or_dropped_option(name: str) -> bool:  # by another version of a library, and not by the user
         on_one_side = (name in before) != (name in now)
-        return on_one_side and "optimizer." in name.replace("/", ".") and not name.startswith(CONFIG_PREFIX)
+        of_optimizer = "optimizer." in name.replace("/", ".") and not name.startswith(CONFIG_PREFIX)
+        return on_one_side and (of_optimizer or name.startswith(_ARGUMENTS))
 
     changed = (name for name in [*before, *now] if before.get(name) != now.get(name))
     return {

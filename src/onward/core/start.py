@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from onward.base.describe import placeholders_in, to_yaml
+from onward.base.describe import to_yaml
 from onward.base.durations import Duration, duration
-from onward.base.errors import Cause, listed
+from onward.base.errors import Cause
 from onward.base.stateful import ResumeInfo
 from onward.checkpoints.tensor_files import read_part
 from onward.compute.tensors import same_tensors
@@ -295,11 +295,6 @@ def _announce(core: Core, info: RunInfo) -> None:
 
 def _announce_new_run(core: Core, info: RunInfo) -> None:
     logger = core.logger
-    if entries := list(placeholders_in(core.run.options.config or {})):
-        logger.warn(
-            f"of the config's {listed(entries, 5)} only the type can be stored, so a resume will not notice another "
-            "value; put in a name, or the arguments that make it"
-        )
     if counts := info.parameters:
         logger.inform(
             f"training on {core.runtime.device} until {info.until}; parameters: "
