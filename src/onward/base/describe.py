@@ -203,7 +203,7 @@ def arguments_in(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _arguments(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    """Those of an object are its attributes that are named as its constructor's, and those of a function its closure."""
+    """Yields an object's attributes that are named as its constructor's parameters, or a function's closure."""
     if isinstance(value, int | float | str | Enum):
         yield path, _single(value)
         return
