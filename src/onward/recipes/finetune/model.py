@@ -56,7 +56,7 @@ def load_tokenizer(source: str) -> tuple[Any, int | None]:
     return tokenizer, limit if limit and limit > 0 else None
 
 
-def load_model(source: str, dtype: torch.dtype, *, pack: bool, frozen: bool) -> Any:
+def load_model(source: str, dtype: torch.dtype, *, pack: bool, frozen: bool = False) -> Any:
     from transformers import AutoModelForCausalLM
 
     with _loading("a causal language model", source):
