@@ -65,8 +65,8 @@ def finetune(
         lr: AdamW's peak learning rate. By default 0.0002 with LoRA, and 0.00002 without.
         batch_size: Sequences to a batch.
         accumulate: Gradient accumulation: the number of batches in each optimizer step.
-        length: The most tokens in a sequence. By default 512, or enough for the longest prompt with its answer, up
-            to 4096 and the model's own limit.
+        length: The most tokens in a sequence. A longer answer is cut. By default 512, or enough for the longest
+            prompt with its answer, up to 4096 and the model's own limit; nothing is cut then.
         pack: Sequence packing: fill each sequence with several rows, which cannot attend to each other.
         precision: Mixed precision (AMP). With LoRA, the frozen weights are also kept in it.
         recompute: Activation checkpointing, or gradient checkpointing, which saves memory for another forward pass.
