@@ -158,7 +158,15 @@ def test_a_hugging_face_model_with_lora_trains_alike(use_cache, tmp_path):
     assert blocks_of(nn.Sequential(base, nn.ReLU())) == list(base.model.layers)
 
 
-@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
+class Counting(nn.LayerNorm):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) / self.calls
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm, Counting])
 def test_it_changes_nothing_in_a_compiled_model(norm, tmp_path):
     class Model(nn.Module):
         def __init__(self):

@@ -108,7 +108,6 @@ def as_an_earlier_version_named_classes(folder):
         file.write_text(text.replace("onward.Keep", "onward.store.keep.Keep"))
 
 
-@pytest.mark.filterwarnings("ignore:the learning rate is 0")
 def test_a_sweep_and_its_trials_go_on_although_they_name_classes_by_modules_that_have_moved(tmp_path):
     def sweep(seeds):
         space, keep = {"schedule": [onward.Cosine, onward.Linear]}, {"class_path": "onward.Keep"}
@@ -120,8 +119,10 @@ def test_a_sweep_and_its_trials_go_on_although_they_name_classes_by_modules_that
     assert "onward.core.schedules." in (tmp_path / "sweep/trial-0000/config.yaml").read_text()
     found = sorted((row["schedule"], row["state"]) for row in sweep(2))
     assert found == [("onward.Cosine", "finished")] * 2 + [("onward.Linear", "finished")] * 2
-    assert main(["resume", str(tmp_path / "sweep/trial-0000"), "--steps", "3", "--quiet"]) == 0
-    assert checkpoint_steps(tmp_path / "sweep/trial-0000")[-1] == 3
+    trial, longer = str(tmp_path / "sweep/trial-0000"), str(tmp_path / "longer")
+    assert main(["resume", trial, "--quiet"]) == 0
+    assert main(["fork", trial, "--run-dir", longer, "--steps", "3", "--quiet"]) == 0
+    assert checkpoint_steps(longer)[-1] == 3
 
 
 @pytest.fixture

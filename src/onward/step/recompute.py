@@ -15,7 +15,7 @@ from onward.base.errors import UsageError
 from onward.base.nested import leaves, map_leaves, tensors_in
 from onward.compute.blocks import blocks_of
 from onward.objects.values import GENERATORS
-from onward.step.block_state import BlockWatch
+from onward.step.block_state import BlockState, BlockWatch
 
 
 @contextmanager
@@ -54,7 +54,19 @@ class _CheckpointedForward:
             return self._checkpoint(args, kwargs)
         if self._has_state or any(map(_is_key_value_cache, (*args, *kwargs.values()))):
             return torch.compiler.disable(self._checkpoint)(args, kwargs)
-        return checkpoint(self._forward, *args, use_reentrant=False, **kwargs)
+        states: list[BlockState] = []
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return self._forward(*args, **kwargs)
+            # The compiler has given up on the block, as it does on one that writes to an attribute.
+            if not states:
+                states.append(self._watch.state(()))
+                return self._forward(*args, **kwargs)
+            with states[0].restored():
+                return self._forward(*args, **kwargs)
+
+        return checkpoint(run, *args, use_reentrant=False, **kwargs)
 
     def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the block under a checkpoint, whose second run finds all as the first one did, and changes nothing.
