@@ -19,8 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 def report(place, ends, events, failures):
     print(f"{place}: {ends.total() + len(failures)} sequences, {len(failures)} lost something")
     print(*(f"  {count:5} end with: {end}" for end, count in ends.most_common()), sep="\n")
-    print("  " + ", ".join(f"{count} {event}" for event, count in events.most_common()))
-    print(*failures, sep="\n", flush=True)
+    print("  " + ", ".join(f"{count} {event}" for event, count in events.most_common()), flush=True)
     return failures
 
 

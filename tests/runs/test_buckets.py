@@ -262,8 +262,8 @@ def test_wrong_keys_and_a_missing_bucket_are_refused_before_the_first_step(s3, m
 
 def test_urls_that_cannot_work_are_refused(on_disk, tmp_path, monkeypatch, cli):
     for url, message in [
-        ("memory://me:hunter/2@host/run", r"memory://\*\*\*@host/run holds a password"),
-        ("memory://host/run?sig=hunter", r"run\?\*\*\* holds a password or a query"),
+        ("memory://me:hunter/2@host/run", r"memory://<masked>@host/run holds a password"),
+        ("memory://host/run?sig=hunter", r"run\?<masked> holds a password or a query"),
         ("simplecache::memory://host/run", "goes through a cache"),
         ("nonesuch://host/run", "Protocol not known"),
     ]:

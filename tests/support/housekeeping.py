@@ -24,6 +24,7 @@ from torch import nn
 
 import onward
 from onward.checkpoints import frozen
+from onward.checkpoints.saver import Saver
 from onward.runs.remote import mirror, object_store, saved_log
 from tests.support import CPU, Notes, outcome
 
@@ -78,7 +79,6 @@ class Paces(onward.Hook):
 
     def before_step(self, trainer):
         self.begun.append(trainer.step)
-        trainer.weights("last")  # waits for the save
         if Turns.live and self.turns[trainer.step]:
             Turns.live[0].take_turn()
 
@@ -88,14 +88,20 @@ class Paces(onward.Hook):
 
 
 @contextmanager
-def small_and_in_turns():
+def small_and_in_turns(frozen_from=1, piece=512):
     """Lets a tiny job have shared files, and spares it the waits for the disk, which matter only if the power fails."""
+
+    def save_and_wait(saver, *arguments, save=Saver.save, **options):
+        save(saver, *arguments, **options)
+        saver.wait()
+
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore", onward.OnwardWarning)
         for owner, name, value in [
-            (frozen, "LARGE", 1),
-            (saved_log, "PIECE", 512),
+            (frozen, "LARGE", frozen_from),
+            (saved_log, "PIECE", piece),
             (mirror, "UploadThread", Turns),
+            (Saver, "save", save_and_wait),
             (os, "fsync", lambda _: None),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value))
@@ -132,13 +138,16 @@ class Place:
     def __init__(self, url):
         self._fs, self._root = fsspec.core.url_to_fs(str(url), use_listings_cache=False)
         self._is_local = "file" in self._fs.protocol
+        self._by_tag = {}  # an ETag is a checksum, so each content is downloaded once
 
     def read(self):
         if self._is_local:
             paths = (os.path.join(folder, name) for folder, _, names in os.walk(self._root) for name in names)
             found = {path: Path(path).read_bytes() for path in paths if not path.endswith(".lock")}
         else:
-            found = self._fs.cat(paths) if (paths := self._fs.find(self._root)) else {}
+            tags = {path: entry["ETag"] for path, entry in self._fs.find(self._root, detail=True).items()}
+            self._by_tag |= {tag: self._fs.cat_file(path) for path, tag in tags.items() if tag not in self._by_tag}
+            found = {path: self._by_tag[tag] for path, tag in tags.items()}
         return {path.removeprefix(f"{self._root}/"): content for path, content in sorted(found.items())}
 
     def write(self, files):
@@ -156,8 +165,9 @@ class Place:
             self._fs.rm_file(f"{self._root}/{key}")
 
     def replace_by(self, files):
-        self.delete(self.read())
-        self.write(files)
+        before = self.read()
+        self.delete(before.keys() - files.keys())
+        self.write({key: content for key, content in files.items() if self._is_local or before.get(key) != content})
 
 
 def _sha(content):
@@ -211,6 +221,7 @@ class Sequence:
         self._bucket, self._machine = Place(url), 0
         self._states = []  # copies of the bucket and of the cache, as people have made them
         self._limit, self._reached = 6, 0
+        self._kept = set()  # the steps that the last start had to keep for good
         self._lost_lines = self._lost_best = False
         self.events = []
 
@@ -230,7 +241,7 @@ class Sequence:
             if not (self._start_unmounted() if unmounted else self._start()):
                 return "refused, as people had destroyed every checkpoint"
             self._states += [self._bucket.read(), self._cache.read()]
-            for _ in range(self._draw.choice([0, 1, 1, 2])):
+            for _ in range(self._draw.choice([0, 1, 2, 2, 3])):
                 self.events.append((name := self._draw.choice(self.OPERATIONS)).replace("_", " "))
                 getattr(self, name)()
         if not self._start(to_the_end=True):
@@ -308,7 +319,7 @@ class Sequence:
         self._limit = LAST if to_the_end else max(self._limit, self._draw.choice([6, 8, 10, LAST]))
         kill = 0 if to_the_end or self._draw.random() < 0.3 else self._draw.randint(1, 60)
         pause = 0 if kill or to_the_end else self._draw.randint(1, LAST + 4)
-        self.events.append(f"start from {newest} until {self._limit}" + (f", kill at {kill}" if kill else ""))
+        self.events.append(f"start: from {newest} until {self._limit}, kill at {kill}, pause at {pause}")
         try:
             self._fit(resumed, kill, pause)
         except onward.StoreError as error:
@@ -318,8 +329,8 @@ class Sequence:
         assert list(resumed[:1]) in ([], [newest or 0]), f"it went on from step {resumed[0]}, and not from {newest}"
         if newest is None:  # what people have copied is of another run now
             self._states, self._lost_lines, self._lost_best = [], False, False
-            for other in self._scratch.glob("machine-*"):
-                shutil.rmtree(other if other != self._home.parent else "", ignore_errors=True)
+            for other in set(self._scratch.glob("machine-*")) - {self._home.parent}:
+                shutil.rmtree(other)
         after = surviving(self._cache.read(), self._bucket.read())
         self._reached = max(after, default=0)
         assert self._reached >= (newest or 0), f"step {newest} is lost"
@@ -333,8 +344,7 @@ class Sequence:
         before = surviving(cache, bucket)
         if before:
             about = before[step := max(before)]["about"]
-            lines = self._unbroken["metrics.jsonl"].splitlines(keepends=True)
-            expected = b"".join(line for line in lines if json.loads(line)["step"] <= step)
+            expected = self._unbroken["metrics.jsonl"][: about["metrics_bytes"]]
             self._lost_lines |= not _has_lines(expected, step, cache, bucket)
             self._lost_best |= not set(about["needs"]) <= before.keys()
         return before
@@ -344,12 +354,13 @@ class Sequence:
         share = draw.choice([0.2, 0.6, 1])  # of the steps that an upload falls between
 
         def keep_remains():
-            shutil.copytree(home, remains, copy_function=shutil.copy2)
+            shutil.copytree(home, remains)
 
         hook = Paces(resumed, pause, [draw.random() < share for _ in range(LAST)])
         with suppress(Killed, SystemExit), killed_at(kill or 10**9, keep_remains):
             job(self._limit, [hook]).fit(self._url, progress=False)
         if remains.exists():  # a trainer that is killed writes nothing more
+            self.events.append("kill")
             shutil.rmtree(home)
             remains.rename(home)
 
@@ -373,7 +384,7 @@ class Sequence:
         return "the unbroken bytes"
 
 
-def play(seeds, url_for, scratch, starts=4):
+def play(seeds, url_for, scratch, starts=3):
     """Plays a sequence for each seed. Gives counts of their ends and of their events, and the failures."""
     ends, events, failures = Counter(), Counter(), []
     with small_and_in_turns():
@@ -386,10 +397,8 @@ def play(seeds, url_for, scratch, starts=4):
             except Exception as error:
                 where = traceback.extract_tb(error.__traceback__)[-1]
                 failures.append(f"seed {seed}: {error!r} in {where.name}, after: {'; '.join(sequence.events)}")
+                print(failures[-1], flush=True)
             else:
                 shutil.rmtree(folder, ignore_errors=True)
-            events.update(
-                re.sub(r" from.*?(, kill.*)?$", lambda found: " with a kill" * bool(found[1]), event)
-                for event in sequence.events
-            )
+            events.update(event.partition(":")[0] for event in sequence.events)
     return ends, events, failures

@@ -17,7 +17,7 @@ SLOW = """
     loop/test_combinations.py loop/test_crashes.py loop/test_memory.py loop/test_pretrained.py
     recipes
     resilience/test_chaos.py resilience/test_children.py resilience/test_cluster.py
-    runs/test_buckets.py
+    runs/test_buckets.py runs/test_housekeeping.py
     test_packaging.py test_simulated_cuda.py
     tools/test_check_healthy.py tools/test_export.py tools/test_profile.py tools/test_report.py
     tools/test_sweep.py tools/test_sweep_memory.py

@@ -63,7 +63,8 @@ def find_checkpoint(run: str | os.PathLike[str] | StoredRun, which: Which | None
     if newest is None:
         raise StoreError(f"{folder.name} has no checkpoint yet")
     # The closing validation of a finished run is ranked in run.json alone, since raising the limit drops it.
-    best = info.outcome.best if info.outcome else newest.about.best
+    # An end before the newest checkpoint is that of an older run.json, which someone has copied over the run.
+    best = info.outcome.best if info.outcome and info.outcome.step >= newest.step else newest.about.best
     if which is None and best is None:
         return find_checkpoint(run, "last")
     for reason in folder.checkpoints.damaged.values():

@@ -8,7 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from onward.runs.atomic import checksum
@@ -78,13 +78,13 @@ class Contents:
         self._take(listing)
 
     def list_checkpoints(self, index: Index | None) -> None:
-        """Lists what a reader needs. One whose keys may not list goes by the index."""
+        """Lists what a reader needs. One who cannot list, as over HTTP or for lack of the right, goes by the index."""
         self._index = index
-        try:
+        listing: dict[str, Stat] = {}
+        with suppress(DeniedError) if index else nullcontext():
             listing = self._store.listing(CHECKPOINTS) | self._store.listing(SHARED)
-        except DeniedError:
-            if index is None:
-                raise
+        self._guessing = False
+        if index and not listing:
             keys = index.keys.values() or (f"{checkpoint_folder(step)}/{MANIFEST}" for step in index.checkpoints)
             listing, self._guessing = dict.fromkeys(keys, Stat(0, str(index.time))), not index.keys
         self._folders, self.shared = defaultdict(dict), {}
@@ -160,17 +160,19 @@ class Contents:
 
     # Their files.
 
-    def sources(self, manifest: Manifest, name: str) -> Iterator[str]:
-        """Yields the keys that may hold a file, the likeliest first."""
+    def sources(self, manifest: Manifest, name: str, *, borrowed: bool = True) -> Iterator[str]:
+        """Yields the keys that may hold a file, the likeliest first. `borrowed` adds those in other steps' folders."""
         sha = manifest.files[name]
         plain, second = own_keys(manifest.step, name, sha)
         if self._guessing:
-            yield from [shared_key(sha)] * (FROZEN in name) + [plain, second]
+            yield from (shared_key(sha), plain) if FROZEN in name else (plain, second)
             return
         hint = self._index.keys.get(sha, "") if self._index else ""
-        likely = dict.fromkeys([shared_key(sha), hint, second, plain, *self.keys_of(manifest.step, name)])
+        likely = dict.fromkeys(
+            [shared_key(sha), hint if borrowed else "", second, plain, *self.keys_of(manifest.step, name)]
+        )
         yield from filter(self.stat, likely)
-        if FROZEN in name:  # format 2 has it in the folder of the first checkpoint that had it, under any of its names
+        if borrowed and FROZEN in name:  # format 2 has it with the first checkpoint that had it, under any name
             names = [other for other, content in manifest.files.items() if content == sha]
             keys = (key for step in self.folders() for other in names for key in self.keys_of(step, other))
             yield from (key for key in keys if key not in likely)
@@ -190,13 +192,14 @@ class Contents:
                 return True
         self._fetched = {other: place for other, place in self._fetched.items() if place != path}
         if any(self.download(key, sha, path) for key in self.sources(manifest, name)):
-            self._fetched[sha] = path
+            if FROZEN in name:
+                self._fetched[sha] = path
             return True
         return False
 
     def download(self, key: str, sha: str, path: Path) -> bool:
         """Downloads a key if it has this content, and otherwise leaves no file."""
-        with suppress(*[DeniedError] * self._guessing):  # S3's answer for a missing key, to one who may not list
+        with suppress(DeniedError) if self._guessing else nullcontext():  # S3's answer to a wrong guess
             if self.known_content(key) in (None, sha) and self._store.download(key, path):
                 found = checksum(path)
                 if found == sha:

@@ -32,7 +32,8 @@ class Fence:
         self._store, self._ledger, self._folder = store, ledger, folder
         self.index = Index(secrets.token_hex(8), 0.0)
         self.disturbed = False
-        self._info_owner: str | None = None
+        self._info_owner: str | None = None  # the owner in the run.json that this start has sent
+        self._own_version: str | None = None  # of an index that is known to be this start's
 
     def take_over(self, known: Index | None, *, from_anyone: bool) -> None:
         """Makes the run this trainer's. `known` is the index that the cache was reconciled with."""
@@ -50,16 +51,20 @@ class Fence:
     def check(self) -> None:
         """Raises if the run is no longer this trainer's. An index that is lost, or from the run's past, is put back."""
         while True:
+            version = self._store.version(INDEX)
+            if version is not None and version == self._own_version and self._store.conditional:
+                return
             if (found := read_index(self._store)) and found.owner == self.index.owner:
-                return None
-            version, found = self._store.version(INDEX), read_index(self._store)
+                self._own_version = version
+                return
             if found and not self._ledger.knows_owner(found.owner):
                 raise self._lost("was taken over by a newer start")
             if not found and (owner := owner_in(self._store.read(INFO) or b"")) != (self._info_owner or ""):
                 raise self._lost("was taken over by a newer start" if owner else "was deleted, or its drive has gone,")
             self.disturbed = True
             with suppress(ConflictError):
-                return self._store.put(INDEX, self.index.to_bytes(), version)
+                self._store.put(INDEX, self.index.to_bytes(), version)
+                return
 
     def _lost(self, what_happened: str) -> FolderLostError:
         return FolderLostError(

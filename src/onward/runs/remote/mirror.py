@@ -43,6 +43,7 @@ class Mirror:
         self._in_doubt = self._home / "in-doubt"  # the run may have gone up to the empty mount point of a drive
         self._warn: Callable[[str], None] = lambda _: None
         self._thread: UploadThread | None = None
+        self._is_held = False  # of several processes, only the main one holds it
 
     def report_to(self, warn: Callable[[str], None], inform: Callable[[str], None]) -> None:
         self._warn = warn
@@ -62,6 +63,7 @@ class Mirror:
             self._reconcile()
             stack.enter_context(self._lock.held())
             try:
+                self._is_held = True
                 yield
                 self.wait()
             except (Exception, SystemExit) as error:  # a run that hangs may have saved on its way out
@@ -133,9 +135,9 @@ class Mirror:
     def wait(self) -> None:
         """Returns once the bucket has all that the cache has now, also of a finished run that was only looked at."""
         with self._counting_as_progress():
-            if self._thread is None and (steps := self._cache.steps()) and self._uploader.is_behind():
+            if self._is_held and self._thread is None and self._cache.steps() and self._uploader.is_behind():
                 newest = StoredRun(self._cache).checkpoints.newest()
-                self._take_over(newest.step if newest else steps[-1], from_anyone=False)
+                self._take_over(newest.step if newest else None, from_anyone=False)
             if self._thread is not None:
                 self._uploader.ask_for_survey()
                 self._thread.wait()
@@ -150,7 +152,7 @@ class Mirror:
     def _close(self) -> None:
         if self._thread is not None:
             self._thread.close()
-        self._thread, self._warn = None, lambda _: None
+        self._thread, self._is_held, self._warn = None, False, lambda _: None
 
     def require_shared(self, ranks: Ranks) -> None:
         """Refuses a cache that not all processes see: each writes its part of a checkpoint, and only one uploads."""

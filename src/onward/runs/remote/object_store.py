@@ -6,8 +6,8 @@ import os
 import posixpath
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,7 +15,7 @@ from onward.base.errors import Cause, StoreError, UsageError, storage_error
 from onward.extras import require
 from onward.runs.atomic import sync, writing
 from onward.runs.layout import INFO, LOCK, PARTIAL
-from onward.runs.lock import lacks_flock
+from onward.runs.lock import Lock
 from onward.runs.url import checked_url, without_keys
 
 _PART = 2**24  # bytes that move at a time
@@ -264,6 +264,10 @@ class FileStore(ObjectStore):
 
     conditional = True
 
+    @cached_property
+    def _lock(self) -> Lock:
+        return Lock(self._path(LOCK))
+
     def _find(self, path: str) -> Iterator[tuple[str, Stat]]:
         """Raises for a folder that cannot be read, which fsspec would take for an empty one."""
         with suppress(FileNotFoundError), os.scandir(path) as entries:
@@ -290,16 +294,8 @@ class FileStore(ObjectStore):
                 self._moved()
 
     def _rename(self, partial: str, key: str, version: str | None) -> None:
-        import filelock  # it takes as long to import as the rest of onward
-
         path = Path(self._path(key))
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(filelock.FileLock(self._path(LOCK), timeout=10, fallback_to_soft=False))
-            except OSError as error:
-                if not lacks_flock(error):
-                    raise
-                self.conditional = False
+        with self._lock.held(timeout=10):
             self._require(key, version)
             os.replace(partial, path)
         for folder in path.parents[: key.count("/") + 1]:

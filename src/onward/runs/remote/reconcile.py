@@ -84,7 +84,7 @@ class Reconciler:
         self._info = sound_run_json(self._info_text, store.url)
         self._contents.identify(self._info)
         self._found = Found(index, self._contents, warnings=warnings)
-        self._verified: dict[str, Path] = {}  # local files, by checksum
+        self._frozen: dict[str, Path] = {}  # the frozen files of the checkpoints that are whole, by checksum
         self._damage: dict[int, str] = {}
         self._steps = self._contents.steps()
         self._is_current = False  # whether no other machine has had the run since the cache
@@ -239,7 +239,6 @@ class Reconciler:
         """Gives the name of a file that neither side has; the cache's folder of that step then stays as it is."""
         folder = self._path / checkpoint_folder(manifest.step)
         sound = {name for name, sha in manifest.files.items() if has_content(folder / Path(name).name, sha)}
-        self._verified |= {manifest.files[name]: folder / name for name in sound}
         if sound != manifest.files.keys() or _seal(self._local(manifest.step)) != manifest.sha256:
             partial = folder.with_name(PARTIAL + folder.name)
             shutil.rmtree(partial, ignore_errors=True)
@@ -247,7 +246,7 @@ class Reconciler:
             try:
                 # What the bucket lacks comes first, so that nothing is downloaded for a checkpoint that is not whole.
                 for name in sorted(manifest.files, key=lambda name: any(self._contents.sources(manifest, name))):
-                    if not self._obtain(manifest, name, partial / Path(name).name):
+                    if not self._obtain(manifest, name, partial / Path(name).name, is_there=name in sound):
                         return name
                 (partial / MANIFEST).write_bytes(text)
                 for file in partial.iterdir():
@@ -255,25 +254,29 @@ class Reconciler:
                 commit(partial, folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            self._verified = {sha: path for sha, path in self._verified.items() if path.parent != folder}
-            self._verified |= {sha: folder / Path(name).name for name, sha in manifest.files.items()}
+        self._frozen |= {sha: folder / Path(name).name for name, sha in manifest.files.items() if FROZEN in name}
         return None
 
-    def _obtain(self, manifest: Manifest, name: str, path: Path) -> bool:
-        sha = manifest.files[name]
-        if sha not in self._verified and FROZEN in name:
-            for step in reversed(self._cache.steps()):
-                other, file = self._local(step), self._path / checkpoint_folder(step) / path.name
-                if (other is None or other.files.get(name) == sha) and has_content(file, sha):
-                    self._verified[sha] = file
-                    break
-        if sha not in self._verified:
+    def _obtain(self, manifest: Manifest, name: str, path: Path, *, is_there: bool) -> bool:
+        """Puts a file at `path`. `is_there` tells that the cache's folder of that step has it."""
+        source = self._path / checkpoint_folder(manifest.step) / path.name if is_there else None
+        if source is None and FROZEN in name:
+            source = self._local_frozen_file(path.name, manifest.files[name])
+        if source is None:
             return self._contents.fetch(manifest, name, path)
         try:
-            os.link(self._verified[sha], path)
+            os.link(source, path)
         except OSError:
-            shutil.copyfile(self._verified[sha], path)
+            shutil.copyfile(source, path)
         return True
+
+    def _local_frozen_file(self, name: str, sha: str) -> Path | None:
+        if sha not in self._frozen:
+            for step in reversed(self._cache.steps()):
+                manifest, file = self._local(step), self._path / checkpoint_folder(step) / name
+                if (manifest is None or manifest.files.get(name) == sha) and has_content(file, sha):
+                    return file
+        return self._frozen.get(sha)
 
     def _tell_of_damage(self, newest: Manifest | None) -> None:
         """Warns of the bucket's later checkpoints. Those in the cache are told of as in any run folder."""

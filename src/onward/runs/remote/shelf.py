@@ -21,6 +21,7 @@ from onward.runs.remote import saved_log
 from onward.runs.remote.contents import Contents
 from onward.runs.remote.fence import Fence
 from onward.runs.remote.keys import LINES, lines_key, name_of, own_keys, piece_key, shared_key, shared_keys
+from onward.runs.remote.ledger import stamp_of
 from onward.runs.remote.object_store import ConflictError, DeniedError, ObjectStore
 from onward.runs.remote.saved_log import digest, lines_file
 
@@ -75,15 +76,17 @@ class Shelf:
         self._newest, self.steps = -1 if step is None else step, dict(index.checkpoints)
         self._inherited, self._found_shared = set(index.unfinished), {key for key in contents.shared if TENSORS in key}
         self._loose_shared = set(self._found_shared)
-        for later in [later for later in contents.steps() if later > self._newest and contents.manifest(later)]:
-            if discard:
-                self._doomed.add(later)
-            else:
-                self._set_aside(later)
         self._take_stock()
         # An older trainer's manifest may be on its way. Without its files it cannot pass for the newest state.
         self._sweep(step for step in self._unfinished if step > self._newest)
-        self.delete(key for key in contents.others if re.search(rf"(^|/){re.escape(PARTIAL)}[0-9a-f]{{8}}-", key))
+        for later in [later for later in contents.steps() if later > self._newest and contents.manifest(later)]:
+            if discard:
+                self._doomed.add(later)
+                self._sweep([later])
+            else:
+                self._set_aside(later)
+        cut_short, inner = re.compile(rf"(^|/){re.escape(PARTIAL)}[0-9a-f]{{8}}-"), contents.inner_runs()
+        self.delete(key for key in contents.others if cut_short.search(key) and not key.startswith(inner))
 
     def survey(self) -> None:
         """Lists the bucket again, which people may have changed."""
@@ -176,21 +179,21 @@ class Shelf:
     def _place(self, manifest: Manifest, name: str) -> str | None:
         """Gives a key that holds the file, after an upload if need be. None if there is no sound copy to upload."""
         contents, sha, folder = self._contents, manifest.files[name], checkpoint_folder(manifest.step)
-        for key in list(contents.sources(manifest, name)):
-            if (key == shared_key(sha) or key.startswith(f"{folder}/")) and self._holds(key, sha):
+        for key in contents.sources(manifest, name, borrowed=False):
+            if self._holds(key, sha):
                 return key
         plain, second = own_keys(manifest.step, name, sha)
         key = shared_key(sha) if FROZEN in name else second if contents.stat(plain) else plain
-        if not has_content(path := self._folder / folder / name, sha):
+        stamp = stamp_of(path := self._folder / folder / name)
+        if not has_content(path, sha):
             return None
         if FROZEN in name:
             self._loose_shared.add(key)
-        before = path.stat()
         try:
             self._upload(key, path, sha, new=key == plain)
         except ConflictError:  # with an older trainer
             self._upload(key := second, path, sha)
-        if not path.exists() or path.stat().st_ino != before.st_ino:  # the step was saved again meanwhile
+        if stamp_of(path) != stamp:  # the step was saved again meanwhile
             contents.note_written(key, "")
             return None
         return key

@@ -16,6 +16,7 @@ from onward.runs.layout import (
     METRICS,
     REMEMBERED,
     TENSORBOARD,
+    WITNESSES,
     checkpoint_folder,
 )
 from onward.runs.records import Manifest, State
@@ -115,7 +116,7 @@ class Uploader:
         info, newest = sound_run_json(text, self.folder), self._newest
         ended = info is not None and info.status is not State.RUNNING
         self._look_around()
-        self._send_files((key, self.folder / key) for key in (CONFIG, REMEMBERED))  # no checkpoint does without these
+        self._send_files((key, self.folder / key) for key in (CONFIG, REMEMBERED, WITNESSES))  # a start needs these
         if newest is not None:
             self._send_newest(newest)
         self._send_other_files()
