@@ -132,11 +132,11 @@ STAGES = {
 EDITS |= {
     "a stopped gradient": {"net": lambda: Net(detach=True)},
     "a reversed gradient": altered(lambda net: net.body[0].weight.register_hook(torch.neg)),
+    "a norm's momentum": altered(lambda net: setattr(net.body[1], "momentum", 0.11)),
     **STAGES,
 }
 # Weights that stand still do not show these.
 EDITS_OF_TRAINING = {
-    "a norm's momentum": altered(lambda net: setattr(net.body[1], "momentum", 0.11)),
     "a schedule's function": {"schedule": lambda clock: 0.5},
     "the order": {"data": DataLoader(Rows(), 8)},
 }
@@ -562,6 +562,20 @@ def test_a_finished_run_whose_hook_sets_up_the_model_between_steps_is_the_same_r
     for folder in (run_dir, tmp_path / "unbroken"):
         assert job(until, hooks=[Doubles()]).fit(folder, progress=False).inexact == []
     assert_same_weights(*(onward.load_weights(folder, "last") for folder in (run_dir, tmp_path / "unbroken")))
+
+
+def test_a_hook_does_not_hide_another_loss_from_a_finished_run(run_dir):
+    job(hooks=[Clamps(1)]).fit(run_dir, progress=False)
+    with pytest.raises(UsageError, match="gave the loss"):
+        job(hooks=[Clamps(1)], **EDITS["the loss"]).fit(run_dir)
+
+
+@pytest.mark.parametrize(("hooks", "found"), [([], [(30, "verified", "weights")]), ([Clamps(1)], [])])
+def test_a_finished_run_whose_hooks_may_have_been_edited_is_not_called_verified(hooks, found, run_dir, monkeypatch):
+    job(hooks=hooks).fit(run_dir, progress=False)
+    monkeypatch.setattr("onward.core.start.is_edited", lambda before: True)
+    assert job("32 steps", hooks=hooks).fit(run_dir, progress=False).step == 32
+    assert checks(run_dir) == found
 
 
 @pytest.mark.parametrize("kind", ["parameter", "buffer"])

@@ -110,12 +110,13 @@ class Proof:
         self._expected, self._other_modules, self._can_repeat = witness, other_modules, can_repeat
 
     def prove_at_rest(
-        self, witness: Witness | None, other_modules: list[Change], read: ReadAtRest, *, excused: bool
+        self, witness: Witness | None, other_modules: list[Change], read: ReadAtRest, *, steered: bool, blind: bool
     ) -> None:
         """Proves the start now, by the batches that were read at the checkpoint's weights, if there are any.
 
         Args:
-            excused: Whether the code is unedited and may differ until it takes a step, so a difference proves nothing.
+            steered: Whether unedited code runs between the steps, which may set up the data or the model's hooks anew.
+            blind: Whether code that only a step calls may have been edited, so that the start cannot be verified.
         """
         self._other_modules, broadcast = other_modules, self._run.world.broadcast
 
@@ -127,13 +128,16 @@ class Proof:
                 noted = witness.at_rest[split]
                 # A script may train in stages, each with a higher limit and other layers frozen.
                 staged = self._other_limit and any(noted.values.get(key) != found.values.get(key) for key in STAGE)
-                if staged or (excused and compare_readings(noted, found, {}, {})[0] is not Likeness.SAME):
+                set_up = (noted.batches, noted.module_hooks) == (found.batches, found.module_hooks)
+                if staged or (steered and not set_up):
                     self.result = None
                     break
                 what = f"a batch of the {split} data"
                 self._judge(witness, noted, found, partial(again, split), what, by="weights")
         if self.result is None:
             self._go_by_structure()
+        elif blind and self.result.outcome is Finding.VERIFIED:
+            self.result = None
 
     def _step_again(self, found: Reading) -> Reading | None:
         """Gives the step's reading in the start before this one, or else asks for another start."""

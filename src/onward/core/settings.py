@@ -58,10 +58,8 @@ class ChangedSettingsError(UsageError):
             f"the run in {folder} differs from this one: {listed([change.text for change in changes], 8, '; ')}. "
             f"Use a new folder, fork the run, or pass {consent} to go on with the change"
         )
-        if seed is not None and any(change.setting.endswith(".data") for change in changes):
-            message += (
-                f". If torch drew the data or its split, call torch.manual_seed({seed}) before that to get it back"
-            )
+        if seed is not None and any(change.setting.endswith((".data", "code")) for change in changes):
+            message += f". If torch drew the data, its split or a constant, first call torch.manual_seed({seed})"
         super().__init__(message)
 
 

@@ -146,8 +146,11 @@ def prove(core: Core, restored: Restored) -> None:
         return
     with core.workload.as_saved():
         at_rest = next((witness for witness in witnesses if witness.at_rest), None)
-        excused = core.world.broadcast(core.workload.is_steered and not is_edited(before))
-        core.proof.prove_at_rest(at_rest, modules, core.read_at_rest, excused=excused)
+        workload, edited = core.workload, core.world.broadcast(is_edited(before))
+        steered, blind = workload.is_steered and not edited, workload.has_code_for_steps and edited
+        if steered and any(core.world.all_gather(core.undeclared.has_losses)):
+            at_rest = None
+        core.proof.prove_at_rest(at_rest, modules, core.read_at_rest, steered=steered, blind=blind)
 
 
 def begin(

@@ -86,6 +86,11 @@ class UndeclaredState(Part):
             return None
         return {"rank": self._rank, **as_stored(changes), "passes": passes}
 
+    @property
+    def has_losses(self) -> bool:
+        """Tells whether any state is known not to be saved, or not to have come back."""
+        return bool(self._named)
+
     def name_losses(self) -> None:
         """Tells the user now what cannot be saved, rather than at the next save."""
         self._take()

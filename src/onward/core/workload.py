@@ -54,6 +54,11 @@ class Workload:
         """Whether the user's code runs between steps, and may set up there what a mere start does not."""
         return False
 
+    @property
+    def has_code_for_steps(self) -> bool:
+        """Whether some of the user's code runs only in a real step, where `read_at_rest` does not reach."""
+        return False
+
     def fit_to_save(self) -> bool:
         """Tells whether the state is sound. It may raise instead."""
         return True

@@ -192,8 +192,8 @@ class Loop:
         """Goes only as far as settings cannot tell: an update has to be undone, and a hook may write files."""
         if self._hooks_move_weights and "after_step" in self._hooks.users_events:
             return StepStage.COMPLETE
-        stock = all(type(state.optimizer).__module__.startswith("torch.optim.") for state in self.training.optimizers)
-        return StepStage.READY if stock and len(self.training.train_steps) == 1 else StepStage.UPDATED
+        plain = self.training.has_stock_optimizers and len(self.training.train_steps) == 1
+        return StepStage.READY if plain else StepStage.UPDATED
 
     def _take_result(self, train_step: TrainStep, result: StepResult) -> None:
         core, step = self.core, self.core.clock.step + 1

@@ -167,14 +167,14 @@ def read_at_rest(
     runtime: Runtime,
     seed: int,
     clock: Clock,
-    trained: Sequence[Tensor] | None = None,
+    trained: Sequence[Sequence[Tensor]] | None = None,
 ) -> Reading | None:
     """Reviews the first batch of a set as an evaluation would. Gives None if the reviews cannot do that.
 
     Every process reads that same batch, so the reading does not depend on how many there are.
 
     Args:
-        trained: If given, the batch is reviewed as in training, and the gradients of these are read too.
+        trained: If given, the batch is reviewed as in training, and the gradients of these groups are read too.
     """
     # A review that is part of a longer protocol, as Lightning's are, names the function to use here, or None.
     chosen = [getattr(getattr(review, "__self__", review), "_review_at_rest", review) for review in reviews]
@@ -206,22 +206,27 @@ def read_at_rest(
             return None
         if trained is not None:
             values.pop("output norm", None)  # an output may be added for a metric
-            values |= {TRAINED: len(trained), RESTING: sum(not module.training for module in model.modules())}
-        return Reading([batch], _finite(values), not has_drawn(), gradients) if values else None
+            values |= {TRAINED: sum(map(len, trained)), RESTING: sum(not module.training for module in model.modules())}
+        hooks = sum(len(module._forward_pre_hooks) + len(module._forward_hooks) for module in model.modules())
+        return Reading([batch], _finite(values), not has_drawn(), gradients, module_hooks=hooks) if values else None
 
 
 def _terms(reviews: Sequence[Review]) -> list[Any]:
     return [term for review in reviews for term in (review.loss, *(review.losses or {}).values()) if term is not None]
 
 
-def _gradients_of(terms: Sequence[Any], trained: Sequence[Tensor]) -> dict[str, Sketch]:
+def _gradients_of(terms: Sequence[Any], groups: Sequence[Sequence[Tensor]]) -> dict[str, Sketch]:
     """Leaves each `grad` alone. It gives nothing where autograd cannot do that, as under reentrant checkpointing."""
+    trained = [weight for group in groups for weight in group]
     try:
         gradients = torch.autograd.grad([term for term in terms if term.requires_grad], trained, allow_unused=True)
     except (RuntimeError, AttributeError, ValueError):
         return {}
-    present = {number: gradient for number, gradient in enumerate(gradients) if gradient is not None}
-    return {"its gradients": sketch(sample(present))}
+    sampled = sample({id(weight): it for weight, it in zip(trained, gradients, strict=True) if it is not None})
+    return {
+        f"the gradients of group {number}": sketch({key: sampled[key] for key in map(id, group) if key in sampled})
+        for number, group in enumerate(groups)
+    }
 
 
 def _numbers_in(reviews: Sequence[Review]) -> dict[str, float]:

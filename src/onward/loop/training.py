@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from onward.compute.graphs import GraphsFactory
 from onward.compute.tensors import count_non_zero
 from onward.core.core import Core
 from onward.core.parts import ModelWeights, ScoredWeights, TrainingFlags
+from onward.core.sketches import joined
 from onward.core.workload import Workload
 from onward.data.feed import Feed
 from onward.data.stream import Stream
@@ -233,15 +234,17 @@ class Training(Workload):
 
     def _read_in_training(self, split: str, feed: Feed, reviews: list[ReviewFunction]) -> Reading | None:
         """Shows what acts only in training, such as mixup or a frozen layer, where no step is left to do that."""
-        core, trained = self._core, [weight for weight in self.parameters() if weight.requires_grad]
-        moves = core.moves(trained)
+        core, groups = self._core, [group for state in self.optimizers for group in state.optimizer.param_groups]
+        trained = [[weight for weight in group["params"] if weight.requires_grad] for group in groups]
+        moves, traces = core.moves(), core.moves()
         with self.undone(), self.hooks.held_at(core.clock):
             reading = read_at_rest(self.model, reviews, split, feed, self.runtime, self._seed, core.clock, trained)
-        moves.end_stage("it does")
-        if any(core.world.all_gather(any(any(moved.projections) for moved in moves.sketches.values()))):
+            moves.end_stage("its passes do")
+        traces.end_stage("it has left done")
+        if any(core.world.all_gather(any(any(moved.projections) for moved in traces.sketches.values()))):
             core.checkpointer.wait()  # the review has changed trained weights, as one that normalises them does
             self.parts[MODEL].rewind(core.checkpointer.read(core.folder.checkpoints.open(core.clock.step), MODEL))
-        return reading
+        return reading and replace(reading, moves=joined(core.world.all_gather(moves.sketches)))
 
     def undone(self) -> AbstractContextManager[None]:
         """Surrounds a pass that is made for the proof alone."""
@@ -254,6 +257,14 @@ class Training(Workload):
     @property
     def is_steered(self) -> bool:
         return not {"before_step", "after_step", "after_validation"}.isdisjoint(self.hooks.users_events)
+
+    @property
+    def has_stock_optimizers(self) -> bool:
+        return all(type(state.optimizer).__module__.startswith("torch.optim.") for state in self.optimizers)
+
+    @property
+    def has_code_for_steps(self) -> bool:
+        return bool(self.hooks.users_events - {"start", "close"}) or not self.has_stock_optimizers
 
     def evidence(self) -> dict[str, Any]:
         holders = [step.evidence for step in self.train_steps] + [evaluator.evidence for evaluator in self._evaluators]

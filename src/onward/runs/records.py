@@ -224,6 +224,7 @@ class Reading:
         portable: Whether another device or number of processes should give the same, but for rounding.
         gradients: Those of each parameter group.
         moves: What each stage of a step has done to the weights and buffers, in order.
+        module_hooks: How many forward hooks the model had. No checkpoint holds them.
     """
 
     batches: list[str]
@@ -231,6 +232,7 @@ class Reading:
     portable: bool
     gradients: dict[str, Sketch] = field(default_factory=dict)
     moves: dict[str, Sketch] = field(default_factory=dict)
+    module_hooks: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
