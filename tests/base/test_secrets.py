@@ -73,12 +73,18 @@ def test_what_is_no_secret(name, value):
         ("{'api_key': 'a b', 'lr': 1}", "{'api_key': '#', 'lr': 1}"),
         ('login(token="abcd")', 'login(token="#")'),
         ("train.py --hf-token abc12345 --lr 1", "train.py --hf-token # --lr 1"),
+        ("-----BEGIN PRIVATE KEY-----\nMADEUP+MADEUP/123\n-----END", "-----BEGIN PRIVATE KEY-----#-----END"),
         ("Authorization: Bearer abc.def.123", "Authorization: Bearer #"),
         ("no such user hf_" + "a" * 34, "no such user #"),
     ],
 )
 def test_secrets_in_text(text, expected):
     assert masked(text) == masked(masked(text)) == expected.replace("#", MASK)
+
+
+def test_secrets_in_keys_and_in_a_command_line():
+    config = {"weights": {URL: 1}, "argv": ["--lr", "0.1", "--token", "MADEUP"]}
+    assert masked_settings(config) == {"weights": {masked(URL): 1}, "argv": ["--lr", "0.1", "--token", MASK]}
 
 
 def test_a_secret_of_the_environment_is_masked_in_errors_and_warnings(monkeypatch):

@@ -4,6 +4,7 @@ import os
 import signal
 import weakref
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -332,7 +333,7 @@ def test_raw_tensors_are_read_by_numpy(tmp_path):
     predictor().predict(DataLoader(ROWS, 10), tmp_path / "out.npz")
     with np.load(tmp_path / "out.npz") as found:
         assert found["ids"].tolist() == found["outputs"].tolist() == list(range(25))
-    assert os.listdir(tmp_path) == ["out.npz"]
+    assert sorted(os.listdir(tmp_path)) == [".onward-outputs", "out.npz"]
 
 
 def test_a_writer_of_ones_own(tmp_path):
@@ -351,7 +352,9 @@ def killed_while_writing(path):
             os.kill(os.getpid(), signal.SIGKILL)
         return batch
 
-    predictor(predict=function).predict([torch.full((5000, 2), float(number)) for number in range(5)], path)
+    predictor(predict=function).predict(
+        [torch.full((5000, 2), float(number)) for number in range(5)], path, overwrite=True
+    )
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.npz"])
@@ -361,8 +364,8 @@ def test_a_kill_leaves_the_old_file_and_the_next_call_tidies_up(name, tmp_path):
     assert path.read_text() == "old"
     if name == "out.csv":
         assert (tmp_path / ".partial-out.csv").stat().st_size > 100_000
-    predictor().predict([torch.ones(1)], path)
-    assert os.listdir(tmp_path) == [name]
+    predictor().predict([torch.ones(1)], path, overwrite=True)
+    assert sorted(os.listdir(tmp_path)) == [".onward-outputs", name]
 
 
 def test_two_predictions_cannot_write_one_file_at_once(tmp_path):
@@ -373,7 +376,7 @@ def test_two_predictions_cannot_write_one_file_at_once(tmp_path):
         yield torch.ones(1)
 
     predictor().predict(batches(), tmp_path / "out.csv")
-    assert folder_content(tmp_path) == {"out.csv": b"id,value\r\n0,1.0\r\n1,1.0\r\n"}
+    assert folder_content(tmp_path) == {"out.csv": b"id,value\r\n0,1.0\r\n1,1.0\r\n", ".onward-outputs": ANY}
 
 
 def test_a_failure_is_reported_as_what_it_is_and_leaves_the_old_file(tmp_path):
@@ -397,10 +400,10 @@ def test_a_failure_is_reported_as_what_it_is_and_leaves_the_old_file(tmp_path):
         (full, StoreError, "out.csv: No space left"),
     ]:
         with pytest.raises(error, match=words):
-            predictor().predict(unreadable(), path, writer=writer)
+            predictor().predict(unreadable(), path, writer=writer, overwrite=True)
         assert folder_content(tmp_path) == {"out.csv": b"old"}
     with pytest.raises(UsageError, match="must read all batches"):
-        predictor().predict(ONE, path, writer=lambda path, batches: path.write_text("none"))
+        predictor().predict(ONE, path, writer=lambda path, batches: path.write_text("none"), overwrite=True)
     assert path.read_text() == "old"
 
 
@@ -419,7 +422,7 @@ ONE = [torch.tensor([[2.0, -1]])]
         (lambda: predictor().predict(ONE, writer=ClassTable()), "`out`"),
         (lambda: predictor().predict(ONE, "."), "not a plain file"),
         (lambda: predictor().predict("new.csv"), r"Predict\(data="),
-        (lambda: predictor().predict("new.csv", "./new.csv"), "their own input"),
+        (lambda: predictor().predict("new.csv", "./new.csv"), "its own input"),
         (lambda: predictor().predict(ONE, checkpoint="best"), "not been fitted"),
         (lambda: predictor(predict=lambda model, batch, ctx: batch[0]).predict(ONE), "one row for each sample"),
         (lambda: predictor(predict=lambda model, batch, ctx: None).predict(ONE), "no output"),
@@ -485,7 +488,7 @@ def test_the_command_needs_no_training_data(cli):  # noqa: F811
 
     cli("predict", "run", "--data", "gone.txt").refused("gone.txt", "no such file")
     cli("predict", "run", "--data", "new.txt", "--out", "run/metrics.jsonl").refused("inside the run folder")
-    cli("predict", "run", "--data", "new.txt", "--out", "new.txt").refused("their own input")
+    cli("predict", "run", "--data", "new.txt", "--out", "new.txt").refused("its own input")
     cli("predict", "run", "--data", "new.txt", "--out", "p.npz", "--probabilities").refused(".csv")
     cli("predict", "run").refused("no test data", "--data")
     cli("predict", "nowhere").refused("no run in nowhere")

@@ -201,6 +201,6 @@ def test_what_predict_prints_warns_of_and_refuses(tmp_path, run_dir, capsys):
 
     before = clip.read_bytes()
     for out in (clip, tmp_path / "labels.xlsx"):
-        assert main(["predict", str(run_dir), "--data", str(clip.parent), "--out", str(out)]) == 2
+        assert main(["predict", str(run_dir), "--data", str(clip.parent), "--out", str(out), "--overwrite"]) == 2
         assert f"cannot be written as {out.suffix}" in capsys.readouterr().err
     assert clip.read_bytes() == before and not (tmp_path / "labels.xlsx").exists()

@@ -130,7 +130,9 @@ def test_without_flock_a_prediction_is_written_and_still_keeps_another_out(numbe
 
     monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(number, os.strerror(number))))
     predict(batches())
-    assert [(path.name, path.read_text().split()[1:]) for path in tmp_path.iterdir()] == [("out.csv", ["0,1.0"])]
+    assert [(path.name, path.read_text().split()[1:]) for path in tmp_path.glob("*out.csv*")] == [
+        ("out.csv", ["0,1.0"])
+    ]
 
 
 def test_a_trainer_that_gives_no_sign_of_life_shows_in_the_status(run_dir, monkeypatch):

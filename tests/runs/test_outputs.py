@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
 import onward
 from onward import UsageError
@@ -41,6 +42,7 @@ def runs(cli, _two_runs):  # noqa: F811
     ("command", "out", "file"),
     [
         (["export"], "a.safetensors", "a.safetensors"),
+        (["predict"], "a.csv", "a.csv"),
         (["report"], "a.html", "a.html"),
         (["test"], "a", "a/logits.csv"),
         (["replay", "--step", 2], "a", "a/batches.pt"),
@@ -60,6 +62,24 @@ def test_a_tool_replaces_only_what_it_wrote_for_the_same_run(runs, command, out,
     Path(file).write_text("corrected by hand")
     write("other").refused("changed since", "--overwrite")
     assert Path(file).read_text() == "corrected by hand"
+
+
+def test_a_scripts_predictions_replace_its_own_runs_at_each_start(cli):  # noqa: F811
+    def script(run, **options):
+        trainer = classifier("2 steps")
+        trainer.fit(run, progress=False, config={"labels": "labels.csv"})
+        for out in ("guesses.csv", "first/guesses.csv"):
+            trainer.predict([torch.ones(2, 4)], out, **options)
+        return trainer
+
+    Path("labels.csv").write_text("precious")
+    script("first")
+    script("first")
+    with pytest.raises(UsageError, match="for another run"):
+        script("second")
+    with pytest.raises(UsageError, match="reads as labels"):
+        script("second", overwrite=True).predict([torch.ones(2, 4)], "labels.csv", overwrite=True)
+    assert Path("labels.csv").read_text() == "precious"
 
 
 def test_an_output_is_known_on_another_machine_and_through_a_link(runs):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 T = TypeVar("T")
 
@@ -38,14 +38,13 @@ _IN_URL = re.compile(
 _IN_QUERY = re.compile(r"""(?<=[?&])([\w.-]{1,64})=([^\s&#'")]+)""")
 # All that signs a URL, with the times, which change along with the signature.
 _SIGNING = re.compile(r"x-(amz|goog)-.*|.*(signature|accesskeyid|accessid)|sig|s[et]|sk\w+|expires|policy|key|code|jwt")
-_ASSIGNED = re.compile(
-    r"""(?<![\w-])(?P<name>--[\w.-]{1,64}(?= )|[\w-]{1,64}(?=['"=:]| =))(?P<between>['"]? ?= ?|['"]: ?|:? )"""
-    r"""(?=(?P<value>'[^'\n]*'|"[^"\n]*"|[^\s'",;&)}]+))"""
-)
+_ASSIGNED = re.compile(r"""(?<![\w-])(--[\w.-]{1,64}(?= )|[\w-]{1,64}(?=['"=:]| =))(['"]? ?= ?|['"]: ?|:? )""")
+_VALUE = re.compile(r"""'[^'\n]{0,4096}'|"[^"\n]{0,4096}"|[^\s'",;&)}]{1,4096}""")
 _ISSUED = re.compile(
     r"(?<=Bearer )(?=[a-z]*[^a-z\s])[\w.~+/=-]{8,}|(?<=Basic )(?=[A-Za-z]*[\d=])[A-Za-z\d+/]{12,}={0,2}"
-    r"|\b(hf_[A-Za-z\d]{30,}|gh[pousr]_[A-Za-z\d]{30,}|github_pat_\w{30,}|sk-(?=\D*\d)[\w-]{32,}|A[KS]IA[A-Z\d]{16})\b"
+    r"|\b(hf_[A-Za-z\d]{30,}|gh[pousr]_[A-Za-z\d]{30,}|github_pat_\w{30,}|sk-(?=\D{0,64}\d)[\w-]{32,}|A[KS]IA[A-Z\d]{16})\b"
     r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=discord\.com/api/webhooks/)[\w/-]+"
+    r"|(?<=PRIVATE KEY-----)[\s\w+/=\\]{16,}"
 )
 _MAY_HOLD = re.compile(r"[=:]|--|Bearer |Basic |[\w-]{20}")
 
@@ -77,7 +76,7 @@ def _doubt(name: str) -> _Doubt | None:
         return _Doubt.NONE
     if pairs and pairs[-1][0] in _GRANTING and last in ("token", "key"):
         return _Doubt.NONE
-    if last == "pass" and pairs and pairs[-1][0] in ("db", "database", "smtp", "ftp", "proxy", "user", "admin"):
+    if last in ("pass", "pw") and pairs and pairs[-1][0] in ("db", "database", "smtp", "ftp", "proxy", "user", "admin"):
         return _Doubt.NONE
     if own in (["token"], ["pass"]):
         return _Doubt.SLIGHT
@@ -87,7 +86,7 @@ def _doubt(name: str) -> _Doubt | None:
         return _Doubt.SOME
     if len(own) > 1 and own[-2] in _OF_DATA:
         return None
-    return _Doubt.SOME if last == "token" else _Doubt.MUCH if last in ("key", "auth") else None
+    return _Doubt.SOME if last in ("token", "jwt") else _Doubt.MUCH if last in ("key", "auth", "pat") else None
 
 
 def is_secret(name: str, value: object, *, guess: bool = True) -> bool:
@@ -99,7 +98,7 @@ def is_secret(name: str, value: object, *, guess: bool = True) -> bool:
     if (doubt := _doubt(name)) is None or (doubt is _Doubt.MUCH and not guess):
         return False
     if isinstance(value, str):
-        return bool(doubt.value.fullmatch(value))
+        return bool(doubt.value.fullmatch(re.sub(r"^b'(.*)'$", r"\1", value)))  # bytes are stored as their repr
     return type(value) is int and name.lower().endswith(tuple(_PASSWORDS))
 
 
@@ -110,12 +109,16 @@ def _in_query(match: re.Match[str]) -> str:
 
 def _assigned(text: str) -> Iterator[tuple[int, int]]:
     """Finds the values in `password=...`, `'token': '...'` and `--api-key ...`. After a bare colon may come prose."""
+    done = 0
     for match in _ASSIGNED.finditer(text):
-        quoted = match["value"][0] in "'\""
-        value = match["value"][1:-1] if quoted else match["value"]
-        prose = not quoted and "=" not in match["between"] and (value.isalpha() or not _CODE.fullmatch(value))
-        if not prose and is_secret(match["name"], value):
-            yield match.start("value") + quoted, match.end("value") - quoted
+        name, between = match.groups()
+        if match.end() < done or _doubt(name) is None or not (found := _VALUE.match(text, match.end())):
+            continue
+        quoted = found[0][0] in "'\""
+        value = found[0][1:-1] if quoted else found[0]
+        prose = not quoted and "=" not in between and (value.isalpha() or not _CODE.fullmatch(value))
+        if not prose and is_secret(name, value):
+            yield found.start() + quoted, (done := found.end() - quoted)
 
 
 def without_url_keys(text: str) -> str:
@@ -127,9 +130,8 @@ def _masked_text(text: str, known: Collection[str]) -> str:
     if _MAY_HOLD.search(text):
         text, pieces, done = _ISSUED.sub(MASK, without_url_keys(text)), [], 0
         for start, end in _assigned(text):
-            if start >= done:
-                pieces += [text[done:start], MASK]
-                done = end
+            pieces += [text[done:start], MASK]
+            done = end
         text = "".join([*pieces, text[done:]])
     for secret in known:
         text = text.replace(secret, MASK)
@@ -176,6 +178,14 @@ def note_secrets(settings: Any) -> set[str]:
     return found
 
 
+def _key(key: Any) -> Any:
+    return without_url_keys(key) if isinstance(key, str) and "://" in key else key
+
+
+def _is_flag(item: Any) -> TypeGuard[str]:
+    return isinstance(item, str) and item.startswith("--") and "=" not in item
+
+
 def masked_settings(settings: T, *, spared: str = "") -> T:
     """Masks the secrets in nested dicts and lists. The result depends on nothing else, so that two can be compared.
 
@@ -186,9 +196,9 @@ def masked_settings(settings: T, *, spared: str = "") -> T:
 
     def walk(tree: Any, name: str) -> Any:
         if isinstance(tree, Mapping):
-            return {key: walk(item, f"{name}.{key}" if name else str(key)) for key, item in tree.items()}
-        if isinstance(tree, list | tuple):
-            return [walk(item, name) for item in tree]
+            return {_key(key): walk(item, f"{name}.{key}" if name else str(key)) for key, item in tree.items()}
+        if isinstance(tree, list | tuple):  # which may be a command line
+            return [walk(item, flag if _is_flag(flag) else name) for flag, item in pairwise([None, *tree])]
         hidden = MASK if is_secret(name, tree) else _masked_text(tree, own) if isinstance(tree, str) else tree
         return tree if spared and str(tree) in spared else hidden
 

@@ -32,6 +32,7 @@ def main(arguments: list[str]) -> int:
         "--out", "--output", metavar="FILE", help="a .csv or .tsv table, or .npz for raw outputs (default: print them)"
     )
     parser.add_argument("--probabilities", action="store_true", help="write each class's probability, not the label")
+    parser.add_overwrite_option()
     parser.add_checkpoint_options()
     options, flags = parser.split(arguments)
     if options.run is None:
@@ -46,7 +47,7 @@ def main(arguments: list[str]) -> int:
         raise UsageError(f"--data {options.data}: there is no such file or folder")
     out, inputs = None, [text for text in (options.data, *dict(flags).values()) if text]
     if options.out is not None:  # it is refused before the recipe is built
-        out = Output(options.out, [open_run(options.run).info()], overwrite=True, inputs=inputs).path
+        out = Output(options.out, [open_run(options.run).info()], overwrite=options.overwrite, inputs=inputs).path
     with tempfile.TemporaryDirectory() as scratch:
         with redirect_stdout(sys.stderr):  # what a recipe prints is no prediction
             trainer = restore(
@@ -60,7 +61,7 @@ def main(arguments: list[str]) -> int:
             path = out or Path(scratch, "predictions" if trainer._predict.writer else "predictions.csv")
             _refuse_other_formats(trainer, path)
             writer = _probabilities(trainer, path) if options.probabilities else None
-            trainer.predict(options.data or _test_data(trainer), path, writer=writer)
+            trainer.predict(options.data or _test_data(trainer), path, writer=writer, overwrite=options.overwrite)
         if out is None:
             _print(path)
         else:

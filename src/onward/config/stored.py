@@ -77,14 +77,14 @@ def with_secrets(
     given = {_short(name): text for name, text in flags}
 
     def filled(value: Any, name: str) -> Any:
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not any(MASK in key for key in value):
             return {key: filled(item, f"{name}.{key}") for key, item in value.items()}
-        if not any(MASK in str(item) for _, item in named_values(value)):
+        if not any(MASK in f"{key} {item}" for key, item in named_values(value)):
             return value
         short = _short(name)
         variable = "ONWARD_" + re.sub(r"\W", "_", short).upper()
         if (text := given.get(short) or os.environ.get(variable)) is not None:
-            return parse(text, variable) if isinstance(value, list) else Bare(text)
+            return parse(text, variable) if isinstance(value, list | dict) else Bare(text)
         if any(short.startswith(f"{flag}.") for flag in given) and not isinstance(value, list):
             return value  # a flag replaces what holds it
         default = flat("", defaults()).get(name)

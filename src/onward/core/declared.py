@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from onward.core.settings import Setting, values_of
+from onward.core.settings import Setting
 
 
 class _AsGiven:
@@ -16,13 +16,13 @@ class _AsGiven:
 
     def read(self, now: Mapping[str, Setting]) -> dict[str, Setting]:
         """Puts the declared value in place of each that stands as the last `fit` left it."""
-        values = values_of(now)
+        values = {name: setting.value for name, setting in now.items()}
         untouched = {name for name in values.keys() & self._left.keys() if values[name] == self._left[name]}
         self._values = values | {name: self._values[name] for name in untouched & self._values.keys()}
         return {name: setting._replace(value=self._values[name]) for name, setting in now.items()}
 
     def note_left(self, settings: Mapping[str, Setting]) -> None:
-        self._left = values_of(settings)
+        self._left = {name: setting.value for name, setting in settings.items()}
 
 
 class Declared(_AsGiven):

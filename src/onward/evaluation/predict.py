@@ -28,6 +28,7 @@ from onward.data.reader import MicroBatch, Reader
 from onward.data.source import QUIET
 from onward.data.uneven import padding_batch
 from onward.metrics.outputs import as_host_tensors, by_sample, joined_batches, joined_chunks
+from onward.runs.outputs import Output
 from onward.step.forward import ForwardPass
 from onward.step.memory import MemoryLimit
 from onward.step.objective import Objective, optimizers_of
@@ -40,7 +41,6 @@ from onward.writers.predictions import (
     ValueTable,
     checked,
     deliver,
-    destination,
 )
 from onward.writers.tensors import TensorFile
 
@@ -102,14 +102,14 @@ def as_predict(given: Predict | PredictFunction | None) -> Predict:
 
 
 class PredictionJob:
-    """One call of `Trainer.predict`. It refuses a wrong destination before any work is done."""
+    """One call of `Trainer.predict`. It refuses a wrong writer before any work is done."""
 
     def __init__(
         self,
         plan: Predict,
         objectives: Mapping[str, Objective],
         data: Data | str | os.PathLike[str],
-        out: str | os.PathLike[str] | None,
+        out: Output | None,
         writer: PredictionWriter | None,
     ) -> None:
         if out is None and writer is not None:
@@ -117,10 +117,9 @@ class PredictionJob:
         task = _task_of(objectives)
         self._plan, self._data, self._objectives = plan, data, objectives
         self._function = plan.function or (task.predict if task else _call_model)
-        self._file: tuple[PredictionWriter, Path] | None = None
+        self._file: tuple[PredictionWriter, Output] | None = None
         if out is not None:
-            path = destination(out, data)
-            self._file = checked(writer or default_writer(plan, objectives, path)), path
+            self._file = checked(writer or default_writer(plan, objectives, out.path)), out
 
     def run(self, model: nn.Module, runtime: Runtime, clock: Clock, seed: int) -> Predictions | None:
         seed = derive(seed, "predict")

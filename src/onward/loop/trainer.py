@@ -45,7 +45,7 @@ from onward.runs.records import RunInfo
 from onward.runs.remembered import Remembered
 from onward.step.objective import Objective
 from onward.step.recovery import Rollback, Skip
-from onward.writers.predictions import PredictionWriter
+from onward.writers.predictions import PredictionWriter, destination
 from onward.writers.writer import Writer
 
 if TYPE_CHECKING:
@@ -268,6 +268,7 @@ class Trainer(Experiment):
         run_dir: str | os.PathLike[str] | None = None,
         checkpoint: Which | None = None,
         average: bool | str | None = None,
+        overwrite: bool = False,
     ) -> Predictions | None:
         """Runs inference, and gives the outputs for every sample once, in order, with its id. It changes nothing.
 
@@ -280,13 +281,20 @@ class Trainer(Experiment):
             run_dir: The run to take weights from; by default the one that this trainer last fitted.
             checkpoint: "best", "last" or a step; by default the best, or the last if there is none.
             average: As in `load_weights`.
+            overwrite: Replace `out`, although onward has not written it for this run.
 
         Example:
             >>> ids, probabilities = trainer.predict(batches)
             >>> probabilities.shape
             torch.Size([40, 3])
         """
-        job = PredictionJob(self._predict, self.objectives, data, out, writer)
+        run = (
+            _run_of(self._fit_state)
+            if run_dir is None or out is None
+            else _find(self._fit_state, run_dir, checkpoint).info
+        )
+        output = None if out is None else destination(out, data, run, overwrite=overwrite)
+        job = PredictionJob(self._predict, self.objectives, data, output, writer)
         with (
             activated(self.compute, self.model) as runtime,
             chosen_weights(self, run_dir, checkpoint, average) as (clock, seed),

@@ -66,7 +66,8 @@ class Run:
         monitor: The logged value that ranks the checkpoints, such as "accuracy", or "dev/wer" to name its split too.
             By default it is the validation's "loss".
         mode: "min" or "max". By default it follows from the name.
-        keep: How many of the best checkpoints to keep, "all", or a `Keep`.
+        keep: How many of the best checkpoints to keep, "all", or a `Keep`. By default what the run has kept so far,
+            or the best one.
         writers: More loggers, such as `WandB` or `MLflow`, beside metrics.jsonl and TensorBoard's files.
         compute: A `Compute` with a `timeout` or `deterministic`. Devices, precision and sharding are the loop's.
         accept_changes: Resume although the settings, the code or the data differ from those of the run so far.
@@ -96,7 +97,7 @@ class Run:
         log_every: int | str | Duration = "50 steps",
         monitor: str | None = None,
         mode: str | None = None,
-        keep: int | str | Keep = 1,
+        keep: int | str | Keep | None = None,
         writers: Sequence[Writer] = (),
         compute: Compute | None = None,
         accept_changes: bool = False,

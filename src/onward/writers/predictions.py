@@ -15,6 +15,8 @@ from onward.base.errors import StoreError, UsageError, number_between
 from onward.runs.atomic import atomically, writing
 from onward.runs.layout import PARTIAL
 from onward.runs.lock import Lock
+from onward.runs.outputs import Output
+from onward.runs.records import RunInfo
 from onward.writers.tables import as_text
 
 Batches = Iterable[tuple[list[Any], Any]]  # the ids of some samples, and their outputs on the CPU
@@ -102,7 +104,7 @@ class ClassTable(ValueTable):
     is chosen from `threshold` on. `names` and `id_column` are as in `ValueTable`.
 
     Example:
-        >>> trainer.predict(batches, "labels.csv", writer=onward.ClassTable(["cat", "dog", "bird"]))
+        >>> trainer.predict(batches, "guesses.csv", writer=onward.ClassTable(["cat", "dog", "bird"]))
     """
 
     def __init__(self, names: Sequence[object] | None = None, *, threshold: float = 0.5, id_column: str = "id") -> None:
@@ -165,18 +167,17 @@ def checked(writer: PredictionWriter) -> PredictionWriter:
     return writer
 
 
-def destination(out: str | os.PathLike[str], source: object) -> Path:
-    path = Path(out).expanduser().resolve()  # through a link, to the file that it names
-    if path.exists() and not path.is_file():
+def destination(out: str | os.PathLike[str], source: object, run: RunInfo | None, *, overwrite: bool) -> Output:
+    if Path(out).expanduser().is_dir():
         raise UsageError(f"{os.fspath(out)} is not a plain file; give the name of the file to write the predictions to")
-    if isinstance(source, str | os.PathLike) and Path(source).expanduser().resolve() == path:
-        raise UsageError(f"the predictions would replace their own input, {os.fspath(source)}; name another file")
-    return path
+    inputs = [source] if isinstance(source, str | os.PathLike) else []
+    return Output(out, [run], overwrite=overwrite, inputs=inputs, beside_records=True)
 
 
-def deliver(writer: PredictionWriter, path: Path, batches: Batches) -> None:
+def deliver(writer: PredictionWriter, output: Output, batches: Batches) -> None:
     """Runs a writer so that its file appears whole or not at all."""
     failures: list[Exception] = []
+    path = output.path
 
     def watched() -> Iterator[tuple[list[Any], Any]]:
         try:
@@ -185,7 +186,7 @@ def deliver(writer: PredictionWriter, path: Path, batches: Batches) -> None:
             failures.append(error)
             raise
 
-    with _alone(path), atomically(path) as partial:
+    with _alone(path), atomically(path, output.commit) as partial:
         stream = watched()
         try:
             with writing(path):
