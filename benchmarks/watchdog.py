@@ -33,7 +33,11 @@ class Meter(onward.Hook):
         threads = [each.native_id for each in threading.enumerate() if each.name == "onward-watchdog"]
         helpers = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
         assert threads and not multiprocessing.active_children()
-        return time.thread_time(), sum(map(cpu_seconds, [*threads, *helpers])), heartbeat.beats
+        return (
+            time.thread_time(),
+            sum(map(cpu_seconds, [*threads, *helpers])),
+            heartbeat.beats_of(threading.get_ident()),
+        )
 
     def after_validation(self, trainer, scores):
         self.readings = [*getattr(self, "readings", []), self.reading()]

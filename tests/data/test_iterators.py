@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -116,7 +117,7 @@ def test_a_replay_is_progress_to_the_watchdog(run_dir):
 
     def batches():
         while True:
-            beats.append(heartbeat.beats)
+            beats.append(heartbeat.beats_of(threading.get_ident()))
             yield torch.ones(1)
 
     for until in ("5 steps", "6 steps"):

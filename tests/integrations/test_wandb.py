@@ -132,6 +132,14 @@ def test_after_a_signal_to_the_whole_job_and_without_a_home_it_gets_the_end_of_t
     assert merged(of_type(starts[-1:], "summary"))["status"] == "interrupted"
 
 
+def test_a_finished_run_at_a_url_is_sent_once_from_however_many_machines(tmp_path, monkeypatch):
+    for machine, writers in enumerate([[], *([onward.WandB("p", dir=tmp_path)] for _ in range(2))]):
+        monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / f"cache-{machine}"))
+        walker("2 steps").fit(f"file://{tmp_path}/bucket/run", writers=writers)
+    (start,) = records(tmp_path)
+    assert [row["step"] for row in rows([start])] == [1, 2]
+
+
 def test_an_outage_is_told_once_and_only_an_upload_that_moves_is_progress():
     def said(states, finishing):
         texts, event = [], threading.Event()

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,7 @@ from tests.support import (
     tensorboard_events,
     walker,
 )
+from tests.support.crashing import At
 
 ONE = [torch.ones(1)]
 
@@ -164,6 +166,20 @@ def test_fit_works_off_the_main_thread(unbroken, run_dir):
     thread.start()
     thread.join()
     assert_same_run(unbroken, run_dir)
+
+
+def test_a_fit_beside_one_in_another_thread_is_refused_and_disturbs_nothing(run_dir, tmp_path):
+    def others():
+        with ThreadPoolExecutor() as pool, pytest.raises(onward.UsageError, match="in another thread"):
+            pool.submit(second.fit, tmp_path / "second").result()
+        assert walker("2 steps").fit().step == 2  # in the same thread
+
+    second = classifier()
+    classifier(hooks=[At(others, 3)]).fit(run_dir)
+    assert not (tmp_path / "second").exists()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(second.fit, tmp_path / "second").result()
+    assert_same_run(tmp_path / "second", run_dir)
 
 
 def test_a_process_that_user_code_forks_can_still_be_terminated():

@@ -61,7 +61,19 @@ def deadlock_with_the_gil():
         ctypes.PyDLL(None).pthread_mutex_lock(mutex)
 
 
+def beside_an_evaluation():
+    def evaluate():
+        while True:
+            other.evaluate([torch.ones(1)])
+            time.sleep(0.2)
+
+    other = walker("1 step")
+    threading.Thread(target=evaluate, daemon=True).start()
+    wait_for_ever()
+
+
 WAITS = {
+    "thread": beside_an_evaluation,
     "step": wait_for_ever,
     "deaf": uninterruptible,
     "gil": deadlock_with_the_gil,
@@ -92,6 +104,7 @@ CASES = {
     "worker": (75, 7, "rank 0 in loading data"),
     "validation": (75, 10, "rank 0 in loading data"),
     "step": (75, 0, "rank 0 in the training step"),
+    "thread": (75, 0, "rank 0 in the training step"),
     "deaf": (75, 0, "rank 0 in the training step"),
     "pool": (75, 0, "rank 0 in the training step"),
     "swallowed": (75, 0, "rank 0 in loading data"),

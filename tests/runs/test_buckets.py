@@ -285,20 +285,13 @@ def test_urls_that_cannot_work_are_refused(on_disk, tmp_path, monkeypatch, cli):
         load_weights(on_disk)
 
 
-def in_thread(trainer, url, **options):
+def errors_of(trainer, url, **options):
     """Another machine's `fit`, from start to end."""
-    errors = []
-
-    def fit():
-        try:
-            trainer.fit(url, progress=False, **options)
-        except Exception as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=fit)
-    thread.start()
-    thread.join()
-    return errors
+    try:
+        trainer.fit(url, progress=False, **options)
+    except Exception as error:
+        return [error]
+    return []
 
 
 @pytest.mark.parametrize(
@@ -320,7 +313,7 @@ def test_an_older_trainer_cannot_spoil_the_run_however_late_its_write_lands(
     def newer():
         assert stalled.wait(60)
         new_machine()
-        assert in_thread(walker("10 steps", lr=2.0, save_every=4, keep="all"), url, accept_changes=True) == []
+        assert errors_of(walker("10 steps", lr=2.0, save_every=4, keep="all"), url, accept_changes=True) == []
         download(url, tmp_path / "before")
         resumed.set()
 
@@ -336,9 +329,9 @@ def test_an_older_trainer_cannot_spoil_the_run_however_late_its_write_lands(
 
 def test_a_refused_start_leaves_the_running_trainer_alone(on_disk, new_machine):
     def second():
-        errors.extend(in_thread(walker("9 steps"), on_disk))
+        errors.extend(errors_of(walker("9 steps"), on_disk))
         new_machine()
-        errors.extend(in_thread(walker("9 steps", lr=2.0), on_disk))
+        errors.extend(errors_of(walker("9 steps", lr=2.0), on_disk))
 
     errors = []
     assert walker("9 steps", hooks=[until_uploaded(on_disk, 4), At(second, 5)], save_every=4).fit(on_disk).step == 9
@@ -351,7 +344,7 @@ def test_checkpoints_that_the_older_trainer_adds_while_the_newer_starts_are_set_
         def start(self, trainer):
             new_machine()
             older = walker("20 steps", save_every=1, hooks=[until_uploaded(on_disk, 19)], seed=0)
-            assert in_thread(older, on_disk) == []
+            assert errors_of(older, on_disk) == []
 
     walker("4 steps").fit(on_disk)
     new_machine()

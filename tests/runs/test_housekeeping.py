@@ -331,9 +331,9 @@ def test_logs_of_two_machines_are_joined(own, theirs, merged):
 
 def test_bytes_that_move_are_progress_only_while_the_trainer_waits_for_them(url, monkeypatch):
     def beats_during_upload():
-        before, moves = heartbeat.beats, (store := trainer._fit_state.folder.mirror._bucket).moves
+        before, moves = heartbeat.beats_of(main), (store := trainer._fit_state.folder.mirror._bucket).moves
         store.overwrite("large", bytes(1000))
-        found.append((heartbeat.beats - before, store.moves - moves))
+        found.append((heartbeat.beats_of(main) - before, store.moves - moves))
 
     def put(store, key, *rest):
         if key == "checkpoints/step-00000002/manifest.json":
@@ -345,6 +345,7 @@ def test_bytes_that_move_are_progress_only_while_the_trainer_waits_for_them(url,
     monkeypatch.setattr(object_store, "_PART", 10)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(FileStore, "put", put)
+    main = threading.get_ident()
     found, trainer = housekeeping.Notes(), walker("2 steps", hooks=[At(beats_during_upload, 1)])
     trainer.fit(url, progress=False)
     assert found[0][0] == 0 and min(found[0][1], found[1][0]) >= 100

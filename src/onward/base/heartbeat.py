@@ -1,9 +1,10 @@
 """What a run tells its watchdog: that it makes progress, and which phase it is in.
 
-Both belong to the process and not to a run, so that an evaluation or a prediction inside a hook counts too.
+Both belong to a thread, so that an evaluation inside a hook counts too, and one that runs beside the `fit` does not.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from threading import get_ident
@@ -23,13 +24,26 @@ class Phase(StrEnum):
     CLOSING = "closing"
 
 
-beats = 0
-_phases: dict[int, Phase] = {}  # by thread, since others log and save too
+_beats: defaultdict[int, int] = defaultdict(int)
+_phases: dict[int, Phase] = {}
 
 
 def beat() -> None:
-    global beats
-    beats += 1
+    _beats[get_ident()] += 1
+
+
+def beat_of_this_thread() -> Callable[[], None]:
+    """Gives a `beat` that counts for the calling thread, to be called by the threads that it waits for."""
+    thread = get_ident()
+
+    def beat() -> None:
+        _beats[thread] += 1
+
+    return beat
+
+
+def beats_of(thread: int) -> int:
+    return _beats[thread]
 
 
 def enter(phase: Phase) -> None:

@@ -1,6 +1,8 @@
 """Opens a run: holds the signals, the watchdog and the folder, and finds where the run goes on."""
 
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -27,6 +29,7 @@ from onward.writers.logger import RunLogger
 from onward.writers.writer import Writer
 
 _UNSET = 2**32  # torch draws a seed far above this for itself, and a user hardly ever sets one
+_open_in: list[tuple[int, int]] = []  # the process and the thread of each run that is open
 _DRAWN = 10**6  # people type smaller seeds
 
 
@@ -164,6 +167,22 @@ def _is_reseeded(before: RunInfo, seed: int | None) -> bool:
 
 
 @contextmanager
+def _in_one_thread() -> Iterator[None]:
+    """Refuses a run beside one in another thread. A run inside another, as in a hook, takes turns with it."""
+    here = process, _ = os.getpid(), threading.get_ident()
+    _open_in.append(here)  # first, so that exactly one of two that begin at once is refused
+    try:
+        if next(place for place in tuple(_open_in) if place[0] == process) != here:
+            raise UsageError(
+                "another run is training in another thread of this process, and the two would draw from the same "
+                "random generators; train them one after the other, or in a process each (with Optuna, n_jobs=1)"
+            )
+        yield
+    finally:
+        _open_in.remove(here)
+
+
+@contextmanager
 def opened(
     options: Options, model: nn.Module, seed: int | None, *, timeout: float | None = None, attended: bool = True
 ) -> Iterator[Opened]:
@@ -176,7 +195,7 @@ def opened(
     note_secrets(described(options.config))  # which also refuses one that is too deep to store
     watchdog = Watchdog(timeout, model, options.folder)
     try:
-        with watchdog.running() if attended else nullcontext():
+        with _in_one_thread(), watchdog.running() if attended else nullcontext():
             if attended:
                 watchdog.share_with(current_world())
             lock, closing = ExitStack(), ExitStack()

@@ -152,7 +152,7 @@ class Watchdog:
 
     def _observe(self, seconds: float) -> None:
         """Brings `_state` up to date, and tells the sentinel."""
-        run, beats = self._run, heartbeat.beats
+        run, beats = self._run, heartbeat.beats_of(self._thread)
         step = run.step() if run else 0
         moved, self._beats, self._step = (beats, step) != (self._beats, self._step), beats, step
         if moved:

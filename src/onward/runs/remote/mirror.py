@@ -99,7 +99,7 @@ class Mirror:
     @contextmanager
     def _counting_as_progress(self) -> Iterator[None]:
         """Surrounds a wait for the bucket. At other times its traffic must not hide a step that hangs."""
-        self._bucket.on_move = heartbeat.beat
+        self._bucket.on_move = heartbeat.beat_of_this_thread()
         try:
             yield
         finally:
