@@ -229,24 +229,27 @@ class SizeWatch:
     A guess does no harm while all its rivals stay in proportion to it. No count depends on earlier batches.
 
     Args:
-        every_batch: Looks into each batch. For a training step that costs too much, unless the batch has a new size.
+        scores: The counts decide a score, so a batch is also looked into if any field has a new size.
 
     Attributes:
         counts_tokens: Whether the first batch's size is its number of tokens; None if it may be.
     """
 
-    def __init__(self, *, every_batch: bool = False) -> None:
-        self._every_batch, self._by_list = every_batch, False
+    def __init__(self, *, scores: bool = False) -> None:
+        self._scores, self._by_list = scores, False
         self.counts_tokens: bool | None = None
         self._doubt: str | None = None
-        self._checked: set[tuple[int, int]] = set()
+        self._checked: set[tuple[Any, ...]] = set()
         self._list_lengths: set[int] = set()
         self._proportions: set[tuple[Fraction, ...]] = set()
 
     def count(self, batch: Any) -> int:
         count = batch_size(batch)
-        form = count, len(batch) if type(batch) is list else 0
-        if form not in self._checked or self._every_batch or self._doubt:
+        form: tuple[Any, ...] = count, len(batch) if type(batch) is list else 0
+        if self._scores and type(batch) in (list, tuple, dict):
+            fields = batch.values() if type(batch) is dict else batch
+            form += tuple([field.size(0) for field in fields if type(field) is Tensor and field.ndim])
+        if form not in self._checked or self._doubt:
             if not self._checked:
                 self.counts_tokens = _rows_are_tokens(batch)
             self._checked.add(form)
@@ -270,7 +273,7 @@ class SizeWatch:
         self._doubt = self._doubt or size.doubt
         if size.count:
             self._proportions.add(tuple(Fraction(rival, size.count) for rival in size.rivals))
-        if self._doubt and (len(self._proportions) > 1 or (self._every_batch and size.doubt and not size.rivals)):
+        if self._doubt and (len(self._proportions) > 1 or (self._scores and size.doubt and not size.rivals)):
             raise _unclear(self._doubt)
 
 
