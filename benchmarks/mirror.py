@@ -47,7 +47,7 @@ class Phases(Hook):
     def phase(self):
         if self.saved is not None and not (self.folder.path / "checkpoints" / f"step-{self.saved:08d}").exists():
             return "writing"
-        mirror = getattr(self.folder, "_mirror", None)
+        mirror = self.folder.mirror and self.folder.mirror._thread
         return "uploading" if mirror and mirror._done < mirror._requested else "quiet"
 
     def before_step(self, trainer):

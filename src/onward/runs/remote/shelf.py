@@ -38,6 +38,13 @@ def has_content(path: Path, sha: str) -> bool:
     return path.is_file() and checksum(path) == sha
 
 
+def _is_untouched(path: Path) -> bool:
+    """Tells whether a checkpoint's file is older than its manifest. To read it twice would hold up a pause."""
+    with suppress(FileNotFoundError):
+        return path.stat().st_mtime_ns < path.with_name(MANIFEST).stat().st_mtime_ns
+    return False
+
+
 class Shelf:
     """The checkpoints in a bucket, as the trainer that owns it has them.
 
@@ -185,7 +192,7 @@ class Shelf:
         plain, second = own_keys(manifest.step, name, sha)
         key = shared_key(sha) if FROZEN in name else second if contents.stat(plain) else plain
         stamp = stamp_of(path := self._folder / folder / name)
-        if not has_content(path, sha):
+        if not (_is_untouched(path) or has_content(path, sha)):
             return None
         if FROZEN in name:
             self._loose_shared.add(key)

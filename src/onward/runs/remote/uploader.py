@@ -157,18 +157,21 @@ class Uploader:
             for step in sorted({*needs, newest}):
                 if step in self._pending or step not in self._shelf.steps:
                     self._send_checkpoint(step, wanted=lambda _: True)
-        if newest in self._shelf.steps and newest not in self.unsound:
-            self._shelf.collect_garbage(spare=self._pending.copy())
+        self._collect_garbage(newest)
 
     def _send_backlog(self, newest: int, is_asked_again: Callable[[], bool]) -> bool:
-        backlog = sorted(step for step in self._pending.copy() if step < newest)
-        while backlog:
-            sent = self._send_checkpoint(backlog.pop(), wanted=lambda manifest: manifest.about.permanent)
-            if sent and backlog and is_asked_again():
+        backlog = sorted((step for step in self._pending.copy() if step < newest), reverse=True)
+        for step in backlog:
+            sent = self._send_checkpoint(step, wanted=lambda manifest: manifest.about.permanent)
+            if sent and step != backlog[-1] and is_asked_again():
                 return False
-            if not backlog and newest in self._shelf.steps and newest not in self.unsound:
-                self._shelf.collect_garbage(spare=self._pending.copy())
+        if backlog:
+            self._collect_garbage(newest)
         return True
+
+    def _collect_garbage(self, newest: int) -> None:
+        if newest in self._shelf.steps and newest not in self.unsound:
+            self._shelf.collect_garbage(spare=self._pending.copy())
 
     def _send_checkpoint(self, step: int, wanted: Callable[[Manifest], bool]) -> bool:
         """Returns whether there was something to send."""
