@@ -11,6 +11,8 @@ from onward import UsageError
 from onward.runs.locate import open_run
 from onward.runs.outputs import Output
 from tests.support import (
+    Crash,
+    CrashAt,
     assert_same_weights,
     checkpoint_steps,
     classifier,
@@ -120,6 +122,20 @@ def test_a_file_that_appears_during_the_work_is_not_replaced(tmp_path):
         partial.write_text("new")
         (tmp_path / "a.csv").write_text("precious")
     assert (tmp_path / "a.csv").read_text() == "precious"
+
+
+def test_extending_a_run_keeps_the_best_that_it_had_finished_with(run_dir):
+    def make(steps, *hooks):
+        validate = onward.Validate([torch.ones(1)], every="2 steps")  # so step 3 is scored only as the run ends
+        return scripted([5, 5, 1, 4, 4, 3, 3, 2], f"{steps} steps", hooks=hooks, save_every=1, validate=validate)
+
+    assert make(3).fit(run_dir, progress=False).best.step == 3
+    with pytest.raises(Crash):  # before any checkpoint knows of that end
+        make(6, CrashAt(3)).fit(run_dir, progress=False)
+    make(6).fit(run_dir, progress=False)
+    assert make(12).fit(run_dir, progress=False).best.step == 8
+    assert checkpoint_steps(run_dir) == [0, 3, 6, 8, 11, 12]
+    assert onward.load_weights(run_dir, 3)["w"] == -3
 
 
 @pytest.mark.parametrize(

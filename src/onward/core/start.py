@@ -24,7 +24,7 @@ from onward.core.identity import (
     other_modules,
     users_code,
 )
-from onward.core.saving import steps_to_first_early_save
+from onward.core.saving import earlier_best, steps_to_first_early_save
 from onward.core.settings import differing, needing_consent, values_of
 from onward.resilience.attempt import supervised
 from onward.runs.checkpoint import Checkpoint, Snapshot
@@ -225,6 +225,7 @@ def _running_info(
         built=first.built if first and first.built and not core.proof.accepted else identity.built,
         torch_seed=before.torch_seed if before and run.torch_seed is None else run.torch_seed,
         started_from=identity.started_from,
+        earlier_best=earlier_best(run.folder, first),
         id=run.earlier_id or uuid.uuid4().hex,
     )
 
