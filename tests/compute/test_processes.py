@@ -180,11 +180,19 @@ def uneven_state(run_dir):
             signal.raise_signal(signal.SIGTERM)
         return Review(model.w + 0)
 
-    walker("1 epoch", review=signal_rank_1, validate=Validate({"a": [ONE] * 2, "b": [ONE] * 2})).fit(progress=False)
+    def make(review):
+        return walker("1 epoch", review=review, validate=Validate({"a": [ONE] * 2, "b": [ONE] * 2}))
+
+    os.chdir(run_dir.parent)
+    with pytest.raises(SystemExit, match="143"):
+        make(signal_rank_1).fit(progress=False)
+    (paused,) = (run_dir.parent / "runs").iterdir()  # it had no folder
+    assert make(lambda model, batch, ctx: Review(model.w + 0)).fit(paused, progress=False).best.step == 1
+    assert "resuming" in (paused / "log.txt").read_text()
 
 
 def test_state_that_differs_between_processes_and_a_signal_between_two_sets(run_dir):
-    assert processes.run_ranks(2, uneven_state, run_dir) == [143, 143]
+    assert processes.run_ranks(2, uneven_state, run_dir) == [0, 0]
 
 
 def batch_norm(run_dir, shard):

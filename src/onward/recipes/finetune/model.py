@@ -61,8 +61,14 @@ def load_model(source: str, dtype: torch.dtype, *, pack: bool, frozen: bool = Fa
 
     with _loading("a causal language model", source):
         # On a GPU, transformers would otherwise download kernels from the Hub and run them, even for a local model.
+        # A model's config may name such a kernel for its attention, too.
         model, report = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, trust_remote_code=False, use_kernels=False, output_loading_info=True
+            source,
+            dtype=dtype,
+            trust_remote_code=False,
+            use_kernels=False,
+            attn_implementation=None,
+            output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):
         lack = f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}"
