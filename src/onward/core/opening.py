@@ -42,6 +42,7 @@ class Options:
         fork: Reads another run's state, and returns what writes that into a new run's folder.
         again: This start follows one that has raised `Again`.
         first_reading: What the first step gave in that one.
+        rehearsal: A tool pauses this run in memory, and goes on with it in the same process.
     """
 
     folder: RunFolder
@@ -53,6 +54,7 @@ class Options:
     fork: Callable[[], Callable[[RunFolder], None]] | None = None
     again: bool = False
     first_reading: Reading | None = None
+    rehearsal: bool = False
 
 
 class Opened:
@@ -239,7 +241,7 @@ def _exit_if_paused(run: Opened) -> None:
         return
     if info is not None and info.outcome and signals.code < 128:
         return  # a job's time limit that came with the end of the run
-    if not run.on_disk:
+    if not (run.on_disk or run.options.rehearsal):
         rescue(run.options.folder, run.world)
     ask_for_requeue(signals.code)
     raise SystemExit(signals.code)

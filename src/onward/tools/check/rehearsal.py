@@ -82,7 +82,7 @@ class Rehearsal(Writer):
             steps_in_epoch=self.stage.epoch,
             paced=self._paced,
         )
-        options = FitOptions(RunFolder(), [self], overrides=overrides)
+        options = FitOptions(RunFolder(), [self], rehearsal=True, overrides=overrides)
         while True:
             self.stage.reset()
             try:
