@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from onward.objects.block_state import BlockWatch
 from onward.objects.tables import ABSENT, ClassAttributes, Elements, Items, Table, tables_of
 from onward.objects.user_code import UserCode
 from onward.objects.values import GENERATORS, PLAIN, comparable_state
 from onward.objects.walker import Slot, Walker
 from onward.objects.watched import same
 
-_NOT_STATE = (ModuleType, logging.Logger, io.IOBase)
+_NOT_STATE = (ModuleType, logging.Logger, io.IOBase, BlockWatch)
 _SPECIAL_METHODS = ("__call__", "__getitem__")  # that a step may run; what only `__init__` names cannot matter
 _LONG = 256  # of a longer array, or collection of plain values, only the length is watched
 _MOST_OBJECTS = 200_000

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from onward.base.errors import UsageError
 from onward.base.nested import leaves, map_leaves, tensors_in
 from onward.compute.blocks import blocks_of
+from onward.objects.block_state import BlockState, BlockWatch
 from onward.objects.values import GENERATORS
-from onward.step.block_state import BlockState, BlockWatch
 
 
 @contextmanager
