@@ -59,7 +59,7 @@ def train_after(trouble, descriptor, command_line, run_dir):
 def test_a_run_goes_on_without_its_console(trouble, descriptor, command_line, run_dir, tmp_path):
     assert processes.run(train_after, trouble, descriptor, command_line, run_dir, output=tmp_path / "output") == 0
     assert lines(run_dir)[-1]["step"] == 2
-    assert "warning: this run cannot be repeated exactly" in (run_dir / "log.txt").read_text()
+    assert "warning: this run is not exact" in (run_dir / "log.txt").read_text()
 
 
 def train_with_a_library_that_prints(run_dir):
