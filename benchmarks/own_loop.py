@@ -2,7 +2,7 @@
 
     python benchmarks/own_loop.py [step] [restart] [--cpu] [--rounds 15]
 
-`step` takes turns between an epoch under the run, which logs the loss, and the same epoch without it. `restart` takes
+`step` takes turns between a loop under the run, which logs the loss, and the same loop without it. `restart` takes
 turns with a script that saves and seeks by hand, in real processes. `--cpu` counts CPU time, for a busy machine.
 """
 
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -45,22 +46,27 @@ def summary(pairs):
 
 
 def time_steps(job, own_batches, clock, rounds):
-    """Each turn is one log window. With `own_batches` no loader is read, so the run gains nothing in that."""
+    """Each round is an epoch of both loops, which take turns. With `own_batches` the run has no loader to gain on."""
     import onward
 
     model, optimizer, loader, learn = built(job)
-    part = torch.utils.data.Subset(loader.dataset, range(50 * loader.batch_size))
-    loader, pairs = DataLoader(part, loader.batch_size, shuffle=True), []
-    batches, state = list(loader), {"model": model, "optimizer": optimizer}
+    batches, turn, pairs = list(loader), JOBS[job].turn // 2, []
+    state = {"model": model, "optimizer": optimizer}
+
+    def picked(steps):
+        return (batches[step] for step in steps)
+
     with tempfile.TemporaryDirectory() as folder, onward.Run(f"{folder}/run", state, progress=False) as run:
-        for _ in run.epochs(1 + rounds * JOBS[job].epoch // 50):
-            began = clock()
-            for batch in (batches[step] for step in run.steps(50)) if own_batches else run.batches(loader):
+        for _ in run.epochs(1 + rounds):
+            began, plain, without = clock(), iter(picked(range(len(batches))) if own_batches else loader), 0.0
+            for number, batch in enumerate(picked(run.steps(len(batches))) if own_batches else run.batches(loader), 1):
                 run.log(loss=learn(*batch))
-            between = clock()
-            for batch in (batches[step] for step in range(50)) if own_batches else loader:
-                learn(*batch)
-            pairs.append(((clock() - between) / 50, (between - began) / 50))
+                if number % turn == 0:
+                    without -= clock()
+                    for other in islice(plain, turn):
+                        learn(*other)
+                    without += clock()
+            pairs.append((without / len(batches), (clock() - began - without) / len(batches)))
     plain, extra = (statistics.median(times) for times in zip(*((a, b - a) for a, b in pairs[1:]), strict=True))
     title = f"{JOBS[job].title}, run.{'steps' if own_batches else 'batches'}"
     print(f"{title:28} {plain * 1e6:8.0f} us without, {extra * 1e6:+5.0f} us with it: {summary(pairs[1:])}", flush=True)

@@ -45,6 +45,7 @@ from onward.runs.records import Change, Reading, Record
 Place = tuple[int, ...]
 
 _TRAIN = "train"
+_TIMINGS_EVERY = 0.2  # seconds at least, or writing them would slow a tiny model
 
 
 class Paused(BaseException):
@@ -150,7 +151,7 @@ class Session:
         self.undecided = False
         self._is_loaded = self._has_stepped = self._is_shared = self._is_due = False
         self._window: Window | None = None
-        self._weight = 1
+        self._weight, self._next_timings = 1, 0.0
         self._reader: StepReader | None = None
         self._stands: Checkpoint | None = run.checkpoint  # what the step that proves this start begins from
         self._arrived_at: Place | None = None
@@ -462,7 +463,9 @@ class Session:
     def log(self, split: str, values: Mapping[str, Any]) -> None:
         if split == _TRAIN and (window := self._window) is not None:
             for name, value in values.items():
-                window.add(name, value, self._weight)
+                # On the host a number is cheaper than a copy of the tensor, which also slows the allocator.
+                is_number = type(value) is torch.Tensor and value.is_cpu and not value.ndim
+                window.add(name, value.item() if is_number else value, self._weight)
         else:
             self.add_line(line_of(split, values))
 
@@ -485,9 +488,12 @@ class Session:
                 self.logbook.note_test(clock.step, values)
 
     def _flush(self) -> None:
-        for split, (values, media) in self._log.flush(self.core.clock.step).items():
-            self.core.log(split, values, media)
-            self.core.log_throughput()
+        core = self.core
+        for split, (values, media) in self._log.flush(core.clock.step).items():
+            core.log(split, values, media)
+            if core.over or core.clock.seconds >= self._next_timings:
+                self._next_timings = core.clock.seconds + _TIMINGS_EVERY
+                core.log_throughput()
 
     def start_bar(self, steps: int | None) -> None:
         console = self.core.logger.console
