@@ -1,6 +1,6 @@
 """Mixed faults under `onward train --restarts`: no run may be lost, stuck, or different from an unbroken one.
 
-    python benchmarks/chaos.py [--faults 300] [--processes 1 3] [--places local s3] [--timeout 5] [--forked]
+    python benchmarks/chaos.py [--faults 300] [--processes 1 3] [--places local s3] [--timeout 5] [--forked] [--loop]
 
 The faults are those of tests/support/chaos.py: SIGKILL, SIGSTOP, SIGHUP, SIGTERM, a hung or killed loader worker, a
 disk that is full for a while, and a damaged newest checkpoint or log. A pause is followed by the same command, at a URL
@@ -32,6 +32,7 @@ def arguments():
     parser.add_argument("--places", nargs="+", choices=["local", "s3", "file"], default=["local", "s3"])
     parser.add_argument("--timeout", type=int, default=5, help="seconds")
     parser.add_argument("--forked", action="store_true", help="fork each start from a process that has torch")
+    parser.add_argument("--loop", action="store_true", help="a loop under onward.Run, in place of a trainer")
     parser.add_argument("--folder", help="where the runs go (default: a temporary folder)")
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
@@ -84,6 +85,7 @@ def main():
             urls["s3"] = server.url
         for place, size in kinds:
             settings = {"size": size, "steps": 400, "timeout": options.timeout, "forked": options.forked}
+            settings["loop"] = options.loop
             failed += campaign(folder / f"{place}-{size}", urls[place], options.faults // len(kinds), draw, **settings)
     if failed:
         raise SystemExit("\n".join(failed))

@@ -27,3 +27,9 @@ def test_a_run_gets_over_mixed_faults_and_ends_with_the_same_bytes(size, faults,
     (status,) = statuses([str(run.run_dir)])
     assert causes <= status.causes.keys() <= causes | {"storage error"}
     assert status.differed == 0 and 0 < status.goodput < 1
+
+
+def test_a_loop_of_the_users_own_gets_over_them_too(tmp_path):
+    chaos.Chaos(tmp_path / "unbroken", pace=0, steps=120, loop=True).run([])
+    run = chaos.Chaos(tmp_path / "run", steps=120, loop=True).run(faults := ["hung worker", "SIGKILL", "SIGHUP"])
+    assert run.injected == faults and run.differences(tmp_path / "unbroken") == []

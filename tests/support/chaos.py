@@ -1,6 +1,7 @@
 """Injects faults into a run under `onward train --restarts`, and plays the scheduler after each pause."""
 
 import json
+import math
 import os
 import random
 import resource
@@ -18,7 +19,17 @@ from torch.utils.data import DataLoader
 import onward
 from onward import Compute, Trainer
 from onward.runs.log import read_lines
-from tests.support import Noisy, buckets, checkpoint_steps, classifier, classify, outcome, processes, supervised
+from tests.support import (
+    Noisy,
+    buckets,
+    checkpoint_steps,
+    classifier,
+    classify,
+    outcome,
+    own_loops,
+    processes,
+    supervised,
+)
 
 PAUSES = ("SIGTERM", "SIGHUP", "SIGTERM to a rank")
 HANGS = ("SIGSTOP", "hung worker")
@@ -63,6 +74,20 @@ def recipe(steps: int = 200, pace: float = 0.01) -> Trainer:
     )
 
 
+def own_loop(folder: str, steps: int = 200, pace: float = 0.01, patience: float = 2) -> Trainer:
+    """A loop under `onward.Run`, with its own DDP. It poses as a recipe to get the supervisor, and exits at its end."""
+
+    class Paced(own_loops.Script):
+        def backward(self, loss):
+            time.sleep(pace)
+            loss.backward()
+
+    options = {"save_every": 10, "log_every": _LOG_EVERY, "compute": Compute(timeout=f"{patience} s")}
+    script = Paced(folder, length=math.ceil(steps / math.ceil(15 / Compute().processes)), **options)
+    own_loops.data_parallel(script, num_workers=1, persistent_workers=True, collate_fn=_as_arrays)
+    sys.exit(0)
+
+
 def _forked(arguments, environment):
     os.environ.update(environment)
     supervised.command_line(arguments)
@@ -89,6 +114,7 @@ class Chaos:
     Args:
         url: Where the run is kept, if not in `run_dir`, to which it is then downloaded at the end. Each new job may
             be on a machine with an empty disk.
+        loop: Whether the job is a loop under `onward.Run`, in place of a trainer.
 
     Attributes:
         injected: The faults so far.
@@ -96,9 +122,10 @@ class Chaos:
         start_up: The seconds from the first command to the first step.
     """
 
-    def __init__(self, run_dir, *, size=1, steps=200, pace=0.01, timeout=2, forked=True, seed=0, url=None):
+    def __init__(self, run_dir, *, size=1, steps=200, pace=0.01, timeout=2, forked=True, seed=0, url=None, loop=False):
         self.run_dir, self._output = Path(run_dir), Path(f"{run_dir}.txt")
-        self._arguments = ["train", f"{__name__}:recipe", "--run-dir", url or run_dir, "--steps", steps]
+        job = ["own_loop", "--folder", url or run_dir, "--patience", timeout] if loop else ["recipe"]
+        self._arguments = ["train", f"{__name__}:{job[0]}", *job[1:], "--run-dir", url or run_dir, "--steps", steps]
         self._arguments += ["--processes", size, "--restarts", 1000, "--timeout", f"{timeout} s", "--pace", pace]
         self._forked, self._draw, self._steps = forked, random.Random(seed), steps
         self._seen, self._url, self._cache = set(), url, Path(f"{run_dir}-cache")

@@ -16,7 +16,7 @@ _OF_TRAINING = {"loss", "grad_norm", "lr", RETURNED_TO}
 # Words under which users log what the machine did. Such values never repeat, and training does not depend on them.
 _OF_THE_MACHINE = re.compile(
     r"(?<![a-z])(time|timestamp|runtime|wall|walltime|clock|elapsed|duration|eta|hours|minutes|seconds?|secs?|ms|ns"
-    r"|per.s|speed|throughput|latency|[fist]ps|t?flops|mfu|gpu|cpu|mem|memory|v?ram|rss|[mg]i?b|kwh)(?![a-z])|/s$",
+    r"|dt|per.s|speed|throughput|latency|[fist]ps|t?flops|mfu|gpu|cpu|mem|memory|v?ram|rss|[mg]i?b|kwh)(?![a-z])|/s$",
     re.IGNORECASE,
 )
 
