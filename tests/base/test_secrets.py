@@ -134,6 +134,8 @@ def test_no_error_or_logged_text_takes_a_secret_anywhere(cli, capsys):  # noqa: 
     def tell(trainer):
         trainer.event("fetched", url=URL, api_key="MADEUP-2")
         trainer.log("source", URL)
+        if trainer.step == 3:
+            trainer.stop(f"{URL} is gone")
 
     sent = Sent()
     options = {"config": config(1), "writers": [sent]}

@@ -216,7 +216,12 @@ def test_handles_and_caches_are_left_out_and_do_no_harm(tmp_path):
 
 @pytest.mark.parametrize(
     "held",
-    [{"api_key": "hunter2-hunter2"}, {"url": "https://me:hunter2@host"}, {"headers": {"Authorization": "x hunter2"}}],
+    [
+        {"api_key": "hunter2-hunter2"},
+        {"url": "https://me:hunter2@host"},
+        {"headers": {"Authorization": "x hunter2"}},
+        {"error": "no login with password=hunter2"},
+    ],
 )
 def test_secret_is_not_stored(held, tmp_path):
     hook = AfterStep(lambda trainer: vars(hook).update(json.loads(json.dumps(held))))

@@ -200,7 +200,7 @@ def test_what_predict_prints_warns_of_and_refuses(tmp_path, run_dir, capsys):
     assert "the model was trained with mels 32" in capsys.readouterr().err
 
     before = clip.read_bytes()
-    for out in (clip, tmp_path / "labels.xlsx"):
+    for out, words in ((clip, "the run reads as data"), (tmp_path / "labels.xlsx", "cannot be written as .xlsx")):
         assert main(["predict", str(run_dir), "--data", str(clip.parent), "--out", str(out), "--overwrite"]) == 2
-        assert f"cannot be written as {out.suffix}" in capsys.readouterr().err
+        assert words in capsys.readouterr().err
     assert clip.read_bytes() == before and not (tmp_path / "labels.xlsx").exists()

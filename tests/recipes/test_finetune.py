@@ -209,7 +209,9 @@ def test_loading_a_model_asks_for_no_kernels_from_the_hub(tmp_path, monkeypatch)
 
     source, asked = save_gpt2(tmp_path / "gpt2"), []
     monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, wanted, *_, **__: asked.append(wanted))
-    load_model(str(source), torch.float32, pack=False)
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"attn_implementation": "someone/kernel"}))
+    assert load_model(str(source), torch.float32, pack=False).config._attn_implementation == "sdpa"
     assert asked == [False]
 
 

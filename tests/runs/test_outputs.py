@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -20,7 +21,7 @@ from tests.support import (
     scripted,
     walker,
 )
-from tests.support.cli import cli, named, small  # noqa: F401
+from tests.support.cli import cli, derives, named, small  # noqa: F401
 from tests.support.hidden_state import AfterStep
 
 
@@ -110,6 +111,21 @@ def test_not_even_overwrite_replaces_what_a_run_reads_or_records(cli, place):  #
     assert Path("guesses.csv").read_text() == "guessed"
 
 
+def test_nothing_takes_the_place_of_a_recipes_data_that_is_away(cli):  # noqa: F811
+    Path("labels.csv").write_text('["a", "b"]')
+    assert cli("train", named(derives), "--data", "labels.csv", "--run-dir", "run").status == 0
+    Path("labels.csv").unlink()
+    cli("predict", "run", "--out", "labels.csv").refused("the run reads as data")
+
+
+def test_other_programs_files_of_the_same_names_make_no_run_or_checkpoint(tmp_path):
+    for name in ("run.json", "mirror.json", "manifest.json", "state.json", "checkpoints/step-1/state.json"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    Output(tmp_path / "checkpoints/a.csv").write_text("new")
+    assert (tmp_path / "checkpoints/a.csv").read_text() == "new"
+
+
 def test_a_folder_never_loses_files_that_its_replacement_lacks(runs):
     Path("notes").mkdir()
     Path("notes/thesis.tex").write_text("precious")
@@ -186,11 +202,11 @@ def test_an_odd_file_gets_words_and_hides_no_other_run(runs, name):
     nested = sound.replace('"settings": {', f'"settings": {{"config.a": {"[" * 600 + "]" * 600},')
     for text in ("[" * 5000, nested if name == "run.json" else "a: " + "[" * 600 + "]" * 600, None):
         file.write_text(text) if text else file.unlink()
-        assert "other  finished" in runs("status", ".").out
+        assert re.search(r"other +finished", runs("status", ".").out)
         assert "wrote a.html" in runs("report", ".", "--out", "a.html").err
         assert runs("resume", "mine", "--print-config").status in (0, 1, 2)
     if name == "timings.jsonl":
-        assert "mine   finished" in runs("status", ".").out
+        assert re.search(r"mine +finished", runs("status", ".").out)
 
 
 def test_a_config_that_cannot_be_walked_is_refused(run_dir):

@@ -126,14 +126,15 @@ def without_url_keys(text: str) -> str:
     return _IN_QUERY.sub(_in_query, _IN_URL.sub(MASK, text))
 
 
-def _masked_text(text: str, known: Collection[str]) -> str:
+def masked(text: str, known: Collection[str] | None = None) -> str:
+    """Masks the secrets in a text, such as an error's: by their form, and those that are `known`, by default all."""
     if _MAY_HOLD.search(text):
         text, pieces, done = _ISSUED.sub(MASK, without_url_keys(text)), [], 0
         for start, end in _assigned(text):
             pieces += [text[done:start], MASK]
             done = end
         text = "".join([*pieces, text[done:]])
-    for secret in known:
+    for secret in known_secrets() if known is None else known:
         text = text.replace(secret, MASK)
     return text
 
@@ -147,11 +148,6 @@ def _longest_first(secrets: Collection[str], least: int) -> list[str]:
 def known_secrets() -> list[str]:
     """Gives the secrets that this process has in its environment, or has met in settings."""
     return _longest_first({*_seen, *(value for name, value in os.environ.items() if is_secret(name, value))}, 6)
-
-
-def masked(text: str) -> str:
-    """Masks the secrets in a text, such as an error's."""
-    return _masked_text(text, known_secrets())
 
 
 def named_values(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -199,7 +195,7 @@ def masked_settings(settings: T, *, spared: str = "") -> T:
             return {_key(key): walk(item, f"{name}.{key}" if name else str(key)) for key, item in tree.items()}
         if isinstance(tree, list | tuple):  # which may be a command line
             return [walk(item, flag if _is_flag(flag) else name) for flag, item in pairwise([None, *tree])]
-        hidden = MASK if is_secret(name, tree) else _masked_text(tree, own) if isinstance(tree, str) else tree
+        hidden = MASK if is_secret(name, tree) else masked(tree, own) if isinstance(tree, str) else tree
         return tree if spared and str(tree) in spared else hidden
 
     result: T = walk(settings, "")

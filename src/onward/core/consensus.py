@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from onward.base.clock import Tally
+from onward.base.secrets import masked
 from onward.base.stateful import Part, ResumeInfo
 from onward.compute.distributed.world import World
 from onward.compute.signals import TRY_AGAIN, Signals
@@ -37,6 +38,7 @@ class Consensus(Part):
     def stop(self, reason: str, *, unanimous: bool = False) -> None:
         """Ends the run. A `unanimous` stop follows from what all processes know, and so needs no exchange."""
         if self._stop_rules:
+            reason = masked(reason)
             self._own_reason = self._own_reason or reason
             if unanimous or self._world.size == 1:
                 self.reason = self.reason or reason

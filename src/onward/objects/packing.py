@@ -47,6 +47,7 @@ _CONTAINERS = {kind.__name__: kind for kind in (OrderedDict, defaultdict, Counte
 _BUILTINS = {kind.__name__: kind for kind in (int, float, bool, str, tuple, *_CONTAINERS.values())}
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _HOLDERS = (*RECORDS, nn.Module, torch.optim.Optimizer, torch.distributions.Distribution)
+_SHORT_TEXT = 300
 _TENSOR_ITEMS = 10  # a tensor takes as long to store as this many numbers
 
 
@@ -158,6 +159,9 @@ class Packer:
         return ["made", self._numbers[id(value)]]
 
     def _quotes_secret(self, text: str) -> bool:
+        """A long text is taken for a document, in which `password=...` may be what is learnt."""
+        if len(text) < _SHORT_TEXT:
+            return secrets.masked(text, self._known_secrets) != text
         in_url = "://" in text and secrets.without_url_keys(text) != text
         return in_url or any(secret in text for secret in self._known_secrets)
 

@@ -17,9 +17,9 @@ from onward.base.errors import OnwardError, UsageError
 from onward.base.secrets import named_values
 from onward.runs import layout
 from onward.runs.atomic import checksum, commit, staged, sync, write_text, writing
-from onward.runs.formats import MALFORMED, is_run_json
+from onward.runs.formats import MALFORMED, is_run_json, read_manifest
 from onward.runs.layout import CHECKPOINTS, CLUTTER, INFO, MANIFEST, OUTPUTS, STATE
-from onward.runs.records import RunInfo, config_in
+from onward.runs.records import CONFIG_PREFIX, RunInfo, config_in
 from onward.runs.url import refuse_url
 
 _RECORDS = {INFO, layout.CONFIG, layout.METRICS, layout.TIMINGS, layout.WITNESSES, layout.TEXT_LOG, layout.REMEMBERED}
@@ -27,19 +27,23 @@ _NAMES_AN_OUTPUT = re.compile(r"(?<![a-z])(out|output|save|export|dest|destinati
 _MOST_NOTES = 2000  # lines, before those that are superseded are dropped
 
 
+def _has_manifest(folder: Path) -> bool:
+    with suppress(OSError):
+        return (folder / STATE).is_file() and read_manifest((folder / MANIFEST).read_bytes(), folder) is not None
+    return False
+
+
 def _is_run(folder: Path) -> bool:
     if os.path.isfile(folder / INFO):
         with suppress(OSError, *MALFORMED):
             if is_run_json(json.loads((folder / INFO).read_bytes())):
                 return True
-    return os.path.isfile(folder / layout.INDEX) or next((folder / CHECKPOINTS).glob(f"*/{STATE}"), None) is not None
+    return any(map(_has_manifest, (folder / CHECKPOINTS).glob("step-*")))
 
 
 def _is_checkpoint(folder: Path) -> bool:
     """Also tells one that was copied out of its run, and the folder of all of a run's."""
-    if folder.name == CHECKPOINTS and _is_run(folder.parent):
-        return True
-    return os.path.isfile(folder / MANIFEST) and os.path.isfile(folder / STATE)
+    return _has_manifest(folder) or (folder.name == CHECKPOINTS and _is_run(folder.parent))
 
 
 def refuse_checkpoint(place: str | os.PathLike[str]) -> None:
@@ -100,6 +104,10 @@ class Output:
             if self.path.exists() and not (self.path.is_file() or self.path.is_dir()):
                 raise UsageError(f"{self._given} is not a plain file; name a file to write to")
             self._check(self.path)
+            for source in self._runs:  # a recipe's paths are absolute, and it reads one again that is away for now
+                if f"{CONFIG_PREFIX}recipe" in source.settings and not self.path.exists():
+                    for setting in (setting for setting, text in _read_by(source) if text == str(self.path)):
+                        raise UsageError(f"{self._given} is what the run reads as {setting}; name another place")
 
     def _noted(self) -> list[tuple[str, str, list[str]]]:
         """Gives the name, the checksum and the runs of each file that was written here, the newest last."""
