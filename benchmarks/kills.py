@@ -30,6 +30,7 @@ def main():
         if size == 1
         else ["curriculum", "composed", "sharded", "corpus", *(["meta_in_groups"] if size % 2 == 0 else [])]
     )
+    jobs += ["own_loop", "own_loop_stopping" if size == 1 else "own_loop_sharded"]
     seconds = {job: crashing.unbroken(job, folder / job, size)[0] for job in jobs}
     kills, runs, failed = dict.fromkeys(seconds, 0), 0, []
     for seed in count():

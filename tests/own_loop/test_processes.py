@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 
 import numpy as np
@@ -27,6 +28,8 @@ def _without_and_with_pauses(folder, shard):
             own_loops.data_parallel(script, shard)
         except SystemExit as exit:
             assert exit.code == 128 + signal.SIGTERM
+            if os.environ["RANK"] == "0" and not (folder / "first pause").exists():
+                shutil.copytree(folder / "run", folder / "first pause")
     assert script.state["notes"] == bare.state["notes"]
     assert_same_weights(dict(script.model.named_buffers()), dict(bare.model.named_buffers()))
     if os.environ["RANK"] == "0":
@@ -39,11 +42,14 @@ def test_three_processes_pause_together_and_end_as_they_do_without_onward(shard,
     (status,) = statuses([str(tmp_path / "run")])
     assert (status.state, status.causes, status.verified, status.differed) == ("finished", {"SIGTERM": 3}, 3, 0)
 
+    with pytest.raises(onward.UsageError, match="the number of processes was 3 and is now 1"):
+        own_loops.data_parallel(Script(tmp_path / "first pause", noisy=False, length=2))
+    own_loops.data_parallel(alone := Script(tmp_path / "first pause", noisy=False, length=1, accept_changes=True))
+    assert alone.passes == 15 - 3 * (3 if shard else 2)  # it goes on from the same sample
 
-@pytest.mark.parametrize(
-    ("job", "size"), [("own_loop", 1), ("own_loop_stopping", 1), ("own_loop", 3), ("own_loop_sharded", 3)]
-)
-def test_kills_at_random_moments(job, size, tmp_path):
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_kills_at_random_moments(size, tmp_path, job="own_loop"):
     seconds, _ = crashing.unbroken(job, tmp_path / "unbroken", size)
     assert crashing.kill_until_done(job, tmp_path / "killed", seconds, 1, size) > 0
     assert_same_run(tmp_path / "unbroken", tmp_path / "killed")

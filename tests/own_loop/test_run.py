@@ -2,6 +2,7 @@
 
 import gc
 import json
+import signal
 import subprocess
 import weakref
 from contextlib import suppress
@@ -19,6 +20,7 @@ from onward.tools.status import statuses
 from tests.support import (
     Crash,
     Noisy,
+    assert_same_run,
     assert_same_weights,
     checkpoint_steps,
     folder_content,
@@ -26,11 +28,11 @@ from tests.support import (
     own_loops,
     tensorboard_events,
 )
-from tests.support.own_loops import Script
+from tests.support.own_loops import Killed, Script
 
 
-def crashed(shape, run_dir, stop, **options):
-    with pytest.raises(Crash):
+def killed(shape, run_dir, stop, **options):
+    with pytest.raises(Killed):
         shape(Script(run_dir, stop=stop, **options))
 
 
@@ -97,6 +99,38 @@ def test_a_batch_that_fails_to_load_loses_no_step(run_dir):
     assert [line["number"] for line in lines(run_dir)] == [0, 1, 2, 3, 4]
 
 
+class Counting(torch.optim.SGD):
+    """It counts in an attribute, which its state dict does not have."""
+
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        self.param_groups[0]["lr"] = 0.1 / self.steps
+        super().step()
+
+
+def test_in_a_notebook_the_cell_goes_on_with_the_objects_that_ctrl_c_has_left(run_dir, tmp_path, monkeypatch):
+    def cell(script, stop=None):
+        with script.run() as run:
+            for _ in run.epochs(2):
+                for batch in run.batches(script.loader()):
+                    script.learn(batch)
+                    if run.step == stop:
+                        signal.raise_signal(signal.SIGINT)
+        return run.step
+
+    def built(folder):
+        script = Script(folder, save_every="1 h")
+        script.optimizer = Counting(script.model.parameters(), momentum=0.5)
+        return script
+
+    monkeypatch.setattr("sys.ps1", ">>> ", raising=False)
+    unbroken, script, last = built(tmp_path / "unbroken"), built(run_dir), built(run_dir)
+    assert [cell(unbroken), cell(script, 2), cell(script, 6), cell(last)] == [10, 3, 7, 10]
+    assert last.result() == unbroken.result()
+
+
 def test_it_holds_nothing_once_it_is_over(run_dir):
     own_loops.scheduler_after_epoch(script := Script(run_dir, length=1))
     model, script = weakref.ref(script.model), None
@@ -129,7 +163,7 @@ def edited(script, smoothing=0.0, momentum=0.5, batch_size=4, size=20, lr=0.05, 
     ],
 )
 def test_an_edit_is_refused_although_no_loss_is_logged_and_can_be_accepted(edit, said, stop, run_dir):
-    crashed(edited, run_dir, stop, save_every=2)
+    killed(edited, run_dir, stop, save_every=2)
     before = folder_content(run_dir)
     with pytest.raises(onward.UsageError, match=said):
         edited(Script(run_dir), **edit)
@@ -195,7 +229,7 @@ def prefetching(script):
     ],
 )
 def test_a_loop_that_does_not_repeat_itself_goes_on_with_each_step_counted_once(shape, stop, said, run_dir):
-    crashed(shape, run_dir, stop, save_every=2, log_every=1)
+    killed(shape, run_dir, stop, save_every=2, log_every=1)
     with pytest.warns(onward.OnwardWarning) as warned:
         shape(script := Script(run_dir, log_every=1))
     assert said in " ".join(str(warning.message) for warning in warned) and len(inexact(run_dir)) == 1
@@ -214,7 +248,7 @@ def counting(script):
 
 
 def test_a_schedule_that_would_begin_again_with_its_counter_is_refused(run_dir):
-    crashed(counting, run_dir, 4, save_every=2)
+    killed(counting, run_dir, 4, save_every=2)
     with pytest.raises(onward.UsageError, match=r"the loop carries done from step to step.*run\.step"):
         counting(Script(run_dir))
 
@@ -331,6 +365,15 @@ def test_a_mistake_is_told_at_once(shape, said, passes, run_dir):
     with pytest.raises(onward.UsageError, match=said):
         shape(script := Script(run_dir))
     assert script.passes == passes
+
+
+def test_a_script_that_has_failed_with_no_step_saved_may_be_mended_freely(run_dir, tmp_path):
+    for _ in range(2):
+        with pytest.raises(onward.UsageError, match="StepLR is not in"):
+            without_scheduler(Script(run_dir))
+    for folder in (run_dir, tmp_path / "new"):
+        own_loops.two_optimizers(Script(folder, length=1, save_every="1 h"))
+    assert_same_run(tmp_path / "new", run_dir)
 
 
 @pytest.mark.parametrize(

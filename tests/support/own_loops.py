@@ -14,7 +14,11 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from tqdm import tqdm
 
 import onward
-from tests.support import Crash, Noisy
+from tests.support import Noisy
+
+
+class Killed(BaseException):
+    """Ends a start without a save, and is no failure of the script's."""
 
 
 class Bare:
@@ -42,7 +46,7 @@ class Script:
     Args:
         run_dir: None does without onward.
         noisy: Whether the loop shuffles, augments and drops out.
-        stop: At which backward pass of this start it crashes, or with `pause` gets a SIGTERM.
+        stop: At which backward pass of this start it is `Killed`, or with `pause` gets a SIGTERM.
     """
 
     def __init__(self, run_dir=None, *, noisy=True, stop=None, pause=False, length=3, **options):
@@ -81,7 +85,7 @@ class Script:
         self.passes += 1
         if self.passes == self._stop:
             if not self._pause:
-                raise Crash
+                raise Killed
             os.kill(os.getpid(), signal.SIGTERM)
         loss.backward()
 

@@ -15,6 +15,7 @@ SLOW = """
     hooks/test_energy.py
     integrations
     loop/test_combinations.py loop/test_crashes.py loop/test_memory.py loop/test_pretrained.py
+    own_loop/test_processes.py own_loop/test_shapes.py
     recipes
     resilience/test_chaos.py resilience/test_children.py resilience/test_cluster.py
     runs/test_buckets.py runs/test_housekeeping.py

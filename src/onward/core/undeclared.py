@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from onward.base.errors import OnwardWarning
 from onward.base.stateful import Group, Part, ResumeInfo
@@ -39,6 +41,27 @@ def as_stored(changes: Changes) -> dict[str, Any]:
 
 def from_stored(state: Mapping[str, Any] | None) -> Changes:
     return Changes(**{field.name: state[field.name] for field in fields(Changes)}) if state else Changes()
+
+
+def with_optimizers(scope: Scope, optimizers: Mapping[str, Optimizer]) -> Scope:
+    """Adds optimizers, by path. Their state dicts are saved, but one of the user's may also count in an attribute."""
+    others, declared, closed, driven = list(scope.others), list(scope.declared), list(scope.closed), list(scope.driven)
+    for path, optimizer in optimizers.items():
+        if scope.code.owns(optimizer) and isinstance(optimizer, Optimizer):
+            others.append((path, optimizer))
+            declared.append(optimizer)
+            driven += [(optimizer, attribute) for attribute in _saved_attributes(optimizer)]
+        else:
+            closed.append((path, optimizer))
+        closed += [(f"{path}.state", getattr(optimizer, "state", None)), (f"{path}.groups", optimizer.param_groups)]
+        closed += [(f"{path}.group {number}", group) for number, group in enumerate(optimizer.param_groups)]
+    return replace(scope, others=others, declared=declared, closed=closed, driven=driven)
+
+
+def _saved_attributes(optimizer: Optimizer) -> set[str]:
+    """Names what torch and its schedulers keep on an optimizer, and the optimizers that it wraps."""
+    torchs = {*vars(Optimizer([torch.empty(0)], {})), "step", "_opt_called"}
+    return torchs | {name for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
 
 
 class UndeclaredState(Part):

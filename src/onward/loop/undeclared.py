@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -17,7 +16,7 @@ from onward.compute.distributed.world import current_world
 from onward.compute.dtensor import mesh_of
 from onward.core.core import Core
 from onward.core.rereading import RereadingFeeder
-from onward.core.undeclared import UNDECLARED, UndeclaredState, from_stored
+from onward.core.undeclared import UNDECLARED, UndeclaredState, from_stored, with_optimizers
 from onward.data.reader import Reader
 from onward.data.source import parts_of
 from onward.evaluation.validator import Validated, Validation, Validator
@@ -47,24 +46,14 @@ def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
     declared += [value for _, value in others]
     declared += [part for reader in readers for part in _saved_parts(reader)]
     closed: list[tuple[str, Any]] = [("trainer", experiment)]
-    driven: list[tuple[Any, str]] = []
+    optimizers: dict[str, Optimizer] = {}
     for name, objective in objectives.items():
         closed.append((f"{name}.weights", objective.weights))
-        for key, optimizer in objective.optimizers.items():
-            path = f"{name}.optimizer.{key}"
-            if code.owns(optimizer) and isinstance(optimizer, Optimizer):  # it may count its steps in an attribute
-                others.append((path, optimizer))
-                declared.append(optimizer)
-                driven += [(optimizer, attribute) for attribute in _saved_attributes(optimizer)]
-            else:
-                closed.append((path, optimizer))
-            closed.append((f"{path}.state", getattr(optimizer, "state", None)))
-            closed += [(f"{path}.groups", optimizer.param_groups)]
-            closed += [(f"{path}.group {number}", group) for number, group in enumerate(optimizer.param_groups)]
+        optimizers |= {f"{name}.optimizer.{key}": optimizer for key, optimizer in objective.optimizers.items()}
         closed += [(f"{name}.scheduler {number}", it) for number, it in enumerate(_schedulers(objective.schedule))]
     annealed = list(_annealed(experiment))
     closed += [(f"annealed {number}", value) for number, (_, _, value) in enumerate(annealed) if value is not None]
-    return Scope(
+    scope = Scope(
         experiment.model,
         code,
         scoring,
@@ -72,14 +61,9 @@ def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
         [(f"data.{reader.name}", reader.source.data) for reader in readers],
         declared,
         closed,
-        driven + [(holder, name) for holder, name, _ in annealed],
+        [(holder, name) for holder, name, _ in annealed],
     )
-
-
-def _saved_attributes(optimizer: Optimizer) -> set[str]:
-    """Names what torch and its schedulers keep on an optimizer, and the optimizers that it wraps."""
-    torchs = {*vars(Optimizer([torch.empty(0)], {})), "step", "_opt_called"}
-    return torchs | {name for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+    return with_optimizers(scope, optimizers)
 
 
 def _saved_parts(reader: Reader) -> Iterable[Any]:

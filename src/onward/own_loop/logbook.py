@@ -13,7 +13,7 @@ from onward.runs.records import EVENT, TESTED_STEP, Outcome, is_training
 
 Line = tuple[str, Scores]
 
-_RESERVED = frozenset({"step", "epoch", "split", EVENT, TESTED_STEP})
+_RESERVED = frozenset({"step", "epoch", EVENT, TESTED_STEP})
 
 
 def check_line(split: object, values: Mapping[str, Any]) -> None:

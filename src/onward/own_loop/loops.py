@@ -211,8 +211,8 @@ class Loops:
             yield from self._passed(session, loop, loader)
             return
         resumes = session.target == (*loop, turn) and not session.course.between
-        seed = self._begin_steps(session, loop, turn, length_of(loader), arrives=True)
         outermost = self._epoch is None
+        seed = self._begin_steps(session, loop, turn, None if outermost else _length_of(loader), arrives=True)
         opening = _TOP if outermost else loop[-1], loader, self._seed(session, loop, "data")
         try:
             data = session.open_pass(*opening, resumes=resumes)
@@ -234,7 +234,7 @@ class Loops:
             session.end_epoch()
 
     def _begin_steps(self, session: Session, loop: Place, turn: int, length: int | None, *, arrives: bool) -> int:
-        """Gives the seed of the loop's first turn."""
+        """Restores a run that has come to its place, and shows the bar. Gives the seed of the loop's turn 0."""
         if session.target is not None and arrives:
             session.arrive((*loop, turn))
         if not turn:
@@ -294,7 +294,7 @@ class Loops:
         session.finish((self._outermost,), self._left_at)
 
 
-def length_of(loader: Any) -> int | None:
+def _length_of(loader: Any) -> int | None:
     with suppress(TypeError, NotImplementedError):
         return len(loader)
     return None

@@ -21,6 +21,7 @@ from onward.own_loop.logbook import Line, Monitor, check_line, line_of
 from onward.own_loop.loops import Loops, outside_the_block
 from onward.own_loop.session import Paused, Plan, Session
 from onward.runs.locate import folder_to_train_in
+from onward.runs.records import State
 from onward.writers.writer import Writer
 
 T = TypeVar("T")
@@ -144,6 +145,7 @@ class Run:
         with opened(
             self._options, plan.entries.together, self._seed, timeout=timeout_seconds(plan.compute.timeout)
         ) as run:
+            _forget_false_start(run)
             self._step = run.checkpoint.step if run.checkpoint else 0
             most_steps = {} if self._rehearsed is None else {"most_steps": rehearsal.STEPS_IN_PASS}
             self._loops = loops = Loops(partial(self._open_session, run, guard), **most_steps)
@@ -216,13 +218,12 @@ class Run:
         """
         return self._turns("batches", loader)
 
-    def log(self, split: str = "train", /, **values: Any) -> None:
+    def log(self, split: str = "train", **values: Any) -> None:
         """Logs numbers, tensors or media by name, without waiting for the device.
 
         A step's training values are averaged over `log_every`, and over all processes. Those of another split, such as
         "val", are a line at once, and rank the checkpoint by `monitor`; of several processes, the first one's count.
         """
-        split = values.pop("split", split) if "split" in values else split
         check_line(split, values)
         beat()
         if self._session is not None:
@@ -236,6 +237,12 @@ class Run:
     def step(self) -> int:
         """This is the number of steps that are complete. Use it in place of a counter of your own."""
         return self._step if self._session is None else self._session.step
+
+
+def _forget_false_start(run: Opened) -> None:
+    """Begins anew where a script has failed with no step saved, since mending it is no change to a run."""
+    if run.before and run.before.status is State.FAILED and run.checkpoint and not run.checkpoint.step:
+        run.before = run.checkpoint = None
 
 
 def _range(what: str, limits: tuple[Any, ...]) -> range:

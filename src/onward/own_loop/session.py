@@ -142,7 +142,7 @@ class Session:
         self.passes = Passes(run, scope)
         self.core = core = _Core(run, model, runtime, plan, self.passes, Timer())
         core.attach(self.state, UndeclaredState(scope, run.world.rank, run.lost, run.logger.warn))
-        self._updates = Updates(plan.entries, is_new=run.checkpoint is None)
+        self._updates = Updates(plan.entries)
         closing.enter_context(self._updates.watching())
 
         self.target: Place | None = None

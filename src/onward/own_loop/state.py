@@ -22,6 +22,7 @@ from onward.compute.tensors import count_non_zero, dense_parts, exact_copy, same
 from onward.compute.torch_internals import bucket_layout, rebuild_buckets
 from onward.compute.weights import by_plain_name, strip_compile_prefix, weights_of
 from onward.core.parts import ModelWeights, ScoredWeights, TrainingFlags
+from onward.core.undeclared import with_optimizers
 from onward.core.workload import Workload
 from onward.objects.baseline import Scope
 from onward.objects.user_code import UserCode
@@ -72,19 +73,13 @@ class State(Workload):
         """Says where to look for what training changes beside all that."""
         entries = self.entries
         closed: list[tuple[str, Any]] = []
-        for path, optimizer in entries.optimizers.items():
-            closed += [
-                (path, optimizer),
-                (f"{path}.state", optimizer.state),
-                (f"{path}.groups", optimizer.param_groups),
-            ]
-            closed += [(f"{path}.group {number}", group) for number, group in enumerate(optimizer.param_groups)]
         for path, scheduler in entries.schedulers.items():
             closed += named_schedulers(scheduler, f"{path}.schedule")
         declared = {path: value for path, value in entries.values.items() if is_stateful(value)}
         closed += [(path, value) for path, value in entries.values.items() if path not in declared]
         others = [*declared.items(), *entries.plain.items()]
-        return Scope(self.model, UserCode(), others=others, declared=list(declared.values()), closed=closed)
+        scope = Scope(self.model, UserCode(), others=others, declared=list(declared.values()), closed=closed)
+        return with_optimizers(scope, entries.optimizers)
 
     def settings(self) -> dict[str, Any]:
         compared = {name: value for optimizer in self.optimizers for name, value in optimizer.settings().items()}

@@ -1,7 +1,7 @@
 """Watches the loop's optimizers: notes their updates, and tells of what takes part in them and is not saved."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,14 +26,14 @@ class Updates:
         listener: Is told of each such update, just before it is made.
     """
 
-    def __init__(self, entries: Entries, *, is_new: bool) -> None:
-        self._entries, self._unchecked = entries, is_new
+    def __init__(self, entries: Entries) -> None:
+        self._entries, self._unchecked = entries, True
         self._own = set(map(id, entries.optimizers.values()))
         wrapped = [held for optimizer in entries.optimizers.values() for held in vars(optimizer).values()]
         self._wrapped = {id(held) for held in wrapped if isinstance(held, Optimizer)}
         self._strangers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self.step, self.last = 0, -1
-        self.listener: Any = None
+        self.listener: Callable[[Optimizer], None] | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
