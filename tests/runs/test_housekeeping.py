@@ -19,7 +19,7 @@ from onward.runs.locate import open_run
 from onward.runs.remote import contents, object_store, reconcile, shelf, upload_thread
 from onward.runs.remote.object_store import FileStore, ObjectStore, open_store
 from tests.support import assert_same_run, folder_content, housekeeping, lines, released, walker
-from tests.support.buckets import download, index_at, steps_at, stray_keys
+from tests.support.buckets import download, index_at, keys_at, steps_at, stray_keys
 from tests.support.crashing import At
 from tests.support.housekeeping import Killed, Paces, Turns, job, killed_at, small_and_in_turns
 
@@ -170,6 +170,15 @@ def test_a_drive_that_is_away_costs_nothing(in_turns, url, bucket, unbroken, tmp
     (tmp_path / "away").rename(bucket.parent)
     assert fit(url) is None  # it has no step left to take
     assert_same_run(unbroken, download(url, tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("left", ["timings.jsonl", "checkpoints/step-00000004/state.json"])
+def test_the_remains_of_a_run_are_not_taken_for_a_folder_of_other_things(left, in_turns, url, bucket):
+    fit(url, pause=5)
+    for key in keys_at(url)[2] - {left}:
+        (bucket / key).unlink()
+    assert fit(url, until=6) == 5
+    assert steps_at(url) == [0, 4, 6]
 
 
 def test_a_cache_of_another_run_is_set_aside(in_turns, url, bucket, on, tmp_path):

@@ -347,6 +347,8 @@ class Sequence:
             expected = self._unbroken["metrics.jsonl"][: about["metrics_bytes"]]
             self._lost_lines |= not _has_lines(expected, step, cache, bucket)
             self._lost_best |= not set(about["needs"]) <= before.keys()
+        if all(event.startswith(("start", "kill", "change machine")) for event in self.events):
+            assert not (self._lost_lines or self._lost_best), "a kill has cost lines of the log, or the best checkpoint"
         return before
 
     def _fit(self, resumed, kill, pause):

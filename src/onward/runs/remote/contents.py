@@ -98,6 +98,12 @@ class Contents:
             self._take({key: stat})
             self._ledger.note(key, stat.version, content)
 
+    def note_manifest(self, key: str, manifest: Manifest, text: bytes) -> None:
+        """Notes one that has just been written, so that it need not be read back."""
+        self.note_written(key, manifest.sha256)
+        if stat := self.stat(key):
+            self._manifests[key] = stat, text, manifest
+
     def delete(self, keys: Iterable[str]) -> None:
         for key in list(keys):
             self._store.delete([key])

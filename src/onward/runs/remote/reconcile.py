@@ -93,7 +93,7 @@ class Reconciler:
     def run(self) -> Found | None:
         """Gives None if a trainer that is still at work has deleted a checkpoint meanwhile."""
         contents, index = self._contents, self._found.index
-        if self._info is None and index is None and not self._steps:
+        if self._info is None and index is None and not self._steps and not self._holds_remains():
             StoredRun(Bucket(self._store)).info()  # refuses a place that holds something else
         self._keep_to_one_run()
         self._ledger.keep_only(contents.stat, owners=bool(self._cache.steps()))
@@ -128,12 +128,21 @@ class Reconciler:
 
     # Which run, and which branch of it.
 
+    def _holds_remains(self) -> bool:
+        """Tells whether the bucket has something, and all of it may be left of the run that is in the cache."""
+        contents = self._contents
+        names = [key for key in contents.others if is_mirrored(key)]
+        is_known = self._found.index or contents.folders() or (names and self._ledger.content(INFO) is not None)
+        return bool(is_known and self._cache.steps()) and all(is_onwards(key) or is_transient(key) for key in names)
+
     def _keep_to_one_run(self) -> None:
         """Empties a cache that has another run than the bucket. If that had been trained, it is set aside."""
         info, steps, run_id = self._own_info(), self._cache.steps(), self._contents.run_id
         own_id = run_id_of(info, filter(None, map(self._local, reversed(steps))))
         unbegun = info is not None and info.is_unbegun_fork
         trained = any(steps) and not unbegun
+        if run_id is None and not unbegun and self._holds_remains():
+            return
         if run_id is None and trained:
             self._found.vanished = True
             self._found.warnings.append(

@@ -153,7 +153,9 @@ class Shelf:
             contents.list_shared()
         there = contents.manifest(step)
         standing = there is not None and there.sha256 == manifest.sha256
-        if step in self.steps and contents.stat(lines_key(manifest)) and self.is_known_whole(manifest):
+        is_last = step >= max(self.steps, default=0)  # or a later checkpoint has its log
+        needs_log = is_last and not contents.stat(lines_key(manifest))
+        if step in self.steps and not needs_log and self.is_known_whole(manifest):
             return True
         manifest_key = (standing and contents.manifest_key(step)) or f"{checkpoint_folder(step)}/{MANIFEST}"
         if not standing and contents.manifest_key(step) and not (there and step in self.steps):
@@ -166,10 +168,11 @@ class Shelf:
             if (key := self._place(manifest, name)) is None:
                 return False
             placed.add(key)
-        self._add_log(manifest)
+        if is_last:
+            self._add_log(manifest)
         if not standing:
             self._fence.send(manifest_key, text)
-            contents.note_written(manifest_key, manifest.sha256)
+            contents.note_manifest(manifest_key, manifest, text)
         self._placed[step] = placed | {lines_key(manifest), manifest_key}
         self.steps[step], self._newest = manifest.about.permanent, max(step, self._newest)
         if manifest.about.permanent:
