@@ -29,10 +29,10 @@ def test_the_models_own_load_state_dict_takes_those_of_a_run_and_of_a_replay(cas
         assert torch.equal(outputs_of(model), outputs[step])
 
 
-def test_prune_refuses_them_by_name_and_its_way_out_works():
+def test_prune_refuses_them_by_name_and_leaves_them_alone_unasked():
     with pytest.raises(UsageError, match=r"Prune cannot work on trunk\.0\.weight.*parameters="):
-        trainer_for("int8", hooks=[onward.Prune(0.5)]).fit(progress=False)
-    trainer = trainer_for("int8", hooks=[onward.Prune(0.5, parameters=["head"])])
+        trainer_for("int8", hooks=[onward.Prune(0.5, parameters="*")]).fit(progress=False)
+    trainer = trainer_for("int8", hooks=[onward.Prune(0.5, per_layer=True)])
     trainer.fit(progress=False)
     assert trainer.model.head.weight.count_nonzero() == 32
 
