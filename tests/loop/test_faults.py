@@ -151,7 +151,8 @@ def test_in_a_notebook_an_interrupt_saves_and_returns(monkeypatch):
     assert (trainer.fit(progress=False).step, trainer.model.w.item()) == (5, -5)
 
 
-def test_handlers_are_restored():
+def test_handlers_are_restored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where the paused run is saved
     before = signal.signal(signal.SIGUSR1, own := lambda *_: None)
     try:
         with pytest.raises(SystemExit, match="130"):

@@ -241,6 +241,7 @@ def test_nodes_that_cannot_connect_are_told_of_the_interface(monkeypatch):
 
 def test_a_time_limit_asks_for_the_requeue_that_torchrun_would_hide(tmp_path, monkeypatch):
     monkeypatch.setenv("ONWARD_REQUEUE_FILE", str(tmp_path / "requeue"))
+    monkeypatch.chdir(tmp_path)  # where the paused run is saved
     walker("1 step").fit()
     assert not (tmp_path / "requeue").exists()
     with pytest.raises(SystemExit):
