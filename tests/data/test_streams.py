@@ -111,6 +111,34 @@ def test_workers_that_each_give_the_whole_stream_are_refused(loader, kind, pick,
     assert trainer.step == steps
 
 
+LABELS = random.Random(0).choices(range(2), k=64)
+
+
+def augmented(labels):
+    return [(torch.randn(3), label) for label in labels]
+
+
+def test_workers_that_each_augment_the_whole_stream_are_refused():
+    loader = DataLoader(Rows(lambda rows, worker: augmented(LABELS)), 64, num_workers=2)
+    trainer = walker("1 epoch", loader, review=lambda model, batch, ctx: onward.Review(model.w + 0))
+    with pytest.raises(onward.UsageError, match="every sample comes 2 times"):
+        trainer.fit(progress=False)
+    assert trainer.step == 0
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda rows, worker: augmented(number // 3 % 5 for number in range(128)),
+        lambda rows, worker: augmented(np.repeat(2 * LABELS, 2)[worker :: get_worker_info().num_workers]),
+    ],
+    ids=["made up class by class", "shares of two views each"],
+)
+def test_workers_with_the_same_labels_for_samples_of_their_own_are_not_refused(pick):
+    loader = DataLoader(Rows(pick), 64, num_workers=2)
+    assert walker("1 epoch", loader, review=lambda model, batch, ctx: onward.Review(model.w + 0)).fit().step == 4
+
+
 @pytest.mark.parametrize(
     ("pick", "steps"),
     [
@@ -118,8 +146,10 @@ def test_workers_that_each_give_the_whole_stream_are_refused(loader, kind, pick,
         (lambda rows, worker: [0, *rows[1 + 12 * worker : 12 + 12 * worker]], 6),
         (lambda rows, worker: random.choices(rows, k=24), 12),
         (lambda rows, worker: [1] * 24, 12),
+        (lambda rows, worker: sorted(2 * rows)[worker :: get_worker_info().num_workers], 12),
+        (lambda rows, worker: random.sample(rows, 48 // get_worker_info().num_workers), 12),
     ],
-    ids=["shares", "a header in each", "drawn", "constant"],
+    ids=["shares", "a header in each", "drawn", "constant", "each sample twice", "a pass each"],
 )
 def test_workers_with_samples_of_their_own_are_not_refused(pick, steps):
     assert walker("1 epoch", DataLoader(Rows(pick), 4, num_workers=2)).fit(progress=False).step == steps

@@ -5,7 +5,7 @@ import inspect
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import PurePath
 from typing import Any
 
@@ -19,6 +19,7 @@ from onward.base.nested import equal, is_array, is_plain, leaves
 from onward.compute.distributed.world import World
 from onward.compute.tensors import is_dense
 from onward.data.corpus.documents import is_arrow
+from onward.data.workers import takes_shares
 
 _VALUES = 16  # of a row, that stand for it
 _FACTORS = np.random.default_rng(0).integers(2**63, size=_VALUES, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
@@ -27,6 +28,8 @@ _MOST_COLUMNS, _DEPTH = 64, 8
 _MOST_NAMES, _MOST_OBJECTS, _MOST_BYTES = 10**7, 200_000, 2**28  # of a column that are searched
 _MOST_WATCHED = 50_000  # samples of a stream
 _BEYOND_CHANCE = 4  # distinct samples that two workers must have given alike
+_MOST_IN_ORDER = 128  # values of a field whose order is judged
+_RUN, _MOST_REGULAR = 8, 32  # counters, also nested ones, have fewer distinct runs of so many rises and falls
 
 
 def _row_keys(array: Any) -> list[Any]:
@@ -168,37 +171,89 @@ def refusing_repeats(batches: Iterator[Any], loader: Any, name: str) -> Iterator
     workers = loader.num_workers if isinstance(loader, DataLoader) else 0
     if workers < 2 or not isinstance(loader.dataset, IterableDataset):
         return batches
-    refusal = UsageError(
-        f"each of the {name} loader's {workers} workers gives the whole of its {type(loader.dataset).__name__}, so "
-        f"every sample comes {workers} times. Set num_workers=1, or give each worker its share in __iter__: "
-        "info = torch.utils.data.get_worker_info(); itertools.islice(samples, info.id, None, info.num_workers)"
-    )
-    return _watched(batches, workers, refusal)
+    return _watched(batches, loader, name)
 
 
-def _watched(batches: Iterator[Any], workers: int, refusal: UsageError) -> Iterator[Any]:
-    """The loader takes from its workers in turn. Where each shuffles for itself, only the end of the pass tells."""
-    counts: Counter[int] = Counter()
-    of_first: set[int] = set()
-    in_step, previous, samples = True, None, 0
-    for number, batch in enumerate(batches):
-        keys, worker = _sample_keys(batch), number % workers
-        counts.update(map(hash, keys))
-        samples += len(keys)
-        if worker == 0:
-            of_first.update(map(hash, keys))
-            previous = copy.deepcopy(batch) if in_step and is_plain(batch) else None  # training may write into it
-        elif worker == 1 and in_step:
-            in_step, previous = previous is not None and _same(previous, batch), None
-            if in_step and len(of_first) >= _BEYOND_CHANCE:
-                raise refusal
+def _watched(batches: Iterator[Any], loader: DataLoader[Any], name: str) -> Iterator[Any]:
+    turns = _Turns(loader.num_workers)
+    for batch in batches:
+        if is_repeat := turns.shows_repeat(batch):
+            _refuse_unless_shared(loader, name)
         yield batch
-        if samples > _MOST_WATCHED:
-            del batch, keys, counts, of_first, previous
+        if is_repeat or turns.samples > _MOST_WATCHED:
+            del batch, turns
             yield from batches
             return
-    if len(of_first) == len(counts) >= _BEYOND_CHANCE and set(counts.values()) == {workers}:
-        raise refusal
+    if turns.gave_the_same():
+        _refuse_unless_shared(loader, name)
+
+
+def _refuse_unless_shared(loader: DataLoader[Any], name: str) -> None:
+    """Shares are alike too, where the data itself has each sample several times."""
+    if not takes_shares(loader):
+        raise UsageError(
+            f"each of the {name} loader's {loader.num_workers} workers gives the whole of its "
+            f"{type(loader.dataset).__name__}, so every sample comes {loader.num_workers} times. Set num_workers=1, or "
+            "give each worker its share in __iter__: info = torch.utils.data.get_worker_info(); "
+            "itertools.islice(samples, info.id, None, info.num_workers)"
+        )
+
+
+class _Turns:
+    """Compares what a loader's workers give. The loader takes a batch from each in turn."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers, self._batches, self.samples = workers, 0, 0
+        self._counts: Counter[int] = Counter()
+        self._of_first: set[int] = set()
+        self._previous: Any = None
+        self._in_step = True
+        self._sums: dict[int, list[float]] = {}  # of the first worker's latest rows, by field
+        self._alike: dict[int, list[float]] | None = None  # of all rows, for the fields that the second has repeated
+
+    def shows_repeat(self, batch: Any) -> bool:
+        """Notes the next batch. Under random augmentation, only a field such as the labels comes again."""
+        keys, worker = _sample_keys(batch), self._batches % self._workers
+        self._counts.update(map(hash, keys))
+        self._batches, self.samples = self._batches + 1, self.samples + len(keys)
+        if worker == 0:
+            self._of_first.update(map(hash, keys))
+            self._sums = _row_sums(batch) if self._alike != {} else {}
+            # Training may write into the batch.
+            self._previous = copy.deepcopy(batch) if self._in_step and is_plain(batch) else None
+        if worker != 1:
+            return False
+        self._in_step, self._previous = self._previous is not None and _same(self._previous, batch), None
+        sums = _row_sums(batch) if self._sums else {}
+        earlier = {field: [] for field in sums} if self._alike is None else self._alike
+        self._alike = {
+            field: (earlier[field] + rows)[-_MOST_IN_ORDER:]
+            for field, rows in sums.items()
+            if field in earlier and rows == self._sums.get(field)
+        }
+        is_copy = self._in_step and len(self._of_first) >= _BEYOND_CHANCE
+        return is_copy or any(map(_is_irregular, self._alike.values()))
+
+    def gave_the_same(self) -> bool:
+        """Where each worker shuffles for itself, only the end of the pass tells."""
+        counts = self._counts
+        return len(self._of_first) == len(counts) >= _BEYOND_CHANCE and set(counts.values()) == {self._workers}
+
+
+def _row_sums(batch: Any) -> dict[int, list[float]]:
+    """Gives a number for each row of the batch's tensors, by the tensor's place."""
+    fields = enumerate(islice(leaves(batch), 4 * _VALUES))
+    return {
+        place: leaf.reshape(len(leaf), -1).sum(1).real.tolist()
+        for place, leaf in fields
+        if isinstance(leaf, Tensor) and _has_rows(leaf)
+    }
+
+
+def _is_irregular(values: list[float]) -> bool:
+    """Tells whether they rise and fall as data does. Workers that make up their samples may well count alike."""
+    moves = [(after > before) - (after < before) for before, after in pairwise(values)]
+    return len({tuple(moves[start : start + _RUN]) for start in range(len(moves) - _RUN)}) > _MOST_REGULAR
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from onward.base.seeding import preserved_randomness
 from onward.base.streams import flush_streams
 from onward.child import end_with_parent, pause_signals_blocked, shield
 from onward.compute import stacks
@@ -106,6 +107,40 @@ class ShowDataset:
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)
         self.initialise(worker)
+
+
+class _Observed(Shielded):
+    """A `Shielded` that notes whether anything in the worker reads `get_worker_info().num_workers`."""
+
+    has_asked = False
+
+    def __call__(self, worker: int) -> None:
+        info: Any = get_worker_info()
+
+        def attribute(_: object, name: str) -> Any:
+            _Observed.has_asked |= name == "num_workers"
+            return object.__getattribute__(info, name)
+
+        observed = type("WorkerInfo", (type(info),), {"__slots__": (), "__getattribute__": attribute})
+        object.__setattr__(info, "__class__", observed)
+        super().__call__(worker)
+
+
+def _has_asked(sample: Any) -> bool:
+    return _Observed.has_asked
+
+
+def takes_shares(loader: DataLoader[Any]) -> bool:
+    """Tells whether a stream asks how many workers share it. That starts workers, to read a first sample."""
+    trial = rebuild_loader(
+        loader, batch_size=None, collate_fn=_has_asked, worker_init_fn=_Observed(loader.worker_init_fn)
+    )
+    with preserved_randomness():
+        iterator = start(trial)
+    try:
+        return bool(next(iterator, False))
+    finally:
+        stop(iterator)
 
 
 def is_ordinary_loader(data: Any) -> bool:
