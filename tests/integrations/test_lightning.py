@@ -371,3 +371,11 @@ def test_a_before_update_that_would_never_be_called_is_refused():
         with_onward(modules.Gan(), hooks=[Clip()]).fit(progress=False)
     assert with_onward(Base(), "1 step", hooks=[Clip()]).fit(progress=False).step == 1
     assert with_onward(modules.Gan(), "1 step", hooks=[onward.Prune(0.5)]).fit(progress=False).step == 1
+
+
+def test_each_of_several_validation_loaders_gives_its_last_batch():
+    seen = Notes()
+    module = subclass(validation_step=lambda self, batch, batch_idx, dataloader_idx: seen.append(len(batch)))
+    loaders = [DataLoader(torch.ones(size), 4, drop_last=True) for size in (7, 5)]
+    with_onward(module, "1 step", val=loaders).evaluate()
+    assert seen == [4, 3, 4, 1]

@@ -63,6 +63,17 @@ class ReadyBatches(list):
         self.batch_size, self.drop_last = size, True
 
 
+class Wrapped:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return (batch.to("cpu") for batch in self.loader)
+
+    def __getattr__(self, name):
+        return getattr(self.loader, name)
+
+
 def scores(data, review=lambda model, batch, ctx: Review(model.w + batch.mean(), output=batch)):
     return walker("1 step", review=review, validate=Validate(data, metrics={"samples": len})).evaluate()
 
@@ -77,6 +88,7 @@ def scores(data, review=lambda model, batch, ctx: Review(model.w + batch.mean(),
         DataLoader(VALUES, batch_sampler=OwnBatches(range(25), 10, drop_last=True)),
         DataLoader(VALUES, batch_sampler=ReadyBatches(5)),
         OwnLoader(VALUES, 10, drop_last=True),
+        Wrapped(DataLoader(VALUES, 10, drop_last=True)),
     ],
 )
 def test_evaluation_reads_every_sample_despite_drop_last(loader):

@@ -24,6 +24,12 @@ _ADVICE = "prediction needs every sample once, in order, so give a plain DataLoa
 
 def keeping_last(loader: Any, name: str) -> Any:
     """Gives the loader, or if it has `drop_last`, a copy that gives its last, short batch too."""
+    if hasattr(type(loader), "_map_loaders"):  # an adapter's set of several
+        return loader._map_loaders(lambda inner: keeping_last(inner, name))
+    held = {key: part for key, part in getattr(loader, "__dict__", {}).items() if isinstance(part, DataLoader)}
+    if len(held) == 1 and not isinstance(loader, DataLoader):  # a wrapper, such as one that moves the batches
+        ((key, inner),) = held.items()
+        return loader if (whole := keeping_last(inner, name)) is inner else _around(loader, key, whole)
     batchers = {key: part for key in ("batch_sampler", "sampler") if _drops(part := getattr(loader, key, None))}
     batcher: Any = next(iter(batchers.values()), loader)
     if not _drops(batcher):
@@ -46,6 +52,12 @@ def keeping_last(loader: Any, name: str) -> Any:
 
 def _drops(batcher: Any) -> bool:
     return getattr(batcher, "drop_last", False) is True
+
+
+def _around(wrapper: Any, key: str, loader: Any) -> Any:
+    twin = object.__new__(type(wrapper))  # `copy` recurses without end if `__getattr__` asks the loader
+    vars(twin).update(vars(wrapper) | {key: loader})
+    return twin
 
 
 def _without_drop(original: Any, **parts: Any) -> Any:

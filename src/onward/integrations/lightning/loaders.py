@@ -1,7 +1,7 @@
 """A module's loaders and its batch-transfer methods, with Lightning's meaning for several loaders."""
 
 import math
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple, cast
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -24,6 +24,11 @@ class _InTurn:
 
     def __init__(self, loaders: list[Any]) -> None:
         self.loaders = loaders
+
+    def _map_loaders(self, change: Callable[[Any], Any]) -> "_InTurn":
+        """Lets evaluation reach the loaders, to read the batches that they would drop."""
+        changed = list(map(change, self.loaders))
+        return self if list(map(id, changed)) == list(map(id, self.loaders)) else _InTurn(changed)
 
     def __iter__(self) -> Iterator[Numbered]:
         for dataloader_idx, loader in enumerate(self.loaders):
