@@ -12,6 +12,7 @@ import onward
 from onward import Objective, Review, Trainer, UsageError, Validate
 from onward.base.batch_size import SizeWatch
 from onward.base.errors import Cause, cause_of
+from onward.base.nested import leaves
 from tests.support import CPU, assert_resumes_exactly, walker
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*prototype")
@@ -101,6 +102,34 @@ def test_a_guess_that_weighs_all_batches_rightly_is_not_refused():
     flat_targets = [(torch.ones(length, 4), torch.ones(4 * length)) for length in (9, 9, 5)]
     for data in (time_first(4, 4, 4), flat_targets):
         assert uncounted("1 epoch", data, validate=Validate(data)).fit(progress=False).step == 3
+
+
+def collated(collate):
+    return DataLoader(range(10), 4, collate_fn=lambda rows: collate(torch.tensor(rows, dtype=torch.float)))
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda rows: (rows, torch.ones(5 + int(rows[0]), 6)),
+        lambda rows: (rows, torch.eye(7)),
+        lambda rows: ([rows[:, None]] * 8,),
+    ],
+    ids=["boxes", "one graph for all", "crops"],
+)
+def test_a_loaders_batch_size_settles_which_field_has_the_samples(collate):
+    def review(model, batch, ctx):
+        return Review(model.w * 0 + next(iter(leaves(batch))).mean())
+
+    data = collated(collate)
+    result = walker("1 step", data, review=review, accumulate=3, validate=Validate(data)).fit(progress=False)
+    assert [line["loss"] for line in result.history] == pytest.approx([4.5, 4.5])
+
+
+@pytest.mark.parametrize("length", [2, 4, 9])
+def test_time_first_batches_from_a_loader_are_refused_whatever_their_length(length):
+    with pytest.raises(UsageError, match="size of a batch is unclear"):
+        uncounted("1 epoch", None).evaluate(collated(lambda rows: (rows.expand(length, -1), rows)))
 
 
 def test_a_run_that_began_with_a_guess_goes_on_until_that_does_harm(run_dir, monkeypatch):

@@ -3,9 +3,9 @@
 import shlex
 
 import pytest
-from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, OneCycleLR
 
-from onward import Cosine, Linear, Piecewise, Stepped, UsageError
+from onward import Cosine, Linear, Piecewise, Stepped, TimeLimit, UsageError
 from tests.support import Crash, CrashAt, column, folder_content, lines, walker
 from tests.support.cli import cli  # noqa: F401
 
@@ -66,20 +66,39 @@ def test_a_run_that_was_planned_to_end_at_zero_resumes(run_dir):
     assert scheduled("6 steps", Linear("2 steps")).fit(run_dir).step == 6
 
 
-def test_a_torch_scheduler_is_tried_ahead(tmp_path):
-    def make(until, build):
-        trainer = walker(until)
-        trainer.objective.schedule = Stepped(build(trainer.objective.optimizer))
-        return trainer
+def make(until, build, **options):
+    trainer = walker(until, **options)
+    trainer.objective.schedule = Stepped(build(trainer.objective.optimizer))
+    return trainer
 
+
+def test_a_torch_scheduler_is_tried_ahead(tmp_path):
     def decay(optimizer):
         return LambdaLR(optimizer, lambda step: max(0, 1 - step / 2))
 
     def wave(optimizer):
         return CosineAnnealingLR(optimizer, 2)
 
-    for build in (decay, wave):
+    def late(optimizer):
+        return LambdaLR(optimizer, lambda step: step >= 8)
+
+    for build in (decay, wave, late):
         make("2 steps", build).fit(tmp_path / build.__name__)
     with pytest.raises(UsageError, match="at a learning rate of 0"):
         make("4 steps", decay).fit(tmp_path / "decay")
+    with pytest.raises(UsageError, match="at a learning rate of 0"):
+        make("3 steps", wave).fit(tmp_path / "wave")
+    assert column(make("9 steps", late).fit(tmp_path / "late"), "lr") == [0] * 8 + [1]
     assert column(make("4 steps", wave).fit(tmp_path / "wave"), "lr") == pytest.approx([1, 0.5, 0, 0.5])
+
+
+def test_a_cycle_that_ends_before_the_run_is_refused_before_it_fails(run_dir):
+    def cycle(optimizer):
+        return OneCycleLR(optimizer, 1, total_steps=4)
+
+    assert make("1 epoch", cycle).fit(run_dir).step == 2
+    for folder in (None, run_dir):
+        with pytest.raises(UsageError, match=r"ends after 4 steps.*total_steps=6"):
+            make("3 epochs", cycle).fit(folder)
+    assert make("2 epochs", cycle).fit(run_dir).step == 4
+    assert make("3 epochs", cycle, hooks=[TimeLimit("0.000001 s")]).fit().step <= 1

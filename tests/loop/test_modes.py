@@ -71,6 +71,17 @@ def test_a_model_in_eval_mode_beside_its_reference_stays_so():
     assert trainer.fit().history[0]["loss"] == 0
 
 
+@pytest.mark.parametrize(("width", "switched"), [(2, False), (3, True)], ids=["a reference", "a wider teacher"])
+def test_a_model_in_eval_mode_stays_so_only_beside_a_twin_that_the_review_holds(width, switched):
+    model, other = (nn.Sequential(nn.Linear(4, size), nn.Dropout(), nn.Linear(size, 2)).eval() for size in (2, width))
+
+    def review(model, batch, ctx):
+        return Review((model(batch[0]) - other(batch[0])).square().mean())
+
+    classifier("1 step", model=model, review=review).fit(progress=False)
+    assert (model[1].training, other.training) == (switched, False)
+
+
 @pytest.mark.parametrize("event", ["before_step", "after_batch", "before_update", "after_step", "after_validation"])
 @pytest.mark.parametrize(
     "look",

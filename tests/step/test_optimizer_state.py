@@ -122,6 +122,29 @@ def test_an_optimizer_of_replaced_weights_is_refused_and_the_mended_script_goes_
     assert regression(torch.optim.Adam).fit(run_dir).step == 12
 
 
+@pytest.mark.parametrize("holds", ["a frozen base", "the teacher"])
+def test_an_optimizer_that_trains_nothing_is_refused(holds):
+    teacher = nn.Linear(3, 3)
+
+    def build(parameters):
+        held = teacher.parameters() if holds == "the teacher" else [parameters[0].requires_grad_(False)]
+        return torch.optim.Adam(held)
+
+    trainer = regression(build, review=lambda model, x, _: Review((model(x) - teacher(x).detach()).square().mean()))
+    with pytest.raises(UsageError, match=r"no optimizer holds .*2\.weight.*nothing that one holds is trained"):
+        trainer.fit()
+    assert trainer.step == 0
+
+
+def test_a_layer_that_the_first_batch_passes_over_is_trained_later():
+    def review(model, x, ctx):
+        return Review((model if ctx.step else model[0])(x).square().mean())
+
+    trainer = regression(lambda parameters: torch.optim.Adam(parameters[2:]), review=review)
+    trainer.fit()
+    assert trainer.objective.optimizer.state[trainer.model[2].weight]["step"] == 11
+
+
 def test_a_probe_outside_the_model_and_a_parameter_that_is_used_later_are_not_stale():
     probe, late = nn.Linear(3, 1), nn.Parameter(torch.ones(()))
 

@@ -229,14 +229,15 @@ class SizeWatch:
     A guess does no harm while all its rivals stay in proportion to it. No count depends on earlier batches.
 
     Args:
+        stated: The numbers of samples that the loader is known to put into its batches.
         scores: The counts decide a score, so a batch is also looked into if any field has a new size.
 
     Attributes:
         counts_tokens: Whether the first batch's size is its number of tokens; None if it may be.
     """
 
-    def __init__(self, *, scores: bool = False) -> None:
-        self._scores, self._by_list = scores, False
+    def __init__(self, stated: frozenset[int] = frozenset(), *, scores: bool = False) -> None:
+        self._stated, self._scores, self._by_list, self._confirmed = stated, scores, False, False
         self.counts_tokens: bool | None = None
         self._doubt: str | None = None
         self._checked: set[tuple[Any, ...]] = set()
@@ -264,6 +265,10 @@ class SizeWatch:
             self._check(size_of(batch))
 
     def _check(self, size: Size) -> None:
+        if size.doubt and self._stated.intersection((size.count, *size.rivals)) == {size.count}:
+            self._doubt, self._confirmed = None, True  # the other fields have rows of their own, such as boxes
+        if self._confirmed:
+            return
         self._by_list |= size.by_list
         if size.or_else is not None:
             self._list_lengths.add(size.or_else)

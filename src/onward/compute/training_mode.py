@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from onward.compute.blocks import outermost_callable
@@ -15,14 +16,25 @@ from onward.compute.weights import wholly_in_eval
 _mode_of = attrgetter("training")
 
 
-def put_in_training_mode(model: nn.Module, optimizers: Iterable[Optimizer], inform: Callable[[str], None]) -> None:
-    """Switches what is trained of a model that is wholly in eval mode, or that `from_pretrained` has left so."""
+def put_in_training_mode(
+    model: nn.Module,
+    optimizers: Iterable[Optimizer],
+    beside: Callable[[], Iterable[object]],
+    inform: Callable[[str], None],
+) -> None:
+    """Switches what is trained of a model that is wholly in eval mode, or that `from_pretrained` has left so.
+
+    Args:
+        beside: Lists what the reviews can reach, where a reference model may be.
+    """
     trained = set(map(id, trained_parameters(optimizers)))
-    if wholly_in_eval(model) and not _is_pretrained(model) and _is_trained(model, trained):
-        if _holds_reference(model, trained):
+    if wholly_in_eval(model) and _is_trained(model, trained):
+        if _has_reference(model, trained, beside()):
+            inform("the model stays in eval mode, as its untrained twin is compared with it; call train() for dropout")
             return
-        _train_but(model, list(_untrained_parts(model, trained)))
-        inform("the model was wholly in eval mode; what is trained in it is switched to training")
+        if not _is_pretrained(model):
+            _train_but(model, list(_untrained_parts(model, trained)))
+            inform("the model was wholly in eval mode; what is trained in it is switched to training")
     for module in model.modules():
         if _is_pretrained(module) and not module.training and _is_trained(module, trained):
             _train_but(module, [part for part in _untrained_parts(module, trained) if not part.training])
@@ -54,13 +66,16 @@ def _untrained_parts(module: nn.Module, trained: set[int]) -> Iterator[nn.Module
             yield child
 
 
-def _holds_reference(model: nn.Module, trained: set[int]) -> bool:
+def _has_reference(model: nn.Module, trained: set[int], beside: Iterable[object]) -> bool:
     """Tells whether all that is trained has an untrained twin. Their outputs are compared, so the mode is meant."""
 
     def form(module: nn.Module) -> tuple[Any, ...]:
-        return type(module), *(name for name, _ in module.named_parameters())
+        return type(module), *((name, is_lazy(weight) or weight.shape) for name, weight in module.named_parameters())
 
-    if isinstance(model, nn.Sequential):  # its like blocks follow each other
+    others = [other for other in beside if type(other) is type(model) and isinstance(other, nn.Module)]
+    if any(not _is_trained(other, trained) and form(other) == form(model) for other in others):
+        return True
+    if isinstance(model, nn.Sequential) or _is_pretrained(model):  # its like blocks follow each other
         return False
     parts = [part for part in model.children() if _is_trained(part, trained)]
     twins = {form(part) for part in model.children() if part not in parts and any(True for _ in part.children())}

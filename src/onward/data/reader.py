@@ -1,11 +1,12 @@
 """Reads one set, pass after pass, and deals it out to the processes."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Sequence, Sized
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch.utils.data import BatchSampler
 
 from onward.base.digest import digest
 from onward.base.errors import UsageError
@@ -164,6 +165,13 @@ class Reader:
                 f"the {self.name} data began alike on all processes but does not end alike; "
                 "if each has its own share, say so with per_process(data)"
             )
+
+    def stated_sizes(self) -> frozenset[int]:
+        """Gives the numbers of samples in a full batch and in the last, if the loader tells them."""
+        batcher = self.feed.batcher
+        if type(batcher) is not BatchSampler or not isinstance(batcher.sampler, Sized):
+            return frozenset()
+        return frozenset((batcher.batch_size, len(batcher.sampler) % batcher.batch_size or batcher.batch_size))
 
     def known_batches(self) -> Sequence[Any] | None:
         """Gives the batches that may differ from the first, if they can be had without reading."""

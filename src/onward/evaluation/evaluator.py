@@ -100,7 +100,7 @@ class Evaluator:
     ) -> Generator[tuple[int, Any], None, None]:
         """Reviews this process's share of the set. Gives the number and output of each micro-batch that counts."""
         for reader in self._losses:
-            reader.sizes = SizeWatch(scores=True)
+            reader.sizes = SizeWatch(self.readers[name].stated_sizes(), scores=True)
         with closing(self.readers[name].whole_pass()) as microbatches:
             for microbatch, own in padded_batches(microbatches, self.runtime, cut):
                 for number, reader in enumerate(self._losses):

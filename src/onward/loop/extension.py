@@ -1,4 +1,4 @@
-"""Refuses a higher limit whose added steps would all be taken at a learning rate of 0."""
+"""Refuses a higher limit whose added steps would all be taken at a learning rate of 0, or outlast the scheduler."""
 
 import json
 import math
@@ -6,16 +6,21 @@ import shlex
 from contextlib import suppress
 from dataclasses import replace
 
+from torch.optim.lr_scheduler import OneCycleLR
+
 from onward.base.clock import Clock
+from onward.base.durations import Steps
 from onward.base.errors import UsageError
 from onward.base.seeding import preserved_randomness
 from onward.core.core import Core
+from onward.loop.checks import planned_steps
 from onward.loop.training import Training
 from onward.runs.records import CONFIG_PREFIX, config_in
 from onward.step.learning_rate import LearningRates
 from onward.step.scheduler_state import stays_at_zero
 
 _PLACES = 32  # at which a schedule is tried
+_MOST_STEPS = 10_000  # for which a torch scheduler is
 
 
 def check_extension(training: Training, core: Core) -> None:
@@ -25,16 +30,32 @@ def check_extension(training: Training, core: Core) -> None:
     if core.ended or not training.overrides.stop_rules or (until == clock.horizon and not is_longer_fork):
         return
     ahead = _added_places(training, clock)
-    if not (ahead and all(_is_spent(rates, ahead) for rates in training.rates)):
+    if not (ahead and all(_is_spent(rates, clock, ahead) for rates in training.rates)):
         return
     stretched = [replace(place, horizon=until) for place in ahead]
-    if any(not _is_spent(rates, stretched) for rates in training.rates):
+    if any(not _is_spent(rates, clock, stretched) for rates in training.rates):
         cure = f"its schedule ends with the limit that it began with, {clock.horizon}. {_how_to_stretch(core)}"
     else:
         consent = "--accept-changes" if _is_recipe(core) else "accept_changes=True"
         cure = "its schedule ends before that. Give it one that lasts as long"
         cure += "" if core.run.forking else f", and pass {consent}"
     raise UsageError(f"the run would go on to {until} at a learning rate of 0, as {cure}")
+
+
+def check_cycles(training: Training, clock: Clock) -> None:
+    """A OneCycleLR raises an error once it is stepped beyond its end, and again after each restart."""
+    may_stop = any(getattr(hook, "only_stops", True) for hook in training.hooks.all)  # as any of the user's may
+    until, steps = training.experiment.until, planned_steps(training)
+    if steps is None or may_stop or not training.overrides.stop_rules or any(span.timed for span in until.spans()):
+        return
+    for rates in training.rates:
+        if type(cycle := rates.scheduler) is not OneCycleLR or rates.scheduler_every != Steps(1):
+            continue
+        if (needed := cycle.last_epoch + steps - clock.step) > cycle.total_steps:
+            raise UsageError(
+                f"the OneCycleLR ends after {cycle.total_steps} steps, before the run reaches {until}; make it with "
+                f"total_steps={needed}"
+            )
 
 
 def _added_places(training: Training, clock: Clock) -> list[Clock]:
@@ -62,10 +83,12 @@ def _scaled(clock: Clock, factor: float) -> Clock:
     )
 
 
-def _is_spent(rates: LearningRates, places: list[Clock]) -> bool:
+def _is_spent(rates: LearningRates, clock: Clock, places: list[Clock]) -> bool:
     if rates.scheduler is not None:
+        every = rates.scheduler_every or Steps(1)
+        steps = int(every.progress(places[-1])) - int(every.progress(clock))
         with rates.released():
-            return stays_at_zero(rates.scheduler)
+            return stays_at_zero(rates.scheduler, min(steps, _MOST_STEPS))
     with preserved_randomness(), suppress(Exception):  # it may not be made for such clocks; the real call will tell
         return rates.schedule is not None and all(rates.schedule(place) <= 0 for place in places)
     return False

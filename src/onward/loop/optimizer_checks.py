@@ -1,5 +1,6 @@
 """Refuses optimizers and schedulers that are not wired to the run as their author must have meant."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from weakref import WeakSet
 
@@ -8,6 +9,7 @@ from torch.optim import Optimizer
 from onward.base.errors import UsageError, listed
 from onward.compute.optimizers import non_model_parameters
 from onward.compute.weights import by_plain_name
+from onward.loop.experiment import Experiment
 from onward.loop.training import Training
 from onward.loop.undeclared import scope_of
 from onward.objects.baseline import Baseline
@@ -17,10 +19,10 @@ from onward.step.train_step import TrainStep
 _scheduled: WeakSet[Optimizer] = WeakSet()  # a later phase of training may go on without the scheduler
 
 
-def _in_reach(training: Training) -> list[object]:
+def in_reach(experiment: Experiment, roots: Sequence[Root] = (Root.MODEL, Root.SCORING, Root.OTHER)) -> list[object]:
     """Lists what the model, the reviews and the hooks can reach, and so may use at any time."""
-    scope = replace(scope_of(training.experiment), closed=())
-    return list(Baseline(scope, roots=[Root.MODEL, Root.SCORING, Root.OTHER], reads_arrays=False).objects.values())
+    scope = replace(scope_of(experiment), closed=())
+    return list(Baseline(scope, roots=list(roots), reads_arrays=False).objects.values())
 
 
 def note_schedulers(training: Training) -> None:
@@ -47,7 +49,7 @@ def _has_idle_scheduler(optimizer: Optimizer, training: Training) -> bool:
         return False
     if getattr(optimizer, "_opt_called", False):  # by an earlier phase
         return False
-    steppers = [value for value in _in_reach(training) if hasattr(type(value), "step")]
+    steppers = [value for value in in_reach(training.experiment) if hasattr(type(value), "step")]
     return not any(getattr(value, "__dict__", {}).get("optimizer") is optimizer for value in steppers)
 
 
@@ -56,17 +58,33 @@ def check_gradients(training: Training, train_step: TrainStep) -> None:
 
     Weights in no optimizer are no fault by themselves, as a probe's backbone shows; nor are those outside the model.
     """
+    held, named = set(map(id, training.parameters())), by_plain_name(training.model.named_parameters())
+    missed = [name for name, parameter in named.items() if parameter.grad is not None and id(parameter) not in held]
+    if not missed:
+        return
     outside = [
         parameter
         for state in train_step.optimizers
         for parameter in non_model_parameters(state.optimizer, training.model)
     ]
-    if not (idle := {id(parameter) for parameter in outside if parameter.requires_grad and parameter.grad is None}):
+    idle = {id(parameter) for parameter in outside if parameter.requires_grad and parameter.grad is None}
+    if idle and idle - set(map(id, in_reach(training.experiment))):
+        fault = "one holds weights that are no longer in the model"
+    elif _trains_nothing(training, train_step):
+        fault = "nothing that one holds is trained"
+    else:
         return
-    held, named = set(map(id, training.parameters())), by_plain_name(training.model.named_parameters())
-    missed = [name for name, parameter in named.items() if parameter.grad is not None and id(parameter) not in held]
-    if missed and idle - set(map(id, _in_reach(training))):
-        raise UsageError(
-            f"no optimizer holds {listed(missed, 5)}, while one holds weights that are no longer in the model. Make "
-            "the optimizer after the model's last change, and call requires_grad_(False) on what is not to be trained"
-        )
+    raise UsageError(
+        f"no optimizer holds {listed(missed, 5)}, while {fault}. Make the optimizer after the model's last change, "
+        "and call requires_grad_(False) on what is not to be trained"
+    )
+
+
+def _trains_nothing(training: Training, train_step: TrainStep) -> bool:
+    """Tells whether all that the optimizers hold is frozen, or lies outside the model and has got no gradient."""
+    if len(training.train_steps) > 1 or train_step.objective.manual or not training.has_stock_optimizers:
+        return False  # another objective may give the gradients, or the user's code may have cleared them
+    own = set(map(id, training.model.parameters()))
+    return not any(
+        weight.grad is not None or (weight.requires_grad and id(weight) in own) for weight in training.parameters()
+    )

@@ -9,6 +9,7 @@ from functools import partial
 from torch.nn.parameter import is_lazy
 
 from onward.base.assignable import fitting
+from onward.base.batch_size import SizeWatch
 from onward.base.errors import listed
 from onward.base.seeding import derive, reseed
 from onward.compute.compute import Runtime, timeout_seconds
@@ -26,15 +27,17 @@ from onward.core.start import Restored
 from onward.data.feed import training_feeds
 from onward.loop.checks import check_counters, check_intent, check_plan, claim_iterators, wall_time_causes
 from onward.loop.experiment import Experiment
-from onward.loop.extension import check_extension
+from onward.loop.extension import check_cycles, check_extension
 from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook, Hooks
 from onward.loop.identity import data_marks, settings_of
 from onward.loop.loop import Loop
+from onward.loop.optimizer_checks import in_reach
 from onward.loop.origin import Start, other_parent, other_start, warm_start
 from onward.loop.state import TrainerState
 from onward.loop.training import Overrides, Training
 from onward.loop.undeclared import restore_undeclared, track
+from onward.objects.watched import Root
 from onward.runs.layout import REMEMBERED
 from onward.runs.records import Change, StartedFrom, config_in
 from onward.step.dry_run import dry_run
@@ -84,7 +87,7 @@ def build(
         run.closing.enter_context(recomputing(model))
     reseed(derive(run.seed, "start"), runtime.generators)
     runtime.bring([objective.review for objective in objectives], optimizers)
-    put_in_training_mode(model, optimizers, run.logger.inform)
+    put_in_training_mode(model, optimizers, partial(in_reach, experiment, [Root.SCORING]), run.logger.inform)
     hooks = Hooks(experiment.hooks, experiment, run.logger.inform)
     hooks.bind()
 
@@ -97,6 +100,9 @@ def build(
     timer = overrides.timer(runtime.device)
     core = Core(run, model, runtime, experiment, feeder, timer, stop_rules=overrides.stop_rules)
     training = Training(experiment, core, feeder.stream, hooks, overrides, tests=tests)
+    if len(feeder.stream.readers) == 1:  # what one set shows of its batches does not hold for another
+        for train_step in training.train_steps:
+            train_step.losses.sizes = SizeWatch(feeder.stream.readers[0].stated_sizes())
     core.attach(training, track(experiment, core, feeder, training.validator))
 
     loop, read_settings = Loop(core, training), partial(settings_of, training, feeder, run.seed, options.config)
@@ -177,6 +183,7 @@ def begin(loop: Loop, restored: Restored, state: TrainerState) -> None:
         training.validator.rehearse()
     _start_hooks(loop, restored)
     check_extension(training, core)
+    check_cycles(training, core.clock)
     claim_iterators(training, state.spent)
     by_wall_time = next(wall_time_causes(training, core.clock, experiment.log_every), None)
     core_start.begin(core, restored, parameters=training.parameter_counts(), tuning=tuning, unrepeatable=by_wall_time)

@@ -42,8 +42,8 @@ def is_scheduled(key: str) -> bool:
     return key in ("lr", "momentum", "betas") or key.endswith(("_lr", "_momentum"))
 
 
-def stays_at_zero(scheduler: LRScheduler) -> bool:
-    """Tells whether the rates are 0 now and after a few more steps, which it takes and undoes."""
+def stays_at_zero(scheduler: LRScheduler, steps: int) -> bool:
+    """Tells whether the rates are 0 now and after each of so many steps, which it takes and undoes."""
     groups = scheduler.optimizer.param_groups
     if any(group.get("lr") != 0 for group in groups):
         return False
@@ -52,7 +52,7 @@ def stays_at_zero(scheduler: LRScheduler) -> bool:
     stepped = [scheduler] if is_torchs else inner_schedulers(scheduler) or [scheduler]  # an adapter's only holds others
     try:
         with warnings.catch_warnings(action="ignore"):  # that the optimizer has not been stepped
-            for part in [*stepped] * 3:
+            for part in [*stepped] * steps:
                 part.step()
                 if any(group["lr"] != 0 for group in groups):
                     return False
