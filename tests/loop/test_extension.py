@@ -92,6 +92,13 @@ def test_a_torch_scheduler_is_tried_ahead(tmp_path):
     assert column(make("4 steps", wave).fit(tmp_path / "wave"), "lr") == pytest.approx([1, 0.5, 0, 0.5])
 
 
+def test_a_limit_may_rise_within_a_first_epoch_that_warms_up_from_zero(run_dir):
+    for steps in (1, 2):
+        trainer = walker(f"{steps} steps")
+        trainer.objective.schedule = Stepped(LambdaLR(trainer.objective.optimizer, lambda epoch: epoch), "1 epoch")
+        assert trainer.fit(run_dir).step == steps
+
+
 def test_a_cycle_that_ends_before_the_run_is_refused_before_it_fails(run_dir):
     def cycle(optimizer):
         return OneCycleLR(optimizer, 1, total_steps=4)

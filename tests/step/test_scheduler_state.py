@@ -74,6 +74,24 @@ class Wrapper(stock.LRScheduler):
         vars(self.inner).update(state["inner"])
 
 
+class WarmupThen(stock.LRScheduler):
+    """Holds the scheduler that follows it, so that is in its `state_dict`."""
+
+    def __init__(self, optimizer, length):
+        self.after = stock.CosineAnnealingLR(optimizer, length, 0.1)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [self.last_epoch / 2]
+
+    def step(self):
+        if self.last_epoch < 2:
+            super().step()
+        else:
+            self.last_epoch += 1
+            self.after.step()
+
+
 def of_transformers(optimizer, length):
     return pytest.importorskip("transformers.optimization").get_cosine_schedule_with_warmup(optimizer, length, 20)
 
@@ -103,6 +121,7 @@ KINDS = {
     "nested": nested,
     "private": Private,
     "wrapper": Wrapper,
+    "warm-up": WarmupThen,
     "transformers": of_transformers,
 }
 

@@ -86,9 +86,9 @@ def _scaled(clock: Clock, factor: float) -> Clock:
 def _is_spent(rates: LearningRates, clock: Clock, places: list[Clock]) -> bool:
     if rates.scheduler is not None:
         every = rates.scheduler_every or Steps(1)
-        steps = int(every.progress(places[-1])) - int(every.progress(clock))
-        with rates.released():
-            return stays_at_zero(rates.scheduler, min(steps, _MOST_STEPS))
+        taken, last = int(every.progress(clock)), int(every.progress(places[-1]))
+        with rates.released():  # before its first step, a rate of 0 is the start of a warm-up
+            return taken > 0 and stays_at_zero(rates.scheduler, min(last - taken, _MOST_STEPS))
     with preserved_randomness(), suppress(Exception):  # it may not be made for such clocks; the real call will tell
         return rates.schedule is not None and all(rates.schedule(place) <= 0 for place in places)
     return False

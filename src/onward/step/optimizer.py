@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CosineAnnealingLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 
 from onward.base.errors import UsageError
 from onward.base.nested import map_tensors
@@ -27,7 +27,7 @@ from onward.step.accumulation import gradient_norm
 from onward.step.learning_rate import LearningRates
 from onward.step.objective import Objective
 from onward.step.optimizer_step import OptimizerStep
-from onward.step.scheduler_state import SchedulerState, is_scheduled, named_schedulers
+from onward.step.scheduler_state import SchedulerState, is_scheduled, named_schedulers, state_of
 
 _HOW_NOT_WHAT = {"params", "param_names", "foreach", "fused", "capturable"}
 
@@ -95,7 +95,8 @@ class OptimizerState:
                     yield f"{prefix}.{key}", group, key
         for name, scheduler in named_schedulers(self.rates.scheduler, "schedule") if self.rates.scheduler else ():
             for key in scheduler_settings(scheduler):
-                yield f"{self.label}.{name}.{key}", vars(scheduler), key
+                if not isinstance(vars(scheduler)[key], LRScheduler):  # whose settings are in the state
+                    yield f"{self.label}.{name}.{key}", vars(scheduler), key
 
     def settings(self) -> dict[str, Any]:
         schedule: object = self.rates.schedule if isinstance(self.rates.schedule, Schedule | None) else "a function"
@@ -136,7 +137,7 @@ class OptimizerState:
             "parameters": self.names_and_dtypes(),
             "outside": non_model_parameters(self.optimizer, self._model),
             "scale": self.rates.scale,
-            "scheduler": self.rates.scheduler and self.rates.scheduler.state_dict(),
+            "scheduler": self.rates.scheduler and state_of(self.rates.scheduler),
             "factor": self.rates.factor,
         }
 

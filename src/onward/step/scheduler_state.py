@@ -37,6 +37,27 @@ def named_schedulers(scheduler: LRScheduler, name: str) -> list[tuple[str, LRSch
     return found
 
 
+def state_of(part: Any) -> Any:
+    """Gives a scheduler's `state_dict`, also of one that it holds, as a warm-up may hold what follows it."""
+    if isinstance(part, LRScheduler):
+        return state_of(part.state_dict())
+    if type(part) is dict:
+        return {key: state_of(value) for key, value in part.items()}
+    return list(map(state_of, part)) if type(part) is list else part
+
+
+def _load_into(part: Any, stored: Any) -> Any:
+    """Loads what `state_of` gave, and returns it with each scheduler in the place of its state."""
+    if isinstance(part, LRScheduler):
+        part.load_state_dict(_load_into(part.state_dict(), stored))
+        return part
+    if type(part) is type(stored) is dict:
+        return {key: _load_into(part.get(key), value) for key, value in stored.items()}
+    if type(part) is type(stored) is list and len(part) == len(stored):
+        return list(map(_load_into, part, stored))
+    return stored
+
+
 def is_scheduled(key: str) -> bool:
     """Tells whether schedulers write this entry of an optimizer's groups."""
     return key in ("lr", "momentum", "betas") or key.endswith(("_lr", "_momentum"))
@@ -47,7 +68,7 @@ def stays_at_zero(scheduler: LRScheduler, steps: int) -> bool:
     groups = scheduler.optimizer.param_groups
     if any(group.get("lr") != 0 for group in groups):
         return False
-    rates, state = [_rates_of(group) for group in groups], copy.deepcopy(scheduler.state_dict())
+    rates, state = [_rates_of(group) for group in groups], copy.deepcopy(state_of(scheduler))
     is_torchs = type(scheduler).__module__.startswith("torch.")
     stepped = [scheduler] if is_torchs else inner_schedulers(scheduler) or [scheduler]  # an adapter's only holds others
     try:
@@ -60,7 +81,7 @@ def stays_at_zero(scheduler: LRScheduler, steps: int) -> bool:
     except (TypeError, ValueError, LookupError):  # it needs a score, or has come to its end and will say so itself
         return False
     finally:
-        scheduler.load_state_dict(state)
+        _load_into(scheduler, state)
         for group, own in zip(groups, rates, strict=True):
             group.update(own)
 
@@ -77,13 +98,13 @@ class SchedulerState:
 
     def settings(self) -> dict[str, Any]:
         kinds = {name: type(inner).__name__ for name, inner in named_schedulers(self._scheduler, self._name)[1:]}
-        leaves = self._leaves(self._scheduler.state_dict())
+        leaves = self._leaves(state_of(self._scheduler))
         return kinds | {name: _brief(value) for name, value in leaves.items() if not name.endswith(_PROGRESS)}
 
     def load(self, stored: Any, changed: Collection[str]) -> None:
         if names := self._own(changed):
-            stored = _mixed(self._scheduler.state_dict(), stored, self._name, lambda name: not _is_among(name, names))
-        self._scheduler.load_state_dict(stored)
+            stored = _mixed(state_of(self._scheduler), stored, self._name, lambda name: not _is_among(name, names))
+        _load_into(self._scheduler, stored)
 
     def catch_up(self, stored: Any, changed: Collection[str]) -> bool:
         """Steps a changed scheduler to where the stored one stood, as if it had had its new settings all along.
@@ -91,7 +112,7 @@ class SchedulerState:
         No stored rate or inner counter holds for another curve, and most schedulers work each rate out from the last.
         Gives False where there is no need or no way to do so, and `load` is to follow.
         """
-        names, fresh = self._own(changed), copy.deepcopy(self._scheduler.state_dict())
+        names, fresh = self._own(changed), copy.deepcopy(state_of(self._scheduler))
         steps = _position(stored) - _position(fresh)
         groups = self._scheduler.optimizer.param_groups
         if steps <= 0 or isinstance(self._scheduler, ReduceLROnPlateau) or all(map(self._holds_from_now_on, names)):
@@ -103,11 +124,11 @@ class SchedulerState:
         def stepped(takes: Callable[[str], bool]) -> Any:
             for group, first in zip(groups, rates, strict=True):
                 group.update(copy.deepcopy(first))
-            self._scheduler.load_state_dict(copy.deepcopy(_mixed(fresh, stored, self._name, takes)))
+            _load_into(self._scheduler, copy.deepcopy(_mixed(fresh, stored, self._name, takes)))
             with warnings.catch_warnings(action="ignore"):  # that the optimizer has not been stepped
                 for _ in range(steps):
                     self._scheduler.step()
-            return self._scheduler.state_dict()
+            return state_of(self._scheduler)
 
         # What stepping leaves alone under the old settings, yet differs in the checkpoint, a hook has written.
         first, last = self._leaves(fresh), self._leaves(stored)
