@@ -78,6 +78,16 @@ def test_the_best_weights_are_those_that_were_scored_and_the_tools_read_the_run(
     assert_same_weights(onward.load_weights(tmp_path / "best.safetensors"), scored[1])
 
 
+def test_each_pass_and_each_step_draws_anew(run_dir):
+    with onward.Run(run_dir, {"notes": {}}, progress=False) as run:
+        loader = run.batches(DataLoader(range(12), 4, shuffle=True))
+        passes = [[(batch, torch.rand(()).item()) for batch in loader] for _ in run.epochs(2) for _ in range(2)]
+    orders = {tuple(torch.cat([batch for batch, _ in steps]).tolist()) for steps in passes}
+    assert [sorted(order) for order in orders] == [list(range(12))] * 4
+    assert len({drawn for steps in passes for _, drawn in steps}) == run.step == 12
+    assert (len(loader), loader.dataset) == (3, range(12))
+
+
 def test_a_batch_that_fails_to_load_loses_no_step(run_dir):
     class Flawed(Noisy):
         def __getitem__(self, index):

@@ -224,7 +224,8 @@ def _checksum(tensor: Tensor | None) -> list[int] | None:
 class _Buckets(Part):
     """How the user's DistributedDataParallel groups the gradients, which decides how their sums round.
 
-    It regroups them after its first backward pass, so the first step after a restart would round otherwise.
+    It regroups them after its first backward pass, so the first step after a restart would round otherwise. With
+    `static_graph` it does, since that takes its first pass for the pattern of all, and so must not be shown another.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -244,6 +245,6 @@ class _Buckets(Part):
         for name, ddp in self._wrappers.items():
             if name in state:
                 stored, now = state[name]["layout"], bucket_layout(ddp)
-                if stored != now and set(chain(*stored)) == set(chain(*now)):
+                if stored != now and not ddp.static_graph and set(chain(*stored)) == set(chain(*now)):
                     rebuild_buckets(ddp, stored)
                 ddp.require_forward_param_sync = state[name]["sends_buffers"]
