@@ -77,6 +77,11 @@ def scheduler_settings(scheduler: LRScheduler) -> list[str]:
     return [key for key in vars(scheduler) if key in _SCHEDULER_SETTINGS or not key.startswith(("_", "optimizer"))]
 
 
+def is_scaling_for(scaler: Any, optimizer: Optimizer) -> bool:
+    """Tells whether a GradScaler is in the middle of stepping this optimizer."""
+    return id(optimizer) in getattr(scaler, "_per_optimizer_states", ())
+
+
 def bucket_layout(ddp: Any) -> list[list[int]]:
     """Gives the parameters in each of a DistributedDataParallel's buckets, by number. All processes must call it."""
     ddp.reducer._rebuild_buckets()  # as the next forward pass would

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onward.base.errors import UsageError
+from onward.compute.torch_internals import inner_schedulers, is_scaling_for
 from onward.own_loop.entries import Entries
 from onward.own_loop.variables import instances_of
 from onward.step.scheduler_state import named_schedulers
@@ -69,9 +70,9 @@ class Updates:
         for helper in instances_of(LRScheduler, torch.amp.GradScaler):
             if isinstance(helper, LRScheduler) and id(getattr(helper, "optimizer", None)) in self._own:
                 found.append((helper, "scheduler"))
-            elif id(optimizer) in getattr(helper, "_per_optimizer_states", ()):
+            elif is_scaling_for(helper, optimizer):
                 found.append((helper, "scaler"))
-        found.sort(key=lambda pair: not hasattr(pair[0], "_schedulers"))  # the one to name is the outermost
+        found.sort(key=lambda pair: not inner_schedulers(pair[0]))  # the one to name is the outermost
         return [(helper, name) for helper, name in found if id(helper) not in saved]
 
 
