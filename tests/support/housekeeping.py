@@ -145,7 +145,8 @@ class Place:
             paths = (os.path.join(folder, name) for folder, _, names in os.walk(self._root) for name in names)
             found = {path: Path(path).read_bytes() for path in paths if not path.endswith(".lock")}
         else:
-            tags = {path: entry["ETag"] for path, entry in self._fs.find(self._root, detail=True).items()}
+            entries = self._fs.find(self._root, detail=True)  # which gives an emptied folder itself
+            tags = {path: entry["ETag"] for path, entry in entries.items() if path != self._root}
             self._by_tag |= {tag: self._fs.cat_file(path) for path, tag in tags.items() if tag not in self._by_tag}
             found = {path: self._by_tag[tag] for path, tag in tags.items()}
         return {path.removeprefix(f"{self._root}/"): content for path, content in sorted(found.items())}
