@@ -183,6 +183,33 @@ def test_a_fit_beside_one_in_another_thread_is_refused_and_disturbs_nothing(run_
     assert_same_run(tmp_path / "second", run_dir)
 
 
+@pytest.mark.parametrize("work", ["evaluate", "predict"])
+def test_another_thread_leaves_a_runs_generators_alone_and_is_recorded(work):
+    def held(model, batch, ctx):
+        begun.set()
+        assert go_on.wait(60)
+        return Review(model.w * batch.mean()) if work == "evaluate" else batch
+
+    def review(model, batch, ctx):
+        if len(draws) == 1 and beside:  # the other thread begins in this step, and ends in the next
+            thread.start()
+            assert begun.wait(60)
+        elif len(draws) == 2 and beside:
+            go_on.set()
+            thread.join()
+        draws.append(torch.rand(()).item())
+        return Review(model.w * draws[-1])
+
+    begun, go_on, draws, beside = threading.Event(), threading.Event(), [], False
+    other = walker("1 step", review=held, predict=held)
+    assert walker("4 steps", review=review, seed=0).fit(progress=False).inexact == []
+    thread = threading.Thread(target=getattr(other, work), args=([torch.ones(1)] * 2,))
+    alone, draws, beside = draws, [], True
+    with pytest.warns(onward.OnwardWarning, match="not exact: another thread"):
+        result = walker("4 steps", review=review, seed=0).fit(progress=False)
+    assert draws == alone and len(result.inexact) == 1
+
+
 def test_a_process_that_user_code_forks_can_still_be_terminated():
     class Fork(onward.Hook):
         def after_step(self, trainer):

@@ -5,11 +5,14 @@ import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 import torch
 
+from onward.base.errors import UsageError
 from onward.base.heartbeat import beat
 
 _MASK = 0xFFFF_FFFF  # torch's CPU generator keeps 32 bits of a seed
@@ -22,10 +25,67 @@ if hasattr(os, "register_at_fork"):  # a forked loader worker must not touch the
     os.register_at_fork(after_in_child=lambda: _devices.append(()) if _devices else None)
 
 
+@dataclass(eq=False)
+class _Owner:
+    """A run that is open."""
+
+    process: int = field(default_factory=os.getpid)
+    thread: int = field(default_factory=get_ident)
+    inexact: list[str] = field(default_factory=list)
+
+
+_owners: list[_Owner] = []
+_borrowers: list[int] = []  # the threads that evaluate, predict or export
+_BORROWED = "another thread evaluated or predicted meanwhile, and may have drawn from its random generators"
+
+
+def _owner_in_other_thread() -> _Owner | None:
+    owner = next((owner for owner in tuple(_owners) if owner.process == os.getpid()), None)
+    return owner if owner and owner.thread != get_ident() else None
+
+
+@contextmanager
+def owning_generators() -> Iterator[list[str]]:
+    """Gives the generators to a run, and gives a list that gains a reason if another thread borrows them.
+
+    A run beside one in another thread is refused. A run inside another, as in a hook, takes turns with it.
+    """
+    _owners.append(owner := _Owner())  # first, so that exactly one of two that begin at once is refused
+    try:
+        if _owner_in_other_thread():
+            raise UsageError(
+                "another run is training in another thread of this process, and the two would draw from the same "
+                "random generators; train them one after the other, or in a process each (with Optuna, n_jobs=1)"
+            )
+        yield owner.inexact
+    finally:
+        _owners.remove(owner)
+
+
+@contextmanager
+def borrowing_generators() -> Iterator[None]:
+    """Keeps this thread from seeding or restoring the generators while a run in another thread has them."""
+    _borrowers.append(thread := get_ident())
+    try:
+        yield
+    finally:
+        _borrowers.remove(thread)
+
+
+def _are_anothers() -> bool:
+    """Tells whether the generators are to be left alone. No draw can be seen, so their run counts as not exact."""
+    if get_ident() not in _borrowers or (owner := _owner_in_other_thread()) is None:
+        return False
+    if _BORROWED not in owner.inexact:
+        owner.inexact.append(_BORROWED)
+    return True
+
+
 @contextmanager
 def seeding_devices(generators: Iterable[torch.Generator]) -> Iterator[None]:
     """Makes the functions here seed and preserve these generators too, so that no caller has to name them."""
-    _devices.append(tuple(generators))
+    own = _devices[-1] if _devices and _are_anothers() else tuple(generators)
+    _devices.append(own)
     try:
         yield
     finally:
@@ -68,6 +128,8 @@ def derive(*parts: object) -> int:
 def reseed(seed: int, generators: Sequence[torch.Generator] = ()) -> None:
     """Seeds torch, NumPy, `random`, the run's accelerator and the given generators. Outside a run, all devices."""
     beat()  # each batch is seeded before it is read, learnt from or scored, so this is progress
+    if _borrowers and _are_anothers():
+        return
     seed &= _MASK
     cpu, numpy, python, device = _shifts[-1]
     _seed_cpu(seed ^ cpu)
@@ -97,6 +159,8 @@ def remember_randomness(generators: Sequence[torch.Generator] = ()) -> Callable[
     numpy_state, python_state = np.random.get_state(), random.getstate()
 
     def restore() -> None:
+        if _are_anothers():
+            return
         for generator, state in states:
             generator.set_state(state)
         np.random.set_state(numpy_state)

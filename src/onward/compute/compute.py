@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from onward.base.durations import Duration, wall_time
 from onward.base.errors import OnwardWarning, UsageError, not_among
 from onward.base.host_work import noting_labels
-from onward.base.seeding import preserved_randomness, seeding_devices
+from onward.base.seeding import borrowing_generators, preserved_randomness, seeding_devices
 from onward.compute.compilation import MODES, WITHOUT_GRAPHS, compiled
 from onward.compute.determinism import (
     append_once,
@@ -293,5 +293,5 @@ class Runtime:
 def activated(compute: Compute, model: nn.Module) -> Iterator[Runtime]:
     """Applies a runtime for work outside a run, or within one and unknown to it."""
     runtime = Runtime(compute, model)
-    with runtime.world.failing_together(), runtime.applied():
+    with runtime.world.failing_together(), borrowing_generators(), runtime.applied():
         yield runtime

@@ -1,8 +1,6 @@
 """Opens a run: holds the signals, the watchdog and the folder, and finds where the run goes on."""
 
-import os
 import signal
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ from torch import nn
 from onward.base.describe import described
 from onward.base.errors import OnwardWarning, StoreError, UsageError
 from onward.base.secrets import note_secrets
+from onward.base.seeding import owning_generators
 from onward.compute.distributed.world import current_world
 from onward.compute.signals import Signals, interactive
 from onward.core.identity import is_started_alike
@@ -29,7 +28,6 @@ from onward.writers.logger import RunLogger
 from onward.writers.writer import Writer
 
 _UNSET = 2**32  # torch draws a seed far above this for itself, and a user hardly ever sets one
-_open_in: list[tuple[int, int]] = []  # the process and the thread of each run that is open
 _DRAWN = 10**6  # people type smaller seeds
 
 
@@ -78,14 +76,16 @@ class Opened:
     seed: int
     torch_seed: int | None
 
-    def __init__(self, options: Options, watchdog: Watchdog, lock: ExitStack, closing: ExitStack) -> None:
+    def __init__(
+        self, options: Options, watchdog: Watchdog, lock: ExitStack, closing: ExitStack, inexact: list[str]
+    ) -> None:
         self.options, self.watchdog, self._lock, self.closing = options, watchdog, lock, closing
         self.world, self.signals = current_world(), Signals()
         self.folder = options.folder if self.world.is_main else options.folder.for_other_rank()
         self.logger = RunLogger(self.folder, options.writers, options.progress, silent=not self.world.is_main)
         self.forking = self._held = False
         self.lost: list[str] = []
-        self.inexact: list[str] = []
+        self.inexact = inexact
 
     @property
     def on_disk(self) -> bool:
@@ -169,22 +169,6 @@ def _is_reseeded(before: RunInfo, seed: int | None) -> bool:
 
 
 @contextmanager
-def _in_one_thread() -> Iterator[None]:
-    """Refuses a run beside one in another thread. A run inside another, as in a hook, takes turns with it."""
-    here = process, _ = os.getpid(), threading.get_ident()
-    _open_in.append(here)  # first, so that exactly one of two that begin at once is refused
-    try:
-        if next(place for place in tuple(_open_in) if place[0] == process) != here:
-            raise UsageError(
-                "another run is training in another thread of this process, and the two would draw from the same "
-                "random generators; train them one after the other, or in a process each (with Optuna, n_jobs=1)"
-            )
-        yield
-    finally:
-        _open_in.remove(here)
-
-
-@contextmanager
 def opened(
     options: Options, model: nn.Module, seed: int | None, *, timeout: float | None = None, attended: bool = True
 ) -> Iterator[Opened]:
@@ -197,11 +181,11 @@ def opened(
     note_secrets(described(options.config))  # which also refuses one that is too deep to store
     watchdog = Watchdog(timeout, model, options.folder)
     try:
-        with _in_one_thread(), watchdog.running() if attended else nullcontext():
+        with owning_generators() as inexact, watchdog.running() if attended else nullcontext():
             if attended:
                 watchdog.share_with(current_world())
             lock, closing = ExitStack(), ExitStack()
-            run = Opened(options, watchdog, lock, closing)
+            run = Opened(options, watchdog, lock, closing, inexact)
             with run.signals.installed(), lock, closing, run.world.failing_together():
                 run.signals.share_with(run.world)
                 _open(run, seed)
