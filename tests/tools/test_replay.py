@@ -92,6 +92,14 @@ def test_the_state_is_the_one_that_hooks_leave_for_the_step(tmp_path):
     witnessed(make, tmp_path).confirm(replay(tmp_path, 4, trainer=make()))
 
 
+def test_a_trainer_without_a_seed_takes_the_runs_whatever_torch_has(tmp_path):
+    trainer, again = classifier("4 steps", seed=None), classifier("4 steps", seed=None)
+    torch.manual_seed(1)
+    trainer.fit(tmp_path, progress=False)
+    torch.manual_seed(0)
+    assert replay(tmp_path, 3, trainer=again).confirmed == [3] and again.seed is None
+
+
 def test_a_damaged_checkpoint_is_passed_over(tmp_path):
     witness = witnessed(backing_off, tmp_path)
     (tmp_path / "checkpoints/step-00000024/model.safetensors").write_bytes(b"torn")

@@ -85,6 +85,8 @@ def on_route(
     # The run did go on, whatever a stop rule that reads the clock says now.
     options = FitOptions(folder, [log], overrides=Overrides(stop_rules=False))
     with sandboxed(trainer, "replay"):
+        if trainer.seed is None:  # whatever seed the caller has given torch
+            trainer.seed = route.settings["seed"]
         prepare()
         limit = duration(info.until or trainer.until)
         trainer.until, trainer.save_every = NEVER if limit.timed else limit, NEVER
