@@ -81,6 +81,15 @@ def test_another_users_recipe_is_imported_only_with_consent(trained, monkeypatch
     assert trained("test", "run").status == 0
 
 
+@pytest.mark.parametrize("config", ["link.yaml", "run/config.yaml"])
+def test_a_runs_config_is_known_through_a_link_and_without_its_run_json(trained, config):
+    Path("run/config.yaml").write_text("recipe: plugin:Net\n")
+    Path("link.yaml").symlink_to("run/config.yaml")
+    Path("run/run.json").unlink()
+    trained("train", "--config", config, "--print-config").refused("plugin:Net", "--trust-code")
+    assert ran() == []
+
+
 def test_every_name_of_code_in_a_trusted_recipes_config_needs_consent(trained):
     original = Path("run/config.yaml").read_text()
     for settings in (

@@ -16,6 +16,7 @@ from onward.config.file import read_config
 from onward.config.hints import typed
 from onward.config.names import FORMS, Flags
 from onward.runs.layout import CONFIG, INFO
+from onward.runs.outputs import is_run
 from onward.runs.records import CONFIG_PREFIX
 
 if TYPE_CHECKING:
@@ -61,11 +62,13 @@ def imported_recipe(options: argparse.Namespace, name: str, stored: Mapping[str,
     from onward.config.recipe import Recipe, recipe_of_folder  # it imports torch
 
     named = getattr(options, "recipe", None) is not None
-    if "recipe" in options and (
-        options.config is None or not Path(options.config).expanduser().with_name(INFO).exists()
-    ):
+    if "recipe" in options and (options.config is None or not _lies_in_run(Path(options.config).expanduser())):
         return Recipe(name)
     return recipe_of_folder(name, stored, options.config, flags, trust_code=options.trust_code, named=named)
+
+
+def _lies_in_run(file: Path) -> bool:
+    return any((folder / INFO).exists() or is_run(folder) for folder in (file.parent, file.resolve().parent))
 
 
 def _add_training_options(parser: CommandParser) -> None:

@@ -33,7 +33,8 @@ def _has_manifest(folder: Path) -> bool:
     return False
 
 
-def _is_run(folder: Path) -> bool:
+def is_run(folder: Path) -> bool:
+    """Also tells one that has lost its run.json."""
     if os.path.isfile(folder / INFO):
         with suppress(OSError, *MALFORMED):
             if is_run_json(json.loads((folder / INFO).read_bytes())):
@@ -43,7 +44,7 @@ def _is_run(folder: Path) -> bool:
 
 def _is_checkpoint(folder: Path) -> bool:
     """Also tells one that was copied out of its run, and the folder of all of a run's."""
-    return _has_manifest(folder) or (folder.name == CHECKPOINTS and _is_run(folder.parent))
+    return _has_manifest(folder) or (folder.name == CHECKPOINTS and is_run(folder.parent))
 
 
 def refuse_checkpoint(place: str | os.PathLike[str]) -> None:
@@ -96,7 +97,7 @@ class Output:
         self._notes = self.path.parent / OUTPUTS
         with writing(self._given):
             refuse_checkpoint(given)
-            run = next(filter(_is_run, (self.path, *self.path.parents)), None)
+            run = next(filter(is_run, (self.path, *self.path.parents)), None)
             if run and (not beside_records or self.path in (run, *(run / name for name in _RECORDS))):
                 raise UsageError(f"{self._given} is inside the run folder {run}, which holds its own records only")
             if self.path in [Path(os.path.realpath(os.path.expanduser(path))) for path in inputs]:
