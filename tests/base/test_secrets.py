@@ -1,4 +1,6 @@
 import json
+import random
+import string
 import sys
 from pathlib import Path
 
@@ -30,10 +32,20 @@ def leaks(folder):
 def test_names_of_secrets():
     names = """
         token hf_token HF_TOKEN use_auth_token hubToken my_token password db.passwd db_pass api_key apiKey APIKEY
-        wandb.key s3.key s3.secret aws_access_key_id aws_secret_access_key client_secret headers.Authorization
-        credentials.user api_keys.openai model.init_args.private_key service_key
+        wandb.key s3.secret aws_access_key_id aws_secret_access_key client_secret headers.Authorization
+        credentials.user api_keys.openai model.init_args.private_key
+        PGPASSWORD githubtoken redis_pass client_pass pw webhook_url basic_auth
     """
     assert [name for name in names.split() if masked_settings({name: "MADEUP-9x"}) != {name: MASK}] == []
+
+
+def test_what_a_machine_has_issued_is_a_secret_under_any_key():
+    draw = random.Random(0)
+    forms = [(string.ascii_letters + string.digits, 20), (string.hexdigits[:16], 16), (string.ascii_lowercase, 24)]
+    values = ["".join(draw.choices(letters, k=length)) for letters, length in forms for _ in range(100)]
+    values += ["7Hq2xP9w", "Made-up!9", "550e8400-e29b-41d4-a716-446655440000"]
+    assert [value for value in values if masked_settings({"s3.key": value}) != {"s3.key": MASK}] == []
+    assert masked_settings({"my_token": values[-3:]}) == {"my_token": [MASK] * 3}
 
 
 @pytest.mark.parametrize(
@@ -49,6 +61,10 @@ def test_names_of_secrets():
         ("key", "input_ids"),
         ("s3_key", "shards/train-000123.tar"),
         ("label_key", "SalePrice"),
+        *(("data_key", name) for name in ("ImageNet21k", "CIFAR100", "X_pca_50", "ViT-B-32", "/sets/Train_v2.tar")),
+        ("initializer_token", "painting"),
+        ("secret_length", "64bit"),
+        ("data", "https://host:8080?skip=100&code=de&key=train&mail=a@b"),
         ("password_file", "/run/secrets/db"),
         ("low_pass", "butterworth"),
         ("data", "https://host:8080/set@v2?split=train&page=2"),
@@ -75,6 +91,7 @@ def test_what_is_no_secret(name, value):
         ("train.py --hf-token abc12345 --lr 1", "train.py --hf-token # --lr 1"),
         ("-----BEGIN PRIVATE KEY-----\nMADEUP+MADEUP/123\n-----END", "-----BEGIN PRIVATE KEY-----#-----END"),
         ("Authorization: Bearer abc.def.123", "Authorization: Bearer #"),
+        ("Authorization: Token abc123def", "Authorization: Token #"),
         ("no such user hf_" + "a" * 34, "no such user #"),
     ],
 )
@@ -167,6 +184,22 @@ def test_a_run_that_holds_secrets_resumes_and_passes_none_on(cli, monkeypatch): 
     assert {name.rpartition("/")[0] for name in leaks("old")} <= {f"checkpoints/step-0000000{step}" for step in (0, 2)}
 
 
+@pytest.mark.parametrize("step", [3, 4])
+def test_a_fork_masks_the_events_of_an_old_log(tmp_path, monkeypatch, step):
+    def job():
+        hooks = [AfterStep(lambda trainer: trainer.event("fetched", url=URL))]
+        return walker("6 steps", hooks=hooks, save_every=2, keep="all")
+
+    with monkeypatch.context() as as_released:
+        as_released.setattr("onward.runs.records.masked_values", dict)
+        job().fit(tmp_path / "old", progress=False)
+    assert "metrics.jsonl" in leaks(tmp_path / "old")
+    job().fit(tmp_path / "new", progress=False)
+    job().fit(tmp_path / "fork", fork_from=tmp_path / "old", fork_step=step, progress=False)
+    assert (tmp_path / "fork/metrics.jsonl").read_bytes() == (tmp_path / "new/metrics.jsonl").read_bytes()
+    assert leaks(tmp_path / "fork") == []
+
+
 def needs_token(steps: int = 2, hf_token: str | None = None, store: dict[str, str] | None = None, fail: bool = False):
     received.update(hf_token=hf_token, store=store)
     if fail:
@@ -201,6 +234,11 @@ def test_a_sweep_stores_none_and_goes_on_after_a_rotation(cli):  # noqa: F811
     assert [row["state"] for row in rows] == ["finished"] * 2 + ["failed"] * 2
     assert rows[-1]["reason"].startswith(f"OSError: {MASK} may not read")
     assert leaks(".") == []
+
+
+def test_a_sweep_over_secrets_is_refused_as_such(cli):  # noqa: F811
+    with pytest.raises(UsageError, match="hf_token differ only in what is taken for a secret"):
+        onward.sweep(RECIPE, "sweep", {"hf_token": ["MADEUP-1", "MADEUP-2"]}, parallel=0)
 
 
 def test_the_commands_traceback_is_masked(cli, capsys, monkeypatch):  # noqa: F811

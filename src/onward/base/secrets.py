@@ -13,35 +13,44 @@ T = TypeVar("T")
 MASK = "<masked>"
 
 _PASSWORDS = {"password", "passwd", "pwd", "passphrase", "passcode"}
-_SURE = {*_PASSWORDS, "secret", "credential", "cred", "authorization", "authorisation", "cookie"}
-_JOINED = re.compile(r"(api|access|auth|secret|private|hf|db|client)(key|token|secret|password|pass)")
+_SURE = {*_PASSWORDS, "secret", "credential", "cred", "authorization", "authorisation", "cookie", "webhook"}
 # What may stand before "token" or "key": words that make it a credential, and words that make it a part of the data.
 _GRANTING = {
     *("api", "access", "auth", "oauth", "bearer", "refresh", "session", "security", "private", "secret", "signing"),
     *("encryption", "license", "licence", "account", "sas", "ssh", "hf", "hub", "huggingface", "github", "gitlab"),
     *("wandb", "mlflow", "comet", "neptune", "openai", "anthropic", "kaggle", "slack", "aws", "azure"),
 }
+_JOINED = re.compile(rf"({'|'.join(sorted(_GRANTING))}|db|client)(key|token|secret|pass|pw)|(\w)(password|passwd)")
+_LOGINS = {"db", "database", "smtp", "ftp", "ssh", "proxy", "user", "admin", "redis", "mongo", "mysql", "pg", "client"}
 _OF_DATA = {
     *("eos", "bos", "pad", "padding", "unk", "unknown", "sep", "separator", "cls", "mask", "special", "start", "end"),
     *("stop", "blank", "eot", "eod", "sos", "image", "audio", "video", "text", "label", "target", "input", "output"),
     *("prompt", "response", "sort", "metric", "monitor", "column", "split", "group", "public", "cache"),
 }
 # A name that ends in one of these tells about a secret, and holds none.
-_ABOUT = {"file", "path", "dir", "env", "var", "name", "type", "method", "mode", "field", "column", "url", "uri", "ids"}
+_ABOUT = {
+    *("file", "path", "dir", "env", "var", "name", "type", "method", "mode", "field", "column", "url", "uri", "ids"),
+    *("size", "length", "policy", "format", "dataset", "threshold"),
+}
 
-_PLAIN_WORDS = r"[a-z]+\d{0,4}([_./-][a-z]*\d*)*"
-_CODE = re.compile(r"[\w.~+/=:-]{8,}", re.ASCII)
+_CODE = re.compile(r"[\w.~+/=:!#$%^&@-]{8,}", re.ASCII)
+_PLAIN_WORDS = r"[a-z]{1,19}\d{0,4}([_./-][a-z]{0,19}\d*)*"
+# A name such as ImageNet21k or train/Split_2.tar. What a machine has issued changes case and digits more often.
+_WORD = r"[A-Z]?[a-z]+|[A-Z]+|\d+"
+_NAME = rf"(?!.*[^\W_]{{20}})(?![\da-fA-F-]{{12,}}$)[_./-]*+(?:(?:{_WORD}){{1,4}}+(?:[_./:-]++|$))++"
 _IN_URL = re.compile(
-    r"""(?<=://)(?:[^\s/@:'"]*:(?!\d+/)[^\s'"]{1,512}|(?:(?<=http://)|(?<=https://))[^\s/@'"]{1,512})(?=@)"""
+    r"""(?<=://)(?:[^\s/@:'"]*:(?!\d+[/?])[^\s'"]{1,512}|(?:(?<=http://)|(?<=https://))[^\s/?@'"]{1,512})(?=@)"""
     r"""|(?<=\w:/)[^\s/@:'"]+:[^\s/'"]{1,512}(?=@)"""  # as a Path leaves a URL
 )
 _IN_QUERY = re.compile(r"""(?<=[?&])([\w.-]{1,64})=([^\s&#'")]+)""")
 # All that signs a URL, with the times, which change along with the signature.
-_SIGNING = re.compile(r"x-(amz|goog)-.*|.*(signature|accesskeyid|accessid)|sig|s[et]|sk\w+|expires|policy|key|code|jwt")
+_SIGNING = re.compile(r"x-(amz|goog)-.*|.*(signature|accesskeyid|accessid)|sig|sk[ot]?id|sk[tesv]|expires|jwt")
+_MAY_SIGN = {"st", "se", "policy", "key", "code"}  # unless the value is short, as in ?code=de
 _ASSIGNED = re.compile(r"""(?<![\w-])(--[\w.-]{1,64}(?= )|[\w-]{1,64}(?=['"=:]| =))(['"]? ?= ?|['"]: ?|:? )""")
 _VALUE = re.compile(r"""'[^'\n]{0,4096}'|"[^"\n]{0,4096}"|[^\s'",;&)}]{1,4096}""")
 _ISSUED = re.compile(
-    r"(?<=Bearer )(?=[a-z]*[^a-z\s])[\w.~+/=-]{8,}|(?<=Basic )(?=[A-Za-z]*[\d=])[A-Za-z\d+/]{12,}={0,2}"
+    r"(?:(?<=Bearer )|(?<=: Token ))(?=[a-z]*[^a-z\s])[\w.~+/=-]{8,}"
+    r"|(?<=Basic )(?=[A-Za-z]*[\d=])[A-Za-z\d+/]{12,}={0,2}"
     r"|\b(hf_[A-Za-z\d]{30,}|gh[pousr]_[A-Za-z\d]{30,}|github_pat_\w{30,}|sk-(?=\D{0,64}\d)[\w-]{32,}|A[KS]IA[A-Z\d]{16})\b"
     r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=discord\.com/api/webhooks/)[\w/-]+"
     r"|(?<=PRIVATE KEY-----)[\s\w+/=\\]{16,}"
@@ -57,28 +66,29 @@ class _Doubt(Enum):
     NONE = re.compile(r".+", re.DOTALL)
     SLIGHT = re.compile(r"[^\s<\[]\S{3,}")  # no "<eos>"
     SOME = _CODE
-    MUCH = re.compile(rf"(?!{_PLAIN_WORDS}$){_CODE.pattern}", re.ASCII)  # no "input_ids"
+    MORE = re.compile(rf"(?!{_PLAIN_WORDS}$){_CODE.pattern}", re.ASCII)  # no "painting"
+    MUCH = re.compile(rf"(?!{_NAME}$){_CODE.pattern}", re.ASCII)  # no "ImageNet21k" either
 
 
 def _words(name: str) -> list[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower()
-    return re.findall(r"[a-z]+", _JOINED.sub(r"\1 \2", spaced))
+    return re.findall(r"[a-z]+", _JOINED.sub(r"\1\3 \2\4", spaced))
 
 
 @lru_cache(maxsize=4096)
 def _doubt(name: str) -> _Doubt | None:
     """Gives None for a name that holds no secret."""
     words, own = _words(name), _words(name.rpartition(".")[2])
-    if not words or words[-1] in _ABOUT or name == "PWD":
+    if not words or (words[-1] in _ABOUT and words[-2:] != ["webhook", "url"]) or name == "PWD":
         return None
     last, pairs = words[-1], list(pairwise(words))
     if any(word.removesuffix("s") in _SURE for word in words):
         return _Doubt.NONE
     if pairs and pairs[-1][0] in _GRANTING and last in ("token", "key"):
         return _Doubt.NONE
-    if last in ("pass", "pw") and pairs and pairs[-1][0] in ("db", "database", "smtp", "ftp", "proxy", "user", "admin"):
+    if last in ("pass", "pw") and pairs and pairs[-1][0] in _LOGINS:
         return _Doubt.NONE
-    if own in (["token"], ["pass"]):
+    if own in (["token"], ["pass"], ["pw"]):
         return _Doubt.SLIGHT
     if any(
         {first, second} & _GRANTING and {first, second} & {"token", "key", "tokens", "keys"} for first, second in pairs
@@ -86,14 +96,16 @@ def _doubt(name: str) -> _Doubt | None:
         return _Doubt.SOME
     if len(own) > 1 and own[-2] in _OF_DATA:
         return None
-    return _Doubt.SOME if last in ("token", "jwt") else _Doubt.MUCH if last in ("key", "auth", "pat") else None
+    if last in ("token", "jwt", "auth"):
+        return _Doubt.MORE
+    return _Doubt.MUCH if last in ("key", "pat", "pass", "pw") else None
 
 
 def is_secret(name: str, value: object, *, guess: bool = True) -> bool:
     """Tells whether a value is a secret by its dotted name. `max_tokens`, `eos_token` and `label_key` hold none.
 
     Args:
-        guess: Whether any key counts whose value is no plain word.
+        guess: Whether any key counts whose value does not read as a name.
     """
     if (doubt := _doubt(name)) is None or (doubt is _Doubt.MUCH and not guess):
         return False
@@ -104,7 +116,8 @@ def is_secret(name: str, value: object, *, guess: bool = True) -> bool:
 
 def _in_query(match: re.Match[str]) -> str:
     name, value = match.groups()
-    return f"{name}={MASK}" if _SIGNING.fullmatch(name.lower()) or is_secret(name, value) else match[0]
+    signs = _SIGNING.fullmatch(name.lower()) or (name.lower() in _MAY_SIGN and len(value) >= 10)
+    return f"{name}={MASK}" if signs or is_secret(name, value) else match[0]
 
 
 def _assigned(text: str) -> Iterator[tuple[int, int]]:

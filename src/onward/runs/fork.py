@@ -1,16 +1,18 @@
 """Gives a new run's folder the state of another run at one step."""
 
+import json
 import shutil
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from onward.base.durations import Duration, duration
-from onward.base.secrets import masked, masked_settings
+from onward.base.secrets import masked, masked_settings, masked_values
 from onward.runs.checkpoint import Ranks, Snapshot
 from onward.runs.folder import RunFolder
 from onward.runs.formats import with_plain_entry
 from onward.runs.layout import CHECKPOINTS, CONFIG, LOOP, METRICS, TENSORBOARD
+from onward.runs.log import parse_line
 from onward.runs.records import Origin, RunInfo, State
 
 
@@ -40,6 +42,15 @@ def _without_secrets(saved: Snapshot) -> Snapshot:
     return replace(saved, trees=saved.trees | {LOOP: with_plain_entry(saved.trees[LOOP], "settings", settings)})
 
 
+def _log_without_secrets(log: bytes) -> bytes:
+    """Masks the events in a log from such a version. All other lines keep their bytes."""
+    lines = log.split(b"\n")
+    for number, text in enumerate(lines):
+        if b'"event"' in text and (line := parse_line(text)) and (hidden := masked_values(line)) != line:
+            lines[number] = json.dumps(hidden).encode()
+    return b"\n".join(lines)
+
+
 def fill(folder: RunFolder, point: ForkPoint, until: Duration, alone: Ranks) -> None:
     """Makes the folder one that can be resumed. run.json comes first, so a kill leaves a fork that has not begun."""
     parent, present = point.info, point.checkpoints
@@ -60,15 +71,17 @@ def fill(folder: RunFolder, point: ForkPoint, until: Duration, alone: Ranks) -> 
     if folder.path is not None:
         for name in (CHECKPOINTS, TENSORBOARD):
             shutil.rmtree(folder.path / name, ignore_errors=True)
-    folder.write(METRICS, point.log)
+    folder.write(METRICS, log := _log_without_secrets(point.log))
     if point.config:
         folder.write(CONFIG, masked(point.config.decode(errors="replace")))
     for step, saved in sorted(present.items()):
+        size = saved.about.metrics_bytes
         # The parent may have deleted checkpoints that were among the best at that time.
         inherited = _without_secrets(saved).with_facts(
             horizon=saved.about.horizon or parent.horizon,
             best=next((entry for entry in saved.ranked if entry.step in present), None),
             needs=[needed for needed in saved.about.needs if needed in present],
+            metrics_bytes=size if log == point.log else len(_log_without_secrets(point.log[:size])),
             permanent=step == point.step,
         )
         folder.add_checkpoint(inherited, alone)

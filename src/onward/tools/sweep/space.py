@@ -13,7 +13,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from onward.base.describe import described, flat
 from onward.base.errors import UsageError
-from onward.base.secrets import masked_settings
+from onward.base.secrets import MASK, masked_settings
 from onward.config.file import Bare
 from onward.config.hints import only_lists, placeholder, typed
 from onward.config.names import Flags, option
@@ -108,6 +108,11 @@ class Space:
             for value in without_own_modules(masked_settings({name: values})[name])
         ]
         if repeated := [label for label in labels if labels.count(label) > 1]:
+            if MASK in repeated[0]:
+                raise UsageError(
+                    f"{self._source}: the values of {name} differ only in what is taken for a secret, which no trial "
+                    "stores; if it is none, rename the setting"
+                )
             raise UsageError(f"{self._source}: {name} lists {repeated[0]:.80} twice; keep one")
         return CategoricalDistribution(labels)
 
