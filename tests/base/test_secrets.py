@@ -124,6 +124,19 @@ def test_secrets_may_be_rotated_and_the_rest_is_compared(run_dir):
     assert leaks(run_dir) == []
 
 
+def test_a_dict_in_a_runs_state_keeps_the_secrets_of_each_start(run_dir):
+    def train(number):
+        notes = config(number) | {"mirrors": [], "next_token": "Cursor-0"}
+        with onward.Run(run_dir, {"model": torch.nn.Linear(1, 1), "notes": notes}, progress=False) as run:
+            for _ in run.steps(2 * number):
+                notes["next_token"] += "x"
+        return notes
+
+    train(1)
+    assert train(2) == config(2) | {"mirrors": [], "next_token": "Cursor-0xxxx"}
+    assert leaks(run_dir) == []
+
+
 def test_renewed_signatures_are_the_same_data():
     def marks(name, signature):
         return fingerprint([f"https://host/{name}{index}.wav?sig={signature}" for index in range(3)])

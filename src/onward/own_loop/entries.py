@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from onward.base.errors import UsageError
 from onward.base.nested import is_stateful
+from onward.base.secrets import is_secret, without_url_keys
 from onward.base.stateful import Part, ResumeInfo
 from onward.compute.optimizers import parameters_of
 from onward.objects.values import GENERATORS, PLAIN, generator_state, set_generator_state
@@ -127,13 +128,25 @@ def _together(modules: Mapping[str, nn.Module]) -> nn.Module:
     return holder
 
 
+def _secrets_in(path: str, settings: dict[Any, Any]) -> dict[Any, str]:
+    return {
+        key: text
+        for key, text in settings.items()
+        if isinstance(text, str) and (is_secret(f"{path}.{key}", text) or without_url_keys(text) != text)
+    }
+
+
 class Values(Part):
-    """The `values` of the entries. Each is restored in place, since the loop has its own names for them."""
+    """The `values` of the entries. Each is restored in place, since the loop has its own names for them.
+
+    A secret that the script has put into a dict is not stored, and each start keeps its own.
+    """
 
     def __init__(self, entries: Entries) -> None:
         self._values, self._all = entries.values, entries.all
         self._paths = {id(value): path for path, value in entries.all.items()}
         self._built = {path: list(value) for path, value in self._values.items() if isinstance(value, dict)}
+        self._secrets = {path: _secrets_in(path, self._values[path]) for path in self._built}
 
     def state_dict(self) -> dict[str, Any]:
         return {path: self._state_of(path, value) for path, value in self._values.items()}
@@ -148,7 +161,9 @@ class Values(Part):
         links = {key: self._paths[id(item)] for key, item in _items(value) if id(item) in self._paths}
         items = {key: None if key in links else item for key, item in _items(value)}
         if isinstance(value, dict):
-            return {"items": items, "links": links, "built": self._built[path]}
+            secrets = [key for key, text in self._secrets[path].items() if value.get(key) is text]
+            items |= dict.fromkeys(secrets)
+            return {"items": items, "links": links, "built": self._built[path], "secrets": secrets}
         return {"items": list(items.values()), "links": links}
 
     def load_state_dict(self, state: Mapping[str, Any], resume: ResumeInfo) -> None:
@@ -168,6 +183,7 @@ class Values(Part):
         for key, link in stored["links"].items():
             items[key] = self._all.get(link)
         if isinstance(container, dict):  # what an edit of the script has added stays
+            items |= {key: self._secrets[path].get(key, container.get(key)) for key in stored.get("secrets", ())}
             added = (key for key in self._built[path] if key not in stored["built"] and key in container)
             items |= {key: container[key] for key in added if key not in items}
         container.clear()
