@@ -182,6 +182,71 @@ def test_an_edit_is_refused_although_no_loss_is_logged_and_can_be_accepted(edit,
     assert script.optimizer.param_groups[0]["lr"] == pytest.approx(edit.get("lr", 0.05) / 4)
 
 
+def test_a_finished_run_refuses_another_model_and_an_extended_one_other_data_too(run_dir):
+    def start(epochs, size=20, layer=torch.nn.ReLU, **options):
+        script = Script(run_dir, **options)
+        script.model[2], loader = layer(), script.loader(size)
+        with script.run() as run:
+            for _ in run.epochs(epochs):
+                for batch in run.batches(loader):
+                    script.learn(batch)
+        return run.step
+
+    start(2)
+    before = folder_content(run_dir)
+    for epochs, edit, said in (
+        (2, {"layer": torch.nn.Tanh}, "now has .*Tanh"),
+        (3, {"layer": torch.nn.Tanh}, "now has .*Tanh"),
+        (3, {"size": 24}, "not the data that it began with"),
+    ):
+        with pytest.raises(onward.UsageError, match=said):
+            start(epochs, **edit)
+        assert folder_content(run_dir) == before
+    assert [start(3), start(4, size=24, accept_changes=True)] == [15, 21]
+    assert '"verified"' not in (run_dir / "timings.jsonl").read_text()
+
+
+@pytest.mark.parametrize("wrap", [iter, lambda turns: (turn for turn in turns)])
+@pytest.mark.parametrize("where", ["step", "validation", "step, and then break"])
+def test_an_exception_that_the_script_catches_does_not_finish_the_run(where, wrap, run_dir, tmp_path):
+    def start(folder, fails):
+        script = Script(folder, save_every=2)
+        with script.run() as run, suppress(Crash):
+            for epoch in run.epochs(3):
+                try:
+                    for batch in wrap(run.batches(script.loader())):
+                        script.learn(batch)
+                        if fails and run.step == 7 and "step" in where:
+                            raise Crash
+                except Crash:
+                    if "break" in where:
+                        break
+                    raise
+                if fails and epoch == 1:
+                    raise Crash
+
+    with pytest.warns(onward.OnwardWarning, match="the run is not finished"):
+        start(run_dir, True)
+    assert json.loads((run_dir / "run.json").read_text())["status"] == "failed"
+    start(run_dir, False)
+    start(tmp_path / "unbroken", False)
+    assert_same_run(run_dir, tmp_path / "unbroken")
+
+
+def test_a_run_finishes_if_its_loop_goes_on_after_an_exception_or_drops_its_iterator(run_dir):
+    def take_one(run):
+        batches = iter(run.batches([1, 2]))
+        return next(batches)
+
+    with onward.Run(run_dir, {"notes": {}}, progress=False) as run:
+        for _ in run.epochs(2):
+            with suppress(Crash):
+                for _ in run.batches([1, 2]):
+                    raise Crash
+        take_one(run)
+    assert (json.loads((run_dir / "run.json").read_text())["status"], run.step) == ("finished", 3)
+
+
 def test_a_refusal_cannot_be_swallowed_by_the_loop(run_dir):
     def shape(script, scale):
         with script.run() as run, suppress(Exception):

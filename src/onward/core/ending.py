@@ -73,6 +73,15 @@ def pause(core: Core) -> None:
     logger.inform(f"paused by {reason}{going_on}")
 
 
+def give_up(core: Core, reason: str) -> None:
+    """Records a failure whose exception is no longer at hand."""
+    core.logger.console.close_bar()
+    core.take_folder()
+    core.checkpointer.wait()
+    core.folder.update_info(status=State.FAILED, reason=reason)
+    core.logger.time(Failed(step=core.clock.step, cause=Cause.FAILURE))
+
+
 def _saves_on_failure(core: Core) -> bool:
     return core.world.size == 1 or core.feeder.loads_together
 

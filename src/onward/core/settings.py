@@ -60,6 +60,8 @@ class ChangedSettingsError(UsageError):
         )
         if seed is not None and any(change.setting.endswith((".data", "code")) for change in changes):
             message += f". If torch drew the data, its split or a constant, first call torch.manual_seed({seed})"
+        if any(change.setting == "seed" for change in changes):
+            message += ". If the script draws its seed at random, have it use the run's instead"
         super().__init__(message)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from onward.base.durations import Duration, Epochs, Steps
 from onward.base.errors import OnwardError, UsageError
 from onward.base.seeding import derive, reseed
+from onward.own_loop.frames import asking_loop, is_unwinding
 from onward.own_loop.session import Paused, Place, Session
 
 _TOP = -1  # the slot of a loader that is read outside any epoch
@@ -37,13 +38,14 @@ class Loops:
 
     Attributes:
         stopped: What has ended the run from within a loop. It is raised again if the user's code swallows it.
+        failed: Whether any other exception has ended a loop, and no loop of the run's has gone on since.
     """
 
     def __init__(self, open_session: Callable[[Duration], Session], most_steps: int = _END) -> None:
         self._open_session, self._most_steps = open_session, most_steps
         self.session: Session | None = None
         self.stopped: BaseException | None = None
-        self.closed = False
+        self.closed = self.failed = False
         self._outermost = 0  # loops begun in the `with` block
         self._epoch: Place | None = None  # the one that is under way
         self._in_epoch = 0  # loops begun in that
@@ -58,11 +60,16 @@ class Loops:
         return self.session
 
     def guarded(self, turns: Iterator[Any]) -> Iterator[Any]:
+        asking = asking_loop()
         try:
             self._check_open()
             yield from turns
         except (Paused, OnwardError) as error:
             self.stopped = self.stopped or error
+            raise
+        except BaseException as error:
+            if self._stepping is None:  # a loop within a step is that step's own affair
+                self.failed |= not isinstance(error, GeneratorExit) or is_unwinding(asking)
             raise
 
     def _check_open(self) -> None:
@@ -81,7 +88,7 @@ class Loops:
 
     def _count_broken_step(self, session: Session) -> None:
         """Makes up for what `break` has skipped."""
-        owed, self._owed, self._stepping = self._owed, _Owed.NOTHING, None
+        owed, self._owed, self._stepping, self.failed = self._owed, _Owed.NOTHING, None, False
         if owed is _Owed.STEP_AND_EPOCH and session.target is None:
             session.begin_step(1.0)
         if session.after is not None:
@@ -126,6 +133,8 @@ class Loops:
                     )
                 raise
             turn += self._end_epoch(session)
+        if session.target is None:
+            session.course.is_steady = turn > 1 and self._in_epoch > 0
         self._end_loop(session, (*loop, turn))
 
     def _begin_epoch(self, session: Session, place: Place, left: int) -> None:
@@ -134,7 +143,7 @@ class Loops:
             session.arrive(place)
         if session.target is not None:
             session.run_again()
-        elif not self._in_epoch:
+        elif not (self._in_epoch or session.is_extended):
             session.before_step(place)
         if self._epochs_left != 0:
             self._epochs_left = left
@@ -145,6 +154,7 @@ class Loops:
         """Gives False if the epoch is to be taken once more."""
         self._check_open()
         self._count_broken_step(session)
+        session.end_extension()
         self._epoch, session.undecided = None, False
         if not self._in_epoch and session.target is None:  # it is one step
             session.begin_step(1.0)
@@ -287,6 +297,9 @@ class Loops:
         self._check_open()
         session = self.session
         assert session is not None
+        if self.failed and not session.pausing:
+            session.give_up()
+            return
         self._epoch = None
         self._count_broken_step(session)
         if session.pausing:

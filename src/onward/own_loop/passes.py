@@ -120,16 +120,18 @@ class Data:
 
     def changes(self, stored: Mapping[str, Any], *, may_round: bool) -> list[Change]:
         """Tells how this loader differs from the one that was saved, as far as the loop itself has not changed it."""
-        now, before = self._settings(), self._run.before
+        now = self._settings()
         changes = [
             Change(name, f"{name} was {old!r} and is now {now.get(name)!r}")
             for name, old in differing(stored["settings"], now).items()
         ]
-        if before is not None and stored["marks"] and self._marks and not stored["steered"]:
-            then = replace(before, data={_NAME: stored["marks"][0]}, contents={_NAME: stored["marks"][1]})
-            marks = Identity({}, {_NAME: self._marks[0]}, {_NAME: self._marks[1]})
-            changes += other_data(then, marks, may_round=may_round)[0]
-        return changes
+        return changes + self.changes_of_content(stored, may_round=may_round)
+
+    def changes_of_content(self, stored: Mapping[str, Any], *, may_round: bool) -> list[Change]:
+        if (before := self._run.before) is None or not (stored["marks"] and self._marks) or stored["steered"]:
+            return []
+        then = replace(before, data={_NAME: stored["marks"][0]}, contents={_NAME: stored["marks"][1]})
+        return other_data(then, Identity({}, {_NAME: self._marks[0]}, {_NAME: self._marks[1]}), may_round=may_round)[0]
 
     def restore(self, stored: Mapping[str, Any], resume: ResumeInfo, processes: int) -> None:
         """Goes to the place within the pass at which that many processes were saved."""
@@ -197,17 +199,19 @@ class Passes(Feeder):
         self._resume: ResumeInfo | None = None
         self._processes = run.checkpoint.about.processes if run.checkpoint else 1
 
-    def open(self, slot: int, loader: Any, seed: int) -> Data:
-        """Begins a pass over the loader."""
+    def open(self, slot: int, loader: Any, seed: int, *, may_round: bool | None = None) -> tuple[Data, list[Change]]:
+        """Begins a pass over the loader. Given `may_round`, it also tells how that differs from the saved one."""
         data = next((data for data in self._slots.values() if data.loader is loader), None)
-        stored = self._stored.pop(slot, None)
+        stored, changes = self._stored.pop(slot, None), []
         if data is None:
             data = self._new(slot, loader)
             if stored is not None and self._resume is not None:
+                if may_round is not None and self._resume.same_processes and not stored["rebuilt"]:
+                    changes = data.changes_of_content(stored, may_round=may_round)
                 data.restore_between_passes(stored, self._resume, self._processes)
         self._put(slot, data)
         data.open(seed)
-        return data
+        return data, changes
 
     def reopen(self, slot: int, loader: Any, *, may_round: bool) -> tuple[Data, list[Change]]:
         """Goes on with the pass that the loaded checkpoint was made in. Also gives how the loader has changed."""

@@ -71,6 +71,7 @@ class Course(Part):
     Attributes:
         between: Whether that is after the end of a loop, so that anything may come next.
         left_at: The turn that would have followed in an outermost loop which `break` has ended.
+        is_steady: Whether the loop that has ended had several epochs, which show if it keeps to the same data.
         epochs: How many are complete, over all loops.
         marks: The digests of the loop's variables that the loaded checkpoint has.
         offsets: How far each `enumerate` around the innermost loop is from that loop's turn, once that is known.
@@ -78,7 +79,7 @@ class Course(Part):
 
     def __init__(self) -> None:
         self.place: Place = (0,)
-        self.between = False
+        self.between = self.is_steady = False
         self.left_at: Place | None = None
         self.epochs = 0
         self.offsets: list[int] | None = None
@@ -125,6 +126,7 @@ class Session:
         target: The checkpoint's place, until the loop has come to it.
         pausing: Whether the pause is recorded, and the loop only takes one more step for the next start's proof.
         suspects: The loop's variables that are not as they were at the checkpoint.
+        is_extended: Whether this is the first epoch that a higher limit adds, whose loaders are to be the old ones.
         undecided: Whether an epoch has begun no loop yet, and so may turn out to be a step itself.
         after: The clock as it will stand after the step that is under way, or None between steps.
     """
@@ -148,7 +150,7 @@ class Session:
         self.target: Place | None = None
         self.after: Clock | None = None
         self.pausing = self.running = False
-        self.undecided = False
+        self.undecided = self.is_extended = False
         self._is_loaded = self._has_stepped = self._is_shared = self._is_due = False
         self._window: Window | None = None
         self._weight, self._next_timings = 1, 0.0
@@ -231,22 +233,31 @@ class Session:
             text = "the loop has taken another way, and has not come to the place of its checkpoint"
             self.core.proof.require_consent([Change("code", text)])
         self._arrived_at = place
+        self.is_extended = place == target and self.course.between and self.course.is_steady and not may_differ
         if place == target and self.course.offsets:
             variables.set_counts([offset + place[-1] for offset in self.course.offsets])
         if self.core.clock.step:
             self.suspects = variables.not_restored(self.course.marks)
 
     def open_pass(self, slot: int, loader: Any, seed: int, *, resumes: bool) -> Data:
-        if not resumes:
-            return self.passes.open(slot, loader, seed)
+        if not (resumes or self.is_extended):
+            return self.passes.open(slot, loader, seed)[0]
         before = self.run.before
         may_round = before is not None and not computes_alike(before, self.core.runtime)
-        data, changes = self.passes.reopen(slot, loader, may_round=may_round)
+        if resumes:
+            data, changes = self.passes.reopen(slot, loader, may_round=may_round)
+        else:
+            data, changes = self.passes.open(slot, loader, seed, may_round=may_round)
         if not self.running:
             by_rank = self.core.world.all_gather(changes)
             self.core.proof.require_consent(list(dict.fromkeys(change for some in by_rank for change in some)))
         self.core.catch_up()
         return data
+
+    def end_extension(self) -> None:
+        if self.is_extended and not self.running:  # the epoch had no step of its own to begin the run
+            self._begin()
+        self.is_extended = False
 
     def _begin(self) -> None:
         core = self.core
@@ -508,6 +519,8 @@ class Session:
         if self.target is not None:
             self.arrive(place)
         core.over = True
+        if not self.running:
+            start.prove(core, self._restored)
         if not self.running and start.is_finished(core) and (info := self.run.before) is not None:
             core.logger.describe(info)
             core.logger.console.say(f"the run in {core.folder.name} is finished: {info.reason}")
@@ -529,6 +542,16 @@ class Session:
         if (monitor := self.plan.monitor).is_given and not self.logbook.has_scored:
             core.logger.warn(f"no checkpoint is the best, as run.log never gave a validation's {monitor.name!r}")
         ending.finish(core, self.logbook.outcome(core.clock))
+
+    def give_up(self) -> None:
+        """Saves nothing and finishes nothing, as the exception that the script has caught may have torn a step."""
+        if self.running:
+            self.fail()
+            ending.give_up(self.core, "the script has caught an exception that ended its loop")
+        self.core.logger.warn(
+            "an exception has ended the loop, so the run is not finished, and the next start goes on from its last "
+            "checkpoint. To finish a run early, leave the loop with `break` or `return`"
+        )
 
     def fail(self) -> None:
         """Writes what the step had logged before its exception."""
