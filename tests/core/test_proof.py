@@ -418,7 +418,7 @@ def test_torchs_seed_counts_where_the_script_has_set_it_both_times(first, second
     torch.manual_seed(first)
     walker("2 steps").fit(run_dir, progress=False)
     torch.manual_seed(second)
-    with pytest.raises(UsageError, match="seed was 0 and is now 1") if refused else nullcontext():
+    with pytest.raises(UsageError, match=r"seed was 0 and is now 1.*at random") if refused else nullcontext():
         walker("4 steps").fit(run_dir, progress=False)
 
 

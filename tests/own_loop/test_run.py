@@ -328,6 +328,25 @@ def test_a_schedule_that_would_begin_again_with_its_counter_is_refused(run_dir):
         counting(Script(run_dir))
 
 
+class CountingTrainer:
+    def __init__(self, script):
+        self.done = 0
+        with script.run() as run:
+            for batch in run.batches(script.loader(80)):
+                script.learn(batch)
+                self.done += 1
+                if self.done == 6:
+                    break
+
+
+def test_a_run_that_a_reset_counter_may_have_ended_too_late_is_not_exact(run_dir):
+    killed(CountingTrainer, run_dir, 4, save_every=2)
+    killed(CountingTrainer, run_dir, 4, save_every=2)
+    with pytest.warns(onward.OnwardWarning, match=r"reset the counter self\.done.*run\.step"):
+        CountingTrainer(Script(run_dir))
+    assert len(inexact(run_dir)) == 1
+
+
 def summing(script):
     with script.run() as run:
         for _ in run.epochs(3):

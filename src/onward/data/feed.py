@@ -86,6 +86,11 @@ def is_builder(data: object) -> bool:
     return callable(data) and not isinstance(data, Iterable) and not inspect.isgeneratorfunction(data)
 
 
+def is_of_accelerate(data: object) -> bool:
+    """Tells whether `Accelerator.prepare` has made this loader. It has a `state_dict`, which mostly raises."""
+    return hasattr(type(data), "end_of_dataloader")
+
+
 def is_one_shot(data: object) -> bool:
     """Tells whether the data can be read only once.
 

@@ -15,7 +15,7 @@ from onward.base.heartbeat import beat
 from onward.base.seeding import reseed
 from onward.compute.signals import Interrupted
 from onward.data import workers
-from onward.data.feed import is_one_shot
+from onward.data.feed import is_of_accelerate, is_one_shot
 from onward.data.overlap import refusing_repeats
 from onward.data.source import ABSENT, DataPosition, Reading, Source, with_last
 
@@ -99,6 +99,8 @@ class IteratedSource(Source):
     def _seeded(self, data: Any, position: DataPosition, first: int = 0) -> Generator[Any, None, None]:
         """Yields the batches that `iter(data)` gives, numbered from `first`, each made under its own seed."""
         reseed(self.order_seed(position.epoch))
+        if is_of_accelerate(data) and (shuffler := getattr(data, "synchronized_generator", None)) is not None:
+            shuffler.manual_seed(self.order_seed(position.epoch))  # it shuffles by this one on several processes
         iterator = workers.start(data)
         seed = self.first_batch_seed(position)
         try:
@@ -188,8 +190,14 @@ class ReplaySource(IteratedSource):
                     self._warn_of_other_start()
                 self._replay(batches, position.batch)
                 yield None
-            for batch, last in with_last(self.noting(batches, position.batch)):
+            for batch, last in self._with_last(self.noting(batches, position.batch)):
                 yield batch, last, first
+
+    def _with_last(self, batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
+        """Reads no batch ahead of a user's loop that has Accelerate end its accumulation with the loader's last."""
+        if self.as_given and self.limit is None and is_of_accelerate(self.data):
+            return ((batch, self.data.end_of_dataloader) for batch in batches)
+        return with_last(batches)
 
     def _warn_of_memory(self) -> None:
         self.known_to_differ = True

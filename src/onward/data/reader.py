@@ -13,7 +13,7 @@ from onward.base.errors import UsageError
 from onward.base.heartbeat import beat
 from onward.base.nested import is_stateful, leaves
 from onward.compute.distributed.world import SOLO, World
-from onward.data.feed import Feed
+from onward.data.feed import Feed, is_of_accelerate
 from onward.data.fingerprint import fingerprint
 from onward.data.indexed import IndexedSource, is_indexed_loader
 from onward.data.iterated import ListSource, ReplaySource
@@ -44,6 +44,8 @@ class MicroBatch:
 
 
 def _source_class(data: Any, repeatable: bool) -> type[Source]:
+    if is_of_accelerate(data):
+        return ReplaySource
     if is_stateful(data):
         return StatefulSource
     if has_stateful_dataset(data) and not repeatable:

@@ -1,6 +1,7 @@
 """Sorts what the user has put into `state`, and restores in place whatever is no module or optimizer."""
 
 import copy
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -51,6 +52,8 @@ class Entries:
                 self.modules[path] = _unwrapped(value)
             elif isinstance(value, Optimizer):
                 self.optimizers[path] = value
+            elif isinstance(value, accelerators()):
+                self.values[path] = _Accumulation(value)
             elif is_stateful(value) or isinstance(value, _RESTORABLE):
                 self.values[path] = value
             elif not isinstance(value, tuple):
@@ -74,6 +77,25 @@ class Entries:
             owner = owners.get(id(getattr(scheduler, "optimizer", None)))
             if id(scheduler) in inner or (owner and self.schedulers.setdefault(owner, scheduler) is scheduler):
                 del self.values[path]
+
+
+def accelerators() -> tuple[type, ...]:
+    """Gives Accelerate's class, if the script has imported it."""
+    module = sys.modules.get("accelerate.accelerator")
+    return (module.Accelerator,) if module else ()
+
+
+class _Accumulation:
+    """How many batches an `Accelerator` has accumulated. Its scaler is an entry by itself."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self._accelerator.step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._accelerator.step = state["step"]
 
 
 def _check(state: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ from onward.core.rereading import RereadingFeeder
 from onward.core.settings import differing
 from onward.core.undeclared import UndeclaredState
 from onward.data.bookmark import Bookmark
-from onward.data.feed import as_feed, is_one_shot
+from onward.data.feed import as_feed, is_of_accelerate, is_one_shot
 from onward.data.fingerprint import contents, fingerprint
 from onward.data.reader import MicroBatch
 from onward.data.source import DataPosition
@@ -89,6 +89,9 @@ class Data:
                 tracker.watched[key].kept.add(WHOLE)
 
     def leave(self) -> None:
+        if self.ended and is_of_accelerate(self.loader):  # as it would by itself, if asked for one more batch
+            self.loader.iteration += 1
+            self.loader.end()
         self._as_left = [watched.as_it_stands() for watched in self.undeclared.tracker.watched.values()]
 
     def take(self) -> list[MicroBatch]:
@@ -116,6 +119,7 @@ class Data:
             "steered": sorted(self._steered),
             "ended": self.ended,
             "goes_on": self._goes_on,
+            "iteration": self.loader.iteration if is_of_accelerate(self.loader) else None,
         }
 
     def changes(self, stored: Mapping[str, Any], *, may_round: bool) -> list[Change]:
@@ -142,6 +146,8 @@ class Data:
         resume = replace(resume, settings=settings, changed=differing(old, settings))
         self._source.seed, self.ended, self._goes_on = stored["seed"], stored["ended"], stored["goes_on"]
         self._take_over(stored)
+        if is_of_accelerate(self.loader):
+            self.loader.iteration = stored.get("iteration") or 0
         self.feeder.load_state_dict(stored["stream"], resume)
         self.undeclared.load_state_dict(stored["undeclared"], resume)
         self._stream.prepare()

@@ -74,6 +74,7 @@ class Course(Part):
         is_steady: Whether the loop that has ended had several epochs, which show if it keeps to the same data.
         epochs: How many are complete, over all loops.
         marks: The digests of the loop's variables that the loaded checkpoint has.
+        recounted: The variables that had counted the steps up to some restart, and began anew there.
         offsets: How far each `enumerate` around the innermost loop is from that loop's turn, once that is known.
     """
 
@@ -84,6 +85,7 @@ class Course(Part):
         self.epochs = 0
         self.offsets: list[int] | None = None
         self.marks: dict[str, str] = {}
+        self.recounted: list[str] = []
 
     def find_offsets(self) -> list[int]:
         if self.offsets is None:
@@ -238,6 +240,7 @@ class Session:
             variables.set_counts([offset + place[-1] for offset in self.course.offsets])
         if self.core.clock.step:
             self.suspects = variables.not_restored(self.course.marks)
+            self.course.recounted += variables.step_counters(self.course.marks, self.suspects, self.core.clock.step)
 
     def open_pass(self, slot: int, loader: Any, seed: int, *, resumes: bool) -> Data:
         if not (resumes or self.is_extended):
@@ -529,6 +532,11 @@ class Session:
             self._begin()
         core.take_folder()
         if not course.between:
+            if course.recounted:
+                self.run.inexact.append(
+                    f"a restart has reset the counter {listed(sorted(set(course.recounted)), 8)}, so the loop may "
+                    "have been left too late; count with run.step"
+                )
             course.place, course.between, course.left_at = place, True, left_at
             core.consensus.reason = "the loop was left" if left_at else "the loop has ended"
             core.saves.saved = self._is_shared = False

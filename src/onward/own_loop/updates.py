@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onward.base.errors import UsageError
 from onward.compute.torch_internals import inner_schedulers, is_scaling_for
-from onward.own_loop.entries import Entries
+from onward.own_loop.entries import Entries, accelerators
 from onward.own_loop.variables import instances_of
 from onward.step.scheduler_state import named_schedulers
 
@@ -61,15 +61,18 @@ class Updates:
                 raise _missing(helper, name)
 
     def _unsaved_helpers(self, optimizer: Optimizer) -> list[tuple[Any, str]]:
-        """Finds the schedulers of the state's optimizers, and the scaler that is stepping this one."""
+        """Finds the schedulers of the state's optimizers, and the scaler or the accelerator that steps this one."""
         given = list(self._entries.all.values())
         given += [held for value in given for held in getattr(value, "__dict__", {}).values()]
         schedulers = [value for value in given if isinstance(value, LRScheduler)]
         saved = {*map(id, given), *(id(part) for outer in schedulers for _, part in named_schedulers(outer, ""))}
         found: list[tuple[Any, str]] = []
-        for helper in instances_of(LRScheduler, torch.amp.GradScaler):
+        for helper in instances_of(LRScheduler, torch.amp.GradScaler, *accelerators()):
             if isinstance(helper, LRScheduler) and id(getattr(helper, "optimizer", None)) in self._own:
                 found.append((helper, "scheduler"))
+            elif isinstance(helper, accelerators()):
+                if getattr(helper, "step", 0):  # it counts batches to accumulate
+                    found.append((helper, "accelerator"))
             elif is_scaling_for(helper, optimizer):
                 found.append((helper, "scaler"))
         found.sort(key=lambda pair: not inner_schedulers(pair[0]))  # the one to name is the outermost

@@ -37,8 +37,8 @@ def loop_variables() -> dict[str, str]:
     while frame is not None:
         if is_users_file(frame.f_code.co_filename):
             variables = frame.f_locals
-            for name, value in list(variables.items()):
-                if mark := _mark(value):
+            for name, value in [*variables.items(), *_numbers_of(variables.get("self"))]:
+                if not name.startswith("__") and (mark := _mark(value)):
                     found.setdefault(f"{frame.f_code.co_name} {name}", mark)
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict:
                 variables.clear()  # a copy, which would keep the last batch in memory
@@ -46,11 +46,23 @@ def loop_variables() -> dict[str, str]:
     return found
 
 
+def _numbers_of(owner: object) -> list[tuple[str, Any]]:
+    """Lists the numbers that a trainer class keeps as attributes, as a plain loop would keep them in variables."""
+    attributes = getattr(owner, "__dict__", {})
+    return [(f"self.{name}", value) for name, value in attributes.items() if type(value) in (int, float)]
+
+
 def not_restored(marks: Mapping[str, str]) -> list[str]:
     """Names the variables that had these marks, and now have others. One that has no value yet cannot matter."""
     now = loop_variables()
     differing = (key for key, mark in marks.items() if key in now and (now[key] != mark or mark == _ITERATOR))
     return list(dict.fromkeys(key.rpartition(" ")[2] for key in differing))
+
+
+def step_counters(marks: Mapping[str, str], names: list[str], step: int) -> list[str]:
+    """Picks the variables that had the number of steps, from 0 or from 1, as their value."""
+    counts = {digest(step), digest(step + 1)}
+    return [name for key, mark in marks.items() if mark in counts and (name := key.rpartition(" ")[2]) in names]
 
 
 def advice(names: list[str]) -> str:
