@@ -42,6 +42,7 @@ def trained(cli, monkeypatch, tmp_path):  # noqa: F811
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "mine"))
     Path("job.py").write_text(JOB)
     Path("plugin.py").write_text(PLUGIN)
+    forget()  # another test may have imported a module of that name
     assert cli("train", "job:job", "--run-dir", "run").status == 0
     forget()
     yield cli

@@ -129,7 +129,7 @@ def test_outside_a_run_each_gets_a_warning():
 
 
 def test_the_check_passes_a_tolerant_run():
-    assert flawed().check().findings == ()
+    assert flawed(accumulate=1).check().findings == ()
 
 
 def test_what_it_cannot_mend_is_refused():
