@@ -109,6 +109,7 @@ def test_a_tuned_chat_model_answers_as_its_export_does(cli, llama, tmp_path):  #
     flags = ["--model", os.path.relpath(llama), "--data", rows, "--epochs", 15, "--lr", 0.02, "--new-tokens", 5]
     assert cli("train", "finetune", *flags, "--run-dir", "run", "--validate-every", "15 epochs").status == 0
     assert "[assistant]OK\n" in Path("run/log.txt").read_text()
+    assert "[assistant][[OK<turn>]]" in cli("samples", "run", "--step", 1, "--show").out
     assert cli("predict", "run", "--data", rows, "--out", "out.jsonl").status == 0
     found = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
     assert found == [{"prompt": word, "completion": "OK"} for word in WORDS]
@@ -163,9 +164,9 @@ def test_an_export_leaves_the_trainer_and_other_files_alone(gpt2, tmp_path, run_
     assert asked == "User: hi\n"
 
     (tmp_path / "out/notes.md").write_text("mine")
-    for out, message in [("out", "such as notes.md"), (gpt2, "the model that this run began from"), (rows, "a file")]:
+    for out, message in [("out", "notes.md exists"), (gpt2, "the model that this run began from"), (rows, "a file")]:
         with pytest.raises(UsageError, match=message):
-            onward.export(run_dir, tmp_path / out, **options)
+            onward.export(run_dir, tmp_path / out, overwrite=out != "out", **options)
     assert (tmp_path / "out/notes.md").read_text() == "mine"
     with pytest.raises(UsageError, match="for a model of transformers or peft"):
         onward.export(run_dir, tmp_path / "other", trainer=classifier(), format="pretrained")

@@ -1,17 +1,23 @@
 """What the finetune recipe makes of its data: the tokens that are learned, packing, and what is refused."""
 
+import datetime
 import json
 import random
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import BertConfig, BloomConfig
+from transformers import BertConfig, BloomConfig, GenerationConfig, LlamaTokenizer
 
+import onward
 from onward import OnwardWarning, UsageError
 from onward.recipes.finetune import finetune
-from tests.support.language_models import chat, save_model, shouts, write_rows
+from onward.recipes.finetune.rows import Row
+from onward.recipes.finetune.tokens import Encoder
+from tests.support import assert_same_run
+from tests.support.language_models import CHAT_TEMPLATE, chat, save_model, shouts, write_rows
 
 
 def marked(trainer, loader):
@@ -67,6 +73,177 @@ def test_each_answer_follows_its_own_prompt_if_the_template_rewrites_earlier_tur
         "<begin>[user]hi<turn>\n[assistant]{hm, yo<turn>}",
         "<begin>[user]hi<turn>\n[assistant]yo<turn>\n[user]so<turn>\n[assistant]{hm, no<turn>}",
     ]
+
+
+def template_file(folder, text):
+    (folder / "chat.jinja").write_text(text)
+    return folder / "chat.jinja"
+
+
+def calling(arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    return {"messages": [*chat("hi"), {"role": "assistant", "tool_calls": [call]}]}
+
+
+def writing_calls(expression):
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ " + expression + " }}{% endfor %}"
+    return CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls)
+
+
+SYSTEM_IN_LAST_TURN = (
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}{{ m.content }}]"
+    "{% else %}{{ m.content }}<turn>{% endif %}{% endfor %}"
+)
+NO_END = "{% for m in messages %}{{ '<turn>' if m.role == 'user' else '>' }}{{ m.content }}{% endfor %}"
+OPENING = "{{ '>' if add_generation_prompt }}"
+ASKED = "<begin>[user]hi<turn>\n[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "expected"),
+    [
+        (CHAT_TEMPLATE, {"text": "<begin>ab<end>"}, ["<begin>{ab<end>}"]),
+        (CHAT_TEMPLATE, {"prompt": "<begin>a", "completion": "b<end>"}, ["<begin>a{b<end>}"]),
+        (SYSTEM_IN_LAST_TURN, {"system": "S", "messages": chat(*"qaQA")}, ["[Sq]{a<turn>}", "[q]a<turn>[SQ]{A<turn>}"]),
+        (NO_END + OPENING, {"messages": chat("q", "a")}, ["<turn>q>{a<end>}"]),
+        (
+            CHAT_TEMPLATE + "{{ '<think>' if add_generation_prompt }}",
+            {"messages": chat("hi", "<turn>a")},
+            [ASKED + "{<turn>a<turn>}"],
+        ),
+        (
+            CHAT_TEMPLATE.partition("{% if add_gen")[0] + "<begin>",
+            {"messages": chat("hi", "a")},
+            ["<begin>[user]hi<turn>\n{[assistant]a<turn>}"],
+        ),
+        (writing_calls("c.function.arguments | tojson"), calling('{"a": 1}'), [ASKED + '{f{"a": 1}<turn>}']),
+        (writing_calls("c.function.arguments"), calling({"a": 1}), [ASKED + '{f{"a": 1}<turn>}']),
+        ("{{ mode }}" + CHAT_TEMPLATE, {"messages": chat("hi", "a")}, ["all" + ASKED + "{a<turn>}"]),
+        (
+            "{{ mode }}" + CHAT_TEMPLATE,
+            {"messages": chat("hi", "a"), "chat_template_kwargs": {"mode": "own"}},
+            ["own" + ASKED + "{a<turn>}"],
+        ),
+    ],
+)
+def test_the_labels_under_a_given_template(llama, tmp_path, template, row, expected):
+    settings = {"chat_template": template_file(tmp_path, template), "template_args": {"mode": "all"}}
+    assert learned(llama, tmp_path / "rows.jsonl", [row], **settings) == expected
+
+
+def test_an_answer_that_only_the_next_turn_ends_is_learned_with_that_turns_token(llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    GenerationConfig(eos_token_id=[0, 2]).save_pretrained(model)
+    template = template_file(tmp_path, NO_END + OPENING)
+    found = learned(model, tmp_path / "rows.jsonl", [{"messages": chat(*"qaQA")}], chat_template=template)
+    assert found == ["<turn>q>{a<turn>}Q>{A<turn>}"]
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "message"),
+    [
+        (CHAT_TEMPLATE, calling({"city": "Oslo"}), "leaves out a tool call of message 2"),
+        (CHAT_TEMPLATE, calling("{cut"), "must be a JSON object"),
+        (
+            CHAT_TEMPLATE.replace("m.content", "m.content.split('>')[-1]"),
+            {"messages": chat("q", "<think>hm</think>4")},
+            "some of the content",
+        ),
+        (
+            CHAT_TEMPLATE.replace("in messages", "in messages[1:]"),
+            {"system": "Be brief", "messages": chat("q", "a")},
+            "message 1, the system's",
+        ),
+        (CHAT_TEMPLATE, {"system": "S", "prompt": "q", "completion": "a"}, "put it into the prompt"),
+        (
+            CHAT_TEMPLATE,
+            {"messages": [*chat("q"), {"role": "assistant", "content": "a", "weight": 0}]},
+            "every answer has the weight 0",
+        ),
+        (
+            CHAT_TEMPLATE,
+            {"messages": [*chat("q"), {"role": "assistant", "content": "a", "weight": 0.5}]},
+            "must be 0 or 1",
+        ),
+    ],
+)
+def test_a_row_that_would_be_learned_as_another_is_refused(llama, tmp_path, template, row, message):
+    with pytest.raises(UsageError, match=message):
+        learned(llama, tmp_path / "rows.jsonl", [row], chat_template=template_file(tmp_path, template))
+
+
+def test_an_answer_with_the_label_false_is_left_out(gpt2, tmp_path):
+    rows = [{"prompt": "?", "completion": str(label), "label": label} for label in (True, False)]
+    with pytest.warns(OnwardWarning, match="1 of the rows .* have the label false"):
+        found = learned(gpt2, tmp_path / "rows.jsonl", [*rows, {"text": "ab", "label": False}])
+    assert found == ["?{True<end>}", "a{b<end>}"]
+
+
+def test_sentencepiece_adds_no_space_before_an_answer():
+    names = ["<unk>", "<s>", "</s>", "\u2581", "a", "b", "\u2581b"]
+    encoder = Encoder(LlamaTokenizer(vocab={name: code for code, name in enumerate(names)}, merges=[("\u2581", "b")]))
+    (example,) = encoder.examples(Row(1, prompt="a ", completion="ba"))
+    assert encoder.marked(example).removeprefix("<s>").strip() == "a[[ ba</s>]]"
+
+
+class Preempt(onward.Hook):
+    def after_step(self, trainer):
+        if trainer.step == 2:
+            raise ZeroDivisionError
+
+
+def test_a_template_is_given_the_day_of_the_first_start(llama, tmp_path, monkeypatch):
+    data = write_rows(tmp_path / "rows.jsonl", [{"messages": chat(str(number), "a")} for number in range(12)])
+    template = template_file(tmp_path, "{{ strftime_now('%-d %b %Y') }}" + CHAT_TEMPLATE)
+
+    def on_day(day, **settings):
+        clock = SimpleNamespace(date=SimpleNamespace(today=lambda: datetime.date(2020, 1, day)))
+        monkeypatch.setattr("onward.recipes.finetune.template.datetime", clock)
+        return finetune(llama, data, chat_template=template, steps=4, new_tokens=1, save_every="1 step", **settings)
+
+    on_day(9).fit(tmp_path / "unbroken", progress=False)
+    (first := on_day(9)).hooks.append(Preempt())
+    with pytest.raises(ZeroDivisionError):
+        first.fit(tmp_path / "broken", progress=False)
+    (resumed := on_day(10)).fit(tmp_path / "broken", progress=False)
+    assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+    held_out = [marked(run, run.validations[0].data()) for run in (resumed, on_day(10), on_day(10, date="2020-01-09"))]
+    assert held_out[0][0].startswith("9 Jan 2020<begin>")
+    assert held_out[0] == [text.replace("10 Jan", "9 Jan") for text in held_out[1]] == held_out[2]
+
+
+def test_the_start_shows_the_counts_and_a_marked_row(gpt2, tmp_path, capsys):
+    trainer = finetune(
+        gpt2, answers(tmp_path / "a.jsonl", "01", "2"), val_data=answers(tmp_path / "b.jsonl", "3"), new_tokens=1
+    )
+    trainer.fit()
+    assert (
+        "training on 2 rows of 7 tokens, 5 of them in the loss; "
+        "validating on 1 row of 3 tokens, 2 of them in the loss\n"
+        'the first row, with the learned tokens in [[ ]]: "?[[01<end>]]"\n'
+    ) in capsys.readouterr().err
+
+
+def test_rows_stay_on_their_side_when_others_are_added(gpt2, tmp_path):
+    sides, remembered = [], {}
+    for count in (10, 40):
+        trainer = finetune(gpt2, answers(tmp_path / "a.jsonl", *map(str, range(count))), val_share=0.2 * 20 / count)
+        trainer.remembered.update(remembered)
+        sides.append([set(marked(trainer, data())) for data in (trainer.data, trainer.validations[0].data)])
+        remembered = trainer.remembered
+    (trained, held_out), (more_trained, more_held_out) = sides
+    assert trained < more_trained and held_out <= more_held_out and not more_trained & more_held_out
+
+
+def test_a_run_of_0_2_keeps_its_split_or_is_refused(gpt2, tmp_path):
+    """The fingerprint and the rows are those that 0.2 gave for this file."""
+    trainer = finetune(gpt2, write_rows(tmp_path / "rows.jsonl", shouts()), val_share=0.2)
+    trainer.remembered.fingerprints = frozenset({"of other rows"})
+    with pytest.raises(UsageError, match="cannot be found again"):
+        trainer.data()
+    trainer.remembered.fingerprints = frozenset({"7ac7f226a8e07ede"})
+    for _ in range(2):  # and then from what it has remembered
+        assert marked(trainer, trainer.validations[0].data()) == ["Shout green:{ GREEN<end>}", "Shout dog:{ DOG<end>}"]
 
 
 def test_of_a_plain_text_the_end_validates_and_every_token_is_a_target_once(gpt2, tmp_path):

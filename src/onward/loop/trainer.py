@@ -357,6 +357,10 @@ class Trainer(Experiment):
         check_name(name)
         handle_of(self).log(name, value)
 
+    def inform(self, text: str) -> None:
+        """Prints a message above the progress bar, and adds it to log.txt. Call it from a hook."""
+        handle_of(self).inform(text)
+
     def event(self, name: str, /, **values: Any) -> None:
         """Writes a line of its own to the log at once, with the split "event". Call it from a hook."""
         for key in values.keys() & {"step", "epoch", "split", "event"}:

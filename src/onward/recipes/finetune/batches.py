@@ -12,24 +12,26 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 import onward
-from onward.recipes.finetune.tokens import Example
+from onward.recipes.finetune.tokens import Encoder, Example
 
 IGNORED = -100  # cross_entropy's ignore_index
 
 Item = dict[str, Tensor]  # input_ids, position_ids, and as labels the token after each input
 
 
-def batches(examples: list[Example], length: int, size: int, *, pack: bool, shuffle: bool) -> DataLoader[Item]:
+def batches(
+    examples: list[Example], encoder: Encoder, length: int, size: int, *, pack: bool, shuffle: bool
+) -> DataLoader[Item]:
     """Packed texts are cut wherever a row is full. An answer always stays with its prompt."""
     dataset: Dataset[Item]
     only_texts = all(each.counted is None for each in examples)
     if pack and only_texts and sum(len(each.tokens) for each in examples) >= length > 1:
-        dataset = PackedTexts(examples, length)
+        dataset = PackedTexts(examples, length, encoder)
     else:
         pieces = [piece for each in examples for piece in _pieces(each, length)]
         if not shuffle:  # neighbours of one length need no padding
             pieces.sort(key=lambda piece: -len(piece.tokens))
-        dataset = Sequences(_best_fit(pieces, length) if pack else [[piece] for piece in pieces])
+        dataset = Sequences(_best_fit(pieces, length) if pack else [[piece] for piece in pieces], encoder)
     return DataLoader(dataset, size, shuffle=shuffle, collate_fn=collate)
 
 
@@ -60,19 +62,22 @@ def _best_fit(examples: Sequence[Example], length: int) -> list[list[Example]]:
 class Sequences(Dataset[Item]):
     """Each item is one or more whole examples, whose positions each count from 0."""
 
-    def __init__(self, rows: list[list[Example]]) -> None:
-        self._rows = rows
+    def __init__(self, rows: list[list[Example]], encoder: Encoder) -> None:
+        self._sequences, self._encoder = rows, encoder
         state = hashlib.blake2b(digest_size=8)
         for example in (example for row in rows for example in row):
             state.update(example.tokens.tobytes() + (b"" if example.counted is None else example.counted.tobytes()))
         self.fingerprint = state.hexdigest()
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._sequences)
+
+    def as_text(self, index: int) -> str:
+        return "\n".join(map(self._encoder.marked, self._sequences[index]))
 
     def __getitem__(self, index: int) -> Item:
-        row = self._rows[index]
-        labels = [tokens if counted is None else np.where(counted, tokens, IGNORED) for _, tokens, counted in row]
+        row = self._sequences[index]
+        labels = [tokens if counted is None else np.where(counted, tokens, IGNORED) for *_, tokens, counted in row]
         fields: dict[str, list[Any]] = {
             "input_ids": [each.tokens[:-1] for each in row],
             "position_ids": [np.arange(len(each.tokens) - 1) for each in row],
@@ -84,12 +89,16 @@ class Sequences(Dataset[Item]):
 class PackedTexts(Dataset[Item]):
     """The windows of `onward.packed`, with labels. No token is predicted from another text."""
 
-    def __init__(self, examples: list[Example], length: int) -> None:
+    def __init__(self, examples: list[Example], length: int, encoder: Encoder) -> None:
+        self._encoder = encoder
         self._windows = onward.packed([each.tokens for each in examples], length)
         self.fingerprint = self._windows.fingerprint
 
     def __len__(self) -> int:
         return len(self._windows)
+
+    def as_text(self, index: int) -> str:
+        return self._encoder.decode(self._windows[index]["input_ids"].tolist())
 
     def __getitem__(self, index: int) -> Item:
         window = self._windows[index]

@@ -22,6 +22,7 @@ class Generator:
     """`limit` is the most positions that the model has. With `chat`, a bare prompt is a user's message."""
 
     encoder: Encoder
+    stops: list[int]
     limit: int | None
     chat: bool
     new_tokens: int
@@ -29,34 +30,31 @@ class Generator:
 
     def continuation(self, model: Any, prompt: Tensor) -> str:
         """At a temperature above 0 it draws from torch's global generator."""
-        own = model.generation_config.eos_token_id
-        stops = [*self.encoder.stop_tokens(), *([own] if isinstance(own, int) else own or [])]
         sampling = {"temperature": self.temperature} if self.temperature else {}
         tokens = model.generate(
             input_ids=prompt[None],
             attention_mask=torch.ones_like(prompt[None]),
             max_new_tokens=min(self.new_tokens, self.limit - len(prompt)) if self.limit else self.new_tokens,
             do_sample=bool(sampling),
-            eos_token_id=stops,
-            pad_token_id=stops[0],
+            eos_token_id=self.stops,
+            pad_token_id=self.stops[0],
             use_cache=True,
             **sampling,
         )[0].tolist()
-        if tokens[-1] in stops:
+        if tokens[-1] in self.stops:
             tokens.pop()
         # Decoded by itself, the new text would lose its leading space under some tokenizers.
-        before, whole = self._decode(prompt.tolist()), self._decode(tokens)
-        return whole[len(before) :] if whole.startswith(before) else self._decode(tokens[len(prompt) :])
-
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self.encoder.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        before, whole = self.encoder.decode(prompt.tolist()), self.encoder.decode(tokens)
+        return whole[len(before) :] if whole.startswith(before) else self.encoder.decode(tokens[len(prompt) :])
 
     def sample(self, model: Any, batch: dict[str, Any]) -> str:
         """The prompt of the batch's last row, or the beginning of its text, with what the model makes of it."""
         counted = (batch["labels"][-1] != IGNORED).nonzero().flatten().tolist()
         size = counted[0] + 1 if counted[0] else min(_SAMPLE_PROMPT, (len(counted) + 1) // 2)
         prompt = batch["input_ids"][-1, :size]
-        return self._decode(prompt.tolist()) + (self.continuation(model, prompt).rstrip() if size != self.limit else "")
+        return self.encoder.decode(prompt.tolist()) + (
+            self.continuation(model, prompt).rstrip() if size != self.limit else ""
+        )
 
     def prompts(self, path: Path) -> list[dict[str, Any]]:
         """A batch for each prompt, so that none needs padding."""

@@ -56,6 +56,18 @@ def load_tokenizer(source: str) -> tuple[Any, int | None]:
     return tokenizer, limit if limit and limit > 0 else None
 
 
+def stop_tokens_of(source: str) -> list[int]:
+    """Lists the tokens at which the model's own generation ends, without loading its weights."""
+    from transformers import AutoConfig, GenerationConfig
+
+    try:
+        config = GenerationConfig.from_pretrained(source)
+    except OSError:
+        config = GenerationConfig.from_model_config(AutoConfig.from_pretrained(source, trust_remote_code=False))
+    stops = config.eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or ())
+
+
 def load_model(source: str, dtype: torch.dtype, *, pack: bool, frozen: bool = False) -> Any:
     from transformers import AutoModelForCausalLM
 

@@ -1,5 +1,6 @@
 """The finetune recipe."""
 
+import datetime
 import functools
 import sys
 from pathlib import Path
@@ -13,13 +14,16 @@ from onward import Compute, Context, Objective, Predict, Review, Trainer, UsageE
 from onward.extras import keeps_warnings, require
 from onward.recipes.checks import require_below_one, require_not_negative, require_positive
 from onward.recipes.finetune.batches import batches
-from onward.recipes.finetune.corpus import hold_out, key_of, keys_in, read_corpus, refuse_excerpt, without_rows
+from onward.recipes.finetune.corpus import Corpus, read_corpus
 from onward.recipes.finetune.generation import Generator
 from onward.recipes.finetune.loss import next_token_loss
-from onward.recipes.finetune.model import load_model, load_tokenizer, model_source, with_lora
+from onward.recipes.finetune.model import load_model, load_tokenizer, model_source, stop_tokens_of, with_lora
+from onward.recipes.finetune.split import TRAINED, Split, hold_out, recalled, refuse_excerpt, remember, without_rows
+from onward.recipes.finetune.summary import DataSummary, summary_of
 from onward.recipes.finetune.tokens import Encoder, Example
+from onward.recipes.reading import read_text
 
-_TRAINED, _WHOLE_ROWS = "trained rows", "whole rows"  # what a run remembers
+_DATE, _WHOLE_ROWS = "date", "whole rows"  # what a run remembers
 
 
 @keeps_warnings
@@ -47,6 +51,9 @@ def finetune(
     test_data: Path | None = None,
     validate_every: str = "500 steps or 1 epoch",
     chat: bool | None = None,
+    chat_template: Path | None = None,
+    template_args: dict[str, Any] | None = None,
+    date: str | None = None,
     new_tokens: int = 64,
     temperature: float = 0.0,
     deterministic: bool = True,
@@ -80,6 +87,9 @@ def finetune(
         test_data: A file on which the best checkpoint is scored.
         validate_every: When to validate, beside at the start and the end.
         chat: Whether a prompt to continue is a user's message in a chat. By default if the data has messages.
+        chat_template: A Jinja file to write chats with, in place of the model's own template. It is exported too.
+        template_args: Arguments for the chat template, such as {enable_thinking: false}.
+        date: The day for a chat template that writes the date, as 2026-07-26. By default that of the run's first start.
         new_tokens: The most tokens to generate for a prompt.
         temperature: Of generation. At 0, each token is the likeliest one.
         deterministic: Use deterministic kernels on CUDA, which exact resuming needs.
@@ -99,49 +109,81 @@ def finetune(
     tokenizer, limit = load_tokenizer(source)
     if length and limit and length > limit:
         raise UsageError(f"length is {length}, but {model} has only {limit} positions")
-    encoder = Encoder(tokenizer)
-    # A new run reads its data before the weights, which may take minutes. Stored settings need no data.
-    corpus = functools.cache(functools.partial(read_corpus, Path(data), encoder, length, limit, cuts=bool(length)))
-    row_length = length or corpus().length
-    chat = corpus().chat if chat is None else chat
-    if chat:
-        encoder.ensure_chat_template()
+    if chat_template is not None:
+        tokenizer.chat_template = read_text(Path(chat_template))
+    encoder = Encoder(tokenizer, stop_tokens_of(source), template_args)
+    template = encoder.template
+    template.date = _day(date) if date else template.date
 
     @functools.cache
-    def examples_in(path: Path, whole: bool) -> list[Example]:
-        room = (limit or sys.maxsize) if whole else row_length
-        return read_corpus(Path(path), encoder, room, limit, cuts=not whole).examples
+    def read(path: Path, room: int | None, cuts: bool, day: datetime.date) -> Corpus:
+        template.date = day
+        return read_corpus(Path(path), encoder, room, limit, cuts=cuts)
+
+    # A new run reads its data before the weights, which may take minutes. Stored settings need no data.
+    first_length = length or read(data, length, False, template.date).length
+    chat = read(data, length, bool(length), template.date).chat if chat is None else chat
+    if chat:
+        template.ensure()
+    for path in filter(None, [val_data, test_data] if length is None else []):
+        read(path, limit or sys.maxsize, False, template.date)
+
+    def day() -> datetime.date:
+        """Gives the template the run's date, which a resumed run knows only once it has opened its folder."""
+        if template.is_dated:
+            stored = date or trainer.remembered.get(_DATE, b"").decode() or template.date.isoformat()
+            template.date, trainer.remembered[_DATE] = _day(stored), stored.encode()
+        return template.date
+
+    def corpus() -> Corpus:
+        return read(data, length, bool(length), day())
+
+    def row_length() -> int:
+        return length or (corpus().length if template.is_dated else first_length)
 
     def held_out(path: Path) -> list[Example]:
-        return examples_in(path, _WHOLE_ROWS in trainer.remembered)
+        whole = _WHOLE_ROWS in trainer.remembered
+        return read(path, (limit or sys.maxsize) if whole else row_length(), not whole, day()).examples
 
     def is_the_training_data(path: Path) -> bool:
         """A run that is given its own file to validate on has been asked to score the rows that it learns."""
         return val_data is not None and Path(path).resolve() == Path(val_data).resolve() == Path(data).resolve()
 
     @functools.cache
-    def parts() -> tuple[list[Example], list[Example]]:
+    def usable(_: datetime.date) -> list[Example]:
         examples = corpus().examples
         for path in (val_data, test_data):
             if path is not None and not is_the_training_data(path):
                 refuse_excerpt(examples, held_out(path), data, path)
-                examples = without_rows(examples, set(map(key_of, held_out(path))), data, f"also in {path}")
-        return hold_out(examples, val_share, data) if val_data is None else (examples, held_out(val_data))
+                examples = without_rows(examples, {example.key for example in held_out(path)}, data, f"also in {path}")
+        return examples
+
+    def unseen(path: Path) -> list[Example]:
+        keys = set() if is_the_training_data(path) else recalled(trainer.remembered, TRAINED)
+        return without_rows(held_out(path), keys, path, "among those that the run has trained on")
+
+    def parts() -> Split:
+        if val_data is not None:
+            return usable(day()), unseen(val_data)
+        return hold_out(usable(day()), val_share, data, trainer.remembered, fingerprint)
+
+    summary = DataSummary()
 
     def trained() -> DataLoader[Any]:
-        keys = keys_in(trainer.remembered.get(_TRAINED, b"")).union(map(key_of, parts()[0]))
-        trainer.remembered[_TRAINED] = b"".join(sorted(keys))
-        return batches(parts()[0], row_length, batch_size, pack=pack, shuffle=True)
-
-    def tested(path: Path) -> DataLoader[Any]:
-        keys = set() if is_the_training_data(path) else keys_in(trainer.remembered.get(_TRAINED, b""))
-        return scored(without_rows(held_out(path), keys, path, "among those that the run has trained on"))
-
-    for path in filter(None, [val_data, test_data] if length is None else []):
-        examples_in(path, True)
+        examples, validated = parts()
+        remember(trainer.remembered, TRAINED, examples)
+        summary.text = summary_of(examples, validated, encoder)
+        return batches(examples, encoder, row_length(), batch_size, pack=pack, shuffle=True)
 
     def scored(examples: list[Example]) -> DataLoader[Any]:
-        return batches(examples, row_length, batch_size, pack=False, shuffle=False)
+        return batches(examples, encoder, row_length(), batch_size, pack=False, shuffle=False)
+
+    def fingerprint(examples: list[Example]) -> str:
+        return str(getattr(scored(examples).dataset, "fingerprint", ""))
+
+    def prompts(path: Path) -> list[dict[str, Any]]:
+        day()
+        return generator.prompts(path)
 
     torch.manual_seed(seed)
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -151,7 +193,7 @@ def finetune(
         network = with_lora(network, lora, lora_alpha, lora_dropout, lora_targets)
     network.train()
     network.tokenizer = tokenizer  # for onward.load, and for an export as pretrained
-    generator = Generator(encoder, limit, chat, new_tokens, temperature)
+    generator = Generator(encoder, template.stop_tokens(), limit, chat, new_tokens, temperature)
 
     def review(network: Any, batch: dict[str, Any], ctx: Context) -> Review:
         result = next_token_loss(network, batch)
@@ -166,18 +208,26 @@ def finetune(
         trained,
         until=f"{epochs} epochs" if steps is None else f"{steps} steps",
         validate=Validate(lambda: scored(parts()[1]), every=validate_every, before_training=True),
-        test=None if test_data is None else lambda: tested(test_data),
-        predict=Predict(generator.predict, ids="prompt", data=generator.prompts, writer=generator.write),
+        test=None if test_data is None else lambda: scored(unseen(test_data)),
+        predict=Predict(generator.predict, ids="prompt", data=prompts, writer=generator.write),
+        hooks=[summary],
         accumulate=accumulate,
         seed=seed,
         log_every=10,
         save_every=save_every,
         compute=compute,
     )
-    trainer.derived = {"model": source, "length": row_length, "chat": chat}
+    trainer.derived = {"model": source, "length": first_length, "chat": chat}
     if length is None:  # a resumed run is given the stored length, and must not take it for a wish to cut
         trainer.remembered[_WHOLE_ROWS] = b"yes"
     return trainer
+
+
+def _day(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        raise UsageError(f"date must be a day such as 2026-07-26, not {text!r}") from None
 
 
 def _adamw(network: torch.nn.Module, lr: float, weight_decay: float) -> torch.optim.AdamW:

@@ -1,18 +1,22 @@
 """Reads a file of texts, prompts with completions, or chats."""
 
+import hashlib
 import json
 import re
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onward import UsageError
+from onward import OnwardWarning, UsageError
 from onward.recipes.checks import problems_in
 from onward.recipes.reading import read_text
 
 Message = dict[str, Any]
 
+KEY_BYTES = 8
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OBJECT = r'\{\s*"[^"\n]*"\s*:'
@@ -29,6 +33,7 @@ class Row:
     Attributes:
         line: Its line in the file, or its place in a JSON list; 0 for a whole file of plain text.
         context: How many of the messages are only given, also if they are the assistant's.
+        template_args: The row's own arguments for the chat template.
     """
 
     line: int
@@ -38,6 +43,24 @@ class Row:
     messages: list[Message] = field(default_factory=list)
     tools: Any = None
     context: int = 0
+    template_args: dict[str, Any] = field(default_factory=dict)
+
+    def answers(self) -> list[int]:
+        """Lists the places of the messages that are learned."""
+        return [
+            number
+            for number, message in enumerate(self.messages)
+            if message["role"] == "assistant" and number >= self.context and message.get("weight", 1)
+        ]
+
+    def key(self) -> bytes:
+        """Hashes what the row says, without what may differ between copies, such as ids and outer spaces."""
+        chat = [
+            [message["role"], message["content"].strip(), [call["function"] for call in message.get("tool_calls", ())]]
+            for message in self.messages
+        ]
+        content = json.dumps(chat, sort_keys=True) if chat else self.text or f"{self.prompt}{self.completion}"
+        return hashlib.blake2b(content.strip().encode(), digest_size=KEY_BYTES).digest()
 
 
 class Problems:
@@ -76,13 +99,25 @@ def read_rows(problems: Problems, *, answered: bool = True) -> list[Row]:
         if answered:
             return [Row(0, text=content)]
         return [Row(number, text=line) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
-    rows = []
+    rows, rejected = [], 0
     for line, value in _values(content, problems):
+        if answered and _is_rejected(value):
+            rejected += 1
+            continue
         try:
             rows.append(_row(line, value, answered))
         except BadRowError as error:
             problems.add(line, error)
+    if rejected:
+        message = f"{rejected} of the rows of {path} have the label false, which marks a bad answer, and are left out"
+        warnings.warn(message, OnwardWarning, stacklevel=2)
     return rows
+
+
+def _is_rejected(value: Any) -> bool:
+    """Tells whether a row marks its answer as bad, as in KTO's data. A text's label is only its class."""
+    has_answer = isinstance(value, dict) and (value.get("completion") or value.get("messages"))
+    return bool(has_answer) and value.get("label") is False
 
 
 def _values(content: str, problems: Problems) -> Iterator[tuple[int, Any]]:
@@ -111,11 +146,13 @@ def _row(line: int, value: Any, answered: bool) -> Row:
         raise BadRowError("it holds half of a surrogate pair, as a cut emoji leaves; remove that \\u escape")
     given = {key: item for key, item in value.items() if item is not None}  # a table's unused columns are null
     if "messages" in given:
-        return _chat(line, _messages(given, "messages"), [], given.get("tools"), answered)
+        return _chat(line, _messages(given, "messages"), [], given, answered)
     if isinstance(given.get("prompt"), list):
         completion = _messages(given, "completion") if answered else []
-        return _chat(line, completion, _messages(given, "prompt"), given.get("tools"), answered)
+        return _chat(line, completion, _messages(given, "prompt"), given, answered)
     if "completion" in given or ("prompt" in given and "text" not in given):
+        if given.get("system"):
+            raise BadRowError("it has a system text, which only a chat has a place for; put it into the prompt")
         prompt = _text(given, "prompt", may_be_empty=True)
         return Row(line, prompt=prompt, completion=_text(given, "completion") if answered else "")
     if "text" in given:
@@ -143,9 +180,12 @@ def _messages(given: dict[str, Any], key: str) -> list[Message]:
         message["role"] = str(each.get("role")).strip().lower()
         if message["role"] not in _ROLES:
             raise BadRowError(f"message {number} has the role {each.get('role')!r}; write one of {', '.join(_ROLES)}")
-        if "tool_calls" in message:
-            message.setdefault("content", "")
         try:
+            if message.get("weight", 1) not in (0, 1):
+                raise BadRowError("the weight must be 0 or 1")
+            if calls := message.pop("tool_calls", None):  # a template may take an empty list for a call
+                message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+                message.setdefault("content", "")
             _text(message, "content", may_be_empty=message["role"] != "assistant" or "tool_calls" in message)
         except BadRowError as error:
             raise BadRowError(f"in message {number}, {error}") from None
@@ -153,12 +193,40 @@ def _messages(given: dict[str, Any], key: str) -> list[Message]:
     return checked
 
 
-def _chat(line: int, messages: list[Message], context: list[Message], tools: Any, answered: bool) -> Row:
+def _call(call: Any) -> dict[str, Any]:
+    """Gives a tool call in the form that most templates read. OpenAI's files have the arguments as JSON text."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRowError("a tool call needs a function with a name")
+    arguments = function.get("arguments") or {}
+    with suppress(json.JSONDecodeError):
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not isinstance(arguments, dict):
+        raise BadRowError("the arguments of a tool call must be a JSON object")
+    function = function | {"arguments": arguments}
+    return {"type": "function", **call, **({} if "function" in call else function), "function": function}
+
+
+def _chat(line: int, messages: list[Message], context: list[Message], given: dict[str, Any], answered: bool) -> Row:
+    if given.get("system"):
+        system, first = (
+            {"role": "system", "content": _text(given, "system", may_be_empty=True)},
+            [*context, *messages][0],
+        )
+        if first["role"] != "system":
+            context = [system, *context]
+        elif first["content"] != system["content"]:
+            raise BadRowError("it has a system text beside another in its messages; keep one")
     whole = context + messages
     if whole[0]["role"] == "assistant":
         raise BadRowError("the first message is the assistant's, which then answers nothing")
-    if answered and not any(each["role"] == "assistant" for each in messages):
-        raise BadRowError("no message is the assistant's, so there is nothing to learn")
     while not answered and whole[-1]["role"] == "assistant":  # so that training data can be predicted
         whole.pop()
-    return Row(line, messages=whole, tools=tools, context=len(context))
+    if not isinstance(arguments := given.get("chat_template_kwargs", {}), dict):
+        raise BadRowError("the chat_template_kwargs must be an object")
+    row = Row(line, messages=whole, tools=given.get("tools"), context=len(context), template_args=arguments)
+    if answered and not row.answers():
+        weighted = any(message["role"] == "assistant" for message in messages)
+        what = "every answer has the weight 0" if weighted else "no message is the assistant's"
+        raise BadRowError(f"{what}, so there is nothing to learn")
+    return row

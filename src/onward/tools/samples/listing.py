@@ -135,7 +135,7 @@ def _samples_in(batch: Batch, load: bool) -> Iterator[Sample]:
 
 def _loaded(dataset: Any, position: Any) -> Any:
     try:
-        return dataset[position]
+        return dataset.as_text(position) if hasattr(dataset, "as_text") else dataset[position]
     except Exception as error:  # which may be just what the user is looking for
         return f"it cannot be read: {type(error).__name__}: {error}"
 
