@@ -94,6 +94,32 @@ def on_two_ranks(folder):
     found = module.state_dict(), module.trainer.optimizers[0].param_groups[0]["lr"]
     torch.save(found, folder / f"decays-{dist.get_rank()}")
 
+    class Collects(Base):
+        def on_validation_epoch_start(self):
+            self.outputs = []
+
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(batch)
+
+        def on_validation_epoch_end(self):
+            values = torch.cat(self.outputs)
+            for name in ("mean", "sum", "max"):
+                self.log(name, getattr(values, name)(), sync_dist=True, reduce_fx=name)
+            self.log("unsynced", values.mean())
+            self.log("gathered", self.all_gather(values.sum()).sum(), reduce_fx="sum")
+            self.log("ranks", 1.0, sync_dist=True, reduce_fx="sum")
+            if self.global_rank == 0:
+                self.log("main", 7.0, rank_zero_only=True)
+
+    class Fails(Collects):
+        def on_validation_epoch_end(self):
+            assert not (self.trainer.sanity_checking and self.global_rank)
+            super().on_validation_epoch_end()
+
+    for kind in (Collects, Fails):
+        trainer = with_onward(kind(), "1 epoch", val=DataLoader(torch.tensor([1.0, 9.0, 2.0]), 1))
+        torch.save(trainer.fit(progress=False).history, folder / f"{kind.__name__}-{dist.get_rank()}")
+
 
 def fork(function, *arguments):
     process = multiprocessing.Process(target=function, args=arguments)
@@ -293,6 +319,13 @@ def test_a_process_without_a_batch_keeps_up_with_the_weights_and_the_rate(killed
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", ["Collects", "Fails"])
+def test_what_a_validations_end_logs_is_of_the_whole_set(kind, killed):
+    (line,) = (line for line in torch.load(killed / f"{kind}-0") if line.get("split") == "val")
+    expected = {"mean": 4, "sum": 12, "max": 9, "unsynced": 4, "gathered": 12, "ranks": 2, "main": 7}
+    assert {name: line[name] for name in expected} == expected
+
+
 def subclass(base=Base, **methods):
     return type("Mine", (base,), methods)()
 
@@ -315,11 +348,6 @@ def subclass(base=Base, **methods):
         (lambda: subclass(on_train_batch_start=lambda *_: -1), {}, "on_train_batch_start's -1"),
         (lambda: subclass(on_train_start=lambda self: self.logger.watch(self)), {}, "offer self.logger.watch"),
         (lambda: subclass(on_train_start=lambda self: self.log("a", torch.ones(2))), {}, "single number"),
-        (
-            lambda: subclass(on_train_epoch_start=lambda self: setattr(self.trainer.train_dataloader.dataset, "a", 1)),
-            {},
-            "change to the data in on_train_epoch_start",
-        ),
         (Base, {"max_epochs": 3}, 'use until="N epochs"'),
         (Base, {"monitor": "val_loss"}, "needs validation data"),
         (Base, {"test": [1]}, "no test_step"),

@@ -1,7 +1,7 @@
 """Scores a model on whole sets, and leaves no trace on it."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -92,8 +92,12 @@ class Evaluator:
         self.reviews = [forward.review for forward in self._passes]
         runtime.bring(self.reviews, optimizers_of(objectives))
 
-    def _eval_mode(self) -> AbstractContextManager[None]:
-        return eval_mode_with_reviews(self._model, self.reviews)
+    @contextmanager
+    def _eval_mode(self, *, trial: bool = False) -> Iterator[None]:
+        """Surrounds a pass. An adapter's review may do so too, to clean up after one that is cut short."""
+        around = getattr(getattr(self.validate.review, "__self__", None), "_around_pass", nullcontext)
+        with eval_mode_with_reviews(self._model, self.reviews), around(trial):
+            yield
 
     def _review(
         self, name: str, context: Context, window: Window, watch: Watcher | None, cut: Callable[[], bool]
@@ -211,7 +215,7 @@ class Evaluator:
         def has_enough() -> bool:
             return len(shapes) >= _MOST_REHEARSED or (bool(shapes) and not any_alike(shapes))
 
-        with self._eval_mode():
+        with self._eval_mode(trial=True):
             with (
                 closing(self._review(name, Context(split=name), window, None, has_enough)) as outputs,
                 self._naming_short_batch(name),

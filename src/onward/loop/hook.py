@@ -164,6 +164,11 @@ def _override(hook: Hook, method: str) -> Callable[..., Any] | None:
     return None if getattr(bound, "__func__", bound) is getattr(Hook, method) else bound
 
 
+def sets_modes(hook: Hook) -> bool:
+    """Tells whether this is the hook of an adapter whose library leaves `train()` and `eval()` to the user."""
+    return getattr(hook, "_sets_modes", False)
+
+
 def _by_priority(hooks: Sequence[Hook]) -> list[Hook]:
     return sorted(hooks, key=lambda hook: -hook.priority)
 
@@ -220,7 +225,11 @@ class Hooks(Part):
         for hook, event in product(self.all, EVENTS):
             if method := _override(hook, event):
                 call = partial(method, trainer)
-                self.calls[event].append(call if isinstance(hook, BuiltinHook) else partial(modes.call, call))
+                unguarded = isinstance(hook, BuiltinHook) or sets_modes(hook)
+                self.calls[event].append(call if unguarded else partial(modes.call, call))
+        # An adapter's own event: before the first batch of a pass over the training data is read.
+        early = (getattr(hook, "_before_pass", None) for hook in self.all)
+        self.calls["before_pass"] = [partial(method, trainer) for method in early if method]
         self._constraints = [hook for hook in self.builtin if type(hook).enforce is not BuiltinHook.enforce]
         self.averages = {hook.name: hook for hook in self.builtin if isinstance(hook, Average)}
         users = [hook for hook in self.all if not isinstance(hook, BuiltinHook)]

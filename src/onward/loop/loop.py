@@ -67,6 +67,7 @@ class Loop:
         self._seeds = {
             event: derive(core.run.seed, event) for event in ("before_step", "after_step", "after_validation")
         }
+        self._seeds["before_pass"] = self._seeds["before_step"]
         # Without clipping, a norm is taken at a window's last step, if that can be foreseen for each set.
         self._always_measures = self._experiment.log_every.timed or len(self._stream.readers) > 1
         horizon = core.clock.horizon
@@ -108,6 +109,8 @@ class Loop:
     def _begin_step(self) -> Clock:
         """Takes the batches and sets the rates. Gives the clock as it will stand after the step."""
         core, training = self.core, self.training
+        if self._hooks.calls["before_pass"] and not self._stream.next_reader.position.batch:
+            self._call_hooks("before_pass")
         self.microbatches = core.take_batches()
         training.scored.weights = None
         for rates in training.rates:

@@ -29,7 +29,7 @@ from onward.loop.checks import check_counters, check_intent, check_plan, claim_i
 from onward.loop.experiment import Experiment
 from onward.loop.extension import check_cycles, check_extension
 from onward.loop.handle import RunHandle
-from onward.loop.hook import BuiltinHook, Hooks
+from onward.loop.hook import BuiltinHook, Hooks, sets_modes
 from onward.loop.identity import data_marks, settings_of
 from onward.loop.loop import Loop
 from onward.loop.optimizer_checks import in_reach
@@ -87,7 +87,8 @@ def build(
         run.closing.enter_context(recomputing(model))
     reseed(derive(run.seed, "start"), runtime.generators)
     runtime.bring([objective.review for objective in objectives], optimizers)
-    put_in_training_mode(model, optimizers, partial(in_reach, experiment, [Root.SCORING]), run.logger.inform)
+    if not any(map(sets_modes, experiment.hooks)):
+        put_in_training_mode(model, optimizers, partial(in_reach, experiment, [Root.SCORING]), run.logger.inform)
     hooks = Hooks(experiment.hooks, experiment, run.logger.inform)
     hooks.bind()
 
@@ -138,8 +139,9 @@ def restore(loop: Loop, identity: Identity, options: FitOptions) -> Restored:
     core, training, hooks = loop.core, loop.training, loop.training.hooks
     restored = core_start.restore(core, _with_origin(loop, identity, options))
     if restored.resumed is not None:
-        if not core.settled and hooks.calls["after_validation"]:  # which is yet to come, and may steer the data
-            for reader in training.stream.readers:
+        validates = not core.settled and hooks.calls["after_validation"]
+        for reader in training.stream.readers:
+            if validates or (hooks.calls["before_pass"] and not reader.position.batch):  # those may yet steer the data
                 reader.expected = None
         if any(
             change.setting == f"{reader.name}.data"

@@ -4,6 +4,7 @@ import inspect
 import os
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from onward.api import (
@@ -23,6 +24,7 @@ from onward.integrations.lightning.evaluation import Evaluation, Prediction
 from onward.integrations.lightning.facade import TrainerFacade
 from onward.integrations.lightning.logs import logged_name
 from onward.integrations.lightning.methods import overrides, refuse_what_is_not_honoured, trainer_attributes_in
+from onward.integrations.lightning.stages import Stages
 from onward.integrations.lightning.state import ModuleState
 from onward.integrations.lightning.training import Training, updates_itself
 from onward.objects.changes import trail_of
@@ -92,15 +94,15 @@ class LightningTrainer(Trainer):
         # Assigning checks and converts them, and the module is about to ask for them.
         self.until, self.accumulate, self.compute = until, options.get("accumulate", 1), options.get("compute")
         self._facade = facade = TrainerFacade(module, datamodule, self.until, self.accumulate, clip, self.compute)
-        self._stages: set[str] = set()
+        self._stages = Stages(self._holders())
         self._prepare_module()
-        batches = self._training_data(train)
+        facade.load_training_data = partial(self._load_training_data, train)
         optimizers.configure(facade)
+        facade.need_training_data()
 
         transfer, state = loaders.Transfer(facade), ModuleState(facade)
         self._training, self._prediction = Training(facade, state, transfer), Prediction(facade, transfer)
         self._evaluation = Evaluation(facade, state, transfer)
-        self._training.abandon_evaluation = self._evaluation.reset
         validate = self._validation(val, every=every, monitor=monitor and logged_name(monitor, "val"), mode=mode)
         if monitor and validate is None:
             raise UsageError(f"monitor={monitor!r} needs validation data and a validation_step")
@@ -109,7 +111,7 @@ class LightningTrainer(Trainer):
         super().__init__(
             module,
             self._objective(clip),
-            batches,
+            self._batches,
             until=until,
             validate=validate,
             test=self._test(test),
@@ -133,38 +135,30 @@ class LightningTrainer(Trainer):
         if lacking := sorted(name for name in mentioned if name not in dir(facade)):
             message = f"the module mentions trainer.{', trainer.'.join(lacking)}, which from_lightning does not offer"
             warnings.warn(f"{message}; the run fails if it gets there", OnwardWarning, stacklevel=5)
+        assigned = {name for holder in self._holders() for name in trainer_attributes_in(holder, assigned=True)}
+        for name in sorted(assigned - facade._variables):
+            message = f"the module assigns trainer.{name}, and the run fails if that changes it"
+            warnings.warn(f"{message}: {facade.unchangeable(name)}", OnwardWarning, stacklevel=5)
         for holder in self._holders():
             if facade.local_rank == 0 if holder.prepare_data_per_node else facade.is_global_zero:
                 holder.prepare_data()
         facade.strategy.barrier()
-        self._set_up("fit")
+        self._stages.set_up("fit")
         facade.lightning_module.configure_model()
         facade.attach()  # to the submodules that have been made since
-
-    def _set_up(self, stage: str) -> None:
-        if stage not in self._stages:
-            self._stages.add(stage)
-            for holder in self._holders():
-                holder.setup(stage=stage)
-
-    def _tear_down(self, *stages: str) -> None:
-        for stage in [name for name in stages if name in self._stages]:
-            self._stages.remove(stage)
-            for holder in self._holders():
-                holder.teardown(stage=stage)
 
     def _loader(self, name: str, given: Any) -> Any:
         build = self._facade.data_hook(f"{name}_dataloader")
         return build() if given is None and build else given
 
-    def _training_data(self, given: Any) -> Any:
+    def _load_training_data(self, given: Any) -> None:
+        """Builds it after `configure_optimizers`, as Lightning does, unless that asks for its length."""
         facade = self._facade
         facade.train_dataloader = self._loader("train", given)
         if facade.train_dataloader is None:
             raise UsageError("from_lightning needs training data: give `train`, or a datamodule with train_dataloader")
-        batches = loaders.training_data(facade.lightning_module, facade.train_dataloader)
-        facade.training_batches = loaders.length(batches)
-        return batches
+        self._batches = loaders.training_data(facade.lightning_module, facade.train_dataloader)
+        facade.training_batches = loaders.length(self._batches)
 
     def _objective(self, clip: float | None) -> Objective:
         module, training = self._facade.lightning_module, self._training
@@ -207,8 +201,9 @@ class LightningTrainer(Trainer):
             return None
 
         def build() -> Any:
-            self._set_up("test")
-            facade.test_dataloaders = self._loader("test", given)
+            facade.test_dataloaders = self._stages.test_data(
+                partial(self._loader, "test", given), facade.train_dataloader
+            )
             return loaders.evaluation_data(module, facade.test_dataloaders)
 
         return self._plan(build)
@@ -216,9 +211,9 @@ class LightningTrainer(Trainer):
     def fit(self, run_dir: str | os.PathLike[str] | None = None, **options: Any) -> Result:
         facade, module = self._facade, self._facade.lightning_module
         if run_dir is not None and "://" not in str(run_dir):
-            facade.log_dir = facade.default_root_dir = os.path.abspath(os.path.expanduser(run_dir))
+            facade.log_dir = os.path.abspath(os.path.expanduser(run_dir))
         facade.attach()
-        self._set_up("fit")
+        self._stages.set_up("fit")
         try:
             result = super().fit(run_dir, **options)
         except Exception as error:
@@ -229,7 +224,7 @@ class LightningTrainer(Trainer):
             self._training.end_epoch()  # of a run that ends within one
             module.on_train_end()
             module.on_fit_end()
-            self._tear_down("fit", "test")
+            self._stages.tear_down("fit", "test")
             trail_of(self).end()  # what these have done is no edit of the user's
         return result
 
@@ -242,7 +237,7 @@ class LightningTrainer(Trainer):
 
     def predict(self, data: Any = None, *arguments: Any, **options: Any) -> Predictions | None:
         """Predicts as `Trainer.predict` does. Without `data`, it takes that of `predict_dataloader`."""
-        self._set_up("predict")
+        self._stages.set_up("predict")
         if (data := self._loader("predict", data)) is None:
             raise UsageError("predict needs data, as there is no predict_dataloader")
         try:
@@ -251,5 +246,5 @@ class LightningTrainer(Trainer):
             self._prediction.end(failed=True)
             raise
         self._prediction.end(failed=False)
-        self._tear_down("predict")
+        self._stages.tear_down("predict")
         return predictions

@@ -1,16 +1,39 @@
 """Validation, tests and prediction as a module sees them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from onward.api import Context, Review, UsageError
-from onward.integrations.lightning.facade import TrainerFacade
+from onward.integrations.lightning.facade import FailedElsewhereError, TrainerFacade, gathered
 from onward.integrations.lightning.loaders import Numbered, Transfer
-from onward.integrations.lightning.logs import Totals, logged_name
+from onward.integrations.lightning.logs import Call, Totals, across_processes, is_metric, logged_name, samples_in
 from onward.integrations.lightning.methods import overrides, takes_batch_idx
 from onward.integrations.lightning.state import ModuleState
 from onward.integrations.lightning.training import outside_autocast
+
+
+class _Weight:
+    """A parameter as it stood before a pass, which may write into it or give it other memory."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter, self._memory = parameter, parameter.data
+        self._values = parameter.data.to("cpu", copy=True)
+
+    def has_changed(self) -> bool:
+        return not torch.equal(self._parameter.data.cpu(), self._values)
+
+    def put_back(self) -> None:
+        self._parameter.data = self._memory.copy_(self._values)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
 
 
 @dataclass
@@ -22,6 +45,8 @@ class _Pass:
         undo: Puts the module's attributes back.
         place: The epoch and the step of the facade before it.
         buffers: The versions of the module's buffers before it.
+        swapped: The weights that its opening methods have changed, as to score an average.
+        samples: Those that this process has seen, if there are several.
     """
 
     stage: str
@@ -29,7 +54,9 @@ class _Pass:
     undo: Callable[[], None]
     place: tuple[int, int]
     buffers: dict[str, tuple[int, int]]
+    swapped: list[_Weight] = field(default_factory=list)
     batches: int = 0
+    samples: int = 0
 
 
 class Evaluation:
@@ -45,13 +72,33 @@ class Evaluation:
         self._facade, self._state, self._transfer = facade, state, transfer
         self._module, self._totals = facade.lightning_module, Totals(facade.lightning_module)
         self._pass: _Pass | None = None
-        self.on_request = False
+        self.on_request = self._is_trial = False
 
     _review_at_rest = None  # a single batch would begin a pass of the module's hooks, and never end it
 
+    @contextmanager
+    def _around_pass(self, trial: bool) -> Iterator[None]:
+        """Undoes a pass that is cut short, before anything can save the weights that it has swapped in."""
+        self._is_trial = trial
+        try:
+            yield
+        except BaseException as error:
+            paused = not isinstance(error, Exception)  # which all processes are, so none waits for another
+            if self._pass is not None and self._pass.swapped and (paused or self._facade.world_size == 1):
+                for event in (
+                    "epoch_end",
+                    "end",
+                ):  # they may swap more back than is copied here, such as a large average
+                    with suppress(Exception):
+                        self._call(event)
+            raise
+        finally:
+            self.reset()
+
     def _call(self, event: str, *arguments: Any) -> None:
+        assert self._pass is not None
         with outside_autocast(self._module.device):
-            getattr(self._module, f"on_{self._facade.stage}_{event}")(*arguments)
+            getattr(self._module, f"on_{self._pass.stage}_{event}")(*arguments)
 
     def _begin(self, split: str, step: int, epoch: int) -> _Pass:
         facade, module = self._facade, self._module
@@ -68,9 +115,12 @@ class Evaluation:
         if stage == "test" or not running:  # the weights may be those of an earlier step
             facade.current_epoch = epoch
             facade.global_step = step if module.automatic_optimization else facade.global_step
-        facade.stage = stage
+        facade.stage, facade.guards_sanity_check = "sanity_check" if self._is_trial else stage, False
+        if any(overrides(module, f"on_{stage}_{event}") for event in ("start", "epoch_start")):
+            self._pass.swapped = [_Weight(weight) for weight in module.parameters() if _is_plain(weight.data)]
         self._call("start")
         self._call("epoch_start")
+        self._pass.swapped = [weight for weight in self._pass.swapped if weight.has_changed()]
         self._totals.add(self._take_logs(None))
         return self._pass
 
@@ -93,6 +143,8 @@ class Evaluation:
         this.batches += 1
         with outside_autocast(module.device):
             batch = self._transfer(batch, *numbers[1:])
+        if self._facade.world_size > 1:
+            this.samples += samples_in(batch) or 1
         self._call("batch_start", batch, *numbers)
         step = getattr(module, f"{this.stage}_step")
         outputs = step(batch, *numbers) if takes_batch_idx(step) else step(batch)
@@ -111,7 +163,7 @@ class Evaluation:
         before = dict(facade.callback_metrics)
         try:
             facade.callback_metrics.update(self._totals.values())
-            self._call("epoch_end")
+            self._end_epoch(this)
             self._totals.add(self._take_logs(None))
             values = self._totals.values()
             facade.callback_metrics.update(values)
@@ -128,8 +180,31 @@ class Evaluation:
             changed = [name for name, now in self._buffer_versions().items() if this.buffers.get(name) != now]
             self._state.validated_buffers = {name: self._module.get_buffer(name).clone() for name in changed}
         self._end(this, undo=not this.counts)
+        if facade.guards_sanity_check:  # to a rehearsal, a metric's failure means that it has not seen all names
+            raise RuntimeError("the module may log more outside its sanity check")
         split = "test" if this.stage == "test" else "val"
         return {logged_name(name, split): value for name, value in results.items()}
+
+    def _end_epoch(self, this: _Pass) -> None:
+        """Calls the module's epoch-end method, and joins what it has logged on each process."""
+        facade = self._facade
+        try:
+            self._call("epoch_end")
+        except Exception as error:
+            if facade.stage == "sanity_check" and not isinstance(error, FailedElsewhereError):  # the run goes on
+                gathered(FailedElsewhereError(repr(error)), facade.world_size)
+            raise
+        if facade.world_size == 1:
+            return
+        calls = facade.log_calls
+        own = [call._replace(value=call.value.cpu()) for call in calls if isinstance(call.value, Tensor)]
+        shares: dict[tuple[str, int], list[tuple[Call, int]]] = {}
+        for theirs, samples in gathered((own, this.samples), facade.world_size):
+            repeats: Counter[str] = Counter()
+            for call in theirs:
+                repeats[call.name] += 1
+                shares.setdefault((call.name, repeats[call.name]), []).append((call, samples))
+        calls[:] = [*map(across_processes, shares.values()), *(call for call in calls if is_metric(call.value))]
 
     def reset(self) -> None:
         """Undoes a pass that was cut short."""
@@ -139,6 +214,8 @@ class Evaluation:
     def _end(self, this: _Pass, *, undo: bool) -> None:
         facade = self._facade
         if undo:
+            for weight in this.swapped:
+                weight.put_back()
             this.undo()
         facade.current_epoch, facade.global_step = this.place
         facade.stage, self._pass, self._totals.entries = "train", None, {}

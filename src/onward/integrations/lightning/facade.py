@@ -14,18 +14,51 @@ from onward.api import Audio, Compute, Duration, Epochs, Histogram, Image, Steps
 from onward.integrations.lightning import logs
 from onward.integrations.lightning.methods import is_a, overrides
 
+_NEW_STAGE = "end the run there, and begin another with fit(start_from=...)"
+_INSTEAD_OF_ASSIGNING = {
+    "accumulate_grad_batches": f"give accumulate=; for a change on the way, {_NEW_STAGE}",
+    "gradient_clip_val": "give clip=, or call self.clip_gradients in configure_gradient_clipping",
+    "optimizers": f"return all from configure_optimizers and choose by manual optimization, or {_NEW_STAGE}",
+    "lr_scheduler_configs": f"chain the schedulers with SequentialLR, or {_NEW_STAGE}",
+}
+
 
 class NotOfferedError(UsageError, AttributeError):
     """The module has read what `self.trainer` lacks here. As an AttributeError, it lets `hasattr` work."""
 
 
 class _Partial:
-    """Has a part of what Lightning's object of this title has, and refuses the rest by name."""
+    """Has a part of what Lightning's object of this title has, and refuses the rest by name.
+
+    Attributes:
+        _variables: All that may be assigned another value. Any other assignment would change nothing in the run.
+    """
 
     _title = ""
+    _variables: frozenset[str] = frozenset()
+    _is_built = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._variables and self._is_built and not _is_same(getattr(self, name, self), value):
+            raise self.unchangeable(name)
+        object.__setattr__(self, name, value)
+
+    def unchangeable(self, name: str) -> UsageError:
+        cure = _INSTEAD_OF_ASSIGNING.get(
+            name, "give settings to from_lightning, and keep your own values on the module"
+        )
+        return UsageError(f"from_lightning cannot honour a change to {self._title}.{name}; {cure}")
 
     def __getattr__(self, name: str) -> Any:
         raise NotOfferedError(f"from_lightning does not offer {self._title}.{name}")
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (isinstance(old, int | float | str) and isinstance(new, int | float | str) and old == new)
+
+
+class FailedElsewhereError(RuntimeError):
+    """Another process has failed. It sends this in place of its value, so that nobody waits for it."""
 
 
 def gathered(value: Any, processes: int) -> list[Any]:
@@ -33,6 +66,9 @@ def gathered(value: Any, processes: int) -> list[Any]:
     values = [value] * processes
     if processes > 1:
         dist.all_gather_object(values, value)
+    if not isinstance(value, FailedElsewhereError):
+        for failure in (other for other in values if isinstance(other, FailedElsewhereError)):
+            raise failure
     return values
 
 
@@ -99,6 +135,7 @@ class Strategy(_Partial):
     def __init__(self, trainer: "TrainerFacade") -> None:
         self._trainer, self.lightning_module = trainer, trainer.lightning_module
         self._lightning_optimizers: list[Any] = []
+        self._is_built = True
 
     @property
     def root_device(self) -> Any:
@@ -146,14 +183,22 @@ class TrainerFacade(_Partial):
     Attributes:
         run: onward's trainer, while it is fitting.
         batches_done: Those of this process in this epoch.
-        stage: "train", "validation", "test" or "predict".
+        stage: "train", "sanity_check", "validation", "test" or "predict".
         log_calls: The calls of `self.log` that nobody has taken yet.
         media: Likewise what was given to `self.logger.experiment`.
         plans_ahead: Whether the module has asked how long the run is.
+        guards_sanity_check: Whether it has asked for `sanity_checking` in one, and so may have left something out.
+        load_training_data: Builds the training loader, and sets `training_batches`. None once that is done.
     """
 
     _title = "self.trainer"
-    sanity_checking = barebones = fast_dev_run = False
+    # Beside `should_stop`, these are the adapter's own: Lightning lets no module assign them.
+    _variables = frozenset({
+        *("should_stop", "run", "until", "stage", "current_epoch", "global_step", "batches_done", "steps_in_epoch"),
+        *("is_last_batch", "has_validated", "plans_ahead", "guards_sanity_check", "callback_metrics", "log_dir"),
+        *("load_training_data", "training_batches", "train_dataloader", "val_dataloaders", "test_dataloaders"),
+    })  # fmt: skip
+    barebones = fast_dev_run = False
     progress_bar_callback = checkpoint_callback = early_stopping_callback = gradient_clip_algorithm = None
     ckpt_path = None
     callbacks = checkpoint_callbacks = ()
@@ -172,23 +217,25 @@ class TrainerFacade(_Partial):
         )
         self.num_devices, self.num_nodes = self.world_size, 1  # modules multiply the two
         self.precision = {"bf16": "bf16-mixed", "fp16": "16-mixed"}.get(compute.precision or "", "32-true")
-        self.log_dir = self.default_root_dir = os.getcwd()
+        self.log_dir = os.getcwd()
         self.run: Trainer | None = None
         self.current_epoch = self.global_step = self.batches_done = self.steps_in_epoch = 0
-        self.is_last_batch = self.should_stop = self.has_validated = self.plans_ahead = False
+        self.is_last_batch = self.should_stop = self.has_validated = self.plans_ahead = self.guards_sanity_check = False
         self.stage = "train"
         self.optimizers: list[Any] = []
         self.lr_scheduler_configs: list[Any] = []
+        self.load_training_data: Callable[[], None] | None = None
         self.train_dataloader: Any = None
+        self.training_batches: float = math.inf
         self.val_dataloaders: Any = None
         self.test_dataloaders: Any = None
-        self.training_batches: float = math.inf
         self.callback_metrics: dict[str, Tensor] = {}
         self.log_calls: list[logs.Call] = []
         self.media: dict[str, Any] = {}
         self.strategy = self.precision_plugin = Strategy(self)
         self.logger = Logger(self)
         self.loggers = [self.logger]
+        self._is_built = True
 
     def attach(self) -> None:
         for module in self.lightning_module.modules():
@@ -196,6 +243,11 @@ class TrainerFacade(_Partial):
                 module._trainer, module.log = self, MethodType(logs.log, module)
         if self.datamodule is not None:
             self.datamodule.trainer = self
+
+    def need_training_data(self) -> None:
+        if self.load_training_data is not None:
+            load, self.load_training_data = self.load_training_data, None
+            load()
 
     def count_step(self) -> None:
         """Takes over onward's clock, which has just counted a step. A second call changes nothing."""
@@ -217,6 +269,12 @@ class TrainerFacade(_Partial):
     predicting = property(lambda self: self.stage == "predict")
     evaluating = property(lambda self: self.stage in ("validation", "test"))
     logged_metrics = property(lambda self: self.callback_metrics)
+    default_root_dir = property(lambda self: self.log_dir)
+
+    @property
+    def sanity_checking(self) -> bool:
+        self.guards_sanity_check |= self.stage == "sanity_check"
+        return self.stage == "sanity_check"
 
     def _limit(self, unit: type) -> int:
         self.plans_ahead = True
@@ -233,12 +291,14 @@ class TrainerFacade(_Partial):
     @property
     def num_training_batches(self) -> float:
         """The batches of one process in an epoch, or infinity if the data has no length."""
+        self.need_training_data()
         batches = self.training_batches
         return batches if batches == math.inf else math.ceil(batches / self.world_size)
 
     @property
     def estimated_stepping_batches(self) -> int:
         self.plans_ahead = True
+        self.need_training_data()
         limits = [math.ceil(span.amount) for span in self.until.spans() if type(span) is Steps]
         if self.training_batches < math.inf:
             in_epoch = math.ceil(self.num_training_batches / self.accumulate_grad_batches)

@@ -29,6 +29,7 @@ class Call(NamedTuple):
     reduction: str
     batch_size: int | None
     add_dataloader_idx: bool
+    sync_dist: bool
 
 
 def log(
@@ -64,7 +65,7 @@ def log(
         value = torch.tensor(float(value))  # on the CPU, from where it joins a tensor of any device
     elif not is_metric(value):
         raise UsageError(f"self.log({name!r}) takes a single number or a metric of torchmetrics, not {value!r:.80}")
-    calls.append(Call(name, value, on_step, on_epoch, reduction, batch_size, add_dataloader_idx))
+    calls.append(Call(name, value, on_step, on_epoch, reduction, batch_size, add_dataloader_idx, sync_dist))
 
 
 def is_metric(value: object) -> bool:
@@ -143,6 +144,21 @@ class Totals:
             if reduction == "metric":
                 self._module.get_submodule(path).reset()
         self.entries = {}
+
+
+def across_processes(calls: list[tuple[Call, int]]) -> Call:
+    """Joins the processes' calls of one name at the end of a pass, each with the samples that its process has seen.
+
+    A value that all agree on is that of the whole set already, unless `sync_dist` asks for its sum.
+    """
+    first = calls[0][0]
+    values = torch.stack([call.value for call, _ in calls])
+    if (values == first.value).all() and not (first.sync_dist and first.reduction == "sum"):
+        return first
+    if first.reduction != "mean":
+        return first._replace(value=getattr(values, first.reduction)())
+    weights = torch.tensor([call.batch_size or samples for call, samples in calls])
+    return first._replace(value=(values * weights)[weights > 0].sum() / weights.sum())
 
 
 def _on_one_device(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

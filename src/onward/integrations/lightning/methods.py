@@ -83,8 +83,18 @@ def refuse_what_is_not_honoured(module: Any, datamodule: Any) -> None:
         raise UsageError(f"from_lightning cannot honour {title}'s {', '.join(refused)}")
 
 
-def trainer_attributes_in(holder: object) -> set[str]:
-    """Finds each NAME that the user's methods mention as `trainer.NAME`, whether or not they will get there."""
+def reads_argument(method: Any, name: str) -> bool:
+    """Tells whether a method may look at the argument of that name."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    if code is None or name not in code.co_varnames[: code.co_argcount] or name in code.co_cellvars:
+        return True
+    loaded = [step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname]
+    return any(name in (names if isinstance(names, tuple) else (names,)) for names in loaded)
+
+
+def trainer_attributes_in(holder: object, *, assigned: bool = False) -> set[str]:
+    """Finds each `trainer.NAME` that the user's methods read, or else assign, whether or not they will get there."""
+    uses = ("STORE_ATTR",) if assigned else ("LOAD_ATTR", "LOAD_METHOD")
     functions = [member for kind in type(holder).__mro__ if not _is_lightnings(kind) for member in vars(kind).values()]
     functions = [inspect.unwrap(getattr(member, "fget", None) or member) for member in functions]
     return {
@@ -93,7 +103,7 @@ def trainer_attributes_in(holder: object) -> set[str]:
         if inspect.isfunction(function)
         for code in _nested(function.__code__)
         for first, second in pairwise(dis.get_instructions(code))
-        if (first.opname, first.argval) == ("LOAD_ATTR", "trainer") and second.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if (first.opname, first.argval) == ("LOAD_ATTR", "trainer") and second.opname in uses
     }
 
 

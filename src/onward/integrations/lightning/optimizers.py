@@ -67,7 +67,9 @@ def _parsed(given: Any) -> tuple[list[Any], list[SchedulerConfig]]:
 def configure(trainer: TrainerFacade) -> None:
     """Calls `configure_optimizers`, and leaves the optimizers and schedulers where a module looks for them."""
     module = trainer.lightning_module
-    trainer.optimizers, trainer.lr_scheduler_configs = optimizers, configs = _parsed(module.configure_optimizers())
+    trainer.optimizers[:], trainer.lr_scheduler_configs[:] = optimizers, configs = _parsed(
+        module.configure_optimizers()
+    )
     if module.automatic_optimization and len(optimizers) > 1:
         raise UsageError("several optimizers need self.automatic_optimization = False, as in Lightning")
     for config in configs:

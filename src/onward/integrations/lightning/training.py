@@ -1,7 +1,8 @@
 """The training loop as a module sees it: a review for `training_step`, and a hook for the methods around it."""
 
 import math
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,6 +15,7 @@ from onward.api import (
     Hook,
     Last,
     Objective,
+    OnwardWarning,
     Review,
     Rollback,
     Tokens,
@@ -21,7 +23,7 @@ from onward.api import (
     UsageError,
 )
 from onward.integrations.lightning.facade import TrainerFacade, gathered
-from onward.integrations.lightning.loaders import Transfer
+from onward.integrations.lightning.loaders import Transfer, length
 from onward.integrations.lightning.logs import Totals, logged_name, samples_in
 from onward.integrations.lightning.methods import overrides, takes_batch_idx
 from onward.integrations.lightning.optimizers import LightningSchedulers
@@ -123,11 +125,11 @@ class Training(Hook):
 
     Attributes:
         schedulers: Those of each optimizer.
-        abandon_evaluation: Undoes what a validation has done that a signal has cut short.
     """
 
     name = "lightning"
     priority = 50  # the module is up to date before other hooks look at it
+    _sets_modes = True
 
     def __init__(self, facade: TrainerFacade, state: ModuleState, transfer: Transfer) -> None:
         self._facade, self._state, self._transfer = facade, state, transfer
@@ -136,13 +138,15 @@ class Training(Hook):
         self._updates_itself, self._takes_idx = updates_itself(module), takes_batch_idx(module.training_step)
         self._logs = TrainingLogs(facade)
         self._batch: Any = None  # the last of this step
-        self._epoch_is_open = self._mixed_precision = False
+        self._epoch_is_open = self._mixed_precision = self._has_counted = False
         self._reviews = self._with_loss = 0  # in this step
         self._group = 1  # the number of batches that this step is expected to have
         self._unfinished: tuple[Any, Any, int] | None = None  # the arguments of the next on_train_batch_end
         self.schedulers = [LightningSchedulers(facade, optimizer) for optimizer in facade.optimizers]
         self._on_plateau = any(config.reduce_on_plateau for config in facade.lr_scheduler_configs)
-        self.abandon_evaluation: Callable[[], None] = lambda: None
+        self._configured = _optimization_of(facade)
+        # The module may change the data there, so the epoch begins before its first batch is read.
+        self._before_pass = self._begin_epoch if overrides(module, "on_train_epoch_start") else None
         self._user_objects = [] if facade.datamodule is None else [("datamodule", facade.datamodule)]
         self._load_earlier_state = state.load_earlier_attributes
 
@@ -162,6 +166,8 @@ class Training(Hook):
         if self._mixed_precision:
             torch.set_autocast_cache_enabled(False)  # as in Lightning; leaving the review's autocast undoes it
         with outside_autocast(module.device) if self._mixed_precision else _NOTHING:
+            if not repeated:
+                self._end_batch()
             batch = self._batch = self._transfer(batch)
             if not repeated:
                 self._begin_batch(batch)
@@ -170,7 +176,7 @@ class Training(Hook):
         else:
             outputs = self._training_step(batch, batch_idx)
         loss = _loss_in(outputs, needed=module.automatic_optimization)
-        if loss is not None and not self._updates_itself:
+        if not self._updates_itself:
             self._before_backward(loss)
         if self._has and module.automatic_optimization:
             outputs = _as_lightning_gives(outputs, loss, facade.accumulate_grad_batches)
@@ -199,7 +205,6 @@ class Training(Hook):
 
     def _begin_batch(self, batch: Any) -> None:
         facade = self._facade
-        self._end_batch()
         facade.batches_done += 1
         facade.is_last_batch = facade.batches_done == facade.num_training_batches
         if (
@@ -216,12 +221,16 @@ class Training(Hook):
             self._module.on_train_batch_end(*arguments)
             self._logs.write(arguments[1])
 
-    def _before_backward(self, loss: Tensor) -> None:
+    def _before_backward(self, loss: Tensor | None) -> None:
         facade, module = self._facade, self._module
-        self._with_loss += 1
         most, group = facade.accumulate_grad_batches, self._group
         if "on_before_zero_grad" in self._has and (facade.batches_done - 1) % most == 0:
             module.on_before_zero_grad(facade.strategy._lightning_optimizers[0])
+        if loss is None:
+            if not self._with_loss and self._reviews == group and facade.world_size == 1:
+                self._before_optimizer_step()  # onward makes no update then, and Lightning one without gradients
+            return
+        self._with_loss += 1
         if "on_before_backward" in self._has:
             module.on_before_backward(loss / most)
         if group < most and loss.requires_grad:  # onward takes a short group's mean, and Lightning divides by `most`
@@ -251,10 +260,14 @@ class Training(Hook):
             self._module.on_after_backward()
 
     def before_update(self, trainer: Trainer, objective: Objective) -> None:
-        facade, optimizer = self._facade, self._facade.optimizers[0]
-        if self._with_loss < self._group and facade.world_size == 1:  # a batch without a loss, or the end of a stream
+        # After a batch without a loss, or at the end of a stream.
+        if self._with_loss < self._group and self._facade.world_size == 1:
             gradients = [parameter.grad for parameter in self._module.parameters() if parameter.grad is not None]
             torch._foreach_mul_(gradients, self._with_loss / self._group)
+        self._before_optimizer_step()
+
+    def _before_optimizer_step(self) -> None:
+        facade, optimizer = self._facade, self._facade.optimizers[0]
         if "on_before_optimizer_step" in self._has:
             self._module.on_before_optimizer_step(optimizer)
         if "configure_gradient_clipping" in self._has:
@@ -266,39 +279,39 @@ class Training(Hook):
         facade = self._facade
         _refuse_unfit(trainer, facade, self._updates_itself)
         self._state.start_fit()
-        facade.run, facade.until, facade.accumulate_grad_batches = trainer, trainer.until, trainer.accumulate
+        vars(facade).update(run=trainer, until=trainer.until, accumulate_grad_batches=trainer.accumulate)
         facade.current_epoch, facade.global_step, facade.batches_done = trainer.epoch, trainer.step, 0
-        facade.should_stop = facade.has_validated = self._epoch_is_open = False
+        facade.should_stop = facade.has_validated = self._epoch_is_open = self._has_counted = False
         self._mixed_precision = trainer.compute.precision is not None
         self._logs = TrainingLogs(facade)
         self._module.on_train_start()
+        _warn_of_resting_dropout(self._module)
         if trainer.step:  # the first attempt has logged it
             facade.log_calls.clear()
             facade.media.clear()
 
+    def _begin_epoch(self, trainer: Trainer) -> None:
+        """Does nothing within an epoch."""
+        facade = self._facade
+        if self._epoch_is_open and facade.current_epoch >= trainer.epoch:
+            return
+        self.end_epoch()
+        self._state.let_go_of_weights()
+        self._epoch_is_open, facade.batches_done, facade.steps_in_epoch = True, 0, 0
+        self._module.on_train_epoch_start()
+        self._logs.write()
+
     def before_step(self, trainer: Trainer) -> None:
         facade = self._facade
-        if not self._epoch_is_open or facade.current_epoch < trainer.epoch:
-            self.end_epoch()
-            self._begin_epoch()
+        self._begin_epoch(trainer)
+        if not (facade.steps_in_epoch and self._has_counted):
+            facade.training_batches, self._has_counted = length(trainer.data), True
+        if (now := _optimization_of(facade)) != self._configured:
+            raise facade.unchangeable(next(name for name in now if now[name] != self._configured[name]))
         facade.steps_in_epoch += 1
         self._reviews = self._with_loss = 0
         left = facade.num_training_batches - facade.batches_done if facade.world_size == 1 else math.inf
         self._group = int(min(facade.accumulate_grad_batches, left if left > 0 else math.inf))
-
-    def _begin_epoch(self) -> None:
-        self._state.let_go_of_weights()
-        self._epoch_is_open, self._facade.batches_done, self._facade.steps_in_epoch = True, 0, 0
-        loader = self._facade.train_dataloader
-        parts = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")]
-        before = [_scalars_of(part) for part in parts]
-        self._module.on_train_epoch_start()
-        if before != [_scalars_of(part) for part in parts]:
-            raise UsageError(
-                "from_lightning cannot honour a change to the data in on_train_epoch_start, as the epoch's first batch "
-                "is read before it; make it in on_train_epoch_end, or in a set_epoch of the dataset"
-            )
-        self._logs.write()
 
     def after_step(self, trainer: Trainer) -> None:
         facade = self._facade
@@ -349,7 +362,6 @@ class Training(Hook):
         facade.current_epoch += 1
 
     def close(self, trainer: Trainer) -> None:
-        self.abandon_evaluation()
         self._state.end_fit()
         self._facade.run = self._unfinished = self._batch = None
 
@@ -359,7 +371,6 @@ class Training(Hook):
         return self._state.settings
 
     def state_dict(self) -> dict[str, Any]:
-        self.abandon_evaluation()
         facade = self._facade
         return {
             "place": [facade.current_epoch, facade.global_step, facade.batches_done, self._epoch_is_open],
@@ -377,9 +388,23 @@ class Training(Hook):
         self._state.load_state_dict(state["module"])
 
 
-def _scalars_of(holder: Any) -> dict[str, Any]:
-    attributes = getattr(holder, "__dict__", {})
-    return {name: value for name, value in attributes.items() if isinstance(value, int | float | str | None)}
+def _optimization_of(facade: TrainerFacade) -> dict[str, list[Any]]:
+    """Lists what a module could replace in place, where no assignment to the trainer tells of it."""
+    return {
+        "optimizers": [*facade.optimizers, *facade.strategy._lightning_optimizers],
+        "lr_scheduler_configs": [config.scheduler for config in facade.lr_scheduler_configs],
+    }
+
+
+def _warn_of_resting_dropout(module: torch.nn.Module) -> None:
+    """Warns of a trained part in eval mode that has dropout. `from_pretrained` leaves a model so, unasked."""
+    for path, part in module.named_modules():
+        if part.training or not any(parameter.requires_grad for parameter in part.parameters()):
+            continue
+        if any(isinstance(layer, torch.nn.Dropout) and layer.p and not layer.training for layer in part.modules()):
+            message = f"{path or type(part).__name__} is in eval mode, and stays so as in Lightning"
+            warnings.warn(f"{message}; call its train() if it is to have dropout", OnwardWarning, stacklevel=2)
+            return
 
 
 def _loss_in(outputs: Any, *, needed: bool) -> Tensor | None:

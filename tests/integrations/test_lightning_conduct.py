@@ -1,0 +1,263 @@
+"""What a module does beside its steps has the effect that it has under the real Lightning, or is refused."""
+
+import itertools
+import os
+import signal
+from queue import SimpleQueue
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler, random_split
+
+import onward
+from onward import OnwardWarning, UsageError
+from tests.integrations.lightning_modules import Base, lightning, loader
+from tests.integrations.test_lightning import subclass, with_lightning, with_onward
+from tests.support import CPU, Crash, CrashAt, Notes, assert_same_weights
+
+
+def assert_as_in_lightning(make):
+    ours, theirs = make(), make()
+    with_onward(ours).fit(progress=False)
+    with_lightning(theirs)
+    assert_same_weights(ours.state_dict(), theirs.state_dict())
+
+
+class Averaged(Base):
+    """Validates an average of its own."""
+
+    def build(self):
+        self.average = [weight.detach().clone() for weight in self.parameters()]
+
+    def on_train_batch_end(self, *_):
+        for mean, weight in zip(self.average, self.parameters(), strict=True):
+            mean.lerp_(weight.detach(), 0.1)
+
+    def swap_values(self):
+        for mean, weight in zip(self.average, self.parameters(), strict=True):
+            live = weight.data.clone()
+            weight.data.copy_(mean)
+            mean.copy_(live)
+
+    def swap_memory(self):
+        for number, weight in enumerate(self.parameters()):
+            weight.data, self.average[number] = self.average[number], weight.data
+
+    def swap_back_after_all_batches(self):
+        assert self.trainer.sanity_checking or self.last == 2
+        self.swap_memory()
+
+
+@pytest.mark.parametrize(
+    ("methods", "hooks"),
+    [
+        ({"on_validation_start": Averaged.swap_values, "on_validation_end": Averaged.swap_values}, 0),
+        ({"on_validation_start": Averaged.swap_memory, "on_validation_end": Averaged.swap_memory}, 1),
+        (
+            {
+                "on_validation_epoch_start": Averaged.swap_memory,
+                "on_validation_epoch_end": Averaged.swap_back_after_all_batches,
+            },
+            0,
+        ),
+    ],
+    ids=["values", "within an average's pass", "a closing method that fails"],
+)
+def test_a_signal_in_a_validation_saves_no_swapped_weights(methods, hooks, tmp_path):
+    passes = itertools.count()
+
+    def validation_step(self, batch, batch_idx):
+        self.last = batch_idx
+        self.log("val_loss", self.loss(batch))
+        if (self.global_step, batch_idx) == (10, 0) and next(passes) == hooks:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def make():
+        module = subclass(Averaged, validation_step=validation_step, **methods)
+        return with_onward(module, val=loader(13, 5), hooks=[onward.EMA(0.5)] * hooks)
+
+    with pytest.raises(SystemExit):
+        make().fit(tmp_path, progress=False)
+    (resumed := make()).fit(tmp_path, progress=False)
+    with_lightning(theirs := Averaged())
+    assert_same_weights(resumed.model.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(resumed.model.average, theirs.average, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"build": lambda self: self.eval()},
+        {"on_train_epoch_start": lambda self: self.train(self.current_epoch < 2)},
+        {"on_train_batch_end": lambda self, *_: self.net.train(self.global_step % 2 == 0)},
+    ],
+    ids=["from the start", "from an epoch on", "by the step"],
+)
+def test_the_modes_are_the_modules_own(methods):
+    assert_as_in_lightning(lambda: subclass(**methods))
+
+
+def test_dropout_that_rests_in_a_trained_part_is_warned_of():
+    module = Base(noisy=True)
+    module.net.eval()
+    with pytest.warns(OnwardWarning, match="net is in eval mode"):
+        with_onward(module, "1 step").fit(progress=False)
+    assert not module.net.training
+
+
+def test_the_trial_is_a_sanity_check_and_need_not_log_the_monitor():
+    seen = SimpleQueue()  # a list would be put back after the trial
+
+    class Guarded(Base):
+        def validation_step(self, batch, batch_idx):
+            pass
+
+        def on_validation_epoch_end(self):
+            seen.put((self.trainer.sanity_checking, self.trainer.validating))
+            if not self.trainer.sanity_checking:
+                self.log("val_loss", 1 / self.global_step)
+
+    assert with_onward(Guarded(), "2 epochs", monitor="val_loss").fit(progress=False).best.step == 10
+    with_lightning(Guarded(), max_epochs=2, num_sanity_val_steps=1)
+    assert [seen.get() for _ in range(seen.qsize())] == [(True, False), (False, True), (False, True)] * 2
+
+
+def another_optimizer(module):
+    return torch.optim.SGD(module.parameters(), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda self: setattr(self.trainer, "accumulate_grad_batches", 4), "accumulate_grad_batches"),
+        (lambda self: setattr(self.trainer, "limit_val_batches", 0), "limit_val_batches"),
+        (lambda self: setattr(self.trainer, "val_check_interval", 2), "val_check_interval"),
+        (lambda self: setattr(self.trainer, "optimizers", [another_optimizer(self)]), "optimizers"),
+        (lambda self: setattr(self.trainer.strategy, "optimizers", [another_optimizer(self)]), "strategy.optimizers"),
+        (lambda self: self.trainer.optimizers.insert(0, another_optimizer(self)), "optimizers"),
+    ],
+)
+def test_a_change_to_the_trainer_is_refused_by_name(change, name):
+    with pytest.raises(UsageError, match=f"a change to self.trainer.{name};"):
+        with_onward(subclass(on_train_epoch_start=change)).fit(progress=False)
+
+
+def test_an_assignment_is_warned_of_before_training_and_passes_if_it_changes_nothing():
+    class Assigns(Base):
+        def on_train_epoch_start(self):
+            self.trainer.accumulate_grad_batches = 1
+
+    with pytest.warns(OnwardWarning, match=r"assigns trainer\.accumulate_grad_batches"):
+        trainer = with_onward(Assigns(), "1 epoch")
+    assert trainer.fit(progress=False).step == 5
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+
+class Staged(Dataset):
+    def __init__(self):
+        self.rows, self.shift, self.scale = loader().dataset, 0, Scale(1)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        x, y = self.rows[index]
+        return x * self.scale.factor + self.shift, y
+
+
+class Curriculum(Base):
+    def data(self):
+        return {"train": DataLoader(Staged(), 8, sampler=WeightedRandomSampler(torch.ones(38), 38))}
+
+    def on_train_epoch_start(self):
+        data = self.trainer.train_dataloader.dataset
+        data.shift, data.scale = data.shift + 1, Scale(1 + self.current_epoch)
+        self.trainer.train_dataloader.sampler.weights = torch.eye(38, dtype=torch.double)[self.current_epoch]
+
+
+@pytest.mark.parametrize("stop", [5, 7])
+def test_data_that_is_changed_at_an_epochs_start_reaches_its_first_batch_also_after_a_crash(stop, tmp_path):
+    with pytest.raises(Crash):
+        with_onward(Curriculum(), hooks=[CrashAt(stop)], save_every=stop).fit(tmp_path, progress=False)
+    resumed = with_onward(Curriculum())
+    assert resumed.fit(tmp_path, progress=False).inexact == []
+    with_lightning(theirs := Curriculum())
+    assert_same_weights(resumed.model.state_dict(), theirs.state_dict())
+
+
+def split_and_choose(self, stage):
+    parts = random_split(torch.arange(160.0).view(40, 4), [30, 10])
+    setattr(self, *(("train", parts[0]) if stage == "fit" else ("test", parts[1])))
+
+
+def draw_for_each_stage(self, stage):
+    setattr(self, "train" if stage == "fit" else "test", random_split(torch.rand(40, 4), [30, 10])[0])
+
+
+def permute_for_every_stage(self, stage):
+    self.train, self.test = torch.arange(160.0).view(40, 4)[torch.randperm(40)].split(30)
+
+
+def trained_and_tested(setup):
+    seen = {"train": Notes(), "test": Notes()}
+
+    def step(self, batch):
+        seen["test" if self.trainer.testing else "train"].extend(batch[:, 0].tolist())
+        return self(batch).square().mean()
+
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(self.train, 10)
+
+        def test_dataloader(self):
+            return DataLoader(self.test, 10)
+
+    module, data = subclass(training_step=step, test_step=step), subclass(Data, setup=setup)
+    onward.from_lightning(module, datamodule=data, until="1 epoch", compute=CPU).fit(progress=False)
+    return set(seen["train"]), set(seen["test"])
+
+
+@pytest.mark.parametrize("setup", [permute_for_every_stage, split_and_choose, draw_for_each_stage])
+def test_the_tests_setup_deals_it_no_training_samples(setup):
+    trained, tested = trained_and_tested(setup)
+    assert (len(trained), len(tested) >= 10, trained & tested) == (30, True, set())
+
+
+def test_a_split_that_cannot_be_repeated_is_warned_of():
+    def setup(self, stage):
+        self.train, self.test = random_split(torch.eye(40, 4), [30, 10], torch.Generator().manual_seed(len(stage)))
+
+    with pytest.warns(OnwardWarning, match="of the test samples are training samples"):
+        trained_and_tested(setup)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_order_of_calls_is_lightnings_around_loaders_transfers_and_skipped_batches(accumulate):
+    def calls_under(fit):
+        calls = Notes()
+
+        def noting(name, gives=lambda self, *_: None):
+            def method(self, *arguments):
+                calls.append((name, self.global_step))
+                return gives(self, *arguments)
+
+            return method
+
+        names = ("on_before_zero_grad", "on_before_backward", "on_before_optimizer_step", "on_train_batch_end")
+        module = subclass(
+            **{name: noting(name) for name in names},
+            data=lambda self: {},
+            configure_optimizers=noting("optimizers", another_optimizer),
+            train_dataloader=noting("loader", lambda self: loader()),
+            on_before_batch_transfer=noting("transfer", lambda self, batch, _: batch),
+            training_step=lambda self, batch, batch_idx: None if batch_idx in (0, 2, 3) else self.loss(batch),
+        )
+        fit(module)
+        return list(calls)
+
+    ours = calls_under(lambda module: with_onward(module, "2 epochs", accumulate=accumulate).fit(progress=False))
+    assert ours == calls_under(lambda module: with_lightning(module, max_epochs=2, accumulate_grad_batches=accumulate))
