@@ -89,7 +89,7 @@ def test_a_signal_in_a_validation_saves_no_swapped_weights(methods, hooks, tmp_p
     [
         {"build": lambda self: self.eval()},
         {"on_train_epoch_start": lambda self: self.train(self.current_epoch < 2)},
-        {"on_train_batch_end": lambda self, *_: self.net.train(self.global_step % 2 == 0)},
+        {"on_train_batch_end": lambda self, *_: self.train(self.global_step % 2 == 0)},
     ],
     ids=["from the start", "from an epoch on", "by the step"],
 )

@@ -102,3 +102,44 @@ def test_rollout_is_not_collected_twice(stop, tmp_path):
     resumed = build("15 steps")
     assert resumed.fit(tmp_path, progress=False).epoch == 2
     assert_same_weights(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+class Described(L.LightningModule):
+    def __init__(self, width):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = nn.Linear(2, width)
+
+    def training_step(self, batch, batch_idx):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["hyper_parameters"]["note"] = "edited"
+        checkpoint["saved_at"] = self.global_step
+
+    def on_load_checkpoint(self, checkpoint):
+        self.loaded = checkpoint["saved_at"], checkpoint["global_step"], checkpoint["hyper_parameters"]
+
+
+def test_a_run_exports_as_a_ckpt_that_lightning_loads(tmp_path):
+    def build():
+        return onward.from_lightning(Described(3), list(torch.ones(4, 4, 2)), until="2 epochs", save_every=4)
+
+    run, out = tmp_path / "run", tmp_path / "model.ckpt"
+    build().fit(run, progress=False)
+    fresh = build()
+    own = fresh.model.net.weight.detach().clone()
+    assert onward.export(run, out, trainer=fresh, checkpoint=4).step == 4
+    loaded = Described.load_from_checkpoint(out)
+    assert_same_weights(loaded.state_dict(), onward.load_weights(run, checkpoint=4))
+    assert loaded.loaded == (4, 4, {"width": 3, "note": "edited"})
+    assert torch.equal(fresh.model.net.weight, own) and fresh.model.hparams == {"width": 3}
+    for options, message in [({"half": True}, "half precision"), ({"submodule": "net"}, "the whole LightningModule")]:
+        with pytest.raises(onward.UsageError, match=message):
+            onward.export(run, out, trainer=fresh, **options)
+    fresh = onward.Trainer(fresh.model, fresh.objective, fresh.data, until="1 step")
+    with pytest.raises(onward.UsageError, match="for a run of from_lightning"):
+        onward.export(run, out, trainer=fresh, checkpoint=4)

@@ -20,8 +20,8 @@ def main(arguments: list[str]) -> int:
         "--out",
         "--output",
         metavar="FILE",
-        help=".safetensors for the weights; .pt2 (torch.export) or .onnx for the model (default: the run's name "
-        "with .safetensors, here)",
+        help=".safetensors for the weights; .pt2 (torch.export) or .onnx for the model; .ckpt for Lightning "
+        "(default: the run's name with .safetensors, here)",
     )
     parser.add_argument(
         "--format", metavar="pretrained", help="write a Hugging Face folder: a model, or a LoRA adapter"

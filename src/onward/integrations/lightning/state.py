@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 from functools import reduce
 from typing import Any
 
 import torch
 
 from onward.integrations.lightning.facade import TrainerFacade
-from onward.integrations.lightning.methods import overrides
+from onward.integrations.lightning.methods import lightning_part, overrides
 from onward.objects.baseline import Scope, remember
 from onward.objects.tables import attribute_tables, set_attribute
 from onward.objects.user_code import UserCode
@@ -86,13 +87,46 @@ class ModuleState:
             "state_dict": self._module.state_dict(),
         }
 
+    def _description(self) -> dict[str, Any]:
+        """Gives the entries from which Lightning builds the module and the data module again."""
+        entries = {"pytorch-lightning_version": lightning_part(self._module, "core.module").pl.__version__}
+        for holder in (self._module, self._facade.datamodule):
+            if holder is not None and holder.hparams:
+                hparams = holder.hparams
+                entries[holder.CHECKPOINT_HYPER_PARAMS_NAME] = getattr(holder, "_hparams_name", None)
+                entries[holder.CHECKPOINT_HYPER_PARAMS_KEY] = (
+                    dict(hparams) if isinstance(hparams, dict) else copy(hparams)
+                )
+                if not isinstance(hparams, dict):  # a config of OmegaConf's
+                    entries[holder.CHECKPOINT_HYPER_PARAMS_TYPE] = type(hparams)
+        return entries
+
+    def as_ckpt(self, state: dict[str, Any], epoch: int, global_step: int) -> dict[str, Any]:
+        """Builds what Lightning saves with `save_weights_only`. What the module has added is taken from `state`."""
+        checkpoint = self._description() | self._checkpoint()
+        checkpoint.update(epoch=epoch, global_step=global_step)
+        if state["datamodule"]:
+            checkpoint[type(self._facade.datamodule).__qualname__] = state["datamodule"]
+        restore = self.remember()
+        try:
+            self._module.on_save_checkpoint(checkpoint)
+        finally:
+            restore()
+        added = dict(state["added"])
+        checkpoint.get("state_dict", {}).update(added.pop("state_dict", {}))
+        return checkpoint | added
+
     def state_dict(self) -> dict[str, Any]:
         datamodule, added = self._facade.datamodule, {}
         if overrides(self._module, "on_save_checkpoint"):
-            checkpoint = self._checkpoint()
-            given, keys = set(checkpoint), set(checkpoint["state_dict"])
+            own, described = self._checkpoint(), self._description()
+            checkpoint, keys = described | own, set(own["state_dict"])
             self._module.on_save_checkpoint(checkpoint)
-            added = {name: value for name, value in checkpoint.items() if name not in given}
+            added = {
+                name: value
+                for name, value in checkpoint.items()
+                if name not in own and not (name in described and value is described[name])
+            }
             # Keys that it removes stay, since a checkpoint has all weights.
             if more := {name: value for name, value in checkpoint.get("state_dict", {}).items() if name not in keys}:
                 added["state_dict"] = more
@@ -116,7 +150,7 @@ class ModuleState:
         if overrides(module, "on_load_checkpoint"):
             checkpoint = self._checkpoint()
             checkpoint["state_dict"].update(state["added"].get("state_dict", {}))
-            module.on_load_checkpoint(state["added"] | checkpoint)
+            module.on_load_checkpoint(self._description() | state["added"] | checkpoint)
         if datamodule is not None and state["datamodule"]:
             datamodule.load_state_dict(state["datamodule"])
 

@@ -387,6 +387,11 @@ class Training(Hook):
         self._logs.load_state_dict(state["logs"])
         self._state.load_state_dict(state["module"])
 
+    def _as_ckpt(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Gives `export` a checkpoint of Lightning's, from this hook's stored state and the weights in the module."""
+        epoch, global_step, *_ = state["place"]
+        return self._state.as_ckpt(state["module"], epoch, global_step)
+
 
 def _optimization_of(facade: TrainerFacade) -> dict[str, list[Any]]:
     """Lists what a module could replace in place, where no assignment to the trainer tells of it."""

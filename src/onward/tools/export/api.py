@@ -8,6 +8,7 @@ from onward.base.errors import UsageError, not_among
 from onward.checkpoints.find import Which, find_or_warn
 from onward.loop.trainer import Trainer
 from onward.runs.outputs import Output
+from onward.tools.export.lightning import export_ckpt
 from onward.tools.export.model import export_model
 from onward.tools.export.result import Export
 from onward.tools.export.weights import export_pretrained, export_weights
@@ -34,8 +35,8 @@ def export(
 
     Args:
         run_dir: The run folder.
-        out: A .safetensors file for the weights, or a .pt2 (torch.export) or .onnx file for the model; or
-            the folder for the format "pretrained".
+        out: A .safetensors file for the weights, or a .pt2 (torch.export) or .onnx file for the model; a .ckpt
+            file for a LightningModule's `load_from_checkpoint`; or the folder for the format "pretrained".
         trainer: For the model, a script's own trainer. By default the recipe that the folder names is imported
             and called. The weights need neither.
         checkpoint: "best", "last" or a step. By default the best; if none was ranked, the last, with a warning.
@@ -63,7 +64,9 @@ def export(
     if merge and not format:
         raise UsageError("merge is for the format pretrained")
     kind = format or export_format(out)
-    if half and kind in (".pt2", ".onnx"):
+    if submodule and kind == ".ckpt":
+        raise UsageError("a .ckpt holds the whole LightningModule; export a submodule to a .safetensors file")
+    if half and kind in (".pt2", ".onnx", ".ckpt"):
         raise UsageError("half precision is for weights in a .safetensors file; a model is exported in its own dtype")
     found = find_or_warn(run, checkpoint)
     output = Output(out, [found.info], overwrite=overwrite)
@@ -72,6 +75,8 @@ def export(
         return replace(export_weights(found, output, average, submodule, half), mean_of=mean_of)
     instead = f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)"
     built = trainer or proved(run, found, instead=instead, accept_changes=accept_changes, trust_code=trust_code)[0]
+    if kind == ".ckpt":
+        return replace(export_ckpt(built, found, output, average), mean_of=mean_of)
     if kind != "pretrained":
         with output.staged() as partial:
             return replace(export_model(built, found, partial, average, submodule), path=output.path, mean_of=mean_of)
@@ -84,9 +89,9 @@ def export(
 def export_format(out: str) -> str:
     """Gives the ending of the file's name, which says what to write."""
     ending = Path(out).suffix.lower()
-    if ending not in (".safetensors", ".pt2", ".onnx") or Path(out).expanduser().is_dir():
+    if ending not in (".safetensors", ".pt2", ".onnx", ".ckpt") or Path(out).expanduser().is_dir():
         raise UsageError(
-            f"cannot export to {out}; name a file that ends in .safetensors, .pt2 or .onnx, or choose the format "
-            "pretrained for a folder"
+            f"cannot export to {out}; name a file that ends in .safetensors, .pt2, .onnx or .ckpt, or choose the "
+            "format pretrained for a folder"
         )
     return ending
