@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 from huggingface_hub import try_to_load_from_cache
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import onward
 from onward import UsageError
@@ -107,6 +108,7 @@ def test_the_check_finds_no_fault(gpt2, data):
 def test_a_tuned_chat_model_answers_as_its_export_does(cli, llama, tmp_path):  # noqa: F811
     rows = write_rows(tmp_path / "chats.jsonl", [{"messages": chat(word, "OK")} for word in WORDS])
     flags = ["--model", os.path.relpath(llama), "--data", rows, "--epochs", 15, "--lr", 0.02, "--new-tokens", 5]
+    flags += ["--date", "2026-07-26", "--template-args", "{enable_thinking: false}"]
     assert cli("train", "finetune", *flags, "--run-dir", "run", "--validate-every", "15 epochs").status == 0
     assert "[assistant]OK\n" in Path("run/log.txt").read_text()
     assert "[assistant][[OK<turn>]]" in cli("samples", "run", "--step", 1, "--show").out
@@ -125,7 +127,7 @@ def test_a_tuned_chat_model_answers_as_its_export_does(cli, llama, tmp_path):  #
     assert cli("export", "run", "--format", "pretrained").status == 0
     tokenizer = AutoTokenizer.from_pretrained("run-pretrained")
     prompt = tokenizer.apply_chat_template(chat("fig"), add_generation_prompt=True, return_tensors="pt")
-    tokens = AutoModelForCausalLM.from_pretrained("run-pretrained").generate(**prompt, max_new_tokens=3)
+    tokens = AutoModelForCausalLM.from_pretrained("run-pretrained").generate(**prompt, max_new_tokens=9)
     assert tokenizer.decode(tokens[0]) == "<begin>[user]fig<turn>\n[assistant]OK<turn>"
     cli("export", "run", "--format", "pretrained", "--merge").refused("no adapter to merge")
 
@@ -170,6 +172,39 @@ def test_an_export_leaves_the_trainer_and_other_files_alone(gpt2, tmp_path, run_
     assert (tmp_path / "out/notes.md").read_text() == "mine"
     with pytest.raises(UsageError, match="for a model of transformers or peft"):
         onward.export(run_dir, tmp_path / "other", trainer=classifier(), format="pretrained")
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie|embedding)")
+@pytest.mark.parametrize("target", ["lm_head", "wte"])
+def test_a_merge_keeps_the_logits_where_tied_weights_have_an_adapter(gpt2, data, tmp_path, run_dir, target):
+    trainer = finetune(gpt2, data, lora=2, lora_targets=[target], steps=2, lr=0.1, new_tokens=1, device="cpu")
+    trainer.fit(run_dir, progress=False)
+    onward.export(run_dir, tmp_path / "out", trainer=trainer, format="pretrained", merge=True, checkpoint="last")
+    tokens = torch.arange(20)[None]
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(merged(tokens).logits, trainer.model.eval()(tokens).logits)
+
+
+def test_an_adapter_is_exported_with_the_token_that_ends_a_turn(llama, tmp_path, run_dir):
+    rows = write_rows(tmp_path / "chats.jsonl", [{"messages": chat(word, "OK")} for word in WORDS])
+    (trainer := finetune(llama, rows, lora=2, steps=1, new_tokens=1, device="cpu")).fit(run_dir, progress=False)
+    onward.export(run_dir, tmp_path / "out", trainer=trainer, format="pretrained")
+    assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [0, 2]
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_greedy_decoding_takes_the_likeliest_token_whatever_the_model_ships(gpt2, data, tmp_path, lora):
+    folder = shutil.copytree(gpt2, tmp_path / "model")
+    GenerationConfig(eos_token_id=0, repetition_penalty=9.0, no_repeat_ngram_size=1).save_pretrained(folder)
+    trainer = finetune(folder, data, lora=lora, steps=1, new_tokens=4, device="cpu")
+    trainer.fit(progress=False)
+    (tmp_path / "prompts.txt").write_text("x")
+    trainer.predict(tmp_path / "prompts.txt", out=tmp_path / "out.jsonl")
+    model, tokens = trainer.model.eval(), trainer.model.tokenizer.encode("x")
+    for _ in range(4):
+        tokens.append(model(torch.tensor([tokens])).logits[0, -1].argmax().item())
+    assert json.loads((tmp_path / "out.jsonl").read_text())["completion"] == model.tokenizer.decode(tokens[1:])
+    assert model.generation_config.repetition_penalty == 9
 
 
 class KillAt(onward.Hook):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import BertConfig, BloomConfig, GenerationConfig, LlamaTokenizer
+from transformers import AutoTokenizer, BertConfig, BloomConfig, GenerationConfig, LlamaTokenizer
 
 import onward
 from onward import OnwardWarning, UsageError
@@ -177,6 +177,15 @@ def test_an_answer_with_the_label_false_is_left_out(gpt2, tmp_path):
     with pytest.warns(OnwardWarning, match="1 of the rows .* have the label false"):
         found = learned(gpt2, tmp_path / "rows.jsonl", [*rows, {"text": "ab", "label": False}])
     assert found == ["?{True<end>}", "a{b<end>}"]
+
+
+def test_a_token_without_an_embedding_is_found_before_training(gpt2, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(folder := shutil.copytree(gpt2, tmp_path / "model"))
+    tokenizer.add_tokens(["<extra>"])
+    tokenizer.save_pretrained(folder)
+    assert learned(folder, answers(tmp_path / "a.jsonl", "0")) == ["?{0<end>}"]
+    with pytest.raises(UsageError, match="line 2: it has the token '<extra>'"):
+        finetune(folder, answers(tmp_path / "a.jsonl", "0", "<extra>"))
 
 
 def test_sentencepiece_adds_no_space_before_an_answer():

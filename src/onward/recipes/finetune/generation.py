@@ -1,7 +1,8 @@
 """Continues prompts: one for each validation, and those of `onward predict`."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,18 @@ from onward.recipes.finetune.rows import BadRowError, Problems, Row, read_rows
 from onward.recipes.finetune.tokens import Encoder
 
 _SAMPLE_PROMPT = 16  # tokens of a held-out text
+
+
+@contextmanager
+def _without_generation_config(model: Any) -> Iterator[None]:
+    """Sets aside the model's own penalties, beams and banned tokens, which `generate` would apply even when greedy."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    own = base.generation_config
+    base.generation_config = type(own)()
+    try:
+        yield
+    finally:
+        base.generation_config = own
 
 
 @dataclass(frozen=True)
@@ -31,16 +44,17 @@ class Generator:
     def continuation(self, model: Any, prompt: Tensor) -> str:
         """At a temperature above 0 it draws from torch's global generator."""
         sampling = {"temperature": self.temperature} if self.temperature else {}
-        tokens = model.generate(
-            input_ids=prompt[None],
-            attention_mask=torch.ones_like(prompt[None]),
-            max_new_tokens=min(self.new_tokens, self.limit - len(prompt)) if self.limit else self.new_tokens,
-            do_sample=bool(sampling),
-            eos_token_id=self.stops,
-            pad_token_id=self.stops[0],
-            use_cache=True,
-            **sampling,
-        )[0].tolist()
+        with nullcontext() if sampling else _without_generation_config(model):
+            tokens = model.generate(
+                input_ids=prompt[None],
+                attention_mask=torch.ones_like(prompt[None]),
+                max_new_tokens=min(self.new_tokens, self.limit - len(prompt)) if self.limit else self.new_tokens,
+                do_sample=bool(sampling),
+                eos_token_id=self.stops,
+                pad_token_id=self.stops[0],
+                use_cache=True,
+                **sampling,
+            )[0].tolist()
         if tokens[-1] in self.stops:
             tokens.pop()
         # Decoded by itself, the new text would lose its leading space under some tokenizers.

@@ -40,8 +40,8 @@ def _loading(what: str, source: str) -> Iterator[None]:
         raise UsageError(f"cannot load {what} from {source}: {reason}") from None
 
 
-def load_tokenizer(source: str) -> tuple[Any, int | None]:
-    """Gives the most positions that the model has too, if it has a limit."""
+def load_tokenizer(source: str) -> tuple[Any, int | None, int | None]:
+    """Gives the tokenizer, the most positions that the model has, and the number of its token embeddings."""
     from transformers import AutoConfig, AutoTokenizer
 
     with _loading("a model", source):
@@ -53,7 +53,7 @@ def load_tokenizer(source: str) -> tuple[Any, int | None]:
     if tokenizer.eos_token_id is None:
         raise UsageError(f"the tokenizer of {source} has no end-of-text token; finetune needs a causal language model")
     limit = getattr(config, "max_position_embeddings", None)
-    return tokenizer, limit if limit and limit > 0 else None
+    return tokenizer, limit if limit and limit > 0 else None, getattr(config, "vocab_size", None)
 
 
 def stop_tokens_of(source: str) -> list[int]:

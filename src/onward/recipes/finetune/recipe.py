@@ -106,12 +106,12 @@ def finetune(
     compute = Compute(device, precision, recompute=recompute, deterministic=None if deterministic else False)
 
     source = model_source(model)
-    tokenizer, limit = load_tokenizer(source)
+    tokenizer, limit, embedded = load_tokenizer(source)
     if length and limit and length > limit:
         raise UsageError(f"length is {length}, but {model} has only {limit} positions")
     if chat_template is not None:
         tokenizer.chat_template = read_text(Path(chat_template))
-    encoder = Encoder(tokenizer, stop_tokens_of(source), template_args)
+    encoder = Encoder(tokenizer, stop_tokens_of(source), template_args, embedded)
     template = encoder.template
     template.date = _day(date) if date else template.date
 
@@ -188,6 +188,8 @@ def finetune(
     torch.manual_seed(seed)
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}
     network = load_model(source, half[precision] if lora and precision else torch.float32, pack=pack, frozen=bool(lora))
+    if chat:  # so that an export stops where the run's samples do
+        network.generation_config.eos_token_id = template.stop_tokens()
     if lora:
         torch.manual_seed(seed)
         network = with_lora(network, lora, lora_alpha, lora_dropout, lora_targets)

@@ -246,8 +246,9 @@ def _json(value: Any) -> str:
 
 def _check_answer(message: Message, number: int, answer: str) -> None:
     """Refuses an answer that the template has not written whole, or whose tool arguments it has garbled."""
+    content = message["content"]
     parts = [("some of the content", _content(message)), ("the reasoning", _reasoning(message))]
-    garbled = isinstance(message["content"], list) and repr(message["content"]) in answer
+    garbled = isinstance(content, list) and (repr(content) in answer or _json(content) in answer)
     for call in message.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         values = json.loads(arguments) if isinstance(arguments, str) else arguments

@@ -30,15 +30,33 @@ class Example(NamedTuple):
 class Encoder:
     """A tokenizer, with the rules that make training and generation see the same tokens."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[int] = (), arguments: Mapping[str, Any] | None = None) -> None:
-        """`stops` end the model's generation, and `arguments` are for its chat template."""
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        stops: Sequence[int] = (),
+        arguments: Mapping[str, Any] | None = None,
+        embedded: int | None = None,
+    ) -> None:
+        """`stops` end the model's generation, `arguments` are for its template, and it has `embedded` tokens."""
+        self.tokenizer, self._embedded = tokenizer, embedded
         self._begin = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
         self._end = [tokenizer.eos_token_id]
         self._has_template = bool(tokenizer.chat_template)
         self.template = Template(tokenizer, stops, arguments or {}, begins=bool(self._begin))
 
     def examples(self, row: Row) -> list[Example]:
+        examples = self._examples(row)
+        self._require_embedded(max(int(example.tokens.max()) for example in examples))
+        return examples
+
+    def _require_embedded(self, token: int) -> None:
+        if self._embedded is not None and token >= self._embedded:
+            raise BadRowError(
+                f"it has the token {self.decode([token])!r}, which the tokenizer knows but the model has no embedding "
+                "for; save the model after resize_token_embeddings, or remove the token"
+            )
+
+    def _examples(self, row: Row) -> list[Example]:
         key = row.key()
         if row.text is not None:
             body = np.concatenate([np.array(self._encode(part), np.int32) for part in _parts(row.text)])
@@ -56,8 +74,11 @@ class Encoder:
     def prompt(self, row: Row) -> list[int]:
         """Gives the tokens to continue."""
         if row.messages:
-            return self._encode(self.template.prompt(row))
-        return self._started(self._encode(row.text or row.prompt or ""))
+            tokens = self._encode(self.template.prompt(row))
+        else:
+            tokens = self._started(self._encode(row.text or row.prompt or ""))
+        self._require_embedded(max(tokens, default=0))
+        return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

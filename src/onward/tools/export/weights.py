@@ -82,14 +82,29 @@ def export_pretrained(
         if (merge or precision) and not disposable:
             model = copy.deepcopy(model)
         if merge:  # in 16 bits, the sum would round much of the adapter away
+            _untie_adapted(model)
             model = model.float().merge_and_unload(safe_merge=True)
         for name, parameter in model.named_parameters() if precision else ():
             parameter.data = narrowed(name, parameter.data, precision)
         with bars_only_on_a_terminal():
             model.save_pretrained(partial)
+        if hasattr(model, "merge_and_unload") and (generation := getattr(model, "generation_config", None)):
+            generation.to_json_file(partial / "generation_config.json")  # peft leaves out the stop tokens
         if tokenizer is not None:
             tokenizer.save_pretrained(partial)
     return Export(path, clock.step)
+
+
+def _untie_adapted(model: Any) -> None:
+    """Gives the head its own weights if it or the embedding has an adapter, whose merging would change them both."""
+    if not hasattr(model, "get_output_embeddings") or (head := model.get_output_embeddings()) is None:
+        return
+    embedding = model.get_input_embeddings()
+    adapted = any(hasattr(layer, "base_layer") for layer in (head, embedding))
+    head, embedding = (getattr(layer, "base_layer", layer) for layer in (head, embedding))
+    if adapted and head.weight is embedding.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def _pretrained_part(trainer: Trainer, submodule: str | None) -> Any:
