@@ -179,13 +179,23 @@ class Curriculum(Base):
         self.trainer.train_dataloader.sampler.weights = torch.eye(38, dtype=torch.double)[self.current_epoch]
 
 
+class Reordered(Base):
+    def data(self):
+        return {"train": DataLoader(Staged(), 8, sampler=list(range(38)))}
+
+    def on_train_epoch_start(self):
+        order = self.trainer.train_dataloader.sampler
+        order[:] = order[3:] + order[:3]
+
+
+@pytest.mark.parametrize("style", [Curriculum, Reordered])
 @pytest.mark.parametrize("stop", [5, 7])
-def test_data_that_is_changed_at_an_epochs_start_reaches_its_first_batch_also_after_a_crash(stop, tmp_path):
+def test_data_that_is_changed_at_an_epochs_start_reaches_its_first_batch_also_after_a_crash(style, stop, tmp_path):
     with pytest.raises(Crash):
-        with_onward(Curriculum(), hooks=[CrashAt(stop)], save_every=stop).fit(tmp_path, progress=False)
-    resumed = with_onward(Curriculum())
+        with_onward(style(), hooks=[CrashAt(stop)], save_every=stop).fit(tmp_path, progress=False)
+    resumed = with_onward(style())
     assert resumed.fit(tmp_path, progress=False).inexact == []
-    with_lightning(theirs := Curriculum())
+    with_lightning(theirs := style())
     assert_same_weights(resumed.model.state_dict(), theirs.state_dict())
 
 

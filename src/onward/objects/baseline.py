@@ -323,6 +323,8 @@ class Baseline:
                 place.own = code.owns(value) or isinstance(value, RECORDS)
                 place.watched = place.own or (self._treatment(value) in ("all", "public") and not _is_ours(value))
                 place.owner, place.holder = place.path, value
+            elif type(value) is list and isinstance(slot.table.holder, DataLoader) and slot.key != "dataset":
+                place.owner, place.watched = place.path, True  # a list as the sampler, which training may reorder
             if isinstance(value, FunctionType) and place.own:
                 self.clues.read(value)
             for table in slot.tables if place.watched else ():
