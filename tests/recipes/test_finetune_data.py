@@ -117,6 +117,7 @@ ASKED = "<begin>[user]hi<turn>\n[assistant]"
             ["<begin>[user]hi<turn>\n{[assistant]a<turn>}"],
         ),
         (writing_calls("c.function.arguments | tojson"), calling('{"a": 1}'), [ASKED + '{f{"a": 1}<turn>}']),
+        (writing_calls("c.function.arguments").replace(".name", ".x"), calling({"a": 1}), [ASKED + '{{"a": 1}<turn>}']),
         (writing_calls("c.function.arguments"), calling({"a": 1}), [ASKED + '{f{"a": 1}<turn>}']),
         ("{{ mode }}" + CHAT_TEMPLATE, {"messages": chat("hi", "a")}, ["all" + ASKED + "{a<turn>}"]),
         (

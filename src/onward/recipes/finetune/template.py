@@ -252,7 +252,8 @@ def _check_answer(message: Message, number: int, answer: str) -> None:
     for call in message.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         values = json.loads(arguments) if isinstance(arguments, str) else arguments
-        parts += [("a tool call", text) for text in (name, *_texts_in(values))]
+        if not values or _json(values) not in answer:  # which shows the call, also where a template names no tool
+            parts += [("a tool call", text) for text in (name, *_texts_in(values))]
         garbled |= bool(values) and (_json(_json(values)) in answer or repr(values) in answer)
     for what, text in parts:
         if not _holds(answer, text):
