@@ -30,22 +30,33 @@ class _Sampled(NamedTuple):
 
 
 Sample = dict[object, _Sampled]
+_Views = dict[object, tuple[Tensor, Tensor]]  # a tensor, and the view of its sampled values
 
 
-def sample(tensors: Mapping[Any, Tensor], *, shards_only: bool = False) -> Sample:
-    """Copies some values of each float tensor to the host. Of whole tensors, one process's copy is enough."""
+def sample(tensors: Mapping[Any, Tensor], *, shards_only: bool = False, views: _Views | None = None) -> Sample:
+    """Copies some values of each float tensor to the host. Of whole tensors, one process's copy is enough.
+
+    Args:
+        views: Is filled, and saves most of the time of a later call on the same tensors.
+    """
     pieces: defaultdict[tuple[torch.device, torch.dtype], dict[object, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
-        if _is_readable(tensor) and (is_sharded(tensor) or not shards_only):
-            flat = local(tensor).detach().reshape(-1)
-            if len(flat):
-                pieces[flat.device, flat.dtype][key] = flat[:: math.ceil(len(flat) / _VALUES) | 1]
+        known = views.get(key) if views else None
+        if known is not None and known[0] is tensor and known[1].data_ptr() == tensor.data_ptr():
+            piece = known[1]
+        elif _is_readable(tensor) and (is_sharded(tensor) or not shards_only) and (size := local(tensor).numel()):
+            piece = local(tensor).detach().reshape(-1)[:: math.ceil(size / _VALUES) | 1]
+            if views is not None and type(tensor) in (Tensor, nn.Parameter) and tensor.is_contiguous():
+                views[key] = tensor, piece
+        else:
+            continue
+        pieces[piece.device, piece.dtype][key] = piece
     sampled: Sample = {}
     for (_, dtype), alike in pieces.items():
-        joined = torch.cat(list(alike.values())).cpu().double().nan_to_num_(0, 0, 0).numpy()
+        values = torch.cat(list(alike.values())).cpu().double().nan_to_num_(0, 0, 0).numpy()
         start, epsilon = 0, torch.finfo(dtype).eps
         for key, piece in alike.items():
-            sampled[key] = _Sampled(joined[start : (start := start + piece.numel())], epsilon)
+            sampled[key] = _Sampled(values[start : (start := start + piece.numel())], epsilon)
     return sampled
 
 
@@ -56,7 +67,8 @@ def _is_readable(tensor: Tensor) -> bool:
 
 def sketch(sampled: Sample, since: Sample | None = None) -> Sketch:
     """Sketches these values, or how they have changed since an earlier sample."""
-    now = list(sampled.values()) if since is None else [sampled[key] for key in _changed(sampled, since)]
+    keys = list(sampled) if since is None else _changed(sampled, since)
+    now = [sampled[key] for key in keys]
     if not now:
         return Sketch([0.0] * _PROJECTIONS)
     lengths = np.array([len(tensor.values) for tensor in now])
@@ -64,7 +76,7 @@ def sketch(sampled: Sample, since: Sample | None = None) -> Sketch:
     values = np.concatenate([tensor.values for tensor in now])
     rounding = float(np.linalg.norm(values * np.repeat([tensor.epsilon for tensor in now], lengths)))
     if since is not None:
-        values = values - np.concatenate([since[key].values for key in _changed(sampled, since)])
+        values = values - np.concatenate([since[key].values for key in keys])
     places = np.arange(len(values)) - np.repeat(starts, lengths)
     by_tensor = np.add.reduceat(_directions()[:, places] * values, starts, axis=1)
     return Sketch([math.fsum(row) for row in by_tensor.tolist()], rounding)
@@ -122,13 +134,14 @@ class Moves:
             if isinstance(value, nn.Module) and value not in seen:
                 self._modules[path] = value
                 seen.update(value.modules())
+        self._views: _Views = {}
         self._samples = self._sample()
         self.sketches: dict[str, Sketch] = {}
 
     def _sample(self) -> dict[str, Sample]:
         held = {name: dict(saved_tensors(module)) for name, module in self._modules.items()}
         held["the model"] |= {id(parameter): parameter for parameter in self._trained}
-        return {name: sample(tensors, shards_only=not self._main) for name, tensors in held.items()}
+        return {name: sample(tensors, shards_only=not self._main, views=self._views) for name, tensors in held.items()}
 
     def end_stage(self, stage: str, *, idle: bool = False) -> None:
         """Sketches what has changed since the last stage. An `idle` one is known to have changed nothing."""
@@ -140,8 +153,10 @@ class Moves:
 def saved_tensors(root: nn.Module) -> Iterable[tuple[object, Tensor]]:
     """A buffer goes by its place, since a module may assign a new one at each step."""
     for module in root.modules():
-        yield from ((id(weight), weight) for weight in module.parameters(recurse=False))
+        for weight in module._parameters.values():
+            if weight is not None:
+                yield id(weight), weight
         transient = getattr(module, "_non_persistent_buffers_set", ())
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in transient:
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in transient:
                 yield (id(module), name), buffer
