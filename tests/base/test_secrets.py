@@ -83,7 +83,7 @@ def test_what_is_no_secret(name, value):
         ("postgresql://me:p@ss/w0rd@db:5432/x", "postgresql://#@db:5432/x"),
         ("redis://:pw@db", "redis://#@db"),
         ("git+https://abc123@host/x.git", "git+https://#@host/x.git"),
-        ("/work/postgresql:/me:pw@db/x", "/work/postgresql:/#@db/x"),
+        ("/data/postgresql:/me:pw@db/x", "/data/postgresql:/#@db/x"),
         ("retries exceeded with url: /a?sv=1&sig=ab%3D", "retries exceeded with url: /a?sv=1&sig=#"),
         ("host=db password=abc user=me", "host=db password=# user=me"),
         ("{'api_key': 'a b', 'lr': 1}", "{'api_key': '#', 'lr': 1}"),
