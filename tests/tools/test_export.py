@@ -33,7 +33,7 @@ def test_weights_from_the_command_line(cli, tmp_path):  # noqa: F811
     assert_same_weights(
         load_file("a/b.safetensors"), {key: average[f"layers.2.{key}"].half() for key in ("weight", "bias")}
     )
-    cli("export", "runs/first", "--out", "model.pt").refused(".safetensors, .pt2 or .onnx")
+    cli("export", "runs/first", "--out", "model.pt").refused(".safetensors, .pt2, .onnx or .ckpt")
     cli("export", "runs/first", "--out", "runs/first/a.safetensors").refused("inside the run folder")
     cli("export", "runs/first", "--out", "a.onnx", "--half").refused("half precision is for weights")
     cli("export", "runs/first", "--half", "fp8").refused("fp16, bf16")
