@@ -13,9 +13,8 @@ demo: $(VENV)/.installed
 quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --quick --numprocesses 2 -rfE
 
-# One worker more than two cores, since many tests wait for a timeout or a child process.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 3
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
