@@ -208,18 +208,19 @@ def test_greedy_decoding_takes_the_likeliest_token_whatever_the_model_ships(gpt2
 
 
 class KillAt(onward.Hook):
-    def __init__(self, step):
-        self.step = step
+    def __init__(self, step, run_dir):
+        self.step, self.run_dir = step, run_dir
 
     def before_step(self, trainer):
         if trainer.step == self.step:
+            processes.wait_until((self.run_dir / f"checkpoints/step-{self.step - 1:08d}").exists)
             os.kill(os.getpid(), signal.SIGKILL)
 
 
 def tune(model, data, run_dir, kill_at=None):
     settings = {"lora": 4, "steps": 4, "lr": 2e-3, "batch_size": 2, "new_tokens": 2, "save_every": "2 steps"}
     trainer = finetune(model, data, device="cpu", **settings)
-    trainer.hooks.append(KillAt(kill_at))
+    trainer.hooks.append(KillAt(kill_at, run_dir))
     trainer.fit(run_dir, progress=False)
 
 
