@@ -237,11 +237,19 @@ def test_the_tests_setup_deals_it_no_training_samples(setup):
     assert (len(trained), len(tested) >= 10, trained & tested) == (30, True, set())
 
 
-def test_a_split_that_cannot_be_repeated_is_warned_of():
+def test_a_split_that_cannot_be_repeated_is_refused():
     def setup(self, stage):
         self.train, self.test = random_split(torch.eye(40, 4), [30, 10], torch.Generator().manual_seed(len(stage)))
 
-    with pytest.warns(OnwardWarning, match="of the test samples are training samples"):
+    with pytest.raises(onward.UsageError, match="of the test samples are training samples"):
+        trained_and_tested(setup)
+
+
+def test_a_part_of_the_training_data_may_be_tested_on_purpose():
+    def setup(self, stage):
+        self.train, self.test = (torch.utils.data.Subset(torch.eye(40, 4), range(size)) for size in (30, 10))
+
+    with pytest.warns(OnwardWarning, match="all of the test samples are training samples"):
         trained_and_tested(setup)
 
 

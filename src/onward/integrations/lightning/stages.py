@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from onward.api import OnwardWarning
+from onward.api import OnwardWarning, UsageError
 from onward.integrations.lightning.methods import reads_argument
 
 
@@ -47,10 +47,12 @@ class Stages:
         if _shared_samples(train, test := build()):
             self.set_up("test", as_for_fit=True)
             if shared := _shared_samples(train, test := build()):
-                message = (
-                    f"{shared} of the test samples are training samples; split the data once, or with a fixed seed"
-                )
-                warnings.warn(message, OnwardWarning, stacklevel=2)
+                if shared < len(set(map(int, test.dataset.indices))):
+                    raise UsageError(
+                        f"{shared} of the test samples are training samples; split the data once, or with a fixed seed"
+                    )
+                # No split does that by accident.
+                warnings.warn("all of the test samples are training samples", OnwardWarning, stacklevel=2)
         return test
 
     def tear_down(self, *stages: str) -> None:
