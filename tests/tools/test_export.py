@@ -176,3 +176,33 @@ def test_a_review_may_prepare_itself_on_the_snapshot_batch(tmp_path):
     trainer = fitted(tmp_path / "run", nn.Linear(3, 2), make())
     trainer.objective = Objective(make(), trainer.objective.optimizer)
     assert export(tmp_path / "run", tmp_path / "model.pt2", trainer=trainer).shapes == ((None, 3),)
+
+
+@pytest.mark.parametrize("name", ["processor", "feature_extractor", "image_processor", "tokenizer"])
+def test_a_pretrained_folder_has_what_prepares_the_inputs(name, run_dir, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 4, "num_hidden_layers": 0, "num_attention_heads": 1, "vocab_size": 4}
+    model, out = nn.Module(), tmp_path / "out"
+    model.part = transformers.BertModel(transformers.BertConfig(**sizes))
+    model.part.feature_extractor = transformers.BertModel(transformers.BertConfig(**sizes))  # layers, and no such thing
+    tokenizer = transformers.BertTokenizer({"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "word": 3})
+    extractor = transformers.Wav2Vec2FeatureExtractor(sampling_rate=123)
+    held = {
+        "processor": transformers.Wav2Vec2Processor(extractor, tokenizer),
+        "feature_extractor": extractor,
+        "image_processor": transformers.ViTImageProcessorPil(rescale_factor=0.25),
+        "tokenizer": tokenizer,
+    }[name]
+    setattr(model, name, held)
+    trainer = fitted(run_dir, model, lambda model, *_: Review(model.part.pooler.dense.weight.sum()))
+    export(run_dir, out, trainer=trainer, format="pretrained", submodule="part")
+    assert_same_weights(load_file(out / "model.safetensors"), model.part.state_dict())
+    if name in ("processor", "feature_extractor"):
+        assert transformers.AutoFeatureExtractor.from_pretrained(out).sampling_rate == 123
+    if name in ("processor", "tokenizer"):
+        assert transformers.AutoTokenizer.from_pretrained(out).encode("word") == [1, 3, 2]
+    if name == "image_processor":
+        assert type(held).from_pretrained(out).rescale_factor == 0.25
+    setattr(model, name, str.split)
+    with pytest.warns(OnwardWarning, match=f"{name} has no save_pretrained"):
+        export(run_dir, tmp_path / "bare", trainer=trainer, format="pretrained", submodule="part")

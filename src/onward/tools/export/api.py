@@ -44,8 +44,9 @@ def export(
         average: As in `load_weights`.
         half: True or "fp16", or "bf16", for weights in half precision.
         submodule: A dotted name, for that part of the model alone.
-        format: "pretrained" writes a model of transformers, or a peft model's adapter, for `from_pretrained`. A
-            tokenizer in the model's attribute `tokenizer` goes with it. By default the file's ending decides.
+        format: "pretrained" writes a model of transformers, or a peft model's adapter, for `from_pretrained`. The
+            model's `tokenizer`, `processor`, `feature_extractor` or `image_processor` goes with it. By default the
+            file's ending decides.
         merge: With that format, write the whole model with its LoRA adapter merged in.
         accept_changes: Export although the recipe no longer builds the model that was trained.
         overwrite: Replace what is there, although onward has not written it for this run.

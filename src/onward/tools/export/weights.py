@@ -1,13 +1,14 @@
 """Exports a checkpoint's weights, as a safetensors file or as a folder for Hugging Face's `from_pretrained`."""
 
 import copy
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onward.base.errors import UsageError, not_among
+from onward.base.errors import OnwardWarning, UsageError, not_among
 from onward.checkpoints.find import Found
 from onward.checkpoints.weights import found_weights, part_of
 from onward.checkpoints.weights_file import as_dense, write_file
@@ -20,6 +21,15 @@ from onward.tools.export.result import Export
 from onward.tools.sandbox import require_one_process
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+# A processor comes before its parts, so that a part which the model holds beside it has the last word.
+_PREPROCESSORS = (
+    "processing_class",
+    "processor",
+    "feature_extractor",
+    "image_processor",
+    "video_processor",
+    "tokenizer",
+)
 
 
 def export_weights(
@@ -77,7 +87,7 @@ def export_pretrained(
         raise UsageError(f"{path} is a file; name a folder to export to")
     if (origin := getattr(model, "name_or_path", "")) and Path(origin).resolve() == path:
         raise UsageError(f"{path} holds the model that this run began from; export to another folder")
-    tokenizer = getattr(model, "tokenizer", None) or getattr(trainer.model, "tokenizer", None)
+    preprocessors = _preprocessors(model, trainer.model)
     with at_checkpoint(trainer, found, average, for_good=disposable) as clock, output.staged() as partial:
         if (merge or precision) and not disposable:
             model = copy.deepcopy(model)
@@ -90,9 +100,24 @@ def export_pretrained(
             model.save_pretrained(partial)
         if hasattr(model, "merge_and_unload") and (generation := getattr(model, "generation_config", None)):
             generation.to_json_file(partial / "generation_config.json")  # peft leaves out the stop tokens
-        if tokenizer is not None:
-            tokenizer.save_pretrained(partial)
+        for preprocessor in preprocessors:
+            preprocessor.save_pretrained(partial)
     return Export(path, clock.step)
+
+
+def _preprocessors(*holders: torch.nn.Module) -> list[Any]:
+    """Finds what prepares the model's inputs. Of each kind, that of the first holder counts."""
+    found = []
+    for name in _PREPROCESSORS:
+        held = (getattr(holder, name, None) for holder in holders)
+        # A `feature_extractor` may be layers, whose own save_pretrained would replace the weights.
+        preprocessor = next((item for item in held if not isinstance(item, torch.nn.Module | None)), None)
+        if hasattr(preprocessor, "save_pretrained"):
+            found.append(preprocessor)
+        elif preprocessor is not None:
+            message = f"the model's {name} has no save_pretrained, so the folder goes without it"
+            warnings.warn(message, OnwardWarning, stacklevel=1)
+    return found
 
 
 def _untie_adapted(model: Any) -> None:
