@@ -249,3 +249,23 @@ def test_tensorboard_keeps_the_timings_of_a_step_whose_closing_lines_were_void(r
     for until in ("6 steps", "9 steps"):  # the closing validation of step 6 is taken back
         classifier(until).fit(run_dir, progress=False)
     assert [event.step for event in tensorboard_events(run_dir).Tensors("timings/seconds")] == [3, 6, 9]
+
+
+@pytest.mark.parametrize(("groups", "shown"), [(2, "  lr/0 0.5  lr/1 1"), (24, "  lr/* 0.5 to 12")])
+def test_the_console_has_the_range_of_many_rates_and_the_log_has_each(groups, shown, run_dir, capsys):
+    model = nn.ParameterList(torch.zeros(1) for _ in range(groups))
+    optimizer = torch.optim.SGD([{"params": weight, "lr": (number + 1) / 2} for number, weight in enumerate(model)])
+    objective = onward.Objective(lambda model, *_: Review(sum(model).sum()), optimizer)
+    onward.Trainer(model, objective, [torch.ones(1)], until="1 step", log_every=1).fit(run_dir)
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "train:" in line)
+    assert shown in line and line.count("lr/") == shown.count("lr/")
+    assert lines(run_dir, "train")[0][f"lr/{groups - 1}"] == groups / 2
+
+
+@pytest.mark.parametrize(
+    ("monitor", "shown"), [("val_loss", "val_loss"), ("ptl/val_loss", "ptl/val_loss"), ("value_loss", "val/value_loss")]
+)
+def test_the_summary_names_the_split_of_the_monitor_once(monitor, shown, capsys):
+    validate = Validate([torch.ones(1)], review=lambda *_: Review(scalars={monitor: 2.0}), monitor=monitor)
+    walker("1 step", validate=validate).fit()
+    assert f"best {shown} 2 at step 1" in capsys.readouterr().err

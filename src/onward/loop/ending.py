@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -127,7 +128,9 @@ def _final_test(loop: Loop, evaluator: Evaluator, best: Best | None) -> tuple[di
 def _summary(loop: Loop, result: Result, tables: list[str]) -> str:
     parts, monitor = [], loop.training.validator.monitor
     if result.best and monitor:
-        parts.append(f"best {monitor.split}/{monitor.metric} {result.best.score:.4g} at step {result.best.step}")
+        names_split = monitor.split in re.split(r"[\W_]+", monitor.metric)  # as "val_loss" does
+        name = monitor.metric if names_split else f"{monitor.split}/{monitor.metric}"
+        parts.append(f"best {name} {result.best.score:.4g} at step {result.best.step}")
     parts += [f"test {name} {value:.4g}" for name, value in list((result.test or {}).items())[:8]]
     if tables:
         parts.append(f"tables in {os.path.join(loop.core.folder.name, TEST_TABLES)}")

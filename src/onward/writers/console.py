@@ -1,5 +1,6 @@
 """What a person sees: a bar on a terminal or in a notebook, plain lines in a log file."""
 
+import re
 import sys
 import textwrap
 import time
@@ -14,6 +15,8 @@ from onward.compute.signals import in_notebook
 from onward.runs.records import Record, is_training
 
 _QUIET_SECONDS = 10  # the least gap between two training lines where there is no bar
+_GROUPS_RATE = re.compile(r"((?:.*/)?lr(?:-[^/]+)?)/[^/]+")  # as "critic/lr/3", or "lr-AdamW/pg3" from Lightning
+_MOST_RATES = 3
 
 
 def show_values(values: Mapping[str, Any]) -> str:
@@ -23,7 +26,25 @@ def show_values(values: Mapping[str, Any]) -> str:
 
 
 def show_record(record: Record) -> str:
-    return f"step {record.step}  epoch {record.epoch}  {record.split}: {show_values(record.values)}"
+    return f"step {record.step}  epoch {record.epoch}  {record.split}: {show_values(_with_few_rates(record.values))}"
+
+
+def _with_few_rates(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the range of an optimizer's rates in place of each group's, where there are many."""
+    owners = {
+        name: match[1]
+        for name, value in values.items()
+        if isinstance(value, int | float) and (match := _GROUPS_RATE.fullmatch(name))
+    }
+    shown = {}
+    for name, value in values.items():
+        rates = [values[other] for other in owners if owners[other] == owners.get(name)]
+        if len(rates) > _MOST_RATES:
+            low, high = f"{min(rates):.4g}", f"{max(rates):.4g}"
+            shown[f"{owners[name]}/*"] = low if low == high else f"{low} to {high}"
+        else:
+            shown[name] = value
+    return shown
 
 
 def show_text(text: str) -> str:
