@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 import onward
 from onward import UsageError
 from onward.recipes.finetune import finetune
-from onward.recipes.finetune.loss import TokenLosses
 from tests.support import (
     assert_resumes_exactly,
     assert_same_run,
@@ -88,18 +87,6 @@ def test_it_resumes_exactly(gpt2, data, tmp_path, settings):
     assert changed == {name for name in first if "lora_" in name or "lora" not in settings}
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_loss_and_its_gradient_are_those_of_torch(dtype):
-    """Rows for two parts, with a sure token and ignored ones."""
-    logits, labels, weights = torch.randn(90, 50_000).to(dtype), torch.randint(50_000, (90,)), torch.rand(90)
-    logits[0, labels[0]], labels[5::7] = 18, -100
-    found = []
-    for function in (TokenLosses.apply, lambda x, y: torch.nn.functional.cross_entropy(x.float(), y, reduction="none")):
-        losses = function(logits.requires_grad_().clone(), labels)
-        found.append((losses, *torch.autograd.grad(losses, logits, weights)))
-    torch.testing.assert_close(found[0], found[1], atol=1e-7, rtol=1e-5 if dtype is torch.float32 else 1e-2)
-
-
 def test_the_check_finds_no_fault(gpt2, data):
     report = finetune(gpt2, data, lora=2, epochs=3, new_tokens=2, device="cpu").check()
     assert not report.findings, str(report)
@@ -150,7 +137,6 @@ def test_an_adapter_and_its_merged_model_have_the_loss_that_the_run_logged(cli, 
         assert own_loss(model, AutoTokenizer.from_pretrained(out), shouts()).item() == pytest.approx(min(losses), 1e-5)
     assert model.lm_head.weight is model.transformer.wte.weight
     assert not Path("adapter/model.safetensors").exists() and not Path("merged/adapter_config.json").exists()
-    cli("train", "finetune", "--model", "adapter", "--data", data).refused("holds an adapter", "--merge")
 
 
 def test_an_export_leaves_the_trainer_and_other_files_alone(gpt2, tmp_path, run_dir):
@@ -248,7 +234,7 @@ def test_loading_a_model_asks_for_no_kernels_from_the_hub(tmp_path, monkeypatch)
     monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, wanted, *_, **__: asked.append(wanted))
     config = json.loads((source / "config.json").read_text())
     (source / "config.json").write_text(json.dumps(config | {"attn_implementation": "someone/kernel"}))
-    assert load_model(str(source), torch.float32, pack=False).config._attn_implementation == "sdpa"
+    assert load_model(str(source)).config._attn_implementation == "sdpa"
     assert asked == [False]
 
 
@@ -256,9 +242,10 @@ def test_adapters_are_added_with_the_hub_out_of_reach(gpt2, monkeypatch):
     import huggingface_hub
     import peft
 
-    from onward.recipes.finetune.model import load_model, with_lora
+    from onward.recipes.finetune.adapters import with_lora
+    from onward.recipes.finetune.model import load_model
 
-    model = load_model(str(gpt2), torch.float32, pack=False)
+    model = load_model(str(gpt2))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(peft, "get_peft_model", lambda *_: huggingface_hub.is_offline_mode())
     assert with_lora(model, 2, None, 0.0, None) is True

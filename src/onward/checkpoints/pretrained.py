@@ -189,7 +189,7 @@ def _skeleton(path: Path) -> nn.Module | None:
         kind = getattr(transformers, name)
         if not issubclass(kind, transformers.PreTrainedModel):
             return None
-        config = kind.config_class.from_dict(_config(path))
+        config = kind.config_class.from_json_file(path / "config.json")  # which spells infinity in its own way
         config._attn_implementation = "eager"  # a config may name a kernel to download
         with torch.device("meta"), preserved_randomness():
             model: nn.Module = kind(config)

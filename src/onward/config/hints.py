@@ -113,6 +113,13 @@ def only_lists(hint: Any) -> bool:
     return all((get_origin(kind) or kind) in (list, tuple, set, Sequence, type(None)) for kind in alternatives(hint))
 
 
+def only_words(hint: Any) -> list[str]:
+    """Lists the words of a `Literal`, if the setting takes nothing else but None."""
+    kinds = [kind for kind in alternatives(hint) if kind is not type(None)]
+    words = [word for kind in kinds for word in (get_args(kind) if get_origin(kind) is Literal else [kind])]
+    return words if all(isinstance(word, str) for word in words) else []
+
+
 def is_plain_list(value: Any, hint: Any) -> bool:
     """Tells whether the value is a list of text or whole numbers that fits `hint` as it stands."""
     wanted = [get_args(kind) for kind in alternatives(hint) if get_origin(kind) in (list, Sequence)]

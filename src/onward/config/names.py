@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,6 +22,47 @@ RESERVED = frozenset(
 )
 BUILT_IN = ("digits", "audio", "text", "finetune")
 FORMS = f"{', '.join(BUILT_IN)}, module:function or file.py:function"
+
+# Flags of transformers' Trainer and of TRL's commands, by the setting or option that stands for them here.
+_ELSEWHERE = {
+    "model": "model_name_or_path",
+    "data": "dataset_name train_file",
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs",
+    "steps": "max_steps",
+    "batch_size": "per_device_train_batch_size per_device_eval_batch_size",
+    "accumulate": "gradient_accumulation_steps",
+    "schedule": "lr_scheduler_type",
+    "warmup": "warmup_steps warmup_ratio",
+    "clip": "max_grad_norm",
+    "length": "max_length max_seq_length",
+    "pack": "packing",
+    "precision": "bf16 fp16 dtype torch_dtype",
+    "recompute": "gradient_checkpointing activation_checkpointing",
+    "shard": "fsdp deepspeed",
+    "lora": "use_peft lora_r",
+    "lora_targets": "lora_target_modules lora_target_parameters",
+    "qlora": "load_in_4bit",
+    "router_loss": "router_aux_loss_coef",
+    "chat_template": "chat_template_path",
+    "validate_every": "eval_steps eval_strategy",
+    "save_every": "save_steps save_strategy",
+    "new_tokens": "max_new_tokens",
+    "device": "use_cpu",
+    "run_dir": "output_dir resume_from_checkpoint",
+    "track": "report_to",
+    "processes": "num_processes",
+}
+
+
+def unknown_setting(name: str, recipe: str, settings: Collection[str]) -> UsageError:
+    """Builds the error for a setting that the recipe lacks. One of another library's gets its name here."""
+    for ours, theirs in _ELSEWHERE.items():
+        if name in theirs.split() and (ours in settings or ours in RESERVED):
+            return UsageError(
+                f"{recipe} has no setting {name!r}; did you mean {ours!r}? --help describes {option(ours)}"
+            )
+    return not_among("setting", name, f"those of {recipe}", settings)
 
 
 def option(name: str) -> str:

@@ -23,8 +23,17 @@ from onward.base.errors import UsageError, not_among, whole_number
 from onward.base.secrets import masked_settings, note_secrets
 from onward.base.warned import keep_with, keeping
 from onward.config.file import Bare, parse
-from onward.config.hints import alternatives, is_plain_list, only_lists, placeholder, takes_text, typed
-from onward.config.names import BUILT_IN, RESERVED, Flags, import_recipe, option, search_working_directory, stored_name
+from onward.config.hints import alternatives, is_plain_list, only_lists, only_words, placeholder, takes_text, typed
+from onward.config.names import (
+    BUILT_IN,
+    RESERVED,
+    Flags,
+    import_recipe,
+    option,
+    search_working_directory,
+    stored_name,
+    unknown_setting,
+)
 from onward.config.stored import with_lost_settings, with_secrets
 from onward.config.trust import code_in, in_working_directory, recipe_code, require_trust, trusts_working_directory
 from onward.loop.trainer import Trainer
@@ -179,7 +188,7 @@ class Recipe:
                 yield name, value
 
     def _unknown(self, name: str, where: str) -> UsageError:
-        return UsageError(f"{where}: {not_among('setting', name, f'those of {self.title}', self._actions)}")
+        return UsageError(f"{where}: {unknown_setting(name, self.title, self._actions)}")
 
     def _is_group(self, name: str) -> bool:
         return any(setting.startswith(name + ".") for setting in self._actions)
@@ -195,6 +204,8 @@ class Recipe:
             raise UsageError(f"{where} needs a value")
         if value is not None and kind in _SCALARS and type(value) not in _SCALARS[kind][1]:
             raise UsageError(f"{where} must be {_SCALARS[kind][0]}, not {value!r:.80}")
+        if value is not None and (words := only_words(hint)) and value not in words:
+            raise UsageError(f"{where} must be one of {', '.join(words)}, not {value!r:.80}")
         if isinstance(value, str | int | float) and only_lists(hint) and not _is_structured(str(value)):
             raise UsageError(f"{where} must be a list in square brackets, as in '[1, 2]', not {value!r:.80}")
         for item in value if isinstance(value, list) else [value]:

@@ -38,6 +38,10 @@ def warm_start(core: Core, hooks: Hooks, start: Start, *, strict: bool = True) -
     """Gives a new run its first weights, and the averages that come with them if all keys fit."""
     model, shown = core.workload.model, "start_from" if isinstance(start, Mapping) else str(start)
     with downloaded(_place(start)) as place:
+        if strict and place and Path(place, "adapter_config.json").expanduser().exists():
+            raise UsageError(
+                f"{shown} holds only an adapter; give it to the finetune recipe as --model, or pass strict=False"
+            )
         weights, found = _read(core, start, place)
         left_out = [] if strict else load_what_fits(model, weights, shown)
         if strict:

@@ -93,12 +93,12 @@ class LearningRates:
                 self.rescale(scale)
 
     def logged(self) -> dict[str, float]:
-        """Gives the rates in force, under the names that they are logged by."""
+        """Gives the rates in force, under the names that they are logged by. A group's may be empty."""
         groups = self.optimizer.param_groups
         if len(groups) == 1 and type(groups[0].get("lr")) is float:
             return {self._name: groups[0]["lr"]}
         return {
-            self._name + (f"/{group.get('name', index)}" if len(groups) > 1 else ""): float(group["lr"])
+            f"{self._name}/{group.get('name', index) if len(groups) > 1 else ''}".removesuffix("/"): float(group["lr"])
             for index, group in enumerate(self._rated_groups())
         }
 

@@ -1,60 +1,180 @@
-"""The cross-entropy of the next token."""
+"""The cross-entropy of the next token, computed without ever holding all the logits."""
 
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import cross_entropy
 
-from onward import Review
+from onward import Review, UsageError
 from onward.recipes.finetune.batches import IGNORED
 
-_LOGITS_AT_ONCE = 2**22
+_LOGITS_AT_ONCE = 2**25
+_MOST_ROWS = 1024  # at once; under fp16, the head's gradient of many more could overflow
 
 
-def next_token_loss(model: Any, batch: dict[str, Any]) -> Review:
-    """With `count`, each token weighs the same in an accumulated step and in the logs, whichever batch it is in."""
-    inputs = {name: batch[name] for name in ("input_ids", "position_ids") if name in batch}
-    labels, head = batch["labels"], model.get_output_embeddings()
-    counted = labels != IGNORED
-    if batch["sparse"] and head is not None:
-        # The logits are the largest tensor of a step, so those of prompts and padding are never computed.
-        def counted_only(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            return (arguments[0][counted][None], *arguments[1:])
+@dataclass(frozen=True)
+class LogitRule:
+    """How a model makes its logits of its head's output: it keeps the first `size`, scales and softly caps them."""
 
-        with head.register_forward_pre_hook(counted_only):
-            logits = model(**inputs, use_cache=False).logits
-        if logits.shape[:2] != labels.shape:  # a model may use the head's weight without calling it
-            labels = labels[counted]
-    else:
-        logits = model(**inputs, use_cache=False).logits
-    count = counted.sum()
-    losses = TokenLosses.apply(logits.flatten(0, 1), labels.flatten())  # type: ignore[no-untyped-call]
-    return Review(loss=losses.sum() / count.clamp(1), count=count)
+    size: int
+    scale: float
+    cap: float | None
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: Any) -> "LogitRule | None":
+        """Measures the rule, by putting known numbers in place of the head's output. Gives None if none holds."""
+        tiny, huge, fed = 2.0**-30, 2.0**40, []
+
+        def feed(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+            known = torch.linspace(-100, 100, output.numel()).view(output.shape)
+            known.view(-1)[:2] = torch.tensor([tiny, huge])
+            fed.append(known)
+            return known.clone()
+
+        if (head := model.get_output_embeddings()) is None:
+            return None
+        with head.register_forward_hook(feed):
+            logits = model(input_ids=torch.tensor([[1, 2, 3, 4]]), use_cache=False).logits.float()
+        if (
+            len(fed) != 1 or fed[0].shape[:-1] != logits.shape[:-1]
+        ):  # a model may use the head's weight, and not call it
+            return None
+        scale, top = logits[0, 0, 0].item() / tiny, logits[0, 0, 1].item()
+        rule = cls(logits.shape[-1], scale, top if 0 < top < scale * huge / 2 else None)
+        made = rule.apply_(fed[0])[0][..., : rule.size]
+        return rule if made.shape == logits.shape and torch.allclose(made, logits, rtol=1e-5, atol=1e-6) else None
+
+    def apply_(self, output: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Turns the head's output into logits, in place. Gives their derivatives too."""
+        slope: Tensor | float = self.scale
+        if self.cap is not None:
+            slope = output.mul_(self.scale / self.cap).tanh_().square().sub_(1).mul_(-self.scale)
+            output.mul_(self.cap)
+        elif self.scale != 1:
+            output.mul_(self.scale)
+        output[..., self.size :] = -math.inf
+        return output, slope
 
 
-class TokenLosses(torch.autograd.Function):
-    """`cross_entropy(logits.float(), labels, reduction="none")`, without its three more tensors of the logits' size.
+@dataclass(frozen=True)
+class NextTokenLoss:
+    """The model's own loss: the cross-entropy, and for a mixture of experts `router` times its load-balancing loss.
 
-    It works on a few rows at a time, and writes the gradient over the logits. Autograd refuses any later use of them.
+    Without a `rule`, the model computes all its logits itself.
     """
 
+    rule: LogitRule | None
+    router: float
+
+    @classmethod
+    def of(cls, model: Any, router: float | None = None) -> "NextTokenLoss":
+        """Takes a model without adapters. By default the router's loss counts if the model's config asks for it."""
+        config = model.config.get_text_config()
+        if router and not hasattr(config, "output_router_logits"):
+            raise UsageError(
+                f"router_loss is for a mixture of experts, and a {config.model_type} model reports no router"
+            )
+        if router is None and getattr(config, "output_router_logits", False):
+            router = getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", None)
+        return cls(LogitRule.of(model), router or 0.0)
+
+    def __call__(self, model: Any, batch: dict[str, Any]) -> Review:
+        """With `count`, each token weighs the same in an accumulated step and in the logs, whichever batch it is in."""
+        inputs: dict[str, Any] = {name: batch[name] for name in ("input_ids", "position_ids") if name in batch}
+        labels, head, states = batch["labels"], model.get_output_embeddings(), []
+        counted = labels != IGNORED
+
+        def take_states(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            states.append(arguments[0])
+            return (arguments[0][:1, :1].detach(), *arguments[1:])
+
+        with ExitStack() as hooks:
+            if self.rule is not None:
+                hooks.enter_context(head.register_forward_pre_hook(take_states))
+            if self.router:
+                # The mask keeps padding out of the router's loss. In the attention it would join packed rows.
+                inputs |= {"output_router_logits": True, "attention_mask": counted.flip(1).cumsum(1).flip(1) > 0}
+                hooks.enter_context(_backbone(model).register_forward_pre_hook(_without_mask, with_kwargs=True))
+            output = model(**inputs, use_cache=False)
+        if self.rule is None:
+            total = cross_entropy(output.logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+        elif batch["sparse"]:  # picking rows waits for the device, which pays only if many are left out
+            total = summed_cross_entropy(head, self.rule, states.pop()[counted], labels[counted])
+        else:
+            total = summed_cross_entropy(head, self.rule, states.pop().flatten(0, 1), labels.flatten())
+        count = counted.sum()
+        loss = total / count.clamp(1)
+        if not self.router or not isinstance(balance := getattr(output, "aux_loss", None), Tensor):
+            return Review(loss, count=count)
+        terms = {"cross_entropy": loss.detach(), "router_loss": balance.detach()}
+        return Review(loss + self.router * balance, count=count, scalars=terms)
+
+
+def _backbone(model: Any) -> Any:
+    return (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
+
+
+def _without_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, kwargs | {"attention_mask": None}
+
+
+def summed_cross_entropy(head: nn.Module, rule: LogitRule, states: Tensor, labels: Tensor) -> Tensor:
+    """Runs the head on a few rows of `states` at a time.
+
+    Each chunk is differentiated at once, so its logits are neither kept for the backward pass nor computed again.
+    """
+    trained = [weight for weight in head.parameters() if weight.requires_grad]
+    learns = torch.is_grad_enabled() and (states.requires_grad or bool(trained))
+    rows = min(_LOGITS_AT_ONCE // rule.size + 1, _MOST_ROWS)
+    sums, of_states, of_weights = [], [], list[Tensor]()
+    for chunk, targets in zip(states.detach().split(rows), labels.split(rows), strict=True):
+        chunk = chunk.detach().requires_grad_(learns)
+        output = head(chunk)
+        sums.append(_loss_then_gradient_(output.detach(), targets, rule, learns=learns))
+        if learns:
+            of_chunk, *found = torch.autograd.grad(output, [chunk, *trained], output.detach())
+            of_states.append(of_chunk)
+            if of_weights:
+                torch._foreach_add_(of_weights, found)
+            else:
+                of_weights = [gradient.float() for gradient in found]
+            del found
+        del output
+    total = torch.stack(sums).sum()
+    if learns:
+        total = _Differentiated.apply(total, [torch.cat(of_states), *of_weights], states, *trained)  # type: ignore[no-untyped-call]
+    return total
+
+
+def _loss_then_gradient_(output: Tensor, labels: Tensor, rule: LogitRule, *, learns: bool) -> Tensor:
+    """Gives the summed loss, and writes its gradient over the head's `output`: a row's softmax, less 1 at its label."""
+    logits, slope = rule.apply_(output.float())
+    counted, places = (labels != IGNORED)[:, None], labels.clamp(0)[:, None]
+    at_labels = logits.sub_(logits.amax(1, keepdim=True)).gather(1, places)
+    sums = logits.exp_().sum(1, keepdim=True)
+    losses = (sums.log() - at_labels).masked_fill_(~counted, 0)
+    if learns:
+        logits.mul_(counted / sums).scatter_(1, places, torch.expm1(-losses))
+        output.copy_(logits.mul_(slope) if isinstance(slope, Tensor) or slope != 1 else logits)
+    return losses.sum()
+
+
+class _Differentiated(torch.autograd.Function):
+    """Joins a number to the graph, given its gradients with respect to the `inputs`."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        rows = _LOGITS_AT_ONCE // logits.shape[1] + 1
-        parts = zip(logits.split(rows), labels.split(rows), strict=True)
-        losses = torch.cat([cross_entropy(part.float(), own, reduction="none") for part, own in parts])
-        ctx.save_for_backward(logits, labels, losses)
-        return losses
+    def forward(ctx: Any, value: Tensor, gradients: Sequence[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return value.clone()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None]:
-        """A row's gradient is its softmax, less 1 at its label."""
-        logits, labels, losses = ctx.saved_tensors
-        weights, rows = (weights * (labels != IGNORED))[:, None], _LOGITS_AT_ONCE // logits.shape[1] + 1
-        for part, weight in zip(logits.split(rows), weights.split(rows), strict=True):
-            part.copy_(part.float().softmax(1).mul_(weight))
-        at_labels = torch.expm1(-losses)[:, None] * weights  # before rounding to 16 bits, where 0.999 would be 1
-        return logits.scatter_(1, labels.clamp(0)[:, None], at_labels.to(logits.dtype)), None
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient.float() * factor for gradient in ctx.saved_tensors)

@@ -1,28 +1,30 @@
-"""Loads a pretrained model and its tokenizer, and gives it LoRA's adapters."""
+"""Loads a pretrained model and its tokenizer, and checks that it can be trained as asked."""
 
+import importlib
+import json
 import logging
 import os
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onward import OnwardWarning, UsageError
-from onward.extras import bars_only_on_a_terminal
+from onward.extras import bars_only_on_a_terminal, require
+
+_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def model_source(model: str | os.PathLike[str]) -> str:
     """A folder's absolute path, so that the run resumes from any directory; or a name on the hub."""
     folder = Path(model).expanduser()
     if folder.is_dir():
-        if (folder / "adapter_config.json").exists():
-            raise UsageError(f"{model} holds an adapter; give a whole model, as `onward export --merge` writes one")
-        if not (folder / "config.json").exists():
+        if not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
             raise UsageError(f"{model} has no config.json; give a folder that save_pretrained has written")
         return os.path.abspath(folder)
     if not isinstance(model, str) or folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
@@ -31,7 +33,7 @@ def model_source(model: str | os.PathLike[str]) -> str:
 
 
 @contextmanager
-def _loading(what: str, source: str) -> Iterator[None]:
+def loading(what: str, source: str) -> Iterator[None]:
     try:
         with bars_only_on_a_terminal():
             yield
@@ -40,13 +42,51 @@ def _loading(what: str, source: str) -> Iterator[None]:
         raise UsageError(f"cannot load {what} from {source}: {reason}") from None
 
 
+def _file_in(source: str, name: str) -> str | None:
+    from transformers.utils import cached_file
+
+    with suppress(OSError):  # loading the model tells of a source that cannot be reached
+        found: str | None = cached_file(source, name)
+        return found
+    return None
+
+
+def adapter_config(source: str) -> dict[str, Any] | None:
+    """Reads the settings of an adapter. Gives None for a whole model."""
+    if (file := _file_in(source, "adapter_config.json")) is None:
+        return None
+    with loading("an adapter", source):
+        config: dict[str, Any] = json.loads(Path(file).read_bytes())
+    if config.get("peft_type") != "LORA" or not config.get("base_model_name_or_path"):
+        raise UsageError(f"{source} is no LoRA adapter that names its base; merge it, and give the whole model")
+    return config
+
+
+def base_of(source: str) -> str:
+    """Gives the model that an adapter was trained on, or else `source` itself."""
+    if (adapter := adapter_config(source)) is None:
+        return source
+    try:
+        return model_source(adapter["base_model_name_or_path"])
+    except UsageError as error:
+        raise UsageError(f"{error}; it is the base_model_name_or_path in {source}/adapter_config.json") from None
+
+
+def _config_of(base: str) -> Any:
+    from transformers import AutoConfig
+
+    with loading("a model", base):
+        return AutoConfig.from_pretrained(base, trust_remote_code=False)
+
+
 def load_tokenizer(source: str) -> tuple[Any, int | None, int | None]:
     """Gives the tokenizer, the most positions that the model has, and the number of its token embeddings."""
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoTokenizer
 
-    with _loading("a model", source):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False).get_text_config()
-    with _loading("a tokenizer", source):
+    base = base_of(source)
+    config = _config_of(base).get_text_config()
+    source = source if source == base or _file_in(source, "tokenizer_config.json") else base
+    with loading("a tokenizer", source):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):  # transformers makes an empty one where files are missing
         raise UsageError(f"{source} has no tokenizer; save the model's own there with save_pretrained")
@@ -58,66 +98,130 @@ def load_tokenizer(source: str) -> tuple[Any, int | None, int | None]:
 
 def stop_tokens_of(source: str) -> list[int]:
     """Lists the tokens at which the model's own generation ends, without loading its weights."""
-    from transformers import AutoConfig, GenerationConfig
+    from transformers import GenerationConfig
 
     try:
         config = GenerationConfig.from_pretrained(source)
     except OSError:
-        config = GenerationConfig.from_model_config(AutoConfig.from_pretrained(source, trust_remote_code=False))
+        if (base := base_of(source)) != source:
+            return stop_tokens_of(base)
+        config = GenerationConfig.from_model_config(_config_of(source))
     stops = config.eos_token_id
     return [stops] if isinstance(stops, int) else list(stops or ())
 
 
-def load_model(source: str, dtype: torch.dtype, *, pack: bool, frozen: bool = False) -> Any:
-    from transformers import AutoModelForCausalLM
+def load_model(source: str, precision: str | None = None, *, frozen: bool = False, in_4_bits: bool = False) -> Any:
+    """Loads a model, or an adapter's base, in eval mode on the CPU.
 
-    with _loading("a causal language model", source):
+    Trained weights are in float32. Frozen ones are in `precision`, and without one stay in bf16 if they were saved so.
+    """
+    import transformers
+
+    source = base_of(source)
+    config = _config_of(source)
+    stays_bf16 = frozen and precision is None and config.dtype is torch.bfloat16
+    dtype = torch.bfloat16 if stays_bf16 else _PRECISIONS[precision] if frozen and precision else torch.float32
+    # Some models, such as Mistral 3, come only with their vision tower.
+    with_tower = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
+    with_tower = with_tower and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    kind: Any = transformers.AutoModelForImageTextToText if with_tower else transformers.AutoModelForCausalLM
+    quantisation = _quantisation(source, config, dtype, frozen=frozen, in_4_bits=in_4_bits)
+    with loading("a causal language model", source):
         # On a GPU, transformers would otherwise download kernels from the Hub and run them, even for a local model.
         # A model's config may name such a kernel for its attention, too.
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = kind.from_pretrained(
             source,
             dtype=dtype,
             trust_remote_code=False,
             use_kernels=False,
             attn_implementation=None,
             output_loading_info=True,
+            **quantisation,
         )
-    if missing := sorted(report["missing_keys"]):
-        lack = f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}"
-        head = model.get_output_embeddings()
-        only_head = all(model.get_submodule(name.rpartition(".")[0]) is head for name in missing)
-        if frozen or not only_head:
-            cure = "train it without lora" if only_head else "fetch or save the whole model again"
-            raise UsageError(f"{lack}, which would {'stay' if frozen else 'be'} random; {cure}")
-        warnings.warn(f"{lack}, so its head is trained from the start", OnwardWarning, stacklevel=2)
-    _refuse_leaks(model, source, pack=pack)
+    _refuse_missing_weights(model, source, sorted(report["missing_keys"]), frozen=frozen)
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):  # in eval mode it would round its scales for good
+            layer.support_avx512bf16_for_cpu = False
+    _refuse_looking_ahead(model, source)
     return model
 
 
+def _quantisation(source: str, config: Any, dtype: torch.dtype, *, frozen: bool, in_4_bits: bool) -> dict[str, Any]:
+    """Gives the arguments of `from_pretrained` for a base in bitsandbytes' layers. One saved so stays as it is."""
+    from transformers import BitsAndBytesConfig
+
+    saved_so = (getattr(config, "quantization_config", None) or {}).get("quant_method") == "bitsandbytes"
+    if not (in_4_bits or saved_so):
+        return {}
+    if not frozen:
+        raise UsageError(f"the quantised weights of {source} cannot be trained; set lora to a rank, such as 8")
+    require("a quantised base", "bitsandbytes", extra="qlora")
+    with off_the_hub():
+        importlib.import_module("bitsandbytes")
+    options: dict[str, Any] = {"device_map": "cpu"}  # or every process would load it onto the first GPU
+    if not saved_so:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    return options
+
+
+def _refuse_missing_weights(model: Any, source: str, missing: list[str], *, frozen: bool) -> None:
+    if not missing:
+        return
+    lack = f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}"
+    head = model.get_output_embeddings()
+    only_head = all(model.get_submodule(name.rpartition(".")[0]) is head for name in missing)
+    if frozen or not only_head:
+        cure = "train it without lora" if only_head else "fetch or save the whole model again"
+        raise UsageError(f"{lack}, which would {'stay' if frozen else 'be'} random; {cure}")
+    warnings.warn(f"{lack}, so its head is trained from the start", OnwardWarning, stacklevel=3)
+
+
 @torch.no_grad()
-def _refuse_leaks(model: Any, source: str, *, pack: bool) -> None:
+def _refuse_looking_ahead(model: Any, source: str) -> None:
     """Changes half of four tokens, and looks at the logits of the other half. A leak would only lower the loss."""
-    tokens = torch.tensor([[1, 2, 3, 4], [1, 2, 4, 3], [4, 3, 3, 4]])
-
-    def logits(**inputs: Tensor) -> Any:
-        return model(input_ids=tokens, use_cache=False, **inputs).logits.float()
-
-    plain = logits()
-    rounding = 0.05 * (plain[0, 2:] - plain[2, 2:]).abs().max()  # a share of what the earlier tokens rightly change
-    if (plain[0, :2] - plain[1, :2]).abs().max() > rounding:
+    logits = model(input_ids=torch.tensor([[1, 2, 3, 4], [1, 2, 4, 3], [4, 3, 3, 4]]), use_cache=False).logits.float()
+    rounding = 0.05 * (logits[0, 2:] - logits[2, 2:]).abs().max()  # a share of what the earlier tokens rightly change
+    if (logits[0, :2] - logits[1, :2]).abs().max() > rounding:
         raise UsageError(f"in {source} a token sees those after it, as in BERT; finetune needs a causal language model")
-    if pack:
-        try:
-            apart = logits(position_ids=torch.tensor([0, 1, 0, 1]).expand_as(tokens))
-        except (TypeError, ValueError):  # it takes no positions
-            apart = plain
-        if (apart[0, 2:] - apart[2, 2:]).abs().max() > rounding:
-            raise UsageError(f"{source} cannot keep packed examples from seeing each other; train it without pack")
+
+
+@torch.enable_grad()
+def require_packing(model: Any, source: str) -> None:
+    """Refuses a model in which a packed row reaches the next, as through a convolution or a recurrent layer.
+
+    However faint such a path is at first, training can widen it. Without one, the gradient is exactly 0.
+    """
+    embedded: list[Tensor] = []
+
+    def watch(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    inputs = {"input_ids": torch.tensor([[1, 2, 3, 4]]), "position_ids": torch.tensor([[0, 1, 0, 1]])}
+    # A model that takes no positions raises.
+    with model.get_input_embeddings().register_forward_hook(watch), suppress(TypeError, ValueError):
+        second_row = model(**inputs, use_cache=False).logits[0, 2:]
+        if not torch.autograd.grad(second_row.float().logsumexp(1).sum(), embedded[0])[0][0, :2].any():
+            return
+    raise UsageError(f"{source} cannot keep packed examples from seeing each other; train it without pack")
+
+
+def widen_with_checkpoint(model: Any, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Has `load_state_dict` convert a bf16 base to float32 if that is how the run has it, as those of 0.2 do."""
+    table = model.get_input_embeddings().weight
+    name = next(name for name, weight in model.named_parameters() if weight is table)
+    if table.dtype is torch.bfloat16 and getattr(state.get(prefix + name), "dtype", None) is torch.float32:
+        model.float()
+        for module in model.modules():
+            if module._non_persistent_buffers_set:  # constants, such as Gemma's scale of the embeddings, were rounded
+                model._init_weights(module)
 
 
 @contextmanager
-def _off_the_hub() -> Iterator[None]:
-    """peft imports bitsandbytes if it is installed, which on some CPUs would download a kernel and run it."""
+def off_the_hub() -> Iterator[None]:
+    """Importing bitsandbytes, as peft does if it is installed, would on some CPUs download a kernel and run it."""
     from huggingface_hub import constants
 
     offline, muted = constants.HF_HUB_OFFLINE, logging.root.manager.disable
@@ -128,28 +232,3 @@ def _off_the_hub() -> Iterator[None]:
     finally:
         constants.HF_HUB_OFFLINE = offline
         logging.disable(muted)
-
-
-def with_lora(model: Any, rank: int, alpha: float | None, dropout: float, targets: list[str] | None) -> Any:
-    """The adapters are in float32, whatever the frozen weights are in."""
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=alpha or 2 * rank,
-        lora_dropout=dropout,
-        target_modules=targets or "all-linear",
-    )
-    names = [f".{name}" for name, _ in model.named_modules()]
-    if unknown := [target for target in targets or () if not any(name.endswith(f".{target}") for name in names)]:
-        layers = {
-            name.rpartition(".")[0].rpartition(".")[2] for name, each in model.named_parameters() if each.ndim == 2
-        }
-        raise UsageError(f"lora_targets names {unknown[0]!r}, but the model's layers are {', '.join(sorted(layers))}")
-    with warnings.catch_warnings(), _off_the_hub():
-        warnings.filterwarnings("ignore", "fan_in_fan_out is set")  # peft mends that itself, for GPT-2's layers
-        try:
-            return get_peft_model(model, config)
-        except ValueError as error:
-            raise UsageError(f"peft cannot add LoRA to this model: {' '.join(str(error).split()):.400}") from None

@@ -9,15 +9,24 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DataLoader
 
-import onward
 from onward import Compute, Context, Objective, Predict, Review, Trainer, UsageError, Validate
 from onward.extras import keeps_warnings, require
 from onward.recipes.checks import require_below_one, require_not_negative, require_positive
+from onward.recipes.finetune.adapters import rank_of, with_adapter, with_lora
 from onward.recipes.finetune.batches import batches
 from onward.recipes.finetune.corpus import Corpus, read_corpus
 from onward.recipes.finetune.generation import Generator
-from onward.recipes.finetune.loss import next_token_loss
-from onward.recipes.finetune.model import load_model, load_tokenizer, model_source, stop_tokens_of, with_lora
+from onward.recipes.finetune.loss import NextTokenLoss
+from onward.recipes.finetune.model import (
+    adapter_config,
+    load_model,
+    load_tokenizer,
+    model_source,
+    require_packing,
+    stop_tokens_of,
+    widen_with_checkpoint,
+)
+from onward.recipes.finetune.optimization import adamw, in_units, schedule_of
 from onward.recipes.finetune.split import TRAINED, Split, hold_out, recalled, refuse_excerpt, remember, without_rows
 from onward.recipes.finetune.summary import DataSummary, summary_of
 from onward.recipes.finetune.tokens import Encoder, Example
@@ -32,18 +41,24 @@ def finetune(
     data: Path,
     *,
     lora: int = 0,
-    epochs: int = 1,
+    qlora: bool | None = None,
+    epochs: float = 1,
     steps: int | None = None,
     lr: float | None = None,
+    schedule: Literal["linear", "cosine", "constant"] | None = None,
+    warmup: str | None = None,
+    clip: float | None = None,
     batch_size: int = 4,
     accumulate: int = 1,
     length: int | None = None,
     pack: bool = False,
-    precision: Literal["bf16", "fp16"] | None = None,
+    precision: Literal["bf16", "fp16", "fp32"] | None = None,
     recompute: bool = False,
+    shard: bool = False,
     lora_alpha: float | None = None,
     lora_dropout: float = 0.0,
-    lora_targets: list[str] | None = None,
+    lora_targets: list[str] | str | None = None,
+    router_loss: float | None = None,
     weight_decay: float = 0.0,
     seed: int = 0,
     val_share: float = 0.05,
@@ -63,26 +78,36 @@ def finetune(
     """Returns a trainer that fine-tunes a pretrained causal language model, with LoRA or in full.
 
     Args:
-        model: A model's name on the Hugging Face Hub, or a folder that save_pretrained has written.
+        model: A model's name on the Hugging Face Hub, or a folder that save_pretrained has written. A LoRA
+            adapter is trained further, on the base that it names.
         data: Plain text, or JSONL whose rows have text, or prompt and completion, or messages. For the last two,
             the loss falls on the answers alone.
         lora: The rank of LoRA's adapters, such as 8. With 0, all weights are trained.
-        epochs: Passes over the data.
+        qlora: Keep the frozen linear layers in 4 bits (NF4), through bitsandbytes.
+        epochs: Passes over the data, such as 3 or 0.5.
         steps: Optimizer updates, in place of epochs.
         lr: AdamW's peak learning rate. By default 0.0002 with LoRA, and 0.00002 without.
+        schedule: How the learning rate falls to 0 after the warm-up, if it does. By default in a line.
+        warmup: How long the learning rate rises, from a tenth, such as 100 steps. By default 5 % of the run.
+        clip: The largest norm of the gradient. By default 1; with 0, it is not clipped.
         batch_size: Sequences to a batch.
         accumulate: Gradient accumulation: the number of batches in each optimizer step.
         length: The most tokens in a sequence. A longer answer is cut. By default 512, or enough for the longest
             prompt with its answer, up to 4096 and the model's own limit; nothing is cut then.
         pack: Sequence packing: fill each sequence with several rows, which cannot attend to each other.
-        precision: Mixed precision (AMP). With LoRA, the frozen weights are also kept in it.
+        precision: Mixed precision (AMP). With LoRA, the frozen weights are also kept in it. By default there is
+            none, and frozen weights that were saved in bf16 stay so.
         recompute: Activation checkpointing, or gradient checkpointing, which saves memory for another forward pass.
+        shard: With several processes, spread the weights and the optimizer's state over them (FSDP2).
         lora_alpha: The adapters are scaled by this over the rank. By default twice the rank.
         lora_dropout: The dropout on the adapters' inputs.
-        lora_targets: The layers that get adapters, such as [q_proj, v_proj]. By default all linear ones but the head.
+        lora_targets: The layers that get adapters, such as q_proj,v_proj. By default the linear ones that text passes
+            through, but not the head.
+        router_loss: The weight of the load-balancing loss in a mixture of experts. By default that in the model's
+            config, if it sets output_router_logits.
         weight_decay: AdamW's weight decay, on the matrices.
         seed: The random seed of the adapters' first weights, the data order, dropout and sampling.
-        val_share: The share of the tokens to validate on, at most 250,000 of them.
+        val_share: The share of the tokens to validate on, at most 250,000 of them. With 0, there is no validation.
         val_data: A file to validate on, in place of that share.
         test_data: A file on which the best checkpoint is scored.
         validate_every: When to validate, beside at the start and the end.
@@ -97,15 +122,25 @@ def finetune(
         device: auto, cpu, cuda or mps.
     """
     require_positive(epochs=epochs, steps=steps, lr=lr, batch_size=batch_size, accumulate=accumulate, length=length)
-    require_positive(lora_alpha=lora_alpha, val_share=val_share, new_tokens=new_tokens)
+    require_positive(lora_alpha=lora_alpha, new_tokens=new_tokens)
     require_not_negative(lora=lora, lora_dropout=lora_dropout, weight_decay=weight_decay, temperature=temperature)
+    require_not_negative(val_share=val_share, clip=clip or 0, router_loss=router_loss or 0)
     require_below_one(val_share=val_share, lora_dropout=lora_dropout)
-    if not lora and (lora_alpha or lora_dropout or lora_targets):
-        raise UsageError("lora_alpha, lora_dropout and lora_targets are for LoRA; set lora to a rank too, such as 8")
-    require("the finetune recipe", "transformers", "jinja2", *(["peft"] if lora else []), extra="finetune")
-    compute = Compute(device, precision, recompute=recompute, deterministic=None if deterministic else False)
-
+    if qlora and shard:
+        raise UsageError("weights in 4 bits cannot be sharded; leave out qlora or shard")
+    rates = schedule_of(schedule or "linear", "5 %" if warmup is None else str(warmup))
+    require("the finetune recipe", "transformers", "jinja2", extra="finetune")
     source = model_source(model)
+    adapter = adapter_config(source)
+    lora = rank_of(adapter, lora, lora_alpha, lora_targets)
+    if not lora and (lora_alpha or lora_dropout or lora_targets or qlora):
+        raise UsageError(
+            "qlora, lora_alpha, lora_dropout and lora_targets are for LoRA; set lora to a rank too, such as 8"
+        )
+    require("LoRA", *(["peft"] if lora else []), extra="finetune")
+    mixed = None if precision == "fp32" else precision
+    compute = Compute(device, mixed, shard=shard, recompute=recompute, deterministic=None if deterministic else False)
+
     tokenizer, limit, embedded = load_tokenizer(source)
     if length and limit and length > limit:
         raise UsageError(f"length is {length}, but {model} has only {limit} positions")
@@ -165,6 +200,8 @@ def finetune(
     def parts() -> Split:
         if val_data is not None:
             return usable(day()), unseen(val_data)
+        if not val_share:
+            return usable(day()), []
         return hold_out(usable(day()), val_share, data, trainer.remembered, fingerprint)
 
     summary = DataSummary()
@@ -186,30 +223,39 @@ def finetune(
         return generator.prompts(path)
 
     torch.manual_seed(seed)
-    half = {"bf16": torch.bfloat16, "fp16": torch.float16}
-    network = load_model(source, half[precision] if lora and precision else torch.float32, pack=pack, frozen=bool(lora))
+    network = load_model(source, precision, frozen=bool(lora), in_4_bits=bool(qlora))
+    if pack:
+        require_packing(network, source)
+    loss = NextTokenLoss.of(network, router_loss)
     if chat:  # so that an export stops where the run's samples do
         network.generation_config.eos_token_id = template.stop_tokens()
     if lora:
         torch.manual_seed(seed)
-        network = with_lora(network, lora, lora_alpha, lora_dropout, lora_targets)
+        if adapter:
+            network = with_adapter(network, source, lora_dropout)
+        else:
+            network = with_lora(network, lora, lora_alpha, lora_dropout, lora_targets)
+        if precision is None:
+            network.register_load_state_dict_pre_hook(widen_with_checkpoint)
     network.train()
     network.tokenizer = tokenizer  # for onward.load, and for an export as pretrained
     generator = Generator(encoder, template.stop_tokens(), limit, chat, new_tokens, temperature)
 
     def review(network: Any, batch: dict[str, Any], ctx: Context) -> Review:
-        result = next_token_loss(network, batch)
-        if ctx.snapshot and not ctx.training:
+        result = loss(network, batch)
+        # Sharded processes would wait for each other, as each generated another number of tokens.
+        if ctx.snapshot and not ctx.training and not (shard and compute.processes > 1):
             result.media = {"sample": generator.sample(network, batch)}
         return result
 
-    optimizer = _adamw(network, lr or (2e-4 if lora else 2e-5), weight_decay)
+    optimizer = adamw(network, lr or (2e-4 if lora else 2e-5), weight_decay)
+    validate = Validate(lambda: scored(parts()[1]), every=in_units(validate_every), before_training=True)
     trainer = Trainer(
         network,
-        Objective(review, optimizer, clip=1.0, schedule=onward.Warmup("5 %", 0.1) * onward.Linear(start="5 %")),
+        Objective(review, optimizer, clip=1.0 if clip is None else clip or None, schedule=rates),
         trained,
         until=f"{epochs} epochs" if steps is None else f"{steps} steps",
-        validate=Validate(lambda: scored(parts()[1]), every=validate_every, before_training=True),
+        validate=validate if val_share or val_data else None,
         test=None if test_data is None else lambda: scored(unseen(test_data)),
         predict=Predict(generator.predict, ids="prompt", data=prompts, writer=generator.write),
         hooks=[summary],
@@ -230,13 +276,3 @@ def _day(text: str) -> datetime.date:
         return datetime.date.fromisoformat(text)
     except ValueError:
         raise UsageError(f"date must be a day such as 2026-07-26, not {text!r}") from None
-
-
-def _adamw(network: torch.nn.Module, lr: float, weight_decay: float) -> torch.optim.AdamW:
-    """Biases and the gains of normalisation do not decay."""
-    trained = [each for each in network.parameters() if each.requires_grad]
-    groups = [
-        {"name": "matrices", "params": [each for each in trained if each.ndim > 1], "weight_decay": weight_decay},
-        {"name": "vectors", "params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW([group for group in groups if group["params"]], lr, fused=True)
