@@ -146,6 +146,14 @@ def test_the_schedule_is_logged_as_one_rate(llama, data, settings, factors):
     assert {line["split"] for line in result.history} == {"train"}
 
 
+def test_a_run_whose_groups_had_names_goes_on_under_them(llama, data, run_dir):
+    old, new = (finetune(llama, data, schedule="constant", **QUICK | {"steps": steps}) for steps in (1, 2))
+    for group, name in zip(old.objective.optimizer.param_groups, ("matrices", "vectors"), strict=True):
+        group["name"] = name
+    old.fit(run_dir, progress=False)
+    assert column(new.fit(run_dir, progress=False), "lr/vectors")[-1] == 0.02
+
+
 @pytest.mark.parametrize(("clip", "limit"), [(None, 1), (0.25, 0.25), (0, None)])
 def test_clipping(llama, data, clip, limit):
     trainer = finetune(llama, data, clip=clip, steps=1, val_share=0, schedule="constant", warmup="0", device="cpu")

@@ -91,7 +91,7 @@ class OptimizerState:
         for index, group in enumerate(groups):
             prefix = f"{self.label}.{index}" if len(groups) > 1 else self.label
             for key in group:
-                if key not in _HOW_NOT_WHAT:
+                if key not in _HOW_NOT_WHAT and key != "name":  # a group keeps the name that its run has logged it by
                     yield f"{prefix}.{key}", group, key
         for name, scheduler in named_schedulers(self.rates.scheduler, "schedule") if self.rates.scheduler else ():
             for key in scheduler_settings(scheduler):

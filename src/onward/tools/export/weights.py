@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from onward.base.errors import OnwardWarning, UsageError, not_among
+from onward.base.seeding import preserved_randomness
 from onward.checkpoints.find import Found
 from onward.checkpoints.weights import found_weights, part_of
 from onward.checkpoints.weights_file import as_dense, write_file
+from onward.compute.quantised import quantised_layers
 from onward.compute.weights import by_plain_name
 from onward.extras import bars_only_on_a_terminal
 from onward.loop.load import at_checkpoint
@@ -93,7 +95,7 @@ def export_pretrained(
             model = copy.deepcopy(model)
         if merge:  # in 16 bits, the sum would round much of the adapter away
             _untie_adapted(model)
-            model = model.float().merge_and_unload(safe_merge=True)
+            model = _dequantised(model).float().merge_and_unload(safe_merge=True)
         for name, parameter in model.named_parameters() if precision else ():
             parameter.data = narrowed(name, parameter.data, precision)
         with bars_only_on_a_terminal():
@@ -118,6 +120,20 @@ def _preprocessors(*holders: torch.nn.Module) -> list[Any]:
             message = f"the model's {name} has no save_pretrained, so the folder goes without it"
             warnings.warn(message, OnwardWarning, stacklevel=1)
     return found
+
+
+def _dequantised(model: Any) -> Any:
+    """Puts the adapter on a quantised base's weights as floats. peft would round the sum to the base's few bits."""
+    if not (quantised_layers(model) and getattr(model, "hf_quantizer", None)):
+        return model
+    import peft
+
+    config, name = model.active_peft_config, model.active_adapter
+    adapter = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    with preserved_randomness():
+        model = peft.get_peft_model(model.unload().dequantize(torch.float32), config)
+    peft.set_peft_model_state_dict(model, adapter)
+    return model
 
 
 def _untie_adapted(model: Any) -> None:
