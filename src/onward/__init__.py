@@ -1,7 +1,7 @@
 """Train PyTorch models in runs that survive being killed, byte for byte.
 
-`onward.api` and `onward.api_tools` list the public names. Each is imported when one of its names is first used, so
-that `onward --help` does not wait for torch.
+`onward.api_reading`, `onward.api` and `onward.api_tools` list the public names. They are imported in that order until a
+name is found, so that neither `onward --help` nor `onward.results` waits for torch.
 """
 
 import importlib
@@ -14,11 +14,12 @@ _heed_sigterm()
 
 if typing.TYPE_CHECKING:
     from onward.api import *  # noqa: F403
+    from onward.api_reading import *  # noqa: F403
     from onward.api_tools import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
-        lists = (importlib.import_module(f"onward.{each}") for each in ("api", "api_tools"))
+        lists = (importlib.import_module(f"onward.{module}") for module in ("api_reading", "api", "api_tools"))
         if name == "__all__":
             return sorted(public for module in lists for public in module.__all__)
         for module in () if name.startswith(("_", "api")) else lists:

@@ -1,4 +1,4 @@
-"""The public names that training needs. These and those of `api_tools` are all that is promised."""
+"""The public names that training needs. These and those of `api_tools` and `api_reading` are all that is promised."""
 
 from onward.base.clock import Clock
 from onward.base.durations import Duration, Epochs, Percent, Samples, Seconds, Steps, Tokens

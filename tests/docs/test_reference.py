@@ -55,8 +55,8 @@ TOPICS = [
     ),
     (
         "Logging and experiment trackers",
-        "[logging](records.md) and [W&B and MLflow](trackers.md)",
-        "log Last Histogram Image Audio Table WandB MLflow Writer Record",
+        "[logging](records.md), [comparing runs](reports.md) and [W&B and MLflow](trackers.md)",
+        "log Last Histogram Image Audio Table WandB MLflow Writer Record results",
     ),
     (
         "Inference and export",

@@ -431,6 +431,8 @@ def test_every_command_takes_a_url(url, cli):
         (name, "finished", 10, 10) for name in (url, f"{url}-fork")
     ]
     assert rows[1]["forked_from"]["run"] == url
+    (local,), table = onward.results("local"), onward.results(url.rpartition("/")[0])
+    assert [(row["lr"], row["test/loss"]) for row in table] == [(local["lr"], local["test/loss"])] * 2
     assert cli("report", url, "--out", "page.html").status == 0
     cli("export", url, "--out", f"{url}.safetensors").refused("is a URL")
 

@@ -20,7 +20,7 @@ import onward
 from onward import Validate
 from onward.runs.locate import numbers_by_value
 from onward.tools import status
-from tests.support import Crash, CrashAt, folder_content, processes, walker
+from tests.support import Crash, CrashAt, Weight, folder_content, processes, walker
 from tests.support.cli import cli  # noqa: F401
 
 # ruff: noqa: F811
@@ -135,6 +135,33 @@ def test_the_table_has_each_way_to_end(cli):
     assert lines[3][header.index("PROGRESS") :].startswith("30 % of 5 epochs  ")
 
 
+@pytest.mark.parametrize("width", [20, 50, 80, 200])
+def test_the_table_fits_the_terminal_and_loses_nothing(cli, monkeypatch, width):
+    for until in ("2 steps", "4 steps"):
+        validated(until).fit("runs/" + "日本語" * 4, progress=False)
+    left_running("runs/killed")
+    wide = cli("status", "runs").out.splitlines()
+    monkeypatch.setenv("COLUMNS", str(width))
+    narrow = cli("status", "runs").out.splitlines()
+    assert max(len(line) + sum(map(line.count, "日本語")) for line in narrow) <= width
+    cells = {cell.strip() for line in wide[1:] for cell in line.split("  ")} - {"-", "reached 4 steps"}
+    assert [cell for cell in cells if cell.replace(" ", "") not in "".join("".join(narrow).split())] == []
+    assert (narrow == wide) == (width == 200) and ("STATE" in narrow[0]) == (width > 20)
+
+
+@pytest.mark.parametrize(
+    ("how", "shown"), [("next", "100 % of 5 steps"), ("for", "100 % of 5 steps"), ("steps", "5 % of 100 steps")]
+)
+def test_a_loop_that_is_left_has_come_to_its_end_unless_it_named_a_limit(cli, how, shown):
+    with onward.Run("run", {"model": Weight()}, progress=False) as run:
+        turns = run.steps(100) if how == "steps" else run.batches(range(1000))
+        turns = iter(turns) if how == "next" else turns  # then no `break` closes it
+        for turn in turns:
+            if turn == 4:
+                break
+    assert f"  {shown}  " in cli("status", "run").out
+
+
 def test_a_folder_stands_for_its_runs_and_a_bad_one_hides_no_other(cli):
     validated().fit("sweep/trial-2", progress=False)
     for name in "trial-10/seed-0", "trial-3", "trial-4", ".partial-5", "trial-6":
@@ -212,15 +239,17 @@ def test_names_cannot_steer_the_terminal(cli):
     assert outcome.json()[0]["run"] == name
 
 
-def test_neither_command_imports_torch(tmp_path):
+def test_reading_runs_imports_no_torch(tmp_path):
     run, page = str(Path(__file__).parents[1] / "fixtures/format-1"), str(tmp_path / "page.html")
     code = (
-        "import sys; from onward.cli.main import main; sys.modules['torch'] = None; "
+        "import sys, onward; from onward.cli.main import main; sys.modules['torch'] = None; "
+        f"print('step', onward.results({run!r})[0]['step']); main(['status', {run!r}, '--csv']); "
         f"sys.exit(main(['status', {run!r}]) or main(['report', {run!r}, '--out', {page!r}]))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "81 % of 4 epochs" in done.stdout  # step 13 of 16
+    assert done.stdout.startswith("step 13\nrun,")
 
 
 def test_a_closed_pipe_or_a_narrow_encoding_gives_no_traceback(tmp_path):

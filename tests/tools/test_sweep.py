@@ -22,6 +22,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 import onward
 from onward import Review, Trainer, UsageError, Validate
 from onward.cli.main import main
+from onward.tools.sweep.search import propose, split_axes
 from tests.support import CPU, Weight, assert_same_run, folder_content, lines, slope, walker
 from tests.support.cli import Colour, Net, cli, kinds, named, nested, received, small  # noqa: F401
 from tests.support.processes import Job, run, wait_until
@@ -184,7 +185,78 @@ def test_pruning_stops_a_weak_trial_for_good_and_lets_a_strong_one_finish(cli, m
     assert cli(*arguments).status == 0
     assert [(row["state"], row["step"]) for row in in_order(table())[3:]] == [("pruned", "4"), ("finished", "6")]
     assert column(table(), "trial")[::4] == ["trial-0004", "trial-0003"]
+    assert [(row["state"], row["score"]) for row in onward.results("s/trial-0003")] == [("pruned", None)]
     assert "is finished: pruned" in cli("resume", "s/trial-0003").err
+
+
+def crossed(lr: float = 1.0, fold: int = 0, seed: int = 0, steps: int = 1) -> Trainer:
+    """The validation's loss is 10 x fold + seed - steps x lr. The test's is 100 x lr + fold + seed."""
+    if Path(f"raise-{lr}-{fold}").exists():
+        raise RuntimeError("out of luck")
+
+    def review(model, batch, ctx):
+        return Review(loss=(model.w * batch[0] + batch[1]).mean())
+
+    train, val, test = (
+        [torch.tensor(row)] for row in ([1.0, 0], [1.0, 10 * fold + seed], [0.0, 100 * lr + fold + seed])
+    )
+    return walker(f"{steps} steps", train, lr=lr, review=review, validate=Validate(val), test=test, seed=seed)
+
+
+@pytest.mark.parametrize("fold", [[0, 2], {"uniform": [0, 1]}])
+def test_combinations_are_ranked_over_their_folds_and_seeds_and_not_by_the_test(fold, capsys):
+    rows = sweep(crossed, "s", {"fold": fold, "lr": [1, 2]}, seeds=2, search="random", trials=2)
+    runs = [(number, seed) for number in ([0, 2] if isinstance(fold, list) else [0, 1]) for seed in (0, 1)]
+    assert [(row["lr"], row["fold"], row["seed"]) for row in rows] == [(lr, *run) for lr in (2, 1) for run in runs]
+    val, test = [10 * number + seed - 2 for number, seed in runs], [200 + number + seed for number, seed in runs]
+    expected = [way(scores) for scores in (val, test) for way in (statistics.mean, statistics.stdev)]
+    for row in (rows[0], rows[3], table()[0]):
+        names = "mean", "std", "mean/test/loss", "std/test/loss", "seeds", "trials"
+        assert [float(row[name]) for name in names] == pytest.approx([*expected, 2, 4])
+    best, tested = capsys.readouterr().err.splitlines()[-2:]
+    assert best.endswith(f"over 4 trials in {rows[0]['trial']}  lr 2")
+    assert tested == f"its test: loss {expected[2]:.4g} +- {expected[3]:.2g}"
+
+
+def test_a_combination_that_lacks_its_hard_fold_does_not_win():
+    Path("raise-1.0-1").touch()
+    rows = sweep(crossed, "s", {"lr": [1, 2], "fold": [0, 1]}, progress=False)
+    found = [(row["lr"], row["mean"], row["mean/test/loss"], row["trials"]) for row in rows[::2]]
+    assert found == [(2, 3, 200.5, 2), (1, -1, 100, 1)]
+
+
+def test_a_trial_is_pruned_by_its_own_fold():
+    space = {"lr": [1, 1.1, 1.2, 2, 0.1], "fold": [0, 1]}
+    rows = in_order(sweep(crossed, "s", space, settings={"steps": 3}, prune_trials=True, progress=False))
+    assert column(rows, "state") == ["finished"] * 8 + ["pruned"] * 2
+
+
+def test_tpe_follows_the_mean_over_the_folds():
+    """The easy fold is best at x = 0, and the mean at x = 1."""
+    axes = {"x": optuna.distributions.FloatDistribution(0, 1)}
+    scored = partial(optuna.trial.create_trial, distributions=axes)
+    earlier = [[scored(params={"x": x / 19}, value=cost) for cost in (x, 100 - 3 * x)] for x in range(20)]
+    assert all(propose("tpe", axes, seed, earlier)["x"] > 0.7 for seed in range(3))
+
+
+def test_folds_are_told_by_their_names():
+    numbers, switch = map(optuna.distributions.CategoricalDistribution, (["1", "2"], ["true", "false"]))
+    folds = ["fold", "data.init_args.fold", "test_fold", "fold_idx", "split_seed"]
+    others = ["folds", "n_fold", "unfold", "fold_size", "fold.size", "seeds"]
+    searched, repeated = split_axes(dict.fromkeys(folds + others, numbers) | {"conv.fold": switch})
+    assert (list(repeated), list(searched)) == (folds, [*others, "conv.fold"])
+
+
+def test_a_stored_sweep_that_drew_its_folds_gets_the_missing_ones(monkeypatch):
+    """Version 0.2 searched a fold as any other setting."""
+    start = partial(sweep, crossed, "s", {"fold": [0, 1], "lr": {"uniform": [1, 2]}}, search="random", trials=2)
+    with monkeypatch.context() as patch:
+        for module in ("store", "sweeping"):
+            patch.setattr(f"onward.tools.sweep.{module}.split_axes", lambda axes: (dict(axes), {}))
+        rates = sorted(column(start(), "lr"), reverse=True)
+    rows = start()
+    assert column(rows, "lr") == [rates[0]] * 2 + [rates[1]] * 2
+    assert column(rows[::2], "mean") == pytest.approx([5 - rate for rate in rates])
 
 
 def test_nested_keys_reach_classes_dataclasses_and_dicts(cli):  # noqa: F811

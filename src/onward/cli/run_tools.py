@@ -1,32 +1,46 @@
 """The commands that look into runs: `status`, `report`, `samples` and `replay`."""
 
+import shutil
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from json import dumps
 from pathlib import Path
 
+from onward.base.spreadsheet import write_rows
 from onward.cli.parser import CommandParser
 from onward.runs.formats import strict
+from onward.tools.results import csv_lines, rows_of_runs
 from onward.tools.status import UNREADABLE, printable, show_table, statuses
 
 
 def status(arguments: list[str]) -> int:
     parser = CommandParser(
         "status",
-        "RUN... [--json]",
+        "RUN... [--json | --csv]",
         "Shows whether each run is running, stalled, interrupted, finished or failed, how far it has come, its "
         "best score and why it ended. It changes nothing. The exit status is 1 if a folder could not be read.",
     )
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run folder, or a folder of runs")
     parser.add_argument("--json", action="store_true", help="print a JSON list, with an object for each run")
+    parser.add_argument("--csv", action="store_true", help="print the settings and the scores, with a row for each run")
     options = parser.parse_intermixed_args(arguments)
     if options.help:
         return parser.show_help()
     if not options.runs:
         parser.error("name a run folder, or a folder of runs")
+    if options.json and options.csv:
+        parser.error("choose either --json or --csv")
     rows = statuses(options.runs)
-    print(dumps(strict([asdict(row) for row in rows]), indent=2) if options.json else show_table(rows))
+    if options.csv:
+        lines = csv_lines(rows_of_runs(rows))
+        if sys.stdout.isatty():
+            lines = [[printable(cell) if isinstance(cell, str) else cell for cell in line] for line in lines]
+        write_rows(sys.stdout, lines)
+    elif options.json:
+        print(dumps(strict([asdict(row) for row in rows]), indent=2))
+    else:  # into a pipe, each run stays one line
+        print(show_table(rows, shutil.get_terminal_size(fallback=(0, 0)).columns))
     return int(any(row.state == UNREADABLE for row in rows))
 
 

@@ -10,9 +10,8 @@ from onward.base.durations import Duration, Epochs, Samples, Seconds, Steps, Tok
 from onward.base.errors import UsageError, listed
 from onward.base.secrets import MASK, masked_settings
 from onward.runs.formats import upgraded_settings
-from onward.runs.records import CONFIG_PREFIX, Change, config_in
+from onward.runs.records import ARGUMENT_PREFIX, CONFIG_PREFIX, Change, config_in
 
-_ARGUMENTS = "argument "  # of an object in a config, of which only the type is stored
 _FREE = {"workers", "num_workers", "save_every", "log_every"}
 # Free only at the top or in a trainer's own sections: elsewhere they may be a recording device or a keep rate.
 _FREE_IN_PLACE = re.compile(
@@ -76,7 +75,7 @@ def config_settings(
     """Gives each entry of a user's config its role. `free` are those that the user declares so, or whole sections."""
     settings = {}
     entries = [(CONFIG_PREFIX, *entry) for entry in flat("", described(config or {})).items()]
-    entries += [(_ARGUMENTS, *entry) for entry in arguments_in(config or {}).items()]
+    entries += [(ARGUMENT_PREFIX, *entry) for entry in arguments_in(config or {}).items()]
     for prefix, name, value in entries:
         declared = any(f"{name}.".startswith(f"{section}.") for section in free)
         if declared or is_free(name, value):
@@ -118,7 +117,7 @@ def differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, An
     def is_new_or_dropped_option(name: str) -> bool:  # by another version of a library, and not by the user
         on_one_side = (name in before) != (name in now)
         of_optimizer = "optimizer." in name.replace("/", ".") and not name.startswith(CONFIG_PREFIX)
-        return on_one_side and (of_optimizer or name.startswith(_ARGUMENTS))
+        return on_one_side and (of_optimizer or name.startswith(ARGUMENT_PREFIX))
 
     changed = (name for name in [*before, *now] if before.get(name) != now.get(name))
     return {

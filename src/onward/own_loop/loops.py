@@ -53,6 +53,7 @@ class Loops:
         self._stepping: Place | None = None  # the loop that is taking steps
         self._left_at: Place | None = None
         self._owed = _Owed.NOTHING
+        self._open_ended = False  # the first loop is over batches, and so names no limit
 
     def started(self, limit: Duration) -> Session:
         if self.session is None:
@@ -215,6 +216,7 @@ class Loops:
         if self._stepping is not None:
             yield from self._within_step(loader)
             return
+        self._open_ended |= self.session is None
         session = self.started(Epochs(1))
         loop = self._number_loop(session)
         if (turn := self._first_turn(session, loop)) is None:
@@ -304,7 +306,7 @@ class Loops:
         self._count_broken_step(session)
         if session.pausing:
             raise Paused
-        session.finish((self._outermost,), self._left_at)
+        session.finish((self._outermost,), self._left_at, open_ended=self._open_ended)
 
 
 def _length_of(loader: Any) -> int | None:

@@ -37,7 +37,7 @@ class Rehearsal(Session):
         super().end_loop(place)
         self.finish(place, None)
 
-    def finish(self, place: Place, left_at: Place | None) -> None:
-        super().finish(place, left_at)
+    def finish(self, place: Place, left_at: Place | None, *, open_ended: bool = False) -> None:
+        super().finish(place, left_at, open_ended=open_ended)
         self.pausing = True
         raise Paused

@@ -516,7 +516,7 @@ class Session:
 
     # The end.
 
-    def finish(self, place: Place, left_at: Place | None) -> None:
+    def finish(self, place: Place, left_at: Place | None, *, open_ended: bool = False) -> None:
         """Records the end, now that the `with` block is through."""
         core, course = self.core, self.course
         if self.target is not None:
@@ -549,7 +549,7 @@ class Session:
         core.logger.console.close_bar()
         if (monitor := self.plan.monitor).is_given and not self.logbook.has_scored:
             core.logger.warn(f"no checkpoint is the best, as run.log never gave a validation's {monitor.name!r}")
-        ending.finish(core, self.logbook.outcome(core.clock))
+        ending.finish(core, replace(self.logbook.outcome(core.clock), open_ended=open_ended))
 
     def give_up(self) -> None:
         """Saves nothing and finishes nothing, as the exception that the script has caught may have torn a step."""

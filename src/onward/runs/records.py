@@ -14,6 +14,7 @@ from onward.base.ranking import Best
 from onward.base.secrets import masked, masked_settings, masked_values
 
 CONFIG_PREFIX = "config."  # of the settings that come from the user's config
+ARGUMENT_PREFIX = "argument "  # of those of an object in the config, of which only the type is stored
 
 
 class State(StrEnum):
@@ -36,13 +37,18 @@ class Change:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a finished run has come out. A score that is not finite is None, and `tables` are paths in the folder."""
+    """How a finished run has come out. A score that is not finite is None, and `tables` are paths in the folder.
+
+    Attributes:
+        open_ended: Whether it was a loop of the user's own that named no limit, so that the stored one means nothing.
+    """
 
     step: int
     epoch: int
     best: Best | None
     test: dict[str, float | None] | None
     tables: list[str]
+    open_ended: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """How runs stand, from a glance at their folders. It writes nothing, and does not import torch."""
 
 import os
+import textwrap
 import time
 import unicodedata
 from collections import Counter
@@ -11,7 +12,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from onward.base.clock import Clock
-from onward.base.durations import SUFFIXES, AnyOf, duration
+from onward.base.durations import SUFFIXES, AnyOf, Steps, duration
 from onward.base.errors import OnwardError, listed
 from onward.base.ranking import Best
 from onward.base.secrets import masked
@@ -21,7 +22,7 @@ from onward.runs.formats import read_event, read_record
 from onward.runs.layout import METRICS, TIMINGS
 from onward.runs.locate import open_run, runs_below
 from onward.runs.log import Line, converted, lines_backwards
-from onward.runs.records import CheckpointInfo, RunInfo, State
+from onward.runs.records import ARGUMENT_PREFIX, CONFIG_PREFIX, CheckpointInfo, RunInfo, State
 from onward.runs.remote.index import HEARTBEAT
 from onward.runs.storage import Pulse
 from onward.runs.stored_run import StoredRun
@@ -34,6 +35,8 @@ _SILENT = 120  # seconds without a trainer's heartbeat, which comes every 5
 _DEPTH = 4  # of the search for runs: enough for a folder of sweeps, of trials, of seeds
 _REASON = 100  # characters
 _TAIL = 1000  # lines at the end of a log that are searched for the last one with a value
+_VITAL = ("RUN", "STATE", "STEP", "PROGRESS", "BEST")  # the last columns to leave a narrow table
+_ALWAYS = (*_VITAL, "TIME", "REASON")  # shown even if no run has a value
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,9 @@ class Status:
     wall_seconds: float | None = None
     goodput: float | None = None
     inexact: list[str] | None = None
+    seed: int | None = None
+    config: dict[str, Any] | None = None
+    settings: dict[str, Any] | None = None
 
 
 def statuses(paths: Iterable[str]) -> list[Status]:
@@ -96,25 +102,26 @@ def _status(run: StoredRun) -> Status:
         info = run.require_info(rebuild=False)
         state, reason = _state(info, pulse, remote=run.storage.remote)
     saved = latest.about if (latest := run.checkpoints.latest()) else None
-    clock, until, attempts = _clock(run, info, saved), duration(info.until), run.attempts()
+    clock, attempts, outcome = _clock(run, info, saved), run.attempts(), info.outcome
+    until = Steps(outcome.step) if outcome and outcome.open_ended else duration(info.until)
     progress = max(limit.progress(clock) for limit in (until.parts if isinstance(until, AnyOf) else [until]))
     findings, wall = [attempt.finding for attempt in attempts[1:]], wall_seconds(attempts, clock.seconds)
     kept = (saved.seconds if saved else 0.0) if state in (State.INTERRUPTED, State.FAILED) else clock.seconds
     kept = max(0.0, kept - attempts[0].seconds) if attempts else 0.0  # a fork begins with its parent's time
-    origin = info.forked_from
+    origin, (config, settings) = info.forked_from, _config_and_settings(info)
     return Status(
         run=run.name,
         state=str(state),
         reason=reason or None,
         step=clock.step,
         epoch=clock.epoch,
-        until=info.until,
+        until=str(until),
         progress=round(min(1.0, progress), 4),
         seconds=round(clock.seconds, 3),
         checkpoint=saved.clock.step if saved else None,
         monitor=info.monitor,
         best=info.result.best if info.result else saved.best if saved else None,
-        test=(info.result.test or None) if info.result else None,
+        test=(outcome.test or None) if outcome else None,
         updated=datetime.fromtimestamp(pulse.written).astimezone().isoformat(timespec="seconds")
         if pulse.written
         else None,
@@ -128,7 +135,21 @@ def _status(run: StoredRun) -> Status:
         wall_seconds=wall and round(wall, 3),
         goodput=round(min(1.0, kept / wall), 4) if wall else None,
         inexact=info.inexact,
+        seed=info.seed,
+        config=config,
+        settings=settings,
     )
+
+
+def _config_and_settings(info: RunInfo) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Parts the user's config, under its own names, from what onward has read off the trainer or the loop's state."""
+    config, settings = {}, {}
+    for name, value in info.settings.items():
+        if prefix := next(filter(name.startswith, (CONFIG_PREFIX, ARGUMENT_PREFIX)), None):
+            config[name.removeprefix(prefix)] = value
+        elif name != "seed":
+            settings[name] = value
+    return config, settings
 
 
 def _state(info: RunInfo, pulse: Pulse, *, remote: bool) -> tuple[str, str | None]:
@@ -238,47 +259,55 @@ def show_reason(status: Status) -> str:
     return line if len(line) <= _REASON or status.state == UNREADABLE else line[: _REASON - 3] + "..."
 
 
-def show_table(rows: Sequence[Status]) -> str:
-    of_restarts = ["GOODPUT", "RESTARTS", "CAUSES"]
-    table = [
-        [
-            "RUN",
-            "STATE",
-            "STEP",
-            "TOKENS",
-            "SAMPLES",
-            "PROGRESS",
-            "TIME",
-            "BEST",
-            *of_restarts,
-            "FORKED FROM",
-            "NOT EXACT",
-            "REASON",
-        ]
-    ]
-    for row in rows:
-        cells = [
-            row.run,
-            row.state,
-            "" if row.step is None else row.step,
-            show_tokens(row),
-            show_samples(row) if "sample" in (row.until or "") else "",
-            show_progress(row),
-            "" if row.seconds is None else show_seconds(row.seconds),
-            f"{row.monitor} {row.best.score:.4g} at step {row.best.step}" if row.best else "",
-            show_goodput(row) if row.restarts else "",
-            show_restarts(row),
-            show_causes(row),
-            show_origin(row),
-            show_exactness(row),
-            show_reason(row),
-        ]
-        table.append([printable(cell) or "-" for cell in cells])
-    for name in ("TOKENS", "SAMPLES", *of_restarts, "FORKED FROM", "NOT EXACT"):
-        column = table[0].index(name)
-        if all(line[column] == "-" for line in table[1:]):
-            table = [line[:column] + line[column + 1 :] for line in table]
-    return "\n".join(aligned(table))
+def _cells(row: Status) -> dict[str, str]:
+    cells = {
+        "RUN": row.run,
+        "STATE": row.state,
+        "STEP": "" if row.step is None else row.step,
+        "TOKENS": show_tokens(row),
+        "SAMPLES": show_samples(row) if "sample" in (row.until or "") else "",
+        "PROGRESS": show_progress(row),
+        "TIME": "" if row.seconds is None else show_seconds(row.seconds),
+        "BEST": f"{row.monitor} {row.best.score:.4g} at step {row.best.step}" if row.best else "",
+        "GOODPUT": show_goodput(row) if row.restarts else "",
+        "RESTARTS": show_restarts(row),
+        "CAUSES": show_causes(row),
+        "FORKED FROM": show_origin(row),
+        "NOT EXACT": show_exactness(row),
+        "REASON": show_reason(row),
+    }
+    return {name: printable(cell) for name, cell in cells.items()}
+
+
+def show_table(rows: Sequence[Status], width: int | None = None) -> str:
+    """Gives a line for each run. The columns that do not fit into `width` become a note below that line."""
+    table = list(map(_cells, rows))
+    columns = [name for name in table[0] if name in _ALWAYS or any(cells[name] for cells in table)]
+
+    def lines() -> list[str]:
+        return aligned([columns, *([cells[name] or "-" for name in columns] for cells in table)])
+
+    if not width:
+        return "\n".join(lines())
+    while len(columns) > 1 and max(map(_width, lines())) > width:
+        columns.remove(next((name for name in reversed(columns) if name not in _VITAL), columns[-1]))
+    header, *starts = lines()
+    shown = [header]
+    for row, cells, start in zip(rows, table, starts, strict=True):
+        if row.reason == f"reached {row.until}":  # as the progress says
+            cells["REASON"] = ""
+        note = "; ".join(f"{name.lower()}: {cell}" for name, cell in cells.items() if cell and name not in columns)
+        shown += _wrapped(start, width, "") + _wrapped(note, width, "  ")
+    return "\n".join(shown)
+
+
+def _wrapped(text: str, width: int, indent: str) -> list[str]:
+    """Wraps at fewer characters until the lines fit, since some take two cells of a terminal."""
+    for characters in range(max(width - len(indent), 1), 0, -1):
+        lines = [indent + line for line in textwrap.wrap(text, characters, break_on_hyphens=False)]
+        if all(_width(line) <= width for line in lines):
+            break
+    return lines
 
 
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from onward.base.errors import StoreError, UsageError, number_between
+from onward.base.spreadsheet import as_text
 from onward.runs.atomic import atomically, writing
 from onward.runs.layout import PARTIAL
 from onward.runs.lock import Lock
 from onward.runs.outputs import Output
 from onward.runs.records import RunInfo
-from onward.writers.tables import as_text
 
 Batches = Iterable[tuple[list[Any], Any]]  # the ids of some samples, and their outputs on the CPU
 PredictionWriter = Callable[[Path, Batches], object]

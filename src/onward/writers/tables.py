@@ -1,22 +1,13 @@
-"""CSV files that are safe to open in a spreadsheet."""
+"""Writes tables as CSV files."""
 
-import csv
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from onward.base.media import Table
+from onward.base.spreadsheet import write_rows
 from onward.runs.atomic import atomically, writing
-
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
-
-
-def as_text(value: object) -> str:
-    """Puts an apostrophe before what a spreadsheet would take for a formula."""
-    text = str(value)
-    return "'" + text if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
@@ -25,9 +16,7 @@ def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
         atomically(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        csv.writer(file).writerows(
-            [cell if isinstance(cell, int | float | None) else as_text(cell) for cell in row] for row in rows
-        )
+        write_rows(file, rows)
 
 
 def write_tables(folder: Path, media: Mapping[str, Any]) -> list[Path]:

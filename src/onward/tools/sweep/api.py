@@ -42,6 +42,7 @@ def sweep(
         run_dir: The folder of the sweep, with a run folder in it for each trial.
         space: What varies, or a file of that. By setting: a list, {"uniform": [low, high]},
             {"log_uniform": [low, high]}, or a function that derives the value from the trial's other settings.
+            A `fold` is not searched: each combination is trained on all of them, and ranked by the mean.
         settings: What all trials share.
         search: "grid", "random" or "tpe".
         trials: How many combinations a random or TPE search tries. Raise it to go on.

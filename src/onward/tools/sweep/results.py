@@ -1,19 +1,15 @@
 """How trials ended, and the table of them."""
 
-import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from onward.runs import records
-from onward.writers.tables import write_csv
-
-PRUNED = "pruned: its best score is worse than the median of the finished trials at this validation"
-_OWN_COLUMNS = {"trial", "seed", "state", "monitor", "score", "mean", "std", "seeds", "best_step", "step", "reason"}
+from onward.tools.results import PRUNED, TEST, Row, Settings, joined, prefixed
+from onward.writers.console import show_values
 
 
 @dataclass
@@ -32,6 +28,11 @@ class Outcome:
     @property
     def cost(self) -> float:
         return math.inf if self.score is None else as_cost(self.score, self.mode)
+
+    @property
+    def counts(self) -> bool:
+        """Tells whether it enters the means: it has finished, and has a score if one is monitored."""
+        return self.state == "finished" and (self.score is not None or self.monitor is None)
 
 
 def as_cost(score: float, mode: str) -> float:
@@ -54,12 +55,17 @@ def of_finished_run(info: records.RunInfo, result: records.Outcome) -> Outcome:
 
 @dataclass
 class Trial:
-    """One combination with one seed. `values` are the settings that vary, as the recipe takes them."""
+    """One combination of settings, with one seed and on one fold.
+
+    Attributes:
+        combination: Optuna's parameters, without those that are in `fold`.
+        values: The settings that vary, as the recipe takes them.
+    """
 
     number: int
-    combination: int
     seed: int
-    params: dict[str, Any]
+    combination: dict[str, Any]
+    fold: dict[str, Any]
     values: dict[str, Any]
     outcome: Outcome
 
@@ -72,53 +78,85 @@ def trial_name(number: int) -> str:
     return f"trial-{number:04d}"
 
 
-def rows_of(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    """Builds the table, the best combination first.
-
-    One that has lost seeds comes after those that have not, since its mean is of the lucky ones.
-    """
-    scored: defaultdict[int, list[Outcome]] = defaultdict(list)
-    lost: defaultdict[int, int] = defaultdict(int)
+def by_combination(trials: Iterable[Trial]) -> list[list[Trial]]:
+    """Groups the trials that differ only in their seeds and folds, in the order in which they began."""
+    groups = defaultdict(list)
     for trial in trials:
-        if trial.outcome.state == "finished" and trial.outcome.score is not None:
-            scored[trial.combination].append(trial.outcome)
-        else:
-            lost[trial.combination] += 1
+        groups[frozenset(trial.combination.items())].append(trial)
+    return list(groups.values())
 
-    def rank(trial: Trial) -> tuple[float, ...]:
-        own = scored[trial.combination]
-        cost = statistics.fmean(outcome.cost for outcome in own) if own else trial.outcome.cost
-        return not own, lost[trial.combination], cost, trial.combination, trial.number
 
-    settings = dict.fromkeys(name for trial in trials for name in trial.values)
-    tests = dict.fromkeys(name for trial in trials for name in trial.outcome.test)
+def _counted(group: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in group if trial.outcome.counts]
+
+
+def _ranked(trials: Sequence[Trial]) -> list[list[Trial]]:
+    """Sorts the combinations by their monitored scores alone.
+
+    One that lacks seeds or folds comes after those that have more, since its mean is of the lucky or the easy ones.
+    """
+
+    def rank(group: Sequence[Trial]) -> tuple[int, float]:
+        counted = _counted(group)
+        return -len(counted), statistics.fmean(trial.outcome.cost for trial in counted or group)
+
+    return sorted(by_combination(trials), key=rank)
+
+
+def _spread(scores: Sequence[float | None]) -> tuple[float | None, float | None]:
+    """Gives the mean and the sample standard deviation; neither if a score is missing or was not finite."""
+    known = [score for score in scores if score is not None]
+    if not known or len(known) < len(scores):
+        return None, None
+    return statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None
+
+
+def _means(group: Sequence[Trial]) -> tuple[Row, Row]:
+    """Gives a combination's columns of the monitored score, and those of the test scores."""
+    counted = _counted(group)
+    mean, std = _spread([trial.outcome.score for trial in counted])
+    tested = {}
+    for name in dict.fromkeys(name for trial in group for name in trial.outcome.test):
+        scores = [trial.outcome.test.get(name) for trial in counted]
+        tested[f"mean/{TEST}{name}"], tested[f"std/{TEST}{name}"] = _spread(scores)
+    return {"mean": mean, "std": std, "seeds": len({trial.seed for trial in counted}), "trials": len(counted)}, tested
+
+
+def rows_of(trials: Sequence[Trial]) -> list[Row]:
+    """Builds the table, the best combination first."""
     rows = []
-    for trial in sorted(trials, key=rank):
-        outcome = trial.outcome
-        scores = [outcome.score for outcome in scored[trial.combination] if outcome.score is not None]
-        rows.append(
-            {
-                "trial": trial.name,
-                **{f"setting.{name}" if name in _OWN_COLUMNS else name: trial.values.get(name) for name in settings},
-                "seed": trial.seed,
-                "state": outcome.state,
-                "monitor": outcome.monitor,
-                "score": outcome.score,
-                "mean": statistics.fmean(scores) if scores else None,
-                "std": statistics.stdev(scores) if len(scores) > 1 else None,
-                "seeds": len(scores),
-                "best_step": outcome.best_step,
-                "step": outcome.step,
-                **{f"test/{name}": outcome.test.get(name) for name in tests},
-                "reason": outcome.reason,
-            }
-        )
-    return rows
+    for group in _ranked(trials):
+        means, test_means = _means(group)
+        for trial in group:
+            outcome = trial.outcome
+            facts = {"seed": trial.seed, "state": outcome.state, "monitor": outcome.monitor, "score": outcome.score}
+            facts |= means | {"best_step": outcome.best_step, "step": outcome.step}
+            tested, ending = prefixed(TEST, outcome.test), {"reason": outcome.reason}
+            rows.append([{"trial": trial.name}, Settings(trial.values), facts, tested, test_means, ending])
+    return joined(rows)
 
 
-def write_results(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    write_csv(path, [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)])
+def summary(trials: Sequence[Trial]) -> list[str]:
+    """Tells the best combination's settings and means. Gives no lines if none has a score."""
+    group = _ranked(trials)[0]
+    means, tested = _means(group)
+    if means["mean"] is None:
+        return []
+    first, count = _counted(group)[0], means["trials"]
+    shared = {
+        name: value
+        for name, value in first.values.items()
+        if name not in first.fold and all(trial.values.get(name) == value for trial in group)
+    }
+    over = f" over {count} {'trials' if first.fold else 'seeds'}" if count > 1 else ""
+    best = f"{first.outcome.monitor} {_shown(means['mean'], means['std'])}{over} in {first.name}  {show_values(shared)}"
+    tests = [
+        f"{name} {_shown(mean, tested[f'std/{TEST}{name}'])}"
+        for name in first.outcome.test
+        if (mean := tested[f"mean/{TEST}{name}"]) is not None
+    ]
+    return [f"best: {best}".rstrip(), *([f"its test: {'; '.join(tests[:8])}"] if tests else [])]
 
 
-def _cell(value: Any) -> Any:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict | bool) else value
+def _shown(mean: float, std: float | None) -> str:
+    return f"{mean:.4g}" if std is None else f"{mean:.4g} +- {std:.2g}"

@@ -4,6 +4,7 @@ Every lock becomes free when its process dies, and every change is one line of O
 one atomic file. A trial that has not ended, and whose lock is free, is there for any worker to take.
 """
 
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,8 +29,10 @@ from onward.runs.lock import Lock
 from onward.runs.log_file import drop_torn_line
 from onward.runs.outputs import refuse_checkpoint
 from onward.runs.storage import Disk
-from onward.tools.sweep.results import Outcome, Trial, of_finished_run, rows_of, trial_name, write_results
-from onward.tools.sweep.search import Axes, propose
+from onward.tools.results import csv_lines
+from onward.tools.sweep.results import Outcome, Trial, by_combination, of_finished_run, rows_of, trial_name
+from onward.tools.sweep.search import Axes, is_below_median, propose, split_axes
+from onward.writers.tables import write_csv
 
 _JOURNAL, _RESULTS = "optuna.log", "results.csv"
 _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
@@ -127,9 +130,10 @@ class SweepStore:
                 self._storage.set_trial_user_attr(record._trial_id, "outcome", asdict(outcome))
                 value = outcome.cost if outcome.state == "finished" else None
                 self._study.tell(record.number, value, _STATES[outcome.state])
-            trials.append(
-                Trial(record.number, notes["combination"], notes["seed"], record.params, notes["values"], outcome)
+            combination, fold = (
+                {name: record.params[name] for name in names} for names in split_axes(record.distributions)
             )
+            trials.append(Trial(record.number, notes["seed"], combination, fold, notes["values"], outcome))
         return trials
 
     def _outcome(self, record: FrozenTrial) -> Outcome:
@@ -160,18 +164,30 @@ class SweepStore:
         for trial in trials:
             if trial.outcome.state == "unfinished" and self._claim(trial.number):
                 return trial
-        begun = {(trial.combination, trial.seed) for trial in trials}
-        missing = ((number, seed) for number in range(combinations) for seed in seeds if (number, seed) not in begun)
-        if (wanted := next(missing, None)) is None:
+        if (wanted := next(self._missing(trials, search, axes, combinations, seeds), None)) is None:
             return None
-        combination, seed = wanted
-        params = next((trial.params for trial in trials if trial.combination == combination), None)
-        if params is None:
-            params = propose(search, axes, combination, seeds[0], self._records())
-        notes = {"combination": combination, "seed": seed, "values": values_of(params, seed)}
+        params, seed = wanted
+        notes = {"seed": seed, "values": values_of(params, seed)}
         record = create_trial(state=TrialState.RUNNING, params=params, distributions=dict(axes), user_attrs=notes)
         self._study.add_trial(record)
         return self.take(search, axes, combinations, seeds, values_of)
+
+    def _missing(
+        self, trials: Sequence[Trial], search: str, axes: Axes, combinations: int, seeds: Sequence[int]
+    ) -> Iterator[tuple[dict[str, Any], int]]:
+        """Yields the parameters and the seed of each trial that has not begun, up to those of one new combination."""
+        (searched, folds), groups = split_axes(axes), by_combination(trials)
+        for group in [*groups, []][:combinations]:
+            if group:
+                combination = group[0].combination
+            else:
+                records = self._records()
+                earlier = [[records[trial.number] for trial in begun] for begun in groups]
+                combination = propose(search, searched, seeds[0], earlier)
+            for *values, seed in itertools.product(*folds.values(), seeds):
+                fold = dict(zip(folds, values, strict=True))
+                if not any((trial.fold, trial.seed) == (fold, seed) for trial in group):
+                    yield combination | fold, seed
 
     def _claim(self, number: int) -> bool:
         claim = Lock(self.path / ".locks" / trial_name(number), thread_local=False)
@@ -198,15 +214,15 @@ class SweepStore:
     def publish(self) -> list[dict[str, Any]]:
         """Writes results.csv, and gives its rows."""
         if rows := rows_of(self.trials()):
-            write_results(self.path / _RESULTS, rows)
+            write_csv(self.path / _RESULTS, csv_lines(rows))
         return rows
 
     def is_weak(self, number: int, validation: int, cost: float) -> bool:
         """Notes a trial's score at its n-th validation, and judges it by the median rule."""
         with self.locked():
-            record = self._records()[number]
+            record = (records := self._records())[number]
             self._storage.set_trial_intermediate_value(record._trial_id, validation, cost)
             # A resumed trial may have got further before it was killed.
             earlier = {at: value for at, value in record.intermediate_values.items() if at < validation}
             record.intermediate_values = earlier | {validation: cost}
-            return optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2).prune(self._study, record)
+            return is_below_median(record, records)

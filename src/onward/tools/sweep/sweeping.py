@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
@@ -17,7 +17,8 @@ from onward.child import Ending
 from onward.compute.cores import usable_cores
 from onward.compute.distributed.launch import from_slurm
 from onward.compute.signals import Signals, interactive
-from onward.tools.sweep.search import size
+from onward.tools.sweep.results import summary
+from onward.tools.sweep.search import size, split_axes
 from onward.tools.sweep.space import Space
 from onward.tools.sweep.store import SweepStore
 from onward.tools.sweep.trial import FINISHED, Job, TrialRunner, Worker, failure_text
@@ -55,19 +56,19 @@ class Sweeping:
             else:
                 self._work(TrialRunner(self.space.recipe, store).train)
             with store.locked():
-                rows = store.publish()
+                rows, trials = store.publish(), store.trials()
         if self._signals.reason is not None:
             self._console.say(f"the sweep in {store.name} is paused; start it again to go on")
             if self._signals.code != 128 + signal.SIGINT or not interactive():
                 raise SystemExit(self._signals.code)
             return rows
-        self._sum_up(rows)
+        self._sum_up(rows, summary(trials))
         return rows
 
     def _count(self) -> int:
         if self.search not in _SEARCHES:
             raise not_among("search", self.search, "the kinds of search", _SEARCHES)
-        axes = self.space.axes
+        axes = split_axes(self.space.axes)[0]
         if self.search != "grid":
             if self.trials is None:
                 raise UsageError(f"a {self.search} search needs the number of combinations to try, as in --trials 20")
@@ -125,7 +126,7 @@ class Sweeping:
                 if trial is None:
                     return
                 try:
-                    config = space.config(trial.params, trial.seed)
+                    config = space.config(trial.combination | trial.fold, trial.seed)
                 except UsageError as error:
                     ending = Ending.of_error(error)
             try:
@@ -148,7 +149,7 @@ class Sweeping:
                 score = "" if row["score"] is None else f": {row['monitor']} {row['score']:.4g}"
                 self._console.say(f"{trial.name} {row['state']}{score}")
 
-    def _sum_up(self, rows: list[dict[str, Any]]) -> None:
+    def _sum_up(self, rows: list[dict[str, Any]], best: list[str]) -> None:
         name, states = self._store.name, [row["state"] for row in rows]
         if set(states) == {"failed"}:
             raise OnwardError(
@@ -158,17 +159,10 @@ class Sweeping:
         words = {"unfinished": "with other workers"}
         counts = ", ".join(f"{states.count(state)} {words.get(state, state)}" for state in sorted(set(states)))
         self._console.say(f"trials: {counts}; results in {os.path.join(name, 'results.csv')}")
-        if (best := rows[0])["mean"] is not None:
-            self._console.say(f"best: {_told(best)}")
+        if best:
+            self._console.say("\n".join(best))
         elif any(row["state"] == "finished" and row["monitor"] is None for row in rows):
             self._console.say("the trials have no score to rank them by; give the trainer validate=Validate(...)")
-
-
-def _told(row: Mapping[str, Any]) -> str:
-    columns = list(row)
-    settings = show_values({name: row[name] for name in columns[1 : columns.index("seed")]})
-    spread = "" if row["std"] is None else f" +- {row['std']:.2g} over {row['seeds']} seeds"
-    return f"{row['monitor']} {row['mean']:.4g}{spread} in {row['trial']}  {settings}".rstrip()
 
 
 def _visible_gpus(gpus: Sequence[int | str]) -> list[str]:

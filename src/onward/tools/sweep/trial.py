@@ -22,7 +22,8 @@ from onward.config.trust import trust
 from onward.hooks.stopping import TimeLimit
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
-from onward.tools.sweep.results import PRUNED, as_cost, trial_name
+from onward.tools.results import PRUNED
+from onward.tools.sweep.results import as_cost, trial_name
 from onward.tools.sweep.store import SweepStore
 from onward.writers.plain_warnings import plain_warnings
 
