@@ -70,7 +70,9 @@ def compare_readings(
     changed = [key for key in then if now.get(key, then[key]) != then[key]]
     since = "; ".join(f"{key} was {then[key]} and is now {now[key]}" for key in changed)
     beyond = [name for name in differing if not _within_rounding(name, *differing[name], now, loosely=bool(changed))]
-    if not (differing or changed) and (name := _beyond_rounding(noted, sketches, now)):
+    if differing:  # by a last bit, as the norm of any two clipped gradients does; their direction still tells
+        sketches = {name: pair for name, pair in sketches.items() if name in noted.gradients}
+    if sketches and not (beyond or changed) and (name := _beyond_rounding(noted, sketches, now)):
         return Likeness.DIFFERENT, f"gives the same loss as before, but differs in {name}"
     if not beyond:
         return Likeness.ROUNDING, f"differs by rounding from what it gave before{f' ({since})' if since else ''}"
