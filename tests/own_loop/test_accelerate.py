@@ -5,11 +5,19 @@ import gc
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.data_loader import SeedableRandomSampler
 from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader
 
 import onward
-from tests.support import assert_same_run, assert_same_weights
+from tests.support import (
+    Noisy,
+    assert_resumes_exactly,
+    assert_same_run,
+    assert_same_weights,
+    checkpoint_steps,
+    classifier,
+)
 from tests.support.own_loops import Killed, Script
 
 
@@ -58,3 +66,38 @@ def test_a_loader_that_shuffles_by_its_own_generator_resumes_exactly(run_dir, tm
 def test_an_accelerator_that_accumulates_must_be_in_the_state(run_dir):
     with pytest.raises(onward.UsageError, match="the loop's Accelerator is not in the Run's state"):
         train(run_dir, declared=False)
+
+
+def test_a_prepared_loader_resumes_exactly_under_a_trainer(tmp_path):
+    def make():
+        loaders = Accelerator(cpu=True).prepare(DataLoader(Noisy(), 8, shuffle=True), DataLoader(Noisy(12), 5))
+        return classifier(data=loaders[0], validate=onward.Validate(loaders[1]))
+
+    assert_resumes_exactly(make, tmp_path, [3, 5, 9])
+
+
+def in_lists(run_dir, weight=1.0, **options):
+    """Its sampler counts on by itself at the end of each pass."""
+    script = Script(run_dir, noisy=False, **options)
+    sampler = SeedableRandomSampler(dataset := script.dataset(20), data_seed=3)
+    loader = DataLoader(dataset, 4, sampler=sampler)
+    with script.run() as run:
+        for epoch in run.epochs(script.length):
+            sampler.set_epoch(epoch)
+            if run_dir is None:
+                batches = list(loader)
+            for group in run.batches(loader, accumulate=3) if run_dir else (batches[:3], batches[3:]):
+                script.backward(weight * sum(map(script.loss, group)))
+                script.optimizer.step()
+                script.optimizer.zero_grad()
+    return script.model.state_dict()
+
+
+def test_accumulated_batches_resume_and_extend_under_a_sampler_that_counts_its_passes(run_dir):
+    with pytest.raises(SystemExit):
+        in_lists(run_dir, length=2, stop=3, pause=True)
+    with pytest.raises(onward.UsageError, match="differs from this one"):
+        in_lists(run_dir, 2.0, length=2)
+    in_lists(run_dir, length=2)
+    assert_same_weights(in_lists(run_dir), in_lists(None))
+    assert checkpoint_steps(run_dir)[-1] == 6

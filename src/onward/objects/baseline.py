@@ -63,12 +63,21 @@ _DATA = (Dataset, DataLoader)
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn")
 _ONWARD_WRAPPERS = ("onward.data.", "onward.tasks.", "onward.recipes.", "onward.integrations.lightning.loaders")
 _SEEDED = (torch.default_generator, random._inst, np.random.mtrand._rand)
-# What torch and Lightning keep on a module for themselves.
+# What torch, Lightning and transformers keep on a module for themselves.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
     *("_compiled_call_impl", "_initialize_hook", "_load_hook", "_flat_weights", "_flat_weight_refs"),
     *("_trainer", "_device", "_dtype", "_current_fx_name", "_hparams_initial", "_param_requires_grad_state"),
+    *("_require_grads_hook", "_require_grads_hooks"),
 }
 _INFERRED = ("num_features", "in_features", "in_channels")  # by a lazy module, and with its weights on loading
+
+
+@dataclass(frozen=True)
+class Followed:
+    """Marks an object whose attributes are state although a library has written it, apart from the `ignored` ones."""
+
+    value: object
+    ignored: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,7 @@ class Scope:
         declared: Objects whose `state_dict` is saved. What that leaves out still counts.
         closed: Objects that are not looked into: they are saved whole, as optimizers are, or belong to the run.
         driven: Pairs of an object and the name or key of a value in it that the run sets by itself.
+        followed: Objects all of whose attributes are state, whoever has written them.
     """
 
     model: nn.Module
@@ -92,6 +102,7 @@ class Scope:
     declared: Sequence[object] = ()
     closed: Named = ()
     driven: Sequence[tuple[object, str]] = field(default_factory=tuple)
+    followed: Sequence[object] = ()
 
     def weights(self) -> dict[str, Tensor]:
         """Names the tensors that are saved as weights, or by an optimizer."""
@@ -148,6 +159,7 @@ class Baseline:
         self._copied, self._room, self._summed, self._with_declared = copied, room, _MOST_SUMMED, declared
         self._closed = {*self.paths, *map(id, _SEEDED)}
         self._declared = {id(value) for value in scope.declared}
+        self._followed = {id(value) for value in scope.followed}
         self._ignored: dict[int, Collection[str]] = {}
         self._withheld: dict[int, Collection[str]] = {}
         self._treatments: dict[type, str] = {}
@@ -250,7 +262,8 @@ class Baseline:
     def _treatment(self, value: Any) -> str:
         if (kind := type(value)) not in self._treatments:
             self._treatments[kind] = _treatment(value, self.scope.code)
-        return self._treatments[kind]
+        treatment = self._treatments[kind]
+        return "all" if treatment != "own" and id(value) in self._followed else treatment
 
     def _ignored_in(self, value: Any, treatment: str) -> Collection[str]:
         """Names the attributes that are neither watched nor looked into."""

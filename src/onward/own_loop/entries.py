@@ -18,6 +18,7 @@ from onward.base.nested import is_stateful
 from onward.base.secrets import is_secret, without_url_keys
 from onward.base.stateful import Part, ResumeInfo
 from onward.compute.optimizers import parameters_of
+from onward.objects.baseline import Followed
 from onward.objects.values import GENERATORS, PLAIN, generator_state, set_generator_state
 from onward.runs.layout import MODEL
 from onward.step.scheduler_state import named_schedulers
@@ -35,7 +36,8 @@ class Entries:
         model: The one whose weights `load_weights` gives.
         schedulers: By the path of their optimizer. A second one of the same optimizer is among the `values`.
         values: What has a `state_dict` of another kind, and tensors, generators and containers.
-        plain: Objects without a `state_dict`, in which training's changes are found as any undeclared state is.
+        plain: Objects without a `state_dict`, in which training's changes are found as any undeclared state is,
+            even if a library has written them.
     """
 
     def __init__(self, state: Mapping[str, Any]) -> None:
@@ -45,7 +47,7 @@ class Entries:
         self.optimizers: dict[str, Optimizer] = {}
         self.schedulers: dict[str, LRScheduler] = {}
         self.values: dict[str, Any] = {}
-        self.plain: dict[str, Any] = {}
+        self.plain: dict[str, Followed] = {}
         self.all = dict(_walk(state))
         for path, value in self.all.items():
             if isinstance(value, nn.Module):
@@ -57,7 +59,7 @@ class Entries:
             elif is_stateful(value) or isinstance(value, _RESTORABLE):
                 self.values[path] = value
             elif not isinstance(value, tuple):
-                self.plain[path] = value
+                self.plain[path] = value if isinstance(value, Followed) else Followed(value)
         self._pair_schedulers()
         self.together = _together(self.modules)
         self.model = self.modules.get(MODEL, self.together)
@@ -124,7 +126,7 @@ def _walk(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _within(value: Any) -> list[tuple[Any, Any]]:
     """Lists a container's items, and what a wrapper holds that it may not save itself."""
-    if isinstance(value, nn.Module | Optimizer):
+    if isinstance(value, nn.Module | Optimizer | Followed):
         return []
     if isinstance(value, dict | list | tuple | deque) and not is_stateful(value):
         return list(_items(value))

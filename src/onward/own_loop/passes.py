@@ -1,10 +1,13 @@
 """Reads the loaders that `run.batches` is given, one pass at a time."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from torch import nn
+from torch.utils.data import Sampler
 
 from onward.base.stateful import ResumeInfo
 from onward.compute.signals import Signals
@@ -18,13 +21,34 @@ from onward.data.bookmark import Bookmark
 from onward.data.feed import as_feed, is_of_accelerate, is_one_shot
 from onward.data.fingerprint import contents, fingerprint
 from onward.data.reader import MicroBatch
-from onward.data.source import DataPosition
+from onward.data.source import DataPosition, parts_of
 from onward.objects.baseline import Scope
 from onward.objects.changes import Changes
+from onward.objects.values import GENERATORS, generator_state, set_generator_state
 from onward.objects.watched import WHOLE, Watched
 from onward.runs.records import Change
 
 _NAME = "train"
+
+
+@dataclass(frozen=True)
+class Accumulated:
+    """Stands for a loader of which each step takes a list of `size` batches."""
+
+    loader: Any
+    size: int
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        batches = iter(self.loader)
+        while group := list(islice(batches, self.size)):
+            yield group
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.loader) / self.size)
+
+
+def _taken_apart(given: Any) -> tuple[Any, int | None]:
+    return (given.loader, given.size) if isinstance(given, Accumulated) else (given, None)
 
 
 class Data:
@@ -34,15 +58,16 @@ class Data:
         before: What was read at the same point of the loop in the last epoch.
 
     Attributes:
+        accumulate: How many batches each step takes as a list, or None if it takes one by itself.
         ended: Whether the pass has given its last batch.
     """
 
     undeclared: UndeclaredState
 
-    def __init__(self, run: Opened, loader: Any, scope: Scope, before: "Data | None") -> None:
-        self.loader, self._run = loader, run
-        feed = as_feed(loader).built(_NAME, training=True)
-        self.feeder = RereadingFeeder(run, {_NAME: feed}, 1, watched=False, dealt=False)
+    def __init__(self, run: Opened, given: Any, scope: Scope, before: "Data | None") -> None:
+        (self.loader, self.accumulate), self._run = _taken_apart(given), run
+        feed = as_feed(self.loader).built(_NAME, training=True)
+        self.feeder = RereadingFeeder(run, {_NAME: feed}, self.accumulate or 1, watched=False, dealt=False)
         self._stream, self._reader = self.feeder.stream, self.feeder.stream.reader
         self._source = self._reader.source
         self._source.as_given = True
@@ -56,6 +81,7 @@ class Data:
         trail = before.undeclared.trail() if before is not None else None
         self.undeclared = UndeclaredState(scope, run.world.rank, run.lost, run.logger.warn, trail)
         self.feeder.follow(self.undeclared)
+        self._rewind_samplers = _remember_samplers(feed.data)
         self._as_left: list[Watched] = []
         self._started = self._goes_on = False
         self.ended = True
@@ -100,13 +126,18 @@ class Data:
         self.ended = self._stream.epoch != passes
         return microbatches
 
+    def as_given(self, microbatches: list[MicroBatch]) -> Any:
+        """Gives a step's batches in the form that the loop has asked for."""
+        batches = [microbatch.batch for microbatch in microbatches]
+        return batches if self.accumulate else next(iter(batches), None)
+
     @property
     def share(self) -> float:
         """Gives how much of the pass has been taken."""
         return 1.0 if self.ended else self._stream.epochs % 1
 
     def _settings(self) -> dict[str, Any]:
-        return self.feeder.data_settings()
+        return self.feeder.data_settings() | ({"accumulate": self.accumulate} if self.accumulate else {})
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -149,6 +180,7 @@ class Data:
         if is_of_accelerate(self.loader):
             self.loader.iteration = stored.get("iteration") or 0
         self.feeder.load_state_dict(stored["stream"], resume)
+        self._reader.position.epoch = 0  # or the pass that has ended is replayed, which moves on a sampler's own count
         self.undeclared.load_state_dict(stored["undeclared"], resume)
         self._stream.prepare()
         self._start()
@@ -176,6 +208,23 @@ class Data:
         """Leaves the user's objects as it found them, for another `Data` to read the same again."""
         self.feeder.close()
         self.undeclared.tracker.return_to(Changes())
+        self._rewind_samplers()
+
+
+def _remember_samplers(loader: Any) -> Callable[[], None]:
+    """Returns a function that puts back the samplers' epochs and generators, which a pass moves on."""
+    samplers = [vars(part) for part in parts_of(loader) if isinstance(part, Sampler)]
+    epochs = [(sampler, sampler["epoch"]) for sampler in samplers if "epoch" in sampler]
+    generators = (sampler.get("generator") for sampler in samplers)
+    states = [(generator, generator_state(generator)) for generator in generators if isinstance(generator, GENERATORS)]
+
+    def rewind() -> None:
+        for sampler, epoch in epochs:
+            sampler["epoch"] = epoch
+        for generator, state in states:
+            set_generator_state(generator, state)
+
+    return rewind
 
 
 def _slot(key: str, within: Any = WHOLE) -> str:
@@ -207,7 +256,9 @@ class Passes(Feeder):
 
     def open(self, slot: int, loader: Any, seed: int, *, may_round: bool | None = None) -> tuple[Data, list[Change]]:
         """Begins a pass over the loader. Given `may_round`, it also tells how that differs from the saved one."""
-        data = next((data for data in self._slots.values() if data.loader is loader), None)
+        bare, accumulate = _taken_apart(loader)
+        alike = (data for data in self._slots.values() if data.loader is bare and data.accumulate == accumulate)
+        data = next(alike, None)
         stored, changes = self._stored.pop(slot, None), []
         if data is None:
             data = self._new(slot, loader)

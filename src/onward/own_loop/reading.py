@@ -33,7 +33,10 @@ class StepReader:
             self._moves.end_stage("its passes do")
         self._updates += 1
         for state in self._state.optimizers:
-            if state.optimizer is optimizer and f"{state.label}'s gradient norm" not in self._squares:
+            is_its = (
+                state.optimizer.param_groups is optimizer.param_groups
+            )  # or it wraps this one, as Accelerate's does
+            if is_its and f"{state.label}'s gradient norm" not in self._squares:
                 self._rates |= state.rates.logged()
                 self._note_gradients(state.label, state.parameters())
 

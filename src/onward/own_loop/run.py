@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import fields
 from functools import partial
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, overload
 
 from onward.base.durations import Duration, Epochs, Samples, Steps, Tokens, duration, steps_or_interval
 from onward.base.errors import UsageError, whole_number
@@ -19,6 +19,7 @@ from onward.own_loop import rehearsal
 from onward.own_loop.entries import Entries
 from onward.own_loop.logbook import Line, Monitor, check_line, line_of
 from onward.own_loop.loops import Loops, outside_the_block
+from onward.own_loop.passes import Accumulated
 from onward.own_loop.session import Paused, Plan, Session
 from onward.runs.locate import folder_to_train_in
 from onward.runs.records import State
@@ -211,11 +212,20 @@ class Run:
         """
         return self._turns("steps", _range("steps", limits))
 
-    def batches(self, loader: Iterable[T]) -> Turns[T]:
+    @overload
+    def batches(self, loader: Iterable[T]) -> Turns[T]: ...
+
+    @overload
+    def batches(self, loader: Iterable[T], *, accumulate: int) -> Turns[list[T]]: ...
+
+    def batches(self, loader: Iterable[T], *, accumulate: int | None = None) -> Turns[Any]:
         """Gives the batches of a DataLoader or any iterable, from where the epoch stands. Each is one step.
 
-        An `enumerate` around it goes on from its number too.
+        An `enumerate` around it goes on from its number too. With `accumulate`, each step is a list of that many
+        batches, or of fewer at the loader's end.
         """
+        if accumulate is not None:
+            return self._turns("batches", Accumulated(loader, whole_number("accumulate", accumulate)))
         return self._turns("batches", loader)
 
     def log(self, split: str = "train", **values: Any) -> None:

@@ -1,5 +1,6 @@
 """Does the core's work for a loop of the user's own, at each place that the loop comes to."""
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -46,6 +47,7 @@ Place = tuple[int, ...]
 
 _TRAIN = "train"
 _TIMINGS_EVERY = 0.2  # seconds at least, or writing them would slow a tiny model
+_IDLE_TIMINGS_EVERY = 10  # the same, for a line with no values
 
 
 class Paused(BaseException):
@@ -155,7 +157,7 @@ class Session:
         self.undecided = self.is_extended = False
         self._is_loaded = self._has_stepped = self._is_shared = self._is_due = False
         self._window: Window | None = None
-        self._weight, self._next_timings = 1, 0.0
+        self._weight, self._timed_at = 1, -math.inf
         self._reader: StepReader | None = None
         self._stands: Checkpoint | None = run.checkpoint  # what the step that proves this start begins from
         self._arrived_at: Place | None = None
@@ -372,7 +374,7 @@ class Session:
             self.course.find_offsets()  # for the save that follows, by when the `enumerate` is gone
             raise
         if data is not None:
-            share, batch = data.share, microbatches[0].batch if microbatches else None
+            share, batch = data.share, data.as_given(microbatches)
             if self._reader is not None:
                 self._reader.batches = [digest(batch)]
         epochs = core.clock.epochs
@@ -505,8 +507,8 @@ class Session:
         core = self.core
         for split, (values, media) in self._log.flush(core.clock.step).items():
             core.log(split, values, media)
-            if core.over or core.clock.seconds >= self._next_timings:
-                self._next_timings = core.clock.seconds + _TIMINGS_EVERY
+            if core.over or core.clock.seconds >= self._timed_at + (_TIMINGS_EVERY if values else _IDLE_TIMINGS_EVERY):
+                self._timed_at = core.clock.seconds
                 core.log_throughput()
 
     def start_bar(self, steps: int | None) -> None:

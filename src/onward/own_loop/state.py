@@ -77,8 +77,16 @@ class State(Workload):
             closed += named_schedulers(scheduler, f"{path}.schedule")
         declared = {path: value for path, value in entries.values.items() if is_stateful(value)}
         closed += [(path, value) for path, value in entries.values.items() if path not in declared]
-        others = [*declared.items(), *entries.plain.items()]
-        scope = Scope(self.model, UserCode(), others=others, declared=list(declared.values()), closed=closed)
+        plain = entries.plain.values()
+        scope = Scope(
+            self.model,
+            UserCode(),
+            others=[*declared.items(), *((path, entry.value) for path, entry in entries.plain.items())],
+            declared=list(declared.values()),
+            closed=closed,
+            driven=[(entry.value, name) for entry in plain for name in entry.ignored],
+            followed=[entry.value for entry in plain],
+        )
         return with_optimizers(scope, entries.optimizers)
 
     def settings(self) -> dict[str, Any]:
