@@ -2,6 +2,7 @@
 
 from onward.integrations.lightning.build import from_lightning
 from onward.integrations.trackers.writers import MLflow, WandB
+from onward.integrations.transformers.build import from_transformers
 from onward.tools.check import CheckReport, Finding
 from onward.tools.export.api import export
 from onward.tools.export.result import Export
@@ -27,6 +28,7 @@ __all__ = [
     "export",
     "find_rate",
     "from_lightning",
+    "from_transformers",
     "latency",
     "load",
     "receptive_field",

@@ -24,7 +24,7 @@ TOPICS = [
     (
         "The trainer",
         "[training](training.md), [resuming](promise.md), [speed](speed.md) and [multi-GPU training](processes.md)",
-        "Trainer Result Compute from_lightning",
+        "Trainer Result Compute from_lightning from_transformers",
     ),
     (
         "The training step and losses",

@@ -1,0 +1,150 @@
+"""What `from_transformers` costs beside `trainer.train()`: in a step, and from a SIGTERM to the first new step.
+
+    python benchmarks/from_transformers.py [tiny] [distilbert] [restart] [--cpu] [--rounds 7] [--late 10000]
+
+`tiny` and `distilbert` take turns between short runs of both, and compare their median steps. The models have random
+weights. `restart` uses real processes, early and late in an epoch; the trainer by itself has `enable_jit_checkpoint`
+and `resume_from_checkpoint`. `--cpu` counts a step's CPU time, for a busy machine.
+"""
+
+import argparse
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import torch
+import transformers
+from transformers.trainer_utils import get_last_checkpoint
+
+TINY = {"vocab_size": 100, "dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 2, "max_position_embeddings": 16}
+# The config's sizes, the batch's, the steps of each turn, and the target.
+JOBS = {"tiny": (TINY, (8, 16), 60, 0.8), "distilbert": ({}, (4, 32), 5, 1.0)}
+EARLY = 50
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, rows, length):
+        self.tokens = torch.randint(1, 100, (rows, length))
+
+    def __len__(self):
+        return len(self.tokens)
+
+    def __getitem__(self, index):
+        return {"input_ids": self.tokens[index], "labels": index % 2}
+
+
+class AtEachStep(transformers.TrainerCallback):
+    def __init__(self, function):
+        self.function = function
+
+    def on_step_end(self, args, state, control, **_):
+        self.function(state.global_step)
+
+
+def built(folder, sizes, batch, steps, at_each_step, **arguments):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
+    quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
+    args = transformers.TrainingArguments(f"{folder}/output", batch[0], 1, **quiet, **arguments)
+    trainer = transformers.Trainer(model, args, train_dataset=Rows(steps * batch[0], batch[1]))
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.add_callback(AtEachStep(at_each_step))
+    return trainer
+
+
+def fit(trainer, folder):
+    import onward
+
+    onward.from_transformers(trainer).fit(f"{folder}/run", progress=False)
+
+
+def median_step(job, ours, clock):
+    sizes, batch, steps, _ = JOBS[job]
+    times = []
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = built(folder, sizes, batch, steps, lambda _: times.append(clock()))
+        fit(trainer, folder) if ours else trainer.train()
+    return statistics.median(later - earlier for earlier, later in pairwise(times[1:]))
+
+
+def time_steps(job, clock, rounds):
+    pairs = [(median_step(job, False, clock), median_step(job, True, clock)) for _ in range(rounds)]
+    low, ratio, high = statistics.quantiles([ours / own for own, ours in pairs], n=4, method="inclusive")
+    own = 1000 * statistics.median(own for own, _ in pairs)
+    print(f"a step, {job}: {own:.1f} ms by itself; {ratio:.3f}x ({low:.3f} to {high:.3f}); target {JOBS[job][3]}x")
+
+
+def one_start(folder, ours, pause_at, steps):
+    """Prints when it had built its trainer, when its first step was done, and when it sent itself SIGTERM."""
+    marks = {}
+
+    def at_each_step(step):
+        marks.setdefault("first", time.time())
+        if step >= pause_at and "signal" not in marks:
+            marks["signal"] = time.time()
+            print(ready, marks["first"], time.time(), flush=True)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    trainer = built(folder, TINY | {"n_layers": 0}, (8, 16), steps, at_each_step, enable_jit_checkpoint=not ours)
+    ready = time.time()
+    fit(trainer, folder) if ours else trainer.train(get_last_checkpoint(f"{folder}/output"))
+
+
+def time_restarts(late, rounds):
+    """Each start pauses again at once, so all lie close together in the epoch."""
+    found = {}
+    for pause_at in (EARLY, late):
+        for ours in (False, True):
+            with tempfile.TemporaryDirectory() as folder:
+                command = [
+                    sys.executable,
+                    __file__,
+                    "--start",
+                    folder,
+                    str(int(ours)),
+                    str(pause_at),
+                    str(late + 20_000),
+                ]
+                outputs = [subprocess.run(command, capture_output=True, text=True) for _ in range(1 + rounds)]
+            starts = [list(map(float, output.stdout.splitlines()[0].split())) for output in outputs]
+            whole = statistics.median(after[1] - before[2] for before, after in pairwise(starts))
+            found[pause_at, ours] = whole, statistics.median(first - ready for ready, first, _ in starts[1:])
+        (own, own_part), (ours, our_part) = found[pause_at, False], found[pause_at, True]
+        print(
+            f"from SIGTERM to the first new step, at step {pause_at}: {own:.1f} s by itself; {ours / own:.2f}x; target "
+            f"below 1. Of that, from the call of train or fit: {own_part:.2f} s and {our_part:.2f} s"
+        )
+    print(f"at step {late} over step {EARLY}: {found[late, True][0] / found[EARLY, True][0]:.2f}x; target 1.0x")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=[*JOBS, "restart"])
+    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--late", type=int, default=10_000)
+    parser.add_argument("--start", nargs=4, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.start:
+        return one_start(options.start[0], *map(int, options.start[1:]))
+    few = max(options.rounds // 3, 2)
+    for part in options.parts:
+        if part == "restart":
+            time_restarts(options.late, few)
+        else:
+            time_steps(
+                part, time.thread_time if options.cpu else time.perf_counter, options.rounds if part == "tiny" else few
+            )
+    return None
+
+
+if __name__ == "__main__":
+    main()
