@@ -10,6 +10,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import Checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 import onward
@@ -30,13 +31,14 @@ def with_onward(module, until="4 epochs", **options):
     )
 
 
-def with_lightning(module, **options):
+def with_lightning(module, ckpt_path=None, **options):
     package = modules.pytorch_lightning if isinstance(module, modules.Tutorial) else modules.lightning
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    quiet["enable_checkpointing"] = any(isinstance(one, Checkpoint) for one in options.get("callbacks", ()))
     options = {"max_epochs": 4, "num_sanity_val_steps": 0} | quiet | module.lightning_options | options
     trainer, data = package.Trainer(accelerator="cpu", **options), module.data()
     with warnings.catch_warnings(action="ignore"):
-        trainer.fit(module, data.get("train"), data.get("val"), data.get("datamodule"))
+        trainer.fit(module, data.get("train"), data.get("val"), data.get("datamodule"), ckpt_path)
     return trainer
 
 
@@ -334,20 +336,12 @@ def subclass(base=Base, **methods):
     ("module", "options", "message"),
     [
         (lambda: subclass(validation_epoch_end=lambda self, outputs: None), {}, "Mine's validation_epoch_end"),
-        (lambda: subclass(on_validation_model_eval=lambda self: None), {}, "Mine's on_validation_model_eval"),
-        (lambda: subclass(configure_callbacks=lambda self: [object()]), {}, "configure_callbacks"),
-        (lambda: subclass(log=lambda self, *_: None), {}, "Mine's log"),
         (lambda: subclass(training_step=lambda self, dataloader_iter: None), {}, "training_step's dataloader_iter"),
         (lambda: subclass(configure_optimizers=lambda self: None), {}, "needs an optimizer"),
-        (
-            lambda: subclass(modules.Gan, automatic_optimization=property(lambda _: True, lambda *_: None)),
-            {},
-            "several",
-        ),
         (lambda: subclass(training_step=lambda self, batch: [1]), {}, "must return the loss"),
         (lambda: subclass(on_train_batch_start=lambda *_: -1), {}, "on_train_batch_start's -1"),
         (lambda: subclass(on_train_start=lambda self: self.logger.watch(self)), {}, "offer self.logger.watch"),
-        (lambda: subclass(on_train_start=lambda self: self.log("a", torch.ones(2))), {}, "single number"),
+        (lambda: subclass(on_train_start=lambda self: self.trainer.test(self)), {}, "cannot run a loop"),
         (Base, {"max_epochs": 3}, 'use until="N epochs"'),
         (Base, {"monitor": "val_loss"}, "needs validation data"),
         (Base, {"test": [1]}, "no test_step"),
@@ -359,14 +353,19 @@ def subclass(base=Base, **methods):
         (modules.OwnUpdate, {"recover": "rollback"}, "an overridden backward"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*the run fails if it gets there")
 def test_what_it_cannot_honour_is_refused_by_name(module, options, message):
     with pytest.raises(UsageError, match=message):
         with_onward(module(), **options).fit(progress=False)
 
 
-def test_an_attribute_that_the_trainer_lacks_is_warned_of():
-    with pytest.warns(OnwardWarning, match=r"mentions trainer\.save_checkpoint"):
-        with_onward(subclass(on_train_epoch_end=lambda self: self.trainer.save_checkpoint("x")))
+def test_what_would_fail_in_a_later_epoch_is_warned_of_at_the_start():
+    with pytest.warns(OnwardWarning, match=r"mentions trainer\.test, logger\.log_table, experiment\.add_mesh"):
+        with_onward(
+            subclass(later=lambda self: (self.trainer.test, self.logger.log_table, self.logger.experiment.add_mesh))
+        )
+    with pytest.warns(OnwardWarning, match="on_epoch_end is a hook of Lightning 1"):
+        with_onward(subclass(on_epoch_end=lambda self: None))
 
 
 def test_a_buffer_that_a_validation_changes_stays_so_as_in_lightning():

@@ -133,7 +133,8 @@ def another_optimizer(module):
         (lambda self: setattr(self.trainer, "limit_val_batches", 0), "limit_val_batches"),
         (lambda self: setattr(self.trainer, "val_check_interval", 2), "val_check_interval"),
         (lambda self: setattr(self.trainer, "optimizers", [another_optimizer(self)]), "optimizers"),
-        (lambda self: setattr(self.trainer.strategy, "optimizers", [another_optimizer(self)]), "strategy.optimizers"),
+        (lambda self: setattr(self.trainer.strategy, "optimizers", [another_optimizer(self)]), "optimizers"),
+        (lambda self: setattr(self.trainer.fit_loop, "max_epochs", 2), "fit_loop"),
         (lambda self: self.trainer.optimizers.insert(0, another_optimizer(self)), "optimizers"),
     ],
 )
@@ -279,3 +280,54 @@ def test_the_order_of_calls_is_lightnings_around_loaders_transfers_and_skipped_b
 
     ours = calls_under(lambda module: with_onward(module, "2 epochs", accumulate=accumulate).fit(progress=False))
     assert ours == calls_under(lambda module: with_lightning(module, max_epochs=2, accumulate_grad_batches=accumulate))
+
+
+def test_a_module_may_wrap_log_read_the_trainers_state_and_have_a_helper_with_an_old_name():
+    class Wraps(Base):
+        def log(self, name, value, **options):
+            super().log(f"{self.trainer.state.stage.value}_{name}", value, **options)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", 2.0)
+
+        def on_epoch_end(self):
+            self.log("epochs", self.current_epoch + 1.0)
+
+        def on_train_epoch_end(self):
+            self.on_epoch_end()
+            self.logger.experiment.log({"direct": 3})
+
+    result = with_onward(Wraps(), "1 epoch", monitor="validate_loss").fit(progress=False)
+    assert (result.history[-1]["train_epochs"], result.history[-1]["direct"], result.best.score) == (1, 3, 2)
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"on_validation_model_eval": lambda self: self.net[0].eval()},
+        {"on_validation_model_eval": lambda self: self.eval().net[1].train()},
+        {"on_validation_model_train": lambda self: self.net[0].train()},
+    ],
+    ids=["without eval", "with a part that trains", "afterwards"],
+)
+def test_the_modes_of_a_validation_are_the_modules_own(methods):
+    assert_as_in_lightning(lambda: subclass(validation_step=lambda self, batch, _: self.loss(batch), **methods))
+
+
+def test_a_loader_finds_what_on_fit_start_has_made_once():
+    class Late(Base):
+        size = 2
+
+        def data(self):
+            return {}
+
+        def on_fit_start(self):
+            self.size *= 3
+
+        def train_dataloader(self):
+            return loader(batch_size=self.size)
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * self.size
+
+    assert_as_in_lightning(Late)

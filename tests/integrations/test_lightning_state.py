@@ -1,8 +1,11 @@
 """A LightningModule's plain attributes: those that the run saves, and those that onward 0.2 had its adapter save."""
 
 import shutil
+import sys
 from collections import defaultdict, deque
+from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -143,3 +146,78 @@ def test_a_run_exports_as_a_ckpt_that_lightning_loads(tmp_path):
     fresh = onward.Trainer(fresh.model, fresh.objective, fresh.data, until="1 step")
     with pytest.raises(onward.UsageError, match="for a run of from_lightning"):
         onward.export(run, out, trainer=fresh, checkpoint=4)
+
+
+class Scaler:
+    def __init__(self):
+        self.mean = 2.0
+
+
+def test_on_save_checkpoint_finds_lightnings_keys_and_may_add_an_object_that_never_changes(tmp_path):
+    class Scaled(Described):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["scaler"] = self.scaler
+            checkpoint["optimizers"] = len(checkpoint.pop("optimizer_states"))
+
+        def on_load_checkpoint(self, checkpoint):
+            self.scaler, self.loaded = checkpoint["scaler"], checkpoint["optimizers"]
+
+    for until in ("1 epoch", "2 epochs"):
+        module = Scaled(3)
+        module.scaler = Scaler()
+        onward.from_lightning(module, list(torch.ones(4, 4, 2)), until=until).fit(tmp_path, progress=False)
+    assert (module.scaler.mean, module.loaded) == (2, 1)
+
+
+def test_a_librarys_space_goes_on_with_its_random_numbers_and_its_class_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "library", library := ModuleType("library"))
+    vars(library).update(__file__="/site-packages/library.py", torch=torch)
+    source = """
+class Space:
+    def seed(self, seed):
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def sample(self):
+        return torch.rand((), generator=self._generator)
+
+def made():
+    class Output: ...
+    return Output
+"""
+
+    class Explores(Described):
+        def training_step(self, batch, batch_idx):
+            self.kind = getattr(self, "kind", None) or library.made()
+            return self.net(batch).square().mean() * self.space.sample()
+
+    def fit(until, run_dir=None):
+        torch.manual_seed(0)
+        module = Explores(3)
+        module.space = library.Space()
+        module.space.seed(0)
+        trainer = onward.from_lightning(module, list(torch.ones(4, 4, 2)), until=until)
+        assert trainer.fit(run_dir, progress=False).inexact == []
+        return module.state_dict()
+
+    exec(source, vars(library))
+    fit("2 steps", tmp_path)
+    assert_same_weights(fit("4 steps", tmp_path), fit("4 steps"))
+
+
+@dataclass
+class Graphs:
+    nodes: torch.Tensor
+
+    def __len__(self):
+        return len(self.nodes) // 5
+
+
+@pytest.mark.parametrize(("beside", "samples"), [((), 2), ((None, torch.ones(2)), 2), ((torch.ones(10),), 10)])
+def test_graphs_count_by_their_len_unless_the_targets_are_for_nodes(beside, samples):
+    class OfGraphs(Described):
+        def training_step(self, batch, batch_idx):
+            return self.net(batch[0].nodes).square().mean()
+
+    trainer = onward.from_lightning(OfGraphs(3), [(Graphs(torch.ones(10, 2)), *beside)], until="1 step")
+    trainer.fit(progress=False)
+    assert trainer.clock.samples == samples

@@ -4,7 +4,7 @@ The first array's leading size is the answer for most batches. But a list of arr
 row for every sample, or one array for each sample, as clips of unequal length are. The other fields then decide.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from onward.base.errors import UsageError
-from onward.base.nested import children, is_array, is_opaque, leaves
+from onward.base.nested import children, is_array, is_opaque, is_record, leaves
 
 _MOST_FIELDS = 3  # a longer list of arrays that are alike is hardly a list of fields
 
@@ -48,13 +48,28 @@ def batch_size(batch: Any) -> int:
     elif (kind is tuple or kind is list) and batch:
         first = batch[0]
     if type(first) is not Tensor or first.is_nested or not first.ndim:
-        return _leading_rows(batch) or size_of(batch).count
+        return _stated_size(batch, first) or _leading_rows(batch) or size_of(batch).count
     size = first.shape[0]
     if kind is list:
         last = batch[-1]  # a list of samples has one dtype
         if type(last) is Tensor and last.dtype is first.dtype and any(_rows(item) != size for item in batch[1:]):
             return size_of(batch).count
     return size
+
+
+def _stated_size(batch: Any, first: Any = None) -> int | None:
+    """Gives the `len` of a dataclass that leads the batch, as of graphs that have a row for each node.
+
+    The arrays beside it overrule that, unless they have as many rows.
+    """
+    if first is None or first is batch:
+        first = batch if is_record(batch) else next(iter((children(batch) or {}).values()), None)
+    if not (is_record(first) and isinstance(first, Sized)) or isinstance(first, Mapping):
+        return None
+    if first is batch:  # its `len` may also be that of a tuple of its fields
+        return len(batch) if len(batch) != len(children(batch) or ()) else None
+    beside = {_first_rows(field) for field in (children(batch) or {}).values() if field is not first} - {None}
+    return len(first) if beside <= {len(first)} else None
 
 
 def _leading_rows(batch: Any) -> int | None:
@@ -140,6 +155,8 @@ def _possible_sizes(field: Any) -> set[int | None]:
 
 
 def size_of(batch: Any) -> Size:
+    if stated := _stated_size(batch):
+        return Size(stated)
     rows = _first_rows(batch)
     if rows is None:
         return _size_without_arrays(batch)

@@ -43,6 +43,17 @@ class RunHandle:
         return self._core.clock
 
     @property
+    def id(self) -> str | None:
+        """The run's id, which a new run has only once it has taken its folder."""
+        info = self._core.folder.written or self._core.run.before
+        return info.id if info else None
+
+    @property
+    def newest_saved_step(self) -> int:
+        """That of the checkpoint from which a start would go on now."""
+        return max(self._core.folder.checkpoints.steps(), default=0)
+
+    @property
     def updated(self) -> bool:
         """Whether the last step changed the weights."""
         return self._loop.updated

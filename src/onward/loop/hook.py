@@ -299,6 +299,9 @@ class Hooks(Part):
 
     def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
         self.stored = state
+        for name, hook in self.named.items():  # an adapter's library may load its callbacks before it starts them
+            if name in state and (show := getattr(hook, "_before_start", None)):
+                show(state[name])
 
     def rewind(self, state: dict[str, Any]) -> None:
         self._load(state, lambda hook: isinstance(hook, BuiltinHook) and hook.rewinds)

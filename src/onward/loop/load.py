@@ -70,6 +70,10 @@ def at_checkpoint(
         else:
             undo.enter_context(swapped(model, weights))
         undo.enter_context(undeclared_at(experiment, saved, for_good=for_good))
+        for hook in experiment.hooks:  # an adapter's, whose callbacks may hold weights
+            if (held := getattr(hook, "_at_checkpoint", None)) and hook.name in saved.hooks_with_state:
+                stored = read_own(saved, HOOKS, current_world(), Placement())[hook.name]
+                undo.enter_context(held(stored, weights=average is None or average is False, for_good=for_good))
         yield clock
 
 

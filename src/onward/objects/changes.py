@@ -221,7 +221,7 @@ class Tracker:
         remade: defaultdict[str, list[Any]] = defaultdict(list)
         for watched in self.watched.values() if among is None else among:
             for key in watched.changed():
-                if not self._is_only_shown(watched, key):
+                if not (self._is_only_shown(watched, key) or self._is_made_on_demand(watched, key)):
                     groups[watched.place.owner].append((watched, key))
             for key in watched.remade:
                 remade[watched.place.owner].append([watched.key, [key], None, "remade"])
@@ -260,6 +260,13 @@ class Tracker:
             return False
         value = watched.get(key)
         return isinstance(value, Tensor) and key not in self.baseline.clues.used and _size(value) > _SHOWN
+
+    def _is_made_on_demand(self, watched: Watched, key: Any) -> bool:
+        """Tells whether a library has added a class to an object, as it will again when it finds none."""
+        if type(watched) is not Variables or not isinstance(value := watched.get(key), type):
+            return False
+        is_local = "<locals>" in value.__qualname__ and not self.baseline.scope.code.owns(value)
+        return is_local and watched.first(key) is ABSENT
 
     def _take_group(
         self, packer: Packer, slots: list[tuple[Watched, Any]], *, remembers: bool

@@ -78,8 +78,8 @@ def declared_attributes(holder: object, code: UserCode) -> set[str]:
     """Names the attributes that the user's own `state_dict` and `load_state_dict`, or their like, take care of."""
     declared: set[str] = set()
     for saver, loader in _SAVERS_AND_LOADERS:
-        saved, _ = _attributes_used(type(holder), saver, code)
-        read, written = _attributes_used(type(holder), loader, code)
+        saved, _ = attributes_used(type(holder), saver, code)
+        read, written = attributes_used(type(holder), loader, code)
         if saved & _BY_NAME:
             saved |= getattr(holder, "__dict__", {}).keys()
         if saver == "state_dict" and not read & _BY_NAME:  # it may take one value from an object that has others
@@ -90,7 +90,7 @@ def declared_attributes(holder: object, code: UserCode) -> set[str]:
 
 def set_at_start(kind: type, code: UserCode) -> set[str]:
     """Names the attributes that a class's own method for each start assigns to."""
-    return {name for method in _STARTERS for name in _attributes_used(kind, method, code)[1]}
+    return {name for method in _STARTERS for name in attributes_used(kind, method, code)[1]}
 
 
 def _is_bare_object(holder: object, name: str, code: UserCode) -> bool:
@@ -98,7 +98,7 @@ def _is_bare_object(holder: object, name: str, code: UserCode) -> bool:
     return code.owns(value) and not hasattr(value, "state_dict")
 
 
-def _attributes_used(kind: type, method: str, code: UserCode) -> tuple[set[str], set[str]]:
+def attributes_used(kind: type, method: str, code: UserCode) -> tuple[set[str], set[str]]:
     """Finds the names that a method reads, and those that it writes, with the methods that it calls."""
     read: set[str] = set()
     written: set[str] = set()

@@ -25,8 +25,9 @@ _OF_HANDLES = frozenset(
 
 
 def is_environment(value: object) -> bool:
-    """Tells whether it is an environment for reinforcement learning, whose attributes are state."""
-    return hasattr(type(value), "step") and hasattr(type(value), "reset")
+    """Tells whether it is an environment for reinforcement learning or a space of one, whose attributes are state."""
+    kind = type(value)
+    return (hasattr(kind, "step") and hasattr(kind, "reset")) or (hasattr(kind, "sample") and hasattr(kind, "seed"))
 
 
 def is_handle(value: object) -> bool:

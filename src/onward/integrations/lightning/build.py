@@ -3,6 +3,7 @@
 import inspect
 import os
 import warnings
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,14 +21,19 @@ from onward.api import (
 )
 from onward.extras import keeps_warnings
 from onward.integrations.lightning import loaders, optimizers
+from onward.integrations.lightning.callbacks import Callbacks, of_kind
+from onward.integrations.lightning.default_logger import DefaultLogger, Experiment
 from onward.integrations.lightning.evaluation import Evaluation, Prediction
-from onward.integrations.lightning.facade import TrainerFacade
+from onward.integrations.lightning.facade import facade_for
 from onward.integrations.lightning.logs import logged_name
-from onward.integrations.lightning.methods import overrides, refuse_what_is_not_honoured, trainer_attributes_in
+from onward.integrations.lightning.methods import attributes_in, overrides, refuse_what_is_not_honoured
+from onward.integrations.lightning.outputs import Outputs
 from onward.integrations.lightning.stages import Stages
 from onward.integrations.lightning.state import ModuleState
 from onward.integrations.lightning.training import Training, updates_itself
 from onward.objects.changes import trail_of
+from onward.objects.clues import attributes_used
+from onward.objects.user_code import UserCode
 
 _IN_ONWARD = {
     "max_epochs": 'until="N epochs"',
@@ -38,8 +44,6 @@ _IN_ONWARD = {
     "val_check_interval": 'validate_every="N steps"',
     "check_val_every_n_epoch": 'validate_every="N epochs"',
     "log_every_n_steps": "log_every",
-    "callbacks": "hooks, with onward's own",
-    "logger": "fit(writers=[...])",
     "default_root_dir": "fit(run_dir)",
     "ckpt_path": "fit(run_dir), which resumes, or fit(start_from=...)",
     **dict.fromkeys(("accelerator", "devices", "precision", "strategy"), "compute=onward.Compute(...)"),
@@ -55,6 +59,8 @@ def from_lightning(
     *,
     datamodule: Any = None,
     until: str | Duration,
+    callbacks: Any = None,
+    logger: Any = None,
     **options: Any,
 ) -> Trainer:
     """Returns a `Trainer` for an unchanged LightningModule, which gets exact resuming, a run folder and onward's hooks.
@@ -71,9 +77,11 @@ def from_lightning(
         val: The validation data; by default likewise from `val_dataloader`.
         datamodule: A LightningDataModule.
         until: The limit, such as "20 epochs".
-        options: `monitor` is the logged name that ranks checkpoints, and `mode` its direction. `validate_every` is
-            an interval, and `clip` the largest gradient norm. All others are those of `Trainer`, such as `test`,
-            `hooks`, `accumulate`, `seed` and `compute`.
+        callbacks: Lightning's callbacks. They are called as there, and their state is saved.
+        logger: One of Lightning's loggers, or a list of them. By default `self.logger` writes to the run's own log.
+        options: `monitor` is the logged name that ranks checkpoints, and `mode` its direction; by default those of a
+            `ModelCheckpoint`. `validate_every` is an interval, and `clip` the largest gradient norm. All others are
+            those of `Trainer`, such as `test`, `hooks`, `accumulate`, `seed` and `compute`.
     """
     if datamodule is None and hasattr(train, "train_dataloader"):  # as in Lightning's fit(module, datamodule)
         train, datamodule = None, train
@@ -82,7 +90,7 @@ def from_lightning(
     for name in sorted(options.keys() - known - {"monitor", "mode", "validate_every", "clip"}):
         advice = f"; use {_IN_ONWARD[name]}" if name in _IN_ONWARD else ""
         raise UsageError(f"from_lightning has no option {name!r}{advice}")
-    return LightningTrainer(module, datamodule, train, val, until, options)
+    return LightningTrainer(module, datamodule, train, val, until, options | {"callbacks": callbacks, "logger": logger})
 
 
 class LightningTrainer(Trainer):
@@ -93,21 +101,37 @@ class LightningTrainer(Trainer):
         every, test = options.pop("validate_every", "1 epoch"), options.pop("test", None)
         # Assigning checks and converts them, and the module is about to ask for them.
         self.until, self.accumulate, self.compute = until, options.get("accumulate", 1), options.get("compute")
-        self._facade = facade = TrainerFacade(module, datamodule, self.until, self.accumulate, clip, self.compute)
-        self._stages = Stages(self._holders())
+        self.log_every = options.pop("log_every", "50 steps or 1 epoch")
+        self._facade = facade = facade_for(
+            module, datamodule, self.compute, options.pop("callbacks"), options.pop("logger")
+        )
+        vars(facade).update(gradient_clip_val=clip)
+        if val is not None:  # a callback's `setup` may ask whether there is any
+            facade.epoch_loop.val_loop._data_source.instance = val
+        facade.follow(self.until, self.accumulate, self.log_every, Validate([], every=every).every)
+        self._callbacks = callbacks = Callbacks(facade, self.compute)
+        self._state_of_fit: Any = None
+        self._outputs = outputs = Outputs(facade, callbacks, self._own_run)
+        self._stages = Stages([holder for holder in (datamodule, callbacks, module) if holder is not None])
         self._prepare_module()
         facade.load_training_data = partial(self._load_training_data, train)
         optimizers.configure(facade)
+        if early := self._loaders_need_start():
+            facade.call_module(facade, "on_fit_start")
         facade.need_training_data()
 
-        transfer, state = loaders.Transfer(facade), ModuleState(facade)
-        self._training, self._prediction = Training(facade, state, transfer), Prediction(facade, transfer)
-        self._evaluation = Evaluation(facade, state, transfer)
-        validate = self._validation(val, every=every, monitor=monitor and logged_name(monitor, "val"), mode=mode)
+        transfer, state = loaders.Transfer(facade), ModuleState(facade, callbacks, outputs)
+        state.started_early, self._state = early, state
+        self._evaluation = evaluation = Evaluation(facade, callbacks, outputs, state, transfer)
+        self._training = Training(facade, callbacks, outputs, state, transfer, evaluation.note_modes)
+        self._prediction = Prediction(facade, evaluation, transfer)
+        ranking = {"monitor": monitor, "mode": mode} if monitor else self._ranking_of_callbacks(mode)
+        ranking["monitor"] = ranking["monitor"] and logged_name(ranking["monitor"], "val")
+        validate = self._validation(val, every=every, **ranking)
         if monitor and validate is None:
             raise UsageError(f"monitor={monitor!r} needs validation data and a validation_step")
         compute = replace(self.compute, move=loaders.left_in_place) if transfer.moves else self.compute
-        given: dict[str, Any] = {"log_every": "50 steps or 1 epoch"} | options | {"compute": compute}
+        given: dict[str, Any] = options | {"compute": compute, "log_every": self.log_every}
         super().__init__(
             module,
             self._objective(clip),
@@ -128,17 +152,54 @@ class LightningTrainer(Trainer):
     def _holders(self) -> list[Any]:
         return [holder for holder in (self._facade.datamodule, self._facade.lightning_module) if holder is not None]
 
+    def _own_run(self) -> Any:
+        """Gives the handle of the run that `fit` is at. A tool, such as a fork's replay, works with another state."""
+        return self._fit_state.run if self._fit_state is self._state_of_fit else None
+
+    def _ranking_of_callbacks(self, mode: str | None) -> dict[str, Any]:
+        """Takes the monitor of the first ModelCheckpoint that has one."""
+        for saver in of_kind(self._facade.callbacks, "ModelCheckpoint"):
+            if saver.monitor is not None:
+                self._evaluation.monitor = saver.monitor, self._training.training_value
+                return {"monitor": saver.monitor, "mode": mode or saver.mode}
+        return {"monitor": None, "mode": mode}
+
+    def _loaders_need_start(self) -> bool:
+        """Tells whether a loader that is still to be built reads an attribute that `on_fit_start` assigns."""
+        code = UserCode(self._holders())
+        _, assigned = attributes_used(type(self._facade.lightning_module), "on_fit_start", code)
+        methods = ["val_dataloader"] + ["train_dataloader"] * (self._facade.load_training_data is not None)
+        return any(
+            assigned & attributes_used(type(holder), method, code)[0]
+            for holder in self._holders()
+            for method in methods
+        )
+
+    def _warn_of_what_may_fail(self) -> None:
+        facade = self._facade
+        holders = [*self._holders(), *facade.callbacks]
+
+        def found(of: str, **options: bool) -> set[str]:
+            return {name for holder in holders for name in attributes_in(holder, of, **options)}
+
+        lacking = [f"trainer.{name}" for name in sorted(found("trainer") & {"fit", "validate", "test", "predict"})]
+        if isinstance(facade.logger, DefaultLogger):
+            for owner, kind, known in (
+                ("logger", DefaultLogger, ["experiment", "save_dir"]),
+                ("experiment", Experiment, []),
+            ):
+                lacking += [f"{owner}.{name}" for name in sorted(found(owner) - {*dir(kind), *known})]
+        if lacking:
+            message = f"the module or a callback mentions {', '.join(lacking)}, which from_lightning does not offer"
+            cure = "" if lacking[-1].startswith("trainer.") else ", unless it is given the logger that has it"
+            warnings.warn(f"{message}; the run fails if it gets there{cure}", OnwardWarning, stacklevel=6)
+        for name in sorted(found("trainer", assigned=True) - facade._variables):
+            message = f"the module or a callback assigns trainer.{name}, and the run fails if that changes it"
+            warnings.warn(f"{message}: {facade.unchangeable(name)}", OnwardWarning, stacklevel=6)
+
     def _prepare_module(self) -> None:
         facade = self._facade
-        facade.attach()
-        mentioned = {name for holder in self._holders() for name in trainer_attributes_in(holder)}
-        if lacking := sorted(name for name in mentioned if name not in dir(facade)):
-            message = f"the module mentions trainer.{', trainer.'.join(lacking)}, which from_lightning does not offer"
-            warnings.warn(f"{message}; the run fails if it gets there", OnwardWarning, stacklevel=5)
-        assigned = {name for holder in self._holders() for name in trainer_attributes_in(holder, assigned=True)}
-        for name in sorted(assigned - facade._variables):
-            message = f"the module assigns trainer.{name}, and the run fails if that changes it"
-            warnings.warn(f"{message}: {facade.unchangeable(name)}", OnwardWarning, stacklevel=5)
+        self._warn_of_what_may_fail()
         for holder in self._holders():
             if facade.local_rank == 0 if holder.prepare_data_per_node else facade.is_global_zero:
                 holder.prepare_data()
@@ -191,7 +252,15 @@ class LightningTrainer(Trainer):
         if has_step != has_data:
             lack = "validation data" if has_step else "validation_step"
             warnings.warn(f"{title} has no {lack}, so nothing is validated", OnwardWarning, stacklevel=5)
-        return self._plan(facade.val_dataloaders, **options) if has_step and has_data else None
+        if not (has_step and has_data):
+            return None
+        self._count_batches(facade.val_dataloaders, facade.epoch_loop.val_loop, facade.validate_loop)
+        return self._plan(facade.val_dataloaders, **options)
+
+    def _count_batches(self, data: Any, *loops: Any) -> None:
+        lengths = loaders.lengths(loaders.evaluation_data(self._facade.lightning_module, data))
+        for loop in loops:
+            loop._max_batches = list(map(self._facade.share_of, lengths))
 
     def _test(self, given: Any) -> Validate | None:
         facade, module = self._facade, self._facade.lightning_module
@@ -201,45 +270,77 @@ class LightningTrainer(Trainer):
             return None
 
         def build() -> Any:
+            before = copy(facade.state)
+            facade.enter("test")
             facade.test_dataloaders = self._stages.test_data(
                 partial(self._loader, "test", given), facade.train_dataloader
             )
+            vars(facade.state).update(vars(before))
+            self._count_batches(facade.test_dataloaders, facade.test_loop)
             return loaders.evaluation_data(module, facade.test_dataloaders)
 
         return self._plan(build)
 
     def fit(self, run_dir: str | os.PathLike[str] | None = None, **options: Any) -> Result:
-        facade, module = self._facade, self._facade.lightning_module
+        facade, outputs = self._facade, self._outputs
+        if self._fit_state.run is not None:
+            return super().fit(run_dir, **options)  # which refuses
         if run_dir is not None and "://" not in str(run_dir):
-            facade.log_dir = os.path.abspath(os.path.expanduser(run_dir))
+            facade._default_root_dir = os.path.abspath(os.path.expanduser(run_dir))
+        if isinstance(facade.logger, DefaultLogger):
+            facade.logger.save_dir = facade.default_root_dir
+        writers = options.get("writers", ())
+        options["writers"] = [*writers, outputs] if isinstance(writers, list | tuple) else writers
+        options.setdefault("progress", facade.progress_bar_callback is None)
         facade.attach()
         self._stages.set_up("fit")
+        self._state_of_fit, status = self._fit_state, "failed"
         try:
             result = super().fit(run_dir, **options)
-        except Exception as error:
-            if facade.datamodule is not None:
+            if result.reason != "interrupted":
+                self._end(result.step)
+            status = "success"
+        except BaseException as error:
+            if isinstance(error, Exception) and outputs.goes_on:
+                facade.call_callbacks(facade, "on_exception", error)
+            elif (bar := facade.progress_bar_callback) is not None:  # which may have hidden the cursor
+                bar.teardown(facade, facade.lightning_module, "fit")
+            if isinstance(error, Exception) and facade.datamodule is not None:
                 facade.datamodule.on_exception(error)
             raise
-        if result.reason != "interrupted":
-            self._training.end_epoch()  # of a run that ends within one
-            module.on_train_end()
-            module.on_fit_end()
-            self._stages.tear_down("fit", "test")
-            trail_of(self).end()  # what these have done is no edit of the user's
+        finally:
+            self._state_of_fit = None
+            self._state.end_fit()
+            outputs.disconnect(status)
         return result
+
+    def _end(self, step: int) -> None:
+        with self._outputs.ending(step):
+            self._training.end_epoch(step)  # of a run that ends within one
+            self._facade.call("on_train_end")
+            self._facade.call("on_fit_end")
+            self._stages.tear_down("fit", "test")
+        trail_of(self).end()  # what these have done is no edit of the user's
 
     def evaluate(self, data: Any = None, **options: Any) -> dict[str, float]:
         self._evaluation.on_request = True
+        self._evaluation.note_modes()
+        if not isinstance(data, Validate | None):
+            self._count_batches(data, self._facade.validate_loop)
         try:
             return super().evaluate(data if isinstance(data, Validate | None) else self._plan(data), **options)
         finally:
             self._evaluation.on_request = False
+            self._facade.validate_loop._max_batches = self._facade.epoch_loop.val_loop._max_batches
 
     def predict(self, data: Any = None, *arguments: Any, **options: Any) -> Predictions | None:
         """Predicts as `Trainer.predict` does. Without `data`, it takes that of `predict_dataloader`."""
         self._stages.set_up("predict")
         if (data := self._loader("predict", data)) is None:
             raise UsageError("predict needs data, as there is no predict_dataloader")
+        self._evaluation.note_modes()
+        self._facade.predict_dataloaders = data
+        self._facade.predict_loop.max_batches = [self._facade.share_of(loaders.length(data))]
         try:
             predictions = super().predict(data, *arguments, **options)
         except BaseException:

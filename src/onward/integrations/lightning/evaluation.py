@@ -1,5 +1,6 @@
-"""Validation, tests and prediction as a module sees them."""
+"""Validation, tests and prediction as a module and its callbacks see them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,12 +11,25 @@ import torch
 from torch import Tensor
 
 from onward.api import Context, Review, UsageError
-from onward.integrations.lightning.facade import FailedElsewhereError, TrainerFacade, gathered
+from onward.integrations.lightning.callbacks import Callbacks, of_kind
+from onward.integrations.lightning.facade import TrainerFacade
 from onward.integrations.lightning.loaders import Numbered, Transfer
-from onward.integrations.lightning.logs import Call, Totals, across_processes, is_metric, logged_name, samples_in
-from onward.integrations.lightning.methods import overrides, takes_batch_idx
+from onward.integrations.lightning.logs import (
+    Call,
+    Totals,
+    across_processes,
+    is_metric,
+    logged_name,
+    samples_in,
+    step_value,
+)
+from onward.integrations.lightning.methods import attributes_in, overrides, takes_batch_idx
+from onward.integrations.lightning.outputs import Outputs
 from onward.integrations.lightning.state import ModuleState
+from onward.integrations.lightning.strategy import FailedElsewhereError, gathered
 from onward.integrations.lightning.training import outside_autocast
+
+_MODES = ("on_validation_model_eval", "on_test_model_eval", "on_predict_model_eval")
 
 
 class _Weight:
@@ -42,18 +56,24 @@ class _Pass:
 
     Attributes:
         counts: Whether Lightning would make it too. A rehearsal, or the pass of an average, must leave no trace.
-        undo: Puts the module's attributes back.
+        undo: Puts the attributes of the module and the callbacks back.
+        end_hold: Lets the loggers have its rows, or drops them.
+        seen: The number of each loader's next row, in Lightning's loop before it.
         place: The epoch and the step of the facade before it.
         buffers: The versions of the module's buffers before it.
         swapped: The weights that its opening methods have changed, as to score an average.
+        in_row: The names of its values that the loggers get.
         samples: Those that this process has seen, if there are several.
     """
 
     stage: str
     counts: bool
     undo: Callable[[], None]
+    end_hold: Callable[[bool], None]
+    seen: dict[int, int]
     place: tuple[int, int]
     buffers: dict[str, tuple[int, int]]
+    in_row: dict[str, None] = field(default_factory=dict)
     swapped: list[_Weight] = field(default_factory=list)
     batches: int = 0
     samples: int = 0
@@ -66,13 +86,33 @@ class Evaluation:
 
     Attributes:
         on_request: Whether the user has asked for this pass, by `evaluate`.
+        monitor: What a ModelCheckpoint ranks by, and a function that gives its value where training logs it.
     """
 
-    def __init__(self, facade: TrainerFacade, state: ModuleState, transfer: Transfer) -> None:
-        self._facade, self._state, self._transfer = facade, state, transfer
+    def __init__(
+        self, facade: TrainerFacade, callbacks: Callbacks, outputs: Outputs, state: ModuleState, transfer: Transfer
+    ) -> None:
+        self._facade, self._callbacks, self._outputs = facade, callbacks, outputs
+        self._state, self._transfer = state, transfer
         self._module, self._totals = facade.lightning_module, Totals(facade.lightning_module)
         self._pass: _Pass | None = None
         self.on_request = self._is_trial = False
+        self.monitor: tuple[str, Callable[[str], Any]] | None = None
+        self._sets_modes = any(overrides(self._module, hook) for hook in _MODES)
+        self._reads_stage = bool(attributes_in(self._module, "trainer") & {"state", "validating", "evaluating"})
+        self._modes: list[tuple[torch.nn.Module, bool]] = []
+        self.note_modes()
+
+    def note_modes(self) -> None:
+        """Notes them before onward switches to eval mode, which is for the module to do if it has a hook for that."""
+        if self._sets_modes:
+            self._modes = [(part, part.training) for part in self._module.modules()]
+
+    def set_modes(self, stage: str) -> None:
+        if overrides(self._module, hook := f"on_{stage}_model_eval"):
+            for part, training in self._modes:
+                part.training = training
+            self._facade.call_module(self._facade, hook)
 
     _review_at_rest = None  # a single batch would begin a pass of the module's hooks, and never end it
 
@@ -85,10 +125,8 @@ class Evaluation:
         except BaseException as error:
             paused = not isinstance(error, Exception)  # which all processes are, so none waits for another
             if self._pass is not None and self._pass.swapped and (paused or self._facade.world_size == 1):
-                for event in (
-                    "epoch_end",
-                    "end",
-                ):  # they may swap more back than is copied here, such as a large average
+                self._facade.enter(self._facade.state.stage.value, aside=True)
+                for event in ("epoch_end", "end"):  # they may swap more back than is copied here, as a large average
                     with suppress(Exception):
                         self._call(event)
             raise
@@ -98,7 +136,7 @@ class Evaluation:
     def _call(self, event: str, *arguments: Any) -> None:
         assert self._pass is not None
         with outside_autocast(self._module.device):
-            getattr(self._module, f"on_{self._pass.stage}_{event}")(*arguments)
+            self._facade.call(f"on_{self._pass.stage}_{event}", *arguments)
 
     def _begin(self, split: str, step: int, epoch: int) -> _Pass:
         facade, module = self._facade, self._module
@@ -110,13 +148,34 @@ class Evaluation:
         if rehearsal:
             self._state.start_fit()
         counts = not rehearsal and "/" not in split and not (running and self.on_request)
-        place = facade.current_epoch, facade.global_step
-        self._pass = _Pass(stage, counts, self._state.remember(), place, self._buffer_versions())
+        place, seen = (
+            (facade.current_epoch, facade.global_step),
+            facade.epoch_loop.val_loop._seen_batches_per_dataloader,
+        )
+        self._pass = _Pass(
+            stage, counts, self._state.remember(), self._outputs.hold(), dict(seen), place, self._buffer_versions()
+        )
         if stage == "test" or not running:  # the weights may be those of an earlier step
-            facade.current_epoch = epoch
-            facade.global_step = step if module.automatic_optimization else facade.global_step
-        facade.stage, facade.guards_sanity_check = "sanity_check" if self._is_trial else stage, False
-        if any(overrides(module, f"on_{stage}_{event}") for event in ("start", "epoch_start")):
+            facade.set_epoch(epoch)
+            if module.automatic_optimization:
+                facade.set_global_step(step)
+        facade.guards_sanity_check = self._is_trial and self._reads_stage
+        if self._is_trial:
+            facade.enter("sanity_check")
+            facade.call_callbacks(facade, "on_sanity_check_start")
+        elif stage == "test":
+            facade.enter("test")
+            facade.test_loop._seen_batches_per_dataloader.clear()
+            facade.epoch_loop._batches_that_stepped = facade.run.step if facade.run else step
+        else:
+            facade.enter("validate", aside=not (counts and running))
+            if counts and running and overrides(module, "on_validation_model_zero_grad"):
+                module.on_validation_model_zero_grad()
+        facade._evaluation_loop.batch_progress.reset_on_run()
+        self.set_modes(stage)
+        opening = [f"on_{stage}_{event}" for event in ("start", "epoch_start")]
+        swappers = set(self._callbacks.having(*opening)) - {facade.progress_bar_callback}
+        if swappers or any(overrides(module, hook) for hook in opening):
             self._pass.swapped = [_Weight(weight) for weight in module.parameters() if _is_plain(weight.data)]
         self._call("start")
         self._call("epoch_start")
@@ -128,14 +187,32 @@ class Evaluation:
         saved = self._module.state_dict().keys()
         return {name: (id(buffer), buffer._version) for name, buffer in self._module.named_buffers() if name in saved}
 
+    def _changed_buffers(self, this: _Pass) -> list[str]:
+        """Counts in those of the parts that are training, since BatchNorm's kernel leaves the version as it is."""
+        training = {path for path, part in self._module.named_modules() if part.training}
+        versions = self._buffer_versions().items()
+        return [name for name, now in versions if this.buffers.get(name) != now or name.rpartition(".")[0] in training]
+
     def _take_logs(self, batch: Any, suffix: str = "") -> list[tuple[str, tuple[str, Any, int]]]:
-        calls = self._facade.log_calls
+        assert self._pass is not None
+        calls = self._facade._results.calls
         entries = []
         for call in calls:
             names = [call.name, f"{call.name}_epoch"] if call.on_step else [call.name]
-            entries += [(name + suffix * call.add_dataloader_idx, self._totals.entry(call, batch)) for name in names]
+            names = [name + suffix * call.add_dataloader_idx for name in names]
+            entries += [(name, self._totals.entry(call, batch)) for name in names]
+            if call.to_loggers and call.on_epoch:
+                self._pass.in_row[names[-1]] = None
         calls.clear()
         return entries
+
+    def _send_step(self, loop: Any, dataloader_idx: int, suffix: str) -> None:
+        facade, row = self._facade, {}
+        for call in facade._results.calls:
+            if call.on_step and call.to_loggers and (value := step_value(call)) is not None:
+                row[call.name + "_step" * bool(call.on_epoch) + suffix * call.add_dataloader_idx] = value
+        facade.send(row, loop._seen_batches_per_dataloader[dataloader_idx])
+        loop._seen_batches_per_dataloader[dataloader_idx] += 1
 
     def review(self, module: Any, batch: Any, ctx: Context) -> Review:
         this = self._pass or self._begin(ctx.split, ctx.step, ctx.epoch)
@@ -145,11 +222,15 @@ class Evaluation:
             batch = self._transfer(batch, *numbers[1:])
         if self._facade.world_size > 1:
             this.samples += samples_in(batch) or 1
+        loop, suffix = self._facade._evaluation_loop, f"/dataloader_idx_{numbers[1]}" if numbers[1:] else ""
+        loop.batch_progress.increment_by(1)
         self._call("batch_start", batch, *numbers)
-        step = getattr(module, f"{this.stage}_step")
-        outputs = step(batch, *numbers) if takes_batch_idx(step) else step(batch)
-        self._call("batch_end", outputs, batch, *numbers)
-        entries = self._take_logs(batch, f"/dataloader_idx_{numbers[1]}" if numbers[1:] else "")
+        name = f"{this.stage}_step"
+        arguments = (batch, *numbers) if takes_batch_idx(getattr(module, name)) else (batch,)
+        self._call("batch_end", self._facade.call_module(self._facade, name, *arguments), batch, *numbers)
+        if self._facade.has_loggers:
+            self._send_step(loop, numbers[1] if numbers[1:] else 0, suffix)
+        entries = self._take_logs(batch, suffix)
         return Review(count=1, output=((ctx.split, ctx.step, ctx.epoch), entries))
 
     def update(self, place: tuple[str, int, int], entries: list[tuple[str, tuple[str, Any, int]]]) -> None:
@@ -168,8 +249,17 @@ class Evaluation:
             values = self._totals.values()
             facade.callback_metrics.update(values)
             self._totals.reset()
+            facade._evaluation_loop._has_run |= this.counts
+            facade.send({name: values[name] for name in this.in_row if name in values})
             self._call("end")
-            results = {**values, **facade.media}
+            if this.stage == "test" and overrides(self._module, "on_test_model_train"):
+                self._module.on_test_model_train()
+            if self._is_trial:
+                facade.call_callbacks(facade, "on_sanity_check_end")
+            results = {**values, **facade._results.media}
+            if self.monitor and this.stage == "validation" and self.monitor[0] not in results:
+                value = self.monitor[1](self.monitor[0])
+                results[self.monitor[0]] = math.nan if value is None else value
         except BaseException:
             self.reset()
             raise
@@ -177,7 +267,7 @@ class Evaluation:
             if not this.counts:
                 facade.callback_metrics = before
         if this.counts and this.stage == "validation" and facade.run is not None:
-            changed = [name for name, now in self._buffer_versions().items() if this.buffers.get(name) != now]
+            changed = self._changed_buffers(this)
             self._state.validated_buffers = {name: self._module.get_buffer(name).clone() for name in changed}
         self._end(this, undo=not this.counts)
         if facade.guards_sanity_check:  # to a rehearsal, a metric's failure means that it has not seen all names
@@ -191,12 +281,12 @@ class Evaluation:
         try:
             self._call("epoch_end")
         except Exception as error:
-            if facade.stage == "sanity_check" and not isinstance(error, FailedElsewhereError):  # the run goes on
+            if self._is_trial and not isinstance(error, FailedElsewhereError):  # the run goes on
                 gathered(FailedElsewhereError(repr(error)), facade.world_size)
             raise
         if facade.world_size == 1:
             return
-        calls = facade.log_calls
+        calls = facade._results.calls
         own = [call._replace(value=call.value.cpu()) for call in calls if isinstance(call.value, Tensor)]
         shares: dict[tuple[str, int], list[tuple[Call, int]]] = {}
         for theirs, samples in gathered((own, this.samples), facade.world_size):
@@ -217,36 +307,46 @@ class Evaluation:
             for weight in this.swapped:
                 weight.put_back()
             this.undo()
-        facade.current_epoch, facade.global_step = this.place
-        facade.stage, self._pass, self._totals.entries = "train", None, {}
-        facade.log_calls.clear()
-        facade.media.clear()
+            seen = facade.epoch_loop.val_loop._seen_batches_per_dataloader
+            seen.clear()
+            seen.update(this.seen)
+        this.end_hold(not undo)
+        facade.set_epoch(this.place[0])
+        facade.set_global_step(this.place[1])
+        facade.enter("train")
+        self._pass, self._totals.entries = None, {}
+        facade._results.clear()
 
 
 class Prediction:
-    """Calls `predict_step`, and the methods around it."""
+    """Calls `predict_step`, and the hooks around it."""
 
-    def __init__(self, facade: TrainerFacade, transfer: Transfer) -> None:
-        self._facade, self._transfer = facade, transfer
+    def __init__(self, facade: TrainerFacade, evaluation: Evaluation, transfer: Transfer) -> None:
+        self._facade, self._evaluation, self._transfer = facade, evaluation, transfer
         self._batches = 0
 
     def __call__(self, module: Any, batch: Any, ctx: Context) -> Any:
+        facade = self._facade
         if not self._batches:
-            self._facade.stage = "predict"
-            module.on_predict_start()
-            module.on_predict_epoch_start()
+            for writer in of_kind(facade.callbacks, "BasePredictionWriter"):
+                raise UsageError(f"from_lightning cannot honour {type(writer).__name__}; give predict a file to write")
+            facade.enter("predict")
+            self._evaluation.set_modes("predict")
+            facade.call("on_predict_start")
+            facade.call("on_predict_epoch_start")
         batch_idx, self._batches = self._batches, self._batches + 1
+        facade.predict_loop.batch_progress.increment_by(1)
         batch = self._transfer(batch)
-        module.on_predict_batch_start(batch, batch_idx)
-        step = module.predict_step
-        outputs = step(batch, batch_idx) if takes_batch_idx(step) else step(batch)
-        module.on_predict_batch_end(outputs, batch, batch_idx)
-        self._facade.log_calls.clear()  # prediction has no line to log them in
+        facade.call("on_predict_batch_start", batch, batch_idx)
+        arguments = (batch, batch_idx) if takes_batch_idx(module.predict_step) else (batch,)
+        outputs = facade.call_module(facade, "predict_step", *arguments)
+        facade.call("on_predict_batch_end", outputs, batch, batch_idx)
+        facade._results.clear()  # prediction has no line to log them in
         return outputs
 
     def end(self, *, failed: bool) -> None:
         began, self._batches = self._batches > 0, 0
         if began and not failed:
-            self._facade.lightning_module.on_predict_epoch_end()
-            self._facade.lightning_module.on_predict_end()
-        self._facade.stage = "train"
+            self._facade.call("on_predict_epoch_end")
+            self._facade.call("on_predict_end")
+        self._facade.enter("train")

@@ -1,18 +1,20 @@
-"""What a module finds as `self.trainer` and `self.logger`."""
+"""What a module and its callbacks find as `trainer`: Lightning's own, whose loops onward runs in their place."""
 
+import logging
 import math
 import os
-from collections.abc import Callable, Mapping
-from types import MethodType
-from typing import Any
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from onward.api import Audio, Compute, Duration, Epochs, Histogram, Image, Steps, Trainer, UsageError
-from onward.integrations.lightning import logs
-from onward.integrations.lightning.methods import is_a, overrides
+from onward.api import Compute, Duration, Epochs, Steps, Trainer, UsageError
+from onward.integrations.lightning.default_logger import DefaultLogger
+from onward.integrations.lightning.logs import AnyMetric, Results
+from onward.integrations.lightning.methods import lightning_part, overrides
+from onward.integrations.lightning.strategy import Strategy
 
 _NEW_STAGE = "end the run there, and begin another with fit(start_from=...)"
 _INSTEAD_OF_ASSIGNING = {
@@ -21,240 +23,153 @@ _INSTEAD_OF_ASSIGNING = {
     "optimizers": f"return all from configure_optimizers and choose by manual optimization, or {_NEW_STAGE}",
     "lr_scheduler_configs": f"chain the schedulers with SequentialLR, or {_NEW_STAGE}",
 }
+_PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed", None: "32-true"}
+_ANY_METRIC = AnyMetric()
+_FUNCTIONS = {"train": "fit", "sanity_check": "fit", "validate": "fit", "test": "test", "predict": "predict"}
 
 
-class NotOfferedError(UsageError, AttributeError):
-    """The module has read what `self.trainer` lacks here. As an AttributeError, it lets `hasattr` work."""
-
-
-class _Partial:
-    """Has a part of what Lightning's object of this title has, and refuses the rest by name.
-
-    Attributes:
-        _variables: All that may be assigned another value. Any other assignment would change nothing in the run.
-    """
-
-    _title = ""
-    _variables: frozenset[str] = frozenset()
-    _is_built = False
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self._variables and self._is_built and not _is_same(getattr(self, name, self), value):
-            raise self.unchangeable(name)
-        object.__setattr__(self, name, value)
-
-    def unchangeable(self, name: str) -> UsageError:
-        cure = _INSTEAD_OF_ASSIGNING.get(
-            name, "give settings to from_lightning, and keep your own values on the module"
-        )
-        return UsageError(f"from_lightning cannot honour a change to {self._title}.{name}; {cure}")
-
-    def __getattr__(self, name: str) -> Any:
-        raise NotOfferedError(f"from_lightning does not offer {self._title}.{name}")
+@cache
+def _mixed(ours: type, lightnings: type) -> Any:
+    return type(lightnings.__name__, (ours, lightnings), {"__module__": ours.__module__})
 
 
 def _is_same(old: Any, new: Any) -> bool:
     return old is new or (isinstance(old, int | float | str) and isinstance(new, int | float | str) and old == new)
 
 
-class FailedElsewhereError(RuntimeError):
-    """Another process has failed. It sends this in place of its value, so that nobody waits for it."""
+def facade_for(module: Any, datamodule: Any, compute: Compute, callbacks: Any, logger: Any) -> "TrainerFacade":
+    """Builds the trainer of the module's own Lightning. Without a `logger` it gets the run's log, and False is none."""
+    package, results = lightning_part(module, "core.module").pl, Results()
+    strategy = _mixed(Strategy, package.strategies.SingleDeviceStrategy)()
+    strategy.global_rank, strategy.world_size = compute.rank, compute.processes
+    if compute.processes > 1:
+        strategy.local_rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
+    package.utilities.rank_zero_only.rank = compute.rank
+    callbacks = [callbacks] if isinstance(callbacks, package.Callback) else list(callbacks or ())
+    for callback in callbacks:
+        if not isinstance(callback, package.Callback):
+            raise UsageError(f"{callback!r:.80} is no instance of {package.__name__}.Callback; onward's go in hooks=")
+    level = logging.root.manager.disable
+    logging.disable(logging.INFO)  # it tells of devices that are not its to choose
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            facade: TrainerFacade = _mixed(TrainerFacade, package.Trainer)(
+                accelerator="cpu",
+                strategy=strategy,
+                plugins=[lightning_part(module, "plugins.environments").LightningEnvironment()],
+                callbacks=callbacks,
+                logger=DefaultLogger(results) if logger is None or logger is True else logger,
+                num_sanity_val_steps=1,
+                enable_model_summary=False,
+                enable_checkpointing=any(isinstance(given, package.callbacks.Checkpoint) for given in callbacks),
+                enable_progress_bar=any(isinstance(given, package.callbacks.ProgressBar) for given in callbacks),
+            )
+    finally:
+        logging.disable(level)
+    facade.precision_plugin.precision = _PRECISIONS[compute.precision]
+    facade.connect(module, datamodule, results)
+    return facade
 
 
-def gathered(value: Any, processes: int) -> list[Any]:
-    """Gathers the value of each process."""
-    values = [value] * processes
-    if processes > 1:
-        dist.all_gather_object(values, value)
-    if not isinstance(value, FailedElsewhereError):
-        for failure in (other for other in values if isinstance(other, FailedElsewhereError)):
-            raise failure
-    return values
-
-
-class Experiment(_Partial):
-    """The common methods of TensorBoard's `SummaryWriter`. All goes into the line of the present step."""
-
-    _title = "self.logger.experiment"
-
-    def __init__(self, trainer: "TrainerFacade") -> None:
-        self._trainer = trainer
-
-    def add_scalar(self, tag: str, scalar_value: Any, *_: Any, **__: Any) -> None:
-        self._trainer.lightning_module.log(tag, scalar_value)
-
-    def add_scalars(self, main_tag: str, tag_scalar_dict: Mapping[str, Any], *_: Any, **__: Any) -> None:
-        for tag, value in tag_scalar_dict.items():
-            self.add_scalar(f"{main_tag}/{tag}", value)
-
-    def add_image(self, tag: str, img_tensor: Any, *_: Any, dataformats: str = "CHW", **__: Any) -> None:
-        axes = [dataformats.index(axis) for axis in "CHW" if axis in dataformats]
-        self._trainer.media[tag] = Image(torch.as_tensor(img_tensor).permute(axes))
-
-    def add_images(self, tag: str, img_tensor: Any, *_: Any, dataformats: str = "NCHW", **__: Any) -> None:
-        row = torch.as_tensor(img_tensor).permute([dataformats.index(axis) for axis in "CHNW"]).flatten(2)
-        self._trainer.media[tag] = Image(row)
-
-    def add_audio(
-        self, tag: str, snd_tensor: Any, global_step: Any = None, sample_rate: int = 44100, **__: Any
-    ) -> None:
-        self._trainer.media[tag] = Audio(snd_tensor, sample_rate)
-
-    def add_histogram(self, tag: str, values: Any, *_: Any, **__: Any) -> None:
-        self._trainer.media[tag] = Histogram(torch.as_tensor(values).detach().clone())
-
-    def add_text(self, tag: str, text_string: str, *_: Any, **__: Any) -> None:
-        self._trainer.media[tag] = text_string
-
-    def add_figure(self, tag: str, figure: Any, *_: Any, **__: Any) -> None:
-        self._trainer.media[tag] = figure
-
-
-class Logger(_Partial):
-    _title = "self.logger"
-
-    def __init__(self, trainer: "TrainerFacade") -> None:
-        self.experiment, self._trainer = Experiment(trainer), trainer
-
-    @property
-    def log_dir(self) -> str:
-        return self._trainer.log_dir
-
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        self._trainer.lightning_module.log_dict(metrics)
-
-    def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """Does nothing, since the hyperparameters are among the run's settings already."""
-
-
-class Strategy(_Partial):
-    """Carries out the module's `manual_backward`, `optimizer.step`, `clip_gradients` and `all_gather`."""
-
-    _title = "self.trainer.strategy"
-
-    def __init__(self, trainer: "TrainerFacade") -> None:
-        self._trainer, self.lightning_module = trainer, trainer.lightning_module
-        self._lightning_optimizers: list[Any] = []
-        self._is_built = True
-
-    @property
-    def root_device(self) -> Any:
-        return self.lightning_module.device
-
-    def backward(self, loss: Tensor, optimizer: Any, *arguments: Any, **keywords: Any) -> None:
-        module = self.lightning_module
-        module.on_before_backward(loss)
-        module.backward(loss, *arguments, **keywords)
-        module.on_after_backward()
-
-    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], **keywords: Any) -> Any:
-        module, trainer = self.lightning_module, self._trainer
-
-        def then_the_hooks() -> Any:
-            loss = closure()
-            module.on_before_optimizer_step(optimizer)
-            if module.automatic_optimization:
-                module.configure_gradient_clipping(optimizer, trainer.gradient_clip_val, None)
-            return loss
-
-        result = optimizer.step(closure=then_the_hooks, **keywords)
-        trainer.global_step += not module.automatic_optimization
-        return result
-
-    def clip_gradients(self, optimizer: Any, clip_val: float, algorithm: str) -> None:
-        if clip_val > 0:
-            clip = torch.nn.utils.clip_grad_value_ if algorithm == "value" else torch.nn.utils.clip_grad_norm_
-            clip([parameter for group in optimizer.param_groups for parameter in group["params"]], clip_val)
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if self._trainer.world_size == 1:
-            return tensor
-        if sync_grads or self._trainer.training:  # in an epoch's last step, some process may have no batch
-            raise UsageError("from_lightning offers self.all_gather only at the end of a validation or a test")
-        return torch.stack(gathered(tensor.cpu(), self._trainer.world_size)).to(tensor.device)
-
-    def barrier(self, name: str | None = None) -> None:
-        gathered(None, self._trainer.world_size)
-
-
-class TrainerFacade(_Partial):
-    """Stands in for Lightning's `Trainer`.
+class TrainerFacade:
+    """Is mixed into Lightning's `Trainer`. The adapter keeps its counters true, and has it call the hooks.
 
     Attributes:
         run: onward's trainer, while it is fitting.
-        batches_done: Those of this process in this epoch.
-        stage: "train", "sanity_check", "validation", "test" or "predict".
-        log_calls: The calls of `self.log` that nobody has taken yet.
-        media: Likewise what was given to `self.logger.experiment`.
         plans_ahead: Whether the module has asked how long the run is.
         guards_sanity_check: Whether it has asked for `sanity_checking` in one, and so may have left something out.
         load_training_data: Builds the training loader, and sets `training_batches`. None once that is done.
     """
 
-    _title = "self.trainer"
-    # Beside `should_stop`, these are the adapter's own: Lightning lets no module assign them.
-    _variables = frozenset({
-        *("should_stop", "run", "until", "stage", "current_epoch", "global_step", "batches_done", "steps_in_epoch"),
-        *("is_last_batch", "has_validated", "plans_ahead", "guards_sanity_check", "callback_metrics", "log_dir"),
-        *("load_training_data", "training_batches", "train_dataloader", "val_dataloaders", "test_dataloaders"),
-    })  # fmt: skip
-    barebones = fast_dev_run = False
-    progress_bar_callback = checkpoint_callback = early_stopping_callback = gradient_clip_algorithm = None
-    ckpt_path = None
-    callbacks = checkpoint_callbacks = ()
-    limit_train_batches = limit_val_batches = limit_test_batches = 1.0
+    if TYPE_CHECKING:
 
-    def __init__(
-        self, module: Any, datamodule: Any, until: Duration, accumulate: int, clip: float | None, compute: Compute
-    ) -> None:
-        self.lightning_module = self.model = module
-        self.datamodule = datamodule
-        self.until, self.accumulate_grad_batches, self.gradient_clip_val = until, accumulate, clip
-        self.global_rank, self.world_size = compute.rank, compute.processes
-        self.is_global_zero = self.global_rank == 0
-        self.local_rank = (
-            int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0))) if self.world_size > 1 else 0
-        )
-        self.num_devices, self.num_nodes = self.world_size, 1  # modules multiply the two
-        self.precision = {"bf16": "bf16-mixed", "fp16": "16-mixed"}.get(compute.precision or "", "32-true")
-        self.log_dir = os.getcwd()
-        self.run: Trainer | None = None
-        self.current_epoch = self.global_step = self.batches_done = self.steps_in_epoch = 0
-        self.is_last_batch = self.should_stop = self.has_validated = self.plans_ahead = self.guards_sanity_check = False
-        self.stage = "train"
-        self.optimizers: list[Any] = []
-        self.lr_scheduler_configs: list[Any] = []
-        self.load_training_data: Callable[[], None] | None = None
-        self.train_dataloader: Any = None
-        self.training_batches: float = math.inf
-        self.val_dataloaders: Any = None
-        self.test_dataloaders: Any = None
-        self.callback_metrics: dict[str, Tensor] = {}
-        self.log_calls: list[logs.Call] = []
-        self.media: dict[str, Any] = {}
-        self.strategy = self.precision_plugin = Strategy(self)
-        self.logger = Logger(self)
-        self.loggers = [self.logger]
+        def __getattr__(self, name: str) -> Any: ...
+
+    # Beside `should_stop`, these are the adapter's own. An assignment to any other would change nothing in the run.
+    _variables = frozenset({
+        *("should_stop", "run", "until", "steps_in_epoch", "has_validated", "plans_ahead", "guards_sanity_check"),
+        *("load_training_data", "training_batches", "callback_metrics", "_loggers", "_default_root_dir"),
+        *("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders"),
+    })  # fmt: skip
+    _is_built = False
+    run: Trainer | None = None
+    until: Any = None
+    steps_in_epoch = 0
+    has_validated = plans_ahead = guards_sanity_check = should_stop = False
+    load_training_data: Callable[[], None] | None = None
+    training_batches: float = math.inf
+    # These hide properties that read Lightning's loops.
+    _results: Results = Results()
+    callback_metrics: dict[str, Tensor] = {}  # noqa: RUF012
+    train_dataloader: Any = None
+    val_dataloaders: Any = None
+    test_dataloaders: Any = None
+    predict_dataloaders: Any = None
+
+    def connect(self, module: Any, datamodule: Any, results: Results) -> None:
+        calls, states = lightning_part(module, "trainer.call"), lightning_part(module, "trainer.states")
+        self.call_callbacks, self.call_module = calls._call_callback_hooks, calls._call_lightning_module_hook
+        self._states = {stage: (states.RunningStage(stage), states.TrainerFn(fn)) for stage, fn in _FUNCTIONS.items()}
+        self._results, self.callback_metrics, self.epoch_loop = results, {}, self.fit_loop.epoch_loop
+        self.state.status = states.TrainerStatus.RUNNING
+        self.fit_loop.setup_data = self.need_training_data
+        self.enter("train")
+        self.strategy.connect(module)
+        self._data_connector.attach_data(module, datamodule=datamodule)
+        self._callback_connector._attach_model_callbacks()
+        self._callback_connector._attach_model_logging_functions()
         self._is_built = True
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._variables and self._is_built and not _is_same(getattr(self, name, self), value):
+            raise self.unchangeable(name)
+        if name in self._variables or not self._is_built:
+            object.__setattr__(self, name, value)
+
+    def unchangeable(self, name: str) -> UsageError:
+        cure = _INSTEAD_OF_ASSIGNING.get(
+            name, "give settings to from_lightning, and keep your own values on the module"
+        )
+        return UsageError(f"from_lightning cannot honour a change to self.trainer.{name}; {cure}")
+
+    def fixed_parts(self) -> dict[str, list[Any]]:
+        """Lists what could be changed in place or in a loop, where no assignment to the trainer tells of it."""
+        loop, strategy = self.fit_loop, self.strategy
+        return {
+            "optimizers": [*strategy.optimizers, *strategy._lightning_optimizers],
+            "lr_scheduler_configs": [config.scheduler for config in strategy.lr_scheduler_configs],
+            "callbacks": list(self.callbacks),
+            "fit_loop": [
+                *(loop.max_epochs, loop.min_epochs, loop.max_steps, loop.min_steps),
+                *(loop.max_batches, loop._combined_loader, loop._skip_backward),
+            ],
+        }
+
+    def fit(self, *_: Any, **__: Any) -> None:
+        raise UsageError("from_lightning cannot run a loop of self.trainer; use the trainer that it has returned")
+
+    validate = test = predict = fit
+
     def attach(self) -> None:
-        for module in self.lightning_module.modules():
-            if is_a(module, "LightningModule"):
-                module._trainer, module.log = self, MethodType(logs.log, module)
+        self.lightning_module.trainer, self.lightning_module._metric_attributes = self, _ANY_METRIC
         if self.datamodule is not None:
             self.datamodule.trainer = self
+
+    def call(self, hook: str, *arguments: Any) -> Any:
+        """Calls a hook of the callbacks, and then the module's."""
+        if self.callbacks:
+            self.call_callbacks(self, hook, *arguments)
+        return self.call_module(self, hook, *arguments)
+
+    def enter(self, stage: str, *, aside: bool = False) -> None:
+        """Sets the stage. A validation `aside` is not one of fitting, so no callback stops or saves by it."""
+        self.state.stage, function = self._states[stage]
+        self.state.fn = type(function)("validate") if aside else function
 
     def need_training_data(self) -> None:
         if self.load_training_data is not None:
             load, self.load_training_data = self.load_training_data, None
             load()
-
-    def count_step(self) -> None:
-        """Takes over onward's clock, which has just counted a step. A second call changes nothing."""
-        if self.run is not None:
-            self.is_last_batch = self.run.epoch_ended
-            if self.lightning_module.automatic_optimization:
-                self.global_step = self.run.step
 
     def data_hook(self, name: str) -> Any:
         """Returns the user's method of that name, or None. The data module's comes first."""
@@ -263,37 +178,95 @@ class TrainerFacade(_Partial):
             (getattr(holder, name) for holder in holders if holder is not None and overrides(holder, name)), None
         )
 
-    training = property(lambda self: self.stage == "train")
-    validating = property(lambda self: self.stage == "validation")
-    testing = property(lambda self: self.stage == "test")
-    predicting = property(lambda self: self.stage == "predict")
-    evaluating = property(lambda self: self.stage in ("validation", "test"))
+    # Where the run stands.
+
+    def follow(self, until: Duration, accumulate: int, log_every: Any, validate_every: Any) -> None:
+        """Gives it onward's settings under its own names. One that it has no word for keeps its default."""
+        if self.until and (self.fit_loop.max_epochs, self.fit_loop.max_steps) != self._limits():
+            raise self.unchangeable("fit_loop")
+        self.until, epochs = until, _least(validate_every, Epochs)
+        self.fit_loop.max_epochs, self.epoch_loop.max_steps = self._limits()
+        settings: dict[str, Any] = {
+            "accumulate_grad_batches": accumulate,
+            "log_every_n_steps": _least(log_every, Steps, 50),
+        }
+        if validate_every is not None and validate_every == Epochs(max(epochs, 1)):
+            settings |= {"check_val_every_n_epoch": epochs, "val_check_interval": 1.0}
+        elif validate_every is not None:
+            batches = _least(validate_every, Steps, 1) * accumulate
+            settings |= {"check_val_every_n_epoch": None, "val_check_interval": batches}
+        vars(self).update(settings)
+
+    def _limits(self) -> tuple[int, int]:
+        return _least(self.until, Epochs), _least(self.until, Steps)
+
+    def counters(self) -> list[Any]:
+        loop = self.epoch_loop
+        steps = loop.automatic_optimization.optim_progress, loop.manual_optimization.optim_step_progress
+        return [self.fit_loop.epoch_progress, loop.batch_progress, loop.val_loop.batch_progress, *steps]
+
+    def set_epoch(self, epoch: int) -> None:
+        self.fit_loop.epoch_progress.current.completed = epoch
+
+    def set_global_step(self, step: int) -> None:
+        loop = self.epoch_loop
+        if self.lightning_module.automatic_optimization:
+            total = loop.automatic_optimization.optim_progress.optimizer.step.total
+        else:
+            total = loop.manual_optimization.optim_step_progress.total
+        total.ready = total.completed = step
+
+    @property
+    def batches_done(self) -> int:
+        """Those that this process has begun in this epoch."""
+        done: int = self.epoch_loop.batch_progress.current.ready
+        return done
+
+    @property
+    def has_loggers(self) -> bool:
+        """Whether there is any beside the run's own log, which has all of `self.log` anyway."""
+        return bool(self._loggers) and not isinstance(self._loggers[0], DefaultLogger)
+
+    def send(self, values: dict[str, Any], step: int | None = None) -> None:
+        """Has Lightning give a row to the loggers."""
+        if self.has_loggers:
+            self._logger_connector.log_metrics(values, step)
+
+    # What modules and callbacks read.
+
+    num_devices = property(lambda self: self.world_size)  # on one node, since modules multiply the two
     logged_metrics = property(lambda self: self.callback_metrics)
-    default_root_dir = property(lambda self: self.log_dir)
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, float]:
+        return {
+            name: self.callback_metrics[name].item() for name in self._results.in_bar & self.callback_metrics.keys()
+        }
 
     @property
     def sanity_checking(self) -> bool:
-        self.guards_sanity_check |= self.stage == "sanity_check"
-        return self.stage == "sanity_check"
-
-    def _limit(self, unit: type) -> int:
-        self.plans_ahead = True
-        return min((math.ceil(span.amount) for span in self.until.spans() if type(span) is unit), default=-1)
+        checking = self.state.stage is self._states["sanity_check"][0]
+        self.guards_sanity_check |= checking
+        return checking
 
     @property
     def max_epochs(self) -> int:
-        return self._limit(Epochs)
+        self.plans_ahead = True
+        return _least(self.until, Epochs)
 
     @property
     def max_steps(self) -> int:
-        return self._limit(Steps)
+        self.plans_ahead = True
+        return _least(self.until, Steps)
 
     @property
     def num_training_batches(self) -> float:
         """The batches of one process in an epoch, or infinity if the data has no length."""
         self.need_training_data()
-        batches = self.training_batches
-        return batches if batches == math.inf else math.ceil(batches / self.world_size)
+        return self.share_of(self.training_batches)
+
+    def share_of(self, batches: float) -> float:
+        return batches if batches == math.inf else math.ceil(batches / self.strategy.world_size)
 
     @property
     def estimated_stepping_batches(self) -> int:
@@ -309,3 +282,8 @@ class TrainerFacade(_Partial):
                 "or in epochs of data with a length"
             )
         return min(limits)
+
+
+def _least(duration: Duration | None, unit: type, default: int = -1) -> int:
+    spans = () if duration is None else duration.spans()
+    return min((math.ceil(span.amount) for span in spans if type(span) is unit), default=default)

@@ -91,6 +91,11 @@ def length(data: Any) -> float:
         return math.inf
 
 
+def lengths(data: Any) -> list[float]:
+    """Gives the length of each loader in what `evaluation_data` has returned."""
+    return list(map(length, data.loaders if isinstance(data, _InTurn) else [data]))
+
+
 class Transfer:
     """Brings a batch to the device through the user's methods.
 

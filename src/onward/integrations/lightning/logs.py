@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -30,42 +29,74 @@ class Call(NamedTuple):
     batch_size: int | None
     add_dataloader_idx: bool
     sync_dist: bool
+    to_loggers: bool
 
 
-def log(
-    self: Any,
-    name: str,
-    value: Any,
-    prog_bar: bool = False,
-    logger: bool | None = None,
-    on_step: bool | None = None,
-    on_epoch: bool | None = None,
-    reduce_fx: Any = "mean",
-    enable_graph: bool = False,
-    sync_dist: bool = False,
-    sync_dist_group: Any = None,
-    add_dataloader_idx: bool = True,
-    batch_size: int | None = None,
-    metric_attribute: str | None = None,
-    rank_zero_only: bool = False,
-) -> None:
-    """Takes the place of a module's own `log`. In a copy of the module, or under Lightning's trainer, it calls that."""
-    calls = getattr(self._trainer, "log_calls", None)
-    if calls is None:
-        arguments = locals().copy()
-        del arguments["calls"]
-        type(self).log(**arguments)
-        return
-    reduction = getattr(reduce_fx, "__name__", reduce_fx).replace("avg", "mean")
-    if reduction not in _JOINED_BY:
-        raise UsageError(f"self.log({name!r}) has reduce_fx={reduce_fx!r}; give mean, sum, max or min")
-    if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True).squeeze()
-    elif isinstance(value, Real):
-        value = torch.tensor(float(value))  # on the CPU, from where it joins a tensor of any device
-    elif not is_metric(value):
-        raise UsageError(f"self.log({name!r}) takes a single number or a metric of torchmetrics, not {value!r:.80}")
-    calls.append(Call(name, value, on_step, on_epoch, reduction, batch_size, add_dataloader_idx, sync_dist))
+class Results:
+    """Takes the place of Lightning's collection of results, to which `self.log` hands each value once it is checked.
+
+    Attributes:
+        calls: Those that nobody has taken yet.
+        media: Likewise what was given to the default logger.
+        in_bar: The names that are meant for a progress bar.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.media: dict[str, Any] = {}
+        self.in_bar: set[str] = set()
+
+    def log(
+        self,
+        hook: str,
+        name: str,
+        value: Any,
+        *,
+        prog_bar: bool = False,
+        logger: bool = True,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        sync_dist: bool = False,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        **_: Any,
+    ) -> None:
+        reduction = getattr(reduce_fx, "__name__", reduce_fx).lower().replace("avg", "mean")
+        if reduction not in _JOINED_BY:
+            raise UsageError(f"self.log({name!r}) has reduce_fx={reduce_fx!r}; give mean, sum, max or min")
+        if isinstance(value, Tensor) and value.dtype is not torch.float32:
+            value = value.to(torch.promote_types(value.dtype, torch.float32))
+        if prog_bar:
+            self.in_bar.update((f"{name}_step", f"{name}_epoch") if on_step and on_epoch else (name,))
+        self.calls.append(
+            Call(name, value, on_step, on_epoch, reduction, batch_size, add_dataloader_idx, sync_dist, logger)
+        )
+
+    def reset(self, **_: Any) -> None:
+        """Does nothing: `Totals` are reset by whoever keeps them."""
+
+    def clear(self) -> None:
+        self.calls.clear()
+        self.media.clear()
+
+
+class AnyMetric:
+    """Stands for the table in which `self.log` looks up a metric by its id, and which would be saved as state."""
+
+    def get(self, identity: int, default: None = None) -> str:
+        return "metric"  # `Totals` finds its path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the module is Lightning's again
+
+
+def step_value(call: Call) -> Tensor | None:
+    """Gives the value of a single step. A metric has one only if it was called, and not merely updated."""
+    if isinstance(call.value, Tensor):
+        return call.value
+    value = call.value._forward_cache
+    return value.detach() if isinstance(value, Tensor) else None
 
 
 def is_metric(value: object) -> bool:
@@ -136,6 +167,7 @@ class Totals:
                 value = self._module.get_submodule(value).compute()
                 if not isinstance(value, Tensor) or value.numel() != 1:
                     raise UsageError(f"the metric of self.log({name!r}) must compute a single number")
+                value = value.detach()
             values[name] = value / samples if reduction == "mean" else value
         return values
 

@@ -3,12 +3,13 @@
 import dis
 import importlib
 import inspect
+import warnings
 from collections.abc import Iterator
 from itertools import pairwise
 from types import CodeType
 from typing import Any
 
-from onward.api import UsageError
+from onward.api import OnwardWarning, UsageError
 
 _EVENTS = ("start", "end", "epoch_start", "epoch_end", "batch_start", "batch_end")
 _HONOURED = {
@@ -17,21 +18,23 @@ _HONOURED = {
     *("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"),
     *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
     *("prepare_data", "setup", "configure_model", "on_fit_start", "on_fit_end", "teardown"),
-    *("on_save_checkpoint", "on_load_checkpoint"),
+    *("on_save_checkpoint", "on_load_checkpoint", "on_validation_model_zero_grad", "on_predict_model_eval"),
+    *(f"on_{stage}_model_{mode}" for stage in ("validation", "test") for mode in ("eval", "train")),
 }
-# Lightning 2 calls none of these, and raises for only some.
-_OF_LIGHTNING_1 = (
-    *(f"{stage}_{event}_end" for stage in ("training", "validation", "test") for event in ("epoch", "step")),
+# Of Lightning 1. Lightning 2 raises for the first, and never calls the others.
+_REMOVED = tuple(f"{stage}_epoch_end" for stage in ("training", "validation", "test"))
+_IGNORED = (
+    *(f"{stage}_step_end" for stage in ("training", "validation", "test")),
     *("on_epoch_start", "on_epoch_end", "on_batch_start", "on_batch_end", "tbptt_split_batch"),
 )
 
 
-def _is_lightnings(kind: type) -> bool:
+def is_lightnings(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in ("lightning", "pytorch_lightning", "lightning_fabric", "torch")
 
 
 def _base(holder: object, name: str) -> type | None:
-    return next((kind for kind in type(holder).__mro__ if kind.__name__ == name and _is_lightnings(kind)), None)
+    return next((kind for kind in type(holder).__mro__ if kind.__name__ == name and is_lightnings(kind)), None)
 
 
 def is_a(holder: object, name: str) -> bool:
@@ -39,10 +42,10 @@ def is_a(holder: object, name: str) -> bool:
     return _base(holder, name) is not None
 
 
-def lightning_part(module: object, name: str) -> Any:
-    """Imports a part, such as "core.hooks", of the Lightning that the module comes from."""
-    package = str(getattr(_base(module, "LightningModule"), "__module__", "")).removesuffix(".core.module")
-    return importlib.import_module(f"{package}.{name}")
+def lightning_part(holder: object, name: str) -> Any:
+    """Imports a part, such as "core.hooks", of the Lightning that a module or a logger comes from."""
+    is_older = any(kind.__module__.startswith("pytorch_lightning.") for kind in type(holder).__mro__)
+    return importlib.import_module(f"{'pytorch_lightning' if is_older else 'lightning.pytorch'}.{name}")
 
 
 def overrides(holder: object, name: str) -> bool:
@@ -50,7 +53,9 @@ def overrides(holder: object, name: str) -> bool:
     if name in getattr(holder, "__dict__", ()):
         return True
     owner = next((kind for kind in type(holder).__mro__ if name in vars(kind)), None)
-    return owner is not None and not (_is_lightnings(owner) and ".core." in owner.__module__)
+    if owner is None:
+        return False
+    return not (is_lightnings(owner) and (".core." in owner.__module__ or owner.__name__ == "Callback"))
 
 
 def takes_batch_idx(step: Any) -> bool:
@@ -70,17 +75,17 @@ def refuse_what_is_not_honoured(module: Any, datamodule: Any) -> None:
         if not overrides(module, name):
             raise UsageError(f"{title} has no {name}")
     names = [name for kind in (hooks.ModelHooks, hooks.DataHooks, hooks.CheckpointHooks) for name in vars(kind)]
-    names = [name for name in names if name[0] != "_" and name not in _HONOURED] + [*_OF_LIGHTNING_1]
+    names = [name for name in names if name[0] != "_" and name not in _HONOURED] + [*_REMOVED]
     refused = [name for name in names if overrides(module, name)]
-    if type(module).log is not getattr(_base(module, "LightningModule"), "log", None):
-        refused.append("log")
-    if overrides(module, "configure_callbacks") and module.configure_callbacks():
-        refused.append("configure_callbacks (give onward's hooks instead)")
     for stage in ("training", "validation", "test", "predict"):
         parameters = inspect.signature(getattr(module, f"{stage}_step")).parameters
         refused += [f"{stage}_step's {name}" for name in ("dataloader_iter", "optimizer_idx") if name in parameters]
     if refused:
         raise UsageError(f"from_lightning cannot honour {title}'s {', '.join(refused)}")
+    for name in _IGNORED:
+        if overrides(module, name) and name not in attributes_in(module):  # or it is a helper of the module's own
+            message = f"{title}'s {name} is a hook of Lightning 1, which is never called, here as in Lightning 2"
+            warnings.warn(message, OnwardWarning, stacklevel=4)
 
 
 def reads_argument(method: Any, name: str) -> bool:
@@ -92,18 +97,24 @@ def reads_argument(method: Any, name: str) -> bool:
     return any(name in (names if isinstance(names, tuple) else (names,)) for names in loaded)
 
 
-def trainer_attributes_in(holder: object, *, assigned: bool = False) -> set[str]:
-    """Finds each `trainer.NAME` that the user's methods read, or else assign, whether or not they will get there."""
+def attributes_in(holder: object, of: str | None = None, *, assigned: bool = False) -> set[str]:
+    """Finds the attributes that the user's methods read, or else assign, whether or not they will get there.
+
+    Args:
+        of: The name that must stand before the dot, such as "trainer".
+    """
     uses = ("STORE_ATTR",) if assigned else ("LOAD_ATTR", "LOAD_METHOD")
-    functions = [member for kind in type(holder).__mro__ if not _is_lightnings(kind) for member in vars(kind).values()]
+    owners = ("LOAD_ATTR", "LOAD_FAST") if is_a(holder, "Callback") else ("LOAD_ATTR",)  # it is given the trainer
+    functions = [member for kind in type(holder).__mro__ if not is_lightnings(kind) for member in vars(kind).values()]
     functions = [inspect.unwrap(getattr(member, "fget", None) or member) for member in functions]
     return {
         second.argval
         for function in functions
         if inspect.isfunction(function)
         for code in _nested(function.__code__)
+        if of is None or of in code.co_names or of in code.co_varnames
         for first, second in pairwise(dis.get_instructions(code))
-        if (first.opname, first.argval) == ("LOAD_ATTR", "trainer") and second.opname in uses
+        if second.opname in uses and (of is None or (first.opname in owners and first.argval == of))
     }
 
 

@@ -14,7 +14,7 @@ from onward.integrations.lightning.methods import reads_argument
 
 
 class Stages:
-    """Calls `setup` and `teardown` of the data module and the module, once for each stage.
+    """Calls `setup` and `teardown` of the data module, the callbacks and the module, once for each stage.
 
     A later stage gets the random numbers of "fit" where it would otherwise test on training samples. It does not
     always get them, since data that is drawn for the test alone would then be the training data.

@@ -1,40 +1,54 @@
-"""What a checkpoint holds of a module beside its weights."""
+"""What a checkpoint holds of a module and its callbacks, beside the weights."""
 
+import io
+import pickle
 from collections import deque
-from collections.abc import Callable
-from copy import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import copy, deepcopy
 from functools import reduce
+from hashlib import sha256
 from typing import Any
 
+import numpy as np
 import torch
 
+from onward.integrations.lightning.callbacks import Callbacks, of_kind
 from onward.integrations.lightning.facade import TrainerFacade
-from onward.integrations.lightning.methods import lightning_part, overrides
+from onward.integrations.lightning.methods import is_a, is_lightnings, lightning_part, overrides
+from onward.integrations.lightning.outputs import Outputs
 from onward.objects.baseline import Scope, remember
 from onward.objects.tables import attribute_tables, set_attribute
 from onward.objects.user_code import UserCode
+from onward.objects.values import PLAIN
 from onward.objects.watched import Root, items_of, refill
 
 # A DataLoader's arguments that change no batch, and so may differ on the next machine.
 _SPEED_ALONE = frozenset({"num_workers", "pin_memory", "persistent_workers", "prefetch_factor"})
+_STARTS = ("on_fit_start", "on_train_start")
+_FOR_RESUMING = ("callbacks", "optimizer_states", "lr_schedulers", "loops")
 
 
 class ModuleState:
-    """What `on_save_checkpoint` adds, and the state of the data module. The run itself saves plain attributes.
+    """What `on_save_checkpoint` adds, and the states of the data module and the callbacks.
 
-    `on_fit_start` and `on_train_start` run at each restart, as in Lightning, since they may build what no checkpoint
-    holds. What they do to the weights and the rates is then undone: the checkpoint has it already.
+    The run itself saves plain attributes. `on_fit_start` and `on_train_start` run at each restart, as in Lightning,
+    since they may build what no checkpoint holds. What they do to the weights and the rates is then undone: the
+    checkpoint has it already.
 
     Attributes:
         settings: What a resumed run must share with its first start.
         validated_buffers: What the validation in progress has left in the module's buffers, by name.
+        stored: The adapter's state in the checkpoint that the run is about to go on from.
+        started_early: Whether the module's `on_fit_start` has been called ahead of its loaders.
     """
 
-    def __init__(self, facade: TrainerFacade) -> None:
+    def __init__(self, facade: TrainerFacade, callbacks: Callbacks, outputs: Outputs) -> None:
         self._facade, self._module = facade, facade.lightning_module
+        self._callbacks, self._outputs = callbacks, outputs
         self._earlier_attributes: dict[str, Any] = {}
         hparams = {"hparams": self._module.hparams, "datamodule": getattr(facade.datamodule, "hparams", {})}
-        self.settings = {
+        self.settings = callbacks.settings() | {
             f"{owner}.{name}": value
             for owner, values in hparams.items()
             for name, value in values.items()
@@ -43,31 +57,47 @@ class ModuleState:
         if facade.plans_ahead:  # a schedule that was made for one limit is not that of another
             self.settings["planned_until"] = str(facade.until)
         self.validated_buffers: dict[str, torch.Tensor] = {}
-        self._has_started = False
+        self.stored: dict[str, Any] | None = None
+        self._has_started = self.started_early = False
         self._before_start: tuple[dict[str, Any], list[Any]] | None = None
+        self._as_built: dict[str, bytes | None] | None = None
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._facade.optimizers for group in optimizer.param_groups]
 
     def start_fit(self) -> None:
         """Calls `on_fit_start`, once the weights are in place and before any step. A second call does nothing."""
-        module = self._module
+        facade, module = self._facade, self._module
         if self._has_started:
             return
-        self._has_started = True
+        self._has_started, stored, self.stored = True, self.stored, None
         module._device = next((parameter.device for parameter in module.parameters()), module.device)
-        if overrides(module, "on_fit_start") or overrides(module, "on_train_start"):
-            weights = {name: tensor.clone() for name, tensor in module.state_dict().items() if _has_values(tensor)}
-            self._before_start = weights, [group.get("lr") for group in self._groups()]
-        module.on_fit_start()
+        if module.device.type == "cuda":
+            facade.strategy.accelerator = lightning_part(module, "accelerators").CUDAAccelerator()
+        self._outputs.connect(stored and stored.get("outputs"))
+        if stored is not None:
+            self._load_callbacks(stored, [one for one in facade.callbacks if not is_a(one, "ModelCheckpoint")])
+            self._outputs.load_savers(stored["module"].get("callbacks", {}))
+            if self._starters() or any(overrides(module, hook) for hook in _STARTS):
+                weights = {name: tensor.clone() for name, tensor in module.state_dict().items() if _has_values(tensor)}
+                self._before_start = weights, [group.get("lr") for group in self._groups()]
+        facade.call_callbacks(facade, "on_fit_start")
+        if not self.started_early:
+            facade.call_module(facade, "on_fit_start")
+
+    def _starters(self) -> list[Any]:
+        """Lists the callbacks with a method for the start that may overwrite what they have loaded."""
+        return [
+            callback
+            for callback in self._callbacks.having(*_STARTS)
+            if not is_lightnings(type(callback)) and not of_kind([callback], "ModelCheckpoint", "ProgressBar")
+        ]
 
     def remember(self) -> Callable[[], None]:
-        """Returns a function that puts the module's plain attributes back as they are now."""
+        """Returns a function that puts the plain attributes of the module and the callbacks back as they are now."""
         closed = [(f"optimizer {number}", optimizer) for number, optimizer in enumerate(self._facade.optimizers)]
-        return remember(Scope(self._module, UserCode([self._module]), closed=closed), [Root.MODEL], own_only=True)
-
-    def let_go_of_weights(self) -> None:
-        self._before_start = None
+        scope = Scope(self._module, UserCode([self._module]), others=self._callbacks.watched(), closed=closed)
+        return remember(scope, [Root.MODEL, Root.OTHER], own_only=True)
 
     def keep_validated_buffers(self) -> None:
         """Writes what a validation has left in buffers. onward has undone that, and Lightning would not."""
@@ -77,20 +107,24 @@ class ModuleState:
             setattr(self._module.get_submodule(path), attribute, values)
 
     def end_fit(self) -> None:
-        self._has_started, self._before_start = False, None
+        self._has_started, self._before_start, self.stored = False, None, None
 
-    def _checkpoint(self) -> dict[str, Any]:
+    # The dict that Lightning saves.
+
+    def _checkpoint(self, callbacks: dict[str, Any]) -> dict[str, Any]:
+        """Gives it as the first `on_save_checkpoint` finds it."""
         facade = self._facade
-        return {
+        entries = {
             "epoch": facade.current_epoch,
             "global_step": facade.global_step,
+            "pytorch-lightning_version": lightning_part(self._module, "core.module").pl.__version__,
             "state_dict": self._module.state_dict(),
+            "loops": facade._checkpoint_connector._get_loops_state_dict(),
+            "callbacks": dict(callbacks),
+            "optimizer_states": [optimizer.state_dict() for optimizer in facade.optimizers],
+            "lr_schedulers": [config.scheduler.state_dict() for config in facade.lr_scheduler_configs],
         }
-
-    def _description(self) -> dict[str, Any]:
-        """Gives the entries from which Lightning builds the module and the data module again."""
-        entries = {"pytorch-lightning_version": lightning_part(self._module, "core.module").pl.__version__}
-        for holder in (self._module, self._facade.datamodule):
+        for holder in (self._module, facade.datamodule):
             if holder is not None and holder.hparams:
                 hparams = holder.hparams
                 entries[holder.CHECKPOINT_HYPER_PARAMS_NAME] = getattr(holder, "_hparams_name", None)
@@ -101,10 +135,50 @@ class ModuleState:
                     entries[holder.CHECKPOINT_HYPER_PARAMS_TYPE] = type(hparams)
         return entries
 
-    def as_ckpt(self, state: dict[str, Any], epoch: int, global_step: int) -> dict[str, Any]:
-        """Builds what Lightning saves with `save_weights_only`. What the module has added is taken from `state`."""
-        checkpoint = self._description() | self._checkpoint()
-        checkpoint.update(epoch=epoch, global_step=global_step)
+    def _added(self, callbacks: dict[str, Any]) -> dict[str, Any]:
+        """Calls each `on_save_checkpoint`, and gives the entries that they have made."""
+        facade = self._facade
+        if not (overrides(self._module, "on_save_checkpoint") or self._callbacks.having("on_save_checkpoint")):
+            return {}
+        checkpoint = self._checkpoint(callbacks)
+        given, weights = dict(checkpoint), dict(checkpoint["state_dict"])
+        facade.call_callbacks(facade, "on_save_checkpoint", checkpoint)
+        more = {name: value for name, value in checkpoint["state_dict"].items() if value is not weights.get(name)}
+        facade.call_module(facade, "on_save_checkpoint", checkpoint)
+        # Keys that they remove stay, since a checkpoint has all weights.
+        more |= {name: value for name, value in checkpoint.get("state_dict", {}).items() if name not in weights}
+        kept_anyway = ("epoch", "global_step", "state_dict", *_FOR_RESUMING)
+        added = {
+            name: value
+            for name, value in checkpoint.items()
+            if name not in kept_anyway and not (name in given and value is given[name])
+        }
+        return added | ({"state_dict": more} if more else {})
+
+    def _constants(self, added: dict[str, Any]) -> list[str]:
+        """Names the entries with objects, such as a fitted scaler, that are as the script has built them."""
+        digests = {name: _digest(value, self._module) for name, value in added.items() if _has_objects(value)}
+        if self._as_built is None:
+            self._as_built = digests
+        return [name for name, digest in digests.items() if digest and digest == self._as_built.get(name)]
+
+    def _rebuilt(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Gives the dict again from the adapter's stored state, around the weights that the module has."""
+        state, (epoch, global_step, *_) = stored["module"], stored["place"]
+        checkpoint, added = self._checkpoint(state.get("callbacks", {})), dict(state["added"])
+        checkpoint["state_dict"].update(added.pop("state_dict", {}))
+        if state.get("constants"):
+            restore = self.remember()
+            self._constants(fresh := self._added(self._callbacks.state_dict()))
+            restore()
+            added |= {name: fresh[name] for name in state["constants"] if name in fresh}
+        return checkpoint | added | {"epoch": epoch, "global_step": global_step}
+
+    def as_ckpt(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Builds what Lightning saves with `save_weights_only`. What the module has added is taken from `stored`."""
+        state, (epoch, global_step, *_) = stored["module"], stored["place"]
+        checkpoint = self._checkpoint({}) | {"epoch": epoch, "global_step": global_step}
+        weights = set(checkpoint["state_dict"])
         if state["datamodule"]:
             checkpoint[type(self._facade.datamodule).__qualname__] = state["datamodule"]
         restore = self.remember()
@@ -113,46 +187,68 @@ class ModuleState:
         finally:
             restore()
         added = dict(state["added"])
-        checkpoint.get("state_dict", {}).update(added.pop("state_dict", {}))
-        return checkpoint | added
+        more = {name: value for name, value in added.pop("state_dict", {}).items() if name not in weights}
+        checkpoint.get("state_dict", {}).update(more)
+        return {name: value for name, value in (checkpoint | added).items() if name not in _FOR_RESUMING}
+
+    # The adapter's part of a checkpoint.
 
     def state_dict(self) -> dict[str, Any]:
-        datamodule, added = self._facade.datamodule, {}
-        if overrides(self._module, "on_save_checkpoint"):
-            own, described = self._checkpoint(), self._description()
-            checkpoint, keys = described | own, set(own["state_dict"])
-            self._module.on_save_checkpoint(checkpoint)
-            added = {
-                name: value
-                for name, value in checkpoint.items()
-                if name not in own and not (name in described and value is described[name])
-            }
-            # Keys that it removes stay, since a checkpoint has all weights.
-            if more := {name: value for name, value in checkpoint.get("state_dict", {}).items() if name not in keys}:
-                added["state_dict"] = more
+        datamodule, callbacks = self._facade.datamodule, self._callbacks.state_dict()
+        constants = self._constants(added := self._added(callbacks))
         return {
             "attributes": {},  # formats 1 and 2 have the plain attributes here
-            "added": added,
+            "added": {name: value for name, value in added.items() if name not in constants},
+            "constants": constants,
+            "callbacks": callbacks,
             "datamodule": None if datamodule is None else datamodule.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        module, datamodule = self._module, self._facade.datamodule
+    def _load_callbacks(self, stored: dict[str, Any], among: list[Any]) -> None:
+        if loading := [callback for callback in among if overrides(callback, "on_load_checkpoint")]:
+            checkpoint = self._rebuilt(stored)
+            for callback in loading:
+                callback.on_load_checkpoint(self._facade, self._module, checkpoint)
+        self._callbacks.load_state_dict(stored["module"].get("callbacks", {}), among)
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        """Follows the methods for the start. The callbacks were loaded before those, as Lightning has it."""
+        module, datamodule, state = self._module, self._facade.datamodule, stored["module"]
         if self._before_start is not None:
             (weights, rates), self._before_start = self._before_start, None
-            with torch.no_grad():
-                for name, tensor in module.state_dict().items():
-                    if name in weights:
-                        tensor.copy_(weights[name])
+            _put_into(module, weights)
             for group, rate in zip(self._groups(), rates, strict=False):
                 group["lr"] = rate
         self._earlier_attributes = state["attributes"]
-        if overrides(module, "on_load_checkpoint"):
-            checkpoint = self._checkpoint()
-            checkpoint["state_dict"].update(state["added"].get("state_dict", {}))
-            module.on_load_checkpoint(self._description() | state["added"] | checkpoint)
+        if self._as_built is None and not state.get("constants"):
+            self._as_built = {}
+        if overrides(module, "on_load_checkpoint") or state.get("constants"):
+            module.on_load_checkpoint(self._rebuilt(stored))
         if datamodule is not None and state["datamodule"]:
             datamodule.load_state_dict(state["datamodule"])
+        self._load_callbacks(stored, self._starters())
+
+    def with_weights(self) -> list[Any]:
+        """Lists the callbacks whose state may bear on a score, as an average of the weights does."""
+        stateful = self._callbacks.having("state_dict", "on_save_checkpoint")
+        return [one for one in stateful if not of_kind([one], "Checkpoint", "EarlyStopping", "Timer", "BaseFinetuning")]
+
+    @contextmanager
+    def at_checkpoint(self, stored: dict[str, Any], *, weights: bool, for_good: bool) -> Iterator[None]:
+        """Gives the callbacks their state of a checkpoint, and the module the `weights` that they have put there."""
+        among = self.with_weights()
+        callbacks = self._callbacks.state_dict(among)
+        constants = self._constants(added := self._added(callbacks))
+        added = {name: value for name, value in added.items() if name not in constants}
+        present = deepcopy({"added": added, "constants": constants, "callbacks": callbacks})
+        self._load_callbacks(stored, among)
+        if weights:
+            _put_into(self._module, stored["module"]["added"].get("state_dict", {}))
+        try:
+            yield
+        finally:
+            if not for_good:
+                self._load_callbacks({"module": present, "place": stored["place"]}, among)
 
     def load_earlier_attributes(self) -> None:
         """Sets the attributes that onward 0.2 has stored here, by keys such as "encoder.0:calls"."""
@@ -182,3 +278,32 @@ def _placed(value: Any, device: torch.device | str) -> Any:
 
 def _has_values(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+
+
+@torch.no_grad()
+def _put_into(module: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+    for name, tensor in module.state_dict().items():
+        if name in weights and _has_values(tensor):
+            tensor.copy_(weights[name])
+
+
+def _has_objects(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple | set | deque):
+        return any(map(_has_objects, value.values() if isinstance(value, Mapping) else value))
+    return not isinstance(value, (*PLAIN, torch.Tensor)) and not (
+        isinstance(value, np.ndarray) and value.dtype != object
+    )
+
+
+def _digest(value: Any, module: torch.nn.Module) -> bytes | None:
+    """Leaves out the module's own parts, such as its loss, whose state the run saves anyway."""
+    paths = {id(part): path for path, part in module.named_modules()}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, obj: Any) -> str | None:
+            return paths.get(id(obj))
+
+    with suppress(Exception):  # what cannot be pickled is for the checkpoint to store, or to refuse
+        Pickler(content := io.BytesIO()).dump(value)
+        return sha256(content.getbuffer()).digest()
+    return None

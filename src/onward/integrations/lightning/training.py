@@ -1,8 +1,8 @@
-"""The training loop as a module sees it: a review for `training_step`, and a hook for the methods around it."""
+"""The training loop as a module and its callbacks see it: a review for `training_step`, and a hook for the rest."""
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,7 +13,6 @@ from onward.api import (
     BackOff,
     Context,
     Hook,
-    Last,
     Objective,
     OnwardWarning,
     Review,
@@ -22,12 +21,15 @@ from onward.api import (
     Trainer,
     UsageError,
 )
-from onward.integrations.lightning.facade import TrainerFacade, gathered
+from onward.integrations.lightning.callbacks import Callbacks, of_kind
+from onward.integrations.lightning.facade import TrainerFacade
 from onward.integrations.lightning.loaders import Transfer, length
-from onward.integrations.lightning.logs import Totals, logged_name, samples_in
+from onward.integrations.lightning.logs import samples_in
 from onward.integrations.lightning.methods import overrides, takes_batch_idx
 from onward.integrations.lightning.optimizers import LightningSchedulers
+from onward.integrations.lightning.outputs import Outputs
 from onward.integrations.lightning.state import ModuleState
+from onward.integrations.lightning.training_logs import TrainingLogs
 
 _NOTHING = nullcontext()
 _OWN_UPDATE = ("backward", "optimizer_step", "optimizer_zero_grad")
@@ -35,77 +37,6 @@ _PER_BATCH = (
     *("on_train_batch_start", "on_train_batch_end", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
     *("on_before_optimizer_step", "configure_gradient_clipping"),
 )
-
-
-class TrainingLogs:
-    """Takes the facade's calls of `self.log` into onward's training line, and keeps `callback_metrics` up to date."""
-
-    def __init__(self, facade: TrainerFacade) -> None:
-        self._facade = facade
-        self._totals = Totals(facade.lightning_module)
-        self._step_metrics = Totals(facade.lightning_module)  # never computed, but reset with the others
-
-    def take(self, batch: Any) -> dict[str, Any]:
-        """Returns the values of this step, and adds to those of the epoch. `batch` is None outside a step."""
-        facade, values = self._facade, {}
-        for call in facade.log_calls:
-            on_step = batch is not None if call.on_step is None else call.on_step
-            on_epoch = batch is None if call.on_epoch is None else call.on_epoch
-            both = on_step and on_epoch
-            if on_epoch:
-                self._totals.add([(f"{call.name}_epoch" if both else call.name, self._totals.entry(call, batch))])
-            elif not isinstance(call.value, Tensor):
-                self._step_metrics.add([(call.name, self._step_metrics.entry(call, batch))])
-            value = call.value if isinstance(call.value, Tensor) else call.value._forward_cache
-            if on_step and value is not None:
-                name = f"{call.name}_step" if both else call.name
-                facade.callback_metrics[call.name] = facade.callback_metrics[name] = value
-                values[logged_name(name, "train")] = value
-        values |= {logged_name(name, "train"): item for name, item in facade.media.items()}
-        facade.log_calls.clear()
-        facade.media.clear()
-        return values
-
-    def write(self, batch: Any = None) -> None:
-        """Logs what `take` gives, where there is no review to return the values in."""
-        facade = self._facade
-        if facade.log_calls or facade.media:
-            for name, value in self.take(batch).items():
-                if facade.run is not None:
-                    facade.run.log(name, value)
-
-    def compute_epoch(self) -> dict[str, Tensor]:
-        """Computes the epoch's values over all processes, so that all take the same decisions."""
-        facade, joined = self._facade, Totals(self._facade.lightning_module)
-        own = {name: (kind, _on_cpu(total), samples) for name, (kind, total, samples) in self._totals.entries.items()}
-        for entries in gathered(own, facade.world_size):
-            joined.add(entries.items())
-        values = joined.values()
-        for name, value in values.items():
-            facade.callback_metrics[name] = value
-            if name.removesuffix("_epoch") + "_step" in facade.callback_metrics:
-                facade.callback_metrics[name.removesuffix("_epoch")] = value
-        return values
-
-    def end_epoch(self) -> None:
-        self.write()
-        for name, value in self.compute_epoch().items():
-            if self._facade.run is not None:
-                self._facade.run.log(logged_name(name, "train"), Last(value))
-        self._totals.reset()
-        self._step_metrics.reset()
-
-    def state_dict(self) -> dict[str, Any]:
-        latest = {name: value.detach() for name, value in self._facade.callback_metrics.items()}
-        return {"totals": self._totals.entries, "step_metrics": self._step_metrics.entries, "latest": latest}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._totals.entries, self._step_metrics.entries = dict(state["totals"]), dict(state["step_metrics"])
-        self._facade.callback_metrics = dict(state["latest"])
-
-
-def _on_cpu(total: Any) -> Any:
-    return total.cpu() if isinstance(total, Tensor) else total
 
 
 def updates_itself(module: Any) -> str | None:
@@ -121,7 +52,10 @@ def outside_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class Training(Hook):
-    """Calls a module's methods in Lightning's order.
+    """Calls the hooks of a module and its callbacks in Lightning's order, and keeps Lightning's counters.
+
+    Args:
+        before_validation: Is called after each step.
 
     Attributes:
         schedulers: Those of each optimizer.
@@ -131,24 +65,39 @@ class Training(Hook):
     priority = 50  # the module is up to date before other hooks look at it
     _sets_modes = True
 
-    def __init__(self, facade: TrainerFacade, state: ModuleState, transfer: Transfer) -> None:
-        self._facade, self._state, self._transfer = facade, state, transfer
+    def __init__(
+        self,
+        facade: TrainerFacade,
+        callbacks: Callbacks,
+        outputs: Outputs,
+        state: ModuleState,
+        transfer: Transfer,
+        before_validation: Callable[[], None],
+    ) -> None:
+        self._facade, self._callbacks, self._outputs = facade, callbacks, outputs
+        self._state, self._transfer, self._before_validation = state, transfer, before_validation
         self._module = module = facade.lightning_module
-        self._has = {name for name in _PER_BATCH if overrides(module, name)}
+        self._batches, self._has = facade.epoch_loop.batch_progress, frozenset[str]()
         self._updates_itself, self._takes_idx = updates_itself(module), takes_batch_idx(module.training_step)
         self._logs = TrainingLogs(facade)
         self._batch: Any = None  # the last of this step
-        self._epoch_is_open = self._mixed_precision = self._has_counted = False
+        self._epoch_is_open = self._mixed_precision = self._has_counted = self._owes_update = False
+        self._has_asked_to_stop = False
         self._reviews = self._with_loss = 0  # in this step
         self._group = 1  # the number of batches that this step is expected to have
         self._unfinished: tuple[Any, Any, int] | None = None  # the arguments of the next on_train_batch_end
-        self.schedulers = [LightningSchedulers(facade, optimizer) for optimizer in facade.optimizers]
+        self.schedulers = [LightningSchedulers(facade, optimizer, self._count_step) for optimizer in facade.optimizers]
         self._on_plateau = any(config.reduce_on_plateau for config in facade.lr_scheduler_configs)
-        self._configured = _optimization_of(facade)
-        # The module may change the data there, so the epoch begins before its first batch is read.
-        self._before_pass = self._begin_epoch if overrides(module, "on_train_epoch_start") else None
+        self._fixed = facade.fixed_parts()
+        # They may change the data there, so the epoch begins before its first batch is read.
+        self._before_pass = self._begin_epoch if self._is_overridden("on_train_epoch_start") else None
         self._user_objects = [] if facade.datamodule is None else [("datamodule", facade.datamodule)]
-        self._load_earlier_state = state.load_earlier_attributes
+        self._user_objects += [("lightning.trainer", facade), *callbacks.watched()]
+        self._load_earlier_state, self._as_ckpt = state.load_earlier_attributes, state.as_ckpt
+        self._at_checkpoint = state.at_checkpoint if state.with_weights() else None
+
+    def _is_overridden(self, hook: str) -> bool:
+        return overrides(self._module, hook) or bool(self._callbacks.having(hook))
 
     # One batch.
 
@@ -159,9 +108,9 @@ class Training(Hook):
             raise UsageError(f"{type(module).__name__} has no validation_step or test_step for this data")
         if self._facade.run is None:
             return self._dry_review(batch)
-        facade = self._facade
+        facade, results = self._facade, self._facade._results
         repeated = self._reviews >= facade.accumulate_grad_batches  # as by LBFGS's closure
-        batch_idx = facade.batches_done - 1 if repeated else facade.batches_done
+        batch_idx = self._batches.current.ready - repeated
         self._reviews += 1
         if self._mixed_precision:
             torch.set_autocast_cache_enabled(False)  # as in Lightning; leaving the review's autocast undoes it
@@ -170,94 +119,92 @@ class Training(Hook):
                 self._end_batch()
             batch = self._batch = self._transfer(batch)
             if not repeated:
-                self._begin_batch(batch)
-        if self._updates_itself and module.automatic_optimization:
-            outputs = self._step_through_the_module(batch, batch_idx)
+                self._begin_batch(batch, batch_idx)
+        if self._updates_itself:
+            outputs = self._step_through_lightning(batch, batch_idx)
+            loss = _loss_in(outputs, needed=False)
         else:
             outputs = self._training_step(batch, batch_idx)
-        loss = _loss_in(outputs, needed=module.automatic_optimization)
-        if not self._updates_itself:
-            self._before_backward(loss)
-        if self._has and module.automatic_optimization:
-            outputs = _as_lightning_gives(outputs, loss, facade.accumulate_grad_batches)
-        self._unfinished = (outputs, batch, batch_idx) if "on_train_batch_end" in self._has else None
+            self._before_backward(loss := _loss_in(outputs, needed=True))
+            if "on_train_batch_end" in self._has:
+                outputs = _as_lightning_gives(outputs, loss, facade.accumulate_grad_batches)
+        self._unfinished = (outputs if "on_train_batch_end" in self._has else None), batch, batch_idx
         if loss is None and not self._updates_itself:
             self._logs.write(batch)
             return Review(count=0)
         # Lightning weights the batches of a step equally, whatever their sizes.
         count = 1 if facade.accumulate_grad_batches * facade.world_size > 1 else samples_in(batch) or 1
-        return Review(loss, scalars=self._logs.take(batch) if facade.log_calls or facade.media else None, count=count)
+        return Review(loss, scalars=self._logs.take(batch) if results.calls or results.media else None, count=count)
 
     def _training_step(self, batch: Any, batch_idx: int) -> Any:
-        return self._module.training_step(batch, batch_idx) if self._takes_idx else self._module.training_step(batch)
+        module = self._module
+        vars(module)["_current_fx_name"] = "training_step"  # by which `self.log` chooses its defaults
+        outputs = module.training_step(batch, batch_idx) if self._takes_idx else module.training_step(batch)
+        vars(module)["_current_fx_name"] = None
+        return outputs
+
+    def _step_through_lightning(self, batch: Any, batch_idx: int) -> Any:
+        """Leaves the backward pass and the update to Lightning's own loop, for a module that takes part in them."""
+        loop, arguments = (
+            self._facade.epoch_loop,
+            {"batch": batch} | ({"batch_idx": batch_idx} if self._takes_idx else {}),
+        )
+        if self._module.automatic_optimization:
+            return loop.automatic_optimization.run(self._facade.optimizers[0], batch_idx, arguments)
+        return loop.manual_optimization.run(arguments)
 
     def _dry_review(self, batch: Any) -> Review:
         """Makes a pass before the run, as lazy modules need, and leaves no trace of it."""
         if self._updates_itself:
             raise UsageError(f"lazy modules cannot be combined with {self._updates_itself}; run a batch through them")
         self._state.start_fit()
-        restore = self._state.remember()
+        restore, end_hold = self._state.remember(), self._outputs.hold()
         loss = _loss_in(self._training_step(self._transfer(batch), 0), needed=True)
         restore()
-        self._facade.log_calls.clear()
-        self._facade.media.clear()
+        end_hold(False)
+        self._facade._results.clear()
         return Review(loss, count=1)
 
-    def _begin_batch(self, batch: Any) -> None:
-        facade = self._facade
-        facade.batches_done += 1
-        facade.is_last_batch = facade.batches_done == facade.num_training_batches
-        if (
-            "on_train_batch_start" in self._has
-            and self._module.on_train_batch_start(batch, facade.batches_done - 1) == -1
-        ):
+    def _begin_batch(self, batch: Any, batch_idx: int) -> None:
+        self._batches.increment_ready()
+        self._batches.is_last_batch = batch_idx + 1 == self._facade.num_training_batches
+        if "on_train_batch_start" in self._has and self._facade.call("on_train_batch_start", batch, batch_idx) == -1:
             raise UsageError(
                 "from_lightning cannot honour on_train_batch_start's -1; cut the epoch with onward.limited"
             )
+        self._batches.increment_started()
 
-    def _end_batch(self) -> None:
-        if self._unfinished is not None:
-            arguments, self._unfinished = self._unfinished, None
-            self._module.on_train_batch_end(*arguments)
+    def _end_batch(self) -> tuple[Any, Any, int] | None:
+        facade, arguments, self._unfinished = self._facade, self._unfinished, None
+        if arguments is None:
+            return None
+        self._batches.increment_processed()
+        if "on_train_batch_end" in self._has:
             self._logs.write(arguments[1])
+            facade.call_callbacks(
+                facade, "on_train_batch_end", *arguments, monitoring_callbacks=False if facade.world_size > 1 else None
+            )
+            facade.call_module(facade, "on_train_batch_end", *arguments)
+            self._logs.write(arguments[1])
+        self._batches.increment_completed()
+        return arguments
 
     def _before_backward(self, loss: Tensor | None) -> None:
-        facade, module = self._facade, self._module
+        facade = self._facade
         most, group = facade.accumulate_grad_batches, self._group
         if "on_before_zero_grad" in self._has and (facade.batches_done - 1) % most == 0:
-            module.on_before_zero_grad(facade.strategy._lightning_optimizers[0])
+            facade.call("on_before_zero_grad", facade.optimizers[0])
         if loss is None:
-            if not self._with_loss and self._reviews == group and facade.world_size == 1:
-                self._before_optimizer_step()  # onward makes no update then, and Lightning one without gradients
             return
         self._with_loss += 1
         if "on_before_backward" in self._has:
-            module.on_before_backward(loss / most)
+            facade.call("on_before_backward", loss / most)
         if group < most and loss.requires_grad:  # onward takes a short group's mean, and Lightning divides by `most`
             loss.register_hook(lambda gradient: gradient * group / most)
 
-    def _step_through_the_module(self, batch: Any, batch_idx: int) -> Any:
-        """Lightning's automatic step, for a module that overrides a part of it."""
-        module, facade, outputs = self._module, self._facade, []
-        optimizer = facade.optimizers[0]
-
-        def closure() -> Tensor | None:
-            outputs.append(self._training_step(batch, batch_idx))
-            module.on_before_zero_grad(optimizer)
-            module.optimizer_zero_grad(facade.current_epoch, batch_idx, optimizer)
-            if (loss := _loss_in(outputs[-1], needed=True)) is not None:
-                with outside_autocast(module.device):
-                    facade.strategy.backward(loss, optimizer)
-            return loss
-
-        module.optimizer_step(facade.current_epoch, batch_idx, facade.strategy._lightning_optimizers[0], closure)
-        if not outputs:
-            raise UsageError("optimizer_step has not called its optimizer_closure, so training_step never ran")
-        return outputs[-1]
-
     def after_batch(self, trainer: Trainer, batch: Any, review: Review, split: str) -> None:
-        if "on_after_backward" in self._has and self._facade.training and not self._updates_itself:
-            self._module.on_after_backward()
+        if "on_after_backward" in self._has and self._facade.strategy.in_step and not self._updates_itself:
+            self._facade.call("on_after_backward")
 
     def before_update(self, trainer: Trainer, objective: Objective) -> None:
         # After a batch without a loss, or at the end of a stream.
@@ -267,63 +214,101 @@ class Training(Hook):
         self._before_optimizer_step()
 
     def _before_optimizer_step(self) -> None:
-        facade, optimizer = self._facade, self._facade.optimizers[0]
+        facade, self._owes_update = self._facade, False
         if "on_before_optimizer_step" in self._has:
-            self._module.on_before_optimizer_step(optimizer)
+            facade.call("on_before_optimizer_step", facade.optimizers[0])
         if "configure_gradient_clipping" in self._has:
-            self._module.configure_gradient_clipping(optimizer, facade.gradient_clip_val, None)
+            facade.call_module(
+                facade, "configure_gradient_clipping", facade.optimizers[0], facade.gradient_clip_val, None
+            )
 
     # Steps and epochs.
 
     def start(self, trainer: Trainer) -> None:
         facade = self._facade
         _refuse_unfit(trainer, facade, self._updates_itself)
+        every = trainer.validations[0].every if trainer.validations else None
+        facade.follow(trainer.until, trainer.accumulate, trainer.log_every, every)
         self._state.start_fit()
-        vars(facade).update(run=trainer, until=trainer.until, accumulate_grad_batches=trainer.accumulate)
-        facade.current_epoch, facade.global_step, facade.batches_done = trainer.epoch, trainer.step, 0
+        facade.run = trainer
+        self._go_to(trainer.epoch, trainer.step)
         facade.should_stop = facade.has_validated = self._epoch_is_open = self._has_counted = False
-        self._mixed_precision = trainer.compute.precision is not None
+        self._mixed_precision, self._has_asked_to_stop = trainer.compute.precision is not None, False
         self._logs = TrainingLogs(facade)
-        self._module.on_train_start()
+        self._fixed["fit_loop"] = facade.fixed_parts()["fit_loop"]
+        facade.call("on_train_start")
+        self._fixed["callbacks"], self._has = list(facade.callbacks), frozenset(filter(self._is_overridden, _PER_BATCH))
         _warn_of_resting_dropout(self._module)
         if trainer.step:  # the first attempt has logged it
-            facade.log_calls.clear()
-            facade.media.clear()
+            facade._results.clear()
+        self._outputs.drop_rows()
+
+    def _go_to(self, epoch: int, step: int) -> None:
+        facade = self._facade
+        for counter in facade.counters():
+            counter.reset()
+        facade.fit_loop.epoch_progress.increment_by(epoch)
+        facade.set_global_step(step)
+        facade.epoch_loop.val_loop._seen_batches_per_dataloader.clear()
+        facade.epoch_loop._batches_that_stepped = 0 if facade.run is None else facade.run.step
 
     def _begin_epoch(self, trainer: Trainer) -> None:
         """Does nothing within an epoch."""
         facade = self._facade
+        if self._has_asked_to_stop:  # and a tool goes on all the same
+            facade.should_stop = self._has_asked_to_stop = False
         if self._epoch_is_open and facade.current_epoch >= trainer.epoch:
             return
         self.end_epoch()
-        self._state.let_go_of_weights()
-        self._epoch_is_open, facade.batches_done, facade.steps_in_epoch = True, 0, 0
-        self._module.on_train_epoch_start()
+        self._outputs.files.sweep()
+        self._epoch_is_open, facade.steps_in_epoch = True, 0
+        facade.fit_loop.epoch_progress.increment_ready()
+        facade.call("on_train_epoch_start")
+        facade.fit_loop.epoch_progress.increment_started()
+        self._batches.reset_on_run()
         self._logs.write()
 
     def before_step(self, trainer: Trainer) -> None:
         facade = self._facade
         self._begin_epoch(trainer)
         if not (facade.steps_in_epoch and self._has_counted):
+            self._outputs.files.sweep()
             facade.training_batches, self._has_counted = length(trainer.data), True
-        if (now := _optimization_of(facade)) != self._configured:
-            raise facade.unchangeable(next(name for name in now if now[name] != self._configured[name]))
+        if (now := facade.fixed_parts()) != self._fixed:
+            raise facade.unchangeable(next(name for name in now if now[name] != self._fixed[name]))
         facade.steps_in_epoch += 1
-        self._reviews = self._with_loss = 0
+        facade.epoch_loop._batches_that_stepped, facade.strategy.in_step = trainer.step, True
+        self._reviews, self._with_loss, self._owes_update = 0, 0, not self._updates_itself
         left = facade.num_training_batches - facade.batches_done if facade.world_size == 1 else math.inf
         self._group = int(min(facade.accumulate_grad_batches, left if left > 0 else math.inf))
 
+    def _count_step(self) -> None:
+        """Takes over onward's clock, which has just counted a step. A second call changes nothing."""
+        facade = self._facade
+        if self._owes_update:  # without a loss onward makes no update, and Lightning one without gradients
+            self._before_optimizer_step()
+        if facade.run is not None:
+            self._batches.is_last_batch = facade.run.epoch_ended
+            if self._module.automatic_optimization:
+                facade.set_global_step(facade.run.step)
+
     def after_step(self, trainer: Trainer) -> None:
         facade = self._facade
-        facade.count_step()
-        self._state.let_go_of_weights()
-        self._end_batch()
+        self._count_step()
+        arguments = self._end_batch() or (None, None, facade.batches_done)
+        facade.strategy.in_step, ends_epoch = False, self._batches.is_last_batch
         self._logs.write(self._batch)
         self._batch = None
-        if facade.is_last_batch and facade.world_size > 1:
-            self._share_weights()
-        if not (self._on_plateau or facade.is_last_batch) or not _validates_now(trainer):
+        if facade.world_size > 1:
+            if ends_epoch:
+                self._share_weights()
+            # Those that save make exchanges, so each process calls them once, however many batches it has had.
+            facade.call_callbacks(facade, "on_train_batch_end", *arguments, monitoring_callbacks=True)
+        self._logs.send_step()
+        self._before_validation()
+        if not (self._on_plateau or ends_epoch) or not _validates_now(trainer):
             self._settle(trainer)
+        self._stop_if_asked(trainer)
 
     def _share_weights(self) -> None:
         """Passes the module's own edits of its weights to the processes that had no batch in this step."""
@@ -332,12 +317,21 @@ class Training(Hook):
                 torch.distributed.broadcast(parameter.data, 0)
 
     def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
+        module = self._module
         self._facade.has_validated = True
         self._state.keep_validated_buffers()
-        if trainer.step and not self._module.automatic_optimization:
-            self._module.zero_grad()  # as Lightning does before it validates
+        if (
+            trainer.step
+            and not module.automatic_optimization
+            and not overrides(module, "on_validation_model_zero_grad")
+        ):
+            module.zero_grad()  # as Lightning does before it validates
+        if overrides(module, "on_validation_model_train"):  # onward has put the modes back, which is for it to do
+            module.on_validation_model_eval()
+            module.on_validation_model_train()
         if trainer.step and _validates_now(trainer):
             self._settle(trainer)
+        self._stop_if_asked(trainer)
 
     def _settle(self, trainer: Trainer) -> None:
         """Does what follows a step's validation, if it has one."""
@@ -345,24 +339,42 @@ class Training(Hook):
             schedulers.step_those_of("step", on_plateau=True)
         if trainer.epoch_ended:
             self.end_epoch()
-        if self._facade.should_stop:
-            trainer.stop("the module has set trainer.should_stop")
 
-    def end_epoch(self) -> None:
-        """Does nothing between two epochs."""
+    def _stop_if_asked(self, trainer: Trainer) -> None:
+        if self._facade.should_stop:
+            self._has_asked_to_stop = True
+            stoppers = of_kind(self._facade.callbacks, "EarlyStopping")
+            reasons = (getattr(stopper, "stopping_reason_message", None) for stopper in stoppers)
+            trainer.stop(next(filter(None, reasons), "the module or a callback has set trainer.should_stop"))
+
+    def end_epoch(self, step: int | None = None) -> None:
+        """Does nothing between two epochs. After the run, it needs the last `step`."""
         facade = self._facade
         if not self._epoch_is_open:
             return
+        step = facade.epoch_loop._batches_that_stepped = facade.run.step if facade.run else step or 0
+        facade.fit_loop.epoch_progress.increment_processed()
         self._logs.compute_epoch()
-        self._module.on_train_epoch_end()
-        self._logs.end_epoch()
+        if facade.callbacks:
+            facade.call_callbacks(facade, "on_train_epoch_end", monitoring_callbacks=False)
+            self._logs.compute_epoch()
+        facade.call_module(facade, "on_train_epoch_end")
+        if facade.callbacks:
+            self._logs.compute_epoch()
+            facade.call_callbacks(facade, "on_train_epoch_end", monitoring_callbacks=True)
+        self._logs.end_epoch(step - 1)
         for schedulers in self.schedulers if facade.run is not None else ():
             schedulers.step_those_of("epoch", on_plateau=True)
         self._epoch_is_open = False
-        facade.current_epoch += 1
+        facade.fit_loop.epoch_progress.increment_completed()
+
+    def training_value(self, name: str) -> Any:
+        """Gives what training has logged under a name so far, in this epoch, or None."""
+        return self._logs.value_of(name)
 
     def close(self, trainer: Trainer) -> None:
         self._state.end_fit()
+        self._facade.strategy.in_step = False
         self._facade.run = self._unfinished = self._batch = None
 
     # Checkpoints.
@@ -371,34 +383,35 @@ class Training(Hook):
         return self._state.settings
 
     def state_dict(self) -> dict[str, Any]:
-        facade = self._facade
+        facade, loop = self._facade, self._facade.epoch_loop
         return {
             "place": [facade.current_epoch, facade.global_step, facade.batches_done, self._epoch_is_open],
+            "counts": [self._batches.total.ready, loop._batches_that_stepped],
+            "validated_batches": dict(loop.val_loop._seen_batches_per_dataloader),
             "has_validated": facade.has_validated,
             "steps_in_epoch": facade.steps_in_epoch,
             "logs": self._logs.state_dict(),
             "module": self._state.state_dict(),
+            "outputs": self._outputs.state_dict(),
         }
 
+    def _before_start(self, state: dict[str, Any]) -> None:
+        self._state.stored = state
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        facade = self._facade
-        facade.current_epoch, facade.global_step, facade.batches_done, self._epoch_is_open = state["place"]
+        facade, loop = self._facade, self._facade.epoch_loop
+        epoch, global_step, batches, self._epoch_is_open = state["place"]
+        self._go_to(epoch, global_step)
+        if self._epoch_is_open:
+            facade.fit_loop.epoch_progress.increment_ready()
+            facade.fit_loop.epoch_progress.increment_started()
+        in_all, loop._batches_that_stepped = state.get("counts", (batches, loop._batches_that_stepped))
+        self._batches.increment_by(batches, facade.run is not None and facade.run.epoch_ended)
+        self._batches.total.increment_by(in_all - batches)
+        loop.val_loop._seen_batches_per_dataloader.update(state.get("validated_batches", {}))
         facade.has_validated, facade.steps_in_epoch = state["has_validated"], state["steps_in_epoch"]
         self._logs.load_state_dict(state["logs"])
-        self._state.load_state_dict(state["module"])
-
-    def _as_ckpt(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Gives `export` a checkpoint of Lightning's, from this hook's stored state and the weights in the module."""
-        epoch, global_step, *_ = state["place"]
-        return self._state.as_ckpt(state["module"], epoch, global_step)
-
-
-def _optimization_of(facade: TrainerFacade) -> dict[str, list[Any]]:
-    """Lists what a module could replace in place, where no assignment to the trainer tells of it."""
-    return {
-        "optimizers": [*facade.optimizers, *facade.strategy._lightning_optimizers],
-        "lr_scheduler_configs": [config.scheduler for config in facade.lr_scheduler_configs],
-    }
+        self._state.load_state_dict(state)
 
 
 def _warn_of_resting_dropout(module: torch.nn.Module) -> None:
@@ -432,6 +445,9 @@ def _validates_now(trainer: Trainer) -> bool:
 def _refuse_unfit(trainer: Trainer, facade: TrainerFacade, own_update: str | None) -> None:
     if trainer.compute.capture:
         raise UsageError("from_lightning cannot be combined with capture, as a replayed step calls no method")
+    for timer in of_kind(facade.callbacks, "Timer") if facade.world_size > 1 else ():
+        if timer._duration is not None and timer._interval == "step":  # some process may have no batch to ask it in
+            raise UsageError('on several processes a Timer needs interval="epoch"; or give until="... or 2 h"')
     durations = [trainer.until, *(validate.every for validate in trainer.validations)]
     if any(isinstance(span, Tokens) for duration in durations for span in duration.spans()):
         raise UsageError("a training_step does not tell how many tokens it has seen; count in steps or samples")

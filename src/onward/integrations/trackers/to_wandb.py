@@ -38,7 +38,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._rows: list[dict[str, Any]] = []
+        self.rows: list[dict[str, Any]] = []
         self._sent: dict[tuple[str, int], Sent] = {}
         self._unlisted = range(0)
         self.next_step = self.first_step = 0
@@ -56,7 +56,7 @@ class Journal:
     def _apply(self, line: dict[str, Any]) -> None:
         step = line["step"]
         if line["kind"] == "row":
-            self._rows.append(line)
+            self.rows.append(line)
             self._remember(line)
             self.next_step = step + 1
         elif line["kind"] == "close":
@@ -65,9 +65,9 @@ class Journal:
             if step > self.next_step:  # the journal is older than W&B's copy, so all is taken to be there
                 self._unlisted = range(self._unlisted.start if self._unlisted else self.next_step, step)
             elif step < self.next_step:
-                self._rows, self._sent = [row for row in self._rows if row["step"] < step], {}
+                self.rows, self._sent = [row for row in self.rows if row["step"] < step], {}
                 self._unlisted = range(self._unlisted.start, min(self._unlisted.stop, step))
-                for row in self._rows:
+                for row in self.rows:
                     self._remember(row)
             self.next_step = self.first_step = step
             self.file, self.outcome = line["file"], None
@@ -79,7 +79,7 @@ class Journal:
         return self._sent.get((name, step), Sent(None, 0) if step in self._unlisted else None)
 
 
-def _next_step_offline(journal: Journal) -> int:
+def next_step_offline(journal: Journal) -> int:
     """Offline, W&B does not resume, so the file of a killed attempt is read back. A lost file counts as empty."""
     if journal.outcome is not None or journal.file is None:
         return journal.next_step
@@ -175,7 +175,7 @@ class WandBRun:
             target=report_uploads, args=(uploads(self._run), self._finishing, self._say), daemon=True
         ).start()
         if self._run.offline:
-            journal.add("open", _next_step_offline(journal), file=os.path.abspath(self._run.settings.sync_file))
+            journal.add("open", next_step_offline(journal), file=os.path.abspath(self._run.settings.sync_file))
         else:
             journal.add("open", 0 if self._run.disabled else self._run.step, file=None)
         facts = {name: run["info"].get(name) for name in ("versions", "hardware", "parameters", "git")}

@@ -1,0 +1,110 @@
+"""Lightning's callbacks: which of its own are refused, and what a run has to know of the others."""
+
+from collections import Counter
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any
+
+from onward.api import Compute, UsageError
+from onward.integrations.lightning.facade import TrainerFacade
+from onward.integrations.lightning.methods import is_a, is_lightnings, overrides
+from onward.objects.user_code import UserCode
+
+# They run loops of their own, or change what a resumed run must find as it was.
+_INSTEAD_OF = {
+    "StochasticWeightAveraging": "give hooks=[onward.SWA(...)], or use Lightning's WeightAveraging",
+    "GradientAccumulationScheduler": "give accumulate=, and begin each later stage with fit(start_from=...)",
+    "ModelPruning": "give hooks=[onward.Prune(...)]",
+    "LearningRateFinder": "call onward.find_rate(trainer) before fit",
+    "BatchSizeFinder": "give the loader a batch size",
+    "SpikeDetection": "a resumed run would meet the same spike again; give recover=",
+}
+_SETTINGS = {"EarlyStopping": ("monitor", "mode", "patience", "min_delta"), "Timer": ("_duration",)}
+_OF_MODEL_CHECKPOINT = (
+    *("current_score", "_defer_save_until_validation"),
+    *("_last_global_step_saved", "_last_checkpoint_saved"),
+)
+
+
+def of_kind(callbacks: Iterable[Any], *kinds: str) -> list[Any]:
+    return [callback for callback in callbacks if any(is_a(callback, kind) for kind in kinds)]
+
+
+class Callbacks:
+    """The callbacks of a trainer. As the module does, it has a `setup` and a `teardown` for each stage."""
+
+    def __init__(self, facade: TrainerFacade, compute: Compute) -> None:
+        self._facade = facade
+        for kind, cure in _INSTEAD_OF.items():
+            for callback in of_kind(facade.callbacks, kind):
+                raise UsageError(f"from_lightning cannot honour {type(callback).__name__}; {cure}")
+        for callback in of_kind(facade.callbacks, "Checkpoint") if compute.shard else ():
+            raise UsageError(f"{type(callback).__name__} cannot save a sharded model; export a .ckpt from the run")
+        self._dirpaths = [(saver, saver.dirpath) for saver in of_kind(facade.callbacks, "ModelCheckpoint")]
+
+    def setup(self, stage: str) -> None:
+        for callback in self._facade.callbacks:
+            if not is_a(callback, "ModelCheckpoint"):
+                callback.setup(self._facade, self._facade.lightning_module, stage=stage)
+
+    def set_up_savers(self) -> None:
+        """Has each ModelCheckpoint choose its folder, which follows from the run's and from the logger's version."""
+        for saver, dirpath in self._dirpaths:
+            saver.dirpath = dirpath
+            saver.setup(self._facade, self._facade.lightning_module, stage="fit")
+
+    def teardown(self, stage: str) -> None:
+        for callback in self._facade.callbacks:
+            callback.teardown(self._facade, self._facade.lightning_module, stage=stage)
+
+    def having(self, *hooks: str) -> list[Any]:
+        return [callback for callback in self._facade.callbacks if any(overrides(callback, hook) for hook in hooks)]
+
+    def named(self) -> dict[str, Any]:
+        counts: Counter[str] = Counter()
+        named = {}
+        for callback in self._facade.callbacks:
+            counts[kind := type(callback).__name__] += 1
+            named[kind + f"_{counts[kind]}" * (counts[kind] > 1)] = callback
+        return named
+
+    def watched(self) -> list[tuple[str, Any]]:
+        """Names those in which the run is to look for undeclared state. Most of Lightning's own declare theirs.
+
+        It takes a library's object at its `state_dict`'s word, unless that lies in a container.
+        """
+        return [
+            (f"callbacks.{name}", callback if UserCode().owns(callback) else (callback,))
+            for name, callback in self.named().items()
+            if is_a(callback, "LearningRateMonitor")
+            or not (is_lightnings(type(callback)) or is_a(callback, "ProgressBar"))
+        ]
+
+    def settings(self) -> dict[str, Any]:
+        settings = {}
+        for name, callback in self.named().items():
+            if overrides(callback, "state_dict") and not is_a(callback, "Checkpoint"):
+                names = [key for kind, keys in _SETTINGS.items() if is_a(callback, kind) for key in keys]
+                settings[f"callbacks.{name}"] = {key.lstrip("_"): getattr(callback, key) for key in names}
+        return settings
+
+    def state_dict(self, among: Iterable[Any] | None = None) -> dict[str, Any]:
+        states = {}
+        for callback in self._facade.callbacks if among is None else among:
+            if state := callback.state_dict():
+                if is_a(callback, "ModelCheckpoint"):
+                    state = state | {name: getattr(callback, name) for name in _OF_MODEL_CHECKPOINT}
+                states[callback.state_key] = state
+        return states
+
+    def load_state_dict(self, states: dict[str, Any], among: Iterable[Any]) -> None:
+        for callback in among:
+            if not (state := deepcopy(states.get(callback.state_key))):
+                continue
+            if is_a(callback, "EarlyStopping"):  # a setting, whose change the user has accepted
+                state["patience"] = callback.patience
+            callback.load_state_dict(state)
+            if is_a(callback, "ModelCheckpoint") and callback.dirpath == state.get("dirpath"):
+                vars(callback).update({name: state[name] for name in _OF_MODEL_CHECKPOINT})
+            if is_a(callback, "BaseFinetuning"):  # the run has put the groups back, and with their present rates
+                callback._restarting = False

@@ -1,0 +1,77 @@
+"""Keeps the .ckpt files of a run's callbacks as an unbroken run would leave them."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from onward.integrations.lightning.callbacks import of_kind
+from onward.integrations.lightning.facade import TrainerFacade
+from onward.runs.atomic import write_text
+
+
+class CheckpointFiles:
+    """Deletes the files that a killed attempt wrote beyond its checkpoint, and none that a checkpoint still names.
+
+    Only files that this run has made are ever deleted. Each is listed in the run folder before it is written.
+
+    Args:
+        run: The handle of the run, or None under a tool, for which nothing is written.
+
+    Attributes:
+        live: The files that the callbacks take to be there.
+    """
+
+    def __init__(self, facade: TrainerFacade, run: Any = None) -> None:
+        self._facade, self._run = facade, run
+        self._list: Path | None = run and run.folder and run.folder / "lightning" / "files.json"
+        self._made: set[str] = set(json.loads(self._list.read_text())) if self._list and self._list.exists() else set()
+        self._named: dict[int, set[str]] = {}  # by the checkpoint of each step
+        self.live: set[str] = set()
+
+    def resume(self, step: int, live: list[str]) -> None:
+        self.live, self._named = set(live), {step: set(live)}
+        self._made |= self.live
+
+    def as_of(self, step: int) -> list[str]:
+        """Gives the live files for a checkpoint of the run, and keeps them for as long as that may be resumed."""
+        self._named[step] = self._named.get(step, set()) | self.live
+        return sorted(self.live)
+
+    def will_write(self, path: str) -> bool:
+        if self._run is None:
+            return False
+        if path in self._made or not self._exists(path):
+            self.live.add(path)
+            self._note(self._made | {path})
+        return True
+
+    def remove(self, path: str) -> None:
+        self.live.discard(path)
+        self.sweep(also=path)
+
+    def sweep(self, *, also: str = "", at_end: bool = False) -> None:
+        """Deletes what is neither live nor named. A copy of the run leaves the files of its original alone."""
+        if self._run is None or not (spare := self._made - self.live):
+            return
+        newest = math.inf if at_end else self._run.newest_saved_step
+        self._named = {step: paths for step, paths in self._named.items() if step >= newest}
+        savers = of_kind(self._facade.callbacks, "Checkpoint")
+        folders = tuple(os.path.join(saver.dirpath, "") for saver in savers if getattr(saver, "dirpath", None))
+        gone = {path for path in spare.difference(*self._named.values()) if path == also or path.startswith(folders)}
+        for path in gone:
+            self._facade.strategy.checkpoint_io.remove_checkpoint(path)
+        self._note(self._made - gone)
+
+    def _exists(self, path: str) -> bool:
+        from fsspec.core import url_to_fs
+
+        system, name = url_to_fs(path)
+        return bool(system.exists(name))
+
+    def _note(self, made: set[str]) -> None:
+        if made != self._made and self._list is not None:
+            self._list.parent.mkdir(exist_ok=True)
+            write_text(self._list, json.dumps(sorted(made)))
+        self._made = made

@@ -1,0 +1,141 @@
+"""What a run writes through Lightning: the rows of its loggers, and the .ckpt files of its callbacks."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from onward.api import Record, Writer
+from onward.integrations.lightning.callbacks import Callbacks, of_kind
+from onward.integrations.lightning.facade import TrainerFacade
+from onward.integrations.lightning.files import CheckpointFiles
+from onward.integrations.lightning.loggers import Resumable, resumable
+from onward.integrations.lightning.methods import lightning_part
+from onward.runs.atomic import atomically
+
+
+class Outputs(Writer):
+    """Joins both to the run's checkpoints. It is one of the run's writers, and so hears when that really goes on.
+
+    Args:
+        handle: Gives the run's handle during `fit`. A tool's steps have None, and write nothing.
+
+    Attributes:
+        goes_on: Whether this `fit` has found the run unfinished.
+    """
+
+    def __init__(self, facade: TrainerFacade, callbacks: Callbacks, handle: Callable[[], Any]) -> None:
+        self._facade, self._callbacks, self._handle = facade, callbacks, handle
+        self._given = facade.loggers
+        self._run: Any = None
+        self._loggers: dict[str, Resumable] = {}
+        self._ended: dict[str, Any] = {}
+        self.goes_on = self._resumes = False
+        self.files = facade.strategy.files = CheckpointFiles(facade)
+
+    def _path(self, name: str) -> Any:
+        return self._run.folder and self._run.folder / "lightning" / name
+
+    def connect(self, stored: dict[str, Any] | None) -> None:
+        """Points the loggers and the callbacks at the places of the run's earlier attempts. A fork has its own."""
+        self.disconnect()
+        facade, run = self._facade, self._handle()
+        self._run, self.goes_on, self._ended = run, False, {}
+        stored = stored if stored and run and stored["id"] == run.id else {}
+        self._resumes = bool(stored)
+        if run is None and facade.has_loggers:
+            facade._loggers = [lightning_part(facade.lightning_module, "loggers.logger").DummyLogger()]
+        self.files = facade.strategy.files = CheckpointFiles(facade, run if facade.is_global_zero else None)
+        if run is not None and facade.is_global_zero:
+            for number, logger in enumerate(facade.loggers if facade.has_loggers else ()):
+                name = f"{number}-{type(logger).__name__}"
+                self._loggers[name] = resumable(logger, self._path(name), stored.get("loggers", {}).get(name, {}))
+            if stored:
+                self._resume_files(stored)
+        self._ended, self._resumes = facade.strategy.broadcast((self._ended, self._resumes))
+        with warnings.catch_warnings(
+            action="ignore" if self._resumes or run is None else None
+        ):  # of a folder with files
+            self._callbacks.set_up_savers()
+
+    def _resume_files(self, stored: dict[str, Any]) -> None:
+        path = self._path("ended.pt")
+        ended = torch.load(path, "cpu") if path and path.exists() else {}
+        self._ended = ended if ended.get("step") == self._run.clock.step else {}
+        self.files.resume(self._run.clock.step, (self._ended or stored)["files"])
+
+    def load_savers(self, states: dict[str, Any]) -> None:
+        """Gives each ModelCheckpoint its state. In a fork it begins anew, since the files are the parent's."""
+        if self._resumes or self._run is None or self._ended:
+            savers = of_kind(self._facade.callbacks, "ModelCheckpoint")
+            self._callbacks.load_state_dict(self._ended.get("callbacks", states), savers)
+
+    def start(self, step: int) -> None:
+        facade = self._facade
+        self.goes_on = True
+        if self._loggers and self._run.folder:
+            self._path("").mkdir(exist_ok=True)
+        self.files.sweep()
+        held = {}
+        for name, logger in self._loggers.items():
+            logger.rewind()
+            held[name], logger.held = logger.held, None
+        if self._loggers and not self._resumes:
+            lightning_part(facade.lightning_module, "loggers.utilities")._log_hyperparams(facade)
+        for name, logger in self._loggers.items():
+            logger.held = held[name]
+            logger.release()
+
+    def write(self, record: Record) -> None:
+        """Does nothing: the loggers get Lightning's rows, and not the run's lines."""
+
+    def drop_rows(self) -> None:
+        """Drops what waits for the start, since an earlier attempt has logged it."""
+        for logger in self._loggers.values() if self._resumes else ():
+            logger.held = logger.held and []
+
+    def hold(self) -> Callable[[bool], None]:
+        """Holds the rows from now on. Returns a function that ends this, and is told whether they count."""
+        before = [(logger, logger.held) for logger in self._loggers.values()]
+        for logger, _ in before:
+            logger.held = []
+
+        def end(counts: bool) -> None:
+            for logger, earlier in before:
+                calls, logger.held = logger.held or [], earlier
+                for call in calls if counts else ():
+                    call()
+
+        return end
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self._run is None or not (self._loggers or of_kind(self._facade.callbacks, "Checkpoint")):
+            return None
+        loggers = {name: logger.state_dict() for name, logger in self._loggers.items() if self.goes_on}
+        return {"id": self._run.id, "loggers": loggers, "files": self.files.as_of(self._run.clock.step)}
+
+    @contextmanager
+    def ending(self, step: int) -> Iterator[None]:
+        """Surrounds the last hooks, which follow the last checkpoint. A finished run's next start writes nothing."""
+        facade, savers = self._facade, of_kind(self._facade.callbacks, "ModelCheckpoint")
+        if self._ended and not facade.strategy.broadcast(self.goes_on):
+            facade.strategy.files = CheckpointFiles(facade)
+            yield
+            self.load_savers({})
+            return
+        yield
+        if savers and self._run.folder and facade.is_global_zero:
+            self._path("").mkdir(exist_ok=True)
+            ended = {"step": step, "callbacks": self._callbacks.state_dict(savers), "files": sorted(self.files.live)}
+            with atomically(self._path("ended.pt")) as partial:
+                torch.save(ended, partial)
+        self.files.sweep(at_end=True)
+
+    def disconnect(self, status: str | None = None) -> None:
+        for logger in self._loggers.values():
+            logger.close()
+            if status and self.goes_on:
+                logger.logger.finalize(status)
+        self._loggers, self._facade._loggers = {}, self._given
