@@ -13,6 +13,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, whose
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"  # transformers and bitsandbytes may ask the Hub for kernels
 os.environ["GIT_DIR"] = os.devnull  # each start would have git look through this checkout
+os.fsync = lambda _: None  # the wait for the disk matters if the power fails, and not if a process is killed
 SIMULATED = "SIMULATED_CUDA_DEVICES" in os.environ
 
 

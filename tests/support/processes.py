@@ -31,6 +31,7 @@ def _main(function, arguments, output):
     import torch
 
     gc.freeze()  # a collection would copy every page of the server
+    os.fsync = lambda _: None  # as in conftest.py
     os.setsid()  # a group of its own, with its loader workers, as a job has
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # a job starts the same if the tests run under nohup,
     signal.signal(signal.SIGINT, signal.default_int_handler)  # or in a shell's background

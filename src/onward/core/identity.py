@@ -21,7 +21,7 @@ from onward.data.fingerprint import differ_by_rounding
 from onward.objects.user_code import is_users_file
 from onward.runs.records import Change, RunInfo, Sketch, StartedFrom
 
-_libraries: dict[str, object] = {}  # loaded modules that are not the user's; there are thousands to pass over
+_loaded: dict[str, tuple[object, int | None]] = {}  # each module's spec, and the checksum if it is the user's
 
 
 @dataclass(frozen=True)
@@ -103,18 +103,23 @@ def other_data(before: RunInfo, now: Identity, *, may_round: bool) -> tuple[list
 
 
 def users_code() -> dict[str, int]:
-    """Gives a checksum of the source of each module of the user's that is loaded."""
+    """Gives a checksum of the source of each module of the user's. That is read once for each time it is loaded."""
     checksums = {}
     for name, module in sys.modules.copy().items():
-        if _libraries.get(name) is module:
-            continue
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
-            with suppress(OSError), open(file, "rb", buffering=0) as source:
-                checksums[Path(file).name if name == "__main__" else name] = zlib.crc32(source.read())
-        elif file is not None:
-            _libraries[name] = module
+        attributes = getattr(module, "__dict__", {})
+        spec, file = attributes.get("__spec__"), attributes.get("__file__")
+        if spec is None or _loaded.get(name, (None,))[0] is not spec:
+            _loaded[name] = spec, _checksum(file)
+        if (checksum := _loaded[name][1]) is not None:
+            checksums[Path(str(file)).name if name == "__main__" else name] = checksum
     return checksums
+
+
+def _checksum(file: object) -> int | None:
+    if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
+        with suppress(OSError), open(file, "rb", buffering=0) as source:
+            return zlib.crc32(source.read())
+    return None
 
 
 def is_edited(before: RunInfo) -> bool:
