@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 
 from onward.base.errors import UsageError
 from onward.base.warned import keeps_warnings as keeps_warnings
@@ -18,6 +19,12 @@ def require(what: str, *modules: str, extra: str) -> None:
     """
     if missing := [name for name in modules if not _is_installed(name)]:
         raise UsageError(f"{what} needs {' and '.join(missing)}: pip install 'onward[{extra}]'")
+
+
+def cache_folder() -> Path:
+    """Gives the folder for what onward can make again, such as tokens and the local copy of a run in a bucket."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "onward")
+    return Path(os.path.expanduser(os.environ.get("ONWARD_CACHE") or usual)).absolute()
 
 
 @contextmanager

@@ -1,6 +1,12 @@
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def token_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ONWARD_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder / "tokens"
+
+
 @pytest.fixture(scope="session")
 def gpt2(tmp_path_factory):
     """A tiny model's folder: with dropout and tied weights, and without a chat template."""

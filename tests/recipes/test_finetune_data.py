@@ -5,11 +5,12 @@ import json
 import random
 import shutil
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, BertConfig, BloomConfig, GenerationConfig, LlamaTokenizer
+from transformers import AutoTokenizer, BertConfig, BloomConfig, ByT5Tokenizer, GenerationConfig, LlamaTokenizer
 
 import onward
 from onward import OnwardWarning, UsageError
@@ -17,28 +18,7 @@ from onward.recipes.finetune import finetune
 from onward.recipes.finetune.rows import Row
 from onward.recipes.finetune.tokens import Encoder
 from tests.support import assert_same_run
-from tests.support.language_models import CHAT_TEMPLATE, chat, save_model, shouts, write_rows
-
-
-def marked(trainer, loader):
-    """Each sequence as text, with the tokens that the loss falls on in braces."""
-    decode, found = trainer.model.tokenizer.decode, []
-    for item in loader.dataset:
-        inputs, labels = item["input_ids"].tolist(), item["labels"].tolist()
-        assert all(label in (-100, token) for label, token in zip(labels, inputs[1:], strict=False))
-        pieces = [
-            decode(token) if label == -100 else f"{{{decode(label)}}}"
-            for token, label in zip([*inputs[1:], []], labels, strict=True)
-        ]
-        found.append((decode(inputs[0]) + "".join(pieces)).replace("}{", ""))
-    return found
-
-
-def learned(model, path, rows=None, **settings):
-    if rows is not None:
-        write_rows(path, rows)
-    trainer = finetune(model, path, val_data=path, **settings)
-    return marked(trainer, trainer.data())
+from tests.support.language_models import CHAT_TEMPLATE, chat, learned, marked, save_model, shouts, write_rows
 
 
 @pytest.mark.parametrize(
@@ -85,6 +65,10 @@ def calling(arguments):
     return {"messages": [*chat("hi"), {"role": "assistant", "tool_calls": [call]}]}
 
 
+def reasoned(reasoning, content):
+    return {"messages": [*chat("hi"), {"role": "assistant", "content": content, "reasoning_content": reasoning}]}
+
+
 def writing_calls(expression):
     calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ " + expression + " }}{% endfor %}"
     return CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls)
@@ -94,6 +78,7 @@ SYSTEM_IN_LAST_TURN = (
     "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}{{ m.content }}]"
     "{% else %}{{ m.content }}<turn>{% endif %}{% endfor %}"
 )
+STRIPS_REASONING = CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
 NO_END = "{% for m in messages %}{{ '<turn>' if m.role == 'user' else '>' }}{{ m.content }}{% endfor %}"
 OPENING = "{{ '>' if add_generation_prompt }}"
 ASKED = "<begin>[user]hi<turn>\n[assistant]"
@@ -115,6 +100,20 @@ ASKED = "<begin>[user]hi<turn>\n[assistant]"
             CHAT_TEMPLATE.partition("{% if add_gen")[0] + "<begin>",
             {"messages": chat("hi", "a")},
             ["<begin>[user]hi<turn>\n{[assistant]a<turn>}"],
+        ),
+        (CHAT_TEMPLATE, reasoned("hm", "4"), [ASKED + "{<think>\nhm\n</think>\n\n4<turn>}"]),
+        (
+            STRIPS_REASONING + "{{ '<think>' if add_generation_prompt }}",
+            {"messages": chat("hi", "<think>hm</think>4", "so", "<think>ah</think>5")},
+            [
+                ASKED + "<think>{hm</think>4<turn>}",
+                ASKED + "4<turn>\n[user]so<turn>\n[assistant]<think>{ah</think>5<turn>}",
+            ],
+        ),
+        (
+            writing_calls("c.function.arguments"),
+            calling({"a": 1}) | {"tools": [{"name": "f"}], "system": "f"},
+            ['<begin>[system]f<turn>\n[user]hi<turn>\n[assistant]{f{"a": 1}<turn>}'],
         ),
         (writing_calls("c.function.arguments | tojson"), calling('{"a": 1}'), [ASKED + '{f{"a": 1}<turn>}']),
         (writing_calls("c.function.arguments").replace(".name", ".x"), calling({"a": 1}), [ASKED + '{{"a": 1}<turn>}']),
@@ -144,10 +143,13 @@ def test_an_answer_that_only_the_next_turn_ends_is_learned_with_that_turns_token
     ("template", "row", "message"),
     [
         (CHAT_TEMPLATE, calling({"city": "Oslo"}), "leaves out a tool call of message 2"),
+        (writing_calls("c.function.arguments"), calling({}) | {"tools": [{"name": "f"}]}, "leaves out the tools"),
+        (CHAT_TEMPLATE.replace("]{", "]</think>{"), reasoned("hm", "4"), "leaves out the reasoning"),
+        ("{{ '[THINK]' if thinking }}" + CHAT_TEMPLATE, reasoned("hm", "4"), "leaves out the reasoning"),
         (CHAT_TEMPLATE, calling("{cut"), "must be a JSON object"),
         (
             CHAT_TEMPLATE.replace("m.content", "m.content.split('>')[-1]"),
-            {"messages": chat("q", "<think>hm</think>4")},
+            {"messages": chat("q", "<b>hm</b>4")},
             "some of the content",
         ),
         (
@@ -173,9 +175,36 @@ def test_a_row_that_would_be_learned_as_another_is_refused(llama, tmp_path, temp
         learned(llama, tmp_path / "rows.jsonl", [row], chat_template=template_file(tmp_path, template))
 
 
+def test_tools_that_are_neither_written_nor_called_are_warned_of(llama, tmp_path):
+    rows = [{"messages": chat("hi", "a"), "tools": [{"name": "f"}]}]
+    with pytest.warns(OnwardWarning, match="1 of the rows list tools that the chat template does not write"):
+        assert learned(llama, tmp_path / "rows.jsonl", rows) == [ASKED + "{a<turn>}"]
+    template = template_file(tmp_path, "{{ tools[0].name if tools }}" + CHAT_TEMPLATE)
+    assert learned(llama, tmp_path / "rows.jsonl", chat_template=template) == ["f" + ASKED + "{a<turn>}"]
+
+
+def test_a_long_chat_is_rendered_no_more_often_than_a_shorter_one(llama, monkeypatch):
+    template, counts = Encoder(AutoTokenizer.from_pretrained(llama)).template, Counter()
+    template.conversations(Row(1, messages=chat("q", "a")))
+    render = template.render
+    monkeypatch.setattr(
+        template, "render", lambda row, *more, **options: counts.update([row.line]) or render(row, *more, **options)
+    )
+    for turns in (6, 60):
+        (pieces,) = template.conversations(Row(turns, messages=chat(*map(str, range(2 * turns)))))
+        assert pieces[1::2] == [f"{number}<turn>" for number in range(1, 2 * turns, 2)]
+    assert counts[6] == counts[60]
+
+
+def test_a_tokenizer_in_python_gives_the_same_labels():
+    encoder = Encoder(ByT5Tokenizer())
+    (example,) = encoder.examples_of([Row(1, messages=chat("q", "a", "r", "b"))], pytest.fail, Counter())
+    assert encoder.decode(example.tokens[example.counted]) == " a</s> b</s>"
+
+
 def test_an_answer_with_the_label_false_is_left_out(gpt2, tmp_path):
     rows = [{"prompt": "?", "completion": str(label), "label": label} for label in (True, False)]
-    with pytest.warns(OnwardWarning, match="1 of the rows .* have the label false"):
+    with pytest.warns(OnwardWarning, match="1 of the rows have the label false"):
         found = learned(gpt2, tmp_path / "rows.jsonl", [*rows, {"text": "ab", "label": False}])
     assert found == ["?{True<end>}", "a{b<end>}"]
 
@@ -192,7 +221,7 @@ def test_a_token_without_an_embedding_is_found_before_training(gpt2, tmp_path):
 def test_sentencepiece_adds_no_space_before_an_answer():
     names = ["<unk>", "<s>", "</s>", "\u2581", "a", "b", "\u2581b"]
     encoder = Encoder(LlamaTokenizer(vocab={name: code for code, name in enumerate(names)}, merges=[("\u2581", "b")]))
-    (example,) = encoder.examples(Row(1, prompt="a ", completion="ba"))
+    (example,) = encoder.examples_of([Row(1, prompt="a ", completion="ba")], pytest.fail, Counter())
     assert encoder.marked(example).removeprefix("<s>").strip() == "a[[ ba</s>]]"
 
 
@@ -245,17 +274,6 @@ def test_rows_stay_on_their_side_when_others_are_added(gpt2, tmp_path):
     assert trained < more_trained and held_out <= more_held_out and not more_trained & more_held_out
 
 
-def test_a_run_of_0_2_keeps_its_split_or_is_refused(gpt2, tmp_path):
-    """The fingerprint and the rows are those that 0.2 gave for this file."""
-    trainer = finetune(gpt2, write_rows(tmp_path / "rows.jsonl", shouts()), val_share=0.2)
-    trainer.remembered.fingerprints = frozenset({"of other rows"})
-    with pytest.raises(UsageError, match="cannot be found again"):
-        trainer.data()
-    trainer.remembered.fingerprints = frozenset({"7ac7f226a8e07ede"})
-    for _ in range(2):  # and then from what it has remembered
-        assert marked(trainer, trainer.validations[0].data()) == ["Shout green:{ GREEN<end>}", "Shout dog:{ DOG<end>}"]
-
-
 def test_of_a_plain_text_the_end_validates_and_every_token_is_a_target_once(gpt2, tmp_path):
     (tmp_path / "book.txt").write_bytes(b"0123456\r\n89ABCDEFGHI")
     trainer = finetune(gpt2, tmp_path / "book.txt", length=6, val_share=0.2)
@@ -305,14 +323,14 @@ def test_all_bad_rows_are_listed_together_by_line(llama, tmp_path):
     cases = [
         ('{"text": "cut', "line 3: it is not JSON (Unterminated string starting at column 10)"),
         ('"words"', "line 4: it must be an object"),
-        ({"input": "a", "output": "b"}, "lines 5-6: it needs text, or prompt and completion, or messages, but has inp"),
+        ({"input": "a", "output": "b"}, "lines 5-6: it needs text, or prompt and completion, or messages, or instru"),
         ({"input": "c", "output": "d"}, None),
         ({"prompt": "a", "completion": None}, "line 7: it has no completion"),
         ({"prompt": "a", "completion": 4}, "line 8: the completion must be a string"),
         ({"text": " "}, "line 9: the text is empty"),
         ({"text": "\ud83d"}, "line 10: it holds half of a surrogate pair"),
         ({"messages": "hi"}, "line 11: the messages must be a list"),
-        ({"messages": [{"role": "human", "content": "a"}]}, "line 12: message 1 has the role 'human'"),
+        ({"messages": [{"role": "agent", "content": "a"}]}, "line 12: in message 1, the role is 'agent'"),
         ({"messages": chat("a")}, "line 13: no message is the assistant's"),
         ({"messages": chat("a", "")}, "line 14: in message 2, the content is empty"),
         ({"messages": chat("a", "b")[::-1]}, "line 15: the first message is the assistant's"),
@@ -397,7 +415,7 @@ def test_a_base_that_lacks_weights_is_refused_unless_they_are_a_head_that_is_tra
         ("rows.json", "[]", "holds no row"),
         ("rows.json", '[{"text": "a"},\n{"text": 1}]', "item 2: the text must be a string"),
         ("rows.json", '[{"text": "a"}\n{"text": "b"}]', "line 2: it is not JSON"),
-        ("rows.csv", "prompt,completion\na,b\n", "save it as JSONL"),
+        ("rows.csv", "question,answer\na,b\n", "name its own with columns"),
         ("rows.jsonl", '{"prompt": "a", "completion": "b"}\n' * 3, "too little to both train and validate on"),
     ],
 )

@@ -3,13 +3,14 @@
 import importlib.util
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from onward.recipes.finetune.rows import BadRowError, Problems, read_rows
+from onward.recipes.finetune.rows import Problems, read_rows
 from onward.recipes.finetune.tokens import Encoder
 from tests.support.language_models import chat, write_rows
 
@@ -20,6 +21,7 @@ TAG = r"<[|\uff5c][^\s<>'\"{}]+>|<\w+\|>|</?(?:s|think|tool_call)>|<(?:start|end
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Tells it", "parameters": SCHEMA}}]
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": '{"city": "LearnB"}'}}
+WORDS, SPACES = ("Given", "Learn"), ["", "", " ", "", "\n", ""]
 # Each word that begins with Learn must be learned once, and each that begins with Given must be seen and not learned.
 ROWS = {
     "plain": {"messages": chat("GivenA", "LearnA", "GivenB", "<table> LearnB")},
@@ -39,6 +41,7 @@ ROWS = {
         ]
     },
     "think tags": {"messages": chat("GivenA", "<think>\nLearnR\n</think>\n\nLearnA")},
+    "long": {"messages": chat(*(f"{word}{turn}{space}" for turn, space in enumerate(SPACES) for word in WORDS))},
     "tools": {
         "tools": TOOLS,
         "messages": [
@@ -56,9 +59,11 @@ TAKEN = {
     "qwen3_6": ROWS,
     "gptoss": ROWS,
     "glm4moe": ROWS,
-    "llama3_2": ["system", "tools"],
+    "llama3_2": ROWS,
     "mistral_nemo": ["system", "tools"],
-    "deepseekv3": ["system", "tools"],
+    "deepseekv3": ["system"],
+    "deepseek_r1_distill": ["reasoning", "think tags"],
+    "qwen2_5": ROWS,
     "gemma4": ["system", "tools"],
 }
 
@@ -95,15 +100,17 @@ def assert_right_labels(encoder, examples, source):
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_answers_are_learned_whole_and_alone_or_the_row_is_refused(path, rows):
+def test_answers_are_learned_whole_and_alone_or_the_row_is_refused(path, rows, monkeypatch):
     template = path.read_text("utf-8")
     encoder = Encoder(tokenizer_for(template))
     refused = {}
     for name, row in rows.items():
-        try:
-            examples = encoder.examples(row)
-        except BadRowError as error:
-            refused[name] = str(error)
-        else:
+        if examples := list(
+            encoder.examples_of([row], lambda _, why, name=name: refused.update({name: why}), Counter())
+        ):
             assert_right_labels(encoder, examples, json.dumps(ROWS[name]))
-    assert refused.keys().isdisjoint({"plain", "weight", *TAKEN.get(path.stem, ())}), refused
+    assert refused.keys().isdisjoint({"plain", "weight", "long", *TAKEN.get(path.stem, ())}), refused
+
+    looked_up = encoder.template.conversations(rows["long"])
+    monkeypatch.setattr("onward.recipes.finetune.template._FEW_ANSWERS", 99)
+    assert encoder.template.conversations(rows["long"]) == looked_up

@@ -6,6 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedTokenizerFast
 
+from onward.recipes.finetune import finetune
+
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system must be first') }}{% endif %}"
@@ -51,6 +53,27 @@ def write_rows(path, rows):
 def chat(*contents):
     """The user and the assistant take turns."""
     return [{"role": ["user", "assistant"][turn % 2], "content": text} for turn, text in enumerate(contents)]
+
+
+def marked(trainer, loader):
+    """Each sequence as text, with the tokens that the loss falls on in braces."""
+    decode, found = trainer.model.tokenizer.decode, []
+    for item in loader.dataset:
+        inputs, labels = item["input_ids"].tolist(), item["labels"].tolist()
+        assert all(label in (-100, token) for label, token in zip(labels, inputs[1:], strict=False))
+        pieces = [
+            decode(token) if label == -100 else f"{{{decode(label)}}}"
+            for token, label in zip([*inputs[1:], []], labels, strict=True)
+        ]
+        found.append((decode(inputs[0]) + "".join(pieces)).replace("}{", ""))
+    return found
+
+
+def learned(model, path, rows=None, **settings):
+    if rows is not None:
+        write_rows(path, rows)
+    trainer = finetune(model, path, val_data=path, **settings)
+    return marked(trainer, trainer.data())
 
 
 def shouts():

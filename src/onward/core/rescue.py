@@ -7,11 +7,11 @@ from datetime import datetime
 from pathlib import Path
 
 from onward.compute.distributed.world import World
+from onward.extras import cache_folder
 from onward.runs.atomic import writing
 from onward.runs.checkpoint import Snapshot
 from onward.runs.folder import RunFolder
 from onward.runs.layout import FROZEN, SHARD, rank_part
-from onward.runs.remote.mirror import cache_folder
 from onward.runs.storage import Disk
 from onward.writers.console import Console
 

@@ -92,7 +92,10 @@ def build(
     hooks = Hooks(experiment.hooks, experiment, run.logger.inform)
     hooks.bind()
 
-    experiment.remembered.recall(run.world.broadcast(run.folder.read(REMEMBERED)), run.before)
+    # What a recipe has put there may differ between processes, as today's date does.
+    given, stored = run.world.broadcast((dict(experiment.remembered), run.folder.read(REMEMBERED)))
+    experiment.remembered.update(given)
+    experiment.remembered.recall(stored, run.before)
     watched = experiment.compute.timeout is not None
     feeder = RereadingFeeder(run, training_feeds(experiment.data), experiment.accumulate, watched=watched)
     if most := overrides.most_batches:

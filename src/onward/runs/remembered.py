@@ -3,6 +3,7 @@
 import io
 import warnings
 import zipfile
+from datetime import datetime
 
 from onward.base.errors import OnwardWarning
 from onward.runs.folder import RunFolder
@@ -17,14 +18,17 @@ class Remembered(dict[str, bytes]):
     Attributes:
         fingerprints: The `fingerprint` of each dataset that the run has recorded. By these a recipe can tell whether
             it has drawn the same again, for a run that lacks its entry. A new run has none.
+        started: When a stored run was first started.
     """
 
     fingerprints: frozenset[str] = frozenset()
+    started: datetime | None = None
 
     def recall(self, content: bytes, info: RunInfo | None) -> None:
         """Takes the entries in a run's file, which may be empty. `info` is None for a new run."""
         marks = [pair for of_split in (info.data if info else {}).values() for pair in of_split.items()]
         self.fingerprints = frozenset(mark for name, mark in marks if name.endswith(" fingerprint"))
+        self.started = datetime.fromisoformat(info.started) if info and info.started else None
         if info is None or not content:
             return
         try:

@@ -2,17 +2,19 @@
 
 import bisect
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 import onward
-from onward.recipes.finetune.tokens import Encoder, Example
+from onward.recipes.finetune.examples import Example, Examples
+from onward.recipes.finetune.tokens import Encoder
 
 IGNORED = -100  # cross_entropy's ignore_index
 
@@ -20,78 +22,102 @@ Item = dict[str, Tensor]  # input_ids, position_ids, and as labels the token aft
 
 
 def batches(
-    examples: list[Example], encoder: Encoder, length: int, size: int, *, pack: bool, shuffle: bool
+    examples: Examples, encoder: Encoder, length: int, size: int, *, pack: bool, shuffle: bool
 ) -> DataLoader[Item]:
     """Packed texts are cut wherever a row is full. An answer always stays with its prompt."""
     dataset: Dataset[Item]
-    only_texts = all(each.counted is None for each in examples)
-    if pack and only_texts and sum(len(each.tokens) for each in examples) >= length > 1:
+    if pack and examples.are_texts().all() and examples.sizes().sum() >= length > 1:
         dataset = PackedTexts(examples, length, encoder)
     else:
-        pieces = [piece for each in examples for piece in _pieces(each, length)]
-        if not shuffle:  # neighbours of one length need no padding
-            pieces.sort(key=lambda piece: -len(piece.tokens))
-        dataset = Sequences(_best_fit(pieces, length) if pack else [[piece] for piece in pieces], encoder)
+        pieces = _pieces(examples, length)
+        if pack or not shuffle:  # neighbours of one length need no padding
+            pieces = pieces.select(np.argsort(~pieces.sizes(), kind="stable"))
+        dataset = Sequences(encoder, *_best_fit(pieces, length)) if pack else Sequences(encoder, pieces)
     return DataLoader(dataset, size, shuffle=shuffle, collate_fn=collate)
 
 
-def _pieces(example: Example, length: int) -> Iterator[Example]:
-    """Neighbours share a token, so that every token but the first is a target once."""
-    if example.counted is not None:
-        yield example
-        return
-    for start in range(0, len(example.tokens) - 1, length):
-        yield example._replace(tokens=example.tokens[start : start + length + 1])
+def _pieces(examples: Examples, length: int) -> Examples:
+    """Cuts texts to the length. Neighbours share a token, so that every token but the first is a target once."""
+    are_texts, sizes = examples.are_texts(), examples.column("size")
+    if not (are_texts & ((sizes > length + 1) | (sizes < 2))).any():
+        return examples
+    counts = np.where(are_texts, (sizes.astype(np.int64) - 2) // length + 1, 1)
+    places = np.repeat(np.arange(len(examples)), counts)
+    offsets = (np.arange(len(places)) - (counts.cumsum() - counts)[places]) * length
+    rest = sizes[places] - offsets
+    return examples.parts(places, offsets, np.where(are_texts[places], np.minimum(rest, length + 1), rest))
 
 
-def _best_fit(examples: Sequence[Example], length: int) -> list[list[Example]]:
-    """Best-fit decreasing: from the longest down, each goes into the fullest row that has room for it."""
-    rows: list[list[Example]] = []
-    room: list[tuple[int, int]] = []  # of each row, with its number, from the least up
-    for example in sorted(examples, key=lambda each: -len(each.tokens)):
-        size = len(example.tokens) - 1
+def _best_fit(examples: Examples, length: int) -> tuple[Examples, NDArray[np.int64]]:
+    """Best-fit decreasing: from the longest down, each goes into the fullest sequence that has room for it.
+
+    Gives the examples in the order of their sequences, and where each of those begins and ends.
+    """
+    sizes, count = examples.sizes() - 1, 0
+    numbers = np.empty(len(sizes), np.int32)
+    room: list[tuple[int, int]] = []  # of each sequence that has enough, with its number, from the least up
+    for index, size in enumerate(map(int, sizes)):
         place = bisect.bisect_left(room, (size, 0))
-        left, number = room.pop(place) if place < len(room) else (length, len(rows))
-        if number == len(rows):
-            rows.append([])
-        rows[number].append(example)
-        bisect.insort(room, (left - size, number))
-    return rows
+        left, number = room.pop(place) if place < len(room) else (length, count)
+        numbers[index], count = number, max(count, number + 1)
+        if left - size >= sizes[-1]:
+            bisect.insort(room, (left - size, number))
+    return examples.select(np.argsort(numbers, kind="stable")), np.append(0, np.bincount(numbers).cumsum())
+
+
+def fingerprint_of(examples: Iterable[Example]) -> str:
+    state = hashlib.blake2b(digest_size=8)
+    for *_, tokens, counted in examples:
+        state.update(tokens.tobytes() + (b"" if counted is None else counted.tobytes()))
+    return state.hexdigest()
 
 
 class Sequences(Dataset[Item]):
-    """Each item is one or more whole examples, whose positions each count from 0."""
+    """Each item is one example, or those between two `bounds`, whose positions each count from 0."""
 
-    def __init__(self, rows: list[list[Example]], encoder: Encoder) -> None:
-        self._sequences, self._encoder = rows, encoder
-        state = hashlib.blake2b(digest_size=8)
-        for example in (example for row in rows for example in row):
-            state.update(example.tokens.tobytes() + (b"" if example.counted is None else example.counted.tobytes()))
-        self.fingerprint = state.hexdigest()
+    def __init__(self, encoder: Encoder, examples: Examples, bounds: NDArray[np.int64] | None = None) -> None:
+        self._encoder, self._examples = encoder, examples
+        self._bounds = range(len(examples) + 1) if bounds is None else bounds
+        self.fingerprint = fingerprint_of(examples)
 
     def __len__(self) -> int:
-        return len(self._sequences)
+        return len(self._bounds) - 1
+
+    def _row(self, index: int) -> list[Example]:
+        index = range(len(self))[index]
+        return [self._examples[place] for place in range(self._bounds[index], self._bounds[index + 1])]
 
     def as_text(self, index: int) -> str:
-        return "\n".join(map(self._encoder.marked, self._sequences[index]))
+        return "\n".join(map(self._encoder.marked, self._row(index)))
 
     def __getitem__(self, index: int) -> Item:
-        row = self._sequences[index]
+        row = self._row(index)
         labels = [tokens if counted is None else np.where(counted, tokens, IGNORED) for *_, tokens, counted in row]
         fields: dict[str, list[Any]] = {
-            "input_ids": [each.tokens[:-1] for each in row],
-            "position_ids": [np.arange(len(each.tokens) - 1) for each in row],
-            "labels": [each[1:] for each in labels],
+            "input_ids": [example.tokens[:-1] for example in row],
+            "position_ids": [np.arange(len(example.tokens) - 1) for example in row],
+            "labels": [part[1:] for part in labels],
         }
         return {name: torch.from_numpy(np.concatenate(parts, dtype=np.int64)) for name, parts in fields.items()}
+
+
+class _Documents(Dataset[NDArray[np.int32]]):
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> NDArray[np.int32]:
+        return self._examples[index].tokens
 
 
 class PackedTexts(Dataset[Item]):
     """The windows of `onward.packed`, with labels. No token is predicted from another text."""
 
-    def __init__(self, examples: list[Example], length: int, encoder: Encoder) -> None:
+    def __init__(self, examples: Examples, length: int, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._windows = onward.packed([each.tokens for each in examples], length)
+        self._windows = onward.packed(_Documents(examples), length)
         self.fingerprint = self._windows.fingerprint
 
     def __len__(self) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from onward import Context, UsageError
 from onward.recipes.finetune.batches import IGNORED
+from onward.recipes.finetune.files import DataFiles
 from onward.recipes.finetune.rows import BadRowError, Problems, Row, read_rows
 from onward.recipes.finetune.tokens import Encoder
 
@@ -70,9 +71,9 @@ class Generator:
             self.continuation(model, prompt).rstrip() if size != self.limit else ""
         )
 
-    def prompts(self, path: Path) -> list[dict[str, Any]]:
+    def prompts(self, source: DataFiles) -> list[dict[str, Any]]:
         """A batch for each prompt, so that none needs padding."""
-        problems, batches = Problems(path), []
+        problems, batches = Problems(source), []
         for row in read_rows(problems, answered=False):
             text = row.messages[-1]["content"] if row.messages else row.text or row.prompt or ""
             asked = (

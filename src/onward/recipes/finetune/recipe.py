@@ -1,8 +1,5 @@
 """The finetune recipe."""
 
-import datetime
-import functools
-import sys
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +11,7 @@ from onward.extras import keeps_warnings, require
 from onward.recipes.checks import require_below_one, require_not_negative, require_positive
 from onward.recipes.finetune.adapters import rank_of, with_adapter, with_lora
 from onward.recipes.finetune.batches import batches
-from onward.recipes.finetune.corpus import Corpus, read_corpus
+from onward.recipes.finetune.examples import Examples
 from onward.recipes.finetune.generation import Generator
 from onward.recipes.finetune.loss import NextTokenLoss
 from onward.recipes.finetune.model import (
@@ -27,19 +24,20 @@ from onward.recipes.finetune.model import (
     widen_with_checkpoint,
 )
 from onward.recipes.finetune.optimization import adamw, in_units, schedule_of
-from onward.recipes.finetune.split import TRAINED, Split, hold_out, recalled, refuse_excerpt, remember, without_rows
+from onward.recipes.finetune.sets import Sets
+from onward.recipes.finetune.sources import Data
 from onward.recipes.finetune.summary import DataSummary, summary_of
-from onward.recipes.finetune.tokens import Encoder, Example
+from onward.recipes.finetune.tokens import Encoder
 from onward.recipes.reading import read_text
-
-_DATE, _WHOLE_ROWS = "date", "whole rows"  # what a run remembers
 
 
 @keeps_warnings
 def finetune(
     model: str,
-    data: Path,
+    data: Data,
     *,
+    columns: dict[str, str] | None = None,
+    skip_bad_rows: bool | None = None,
     lora: int = 0,
     qlora: bool | None = None,
     epochs: float = 1,
@@ -62,8 +60,8 @@ def finetune(
     weight_decay: float = 0.0,
     seed: int = 0,
     val_share: float = 0.05,
-    val_data: Path | None = None,
-    test_data: Path | None = None,
+    val_data: Data | None = None,
+    test_data: Data | None = None,
     validate_every: str = "500 steps or 1 epoch",
     chat: bool | None = None,
     chat_template: Path | None = None,
@@ -80,8 +78,10 @@ def finetune(
     Args:
         model: A model's name on the Hugging Face Hub, or a folder that save_pretrained has written. A LoRA
             adapter is trained further, on the base that it names.
-        data: Plain text, or JSONL whose rows have text, or prompt and completion, or messages. For the last two,
-            the loss falls on the answers alone.
+        data: A file of JSON, JSONL, Parquet, CSV or plain text, a folder, a glob, a list of files, or a name on the
+            Hub. Rows have text, or prompt and completion, or a chat in the layout of OpenAI, ShareGPT or Alpaca.
+        columns: The data's own names for the keys of a row, such as {instruction: question, output: answer}.
+        skip_bad_rows: Leave out the rows that are broken or too long, in place of refusing the data.
         lora: The rank of LoRA's adapters, such as 8. With 0, all weights are trained.
         qlora: Keep the frozen linear layers in 4 bits (NF4), through bitsandbytes.
         epochs: Passes over the data, such as 3 or 0.5.
@@ -108,8 +108,8 @@ def finetune(
         weight_decay: AdamW's weight decay, on the matrices.
         seed: The random seed of the adapters' first weights, the data order, dropout and sampling.
         val_share: The share of the tokens to validate on, at most 250,000 of them. With 0, there is no validation.
-        val_data: A file to validate on, in place of that share.
-        test_data: A file on which the best checkpoint is scored.
+        val_data: Data to validate on, in place of that share. Of a folder or a name, its validation split.
+        test_data: Data on which the best checkpoint is scored. Of a folder or a name, its test split.
         validate_every: When to validate, beside at the start and the end.
         chat: Whether a prompt to continue is a user's message in a chat. By default if the data has messages.
         chat_template: A Jinja file to write chats with, in place of the model's own template. It is exported too.
@@ -148,79 +148,35 @@ def finetune(
         tokenizer.chat_template = read_text(Path(chat_template))
     encoder = Encoder(tokenizer, stop_tokens_of(source), template_args, embedded)
     template = encoder.template
-    template.date = _day(date) if date else template.date
-
-    @functools.cache
-    def read(path: Path, room: int | None, cuts: bool, day: datetime.date) -> Corpus:
-        template.date = day
-        return read_corpus(Path(path), encoder, room, limit, cuts=cuts)
-
+    sets = Sets(
+        data={"train": data, "validation": val_data, "test": test_data},
+        encoder=encoder,
+        own_encoder=lambda: Encoder(load_tokenizer(source)[0]),
+        columns=columns or {},
+        length=length,
+        limit=limit,
+        val_share=val_share,
+        date=date,
+        skips=bool(skip_bad_rows),
+    )
     # A new run reads its data before the weights, which may take minutes. Stored settings need no data.
-    first_length = length or read(data, length, False, template.date).length
-    chat = read(data, length, bool(length), template.date).chat if chat is None else chat
+    if length is None or chat is None:
+        sets.check()
+    first_length, chat = sets.row_length(), sets.has_chats() if chat is None else chat
     if chat:
         template.ensure()
-    for path in filter(None, [val_data, test_data] if length is None else []):
-        read(path, limit or sys.maxsize, False, template.date)
-
-    def day() -> datetime.date:
-        """Gives the template the run's date, which a resumed run knows only once it has opened its folder."""
-        if template.is_dated:
-            stored = date or trainer.remembered.get(_DATE, b"").decode() or template.date.isoformat()
-            template.date, trainer.remembered[_DATE] = _day(stored), stored.encode()
-        return template.date
-
-    def corpus() -> Corpus:
-        return read(data, length, bool(length), day())
-
-    def row_length() -> int:
-        return length or (corpus().length if template.is_dated else first_length)
-
-    def held_out(path: Path) -> list[Example]:
-        whole = _WHOLE_ROWS in trainer.remembered
-        return read(path, (limit or sys.maxsize) if whole else row_length(), not whole, day()).examples
-
-    def is_the_training_data(path: Path) -> bool:
-        """A run that is given its own file to validate on has been asked to score the rows that it learns."""
-        return val_data is not None and Path(path).resolve() == Path(val_data).resolve() == Path(data).resolve()
-
-    @functools.cache
-    def usable(_: datetime.date) -> list[Example]:
-        examples = corpus().examples
-        for path in (val_data, test_data):
-            if path is not None and not is_the_training_data(path):
-                refuse_excerpt(examples, held_out(path), data, path)
-                examples = without_rows(examples, {example.key for example in held_out(path)}, data, f"also in {path}")
-        return examples
-
-    def unseen(path: Path) -> list[Example]:
-        keys = set() if is_the_training_data(path) else recalled(trainer.remembered, TRAINED)
-        return without_rows(held_out(path), keys, path, "among those that the run has trained on")
-
-    def parts() -> Split:
-        if val_data is not None:
-            return usable(day()), unseen(val_data)
-        if not val_share:
-            return usable(day()), []
-        return hold_out(usable(day()), val_share, data, trainer.remembered, fingerprint)
-
     summary = DataSummary()
 
     def trained() -> DataLoader[Any]:
-        examples, validated = parts()
-        remember(trainer.remembered, TRAINED, examples)
+        examples, validated = sets.training()
         summary.text = summary_of(examples, validated, encoder)
-        return batches(examples, encoder, row_length(), batch_size, pack=pack, shuffle=True)
+        return batches(examples, encoder, sets.row_length(), batch_size, pack=pack, shuffle=True)
 
-    def scored(examples: list[Example]) -> DataLoader[Any]:
-        return batches(examples, encoder, row_length(), batch_size, pack=False, shuffle=False)
-
-    def fingerprint(examples: list[Example]) -> str:
-        return str(getattr(scored(examples).dataset, "fingerprint", ""))
+    def scored(examples: Examples) -> DataLoader[Any]:
+        return batches(examples, encoder, sets.row_length(), batch_size, pack=False, shuffle=False)
 
     def prompts(path: Path) -> list[dict[str, Any]]:
-        day()
-        return generator.prompts(path)
+        return generator.prompts(sets.prompts(path))
 
     torch.manual_seed(seed)
     network = load_model(source, precision, frozen=bool(lora), in_4_bits=bool(qlora))
@@ -249,14 +205,14 @@ def finetune(
         return result
 
     optimizer = adamw(network, lr or (2e-4 if lora else 2e-5), weight_decay)
-    validate = Validate(lambda: scored(parts()[1]), every=in_units(validate_every), before_training=True)
+    validate = Validate(lambda: scored(sets.validation()), every=in_units(validate_every), before_training=True)
     trainer = Trainer(
         network,
         Objective(review, optimizer, clip=1.0 if clip is None else clip or None, schedule=rates),
         trained,
         until=f"{epochs} epochs" if steps is None else f"{steps} steps",
         validate=validate if val_share or val_data else None,
-        test=None if test_data is None else lambda: scored(unseen(test_data)),
+        test=None if test_data is None else lambda: scored(sets.unseen("test")),
         predict=Predict(generator.predict, ids="prompt", data=prompts, writer=generator.write),
         hooks=[summary],
         accumulate=accumulate,
@@ -266,13 +222,5 @@ def finetune(
         compute=compute,
     )
     trainer.derived = {"model": source, "length": first_length, "chat": chat}
-    if length is None:  # a resumed run is given the stored length, and must not take it for a wish to cut
-        trainer.remembered[_WHOLE_ROWS] = b"yes"
+    sets.hand_over(trainer.remembered)
     return trainer
-
-
-def _day(text: str) -> datetime.date:
-    try:
-        return datetime.date.fromisoformat(text)
-    except ValueError:
-        raise UsageError(f"date must be a day such as 2026-07-26, not {text!r}") from None

@@ -3,7 +3,8 @@
 import json
 
 from onward import Hook, Trainer
-from onward.recipes.finetune.tokens import Encoder, Example
+from onward.recipes.finetune.examples import Examples
+from onward.recipes.finetune.tokens import Encoder
 
 _MOST_SHOWN = 300  # tokens
 
@@ -18,20 +19,19 @@ class DataSummary(Hook):
             trainer.inform(self.text)
 
 
-def summary_of(trained: list[Example], held_out: list[Example], encoder: Encoder) -> str:
+def summary_of(trained: Examples, held_out: Examples, encoder: Encoder) -> str:
     """Gives the counts of both splits, and the first row that is trained on; of a long one, its end."""
     first = trained[0]
     counted = None if first.counted is None else first.counted[-_MOST_SHOWN:]
     shown = encoder.marked(first._replace(tokens=first.tokens[-_MOST_SHOWN:], counted=counted))
     what = "the end of the first row" if len(first.tokens) > _MOST_SHOWN else "the first row"
+    validated = f"; validating on {_counts(held_out)}" if len(held_out) else ""
     return (
-        f"training on {_counts(trained)}; validating on {_counts(held_out)}\n"
+        f"training on {_counts(trained)}{validated}\n"
         f"{what}, with the learned tokens in [[ ]]: {json.dumps(shown, ensure_ascii=False)}"
     )
 
 
-def _counts(examples: list[Example]) -> str:
-    rows = len({example.line for example in examples})
-    tokens = sum(len(example.tokens) for example in examples)
-    targets = sum(len(tokens) - 1 if counted is None else int(counted.sum()) for *_, tokens, counted in examples)
+def _counts(examples: Examples) -> str:
+    rows, tokens, targets = examples.row_count(), int(examples.sizes().sum()), examples.target_count()
     return f"{rows:,} row{'s' * (rows != 1)} of {tokens:,} tokens, {targets:,} of them in the loss"

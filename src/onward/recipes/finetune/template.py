@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
-from typing import Any, TypeVar
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
 from onward.recipes.finetune.rows import BadRowError, Message, Row
 
@@ -27,7 +27,27 @@ _FIXED_DATE = (
 )
 _MARK = "zq7xj"  # is put at a message's end, to find that place in the rendered text
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_HIDDEN_TAGS = {"<think>": "zq7xo", "</think>": "zq7xc"}  # stand for the tags where a template would cut them out
+_FEW_ANSWERS = 4  # for which it is quickest to render each
 _CURE = "remove that, or give another chat_template or template_args"
+
+
+class _Turn(NamedTuple):
+    """What a template writes around the content of a question, and around that of its answer."""
+
+    asked: tuple[str, str]
+    answered: tuple[str, str]
+
+    def filled(self, question: str, answer: str, text: str, place: int) -> list[str] | None:
+        """Gives the two pieces of such a turn, if it stands at that place. A template may strip a content."""
+        pieces = []
+        for (opening, closing), content in ((self.asked, question), (self.answered, answer)):
+            forms = (opening + form + closing for form in (content, content.strip()))
+            if (piece := next((form for form in forms if text.startswith(form, place)), None)) is None:
+                return None
+            pieces.append(piece)
+            place += len(piece)
+        return pieces
 
 
 class Template:
@@ -48,6 +68,11 @@ class Template:
     def is_dated(self) -> bool:
         return "strftime_now" in str(self._tokenizer.chat_template)
 
+    def identity(self) -> list[Any]:
+        """Lists all that the rendered text depends on, beside the tokenizer's own tokens."""
+        source = self._tokenizer.chat_template or self._plain
+        return [source, dict(self._arguments), self._model_stops, _date_codes(self.date) if self.is_dated else None]
+
     def ensure(self) -> None:
         """Gives the tokenizer a plain template if it has none."""
         self._tokenizer.chat_template = self._tokenizer.chat_template or self._plain
@@ -66,14 +91,14 @@ class Template:
     def _always_opens_a_turn(self) -> bool:
         row = Row(0, messages=[{"role": "user", "content": "a"}])
         with suppress(BadRowError):
-            return self._render(row, row.messages) == self._render(row, row.messages, to_answer=True)
+            return self.render(row, row.messages) == self.render(row, row.messages, to_answer=True)
         return False
 
     def prompt(self, row: Row) -> str:
         """Renders a chat that is to be answered."""
 
         def checked(form: Row) -> str:
-            text = self._render(form, form.messages, to_answer=True)
+            text = self.render(form, form.messages, to_answer=True)
             self._check_given(form, range(len(form.messages)), text)
             return text
 
@@ -85,32 +110,103 @@ class Template:
         Each answer follows just the text that the model would be prompted with. Some templates rewrite earlier
         turns, as by dropping their reasoning, and the next answer then begins a new list.
         """
-        return _in_first_form(row, self._conversations)
+        try:
+            return _in_first_form(row, self._conversations)
+        except BadRowError:
+            with suppress(BadRowError):
+                if self._may_write_think_tags and any(map(_has_reasoning, row.messages)):
+                    return _in_first_form(row, partial(self._conversations, mends=True))
+            raise
 
-    def _conversations(self, row: Row) -> list[list[str]]:
+    def _conversations(self, row: Row, *, mends: bool = False) -> list[list[str]]:
+        """Rendering all that leads to each answer takes the square of a chat's length.
+
+        So once a plain turn has come out as it stands in the whole chat, others like it are only looked up there.
+        """
         found: list[list[str]] = [[]]
-        checked = 0
-        for number in row.answers():
-            asked, answer = self._exchange(row, number)
-            self._check_given(row, range(checked, number), asked)
-            _check_answer(row.messages[number], number, answer)
-            checked, before = number + 1, "".join(found[-1])
-            if not asked.startswith(before):
-                found.append([])
-                before = ""
-            found[-1] += [asked[len(before) :], self._stopped(row, number, answer)]
+        answers, checked, before, turn = row.answers(), 0, "", None
+        whole = self.render(row, row.messages[: answers[-1] + 1]) if len(answers) > _FEW_ANSWERS else ""
+        for number in answers:
+            contents = _plain_turn(row.messages[checked : number + 1]) if whole and checked else None
+            pieces = turn.filled(*contents, whole, len(before)) if turn and contents else None
+            if pieces is None or number == answers[-1]:
+                asked, answer = self._checked_exchange(row, checked, number, mends)
+                if not asked.startswith(before):
+                    found.append([])
+                    before = ""
+                pieces = [asked[len(before) :], self._stopped(row, number, answer)]
+                if not whole.startswith(asked + pieces[1]):
+                    whole = ""
+                elif contents and not turn and asked == self.render(row, row.messages[:number], to_answer=True):
+                    turn = _turn_of(pieces, contents)
+            found[-1] += pieces
+            checked, before = number + 1, before + "".join(pieces)
         return found
+
+    def _checked_exchange(self, row: Row, checked: int, number: int, mends: bool) -> tuple[str, str]:
+        """With `mends`, reasoning that the template would drop stands in think tags before the answer."""
+        message = row.messages[number]
+        try:
+            asked, answer = self._exchange(row, number)
+            _check_answer(message, number, answer)
+        except BadRowError:
+            if not (mends and _has_reasoning(message)):
+                raise
+            asked, answer = self._exchange(replace(row, messages=[*row.messages[:number], _hidden(message)]), number)
+            _check_answer(message, number, answer)
+            if "</think>" in answer or asked.rstrip().endswith("</think>"):
+                raise  # the template has closed the reasoning itself, as where thinking is switched off
+            for tag, hidden in _HIDDEN_TAGS.items():
+                answer = answer.replace(hidden, tag)
+            asked, answer = self._after_prompt(row, number, asked, answer)
+        self._check_given(row, range(checked, number), asked)
+        if message.get("tool_calls") and self.hides_tools(row):
+            raise BadRowError(
+                f"message {number + 1} calls a tool, but the chat template leaves out the tools; describe them in a "
+                "system message, or give another chat_template"
+            )
+        return asked, answer
+
+    def _after_prompt(self, row: Row, number: int, asked: str, answer: str) -> tuple[str, str]:
+        """Moves to the prompt the opening tag that generation would be given."""
+        prompt, text = self.render(row, row.messages[:number], to_answer=True), asked + answer
+        return (prompt, text[len(prompt) :]) if text.startswith(prompt) else (asked, answer)
+
+    @cached_property
+    def _may_write_think_tags(self) -> bool:
+        """A template with a markup of its own for reasoning must not be given another."""
+        source = str(self._tokenizer.chat_template)
+        return "</think>" in source or not re.search("think|reasoning", source, re.IGNORECASE)
+
+    def hides_tools(self, row: Row) -> bool:
+        """Tells whether the model sees a row's tools neither through the template nor in the system's message."""
+        if not (row.tools and row.messages):
+            return False
+        names = [str(tool.get("function", tool).get("name")) for tool in row.tools]
+        system = " ".join(_content(message) for message in row.messages if message["role"] in ("system", "developer"))
+        if all(name in system for name in names):
+            return False
+
+        def is_same_without(form: Row) -> bool:
+            asked = form.messages[: form.answers()[0]]
+            return self.render(form, asked, to_answer=True) == self.render(
+                replace(form, tools=None), asked, to_answer=True
+            )
+
+        with suppress(BadRowError):
+            return _in_first_form(row, is_same_without)
+        return False
 
     def _exchange(self, row: Row, number: int) -> tuple[str, str]:
         """Gives the text that prompts an answer, and the answer's own."""
-        prompt = self._render(row, row.messages[:number], to_answer=True)
-        whole = self._render(row, row.messages[: number + 1])
+        prompt = self.render(row, row.messages[:number], to_answer=True)
+        whole = self.render(row, row.messages[: number + 1])
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
         # The two may differ anywhere, as where the system's text moves to the last turn. Only their ends are compared.
         marked = _marked(row.messages[: number + 1], number - 1)
-        _, mark, opening = self._render(row, marked[:-1], to_answer=True).rpartition(_MARK)
-        _, also, rest = self._render(row, marked).rpartition(_MARK)
+        _, mark, opening = self.render(row, marked[:-1], to_answer=True).rpartition(_MARK)
+        _, also, rest = self.render(row, marked).rpartition(_MARK)
         if not (mark and also and prompt.endswith(opening) and whole.endswith(rest)):
             raise BadRowError(f"the chat template leaves out or rewrites message {number}; {_CURE}")
         shared = os.path.commonprefix([opening, rest])  # noqa: RUF071 (these are no paths)
@@ -126,7 +222,7 @@ class Template:
         chat = row.messages[: number + 1]
         reply = {"role": "tool" if chat[-1].get("tool_calls") else "user", "content": _MARK}
         with suppress(BadRowError):
-            between = self._render(row, [*chat, reply]).rpartition(_MARK)[0]
+            between = self.render(row, [*chat, reply]).rpartition(_MARK)[0]
             if opened := [
                 stop for stop in self._stop_texts if re.search(rf"{re.escape(stop)}\s*(<\w+>\s*)?\Z", between)
             ]:
@@ -138,7 +234,7 @@ class Template:
         """What the template writes after the last answer's content."""
 
         def ending(row: Row) -> str:
-            _, mark, text = self._render(row, row.messages).rpartition(_MARK)
+            _, mark, text = self.render(row, row.messages).rpartition(_MARK)
             if not mark:
                 raise BadRowError
             return text.rstrip()
@@ -164,12 +260,12 @@ class Template:
             message = row.messages[number]
             if message["role"] == "assistant" or _holds(text, _content(message)):
                 continue
-            if _MARK not in self._render(row, _marked(row.messages[: numbers.stop], number), to_answer=True):
+            if _MARK not in self.render(row, _marked(row.messages[: numbers.stop], number), to_answer=True):
                 raise BadRowError(
                     f"the chat template leaves out message {number + 1}, the {message['role']}'s; {_CURE}"
                 )
 
-    def _render(self, row: Row, messages: list[Message], *, to_answer: bool = False) -> str:
+    def render(self, row: Row, messages: list[Message], *, to_answer: bool = False) -> str:
         self.ensure()
         arguments = {**self._arguments, **row.template_args}
         try:
@@ -224,6 +320,40 @@ def _with_arguments_as_text(message: Message) -> Message:
         for call in message.get("tool_calls", ())
     ]
     return message | {"tool_calls": calls} if calls else message
+
+
+def _plain_turn(messages: list[Message]) -> tuple[str, str] | None:
+    """Gives the contents of a question and its answer that have nothing which a template may treat in another way."""
+    if [message["role"] for message in messages] != ["user", "assistant"]:
+        return None
+    if any(message.keys() - {"role", "content", "weight"} or "think>" in _content(message) for message in messages):
+        return None
+    return _content(messages[0]), _content(messages[1])
+
+
+def _turn_of(pieces: list[str], contents: tuple[str, str]) -> _Turn | None:
+    """Gives None unless it is beyond doubt where each content stands."""
+    around = []
+    for piece, content in zip(pieces, contents, strict=True):
+        if not content or content != content.strip() or piece.count(content) != 1:
+            return None
+        around.append(piece.partition(content)[::2])
+    return _Turn(*around)
+
+
+def _has_reasoning(message: Message) -> bool:
+    return bool(_reasoning(message)) or "</think>" in _content(message)
+
+
+def _hidden(message: Message) -> Message:
+    """Puts an answer's reasoning before its content, in tags that a template does not know."""
+    text = _content(message)
+    if reasoning := _reasoning(message):
+        text = f"<think>\n{reasoning}\n</think>\n\n{text}"
+    for tag, hidden in _HIDDEN_TAGS.items():
+        text = text.replace(tag, hidden)
+    changed = {key: item for key, item in message.items() if key not in _REASONING} | {"content": text}
+    return _with_parts(changed) if isinstance(message["content"], list) else changed
 
 
 def _marked(messages: list[Message], number: int) -> list[Message]:

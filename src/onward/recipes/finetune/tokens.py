@@ -1,30 +1,22 @@
 """Turns rows into tokens, and marks those that the loss falls on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import bisect
+import hashlib
+import json
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from onward.recipes.finetune.examples import Example
 from onward.recipes.finetune.rows import BadRowError, Row
 from onward.recipes.finetune.template import Template
 
-_PART = 1_000_000  # characters: a tokenizer needs about a hundred times their size in memory
-
-
-class Example(NamedTuple):
-    """The tokens of a row, or of a part of one.
-
-    Attributes:
-        key: The hash of the row's content.
-        counted: Marks the tokens to be learned. It is None for a text that is learned whole.
-    """
-
-    line: int
-    key: bytes
-    tokens: NDArray[np.int32]
-    counted: NDArray[np.bool_] | None
+# A tokenizer needs about a hundred times the size of its text in memory.
+_PART, _BATCH = 1_000_000, 100_000  # characters
 
 
 class Encoder:
@@ -39,15 +31,78 @@ class Encoder:
     ) -> None:
         """`stops` end the model's generation, `arguments` are for its template, and it has `embedded` tokens."""
         self.tokenizer, self._embedded = tokenizer, embedded
-        self._begin = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
-        self._end = [tokenizer.eos_token_id]
+        self.begin = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
+        self.end = [tokenizer.eos_token_id]
         self._has_template = bool(tokenizer.chat_template)
-        self.template = Template(tokenizer, stops, arguments or {}, begins=bool(self._begin))
+        self.template = Template(tokenizer, stops, arguments or {}, begins=bool(self.begin))
 
-    def examples(self, row: Row) -> list[Example]:
-        examples = self._examples(row)
-        self._require_embedded(max(int(example.tokens.max()) for example in examples))
-        return examples
+    def identity(self) -> list[Any]:
+        """Lists all of it that tokens depend on."""
+        tokenizer = self.tokenizer
+        if tokenizer.is_fast:
+            rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+            content = json.dumps(rules).encode()
+        else:
+            content = pickle.dumps(tokenizer)
+        facts = [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+        own = [self.begin, self.end, self._embedded, self._has_template, self.template.identity()]
+        return [hashlib.sha256(content).hexdigest(), *facts, *own]
+
+    def examples_of(
+        self, rows: Iterable[Row], refuse: Callable[[int, BadRowError], None], counts: Counter[str]
+    ) -> Iterator[Example]:
+        """Encodes many rows in one call, which a tokenizer spreads over the cores. `refuse` gets each bad row."""
+        batch: list[tuple[Row, list[list[str]]]] = []
+        size = 0
+        for row in rows:
+            try:
+                batch.append((row, sequences := self._sequences(row)))
+                counts["hidden tools"] += self.template.hides_tools(row)
+                size += sum(len(piece) for pieces in sequences for piece in pieces)
+            except BadRowError as error:
+                refuse(row.line, error)
+            if size >= _BATCH:
+                yield from self._encode_batch(batch, refuse)
+                batch, size = [], 0
+        yield from self._encode_batch(batch, refuse)
+
+    def _sequences(self, row: Row) -> list[list[str]]:
+        """Gives the texts to encode, each as pieces that are given and learned in turn."""
+        if row.text is not None:
+            return [[part] for part in text_parts(row.text)]
+        if row.prompt is not None:
+            return [[row.prompt + row.completion], [row.prompt]]
+        if not self._has_template and (row.tools or any(message.get("tool_calls") for message in row.messages)):
+            raise BadRowError("it uses tools, and this model has no chat template to write them with")
+        return self.template.conversations(row)
+
+    def _encode_batch(
+        self, batch: list[tuple[Row, list[list[str]]]], refuse: Callable[[int, BadRowError], None]
+    ) -> Iterator[Example]:
+        encoded = self._divided([pieces for _, sequences in batch for pieces in sequences])
+        for row, sequences in batch:
+            examples = self._examples(row, (next(encoded) for _ in sequences))
+            try:
+                self._require_embedded(max(int(example.tokens.max()) for example in examples))
+            except BadRowError as error:
+                refuse(row.line, error)
+            else:
+                yield from examples
+
+    def _divided(self, sequences: list[list[str]]) -> Iterator[list[list[int]]]:
+        """Divides the tokens of each joined text among its pieces. One that spans two pieces goes to the later."""
+        texts = ["".join(pieces) for pieces in sequences]
+        step = 1 if max(map(len, texts), default=0) >= _PART else len(texts) + 1
+        for first in range(0, len(texts), step):
+            options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+            encoded = self.tokenizer(texts[first : first + step], **options)
+            for number, tokens in enumerate(encoded["input_ids"]):
+                heads = sequences[first + number][:-1]
+                if encoded.encodings:
+                    ends = [_tokens_before(end, encoded.encodings[number]) for end in accumulate(map(len, heads))]
+                else:  # a tokenizer in Python does not tell where its tokens stand
+                    ends = list(accumulate((_shared(self.encode(head), tokens) for head in accumulate(heads)), max))
+                yield [tokens[start:end] for start, end in zip([0, *ends], [*ends, len(tokens)], strict=True)]
 
     def _require_embedded(self, token: int) -> None:
         if self._embedded is not None and token >= self._embedded:
@@ -56,27 +111,26 @@ class Encoder:
                 "for; save the model after resize_token_embeddings, or remove the token"
             )
 
-    def _examples(self, row: Row) -> list[Example]:
+    def _examples(self, row: Row, encoded: Iterator[list[list[int]]]) -> list[Example]:
         key = row.key()
         if row.text is not None:
-            body = np.concatenate([np.array(self._encode(part), np.int32) for part in _parts(row.text)])
-            begin, end = (self._begin, self._end)
+            body = np.concatenate([np.array(part, np.int32) for (part,) in encoded])
+            begin, end = (self.begin, self.end)
             parts = [[] if body[:1].tolist() == begin else begin, body, [] if body[-1:].tolist() == end else end]
             return [Example(row.line, key, np.concatenate([np.asarray(part, np.int32) for part in parts]), None)]
         if row.prompt is not None:
-            prompt, completion = self._prompt_and_completion(row.prompt, row.completion)
-            end = [] if completion[-1:] == self._end else self._end
-            return [_example(row.line, key, [self._started(prompt), completion + end])]
-        if not self._has_template and (row.tools or any(message.get("tool_calls") for message in row.messages)):
-            raise BadRowError("it uses tools, and this model has no chat template to write them with")
-        return [_example(row.line, key, self._encode_joined(turns)) for turns in self.template.conversations(row)]
+            (whole,), (alone,) = encoded
+            prompt, completion = self._prompt_and_completion(whole, alone, row.completion)
+            end = [] if completion[-1:] == self.end else self.end
+            return [joined_example(row.line, key, [self._started(prompt), completion + end])]
+        return [joined_example(row.line, key, pieces) for pieces in encoded]
 
     def prompt(self, row: Row) -> list[int]:
         """Gives the tokens to continue."""
         if row.messages:
-            tokens = self._encode(self.template.prompt(row))
+            tokens = self.encode(self.template.prompt(row))
         else:
-            tokens = self._started(self._encode(row.text or row.prompt or ""))
+            tokens = self._started(self.encode(row.text or row.prompt or ""))
         self._require_embedded(max(tokens, default=0))
         return tokens
 
@@ -97,29 +151,26 @@ class Encoder:
 
     def _started(self, prompt: list[int]) -> list[int]:
         """Puts the first token before a prompt that lacks it. An empty prompt still needs a token to go on from."""
-        return (prompt if prompt[:1] == self._begin else self._begin + prompt) or self._end
+        return (prompt if prompt[:1] == self.begin else self.begin + prompt) or self.end
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _prompt_and_completion(self, prompt: str, completion: str) -> list[list[int]]:
+    def _prompt_and_completion(self, whole: list[int], prompt: list[int], completion: str) -> list[list[int]]:
         """Keeps the prompt's tokens as generation will see them, unless the text would then be another."""
-        given, learned = self._encode_joined([prompt, completion])
-        if given != (alone := self._encode(prompt)):
-            answer = self._encode(completion)  # to which SentencePiece adds a space
-            if self.decode(alone + answer) == self.decode(given + learned):
-                return [alone, answer]
-        return [given, learned]
-
-    def _encode_joined(self, pieces: list[str]) -> list[list[int]]:
-        """Divides the tokens of the joined text among its pieces. One that spans two pieces goes to the later."""
-        *heads, whole = accumulate(pieces)
-        tokens = self._encode(whole)
-        ends = list(accumulate((_shared_length(self._encode(head), tokens) for head in heads), max))
-        return [tokens[start:end] for start, end in zip([0, *ends], [*ends, len(tokens)], strict=True)]
+        if (shared := _shared(prompt, whole)) < len(prompt):
+            answer = self.encode(completion)  # to which SentencePiece adds a space
+            if self.decode(prompt + answer) == self.decode(whole):
+                return [prompt, answer]
+        return [whole[:shared], whole[shared:]]
 
 
-def _shared_length(head: list[int], tokens: list[int]) -> int:
+def _tokens_before(character: int, encoding: Any) -> int:
+    """Counts the tokens that end by this character."""
+    return bisect.bisect_right(range(len(encoding)), character, key=lambda token: encoding.token_to_chars(token)[1])
+
+
+def _shared(head: list[int], tokens: list[int]) -> int:
     if tokens[: len(head)] == head:
         return len(head)
     return next(
@@ -127,13 +178,16 @@ def _shared_length(head: list[int], tokens: list[int]) -> int:
     )
 
 
-def _example(line: int, key: bytes, pieces: list[list[int]]) -> Example:
+def joined_example(line: int, key: int, pieces: list[list[int]]) -> Example:
     """Joins pieces that are given and learned in turn."""
-    counted = np.repeat(np.arange(len(pieces)) % 2 == 1, [len(piece) for piece in pieces])
-    return Example(line, key, np.array([token for piece in pieces for token in piece], np.int32), counted)
+    tokens, counted = list[int](), bytearray()
+    for number, piece in enumerate(pieces):
+        tokens += piece
+        counted += bytes([number % 2]) * len(piece)
+    return Example(line, key, np.array(tokens, np.int32), np.frombuffer(counted, np.bool_))
 
 
-def _parts(text: str) -> Iterator[str]:
+def text_parts(text: str) -> Iterator[str]:
     """Cuts a long text after line ends."""
     start = 0
     while start < len(text):

@@ -1,15 +1,14 @@
 """Keeps a bucket up to date with the local folder in which its run is trained."""
 
 import hashlib
-import os
 import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from onward.base import heartbeat
 from onward.base.errors import Cause, StoreError, UsageError
+from onward.extras import cache_folder
 from onward.runs.atomic import write_text, writing
 from onward.runs.checkpoint import Ranks
 from onward.runs.checkpoints import Retention
@@ -21,11 +20,6 @@ from onward.runs.remote.upload_thread import UploadThread
 from onward.runs.remote.uploader import Uploader
 from onward.runs.storage import Disk
 from onward.runs.stored_run import StoredRun
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "onward")
-    return Path(os.path.expanduser(os.environ.get("ONWARD_CACHE") or usual)).absolute()
 
 
 def cache_for(bucket: ObjectStore) -> Disk:
