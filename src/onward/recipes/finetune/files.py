@@ -202,8 +202,8 @@ def _header(head: list[str], path: Path, known: Collection[str]) -> tuple[int, s
 
 def _arrow_rows(path: Path, kind: str) -> Iterator[dict[str, Any]]:
     require("reading Parquet or Arrow", "pyarrow", extra="finetune")
-    import pyarrow as pa  # type: ignore[import-untyped]
-    from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetFile
 
     try:
         with path.open("rb") as file:

@@ -117,8 +117,8 @@ def _downloaded(place: str, patterns: list[str]) -> Path:
 
 def _patterns_in_card(folder: Path, place: str, words: list[str]) -> tuple[dict[str, list[str]], list[str]]:
     """Gives each split's patterns in the subset that `words` name, if a card lists them, and the other words."""
-    from datasets.data_files import sanitize_patterns  # type: ignore[import-untyped]
-    from datasets.utils.metadata import MetadataConfigs  # type: ignore[import-untyped]
+    from datasets.data_files import sanitize_patterns
+    from datasets.utils.metadata import MetadataConfigs
     from huggingface_hub import DatasetCardData, metadata_load
     from yaml import YAMLError
 
