@@ -23,6 +23,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import transformers
+from transformers import LlamaForCausalLM
 
 import onward
 from onward.recipes.finetune import finetune
@@ -54,7 +55,7 @@ def save_model(folder, options):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=8192, **sizes)
     config.eos_token_id = tokenizer.eos_token_id
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+    LlamaForCausalLM(config).save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
 
 

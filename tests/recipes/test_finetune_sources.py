@@ -116,6 +116,11 @@ def test_a_published_layout_is_read_as_a_chat(tmp_path, row, columns, messages):
     assert (found.messages, found.tools) == (messages, [TOOL] if "tools" in row else None)
 
 
+def test_a_text_stays_one_beside_columns_that_are_named_as_those_of_a_chat(tmp_path):
+    row = {"text": "t", "conversation": "id-7", "functions": ["main"], "instruction": "i", "chosen": 1, "rejected": 0}
+    assert [row.text for row in rows_in(write_rows(tmp_path / "rows.jsonl", [row]))] == ["t"]
+
+
 def test_sharegpt_has_its_own_way_to_call_tools_and_to_leave_out_an_answer(tmp_path):
     turns = said("human", "q", "function_call", '{"name": "f", "arguments": {"a": 1}}', "observation", "r", "gpt", "a")
     turns[-1]["loss"] = False

@@ -21,6 +21,7 @@ _ALIASES = {
 KNOWN = (*COLUMNS, *_ALIASES, "label", "history", "chosen", "rejected", "chat_template_kwargs")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant"}
 _SPEAKERS |= {"observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool"}
+_ANSWERS = {"messages", "completion", "output", "text"}  # beside which a pair is only more data on the row
 _LEARN_FLAGS = ("loss", "train", "training")
 
 
@@ -40,6 +41,8 @@ def in_one_layout(value: dict[str, Any], columns: Mapping[str, str], answered: b
     """Gives a row with text, or prompt and completion, or messages, if it has anything that stands for those."""
     found = {key: item for key, item in value.items() if item is not None}  # a table's unused columns are null
     given = {_ALIASES[key]: item for key, item in found.items() if key in _ALIASES and key not in columns.values()}
+    if "completion" in found or not isinstance(_from_json(given.get("messages")), list):
+        given.pop("messages", None)  # a column of that name may be something else, such as an id
     given |= found
     named = {key: found[column] for key, column in columns.items() if column in found}
     if named.keys() & _CONTENT:
@@ -47,9 +50,7 @@ def in_one_layout(value: dict[str, Any], columns: Mapping[str, str], answered: b
         kin = (("prompt", "completion"), ("instruction", "input", "output"))
         kept = {key for keys in kin if named.keys() & keys for key in keys} - columns.keys()
         given = {key: item for key, item in given.items() if key not in _CONTENT or key in kept}
-    elif (
-        answered and {"chosen", "rejected"} <= found.keys() and not found.keys() & {"messages", "completion", "output"}
-    ):
+    elif answered and {"chosen", "rejected"} <= found.keys() and not found.keys() & _ANSWERS:
         raise UsageError(
             'the rows are preference pairs, with "chosen" and "rejected", and finetune learns single answers. Train on '
             'pairs as under "DPO" in docs/transformers.md; or learn the chosen ones by naming that column in columns'
@@ -61,7 +62,7 @@ def in_one_layout(value: dict[str, Any], columns: Mapping[str, str], answered: b
         given["messages"] = _alpaca_chat(given, answered)
     if isinstance(given.get("label"), str) and given["label"].strip().lower() == "false":  # as in a CSV file
         given["label"] = False
-    if "tools" in given:
+    if "tools" in given and ("messages" in given or isinstance(given.get("prompt"), list)):
         given["tools"] = _tools(given["tools"], bare="messages" not in found or "tools" not in found)
     return given
 

@@ -100,6 +100,8 @@ def _row(line: int, given: dict[str, Any], answered: bool) -> Row:
         if given.get("system"):
             raise BadRowError("it has a system text, which only a chat has a place for; put it into the prompt")
         prompt = _text(given, "prompt", may_be_empty=True)
+        if answered and "completion" not in given and given.keys() - {"prompt"}:
+            raise BadRowError("it has no completion; if that has another name, map it by columns")
         return Row(line, prompt=prompt, completion=_text(given, "completion") if answered else "")
     if "text" in given:
         return Row(line, text=_text(given, "text"))
