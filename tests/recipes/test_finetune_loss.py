@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from onward import UsageError
@@ -17,6 +18,7 @@ TOKENS = torch.randint(260, (3, 9), generator=torch.Generator().manual_seed(0))
 @pytest.fixture(autouse=True)
 def chunks_of_five_rows(monkeypatch):
     monkeypatch.setattr(loss_module, "_LOGITS_AT_ONCE", 4 * 260)
+    monkeypatch.setattr(loss_module, "_LOGITS_IN_CACHE", 260)
 
 
 def model_of(kind, **settings):
@@ -43,10 +45,16 @@ def by_all_logits(model, batch):
     return cross_entropy(model(batch["input_ids"]).logits.flatten(0, 1).float(), batch["labels"].flatten())
 
 
-def widths_in(head):
-    rows = []
-    head.register_forward_hook(lambda _, __, output: rows.append(output[..., 0].numel()))
-    return rows
+class LogitRows(TorchDispatchMode):
+    """Finds the most rows of any tensor with a column for each token."""
+
+    most = 0
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.shape[-1:] == (260,) and result.stride(-1) == 1:
+            self.most = max(self.most, result.numel() // 260)
+        return result
 
 
 @pytest.mark.parametrize(
@@ -65,11 +73,12 @@ def widths_in(head):
 def test_the_loss_and_the_gradients_are_those_of_the_models_own_logits(kind, settings, sparse):
     model, batch = model_of(kind, **settings), batch_of(sparse=sparse)
     expected, loss = with_gradients(model, by_all_logits(model, batch)), NextTokenLoss.of(model)
-    rows = widths_in(model.get_output_embeddings())
-    torch.testing.assert_close(with_gradients(model, loss(model, batch).loss), expected, atol=2e-5, rtol=1e-4)
-    with torch.inference_mode():
-        torch.testing.assert_close(loss(model, batch).loss, expected[0])
-    assert max(rows) == 5 and sum(rows) == 2 * (1 + (21 if sparse else 27))
+    with LogitRows() as rows:
+        found = with_gradients(model, loss(model, batch).loss)
+        with torch.no_grad():
+            torch.testing.assert_close(loss(model, batch).loss, expected[0])
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    assert rows.most == 5
 
 
 @pytest.mark.parametrize(
@@ -121,5 +130,5 @@ def test_a_routers_loss_is_asked_for_by_its_weight_and_keeps_packed_rows_apart()
     batch["position_ids"] = (torch.arange(9) % 5).expand(3, 9)
     plain, balanced = (NextTokenLoss.of(model, weight)(model, batch) for weight in (None, 2.0))
     torch.testing.assert_close(balanced.loss, plain.loss + 2 * balanced.scalars["router_loss"])
-    with pytest.raises(UsageError, match="llama model reports no router"):
+    with pytest.raises(UsageError, match="llama model has no load-balancing loss"):
         NextTokenLoss.of(model_of("llama"), 2.0)

@@ -39,6 +39,7 @@ def exported(trainer, run_dir, out, **options):
     [
         ("mixtral", None, "experts"),
         ("gpt_oss", "q_proj, gate_up_proj", "experts"),
+        ("phimoe", None, "q_proj"),
         ("mamba", None, "in_proj"),
         ("falcon_h1", None, "in_proj"),
         ("mistral3", None, "up_proj"),

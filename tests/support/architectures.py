@@ -10,6 +10,7 @@ _TEXT = _SIZES | {"vocab_size": 260, "num_key_value_heads": 2, "bos_token_id": 1
 _VISION = _SIZES | {"image_size": 16, "patch_size": 8}
 _OWN = {
     "mixtral": {"num_local_experts": 4},
+    "phimoe": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "mamba": {"state_size": 4},

@@ -65,7 +65,7 @@ def _targets(model: Any, targets: list[str] | str | None) -> dict[str, Any]:
     """Gives the arguments of `LoraConfig` that say where adapters go."""
     names = targets.replace(",", " ").split() if isinstance(targets, str) else targets
     if not names:
-        return {"target_modules": _ALL_LINEAR, "exclude_modules": _never_trained(model) or None}
+        return {"target_modules": _ALL_LINEAR, "exclude_modules": _unfit_layers(model) or None}
     if names == [_ALL_LINEAR]:
         return {"target_modules": _ALL_LINEAR}
     modules = [f".{name}" for name, _ in model.named_modules()]
@@ -80,14 +80,22 @@ def _targets(model: Any, targets: list[str] | str | None) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _never_trained(model: Any) -> list[str]:
-    """Names the linear layers that text does not call: a vision tower's, and those whose weights a kernel takes."""
+def _unfit_layers(model: Any) -> list[str]:
+    """Names the linear layers on which an adapter would not work.
+
+    Text does not call a vision tower's, a kernel may take a layer's weight, and a router may give more than its logits.
+    """
     linear = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
     kind = partial(re.sub, r"\d+", "*")  # four tokens do not reach every expert in a list
     called: set[str] = set()
+
+    def note(name: str, _: nn.Module, __: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor):
+            called.add(kind(name))
+
     with ExitStack() as hooks:
         for name, layer in linear.items():
-            hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: called.add(kind(name))))
+            hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         model(input_ids=torch.tensor([[1, 2, 3, 4]]), use_cache=False)
     for name, module in model.named_modules():
         if hasattr(module, "A_log") and hasattr(module, "D"):  # Mamba's fused scan includes its last projection

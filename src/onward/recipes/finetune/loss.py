@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from onward import Review, UsageError
 from onward.recipes.finetune.batches import IGNORED
 
-_LOGITS_AT_ONCE = 2**25
+_LOGITS_AT_ONCE, _LOGITS_IN_CACHE = 2**25, 2**19  # the softmax takes the latter at a time on a CPU
 _MOST_ROWS = 1024  # at once; under fp16, the head's gradient of many more could overflow
 
 
@@ -77,11 +77,9 @@ class NextTokenLoss:
     def of(cls, model: Any, router: float | None = None) -> "NextTokenLoss":
         """Takes a model without adapters. By default the router's loss counts if the model's config asks for it."""
         config = model.config.get_text_config()
-        if router and not hasattr(config, "output_router_logits"):
-            raise UsageError(
-                f"router_loss is for a mixture of experts, and a {config.model_type} model reports no router"
-            )
-        if router is None and getattr(config, "output_router_logits", False):
+        if router and not _has_router_loss(model):
+            raise UsageError(f"router_loss is set, but a {config.model_type} model has no load-balancing loss")
+        if router is None and getattr(config, "output_router_logits", False) and _has_router_loss(model):
             router = getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", None)
         return cls(LogitRule.of(model), router or 0.0)
 
@@ -111,10 +109,16 @@ class NextTokenLoss:
             total = summed_cross_entropy(head, self.rule, states.pop().flatten(0, 1), labels.flatten())
         count = counted.sum()
         loss = total / count.clamp(1)
-        if not self.router or not isinstance(balance := getattr(output, "aux_loss", None), Tensor):
+        if not self.router:
             return Review(loss, count=count)
-        terms = {"cross_entropy": loss.detach(), "router_loss": balance.detach()}
-        return Review(loss + self.router * balance, count=count, scalars=terms)
+        terms = {"cross_entropy": loss.detach(), "router_loss": output.aux_loss.detach()}
+        return Review(loss + self.router * output.aux_loss, count=count, scalars=terms)
+
+
+@torch.no_grad()
+def _has_router_loss(model: Any) -> bool:
+    output = model(input_ids=torch.tensor([[1, 2, 3, 4]]), use_cache=False, output_router_logits=True)
+    return isinstance(getattr(output, "aux_loss", None), Tensor)
 
 
 def _backbone(model: Any) -> Any:
@@ -130,27 +134,66 @@ def summed_cross_entropy(head: nn.Module, rule: LogitRule, states: Tensor, label
 
     Each chunk is differentiated at once, so its logits are neither kept for the backward pass nor computed again.
     """
-    trained = [weight for weight in head.parameters() if weight.requires_grad]
-    learns = torch.is_grad_enabled() and (states.requires_grad or bool(trained))
-    rows = min(_LOGITS_AT_ONCE // rule.size + 1, _MOST_ROWS)
-    sums, of_states, of_weights = [], [], list[Tensor]()
+    trained = [weight for weight in head.parameters() if weight.requires_grad and torch.is_grad_enabled()]
+    learns, rows = states.requires_grad or bool(trained), min(_LOGITS_AT_ONCE // rule.size + 1, _MOST_ROWS)
+    passes = _LinearHead(head, trained, rows) if type(head) is nn.Linear else _AnyHead(head, trained)
+    in_cache = _LOGITS_IN_CACHE // rule.size + 1 if states.is_cpu else rows
+    sums, of_states = [], []
     for chunk, targets in zip(states.detach().split(rows), labels.split(rows), strict=True):
-        chunk = chunk.detach().requires_grad_(learns)
-        output = head(chunk)
-        sums.append(_loss_then_gradient_(output.detach(), targets, rule, learns=learns))
+        output = passes.forward(chunk)
+        for part, own in zip(output.split(in_cache), targets.split(in_cache), strict=True):
+            sums.append(_loss_then_gradient_(part, own, rule, learns=learns))
         if learns:
-            of_chunk, *found = torch.autograd.grad(output, [chunk, *trained], output.detach())
-            of_states.append(of_chunk)
-            if of_weights:
-                torch._foreach_add_(of_weights, found)
-            else:
-                of_weights = [gradient.float() for gradient in found]
-            del found
-        del output
-    total = torch.stack(sums).sum()
+            of_states.append(passes.backward(chunk, output))
+    total: Tensor = torch.stack(sums).sum()
     if learns:
-        total = _Differentiated.apply(total, [torch.cat(of_states), *of_weights], states, *trained)  # type: ignore[no-untyped-call]
+        total = _Differentiated.apply(total, [torch.cat(of_states), *passes.gradients], states, *trained)  # type: ignore[no-untyped-call]
     return total
+
+
+class _AnyHead:
+    """Takes chunks through a head and back, and sums up the `gradients` of its trained weights in float32."""
+
+    def __init__(self, head: nn.Module, trained: list[nn.Parameter]) -> None:
+        self._head, self._trained = head, trained
+        self.gradients = [torch.zeros_like(weight, dtype=torch.float32) for weight in trained]
+
+    def forward(self, chunk: Tensor) -> Tensor:
+        self._input = chunk.detach().requires_grad_(torch.is_grad_enabled())
+        output: Tensor = self._head(self._input)
+        self._output = output
+        return output.detach()
+
+    def backward(self, chunk: Tensor, gradient: Tensor) -> Tensor:
+        of_chunk, *of_weights = torch.autograd.grad(self._output, [self._input, *self._trained], gradient)
+        for total, part in zip(self.gradients, of_weights, strict=True):
+            total.add_(part)
+        return of_chunk
+
+
+class _LinearHead(_AnyHead):
+    """Does so by hand for a plain linear layer. Autograd would allocate logits and a whole gradient for each chunk."""
+
+    def __init__(self, head: nn.Linear, trained: list[nn.Parameter], rows: int) -> None:
+        super().__init__(head, trained)
+        device = head.weight.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+        self._weight, self._bias = head.weight.detach().to(dtype), head.bias
+        self._output = self._weight.new_empty(rows, head.out_features)
+
+    def forward(self, chunk: Tensor) -> Tensor:
+        output = torch.mm(chunk.to(self._weight.dtype), self._weight.T, out=self._output[: len(chunk)])
+        return output if self._bias is None else output.add_(self._bias.detach())
+
+    def backward(self, chunk: Tensor, gradient: Tensor) -> Tensor:
+        for total in self.gradients:
+            if total.ndim == 1:  # the bias's
+                total.add_(gradient.sum(0))
+            elif gradient.dtype is torch.float32:
+                total.addmm_(gradient.T, chunk)
+            else:
+                total.add_(gradient.T @ chunk)
+        return gradient @ self._weight
 
 
 def _loss_then_gradient_(output: Tensor, labels: Tensor, rule: LogitRule, *, learns: bool) -> Tensor:
