@@ -1,13 +1,15 @@
 """What `from_transformers` costs beside `trainer.train()`: in a step, and from a SIGTERM to the first new step.
 
-    python benchmarks/from_transformers.py [tiny] [distilbert] [restart] [--cpu] [--rounds 7] [--late 10000]
+    python benchmarks/from_transformers.py [tiny] [distilbert] [restart] [--cpu] [--rounds 15] [--late 5000]
 
-`tiny` and `distilbert` take turns between short runs of both, and compare their median steps. The models have random
+`tiny` and `distilbert` have two processes take turns, and give the median of the paired ratios. The models have random
 weights. `restart` uses real processes, early and late in an epoch; the trainer by itself has `enable_jit_checkpoint`
-and `resume_from_checkpoint`. `--cpu` counts a step's CPU time, for a busy machine.
+and `resume_from_checkpoint`, and trains on for 3 s after the signal. `--cpu` counts a step's CPU time, for a busy
+machine.
 """
 
 import argparse
+import multiprocessing
 import os
 import signal
 import statistics
@@ -25,7 +27,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 TINY = {"vocab_size": 100, "dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 2, "max_position_embeddings": 16}
 # The config's sizes, the batch's, the steps of each turn, and the target.
-JOBS = {"tiny": (TINY, (8, 16), 60, 0.8), "distilbert": ({}, (4, 32), 5, 1.0)}
+JOBS = {"tiny": (TINY, (8, 16), 10, 0.8), "distilbert": ({}, (4, 32), 1, 1.0)}
 EARLY = 50
 
 
@@ -66,17 +68,43 @@ def fit(trainer, folder):
     onward.from_transformers(trainer).fit(f"{folder}/run", progress=False)
 
 
-def median_step(job, ours, clock):
-    sizes, batch, steps, _ = JOBS[job]
-    times = []
+def take_turns(job, ours, clock, rounds, pipe):
+    """Takes some steps whenever it is told to, and sends back their time."""
+    sizes, batch, turn, _ = JOBS[job]
+    began = clock()
+
+    def at_each_step(step):
+        nonlocal began
+        if step % turn == 0:
+            pipe.send((clock() - began) / turn)
+            pipe.recv()
+            began = clock()
+
     with tempfile.TemporaryDirectory() as folder:
-        trainer = built(folder, sizes, batch, steps, lambda _: times.append(clock()))
+        trainer = built(folder, sizes, batch, turn * (rounds + 2), at_each_step)
         fit(trainer, folder) if ours else trainer.train()
-    return statistics.median(later - earlier for earlier, later in pairwise(times[1:]))
 
 
 def time_steps(job, clock, rounds):
-    pairs = [(median_step(job, False, clock), median_step(job, True, clock)) for _ in range(rounds)]
+    pipes, processes = [], []
+    for ours in (False, True):
+        pipe, theirs = multiprocessing.Pipe()
+        processes.append(
+            multiprocessing.get_context("fork").Process(target=take_turns, args=(job, ours, clock, rounds, theirs))
+        )
+        processes[-1].start()
+        theirs.close()
+        pipe.recv()  # its first turn is a warm-up, and so is the next
+        pipes.append(pipe)
+
+    def turn_of(pipe):
+        pipe.send(None)
+        return pipe.recv()
+
+    pairs = [list(map(turn_of, pipes)) for _ in range(rounds + 1)][1:]
+    for pipe, process in zip(pipes, processes, strict=True):
+        pipe.send(None)
+        process.join()
     low, ratio, high = statistics.quantiles([ours / own for own, ours in pairs], n=4, method="inclusive")
     own = 1000 * statistics.median(own for own, _ in pairs)
     print(f"a step, {job}: {own:.1f} ms by itself; {ratio:.3f}x ({low:.3f} to {high:.3f}); target {JOBS[job][3]}x")
@@ -129,20 +157,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=[*JOBS, "restart"])
     parser.add_argument("--cpu", action="store_true")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--late", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--restarts", type=int, default=2)
+    parser.add_argument("--late", type=int, default=5000)
     parser.add_argument("--start", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.start:
         return one_start(options.start[0], *map(int, options.start[1:]))
-    few = max(options.rounds // 3, 2)
+    clock = time.thread_time if options.cpu else time.perf_counter
     for part in options.parts:
         if part == "restart":
-            time_restarts(options.late, few)
+            time_restarts(options.late, options.restarts)
         else:
-            time_steps(
-                part, time.thread_time if options.cpu else time.perf_counter, options.rounds if part == "tiny" else few
-            )
+            time_steps(part, clock, options.rounds * (4 if part == "tiny" else 1))
     return None
 
 

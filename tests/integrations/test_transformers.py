@@ -1,10 +1,14 @@
 """`from_transformers` against the real trainers' own `train`, and after kills."""
 
 import copy
+import gc
+import importlib
+import multiprocessing
 import os
 import re
 import shutil
 import signal
+import socket
 
 import pytest
 import torch
@@ -26,6 +30,8 @@ def no_accelerator_is_left():
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+    gc.collect()
+    gc.freeze()  # each `train` collects, and would walk all that has been imported since
 
 
 def fit(trainer, run_dir, stop=None, number=None, **options):
@@ -260,13 +266,27 @@ def test_the_evaluation_at_the_start_is_never_the_best(run_dir, tmp_path):
     assert first["step"] == 0 and first["size"] < own.state.best_metric
 
 
-def test_the_same_trainer_goes_on_after_a_failure(tmp_path):
+def test_the_same_trainer_goes_on_after_a_failure_and_a_pause_in_a_notebook(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.ps1", ">>> ", raising=False)
     fit(unbroken := jobs.sft(tmp_path, 0.2), tmp_path / "unbroken")
     with pytest.raises(Crash):
-        fit(trainer := jobs.sft(tmp_path, 0.2), tmp_path / "broken", 4)
+        fit(trainer := jobs.sft(tmp_path, 0.2), tmp_path / "broken", 1)
+    trainer.pop_callback(StopAt)
+    assert fit(trainer, tmp_path / "broken", 3, signal.SIGINT).global_step == 4
     trainer.pop_callback(StopAt)
     fit(trainer, tmp_path / "broken")
-    assert_same_weights(trainer.model.state_dict(), unbroken.model.state_dict())
+    assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+    assert history(trainer) == history(unbroken)
+
+
+def test_larger_batches_in_place_of_accumulation_go_on_from_the_same_sample(run_dir, tmp_path):
+    with pytest.raises(Crash):
+        fit(classification(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=4), run_dir, 2)
+    larger = classification(tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=1)
+    fit(larger, run_dir, accept_changes=True)
+    assert [(line["step"], line["epoch"]) for line in lines(run_dir, "val")] == [(4, 1), (8, 2)]
+    with pytest.raises(onward.UsageError, match="save_model"):
+        onward.export(run_dir, tmp_path / "model", trainer=larger, format="pretrained")
 
 
 def test_changed_arguments_need_consent_and_a_higher_limit_extends_an_open_schedule(run_dir, tmp_path):
@@ -327,21 +347,41 @@ def test_a_model_is_no_trainer():
         onward.from_transformers(torch.nn.Linear(1, 1))
 
 
-def _on_two_processes(folder, stop):
+def _as_rank(rank, port, folder, stop):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "MASTER_PORT": port, "MASTER_ADDR": "127.0.0.1"}
+    os.environ.update({name: str(value) for name, value in place.items()}, GLOO_SOCKET_IFNAME="lo")
+
     def make(dropout, name):
         changes = {"ddp_backend": "gloo", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
-        return jobs.lora(folder / os.environ["RANK"], dropout, output=folder / name, **BEST | changes)
+        return jobs.lora(folder / str(rank), dropout, output=folder / name, **BEST | changes)
 
     if stop is not None:
         (own := make(0.0, "own")).train()
         fit(ours := make(0.0, "ours"), folder / "run")
         assert_same_weights(ours.model.state_dict(), own.model.state_dict())
-        assert history(ours) == history(own)
+        assert history(ours) == history(own) and ours.args.world_size == 2
         fit(make(0.2, "a"), folder / "unbroken")
     fit(make(0.2, "b"), folder / "broken", stop, signal.SIGKILL)
 
 
+def _kill_and_resume_two_ranks(folder):
+    """Forks them, so that the libraries are imported once."""
+    jobs.llama(0.0)
+    importlib.import_module("peft")
+    gc.freeze()
+    for stop, code in ((3, -signal.SIGKILL), (None, 0)):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        ranks = [multiprocessing.Process(target=_as_rank, args=(rank, port, folder, stop)) for rank in range(2)]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+        assert [rank.exitcode for rank in ranks] == [code, code]
+
+
 def test_two_processes_train_as_by_themselves_and_resume_after_sigkill(tmp_path):
-    assert -signal.SIGKILL in processes.run_ranks(2, _on_two_processes, tmp_path, 3)
-    assert processes.run_ranks(2, _on_two_processes, tmp_path, None) == [0, 0]
+    assert processes.run(_kill_and_resume_two_ranks, tmp_path) == 0
     assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+    (status,) = statuses([str(tmp_path / "broken")])
+    assert (status.verified, status.inexact) == (1, [])

@@ -192,6 +192,7 @@ def grpo(folder, dropout=0.0, **changes):
 def sentences(folder, dropout=0.0, **changes):
     """Its loss has weights of its own, and its batch sampler shuffles by a generator."""
     import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
     from sentence_transformers.sentence_transformer.losses import SoftmaxLoss
 
     transformers.BertModel(bert_config(dropout)).save_pretrained(folder / "bert")
@@ -199,4 +200,5 @@ def sentences(folder, dropout=0.0, **changes):
     model = st.SentenceTransformer(str(folder / "bert"), device="cpu", local_files_only=True)
     rows = [{"first": text, "second": answer, "label": len(text) % 2} for text, answer in PAIRS]
     args = arguments(st.SentenceTransformerTrainingArguments, folder, **{"batch_sampler": "no_duplicates"} | changes)
-    return st.SentenceTransformerTrainer(model, args, **sets(rows), loss=SoftmaxLoss(model, 16, 2))
+    evaluator = EmbeddingSimilarityEvaluator(*map(list, zip(*PAIRS[:4], strict=True)), [0.1, 0.9, 0.5, 0.3])
+    return st.SentenceTransformerTrainer(model, args, **sets(rows), loss=SoftmaxLoss(model, 16, 2), evaluator=evaluator)

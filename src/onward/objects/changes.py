@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import PurePath
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -510,6 +511,8 @@ def _is_incidental(watched: Watched, key: Any, tree: Tree) -> bool:
     is_clock = isinstance(tree, list) and tree[0] == "clock"
     if is_clock or _INCIDENTAL.search(watched.name_of(key)):
         return True
+    if key is not WHOLE and not watched.place.own and isinstance(watched.get(key), FunctionType):
+        return True  # which a library has looked up on first use
     return key is not WHOLE and isinstance(watched.get(key), bool | str | PurePath | None)
 
 

@@ -1,6 +1,5 @@
 """Does what the trainer does at each step with less Python, and with the same bits. A subclass's own way is kept."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -34,7 +33,12 @@ class Shortcuts:
         trainer, model, most = self._trainer, self._model, self._trainer.args.max_grad_norm
         if self._has_own_clipping:
             return trainer._get_grad_norm(model, grad_norm=trainer._clip_grad_norm(model) if most > 0 else None)
-        return trainer.accelerator.clip_grad_norm_(_with_gradients(model, {}).values(), most if most > 0 else math.inf)
+        trainer.accelerator.unscale_gradients()
+        parameters = _with_gradients(model, {}).values()
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+        if most > 0:
+            nn.utils.clip_grads_with_norm_(parameters, most, norm)
+        return norm
 
     def zero_grad(self) -> None:
         if self._has_own_clearing:

@@ -31,15 +31,15 @@ class Progress:
         cut_at: The limit of steps that has ended the run within an epoch, if one has.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, batches_in_epoch: int) -> None:
+        self._trainer, self.batches_in_epoch = trainer, batches_in_epoch
         self.batches = self.logged = 0
         self.cut_at: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
         return {
-            "batches": self.batches,
+            "batches": [self.batches, self.batches_in_epoch],
             "cut_at": self.cut_at,
             "trainer": {name: getattr(trainer, name) for name in _OF_TRAINER},
             "state": {name: getattr(trainer.state, name) for name in _OF_STATE},
@@ -55,7 +55,9 @@ class Progress:
         vars(state).update(stored["state"], log_history=json.loads(stored["log_history"]))
         if not os.path.isdir(state.best_model_checkpoint or ""):  # as on another machine
             state.best_model_checkpoint = None
-        self.batches, self.cut_at, self.logged = stored["batches"], stored["cut_at"], len(state.log_history)
+        done, of_epoch = stored["batches"]
+        self.batches = done * self.batches_in_epoch // of_epoch  # with another batch size, the same share is done
+        self.cut_at, self.logged = stored["cut_at"], len(state.log_history)
 
 
 def _as_json(value: Any) -> Any:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import Parameter
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward.api import Run, UsageError, load_weights
@@ -30,7 +31,6 @@ class Training:
         self, trainer: Any, run_dir: str | os.PathLike[str], make_run: Callable[..., Run], config: dict[str, Any]
     ) -> None:
         self._trainer, self._run_dir, self._make_run, self._config = trainer, run_dir, make_run, config
-        self._progress = Progress(trainer)
         self._grad_norm: Any = None
         self._rate: float | None = None
 
@@ -70,9 +70,8 @@ class Training:
         trainer.accelerator.free_memory()
         torch.manual_seed(args.seed)  # without a `data_seed`, Accelerate shuffles by torch's
         loader = trainer.get_train_dataloader()
-        epochs, steps_in_epoch, _, samples, _, self._batches_in_epoch, steps = trainer.set_initial_training_values(
-            args, loader
-        )
+        epochs, steps_in_epoch, _, samples, _, batches, steps = trainer.set_initial_training_values(args, loader)
+        self._progress = Progress(trainer, batches)
         self._epochs = min(epochs, steps)  # it is endless for data without a length
         trainer._init_training_state(steps, steps_in_epoch, epochs, None, None)
         self._model, self._loader = trainer._prepare_for_training(steps, loader, None)
@@ -104,8 +103,11 @@ class Training:
         if override and trainer.state.best_model_checkpoint:
             override()
         if trainer.state.best_global_step is not None:
-            # Not strictly, since a quantised layer does not take all that it gives.
-            trainer.model.load_state_dict(load_weights(self._run_dir, "best"), strict=False)
+            weights = load_weights(self._run_dir, "best")
+            for name, weight in trainer.model.named_parameters():
+                if type(weight) is not Parameter and not weight.requires_grad:  # quantised, and perhaps packed anew
+                    weights.pop(name, None)
+            trainer.model.load_state_dict(weights, strict=False)
 
     # The loop.
 
@@ -143,12 +145,12 @@ class Training:
         _set_epoch(self._loader, epoch)
         loader = _seekable(self._loader, trainer.accelerator)
         for batches in run.batches(loader, accumulate=trainer.args.gradient_accumulation_steps):
-            if not (batches := batches[: self._batches_in_epoch - progress.batches]):
-                break
+            if not (batches := batches[: progress.batches_in_epoch - progress.batches]):
+                break  # as the trainer does where a sampler gives more than its length
             self._take_step(batches, epoch)
             if trainer.control.should_epoch_stop or trainer.control.should_training_stop:
                 break
-        is_whole = progress.batches == self._batches_in_epoch and has_length(self._loader)
+        is_whole = progress.batches == progress.batches_in_epoch and has_length(self._loader)
         if state.global_step >= state.max_steps and not is_whole:
             progress.cut_at = state.max_steps
         self._call("on_epoch_end")
@@ -184,7 +186,7 @@ class Training:
         self._shortcuts.zero_grad()
 
         state.global_step += 1
-        state.epoch = epoch + self._progress.batches / self._batches_in_epoch
+        state.epoch = epoch + self._progress.batches / self._progress.batches_in_epoch
         self._call("on_step_end")
         self._log_save_evaluate(epoch)
 

@@ -74,6 +74,11 @@ def export(
     mean_of = found.steps if found.others else ()
     if kind == ".safetensors":
         return replace(export_weights(found, output, average, submodule, half), mean_of=mean_of)
+    if not isinstance(trainer, Trainer | None):
+        raise UsageError(
+            f"export takes onward's Trainer, and not a {type(trainer).__name__}; after from_transformers, call the "
+            "trainer's own save_model"
+        )
     instead = f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)"
     built = trainer or proved(run, found, instead=instead, accept_changes=accept_changes, trust_code=trust_code)[0]
     if kind == ".ckpt":
