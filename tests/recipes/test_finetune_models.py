@@ -207,12 +207,14 @@ def spread(base, data, batch_size, settings):
 def train_spread(base, data, folder):
     for name, settings in SPREAD.items():
         spread(base, data, 2, settings).fit(folder / name, progress=False)
+    fit_with_crashes(lambda: spread(base, data, 2, SPREAD["lora"]), folder / "resumed", [1])
 
 
-def test_three_processes_learn_what_one_does(data, tmp_path):
+def test_three_processes_learn_what_one_does_and_resume_exactly(data, tmp_path):
     """The head is tied and capped, and in each epoch's last step two processes have no batch."""
     base = save_architecture(tmp_path / "base", "gemma2", final_logit_softcapping=0.5)
     assert processes.run_ranks(3, train_spread, base, data, tmp_path) == [0] * 3
+    assert lines(tmp_path / "resumed") == lines(tmp_path / "lora")
     for name, settings in SPREAD.items():
         alone = spread(base, data, 6, settings).fit(progress=False)
         for split, value in (("train", "grad_norm"), ("val", "loss")):
