@@ -2,6 +2,7 @@
 
 import csv
 import os
+import pickle
 import signal
 import warnings
 from pathlib import Path
@@ -15,10 +16,9 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import onward
 from onward import UsageError
-from tests.integrations.lightning_modules import Base, Gan, Metrics, loader
+from tests.integrations.lightning_modules import Base, Gan, Metrics, WithDataModule, loader
 from tests.integrations.test_lightning import fork, subclass, with_lightning, with_onward
-from tests.integrations.test_wandb import records as wandb_records
-from tests.integrations.tracked import free_port, offline  # noqa: F401
+from tests.integrations.tracked import free_port, offline, records  # noqa: F401
 from tests.support import Crash, CrashAt, Notes, assert_same_weights, column, processes
 from tests.support.crashing import At
 
@@ -182,18 +182,21 @@ def test_a_project_leaves_lightnings_weights_rows_and_files_also_after_a_check_a
     assert_as_expected(again, tmp_path, expected)
     best = Project.load_from_checkpoint(again.model.trainer.checkpoint_callback.best_model_path)
     assert_same_weights(best.state_dict(), onward.load_weights(tmp_path / "run"))
+    again.model.trainer.save_checkpoint(tmp_path / "by-hand.ckpt")
+    assert torch.load(tmp_path / "by-hand.ckpt")["global_step"] == 25
 
 
-def test_a_signal_within_a_validation_repeats_no_row(expected, tmp_path):
+@pytest.mark.parametrize("within", ["val", "val/ema"])
+def test_a_signal_within_a_validation_repeats_no_row(within, expected, tmp_path):
     class Signals(onward.Hook):
         def after_batch(self, trainer, batch, review, split):
-            if (trainer.step, split) == (10, "val") and not (tmp_path / "paused").exists():
+            if (trainer.step, split) == (10, within) and not (tmp_path / "paused").exists():
                 (tmp_path / "paused").touch()
                 os.kill(os.getpid(), signal.SIGTERM)
 
     with pytest.raises(SystemExit):
-        project(tmp_path, hooks=[Signals()]).fit(tmp_path / "run", progress=False)
-    (trainer := project(tmp_path, hooks=[Signals()])).fit(tmp_path / "run", progress=False)
+        project(tmp_path, hooks=[Signals(), onward.EMA()]).fit(tmp_path / "run", progress=False)
+    (trainer := project(tmp_path, hooks=[Signals(), onward.EMA()])).fit(tmp_path / "run", progress=False)
     assert_as_expected(trainer, tmp_path, expected)
 
 
@@ -253,7 +256,7 @@ def test_after_kills_the_weights_rows_and_files_are_lightnings(killed, expected)
 
 
 def test_after_kills_one_run_of_wandb_has_each_row_once(killed, expected):
-    starts = wandb_records(killed / "killed")
+    starts = records(killed / "killed")
     rows = [record["history"]["item"] for start in starts for record in start if record["type"] == "history"]
     assert len({file.name for file in killed.glob("killed/wandb/offline-*/*.wandb")}) == 1
     rows = [
@@ -281,6 +284,33 @@ def test_a_fork_leaves_the_logs_and_files_of_its_parent_alone(tmp_path):
     now, _, more = left_in(tmp_path)
     assert now["version_0"] == tables["version_0"] and now["version_1"][-1]["step"] == "19"
     assert set(files) < set(more) and (tmp_path / "files" / "last.ckpt").read_bytes() == last
+
+
+def test_a_logger_of_ones_own_gets_each_row_once(run_dir):
+    steps = SimpleQueue()
+
+    class Mine(loggers.Logger):
+        name, version = "mine", 0
+
+        def log_hyperparams(self, params):
+            steps.put(dict(params))
+
+        def log_metrics(self, metrics, step=None):
+            if "train/loss" in metrics:
+                steps.put(step)
+
+    def build(**options):
+        return with_onward(Project(), "2 epochs", logger=Mine(), log_every=1, save_every=3, **options)
+
+    with pytest.raises(Crash):
+        build(hooks=[CrashAt(8)]).fit(run_dir, progress=False)
+    build().fit(run_dir, progress=False)
+    assert [steps.get() for _ in range(steps.qsize())] == [{"width": 8}, *range(10)]
+
+
+def test_a_data_module_can_be_sent_to_a_worker():
+    (trainer := with_onward(WithDataModule(), "1 epoch")).fit(progress=False)
+    assert pickle.loads(pickle.dumps(trainer.model.trainer.datamodule)).trainer.current_epoch == 1
 
 
 def test_lightning_resumes_from_the_file_of_a_model_checkpoint(run_dir):

@@ -18,21 +18,9 @@ from wandb.proto.wandb_internal_pb2 import PollExitResponse
 
 import onward
 from onward.integrations.trackers.to_wandb import Journal, report_uploads, uploads
-from tests.integrations.tracked import OFFLINE, KillAt, job, offline, recorded  # noqa: F401
+from tests.integrations.tracked import OFFLINE, KillAt, job, offline, recorded, records  # noqa: F401
 from tests.support import classifier, crashing, folder_content, lines, processes, supervised, walker
 from tests.support.cli import cli  # noqa: F401
-
-
-def records(folder):
-    """Those of each start, as W&B's own reader gives them."""
-    from wandb.util import get_core_path
-
-    command = [get_core_path(), "leet", "inspect", "--no-observability", "--json"]
-    files = sorted(Path(folder).glob("wandb/offline-run-*/*.wandb"))
-    outputs = [
-        subprocess.run([*command, "--run-file", file, file.parent], capture_output=True).stdout for file in files
-    ]
-    return [[json.loads(line) for line in output.splitlines()] for output in outputs]
 
 
 def of_type(starts, kind):

@@ -1,10 +1,13 @@
 """What the tests of both trackers share."""
 
+import json
 import math
 import os
 import signal
 import socket
+import subprocess
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,3 +74,15 @@ def recorded(run_dir):
         for name, value in line.items()
         if name not in ("step", "epoch", "split")
     )
+
+
+def records(folder):
+    """Those of each start of an offline run, as W&B's own reader gives them."""
+    from wandb.util import get_core_path
+
+    command = [get_core_path(), "leet", "inspect", "--no-observability", "--json"]
+    files = sorted(Path(folder).glob("wandb/offline-run-*/*.wandb"))
+    outputs = [
+        subprocess.run([*command, "--run-file", file, file.parent], capture_output=True).stdout for file in files
+    ]
+    return [[json.loads(line) for line in output.splitlines()] for output in outputs]

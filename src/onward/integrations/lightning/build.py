@@ -302,7 +302,8 @@ class LightningTrainer(Trainer):
             status = "success"
         except BaseException as error:
             if isinstance(error, Exception) and outputs.goes_on:
-                facade.call_callbacks(facade, "on_exception", error)
+                savers = False if facade.world_size > 1 else None  # they would wait for processes that have not failed
+                facade.call_callbacks(facade, "on_exception", error, monitoring_callbacks=savers)
             elif (bar := facade.progress_bar_callback) is not None:  # which may have hidden the cursor
                 bar.teardown(facade, facade.lightning_module, "fit")
             if isinstance(error, Exception) and facade.datamodule is not None:

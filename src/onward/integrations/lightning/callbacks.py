@@ -19,6 +19,7 @@ _INSTEAD_OF = {
     "BatchSizeFinder": "give the loader a batch size",
     "SpikeDetection": "a resumed run would meet the same spike again; give recover=",
 }
+_OF_THIS_PROCESS = ("ProgressBar", "ModelCheckpoint", "Timer", "ThroughputMonitor")  # with clocks, paths and handles
 _SETTINGS = {"EarlyStopping": ("monitor", "mode", "patience", "min_delta"), "Timer": ("_duration",)}
 _OF_MODEL_CHECKPOINT = (
     *("current_score", "_defer_save_until_validation"),
@@ -69,15 +70,15 @@ class Callbacks:
         return named
 
     def watched(self) -> list[tuple[str, Any]]:
-        """Names those in which the run is to look for undeclared state. Most of Lightning's own declare theirs.
+        """Names those in which the run is to look for undeclared state, and to undo a validation that is cut short.
 
         It takes a library's object at its `state_dict`'s word, unless that lies in a container.
         """
         return [
             (f"callbacks.{name}", callback if UserCode().owns(callback) else (callback,))
             for name, callback in self.named().items()
-            if is_a(callback, "LearningRateMonitor")
-            or not (is_lightnings(type(callback)) or is_a(callback, "ProgressBar"))
+            if not of_kind([callback], *_OF_THIS_PROCESS)
+            and (not is_lightnings(type(callback)) or of_kind([callback], "EarlyStopping", "LearningRateMonitor"))
         ]
 
     def settings(self) -> dict[str, Any]:

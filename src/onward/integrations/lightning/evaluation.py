@@ -29,6 +29,7 @@ from onward.integrations.lightning.state import ModuleState
 from onward.integrations.lightning.strategy import FailedElsewhereError, gathered
 from onward.integrations.lightning.training import outside_autocast
 
+_ONLY_LOOK = ("ProgressBar", "Timer", "ThroughputMonitor")
 _MODES = ("on_validation_model_eval", "on_test_model_eval", "on_predict_model_eval")
 
 
@@ -144,6 +145,8 @@ class Evaluation:
         if not overrides(module, f"{stage}_step"):
             raise UsageError(f"{type(module).__name__} has no {stage}_step")
         running = facade.run is not None
+        if stage == "test":
+            self._outputs.confirm()  # the closing validation
         rehearsal = stage == "validation" and not running and not self.on_request
         if rehearsal:
             self._state.start_fit()
@@ -174,7 +177,7 @@ class Evaluation:
         facade._evaluation_loop.batch_progress.reset_on_run()
         self.set_modes(stage)
         opening = [f"on_{stage}_{event}" for event in ("start", "epoch_start")]
-        swappers = set(self._callbacks.having(*opening)) - {facade.progress_bar_callback}
+        swappers = [one for one in self._callbacks.having(*opening) if not of_kind([one], *_ONLY_LOOK)]
         if swappers or any(overrides(module, hook) for hook in opening):
             self._pass.swapped = [_Weight(weight) for weight in module.parameters() if _is_plain(weight.data)]
         self._call("start")
@@ -310,7 +313,10 @@ class Evaluation:
             seen = facade.epoch_loop.val_loop._seen_batches_per_dataloader
             seen.clear()
             seen.update(this.seen)
-        this.end_hold(not undo)
+        if not undo and this.stage == "validation" and facade.run is not None:
+            self._outputs.defer(this.end_hold)
+        else:
+            this.end_hold(not undo)
         facade.set_epoch(this.place[0])
         facade.set_global_step(this.place[1])
         facade.enter("train")

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -25,6 +26,7 @@ _INSTEAD_OF_ASSIGNING = {
 }
 _PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed", None: "32-true"}
 _ANY_METRIC = AnyMetric()
+_FOR_WORKERS = ("current_epoch", "global_step", "global_rank", "world_size", "training", "validating", "testing")
 _FUNCTIONS = {"train": "fit", "sanity_check": "fit", "validate": "fit", "test": "test", "predict": "predict"}
 
 
@@ -125,6 +127,10 @@ class TrainerFacade:
             raise self.unchangeable(name)
         if name in self._variables or not self._is_built:
             object.__setattr__(self, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Gives a loader's worker, which reaches the trainer through a data module, where the run stands."""
+        return SimpleNamespace, (), {name: getattr(self, name) for name in _FOR_WORKERS}
 
     def unchangeable(self, name: str) -> UsageError:
         cure = _INSTEAD_OF_ASSIGNING.get(

@@ -9,6 +9,12 @@ from typing import Any
 from onward.integrations.lightning.callbacks import of_kind
 from onward.integrations.lightning.facade import TrainerFacade
 from onward.runs.atomic import write_text
+from onward.runs.layout import TRACKERS
+
+
+def note_of(run: Any, name: str) -> Any:
+    """Gives the path of a file that the adapter keeps in the run folder, or None if there is no folder."""
+    return run and run.folder and run.folder / TRACKERS / "lightning" / name
 
 
 class CheckpointFiles:
@@ -17,15 +23,16 @@ class CheckpointFiles:
     Only files that this run has made are ever deleted. Each is listed in the run folder before it is written.
 
     Args:
-        run: The handle of the run, or None under a tool, for which nothing is written.
+        run: The handle of the run. Without one, a file is just written or removed.
+        muted: Whether to leave all files as they are, as under a tool.
 
     Attributes:
         live: The files that the callbacks take to be there.
     """
 
-    def __init__(self, facade: TrainerFacade, run: Any = None) -> None:
-        self._facade, self._run = facade, run
-        self._list: Path | None = run and run.folder and run.folder / "lightning" / "files.json"
+    def __init__(self, facade: TrainerFacade, run: Any = None, *, muted: bool = False) -> None:
+        self._facade, self._run, self._muted = facade, run, muted
+        self._list: Path | None = note_of(run, "files.json")
         self._made: set[str] = set(json.loads(self._list.read_text())) if self._list and self._list.exists() else set()
         self._named: dict[int, set[str]] = {}  # by the checkpoint of each step
         self.live: set[str] = set()
@@ -40,14 +47,14 @@ class CheckpointFiles:
         return sorted(self.live)
 
     def will_write(self, path: str) -> bool:
-        if self._run is None:
-            return False
-        if path in self._made or not self._exists(path):
+        if self._run is not None and (path in self._made or not self._exists(path)):
             self.live.add(path)
             self._note(self._made | {path})
-        return True
+        return not self._muted
 
     def remove(self, path: str) -> None:
+        if self._run is None and not self._muted:
+            self._facade.strategy.checkpoint_io.remove_checkpoint(path)
         self.live.discard(path)
         self.sweep(also=path)
 
@@ -72,6 +79,6 @@ class CheckpointFiles:
 
     def _note(self, made: set[str]) -> None:
         if made != self._made and self._list is not None:
-            self._list.parent.mkdir(exist_ok=True)
+            self._list.parent.mkdir(parents=True, exist_ok=True)
             write_text(self._list, json.dumps(sorted(made)))
         self._made = made

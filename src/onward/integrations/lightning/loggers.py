@@ -23,8 +23,6 @@ class Resumable:
         held: The calls that wait, until the run has proved to be the stored one or a validation is complete.
     """
 
-    _IDENTITY = ("_run_id", "_run_short_id", "_experiment_key")  # MLflow's, Neptune's and Comet's
-
     def __init__(self, logger: Any, note: Path | None, stored: Mapping[str, Any]) -> None:
         self.logger, self._note, self._stored = logger, note, stored
         self.held: list[Callable[[], object]] | None = []
@@ -34,9 +32,8 @@ class Resumable:
 
     def _connect(self) -> None:
         """Points the logger at the place where the run's earlier attempts have logged."""
-        for name, value in self._stored.get("identity", {}).items():
-            if getattr(self.logger, name, None) is None:
-                setattr(self.logger, name, value)
+        if is_a(self.logger, "MLFlowLogger") and self.logger._run_id is None:
+            self.logger._run_id = self._stored.get("id")
         if self._stored and self._note and self._note.exists():
             self._had = int(self._note.read_text())
         self._intercept(self.logger, "log_metrics")
@@ -72,8 +69,7 @@ class Resumable:
 
     def state_dict(self) -> dict[str, Any]:
         self.logger.save()
-        identity = {name: getattr(self.logger, name) for name in self._IDENTITY if name in vars(self.logger)}
-        return {"rows": self._rows, "identity": identity}
+        return {"rows": self._rows, "id": self.logger.run_id if is_a(self.logger, "MLFlowLogger") else None}
 
     def close(self) -> None:
         for holder, name in self._intercepted:

@@ -10,7 +10,7 @@ import torch
 from onward.api import Record, Writer
 from onward.integrations.lightning.callbacks import Callbacks, of_kind
 from onward.integrations.lightning.facade import TrainerFacade
-from onward.integrations.lightning.files import CheckpointFiles
+from onward.integrations.lightning.files import CheckpointFiles, note_of
 from onward.integrations.lightning.loggers import Resumable, resumable
 from onward.integrations.lightning.methods import lightning_part
 from onward.runs.atomic import atomically
@@ -33,10 +33,8 @@ class Outputs(Writer):
         self._loggers: dict[str, Resumable] = {}
         self._ended: dict[str, Any] = {}
         self.goes_on = self._resumes = False
+        self._end_deferred: Callable[[bool], None] | None = None
         self.files = facade.strategy.files = CheckpointFiles(facade)
-
-    def _path(self, name: str) -> Any:
-        return self._run.folder and self._run.folder / "lightning" / name
 
     def connect(self, stored: dict[str, Any] | None) -> None:
         """Points the loggers and the callbacks at the places of the run's earlier attempts. A fork has its own."""
@@ -47,11 +45,14 @@ class Outputs(Writer):
         self._resumes = bool(stored)
         if run is None and facade.has_loggers:
             facade._loggers = [lightning_part(facade.lightning_module, "loggers.logger").DummyLogger()]
-        self.files = facade.strategy.files = CheckpointFiles(facade, run if facade.is_global_zero else None)
+        self.files = CheckpointFiles(facade, run if facade.is_global_zero else None, muted=run is None)
+        facade.strategy.files = self.files
         if run is not None and facade.is_global_zero:
             for number, logger in enumerate(facade.loggers if facade.has_loggers else ()):
                 name = f"{number}-{type(logger).__name__}"
-                self._loggers[name] = resumable(logger, self._path(name), stored.get("loggers", {}).get(name, {}))
+                self._loggers[name] = resumable(
+                    logger, note_of(self._run, name), stored.get("loggers", {}).get(name, {})
+                )
             if stored:
                 self._resume_files(stored)
         self._ended, self._resumes = facade.strategy.broadcast((self._ended, self._resumes))
@@ -61,7 +62,7 @@ class Outputs(Writer):
             self._callbacks.set_up_savers()
 
     def _resume_files(self, stored: dict[str, Any]) -> None:
-        path = self._path("ended.pt")
+        path = note_of(self._run, "ended.pt")
         ended = torch.load(path, "cpu") if path and path.exists() else {}
         self._ended = ended if ended.get("step") == self._run.clock.step else {}
         self.files.resume(self._run.clock.step, (self._ended or stored)["files"])
@@ -76,7 +77,7 @@ class Outputs(Writer):
         facade = self._facade
         self.goes_on = True
         if self._loggers and self._run.folder:
-            self._path("").mkdir(exist_ok=True)
+            note_of(self._run, "").mkdir(parents=True, exist_ok=True)
         self.files.sweep()
         held = {}
         for name, logger in self._loggers.items():
@@ -110,6 +111,18 @@ class Outputs(Writer):
 
         return end
 
+    def defer(self, end_hold: Callable[[bool], None]) -> None:
+        """Keeps the rows of a pass until `confirm`: a signal in a later one, as an average's, has all done again."""
+        if self._end_deferred is None:
+            self._end_deferred = end_hold
+        else:
+            end_hold(True)
+
+    def confirm(self) -> None:
+        end_hold, self._end_deferred = self._end_deferred, None
+        if end_hold is not None:
+            end_hold(True)
+
     def state_dict(self) -> dict[str, Any] | None:
         if self._run is None or not (self._loggers or of_kind(self._facade.callbacks, "Checkpoint")):
             return None
@@ -120,16 +133,17 @@ class Outputs(Writer):
     def ending(self, step: int) -> Iterator[None]:
         """Surrounds the last hooks, which follow the last checkpoint. A finished run's next start writes nothing."""
         facade, savers = self._facade, of_kind(self._facade.callbacks, "ModelCheckpoint")
+        self.confirm()
         if self._ended and not facade.strategy.broadcast(self.goes_on):
-            facade.strategy.files = CheckpointFiles(facade)
+            facade.strategy.files = CheckpointFiles(facade, muted=True)
             yield
             self.load_savers({})
             return
         yield
         if savers and self._run.folder and facade.is_global_zero:
-            self._path("").mkdir(exist_ok=True)
+            note_of(self._run, "").mkdir(parents=True, exist_ok=True)
             ended = {"step": step, "callbacks": self._callbacks.state_dict(savers), "files": sorted(self.files.live)}
-            with atomically(self._path("ended.pt")) as partial:
+            with atomically(note_of(self._run, "ended.pt")) as partial:
                 torch.save(ended, partial)
         self.files.sweep(at_end=True)
 
@@ -138,4 +152,5 @@ class Outputs(Writer):
             logger.close()
             if status and self.goes_on:
                 logger.logger.finalize(status)
-        self._loggers, self._facade._loggers = {}, self._given
+        self._loggers, self._facade._loggers, self._end_deferred = {}, self._given, None
+        self.files = self._facade.strategy.files = CheckpointFiles(self._facade)

@@ -83,6 +83,7 @@ class Training(Hook):
         self._batch: Any = None  # the last of this step
         self._epoch_is_open = self._mixed_precision = self._has_counted = self._owes_update = False
         self._has_asked_to_stop = False
+        self._validated_batches: dict[int, int] = {}  # of each loader, in the validations that are complete
         self._reviews = self._with_loss = 0  # in this step
         self._group = 1  # the number of batches that this step is expected to have
         self._unfinished: tuple[Any, Any, int] | None = None  # the arguments of the next on_train_batch_end
@@ -250,6 +251,7 @@ class Training(Hook):
         facade.fit_loop.epoch_progress.increment_by(epoch)
         facade.set_global_step(step)
         facade.epoch_loop.val_loop._seen_batches_per_dataloader.clear()
+        self._validated_batches = {}
         facade.epoch_loop._batches_that_stepped = 0 if facade.run is None else facade.run.step
 
     def _begin_epoch(self, trainer: Trainer) -> None:
@@ -319,6 +321,8 @@ class Training(Hook):
     def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
         module = self._module
         self._facade.has_validated = True
+        self._validated_batches = dict(self._facade.epoch_loop.val_loop._seen_batches_per_dataloader)
+        self._outputs.confirm()
         self._state.keep_validated_buffers()
         if (
             trainer.step
@@ -387,7 +391,7 @@ class Training(Hook):
         return {
             "place": [facade.current_epoch, facade.global_step, facade.batches_done, self._epoch_is_open],
             "counts": [self._batches.total.ready, loop._batches_that_stepped],
-            "validated_batches": dict(loop.val_loop._seen_batches_per_dataloader),
+            "validated_batches": self._validated_batches,
             "has_validated": facade.has_validated,
             "steps_in_epoch": facade.steps_in_epoch,
             "logs": self._logs.state_dict(),
@@ -408,7 +412,8 @@ class Training(Hook):
         in_all, loop._batches_that_stepped = state.get("counts", (batches, loop._batches_that_stepped))
         self._batches.increment_by(batches, facade.run is not None and facade.run.epoch_ended)
         self._batches.total.increment_by(in_all - batches)
-        loop.val_loop._seen_batches_per_dataloader.update(state.get("validated_batches", {}))
+        self._validated_batches = state.get("validated_batches", {})
+        loop.val_loop._seen_batches_per_dataloader.update(self._validated_batches)
         facade.has_validated, facade.steps_in_epoch = state["has_validated"], state["steps_in_epoch"]
         self._logs.load_state_dict(state["logs"])
         self._state.load_state_dict(state)
