@@ -94,23 +94,24 @@ def test_a_frozen_base_stays_in_bf16_unless_its_run_has_it_in_float32(data, tmp_
     assert_same_weights(resumed.model.state_dict(), wide.model.state_dict())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_qlora_resumes_predicts_and_merges_into_the_model_that_was_trained(dtype, data, tmp_path):
-    base = save_architecture(tmp_path / "base", "llama", dtype, hidden_size=64, intermediate_size=64, head_dim=32)
+@pytest.mark.parametrize(("kind", "dtype"), [("gpt2", torch.float32), ("llama", torch.bfloat16)])
+def test_qlora_resumes_predicts_and_merges_into_the_model_that_was_trained(kind, dtype, data, tmp_path):
+    base = save_architecture(tmp_path / "base", kind, dtype, hidden_size=64, intermediate_size=64, head_dim=32)
 
     def make():
         return finetune(base, data, lora=2, qlora=True, **QUICK)
 
     assert_resumes_exactly(make, tmp_path, [1])
     stored = onward.load_weights(tmp_path / "broken", "last")
-    assert stored["base_model.model.model.layers.0.mlp.up_proj.base_layer.weight"].nbytes == 64 * 64 / 2
+    codes = [weight for name, weight in stored.items() if name.endswith("base_layer.weight")]
+    assert {weight.dtype for weight in codes} == {torch.uint8} and min(map(len, codes)) == 64 * 64 / 2
     (trainer := make()).fit(tmp_path / "broken", progress=False)
     trainer.predict(data, out=tmp_path / "out.jsonl")
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 8
     adapter = exported(trainer, tmp_path / "broken", tmp_path / "adapter")
     assert torch.equal(logits(finetune(adapter, data, qlora=True).model), logits(trainer.model))
     merged = AutoModelForCausalLM.from_pretrained(exported(trainer, tmp_path / "broken", tmp_path / "all", merge=True))
-    assert type(merged.model.layers[0].mlp.up_proj) is torch.nn.Linear
+    assert {weight.dtype for weight in merged.parameters()} == {torch.float32}
     tolerance = 1e-5 if dtype is torch.float32 else 1e-2
     torch.testing.assert_close(logits(merged), logits(trainer.model).float(), atol=tolerance, rtol=0)
 

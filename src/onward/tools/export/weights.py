@@ -127,11 +127,21 @@ def _dequantised(model: Any) -> Any:
     if not (quantised_layers(model) and getattr(model, "hf_quantizer", None)):
         return model
     import peft
+    from transformers.pytorch_utils import Conv1D
 
     config, name = model.active_peft_config, model.active_adapter
     adapter = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    base = model.unload()
+    transposed = [path for path, layer in base.named_modules() if getattr(layer, "source_cls", None) is Conv1D]
+    base = base.dequantize(torch.float32)
     with preserved_randomness():
-        model = peft.get_peft_model(model.unload().dequantize(torch.float32), config)
+        for path in transposed:  # GPT-2's layers come back as linear ones, which its `from_pretrained` cannot read
+            linear = base.get_submodule(path)
+            layer = Conv1D(linear.out_features, linear.in_features)
+            layer.weight.data, layer.bias = linear.weight.data.T.contiguous(), linear.bias
+            base.set_submodule(path, layer)
+        config.fan_in_fan_out = bool(transposed)
+        model = peft.get_peft_model(base, config)
     peft.set_peft_model_state_dict(model, adapter)
     return model
 
