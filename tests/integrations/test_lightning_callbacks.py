@@ -1,5 +1,6 @@
 """Lightning's callbacks and loggers under `from_lightning`, beside the real Lightning."""
 
+import copy
 import csv
 import os
 import pickle
@@ -186,17 +187,22 @@ def test_a_project_leaves_lightnings_weights_rows_and_files_also_after_a_check_a
     assert torch.load(tmp_path / "by-hand.ckpt")["global_step"] == 25
 
 
+class SignalsWithin(onward.Hook):
+    """Signals in the second validation."""
+
+    def __init__(self, split):
+        self.split = split
+
+    def after_batch(self, trainer, batch, review, split):
+        if (trainer.step, split) == (10, self.split):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
 @pytest.mark.parametrize("within", ["val", "val/ema"])
 def test_a_signal_within_a_validation_repeats_no_row(within, expected, tmp_path):
-    class Signals(onward.Hook):
-        def after_batch(self, trainer, batch, review, split):
-            if (trainer.step, split) == (10, within) and not (tmp_path / "paused").exists():
-                (tmp_path / "paused").touch()
-                os.kill(os.getpid(), signal.SIGTERM)
-
     with pytest.raises(SystemExit):
-        project(tmp_path, hooks=[Signals(), onward.EMA()]).fit(tmp_path / "run", progress=False)
-    (trainer := project(tmp_path, hooks=[Signals(), onward.EMA()])).fit(tmp_path / "run", progress=False)
+        project(tmp_path, hooks=[SignalsWithin(within), onward.EMA()]).fit(tmp_path / "run", progress=False)
+    (trainer := project(tmp_path, hooks=[onward.EMA()])).fit(tmp_path / "run", progress=False)
     assert_as_expected(trainer, tmp_path, expected)
 
 
@@ -286,6 +292,15 @@ def test_a_fork_leaves_the_logs_and_files_of_its_parent_alone(tmp_path):
     assert set(files) < set(more) and (tmp_path / "files" / "last.ckpt").read_bytes() == last
 
 
+def test_a_run_that_is_extended_drops_the_rows_of_its_first_end(expected, tmp_path):
+    trainer = project(tmp_path, until="7 steps", test=loader(9, 4))
+    trainer.fit(tmp_path / "run", progress=False)
+    trainer.until, trainer.test = "9 epochs", None
+    trainer.fit(tmp_path / "run", progress=False)
+    assert_same_weights(trainer.model.state_dict(), expected[0].state_dict())
+    assert left_in(tmp_path)[:2] == expected[1][:2]
+
+
 def test_a_logger_of_ones_own_gets_each_row_once(run_dir):
     steps = SimpleQueue()
 
@@ -358,6 +373,47 @@ def test_an_average_of_lightnings_resumes_and_is_what_is_tested_and_exported(tmp
     real.callbacks.clear()
     with warnings.catch_warnings(action="ignore"):
         assert result.test["loss"] == real.test(best, loader(9, 4), verbose=False)[0]["test/loss"]
+
+
+class Shadow(Callback):
+    """An average as people write it, which declares nothing."""
+
+    def on_fit_start(self, trainer, pl_module):
+        self.average = copy.deepcopy(pl_module.net)
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        for mean, weight in zip(self.average.parameters(), pl_module.net.parameters(), strict=True):
+            mean.data.lerp_(weight.data, 0.2)
+
+    def swap(self, trainer, pl_module):
+        for mean, weight in zip(self.average.parameters(), pl_module.net.parameters(), strict=True):
+            mean.data, weight.data = weight.data, mean.data
+
+    on_validation_start = on_validation_end = on_train_end = swap
+
+
+class ByEpoch(callbacks.WeightAveraging):
+    def should_update(self, step_idx=None, epoch_idx=None):
+        return epoch_idx is not None
+
+
+def counting():
+    count = [0]
+
+    def shrink(trainer, module):
+        count[0] += 1
+        module.net[4].bias.data /= count[0]
+
+    return callbacks.LambdaCallback(on_train_epoch_start=shrink)
+
+
+@pytest.mark.parametrize("make", [Shadow, ByEpoch, counting])
+def test_what_a_callback_keeps_survives_a_signal_within_a_validation(make, tmp_path):
+    with pytest.raises(SystemExit):
+        with_onward(Project(), callbacks=[make()], hooks=[SignalsWithin("val")]).fit(tmp_path / "run", progress=False)
+    assert with_onward(ours := Project(), callbacks=[make()]).fit(tmp_path / "run", progress=False).inexact == []
+    with_lightning(theirs := Project(), callbacks=[make()])
+    assert_same_weights(ours.state_dict(), theirs.state_dict())
 
 
 def test_the_other_callbacks_of_lightning_work_across_a_crash(tmp_path, capsys):

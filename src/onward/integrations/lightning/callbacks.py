@@ -20,6 +20,7 @@ _INSTEAD_OF = {
     "SpikeDetection": "a resumed run would meet the same spike again; give recover=",
 }
 _OF_THIS_PROCESS = ("ProgressBar", "ModelCheckpoint", "Timer", "ThroughputMonitor")  # with clocks, paths and handles
+_WITH_ATTRIBUTES = ("EarlyStopping", "LearningRateMonitor", "LambdaCallback")  # the others declare all their state
 _SETTINGS = {"EarlyStopping": ("monitor", "mode", "patience", "min_delta"), "Timer": ("_duration",)}
 _OF_MODEL_CHECKPOINT = (
     *("current_score", "_defer_save_until_validation"),
@@ -35,7 +36,7 @@ class Callbacks:
     """The callbacks of a trainer. As the module does, it has a `setup` and a `teardown` for each stage."""
 
     def __init__(self, facade: TrainerFacade, compute: Compute) -> None:
-        self._facade = facade
+        self._facade, self._were_set_up = facade, False
         for kind, cure in _INSTEAD_OF.items():
             for callback in of_kind(facade.callbacks, kind):
                 raise UsageError(f"from_lightning cannot honour {type(callback).__name__}; {cure}")
@@ -44,9 +45,11 @@ class Callbacks:
         self._dirpaths = [(saver, saver.dirpath) for saver in of_kind(facade.callbacks, "ModelCheckpoint")]
 
     def setup(self, stage: str) -> None:
+        """Leaves out a later one of `BaseFinetuning`, which would freeze what it has thawed, for a run that goes on."""
         for callback in self._facade.callbacks:
-            if not is_a(callback, "ModelCheckpoint"):
+            if not (is_a(callback, "ModelCheckpoint") or (self._were_set_up and is_a(callback, "BaseFinetuning"))):
                 callback.setup(self._facade, self._facade.lightning_module, stage=stage)
+        self._were_set_up = True
 
     def set_up_savers(self) -> None:
         """Has each ModelCheckpoint choose its folder, which follows from the run's and from the logger's version."""
@@ -78,7 +81,7 @@ class Callbacks:
             (f"callbacks.{name}", callback if UserCode().owns(callback) else (callback,))
             for name, callback in self.named().items()
             if not of_kind([callback], *_OF_THIS_PROCESS)
-            and (not is_lightnings(type(callback)) or of_kind([callback], "EarlyStopping", "LearningRateMonitor"))
+            and (not is_lightnings(type(callback)) or of_kind([callback], *_WITH_ATTRIBUTES))
         ]
 
     def settings(self) -> dict[str, Any]:
