@@ -411,7 +411,8 @@ def counting():
 def test_what_a_callback_keeps_survives_a_signal_within_a_validation(make, tmp_path):
     with pytest.raises(SystemExit):
         with_onward(Project(), callbacks=[make()], hooks=[SignalsWithin("val")]).fit(tmp_path / "run", progress=False)
-    assert with_onward(ours := Project(), callbacks=[make()]).fit(tmp_path / "run", progress=False).inexact == []
+    ours = Project()
+    assert with_onward(ours, callbacks=[make()]).fit(tmp_path / "run", progress=False).inexact == []
     with_lightning(theirs := Project(), callbacks=[make()])
     assert_same_weights(ours.state_dict(), theirs.state_dict())
 
