@@ -10,7 +10,15 @@ from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, BertConfig, BloomConfig, ByT5Tokenizer, GenerationConfig, LlamaTokenizer
+from transformers import (
+    AddedToken,
+    AutoTokenizer,
+    BertConfig,
+    BloomConfig,
+    ByT5Tokenizer,
+    GenerationConfig,
+    LlamaTokenizer,
+)
 
 import onward
 from onward import OnwardWarning, UsageError
@@ -194,6 +202,17 @@ def test_a_long_chat_is_rendered_no_more_often_than_a_shorter_one(llama, monkeyp
         (pieces,) = template.conversations(Row(turns, messages=chat(*map(str, range(2 * turns)))))
         assert pieces[1::2] == [f"{number}<turn>" for number in range(1, 2 * turns, 2)]
     assert counts[6] == counts[60]
+
+
+@pytest.mark.parametrize("side", ["lstrip", "rstrip"])
+def test_a_stop_token_that_swallows_spaces_is_learned_and_no_other(llama, side):
+    """Phi-3's do so."""
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    tokenizer.add_tokens([AddedToken(tag, special=True, **{side: True}) for tag in ("<stop>", "[user]")])
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("<turn>", "<stop>")
+    encoder = Encoder(tokenizer)
+    (example,) = encoder.examples_of([Row(1, messages=chat("q", "a", "r", "b"))], pytest.fail, Counter())
+    assert encoder.decode(example.tokens[example.counted]) == "a<stop>b<stop>"
 
 
 def test_a_tokenizer_in_python_gives_the_same_labels():

@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import json
 import lzma
+import os
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -60,6 +61,14 @@ def test_each_kind_of_file_gives_the_text_as_it_was_written(tmp_path, name):
     texts = ["NA", "007", "1.0", "2024-01-01", "null", " olé ", 'a, "b";\n\tc', "x" * 200_000]
     WRITERS[name](tmp_path / name, [{"prompt": text, "completion": text} for text in texts])
     assert [(row.prompt, row.completion) for row in rows_in(tmp_path / name)] == [(text, text) for text in texts]
+
+
+def test_prompts_may_come_through_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, b"fig\n\nyam\n")
+    os.close(writer)
+    with open(reader):
+        assert [row.text for row in read_rows(Problems(Path(f"/dev/fd/{reader}")), answered=False)] == ["fig", "yam"]
 
 
 def call_of(arguments):
@@ -266,6 +275,8 @@ def test_a_name_on_the_hub_fetches_its_split_and_then_works_offline(cli, hub, gp
     assert cli("test", "run", "--data", "owner/name:main").json()["split"] == "test"
     assert hub[2:] == ["main/test-0.jsonl"]
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UsageError, match="every row of"):  # it has no split to validate on
+        finetune(gpt2, "owner/name:main:test", val_data="owner/name:main:test", columns={"text": "Q"}).data()
     assert "Shout" in cli("samples", "run", "--step", 1, "--show").out
 
 

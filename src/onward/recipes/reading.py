@@ -32,7 +32,10 @@ def read_text(path: Path) -> str:
 def open_text(path: Path) -> Iterator[TextIO]:
     """Gives that text as a stream, also of a compressed file. Only UTF-8 is never held in memory whole."""
     try:
-        with path.open("rb") as stored, compr[infer_compression(path.name)](stored, mode="rb") as file:
+        with path.open("rb") as stored:
+            file = compr[infer_compression(path.name)](
+                stored if stored.seekable() else io.BytesIO(stored.read()), mode="rb"
+            )
             is_utf8 = _is_utf8(file)
             file.seek(0)
             yield io.TextIOWrapper(file, "utf-8-sig") if is_utf8 else io.StringIO(_decoded(file.read(), path))

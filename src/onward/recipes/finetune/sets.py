@@ -129,10 +129,13 @@ class Sets:
         return self._fitted(split, self._day(), (self.limit or sys.maxsize) if whole else self.row_length(), not whole)
 
     def _is_the_training_data(self, split: str) -> bool:
-        """A run that is given its own data to validate on has been asked to score the rows that it learns."""
-        if not (self._sources.get("validation") and self._is_same(split, "validation")):
+        """A run that is given its own path to validate on has been asked to score the rows that it learns.
+
+        One that is given its own name on the Hub was meant to find a validation split there.
+        """
+        if "validation" not in self._sources or any(source.is_on_the_hub for source in self._sources["validation"]):
             return False
-        return self._is_same("validation", "train")
+        return self._is_same(split, "validation") and self._is_same("validation", "train")
 
     def _is_same(self, split: str, other: str) -> bool:
         """Compares the files only if it must, since those of the other split need not be on this machine."""

@@ -33,6 +33,10 @@ class Source(str):
             text = _HUB + text if is_name else os.path.abspath(os.path.expanduser(text))
         return super().__new__(cls, text)
 
+    @property
+    def is_on_the_hub(self) -> bool:
+        return self.startswith(_HUB)
+
 
 register_type(Source)
 

@@ -2,7 +2,6 @@
 
 import bisect
 import hashlib
-import json
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -33,17 +32,14 @@ class Encoder:
         self.tokenizer, self._embedded = tokenizer, embedded
         self.begin = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
         self.end = [tokenizer.eos_token_id]
+        self._added = set(tokenizer.added_tokens_decoder)
         self._has_template = bool(tokenizer.chat_template)
         self.template = Template(tokenizer, stops, arguments or {}, begins=bool(self.begin))
 
     def identity(self) -> list[Any]:
         """Lists all of it that tokens depend on."""
         tokenizer = self.tokenizer
-        if tokenizer.is_fast:
-            rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-            content = json.dumps(rules).encode()
-        else:
-            content = pickle.dumps(tokenizer)
+        content = tokenizer.backend_tokenizer.to_str().encode() if tokenizer.is_fast else pickle.dumps(tokenizer)
         facts = [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
         own = [self.begin, self.end, self._embedded, self._has_template, self.template.identity()]
         return [hashlib.sha256(content).hexdigest(), *facts, *own]
@@ -99,10 +95,19 @@ class Encoder:
             for number, tokens in enumerate(encoded["input_ids"]):
                 heads = sequences[first + number][:-1]
                 if encoded.encodings:
-                    ends = [_tokens_before(end, encoded.encodings[number]) for end in accumulate(map(len, heads))]
+                    text, encoding = texts[first + number], encoded.encodings[number]
+                    ends = [self._tokens_before(end, text, tokens, encoding) for end in accumulate(map(len, heads))]
                 else:  # a tokenizer in Python does not tell where its tokens stand
                     ends = list(accumulate((_shared(self.encode(head), tokens) for head in accumulate(heads)), max))
                 yield [tokens[start:end] for start, end in zip([0, *ends], [*ends, len(tokens)], strict=True)]
+
+    def _tokens_before(self, place: int, text: str, tokens: list[int], encoding: Any) -> int:
+        """Counts the tokens that end by this place, without the spaces that a special token may swallow."""
+        count = bisect.bisect_right(range(len(tokens)), place, key=lambda token: encoding.token_to_chars(token)[1])
+        if count < len(tokens) and tokens[count] in self._added:
+            start, end = encoding.token_to_chars(count)
+            return count + (bool(text[start:place].strip()) and text[place:end].isspace())
+        return count
 
     def _require_embedded(self, token: int) -> None:
         if self._embedded is not None and token >= self._embedded:
@@ -163,11 +168,6 @@ class Encoder:
             if self.decode(prompt + answer) == self.decode(whole):
                 return [prompt, answer]
         return [whole[:shared], whole[shared:]]
-
-
-def _tokens_before(character: int, encoding: Any) -> int:
-    """Counts the tokens that end by this character."""
-    return bisect.bisect_right(range(len(encoding)), character, key=lambda token: encoding.token_to_chars(token)[1])
 
 
 def _shared(head: list[int], tokens: list[int]) -> int:
