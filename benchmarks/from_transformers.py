@@ -112,12 +112,12 @@ def time_steps(job, clock, rounds):
 
 def one_start(folder, ours, pause_at, steps):
     """Prints when it had built its trainer, when its first step was done, and when it sent itself SIGTERM."""
-    marks = {}
+    marks = os.environ  # in a dict they would be state, and come back at the next start
 
     def at_each_step(step):
-        marks.setdefault("first", time.time())
+        marks.setdefault("first", str(time.time()))
         if step >= pause_at and "signal" not in marks:
-            marks["signal"] = time.time()
+            marks["signal"] = "sent"
             print(ready, marks["first"], time.time(), flush=True)
             os.kill(os.getpid(), signal.SIGTERM)
 

@@ -224,6 +224,9 @@ def test_what_callbacks_and_subclasses_keep_is_saved(tmp_path):
 
     assert_trains_as_by_itself(make, tmp_path)
     assert_resumes(make, tmp_path, [2, 3, 4])
+    last = [tmp_path / run / "checkpoints" / "step-00000006" / "state.json" for run in ("unbroken", "broken")]
+    first, second = (re.search(r'"log_history"[:,] ?".*?[^\\]"', path.read_text())[0] for path in last)
+    assert first == second  # with no time in it, or `onward rehearse` would call the script not exact
 
 
 def stopping_early(folder, **changes):

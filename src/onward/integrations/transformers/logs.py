@@ -1,6 +1,5 @@
 """Carries what the trainer logs into the run's log."""
 
-import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -8,11 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from onward.api import Run
-from onward.integrations.transformers.state import Progress
+from onward.integrations.transformers.state import TIMES, Progress
 
 _EVAL = "eval_"
-# Times would make two equal runs' logs differ, and the run has its own. It also counts steps and epochs itself.
-_LEFT_OUT = re.compile(r"(.*_)?(runtime|per_second|step_time|preparation_time)|step|epoch|split|event|tested_step")
+_OF_THE_RUN = {"step", "epoch", "split", "event", "tested_step"}
 
 
 class Logs:
@@ -41,7 +39,7 @@ class Logs:
         numbers = {
             "lr" if name == "learning_rate" else name: float(value)
             for name, value in values.items()
-            if _is_number(value) and not _LEFT_OUT.fullmatch(name)
+            if _is_number(value) and name not in _OF_THE_RUN and not TIMES.fullmatch(name)
         }
         if numbers.keys() - {"num_input_tokens_seen"}:  # which every entry has
             self._run.log(split, **numbers)

@@ -1,12 +1,17 @@
 """What a checkpoint holds of a trainer."""
 
 import json
+import math
 import os
+import re
 from collections import Counter
 from dataclasses import fields
 from typing import Any
 
 from onward.objects.baseline import Followed
+
+# The names of logged times, which would make two equal runs' logs and checkpoints differ. The run has its own.
+TIMES = re.compile(r"(.*_)?(runtime|per_second|step_time|preparation_time)")
 
 _OF_STATE = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
@@ -44,7 +49,7 @@ class Progress:
             "trainer": {name: getattr(trainer, name) for name in _OF_TRAINER},
             "state": {name: getattr(trainer.state, name) for name in _OF_STATE},
             "control": dict(vars(trainer.control)),
-            "log_history": json.dumps(trainer.state.log_history, default=_as_json),
+            "log_history": json.dumps(list(map(_without_times, trainer.state.log_history)), default=_as_json),
         }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
@@ -58,6 +63,10 @@ class Progress:
         done, of_epoch = stored["batches"]
         self.batches = done * self.batches_in_epoch // of_epoch  # with another batch size, the same share is done
         self.cut_at, self.logged = stored["cut_at"], len(state.log_history)
+
+
+def _without_times(entry: dict[str, Any]) -> dict[str, Any]:
+    return {name: math.nan if TIMES.fullmatch(name) else value for name, value in entry.items()}
 
 
 def _as_json(value: Any) -> Any:

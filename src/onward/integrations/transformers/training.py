@@ -82,6 +82,7 @@ class Training:
         trainer._tr_loss, trainer._total_loss_scalar = torch.tensor(0.0, device=args.device), 0.0
         self._model.zero_grad()
         self._call("on_train_begin")
+        self._model.train()  # as each step will, so that the run sees the modes that it trains in
         return float(samples)
 
     def _finalize(self, samples: float) -> Any:
