@@ -5,7 +5,7 @@
 DATA holds tinyshakespeare.txt, from which the chats are cut. The tokenizer and its template are those of --tokenizer,
 on a model of one small layer. Each start has a process of its own, and counts what it takes beyond one with 20 chats,
 which loads the same model. The validation before the first step is left out. Memory is measured on short chats, so
-that a million take two minutes; --memory-words 25 50 gives them the size of the others.
+that a million take a few minutes; --memory-words 25 50 gives them the size of the others.
 """
 
 import argparse
