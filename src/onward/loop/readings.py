@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from onward.compute.dtensor import is_sharded, local
 from onward.compute.tensors import exact_copy, is_dense
 from onward.compute.weights import SavedBuffers
 from onward.core.proof import RESTING, TRAINED
-from onward.core.sketches import Moves, joined, norm, sample, sketch, sum_of_squares
+from onward.core.sketches import Moves, Sample, joined, norm, sample, sketch, sum_of_squares
 from onward.data.feed import Feed, is_one_shot
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import Notices, parts_of
@@ -217,12 +218,24 @@ def _terms(reviews: Sequence[Review]) -> list[Any]:
 
 def _gradients_of(terms: Sequence[Any], groups: Sequence[Sequence[Tensor]]) -> dict[str, Sketch]:
     """Leaves each `grad` alone. It gives nothing where autograd cannot do that, as under reentrant checkpointing."""
-    trained = [weight for group in groups for weight in group]
+    trained = {id(weight): weight for group in groups for weight in group}
+    sampled: Sample = {}
+
+    def sample_and_drop(key: int, gradient: Tensor | None) -> Tensor | None:
+        """A second set of whole gradients beside the last step's may not fit into the memory."""
+        if gradient is None or gradient.layout is not torch.strided:
+            return None
+        sampled.update(sample({key: gradient}))
+        return gradient.new_zeros(()).expand(gradient.shape)
+
     try:
-        gradients = torch.autograd.grad([term for term in terms if term.requires_grad], trained, allow_unused=True)
+        with ExitStack() as hooks:
+            for key, weight in trained.items():
+                hooks.enter_context(weight.register_hook(partial(sample_and_drop, key)))
+            losses = [term for term in terms if term.requires_grad]
+            torch.autograd.grad(losses, list(trained.values()), allow_unused=True)
     except (RuntimeError, AttributeError, ValueError):
         return {}
-    sampled = sample({id(weight): it for weight, it in zip(trained, gradients, strict=True) if it is not None})
     return {
         f"the gradients of group {number}": sketch({key: sampled[key] for key in map(id, group) if key in sampled})
         for number, group in enumerate(groups)
