@@ -249,7 +249,7 @@ def test_a_failed_write_stops_with_the_reason_and_the_last_checkpoint_stands(lim
 def test_a_full_disk_under_the_tensors_is_reported_with_the_reason(run_dir, monkeypatch):
     real = tensor_files.save_file
     monkeypatch.setattr(tensor_files, "save_file", lambda tensors, path: real(tensors, path / "no" / "folder"))
-    with pytest.raises(StoreError, match=r"could not write .*step-00000000.*No such file"):
+    with pytest.raises(StoreError, match=r"could not write .*step-00000009.*No such file"):
         walker("9 steps").fit(run_dir)
     assert status(run_dir)[0] == "failed"
 

@@ -44,7 +44,7 @@ def test_sighup_is_a_pause_unless_it_is_ignored(ignored, status, saved, run_dir)
     assert checkpoint_steps(run_dir)[-1] == saved
 
 
-def short_job(run_dir, steps):
+def short_job(run_dir, steps, save_every=None):
     class Preempt(onward.Hook):
         def start(self, trainer):
             self.last = trainer.step + steps
@@ -54,15 +54,16 @@ def short_job(run_dir, steps):
                 trainer.weights("last")  # waits for a save in progress
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    classifier("60 steps", validate=None, hooks=[Preempt()]).fit(run_dir, progress=False)
+    classifier("60 steps", validate=None, hooks=[Preempt()], save_every=save_every).fit(run_dir, progress=False)
 
 
-def test_jobs_that_are_killed_before_save_every_still_finish(run_dir, tmp_path):
+@pytest.mark.parametrize(("save_every", "warnings"), [(None, 0), ("5 min", 4)])
+def test_jobs_that_are_killed_before_a_regular_save_still_finish(save_every, warnings, run_dir, tmp_path):
     reached = []
-    while processes.run(short_job, run_dir, 20, output=tmp_path / "output") and len(reached) < 8:
+    while processes.run(short_job, run_dir, 20, save_every, output=tmp_path / "output") and len(reached) < 8:
         reached.append(checkpoint_steps(run_dir)[-1])
     assert reached == [0, 18, 36, 54]
-    assert (tmp_path / "output").read_text().count("OnwardWarning: the last start was cut off before save_every") == 4
+    assert (tmp_path / "output").read_text().count("OnwardWarning: the last start was cut off") == warnings
     short_job(tmp_path / "unbroken", 99)
     assert_same_run(tmp_path / "unbroken", run_dir)
 

@@ -207,7 +207,11 @@ def test_the_settings_of_format_1_keep_their_names_and_spelling(tmp_path):
 
 @pytest.mark.parametrize("recipe", ["digits", "text", "audio"])
 def test_the_recipes_of_format_1_keep_their_settings_and_defaults(recipe):
-    """A new default changes `onward train`. A new setting must be null, which is what an older run has for it."""
+    """A new default changes `onward train`, unless no result depends on it, as on `save_every`.
+
+    A new setting must be null, which is what an older run has for it.
+    """
     flags = [] if recipe == "digits" else [("data", "/data")]
     found = Recipe(recipe).resolve({}, "", flags)
-    assert found == dict.fromkeys(found) | json.loads((FIXTURES / "format-1-recipes.json").read_text())[recipe]
+    released = json.loads((FIXTURES / "format-1-recipes.json").read_text())[recipe]
+    assert found == dict.fromkeys(found) | {name: value for name, value in released.items() if name != "save_every"}

@@ -336,6 +336,11 @@ def steps_or_interval(value: object, name: str) -> Duration:
     return interval(Steps(value) if isinstance(value, int) else value, name)
 
 
+def save_interval(value: object) -> Duration | None:
+    """Parses `save_every`, for which None leaves the interval to what a save costs."""
+    return None if value is None else steps_or_interval(value, "save_every")
+
+
 def single_span(value: object, name: str) -> Span:
     """Parses a duration that marks one place in the run."""
     parsed = duration(value, name)

@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from onward.base.heartbeat import Phase, during
 from onward.base.stateful import Part, ResumeInfo
 from onward.checkpoints.codec import Placement, decode, encoded
-from onward.checkpoints.saver import Saver, by_name, non_finite
+from onward.checkpoints.saver import Cost, Saver, by_name, non_finite
 from onward.checkpoints.tensor_files import read_part
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World
 from onward.compute.dtensor import is_sharded, mesh_of
 from onward.runs.checkpoint import Checkpoint
 from onward.runs.folder import RunFolder
-from onward.runs.layout import rank_part
+from onward.runs.layout import MODEL, rank_part
 from onward.runs.records import CheckpointInfo
 
 
@@ -67,8 +68,9 @@ class NonFiniteScan(Part):
 
 @dataclass(frozen=True)
 class Placements:
-    """Where tensors go when they are read: those of parts that hold weights, and all others."""
+    """Where tensors go when they are read: the model's, those of other parts that hold weights, and all others."""
 
+    model: Placement
     weights: Placement
     others: Placement
 
@@ -76,8 +78,11 @@ class Placements:
 def placements_for(model: nn.Module, runtime: Runtime) -> Placements:
     """Weights are read on the host. Any other tensor returns to its device if the run uses that, or to the run's."""
     in_use = {str(each.device) for each in runtime.generators}
-    weights = weights_placement(model)
-    return Placements(weights, Placement(lambda name: name if name in in_use else runtime.device, weights.mesh))
+    weights = replace(weights_placement(model), passing=runtime.device.type != "cpu")
+    # These are copied into the model, so a copy of its own would only double the memory that a start needs.
+    large = frozenset(weight.shape for weight in model.parameters() if not is_lazy(weight) and weight.numel() >= 2**16)
+    own = replace(weights, mapped=weights.mapped | large)
+    return Placements(own, weights, Placement(lambda name: name if name in in_use else runtime.device, weights.mesh))
 
 
 def weights_placement(model: nn.Module) -> Placement:
@@ -127,19 +132,29 @@ class Checkpointer:
         trees, tensors = encoded({"": value})
         return decode(trees[""], lambda file, name: tensors[file][name], self.placements.weights)
 
-    def reserve(self) -> None:
+    def reserve(self, frozen: Collection[str]) -> None:
         """Makes room in the buffer for the weights and moments, ahead of the next save."""
         large = {name: part for name, part in self._parts.items() if part.holds_weights and not part.derived}
         with during(Phase.SAVING):
-            self._saver.reserve(
-                {name: state for name, part in large.items() if (state := part.state_dict()) is not None}
-            )
+            states = {name: state for name, part in large.items() if (state := part.state_dict()) is not None}
+            self._saver.reserve(states, frozen)
 
     def save(self, step: int, about: CheckpointInfo, frozen: Collection[str] = ()) -> None:
-        """Copies the state, and writes it in the background. Of `frozen` tensors, only what has changed is written."""
+        """Copies the state, and writes it in the background. Of `frozen` tensors, only what has changed is written.
+
+        Step 0 is waited for, so that a folder with logged steps and no checkpoint is never a new run. It needs no
+        copy then, and only a step shows how much memory is left for one.
+        """
         states = self.state()
         scanned = [name for name, part in self._parts.items() if part.holds_weights and name in states]
-        self._saver.save(step, states, about, scan=scanned, allow=self._scan.allowed_in(scanned), frozen=frozen)
+        allowed = self._scan.allowed_in(scanned)
+        self._saver.save(step, states, about, scan=scanned, allow=allowed, frozen=frozen, directly=step == 0)
+        if step == 0:
+            self.wait()
+
+    def cost(self) -> Cost | None:
+        """Gives what the last save has cost, or None while it is being written."""
+        return None if self._saver.is_busy else self._saver.cost
 
     def snapshot(self, about: CheckpointInfo) -> Checkpoint:
         """Copies the state into a checkpoint in memory, which is no part of the run's."""
@@ -153,6 +168,7 @@ class Checkpointer:
         """Reads this process's state of one part."""
         part = self._parts[name]
         place = self.placements.weights if part.holds_weights else self.placements.others
+        place = self.placements.model if name == MODEL else place
         return read_own(saved, name, self._world, place) if part.per_process else read_part(saved, name, place)
 
     def load(self, saved: Checkpoint, resume: ResumeInfo) -> None:

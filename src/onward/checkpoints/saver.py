@@ -1,8 +1,10 @@
-"""Writes checkpoints in the background, one at a time, from a reused buffer."""
+"""Writes checkpoints one at a time: in the background from a reused copy, or directly where that has no room."""
 
+import os
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -14,13 +16,16 @@ from onward.base.heartbeat import Phase, during
 from onward.base.meters import read
 from onward.checkpoints.codec import encoded
 from onward.checkpoints.frozen import frozen_name_in, same_bytes, set_apart
-from onward.checkpoints.tensor_files import Tensors
+from onward.checkpoints.tensor_files import LiveTensors, Tensors, pieces_of
 from onward.compute.distributed.world import World
+from onward.compute.free_memory import free_memory
 from onward.compute.host_buffers import buffer_for
 from onward.runs.checkpoint import Snapshot
 from onward.runs.folder import RunFolder
 from onward.runs.layout import SHARD, rank_part
 from onward.runs.records import CheckpointInfo
+
+_SMALL = 2**26  # bytes; a copy of this size is no larger than what writing directly may take
 
 
 def by_name(tensors: Mapping[str, Mapping[str, Tensor]], parts: Collection[str]) -> list[tuple[str, Tensor]]:
@@ -35,7 +40,7 @@ def non_finite(tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
     # A sum is far cheaper than isfinite. It can overflow, so its suspects get a second look.
     sums = torch.tensor(read(tensor.detach().sum() for _, tensor in floats), dtype=torch.float64)
     suspects = [pair for pair, finite in zip(floats, sums.isfinite().tolist(), strict=True) if not finite]
-    return [name for name, tensor in suspects if not tensor.isfinite().all()]
+    return [name for name, tensor in suspects if not all(piece.isfinite().all() for piece in pieces_of(tensor))]
 
 
 def _host_buffer(tensor: Tensor, *, reused: bool = True) -> Tensor:
@@ -43,12 +48,30 @@ def _host_buffer(tensor: Tensor, *, reused: bool = True) -> Tensor:
     return buffer_for(tensor) if reused else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
+@dataclass(frozen=True)
+class Cost:
+    """What a save takes from this process.
+
+    Attributes:
+        written: Bytes of tensors, without the frozen ones that it shares with the checkpoint before.
+        background: The CPU time of the saving thread, which training on a CPU could have used.
+    """
+
+    written: int = 0
+    background: float = 0.0
+
+
 class Saver:
     """Copies state and commits it on a thread. Training waits only for the copy, and for an unfinished save.
+
+    Where a copy would take more than half of the free memory, there is none, and training waits for the disk.
 
     Args:
         world: All its processes save together. What they share is written by the main process alone.
         before_commit: Runs in the background first; it puts the logs that the checkpoint counts on the disk.
+
+    Attributes:
+        cost: Of the last save, once it is done. Before the first, `reserve` foresees the bytes.
     """
 
     def __init__(self, folder: RunFolder, world: World, before_commit: Callable[[], None]) -> None:
@@ -57,6 +80,11 @@ class Saver:
         self._buffer: dict[tuple[str, str], Tensor] = {}
         self._thread = ThreadPoolExecutor(1, "onward-saver")
         self._job: Future[None] | None = None
+        self.cost = Cost()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._job is not None and not self._job.done()
 
     def save(
         self,
@@ -67,19 +95,41 @@ class Saver:
         scan: Collection[str] = (),
         allow: Collection[str] = (),
         frozen: Collection[str] = (),
+        directly: bool = False,
     ) -> None:
         """Starts a save, which fails if a part in `scan` has a non-finite tensor whose "part/name" is not allowed.
 
         `frozen` names the parameters and buffers that have probably not changed since the last save.
+        `directly` makes no copy, and returns when the checkpoint is on the disk.
         """
         self.wait()
         trees, tensors = encoded(parts)
         if not (self._world.is_main or self._in_memory):
             own = rank_part(self._world.rank)
             trees = {own: trees[own]}
-        copies = self._copy(self._own(tensors), frozen)
-        scanned = [(name, tensor) for name, tensor in by_name(copies, scan) if name not in allow]
-        self._job = self._thread.submit(self._commit, Snapshot(step, about, trees, {}), copies, scanned, frozen)
+        tensors, snapshot = self._own(tensors), Snapshot(step, about, trees, {})
+        directly = not self._in_memory and (directly or not self._has_room_for(tensors))
+        if directly:
+            self._buffer = {}
+        else:
+            tensors = self._copy(tensors, frozen)
+        scanned = [(name, tensor) for name, tensor in by_name(tensors, scan) if name not in allow]
+        kind = LiveTensors if directly else Tensors
+        files = {stem: kind(named) for stem, named in set_apart(tensors, frozen).items()}
+        if directly:  # on this thread, so that nothing can change the tensors meanwhile
+            self.cost = replace(self._commit(snapshot, files, scanned), background=0.0)
+        else:
+            self._job = self._thread.submit(lambda: setattr(self, "cost", self._commit(snapshot, files, scanned)))
+
+    def _has_room_for(self, parts: dict[str, dict[str, Tensor]]) -> bool:
+        """Tells whether a copy would leave half of the free memory, even if a machine's processes all make theirs."""
+        wanted = sum(tensor.nbytes for named in parts.values() for tensor in named.values())
+        if wanted <= _SMALL:
+            return True
+        sharded = any(SHARD in part for part in parts)
+        copies = int(os.environ.get("LOCAL_WORLD_SIZE", self._world.size)) if sharded else 1
+        held = sum(copy.nbytes for copy in self._buffer.values())
+        return copies * wanted <= (free_memory() + copies * held) / 2
 
     def _own(self, tensors: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
         """Selects the files that this process writes."""
@@ -93,7 +143,7 @@ class Saver:
             if part.partition(SHARD)[0] == rank_part(rank) or part.endswith(f"{SHARD}{rank}")
         }
 
-    def reserve(self, parts: Mapping[str, Any]) -> None:
+    def reserve(self, parts: Mapping[str, Any], frozen: Collection[str] = ()) -> None:
         """Makes the buffer for these parts in the background: fresh memory would stall the first save threefold.
 
         It refuses what cannot be stored, so that state which the first update has made does not wait for a save.
@@ -103,6 +153,9 @@ class Saver:
             return
         self.wait()
         wanted = {(part, name): tensor for part, named in own.items() for name, tensor in named.items()}
+        self.cost = Cost(sum(tensor.nbytes for (_, name), tensor in wanted.items() if not frozen_name_in(name, frozen)))
+        if not self._has_room_for(own):
+            return
         missing = {key: tensor for key, tensor in wanted.items() if key not in self._buffer}
         self._job = self._thread.submit(
             lambda: self._buffer.update({key: _host_buffer(tensor).zero_() for key, tensor in missing.items()})
@@ -139,14 +192,8 @@ class Saver:
             stream.synchronize()
         return copies
 
-    def _commit(
-        self,
-        snapshot: Snapshot,
-        copies: dict[str, dict[str, Tensor]],
-        scanned: list[tuple[str, Tensor]],
-        frozen: Collection[str],
-    ) -> None:
-        world = self._world
+    def _commit(self, snapshot: Snapshot, files: dict[str, Tensors], scanned: list[tuple[str, Tensor]]) -> Cost:
+        world, began = self._world, time.thread_time()
         with world.failing_together():
             if bad := [name for names in world.all_gather(non_finite(scanned)) for name in names]:
                 raise NonFiniteError(
@@ -154,9 +201,9 @@ class Saver:
                     snapshot.step,
                 )
             self._before_commit()
-            files = {stem: Tensors(tensors) for stem, tensors in set_apart(copies, frozen).items()}
             self._folder.commit(replace(snapshot, tensors=files), world)
             world.barrier()  # no process may read it, or exit, before it is committed
+        return Cost(sum(file.written for file in files.values()), time.thread_time() - began)
 
     def poll(self) -> None:
         """Raises the error of a save that has failed."""

@@ -22,7 +22,7 @@ from onward.core.feeding import Feeder
 from onward.core.opening import Opened
 from onward.core.proof import Proof
 from onward.core.restart_check import RestartCheck
-from onward.core.saving import SavePolicy
+from onward.core.saving import Pace, SavePolicy
 from onward.core.sketches import Moves
 from onward.core.undeclared import LoopParts, UndeclaredState
 from onward.core.workload import Intervals, Workload
@@ -95,7 +95,8 @@ class Core:
         self.clock = Clock(horizon=duration((run.before and run.before.horizon) or intervals.until))
         self.throughput = Throughput(model, runtime.device, self.world)
         self.consensus = Consensus(self.world, self.signals, timer, feeder, stop_rules=stop_rules)
-        self.saves = SavePolicy(intervals, self.consensus, run.checkpoint)
+        self.pace = Pace(run, runtime.device, timer, lambda: self.checkpointer.cost())
+        self.saves = SavePolicy(intervals, self.consensus, run.checkpoint, self.pace)
         self.proof = Proof(run, conditions(runtime, model), str(intervals.until))
         self.restart_check = RestartCheck(self.logger, self.run.not_exact)
         self.take_folder: Callable[[], None] = lambda: None
@@ -204,7 +205,7 @@ class Core:
         self.note_inexact()
         self.undeclared.name_losses()
         with self.workload.as_saved():
-            self.checkpointer.reserve()
+            self.checkpointer.reserve(self.workload.frozen())
 
     def settle(self, *, scored: bool = False, among_best: bool = False, needed: bool = False) -> None:
         """Ends a step at the one save point, and saves if that is due.
@@ -243,13 +244,13 @@ class Core:
             self.take_folder()
             self.note_inexact()
             about = self._facts()
+            self.checkpointer.wait()
             with workload.as_saved():
-                self.checkpointer.save(clock.step, about, workload.frozen())
+                with self.pace.timing(clock.step):
+                    self.checkpointer.save(clock.step, about, workload.frozen())
                 self.proof.follow(clock.step, about)
                 if complete and self.run.on_disk:
                     self.proof.note_at_rest(self.read_at_rest(workload.splits if self.ended else None))
-            if clock.step == 0:
-                self.checkpointer.wait()  # so that a folder with logged steps and no checkpoint is never a new run
         self.saves.note_save(complete=complete or workload.completion is None)
         self.timer.lap("saving")
 

@@ -269,10 +269,14 @@ def _plan_early_saves(core: Core, saved: Checkpoint) -> None:
     first = core.world.broadcast(steps_to_first_early_save(core.folder, saved))
     if first is not None and not core.ended:
         core.saves.save_early(saved.step, first)
-        core.logger.warn(
-            f"the last start was cut off before save_every ({core.intervals.save_every}) came round, so this one "
-            f"saves sooner, first at step {saved.step + first}; lower save_every if jobs are often that short"
-        )
+        sooner = f"so this one saves sooner, first at step {saved.step + first}"
+        if (every := core.intervals.save_every) is None:
+            core.logger.inform(f"the last start was cut off before a regular save, {sooner}")
+        else:
+            core.logger.warn(
+                f"the last start was cut off before save_every ({every}) came round, {sooner}; lower save_every or "
+                "leave it out if jobs are often that short"
+            )
 
 
 def _announce(core: Core, info: RunInfo) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from onward.base.assignable import Assignable, Setting
-from onward.base.durations import Duration, Percent, duration, steps_or_interval
+from onward.base.durations import Duration, Percent, duration, save_interval, steps_or_interval
 from onward.base.errors import UsageError, whole_number
 from onward.base.keep import as_keep
 from onward.compute.compute import Compute
@@ -94,7 +94,7 @@ class Experiment(Assignable):
     accumulate = Setting(partial(whole_number, "accumulate"))
     seed = Setting(_seed)
     log_every = Setting(partial(steps_or_interval, name="log_every"), during_fit=True)
-    save_every = Setting(partial(steps_or_interval, name="save_every"), during_fit=True)
+    save_every = Setting(save_interval, during_fit=True)
     keep = Setting(as_keep, during_fit=True)
     recover = Setting(as_recovery)
     compute = Setting(_compute)

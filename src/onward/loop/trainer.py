@@ -73,7 +73,8 @@ class Trainer(Experiment):
         seed: The random seed of the data order, augmentation and dropout, but not of the weights that the model was
             built with. None takes the run's stored seed, or torch's current one for a new run.
         log_every: The logging interval. Each line holds the means since the line before. A bare number counts steps.
-        save_every: The interval between checkpoints. One is also saved at each new best score and at the end.
+        save_every: The interval between checkpoints. By default it is as short as is cheap, from 15 s to 5 min. One
+            is also saved at each new best score and at the end.
         keep: How many of the best checkpoints to keep, "all", or a `Keep`. By default what the run has kept so far,
             or the best one.
         recover: What to do about NaN or infinity in a step: "raise" (the default), "skip" or a `Skip`, "rollback" or a
@@ -113,7 +114,7 @@ class Trainer(Experiment):
         accumulate: int = 1,
         seed: int | None = None,
         log_every: int | str | Duration = "50 steps",
-        save_every: int | str | Duration = "5 min",
+        save_every: int | str | Duration | None = None,
         keep: int | str | Keep | None = None,
         recover: str | Skip | Rollback | None = None,
         compute: Compute | None = None,

@@ -8,7 +8,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar, overload
 
-from onward.base.durations import Duration, Epochs, Samples, Steps, Tokens, duration, steps_or_interval
+from onward.base.durations import Duration, Epochs, Samples, Steps, Tokens, duration, save_interval, steps_or_interval
 from onward.base.errors import UsageError, whole_number
 from onward.base.heartbeat import beat
 from onward.base.keep import Keep, as_keep
@@ -63,7 +63,8 @@ class Run:
         config: Your own hyperparameters, to be stored as config.yaml and compared on resuming.
         seed: The random seed of all that the loop draws, such as the data order and dropout. None takes the run's
             stored seed, or torch's current one for a new run.
-        save_every: The interval between checkpoints. One is also saved at each new best score and at the end.
+        save_every: The interval between checkpoints. By default it is as short as is cheap, from 15 s to 5 min. One
+            is also saved at each new best score and at the end.
         log_every: The logging interval. Each line holds the means since the line before. A bare number counts steps.
         monitor: The logged value that ranks the checkpoints, such as "accuracy", or "dev/wer" to name its split too.
             By default it is the validation's "loss".
@@ -95,7 +96,7 @@ class Run:
         *,
         config: Mapping[str, Any] | None = None,
         seed: int | None = None,
-        save_every: int | str | Duration = "5 min",
+        save_every: int | str | Duration | None = None,
         log_every: int | str | Duration = "50 steps",
         monitor: str | None = None,
         mode: str | None = None,
@@ -113,7 +114,7 @@ class Run:
             Monitor(monitor, mode),
             _checked(compute),
             steps_or_interval(log_every, "log_every"),
-            steps_or_interval(save_every, "save_every"),
+            save_interval(save_every),
             as_keep(keep),
             until=Steps(0),
         )

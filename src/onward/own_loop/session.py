@@ -62,7 +62,7 @@ class Plan:
     monitor: Monitor
     compute: Compute
     log_every: Duration
-    save_every: Duration
+    save_every: Duration | None
     keep: Keep
     until: Duration
 

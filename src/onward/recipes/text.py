@@ -41,7 +41,7 @@ def text(
     val_share: float = 0.1,
     test_data: Path | None = None,
     alphabet: str | None = None,
-    save_every: str = "1 min",
+    save_every: str | None = None,
     device: str = "auto",
     capture: bool | None = None,
 ) -> Trainer:
@@ -61,7 +61,7 @@ def text(
         val_share: The share at the end of the text that validates.
         test_data: Another text file, on which the best checkpoint is scored.
         alphabet: The characters that the model knows. By default those of the data.
-        save_every: The interval between checkpoints. One is also saved at each new best score.
+        save_every: The interval between checkpoints; by default as short as is cheap. A new best is saved too.
         device: auto, cpu, cuda or mps.
         capture: Replay the training step as a CUDA graph, which spares the host the launch of each kernel.
     """

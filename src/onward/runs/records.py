@@ -190,7 +190,7 @@ class CheckpointInfo:
         permanent: Whether it is never deleted.
         keep_best: How many of the best are kept. Format 1 does not tell.
         keep_every: The interval of those that are kept for good, or "all".
-        early: Whether it was saved ahead of `save_every`, since jobs were being killed before that came round.
+        early: Whether it was saved ahead of the interval, since jobs were being killed before that came round.
         horizon: In a fork, that of the parent which made this checkpoint.
         run: What run.json held from the start, to rebuild that file from. Format 1 has none.
     """

@@ -17,7 +17,7 @@ _REPLACED_CALLBACKS = {"ProgressCallback", "NotebookProgressCallback", "PrinterC
 def from_transformers(
     trainer: Any,
     *,
-    save_every: int | str | Duration = "5 min",
+    save_every: int | str | Duration | None = None,
     keep: int | str | Keep | None = None,
     compute: Compute | None = None,
 ) -> "TransformersTrainer":
@@ -33,8 +33,8 @@ def from_transformers(
 
     Args:
         trainer: A `transformers.Trainer`.
-        save_every: The interval between the checkpoints that the run resumes from. One is also saved at each new best
-            score and at the end.
+        save_every: The interval between the checkpoints that the run resumes from. By default it is as short as is
+            cheap, from 15 s to 5 min. One is also saved at each new best score and at the end.
         keep: How many of the best checkpoints to keep, "all", or a `Keep`.
         compute: A `Compute` with a `timeout` or `deterministic`. Devices and precision are the trainer's.
     """

@@ -66,7 +66,7 @@ def audio(
     std: float | None = None,
     cache: Path | None = None,
     workers: int = 0,
-    save_every: str = "1 min",
+    save_every: str | None = None,
     device: str = "auto",
     capture: bool | None = None,
 ) -> Trainer:
@@ -111,7 +111,7 @@ def audio(
         std: The features are divided by it. By default that of the training clips.
         cache: The folder for features. By default onward in XDG_CACHE_HOME or ~/.cache.
         workers: Processes that load batches.
-        save_every: The interval between checkpoints. One is also saved at each new best score.
+        save_every: The interval between checkpoints; by default as short as is cheap. A new best is saved too.
         device: auto, cpu, cuda or mps.
         capture: Replay the training step as a CUDA graph, which spares the host the launch of each kernel.
     """

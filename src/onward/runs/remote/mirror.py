@@ -4,7 +4,7 @@ import hashlib
 import re
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from onward.base import heartbeat
 from onward.base.errors import Cause, StoreError, UsageError
@@ -13,11 +13,12 @@ from onward.runs.atomic import write_text, writing
 from onward.runs.checkpoint import Ranks
 from onward.runs.checkpoints import Retention
 from onward.runs.lock import FolderLock
+from onward.runs.remote.keys import is_onwards
 from onward.runs.remote.ledger import Ledger
 from onward.runs.remote.object_store import ObjectStore
 from onward.runs.remote.reconcile import reconcile
 from onward.runs.remote.upload_thread import UploadThread
-from onward.runs.remote.uploader import Uploader
+from onward.runs.remote.uploader import Uploader, mirrored_files
 from onward.runs.storage import Disk
 from onward.runs.stored_run import StoredRun
 
@@ -120,6 +121,14 @@ class Mirror:
         self._uploader.take_over(self._found.index, step, from_anyone=from_anyone)
         self._thread = UploadThread(self._uploader, self._lock.check, lambda text: self._warn(text))
         return self._thread
+
+    def size_of_logs(self) -> int:
+        """Gives the bytes of the run's own records, which go up with each checkpoint."""
+        size = 0
+        for key, path in mirrored_files(self._cache.path):
+            with suppress(FileNotFoundError):
+                size += path.stat().st_size if is_onwards(key) else 0
+        return size
 
     def check(self) -> None:
         """Raises what has ended the mirroring, such as a newer trainer."""
