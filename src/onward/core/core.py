@@ -95,7 +95,7 @@ class Core:
         self.clock = Clock(horizon=duration((run.before and run.before.horizon) or intervals.until))
         self.throughput = Throughput(model, runtime.device, self.world)
         self.consensus = Consensus(self.world, self.signals, timer, feeder, stop_rules=stop_rules)
-        self.pace = Pace(run, runtime.device, timer, lambda: self.checkpointer.cost())
+        self.pace = Pace(run, runtime.device, timer)
         self.saves = SavePolicy(intervals, self.consensus, run.checkpoint, self.pace)
         self.proof = Proof(run, conditions(runtime, model), str(intervals.until))
         self.restart_check = RestartCheck(self.logger, self.run.not_exact)
@@ -114,6 +114,7 @@ class Core:
         self.checkpointer = Checkpointer(
             parts, self.folder, self.world, placements, workload.non_finite, self.logger.sync
         )
+        self.pace.cost = self.checkpointer.cost
         self.run.closing.callback(self.checkpointer.close)
         self.run.closing.callback(self.feeder.close)
 

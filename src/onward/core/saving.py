@@ -29,15 +29,15 @@ _BYTES_PER_SECOND = 5e6
 class Pace:
     """Times the saves, and from what they cost works out when the next is affordable.
 
-    Args:
-        cost: Gives that of the last save, or None while it is being written.
-
     Attributes:
+        cost: Gives that of the last save, or None while it is being written.
         look_at: No save is due before this time, which is the same on all processes.
     """
 
-    def __init__(self, run: Opened, device: torch.device, timer: Timer, cost: Callable[[], Cost | None]) -> None:
-        self._run, self._device, self._timer, self._cost = run, device, timer, cost
+    cost: Callable[[], Cost | None]
+
+    def __init__(self, run: Opened, device: torch.device, timer: Timer) -> None:
+        self._run, self._device, self._timer = run, device, timer
         self._saved_at = run.checkpoint.about.seconds if run.checkpoint else 0.0
         self.look_at = self._saved_at + SHORTEST
         self._stall: float | None = None  # of a save whose cost is still to be counted
@@ -69,7 +69,7 @@ class Pace:
 
     def _own_cost(self) -> tuple[float, int] | None:
         """Gives the seconds that a save takes from this process's training, and the bytes that it writes."""
-        if (cost := self._cost()) is None:
+        if (cost := self.cost()) is None:
             return None
         if self._stall is not None:
             # The stall counts twice, since the proof reads the step after a save, which takes about as long.
