@@ -310,6 +310,40 @@ def test_compiling_is_told_from_a_step():
     assert seen == [Phase.STEP, Phase.COMPILING]
 
 
+def looked_at_while_the_stack_shrinks():
+    main, end = threading.get_ident(), time.monotonic() + 0.5
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(0.003 * (threading.get_ident() != main))
+
+    def descend(depth):
+        if depth:
+            descend(depth - 1)
+        else:
+            Garbage()
+            time.sleep(0.001)
+
+    def keep_looking():
+        while time.monotonic() < end:
+            phases.activity_of(main)
+            time.sleep(0.0002)
+
+    gc.set_threshold(300)
+    (looking := threading.Thread(target=keep_looking)).start()
+    while looking.is_alive():
+        descend(800)
+        time.sleep(0.005)
+    assert gc.isenabled()
+
+
+def test_a_look_at_a_thread_that_goes_on_meanwhile_does_not_crash():
+    assert processes.run(looked_at_while_the_stack_shrinks) == 0
+
+
 def test_a_look_at_a_stalled_run_keeps_nothing_of_it_alive():
     def review(model, batch, ctx):
         for look in (phases.activity_of, stacks.all_stacks):

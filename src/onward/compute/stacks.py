@@ -4,19 +4,23 @@ A process that is asked by a signal writes them into a pipe, from faulthandler's
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from multiprocessing.connection import Connection
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 from onward.base.secrets import masked
+
+T = TypeVar("T")
 
 REQUEST = getattr(signal, "SIGURG", None)  # a process that does not expect it ignores it. Windows has none
 _PATIENCE = 0.5  # seconds for a worker to begin its answer
@@ -58,12 +62,26 @@ def answering() -> Iterator[None]:
             faulthandler.unregister(REQUEST)
 
 
+def of_each_thread(describe: Callable[[FrameType], T]) -> dict[int, T]:
+    """Describes the stack of each thread from its innermost frame, with the garbage collector paused.
+
+    Python 3.11 may collect in the midst of `f_back`. A finaliser can then let the other thread go on and leave that
+    frame, which ends the process with a segmentation fault.
+    """
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        # No frame is kept in a variable: this one would then refer to itself, and hold the others with their tensors.
+        return {identifier: describe(frame) for identifier, frame in sys._current_frames().items()}
+    finally:
+        if collects:
+            gc.enable()
+
+
 def all_stacks(first: int | None) -> str:
     """Formats the stacks of every thread, beginning with the thread `first`, and of every child process."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    threads = {
-        identifier: "".join(traceback.format_stack(frame)) for identifier, frame in sys._current_frames().items()
-    }
+    threads = of_each_thread(lambda frame: "".join(traceback.format_stack(frame)))
     sections = [
         f"Thread {names.get(identifier, identifier)} (most recent call last):\n{threads[identifier]}"
         for identifier in sorted(threads, key=lambda other: other != first)

@@ -1,7 +1,6 @@
 """What a stalled run is doing, and how long each phase may go without progress."""
 
 import math
-import sys
 import traceback
 from collections import defaultdict
 from types import FrameType
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from onward.base.heartbeat import Phase, phase_of
 from onward.compute import distributed
+from onward.compute.stacks import of_each_thread
 
 AFTER_SIGNAL = 10.0  # seconds; schedulers commonly kill 30 s after their signal
 BEFORE_WARNING = 60.0  # seconds
@@ -44,8 +44,7 @@ def is_waiting(frame: FrameType | None) -> bool:
 
 def activity_of(thread: int) -> Activity:
     """Gives the phase that the thread has entered, unless torch is compiling. It is asked only during a stall."""
-    # No frame is kept in a variable: this one would then refer to itself, and hold the others with their tensors.
-    stacks = {identifier: _modules(frame) for identifier, frame in sys._current_frames().items()}
+    stacks = of_each_thread(_modules)
     # A backward pass is compiled in autograd's own thread.
     if any(module in _COMPILERS for modules in stacks.values() for module in modules):
         return Activity(Phase.COMPILING)
