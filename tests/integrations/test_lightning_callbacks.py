@@ -187,6 +187,10 @@ def test_a_project_leaves_lightnings_weights_rows_and_files_also_after_a_check_a
     assert torch.load(tmp_path / "by-hand.ckpt")["global_step"] == 25
 
 
+def test_a_check_finds_nothing_in_a_callback_that_shares_a_tuple_with_the_optimizer():
+    assert list(with_onward(Project(), "2 epochs", callbacks=[Thaw()]).check().findings) == []
+
+
 class SignalsWithin(onward.Hook):
     """Signals in the second validation."""
 
@@ -343,6 +347,79 @@ def test_a_model_checkpoint_ranks_by_what_training_logs():
     assert result.best.score == max(column(result, "acc_epoch"))
 
 
+class Several(callbacks.Checkpoint):
+    """It keeps the best file by each of two metrics, and declares no state."""
+
+    def __init__(self):
+        self.savers = {name: callbacks.ModelCheckpoint(None, name + "{step}", name) for name in ("flat", "val/loss")}
+
+    def setup(self, trainer, pl_module, stage):
+        for saver in self.savers.values():
+            saver.setup(trainer, pl_module, stage)
+
+    def on_train_epoch_end(self, trainer, pl_module):
+        for saver in self.savers.values():
+            saver.on_train_epoch_end(trainer, pl_module)
+
+
+class Smoothed(callbacks.ModelCheckpoint):
+    """It ranks by a value that nobody logs, and that it works out from an attribute of its own."""
+
+    def __init__(self):
+        super().__init__(filename="{step}-{smooth}", monitor="smooth")
+        self.seen = []
+
+    def _monitor_candidates(self, trainer):
+        self.seen.append(abs(trainer.current_epoch - 1.4))
+        return super()._monitor_candidates(trainer) | {"smooth": torch.tensor(self.seen).mean()}
+
+
+@pytest.mark.parametrize("make", [Several, Smoothed])
+def test_a_saver_of_ones_own_ranks_the_run_and_leaves_lightnings_files_after_a_crash(make, tmp_path):
+    def given(folder):
+        return {"callbacks": [make()], "logger": loggers.CSVLogger(tmp_path / folder, "csv")}
+
+    with pytest.raises(Crash):
+        with_onward(Project(), save_every=7, hooks=[CrashAt(12)], **given("ours")).fit(tmp_path / "run", progress=False)
+    result = with_onward(Project(), save_every=7, **given("ours")).fit(tmp_path / "run", progress=False)
+    with_lightning(Project(), **given("theirs"))
+    assert left_in(tmp_path / "ours")[2] == left_in(tmp_path / "theirs")[2] != []
+    assert (result.best.step, result.inexact) == (15, [])
+
+
+def test_a_saver_of_ones_own_begins_anew_in_a_fork(tmp_path):
+    class Rotating(callbacks.ModelCheckpoint):
+        newest = None
+
+        def on_train_epoch_end(self, trainer, pl_module):
+            if self.newest:
+                os.remove(self.newest)
+            self.newest = f"{self.dirpath}/{trainer.global_step}.ckpt"
+            trainer.save_checkpoint(self.newest)
+
+    with_onward(Base(), "1 epoch", callbacks=Rotating()).fit(tmp_path / "parent", progress=False)
+    trainer = with_onward(Base(), "3 epochs", callbacks=Rotating())
+    trainer.fit(tmp_path / "fork", fork_from=tmp_path / "parent", fork_step=5, progress=False)
+    assert [(Path(file).parts[0], Path(file).stem) for file in left_in(tmp_path)[2]] == [
+        ("fork", "15"),
+        ("parent", "5"),
+    ]
+
+
+def test_a_timer_of_ones_own_keeps_its_attributes(run_dir):
+    class Laps(callbacks.Timer):
+        laps = 0
+
+        def on_train_epoch_end(self, trainer, pl_module):
+            self.laps += 1
+            trainer.should_stop = self.laps == 3
+
+    with pytest.raises(Crash):
+        with_onward(Base(), callbacks=[Laps()], save_every=7, hooks=[CrashAt(8)]).fit(run_dir, progress=False)
+    result = with_onward(Base(), callbacks=[Laps()], save_every=7).fit(run_dir, progress=False)
+    assert (result.epoch, result.inexact) == (3, [])
+
+
 def test_more_patience_needs_consent_and_then_holds(run_dir):
     def fit(patience, **options):
         stopper = callbacks.EarlyStopping("flat", patience=patience)
@@ -370,6 +447,9 @@ def test_an_average_of_lightnings_resumes_and_is_what_is_tested_and_exported(tmp
     best = Project.load_from_checkpoint(real.checkpoint_callback.best_model_path)
     onward.export(tmp_path / "run", tmp_path / "best.ckpt", trainer=build())
     assert_same_weights(Project.load_from_checkpoint(tmp_path / "best.ckpt").state_dict(), best.state_dict())
+    assert_same_weights(onward.load_weights(tmp_path / "run"), best.state_dict())
+    live = torch.load(real.checkpoint_callback.best_model_path)["current_model_state"]
+    assert_same_weights(onward.load_weights(tmp_path / "run", result.best.step), live)
     real.callbacks.clear()
     with warnings.catch_warnings(action="ignore"):
         assert result.test["loss"] == real.test(best, loader(9, 4), verbose=False)[0]["test/loss"]

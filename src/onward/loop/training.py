@@ -109,6 +109,8 @@ class Training(Workload):
         self.non_finite = NonFiniteScan(weights, core.world)
         self.recovery = Recovery(experiment.recover, self.log.windows, self.non_finite.find, core.world)
         self.scored = ScoredWeights(self.model, core.world)
+        for hook in hooks.all:
+            self.scored.swapped_in = getattr(hook, "_scored_model", self.scored.swapped_in)
         self.flags = TrainingFlags(self.model)
         self.parts = weights | self._other_parts()
         self.loop_parts = {

@@ -31,7 +31,10 @@ from onward.runs.layout import LOOP
 
 
 def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
-    """An adapter's hook may name more of the user's objects in `_user_objects`, each with a `state_dict`."""
+    """An adapter's hook may name more of the user's objects in `_user_objects`, each with a `state_dict`.
+
+    In `_driven` it names those of their attributes that it sees to itself.
+    """
     objectives, hooks = experiment.objectives, experiment.hooks
     code = UserCode([*(objective.review for objective in objectives.values()), *hooks])
     scoring: list[tuple[str, Any]] = [
@@ -53,6 +56,7 @@ def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
         closed += [(f"{name}.scheduler {number}", it) for number, it in enumerate(_schedulers(objective.schedule))]
     annealed = list(_annealed(experiment))
     closed += [(f"annealed {number}", value) for number, (_, _, value) in enumerate(annealed) if value is not None]
+    driven = [pair for hook in hooks for pair in getattr(hook, "_driven", ())]
     scope = Scope(
         experiment.model,
         code,
@@ -61,7 +65,7 @@ def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
         [(f"data.{reader.name}", reader.source.data) for reader in readers],
         declared,
         closed,
-        [(holder, name) for holder, name, _ in annealed],
+        [*((holder, name) for holder, name, _ in annealed), *driven],
     )
     return with_optimizers(scope, optimizers)
 

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from onward.base.nested import children
 from onward.compute.tensors import is_dense, take_apart
-from onward.objects.experiment import ExperimentObjects
+from onward.objects.experiment import ExperimentObjects, is_constant
 from onward.objects.values import GENERATORS, PLAIN, comparable_state
 
 Digests = dict[str, str]
@@ -41,7 +41,7 @@ def digest(value: Any) -> str:
         return _of_tensor(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return f"#{zlib.crc32(value.tobytes()):08x}"
-    if isinstance(value, PLAIN):
+    if isinstance(value, PLAIN) or is_constant(value):
         text = repr(value)
     elif isinstance(value, GENERATORS):
         return f"#{zlib.crc32(repr(comparable_state(value)).encode()):08x}"
@@ -65,7 +65,7 @@ def digests_of_objects(objects: ExperimentObjects) -> tuple[Digests, Digests]:
         if not (slot.own or isinstance(slot.value, (*GENERATORS, nn.Parameter))):
             continue
         path, value, digests = slot.path, slot.value, both[slot.in_data]
-        if path.endswith(_INFERRED):
+        if path.endswith(_INFERRED) or is_constant(slot.table.holder):
             continue
         if isinstance(value, nn.Parameter):
             digests[path + ".requires_grad"] = digest(value.requires_grad)
@@ -74,7 +74,7 @@ def digests_of_objects(objects: ExperimentObjects) -> tuple[Digests, Digests]:
         elif isinstance(value, Tensor | np.ndarray):
             if value.size <= _LARGE if isinstance(value, np.ndarray) else (is_lazy(value) or value.numel() <= _LARGE):
                 digests[path] = digest(value)
-        elif isinstance(value, (*PLAIN, *GENERATORS)):
+        elif isinstance(value, (*PLAIN, *GENERATORS)) or is_constant(value):
             digests[path] = digest(value)
     return both
 

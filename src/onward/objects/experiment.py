@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from onward.objects.tables import RECORDS, Table, tables_of
 from onward.objects.user_code import UserCode
+from onward.objects.values import PLAIN
 from onward.objects.walker import Roots, Slot, Walker
 
 _FEW = 256  # items of each of the data's containers that are always visited
@@ -19,6 +20,11 @@ _MANY = 4096  # and more than that elsewhere
 _DATA = (Dataset, DataLoader)
 _TABLES = (dict, OrderedDict, set)  # what modules keep their hooks in
 _WHOLE = (set, bytearray)  # restored as a whole; a position in one names nothing
+
+
+def is_constant(value: object) -> bool:
+    """Tells whether it is a short tuple of plain values. Whether two places share one then makes no difference."""
+    return type(value) is tuple and len(value) <= _FEW and all(isinstance(item, PLAIN) for item in value)
 
 
 class ExperimentObjects(ABC):
@@ -40,7 +46,7 @@ class ExperimentObjects(ABC):
         """Returns what is trained or trains, and then the data."""
 
     def walk(self, spare: int = 0, *, empty: bool = True) -> Iterator[Slot]:
-        """Yields each plain value, and each other object once, by its shortest path. The data comes last.
+        """Yields each plain value and constant tuple, and each other object once, by its shortest path. Data is last.
 
         Args:
             spare: How many items of the data's containers to visit in all, beyond the first few of each.
@@ -63,7 +69,7 @@ class ExperimentObjects(ABC):
             walker.walk(training, breadth=_FEW + max(spare, _MANY)),
             walker.walk(data, breadth=_FEW, spare=spare, in_data=True),  # reads `data` once the first walk is over
         )
-        return (slot for slot in slots if not slot.is_alias)
+        return (slot for slot in slots if not slot.is_alias or is_constant(slot.value))
 
     def _enter(self, slot: Slot) -> list[Table]:
         if (kind := type(slot.value)) not in self._parts:

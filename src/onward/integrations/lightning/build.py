@@ -3,6 +3,7 @@
 import inspect
 import os
 import warnings
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,7 @@ from onward.api import (
 )
 from onward.extras import keeps_warnings
 from onward.integrations.lightning import loaders, optimizers
-from onward.integrations.lightning.callbacks import Callbacks, of_kind
+from onward.integrations.lightning.callbacks import Callbacks, unwrapped
 from onward.integrations.lightning.default_logger import DefaultLogger, Experiment
 from onward.integrations.lightning.evaluation import Evaluation, Prediction
 from onward.integrations.lightning.facade import facade_for
@@ -158,11 +159,21 @@ class LightningTrainer(Trainer):
 
     def _ranking_of_callbacks(self, mode: str | None) -> dict[str, Any]:
         """Takes the monitor of the first ModelCheckpoint that has one."""
-        for saver in of_kind(self._facade.callbacks, "ModelCheckpoint"):
+        for saver in unwrapped(self._facade.callbacks, "ModelCheckpoint"):
             if saver.monitor is not None:
-                self._evaluation.monitor = saver.monitor, self._training.training_value
+                self._evaluation.monitor = saver.monitor, partial(self._monitored_by, saver)
                 return {"monitor": saver.monitor, "mode": mode or saver.mode}
         return {"monitor": None, "mode": mode}
+
+    def _monitored_by(self, saver: Any, name: str) -> Any:
+        """Gives a value that validation has not logged: one of training, or the saver's own, such as "step"."""
+        value = self._training.training_value(name)
+        if value is None and name not in self._facade.callback_metrics:
+            restore = self._state.remember()  # a saver that smooths its score would count this call
+            with suppress(KeyError):  # it may work the value out from one that is still to be logged
+                value = saver._monitor_candidates(self._facade)[name]
+            restore()
+        return value
 
     def _loaders_need_start(self) -> bool:
         """Tells whether a loader that is still to be built reads an attribute that `on_fit_start` assigns."""

@@ -1,13 +1,14 @@
 """Lightning's callbacks: which of its own are refused, and what a run has to know of the others."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 from onward.api import Compute, UsageError
 from onward.integrations.lightning.facade import TrainerFacade
-from onward.integrations.lightning.methods import is_a, is_lightnings, overrides
+from onward.integrations.lightning.methods import assigned_by_lightning, is_a, is_lightnings, overrides
 from onward.objects.user_code import UserCode
 
 # They run loops of their own, or change what a resumed run must find as it was.
@@ -19,7 +20,7 @@ _INSTEAD_OF = {
     "BatchSizeFinder": "give the loader a batch size",
     "SpikeDetection": "a resumed run would meet the same spike again; give recover=",
 }
-_OF_THIS_PROCESS = ("ProgressBar", "ModelCheckpoint", "Timer", "ThroughputMonitor")  # with clocks, paths and handles
+_OF_THIS_PROCESS = ("ProgressBar", "ThroughputMonitor")  # with clocks and handles, and no bearing on the run
 _WITH_ATTRIBUTES = ("EarlyStopping", "LearningRateMonitor", "LambdaCallback")  # the others declare all their state
 _SETTINGS = {"EarlyStopping": ("monitor", "mode", "patience", "min_delta"), "Timer": ("_duration",)}
 _OF_MODEL_CHECKPOINT = (
@@ -32,6 +33,32 @@ def of_kind(callbacks: Iterable[Any], *kinds: str) -> list[Any]:
     return [callback for callback in callbacks if any(is_a(callback, kind) for kind in kinds)]
 
 
+def _within(callback: Any) -> list[Any]:
+    """Finds the ModelCheckpoints to which a `Checkpoint` passes its calls on, as to keep the best by each metric."""
+    found = []
+    for value in vars(callback).values() if is_a(callback, "Checkpoint") else ():
+        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+        found += of_kind(items, "ModelCheckpoint")
+    return found
+
+
+def _keyed(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Yields each callback with the key of its state, and then the ModelCheckpoints within it."""
+    for callback in callbacks:
+        yield callback.state_key, callback
+        yield from ((f"{callback.state_key}.{number}", inner) for number, inner in enumerate(_within(callback)))
+
+
+def is_saver(callback: Any) -> bool:
+    """Tells whether it is a ModelCheckpoint, or works through some."""
+    return is_a(callback, "ModelCheckpoint") or bool(_within(callback))
+
+
+def unwrapped(callbacks: Iterable[Any], *kinds: str) -> list[Any]:
+    """Selects as `of_kind` does, and also from the ModelCheckpoints within others."""
+    return of_kind((callback for _, callback in _keyed(callbacks)), *kinds)
+
+
 class Callbacks:
     """The callbacks of a trainer. As the module does, it has a `setup` and a `teardown` for each stage."""
 
@@ -42,12 +69,13 @@ class Callbacks:
                 raise UsageError(f"from_lightning cannot honour {type(callback).__name__}; {cure}")
         for callback in of_kind(facade.callbacks, "Checkpoint") if compute.shard else ():
             raise UsageError(f"{type(callback).__name__} cannot save a sharded model; export a .ckpt from the run")
-        self._dirpaths = [(saver, saver.dirpath) for saver in of_kind(facade.callbacks, "ModelCheckpoint")]
+        self.savers = list(filter(is_saver, facade.callbacks))
+        self._dirpaths = [(saver, saver.dirpath) for saver in unwrapped(self.savers, "ModelCheckpoint")]
 
     def setup(self, stage: str) -> None:
         """Leaves out a later one of `BaseFinetuning`, which would freeze what it has thawed, for a run that goes on."""
         for callback in self._facade.callbacks:
-            if not (is_a(callback, "ModelCheckpoint") or (self._were_set_up and is_a(callback, "BaseFinetuning"))):
+            if not (callback in self.savers or (self._were_set_up and is_a(callback, "BaseFinetuning"))):
                 callback.setup(self._facade, self._facade.lightning_module, stage=stage)
         self._were_set_up = True
 
@@ -55,6 +83,7 @@ class Callbacks:
         """Has each ModelCheckpoint choose its folder, which follows from the run's and from the logger's version."""
         for saver, dirpath in self._dirpaths:
             saver.dirpath = dirpath
+        for saver in self.savers:
             saver.setup(self._facade, self._facade.lightning_module, stage="fit")
 
     def teardown(self, stage: str) -> None:
@@ -84,6 +113,12 @@ class Callbacks:
             and (not is_lightnings(type(callback)) or of_kind([callback], *_WITH_ATTRIBUTES))
         ]
 
+    @cached_property
+    def unwatched(self) -> list[tuple[Any, str]]:
+        """Names Lightning's own attributes of savers and timers. They are declared, or are clocks and paths."""
+        callbacks = unwrapped(self._facade.callbacks, "ModelCheckpoint", "Timer")
+        return [(callback, name) for callback in callbacks for name in assigned_by_lightning(callback)]
+
     def settings(self) -> dict[str, Any]:
         settings = {}
         for name, callback in self.named().items():
@@ -94,16 +129,16 @@ class Callbacks:
 
     def state_dict(self, among: Iterable[Any] | None = None) -> dict[str, Any]:
         states = {}
-        for callback in self._facade.callbacks if among is None else among:
+        for key, callback in _keyed(self._facade.callbacks if among is None else among):
             if state := callback.state_dict():
                 if is_a(callback, "ModelCheckpoint"):
                     state = state | {name: getattr(callback, name) for name in _OF_MODEL_CHECKPOINT}
-                states[callback.state_key] = state
+                states[key] = state
         return states
 
     def load_state_dict(self, states: dict[str, Any], among: Iterable[Any]) -> None:
-        for callback in among:
-            if not (state := deepcopy(states.get(callback.state_key))):
+        for key, callback in _keyed(among):
+            if not (state := deepcopy(states.get(key))):
                 continue
             if is_a(callback, "EarlyStopping"):  # a setting, whose change the user has accepted
                 state["patience"] = callback.patience

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from onward.integrations.lightning.callbacks import of_kind
+from onward.integrations.lightning.callbacks import unwrapped
 from onward.integrations.lightning.facade import TrainerFacade
 from onward.runs.atomic import write_text
 from onward.runs.layout import TRACKERS
@@ -35,6 +35,7 @@ class CheckpointFiles:
         self._list: Path | None = note_of(run, "files.json")
         self._made: set[str] = set(json.loads(self._list.read_text())) if self._list and self._list.exists() else set()
         self._named: dict[int, set[str]] = {}  # by the checkpoint of each step
+        self._dropped: set[str] = set()
         self.live: set[str] = set()
 
     def resume(self, step: int, live: list[str]) -> None:
@@ -56,17 +57,19 @@ class CheckpointFiles:
         if self._run is None and not self._muted:
             self._facade.strategy.checkpoint_io.remove_checkpoint(path)
         self.live.discard(path)
-        self.sweep(also=path)
+        self._dropped.add(path)
+        self.sweep()
 
-    def sweep(self, *, also: str = "", at_end: bool = False) -> None:
+    def sweep(self, *, at_end: bool = False) -> None:
         """Deletes what is neither live nor named. A copy of the run leaves the files of its original alone."""
         if self._run is None or not (spare := self._made - self.live):
             return
         newest = math.inf if at_end else self._run.newest_saved_step
         self._named = {step: paths for step, paths in self._named.items() if step >= newest}
-        savers = of_kind(self._facade.callbacks, "Checkpoint")
+        savers = unwrapped(self._facade.callbacks, "Checkpoint")
         folders = tuple(os.path.join(saver.dirpath, "") for saver in savers if getattr(saver, "dirpath", None))
-        gone = {path for path in spare.difference(*self._named.values()) if path == also or path.startswith(folders)}
+        unnamed = spare.difference(*self._named.values())
+        gone = {path for path in unnamed if path in self._dropped or path.startswith(folders)}
         for path in gone:
             self._facade.strategy.checkpoint_io.remove_checkpoint(path)
         self._note(self._made - gone)

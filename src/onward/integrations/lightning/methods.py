@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any
 
 from onward.api import OnwardWarning, UsageError
+from onward.objects.tables import names_in
 
 _EVENTS = ("start", "end", "epoch_start", "epoch_end", "batch_start", "batch_end")
 _HONOURED = {
@@ -116,6 +117,12 @@ def attributes_in(holder: object, of: str | None = None, *, assigned: bool = Fal
         for first, second in pairwise(dis.get_instructions(code))
         if second.opname in uses and (of is None or (first.opname in owners and first.argval == of))
     }
+
+
+def assigned_by_lightning(holder: object) -> set[str]:
+    """Finds the attributes that Lightning's own bases of an object's class assign."""
+    members = [member for base in type(holder).__mro__ if is_lightnings(base) for member in vars(base).values()]
+    return {name for member in filter(inspect.isfunction, members) for name in names_in(member.__code__)[2]}
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -67,11 +67,15 @@ class Outputs(Writer):
         self._ended = ended if ended.get("step") == self._run.clock.step else {}
         self.files.resume(self._run.clock.step, (self._ended or stored)["files"])
 
+    @property
+    def is_new(self) -> bool:
+        """Whether the run is new or a fork, and so owns no files yet."""
+        return self._run is not None and not (self._resumes or self._ended)
+
     def load_savers(self, states: dict[str, Any]) -> None:
         """Gives each ModelCheckpoint its state. In a fork it begins anew, since the files are the parent's."""
-        if self._resumes or self._run is None or self._ended:
-            savers = of_kind(self._facade.callbacks, "ModelCheckpoint")
-            self._callbacks.load_state_dict(self._ended.get("callbacks", states), savers)
+        if not self.is_new:
+            self._callbacks.load_state_dict(self._ended.get("callbacks", states), self._callbacks.savers)
 
     def start(self, step: int) -> None:
         facade = self._facade
@@ -132,7 +136,7 @@ class Outputs(Writer):
     @contextmanager
     def ending(self, step: int) -> Iterator[None]:
         """Surrounds the last hooks, which follow the last checkpoint. A finished run's next start writes nothing."""
-        facade, savers = self._facade, of_kind(self._facade.callbacks, "ModelCheckpoint")
+        facade, savers = self._facade, self._callbacks.savers
         self.confirm()
         if self._ended and not facade.strategy.broadcast(self.goes_on):
             facade.strategy.files = CheckpointFiles(facade, muted=True)

@@ -61,6 +61,7 @@ class ModuleState:
         self._has_started = self.started_early = False
         self._before_start: tuple[dict[str, Any], list[Any]] | None = None
         self._as_built: dict[str, bytes | None] | None = None
+        self._renew_savers: Callable[[], None] = lambda: None
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._facade.optimizers for group in optimizer.param_groups]
@@ -76,7 +77,7 @@ class ModuleState:
             facade.strategy.accelerator = lightning_part(module, "accelerators").CUDAAccelerator()
         self._outputs.connect(stored and stored.get("outputs"))
         if stored is not None:
-            self._load_callbacks(stored, [one for one in facade.callbacks if not is_a(one, "ModelCheckpoint")])
+            self._load_callbacks(stored, [one for one in facade.callbacks if one not in self._callbacks.savers])
             self._outputs.load_savers(stored["module"].get("callbacks", {}))
             if self._starters() or any(overrides(module, hook) for hook in _STARTS):
                 weights = {name: tensor.clone() for name, tensor in module.state_dict().items() if _has_values(tensor)}
@@ -90,14 +91,34 @@ class ModuleState:
         return [
             callback
             for callback in self._callbacks.having(*_STARTS)
-            if not is_lightnings(type(callback)) and not of_kind([callback], "ModelCheckpoint", "ProgressBar")
+            if not (
+                is_lightnings(type(callback)) or callback in self._callbacks.savers or is_a(callback, "ProgressBar")
+            )
         ]
 
     def remember(self) -> Callable[[], None]:
         """Returns a function that puts the plain attributes of the module and the callbacks back as they are now."""
         closed = [(f"optimizer {number}", optimizer) for number, optimizer in enumerate(self._facade.optimizers)]
-        scope = Scope(self._module, UserCode([self._module]), others=self._callbacks.watched(), closed=closed)
+        others, driven = self._callbacks.watched(), self._callbacks.unwatched
+        scope = Scope(self._module, UserCode([self._module]), others=others, closed=closed, driven=driven)
         return remember(scope, [Root.MODEL, Root.OTHER], own_only=True)
+
+    def note_savers(self) -> None:
+        """Notes them as they have started. A fork drops their stored attributes, which may name its parent's files."""
+        savers = [(str(number), saver) for number, saver in enumerate(self._callbacks.savers)]
+        if savers and self._outputs.is_new:
+            others = [self._module, self._facade.datamodule, *self._facade.callbacks]
+            closed = [
+                (f"other {number}", one) for number, one in enumerate(others) if one not in self._callbacks.savers
+            ]
+            scope = Scope(self._module, UserCode(self._callbacks.savers), others=savers, closed=closed)
+            self._renew_savers = remember(scope, [Root.OTHER], own_only=True)
+
+    def after_undeclared(self) -> None:
+        """Follows the run's own restoring of plain attributes."""
+        renew, self._renew_savers = self._renew_savers, lambda: None
+        renew()
+        self._load_earlier_attributes()
 
     def keep_validated_buffers(self) -> None:
         """Writes what a validation has left in buffers. onward has undone that, and Lightning would not."""
@@ -233,6 +254,11 @@ class ModuleState:
         stateful = self._callbacks.having("state_dict", "on_save_checkpoint")
         return [one for one in stateful if not of_kind([one], "Checkpoint", "EarlyStopping", "Timer", "BaseFinetuning")]
 
+    def averaged_model(self) -> torch.nn.Module | None:
+        """Gives the copy whose weights a `WeightAveraging` swaps in for each validation, or None without one."""
+        averagers = of_kind(self._facade.callbacks, "WeightAveraging")
+        return averagers[-1]._average_model.module if averagers else None
+
     @contextmanager
     def at_checkpoint(self, stored: dict[str, Any], *, weights: bool, for_good: bool) -> Iterator[None]:
         """Gives the callbacks their state of a checkpoint, and the module the `weights` that they have put there."""
@@ -250,7 +276,7 @@ class ModuleState:
             if not for_good:
                 self._load_callbacks({"module": present, "place": stored["place"]}, among)
 
-    def load_earlier_attributes(self) -> None:
+    def _load_earlier_attributes(self) -> None:
         """Sets the attributes that onward 0.2 has stored here, by keys such as "encoder.0:calls"."""
         facade, stored, self._earlier_attributes = self._facade, self._earlier_attributes, {}
         data = {"<datamodule>": facade.datamodule, "<dataset>": getattr(facade.train_dataloader, "dataset", None)}

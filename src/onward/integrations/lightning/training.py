@@ -94,7 +94,8 @@ class Training(Hook):
         self._before_pass = self._begin_epoch if self._is_overridden("on_train_epoch_start") else None
         self._user_objects = [] if facade.datamodule is None else [("datamodule", facade.datamodule)]
         self._user_objects += [("lightning.trainer", facade), *callbacks.watched()]
-        self._load_earlier_state, self._as_ckpt = state.load_earlier_attributes, state.as_ckpt
+        self._driven, self._scored_model = callbacks.unwatched, state.averaged_model
+        self._load_earlier_state, self._as_ckpt = state.after_undeclared, state.as_ckpt
         self._at_checkpoint = state.at_checkpoint if state.with_weights() else None
 
     def _is_overridden(self, hook: str) -> bool:
@@ -242,6 +243,7 @@ class Training(Hook):
         _warn_of_resting_dropout(self._module)
         if trainer.step:  # the first attempt has logged it
             facade._results.clear()
+            self._state.note_savers()
         self._outputs.drop_rows()
 
     def _go_to(self, epoch: int, step: int) -> None:
