@@ -2,7 +2,7 @@
 
     python benchmarks/accuracy.py DATA [--only NAME ...] [--seed N] [--keep FOLDER]
 
-DATA holds fsdd/manifest.csv and tinyshakespeare.txt; docs/audio.md and docs/text.md say where to get them.
+DATA holds fsdd/manifest.csv and tinyshakespeare.txt; docs/figures.md says where to get them.
 The gpt2 job downloads distilbert/distilgpt2 and needs about 5 GB of disk.
 """
 

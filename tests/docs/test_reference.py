@@ -28,12 +28,12 @@ TOPICS = [
     ),
     (
         "The training step and losses",
-        "[training](training.md) and [classification and regression](tasks.md)",
+        "[training](training.md)",
         "Objective Review Context MultiClass Binary MultiLabel Regression Mixup",
     ),
     (
         "Data",
-        "[data](data.md) and [corpora](corpora.md)",
+        "[data loading](data.md)",
         "chunked limited occasional per_process tolerant mixed packed StratifiedBatches",
     ),
     ("Durations", "[training](training.md)", "Duration Steps Epochs Tokens Samples Seconds Percent Clock"),
@@ -49,29 +49,29 @@ TOPICS = [
     ),
     (
         "Hooks (callbacks)",
-        "[hooks](hooks.md), [energy](energy.md) and [probes](probes.md)",
+        "[hooks](hooks.md) and [measuring](measuring.md)",
         "Hook EarlyStop BackOff NoImprovement GiveUp Target MinRate TimeLimit EMA SWA Prune Reinitialise Anneal "
         "ModelGraph Energy ReceptiveField Latency",
     ),
     (
         "Logging and experiment trackers",
-        "[logging](records.md), [comparing runs](reports.md) and [W&B and MLflow](trackers.md)",
+        "[logging](records.md) and [comparing runs](reports.md)",
         "log Last Histogram Image Audio Table WandB MLflow Writer Record results",
     ),
     (
         "Inference and export",
-        "[prediction](prediction.md) and [export](export.md)",
+        "[inference and export](export.md)",
         "Predict Predictions ValueTable ClassTable ProbabilityTable LabelSetTable TensorFile export Export",
     ),
     (
         "Tools for tuning and debugging",
-        "[sweeps](sweeps.md), [the dry run](check.md), [replay](replay.md) and [probes](probes.md)",
+        "[sweeps](sweeps.md), [debugging](debugging.md) and [measuring](measuring.md)",
         "sweep find_rate RateCurve CheckReport Finding replay Replay latency Timing receptive_field",
     ),
     ("Errors", "[training](training.md)", "OnwardError UsageError StoreError NonFiniteError OnwardWarning"),
     (
         "Recipes",
-        "[the command line](command-line.md), [text](text.md), [audio](audio.md) and [fine-tuning](finetune.md)",
+        "[the command line](command-line.md), [the built-in recipes](recipes.md) and [fine-tuning](finetune.md)",
         " ".join(f"recipes.{name}.{name}" for name in RECIPES),
     ),
 ]

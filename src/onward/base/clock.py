@@ -21,7 +21,7 @@ class Clock:
         previous_seconds: `seconds` one step earlier.
         horizon: The limit that the run first started with.
         tokens: The sum of the first objective's `Review.count` over all steps and processes; of a dict of counts,
-            that of its first term. None in a run that onward 0.1 began, which did not count them.
+            that of its first term. None in a run that has not counted them from its start.
         samples: The sum of the training batches' sizes, likewise.
         previous_tokens: `tokens` one step earlier.
         previous_samples: `samples` one step earlier.

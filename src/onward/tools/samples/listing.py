@@ -37,7 +37,7 @@ _INSTEAD = (
 
 @dataclass(frozen=True)
 class Sample:
-    """One sample of a step; or a whole batch, of data that has no indices. docs/corpora.md describes the fields."""
+    """One sample of a step; or a whole batch, of data that has no indices. docs/debugging.md has the fields."""
 
     split: str
     epoch: int
