@@ -235,7 +235,11 @@ class Recipe:
         """Applies one setting's changes together, since a class and its arguments may come from different places."""
         with self._complaints(", ".join(dict.fromkeys(change.where for change in changes))):
             if len(changes) == 1 and changes[0].name in self._actions:
-                return self._parser.parse_object({changes[0].name: changes[0].value}, namespace=namespace)
+                name, value, _ = changes[0]
+                held = namespace.get(name, ...)
+                if isinstance(value, str | int | float | None) and type(held) is type(value) and held == value:
+                    return namespace  # each parse checks all settings again, and most stored ones are defaults
+                return self._parser.parse_object({name: value}, namespace=namespace)
             words = [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value, _ in changes]
             return self._parser.parse_args(words, namespace=namespace)
 
