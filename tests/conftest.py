@@ -30,8 +30,9 @@ def _small_heap():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_config_folder(tmp_path_factory):
-    """Training a recipe records there that it is trusted."""
+def _own_home_folders(tmp_path_factory):
+    """Training a recipe records that it is trusted, and may cache tokens."""
+    os.environ["ONWARD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
 
 

@@ -45,10 +45,14 @@ def _main(function, arguments, output):
 
 
 class Job:
-    """Runs a module-level function in another process. `output` is a file for all that it prints."""
+    """Runs a module-level function in another process. `output` is a file for all that it prints.
 
-    def __init__(self, function, *arguments, output=None):
-        self._process = _CONTEXT.Process(target=_main, args=(function, arguments, output))
+    With `inherit` it is forked from the test's own process, so that it need not import transformers and the like again.
+    """
+
+    def __init__(self, function, *arguments, output=None, inherit=False):
+        context = multiprocessing.get_context("fork") if inherit else _CONTEXT
+        self._process = context.Process(target=_main, args=(function, arguments, output))
         self._process.start()
         self.pid = self._process.pid
 
@@ -103,7 +107,7 @@ def _as_rank(rank, size, port, function, arguments):
 
 
 @contextmanager
-def ranks(size, function, *arguments, output=None):
+def ranks(size, function, *arguments, output=None, **options):
     """A job for each rank, on loopback. `output` is a folder for what each prints."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -111,12 +115,14 @@ def ranks(size, function, *arguments, output=None):
     with ExitStack() as stack:
         yield [
             stack.enter_context(
-                Job(_as_rank, rank, size, port, function, arguments, output=output and output / f"{rank}.txt")
+                Job(
+                    _as_rank, rank, size, port, function, arguments, output=output and output / f"{rank}.txt", **options
+                )
             )
             for rank in range(size)
         ]
 
 
-def run_ranks(size, function, *arguments, output=None):
-    with ranks(size, function, *arguments, output=output) as jobs:
+def run_ranks(size, function, *arguments, **options):
+    with ranks(size, function, *arguments, **options) as jobs:
         return [job.wait() for job in jobs]
