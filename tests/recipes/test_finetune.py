@@ -95,7 +95,7 @@ def test_the_check_finds_no_fault(gpt2, data):
 def test_a_tuned_chat_model_answers_as_its_export_does(cli, llama, tmp_path):  # noqa: F811
     rows = write_rows(tmp_path / "chats.jsonl", [{"messages": chat(word, "OK")} for word in WORDS])
     flags = ["--model", os.path.relpath(llama), "--data", rows, "--epochs", 15, "--lr", 0.02, "--new-tokens", 5]
-    flags += ["--date", "2026-07-26", "--template-args", "{enable_thinking: false}"]
+    flags += ["--date", "2026-07-26"]
     assert cli("train", "finetune", *flags, "--run-dir", "run", "--validate-every", "15 epochs").status == 0
     assert "[assistant]OK\n" in Path("run/log.txt").read_text()
     assert "[assistant][[OK<turn>]]" in cli("samples", "run", "--step", 1, "--show").out
@@ -215,7 +215,7 @@ def test_distilgpt2_learns_and_ends_the_same_after_a_kill(data, tmp_path):
     if not isinstance(weights, str):
         pytest.skip("needs `hf download distilbert/distilgpt2`")
     model = Path(weights).parent
-    with processes.Job(tune, model, data, tmp_path / "killed", 3) as job:
+    with processes.Job(tune, model, data, tmp_path / "killed", 3, inherit=True) as job:
         tune(model, data, tmp_path / "unbroken")
         assert job.wait(600) == -signal.SIGKILL
     tune(model, data, tmp_path / "killed")

@@ -135,7 +135,8 @@ ASKED = "<begin>[user]hi<turn>\n[assistant]"
     ],
 )
 def test_the_labels_under_a_given_template(llama, tmp_path, template, row, expected):
-    settings = {"chat_template": template_file(tmp_path, template), "template_args": {"mode": "all"}}
+    settings = {"chat_template": template_file(tmp_path, template)}
+    settings["template_args"] = {"mode": "all"} if "mode" in template else None
     assert learned(llama, tmp_path / "rows.jsonl", [row], **settings) == expected
 
 

@@ -58,6 +58,24 @@ def test_every_adapter_trains_and_is_exported(kind, targets, adapted, data, tmp_
     torch.testing.assert_close(logits(loaded), logits(trainer.model))
 
 
+@pytest.mark.parametrize(("kind", "left_out"), [("gemma3", "vision_tower"), ("jamba", "dt_proj")])
+def test_a_run_keeps_adapters_that_the_default_leaves_out(kind, left_out, data, tmp_path, run_dir):
+    """0.2 had them on all linear layers."""
+    base = save_architecture(tmp_path / "base", kind)
+
+    def make(targets=None):
+        return finetune(base, data, lora=2, lora_dropout=0.5, lora_targets=targets, val_share=0, **QUICK)
+
+    assert not any(left_out in name and "lora_" in name for name in make().model.state_dict())
+    (whole := make("all-linear")).fit(progress=False)
+    targets = iter(["all-linear", None])
+    resumed = fit_with_crashes(lambda: make(next(targets)), run_dir, [1])
+    assert_same_weights(resumed.model.state_dict(), whole.model.state_dict())
+    adapter = exported(make(), run_dir, tmp_path / "adapter")
+    loaded = PeftModel.from_pretrained(reader_of(kind).from_pretrained(base), adapter)
+    assert_same_weights(loaded.state_dict(), whole.model.state_dict())
+
+
 @pytest.mark.parametrize("kind", ["lfm2", "falcon_h1", "mamba2"])
 def test_a_hybrids_folder_is_read_and_its_faint_leak_forbids_packing(kind, data, tmp_path):
     base = save_architecture(tmp_path / "base", kind)
@@ -213,11 +231,12 @@ def train_spread(base, data, folder):
 
 def test_three_processes_learn_what_one_does_and_resume_exactly(data, tmp_path):
     """The head is tied and capped, and in each epoch's last step two processes have no batch."""
-    base = save_architecture(tmp_path / "base", "gemma2", final_logit_softcapping=0.5)
-    assert processes.run_ranks(3, train_spread, base, data, tmp_path) == [0] * 3
+    base = save_architecture(tmp_path / "base", "gemma2", final_logit_softcapping=0.5, num_hidden_layers=1)
+    # First, so that the ranks inherit what these import.
+    alone = {name: spread(base, data, 6, settings).fit(progress=False) for name, settings in SPREAD.items()}
+    assert processes.run_ranks(3, train_spread, base, data, tmp_path, inherit=True) == [0] * 3
     assert lines(tmp_path / "resumed") == lines(tmp_path / "lora")
     for name, settings in SPREAD.items():
-        alone = spread(base, data, 6, settings).fit(progress=False)
         for split, value in (("train", "grad_norm"), ("val", "loss")):
             found = [line[value] for line in lines(tmp_path / name, split)]
-            assert found == pytest.approx(column(alone, value, split), 2e-2 if "precision" in settings else 1e-5)
+            assert found == pytest.approx(column(alone[name], value, split), 2e-2 if "precision" in settings else 1e-5)

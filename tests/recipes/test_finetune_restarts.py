@@ -16,11 +16,12 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
-from onward import UsageError
+from onward import OnwardWarning, UsageError
 from onward.recipes.finetune import cache, corpus, finetune
 from onward.recipes.finetune.examples import Example
 from onward.recipes.finetune.tokens import Encoder
 from tests.support import assert_resumes_exactly, processes
+from tests.support.cli import cli  # noqa: F401
 from tests.support.language_models import CHAT_TEMPLATE, chat, learned, marked, write_rows
 
 DATED = "{{ strftime_now('%d %b') }}" + CHAT_TEMPLATE
@@ -62,7 +63,7 @@ def test_tokens_are_made_again_only_if_what_they_depend_on_has_changed(llama, tm
     assert anew(columns={"messages": "other"}).endswith("{b<turn>}")
     assert anew(date="2020-01-10").startswith("10 Jan")
     assert anew(template_args={"mode": "<extra>"}).startswith("<extra>10 Jan")
-    (model / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("<turn>", "<begin><turn>"))
+    (model / "chat_template.jinja").write_text("{{ mode }}" + CHAT_TEMPLATE.replace("<turn>", "<begin><turn>"))
     assert anew().endswith("{b<begin><turn>}")
     GenerationConfig(eos_token_id=1).save_pretrained(model)
     assert anew().endswith("{b<begin>}")
@@ -142,7 +143,7 @@ def test_the_files_that_were_used_longest_ago_make_room(token_cache, monkeypatch
 def start_around_midnight(model, folder):
     import onward.recipes.finetune.template
 
-    os.environ["ONWARD_CACHE"], rank = str(folder / "cache"), int(os.environ["RANK"])
+    rank = int(os.environ["RANK"])
     today = datetime.date(2020, 1, 9 + rank)
     onward.recipes.finetune.template.datetime = SimpleNamespace(date=SimpleNamespace(today=lambda: today))
     trainer = finetune(model, folder / "rows.jsonl", chat_template=folder / "chat.jinja", steps=1, new_tokens=1)
@@ -153,8 +154,30 @@ def start_around_midnight(model, folder):
 def test_processes_that_start_around_midnight_take_the_day_of_the_first(llama, tmp_path):
     write_rows(tmp_path / "rows.jsonl", chats(12))
     (tmp_path / "chat.jinja").write_text(DATED)
-    assert processes.run_ranks(2, start_around_midnight, llama, tmp_path) == [0, 0]
+    assert processes.run_ranks(2, start_around_midnight, llama, tmp_path, inherit=True) == [0, 0]
     assert [json.loads(Path(tmp_path, f"{rank}.json").read_text()) for rank in range(2)] == ["09 Jan"] * 2
+
+
+def test_an_export_has_the_template_that_was_trained_with(cli, llama):  # noqa: F811
+    shutil.copytree(llama, "model")
+    flags = ["--model", "model", "--data", write_rows(Path("rows.jsonl"), chats(4)), "--val-share", 0]
+    assert cli("train", "finetune", *flags, "--save-every", 5, "--run-dir", "run").status == 0
+    edited = CHAT_TEMPLATE.replace("<turn>", "<end>")
+    for path in ("model/chat_template.jinja", "other.jinja"):
+        Path(path).write_text(edited)
+    for out, more, template, stops in (("a", [], CHAT_TEMPLATE, [0, 2]), ("b", ["other.jinja"], edited, [0])):
+        more = [f"--chat-template={path}" for path in more]
+        assert cli("export", "run", "--format", "pretrained", "--checkpoint", "last", "--out", out, *more).status == 0
+        assert AutoTokenizer.from_pretrained(out).chat_template == template
+        assert GenerationConfig.from_pretrained(out).eos_token_id == stops
+    cli("resume", "run").refused("not the data that it began with")
+
+
+def test_an_argument_that_the_template_cannot_read_is_told(cli, llama):  # noqa: F811
+    data = write_rows(Path("rows.jsonl"), chats(4))
+    cli("train", "finetune", "--model", llama, "--data", data, "--template-args", "{mode:all}").refused("the space")
+    with pytest.warns(OnwardWarning, match="does not read mode"):
+        finetune(llama, data, template_args={"mode": "all"})
 
 
 def calling(number):
@@ -197,3 +220,19 @@ def test_a_run_of_0_2_keeps_its_split_also_where_its_tokens_were_others(llama, t
     for _ in range(2):  # and then from what it has remembered
         assert sorted(marked(trainer, trainer.validations[0].data())) == sorted(texts[place] for place in held_out)
         assert marked(trainer, trainer.data()) == [text for place, text in enumerate(texts) if place not in held_out]
+
+
+@pytest.mark.filterwarnings("ignore:this run is not exact")
+def test_a_run_of_0_2_goes_on_and_is_recorded_as_not_exact(llama, tmp_path, run_dir):
+    data = write_rows(tmp_path / "rows.jsonl", chats(4))
+
+    def fitted(steps):
+        trainer = finetune(llama, data, steps=steps, val_share=0, schedule="constant", warmup="0", device="cpu")
+        return trainer.fit(run_dir, progress=False)
+
+    assert [fitted(steps).inexact for steps in (1, 2)] == [[], []]
+    for name in ("remembered.zip", "witnesses.jsonl"):  # which 0.2 did not write
+        (run_dir / name).unlink()
+    assert fitted(2).inexact == []
+    for steps in (3, 4):
+        assert fitted(steps).inexact == ["onward 0.2 began it, whose loss rounds otherwise"]

@@ -16,6 +16,7 @@ _OWN = {
     "mamba": {"state_size": 4},
     "mamba2": {"state_size": 4, "num_heads": 4, "n_groups": 1, "chunk_size": 8},
     "falcon_h1": {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_d_ssm": 64, "mamba_chunk_size": 8},
+    "jamba": {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 _WITH_TOWER = {

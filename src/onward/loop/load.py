@@ -41,6 +41,7 @@ def at_checkpoint(
 ) -> Iterator[Clock]:
     """Puts the weights, and all else that a score depends on, as they were at a checkpoint. Gives its clock."""
     model, saved = experiment.model, found.saved
+    experiment.remembered.shape_model_for(saved)
     horizon = saved.about.horizon or (found.info and found.info.horizon)  # a fork's may be its parent's
     clock = saved.clock(duration(horizon or experiment.until))
     hooks = Hooks([hook for hook in experiment.hooks if isinstance(hook, BuiltinHook)], experiment)

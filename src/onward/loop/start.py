@@ -73,6 +73,7 @@ def build(
 ) -> tuple[Loop, Identity]:
     """Puts the model on its device, and builds the core and the training around it."""
     model, overrides, objectives = experiment.model, options.overrides, experiment.objectives.values()
+    experiment.remembered.shape_model_for(run.checkpoint)
     optimizers = optimizers_of(experiment.objectives)
     if experiment.compute.precision:
         widen_trained(model, optimizers)
@@ -190,6 +191,8 @@ def begin(loop: Loop, restored: Restored, state: TrainerState) -> None:
     check_extension(training, core)
     check_cycles(training, core.clock)
     claim_iterators(training, state.spent)
+    if (reason := experiment.remembered.inexact) and core.clock.step and not (core.ended or core.run.forking):
+        core.run.inexact.append(reason)
     by_wall_time = next(wall_time_causes(training, core.clock, experiment.log_every), None)
     core_start.begin(core, restored, parameters=training.parameter_counts(), tuning=tuning, unrepeatable=by_wall_time)
     experiment.remembered.store(core.folder)

@@ -15,7 +15,7 @@ from onward.base.errors import StoreError, storage_error
 from onward.base.ranking import Best
 from onward.runs.atomic import checksum, commit, sync, writing
 from onward.runs.formats import filled_entries, manifest_json, plain_entry, read_manifest
-from onward.runs.layout import AVERAGE, FROZEN, HOOKS, LOOP, MANIFEST, PARTIAL, STATE, TENSORS
+from onward.runs.layout import AVERAGE, FROZEN, HOOKS, LOOP, MANIFEST, MODEL, PARTIAL, STATE, TENSORS
 from onward.runs.records import CheckpointInfo
 
 T = TypeVar("T")
@@ -71,6 +71,10 @@ class Checkpoint:
     def ranked(self) -> list[Best]:
         """Gives the best validations up to here, best first."""
         return [Best(**entry) for entry in plain_entry(self.trees[LOOP], "validator", "ranking", "top")]
+
+    @property
+    def weight_names(self) -> list[str]:
+        return filled_entries(self.trees[MODEL])
 
     @property
     def averages(self) -> list[str]:

@@ -34,6 +34,8 @@ def rebuilt(
         recipe = recipe_of_folder(name, stored, source, flags, trust_code=trust_code)
         trainer, config = recipe.build(recipe.resolve(stored, source, flags))
     trainer.remembered.recall_from(open_run(run))
+    if trainer.remembered.when_rebuilt is not None:
+        trainer.remembered.when_rebuilt()
     return trainer, config
 
 

@@ -54,6 +54,25 @@ def with_adapter(model: Any, source: str, dropout: float) -> Any:
     return _with_dropout(adapted, dropout)
 
 
+def add_stored_adapters(model: Any, optimizer: torch.optim.Optimizer, dropout: float, stored: list[str]) -> None:
+    """Adds the adapters that are among a run's `stored` weights, and that the default targets leave out."""
+    from peft import LoraConfig
+    from peft.functional import cast_adapter_dtype
+
+    name, config = model.active_adapter, model.active_peft_config
+    adapted = {key.removeprefix("base_model.model.").rpartition(".lora_A.")[0] for key in stored}
+    if not (missing := adapted.intersection(config.exclude_modules or ())):
+        return
+    model.peft_config[name] = LoraConfig(r=config.r, lora_alpha=config.lora_alpha, target_modules=list(missing))
+    with _adding_adapters(), torch.random.fork_rng([]):
+        model.base_model.inject_adapter(model.get_base_model(), name)
+    cast_adapter_dtype(model, name)
+    config.target_modules, config.exclude_modules = config.target_modules | missing, config.exclude_modules - missing
+    model.peft_config[name] = config
+    _with_dropout(model, dropout)
+    optimizer.param_groups[0]["params"] = [weight for weight in model.parameters() if weight.requires_grad]
+
+
 @contextmanager
 def _adding_adapters() -> Iterator[None]:
     with warnings.catch_warnings(), off_the_hub():

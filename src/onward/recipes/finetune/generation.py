@@ -36,14 +36,19 @@ class Generator:
     """`limit` is the most positions that the model has. With `chat`, a bare prompt is a user's message."""
 
     encoder: Encoder
-    stops: list[int]
     limit: int | None
     chat: bool
     new_tokens: int
     temperature: float
 
+    def share_stops(self, model: Any) -> None:
+        """Has an export of the model stop where the run's samples do."""
+        if self.chat:
+            model.generation_config.eos_token_id = self.encoder.template.stop_tokens()
+
     def continuation(self, model: Any, prompt: Tensor) -> str:
         """At a temperature above 0 it draws from torch's global generator."""
+        stops = self.encoder.template.stop_tokens()
         sampling = {"temperature": self.temperature} if self.temperature else {}
         with nullcontext() if sampling else _without_generation_config(model):
             tokens = model.generate(
@@ -51,12 +56,12 @@ class Generator:
                 attention_mask=torch.ones_like(prompt[None]),
                 max_new_tokens=min(self.new_tokens, self.limit - len(prompt)) if self.limit else self.new_tokens,
                 do_sample=bool(sampling),
-                eos_token_id=self.stops,
-                pad_token_id=self.stops[0],
+                eos_token_id=stops,
+                pad_token_id=stops[0],
                 use_cache=True,
                 **sampling,
             )[0].tolist()
-        if tokens[-1] in self.stops:
+        if tokens[-1] in stops:
             tokens.pop()
         # Decoded by itself, the new text would lose its leading space under some tokenizers.
         before, whole = self.encoder.decode(prompt.tolist()), self.encoder.decode(tokens)

@@ -1,5 +1,6 @@
 """The finetune recipe."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader
 from onward import Compute, Context, Objective, Predict, Review, Trainer, UsageError, Validate
 from onward.extras import keeps_warnings, require
 from onward.recipes.checks import require_below_one, require_not_negative, require_positive
-from onward.recipes.finetune.adapters import rank_of, with_adapter, with_lora
+from onward.recipes.finetune.adapters import add_stored_adapters, rank_of, with_adapter, with_lora
 from onward.recipes.finetune.batches import batches
 from onward.recipes.finetune.examples import Examples
 from onward.recipes.finetune.generation import Generator
@@ -148,10 +149,12 @@ def finetune(
         tokenizer.chat_template = read_text(Path(chat_template))
     encoder = Encoder(tokenizer, stop_tokens_of(source), template_args, embedded)
     template = encoder.template
+    template.check_arguments()
     sets = Sets(
         data={"train": data, "validation": val_data, "test": test_data},
         encoder=encoder,
         own_encoder=lambda: Encoder(load_tokenizer(source)[0]),
+        template_file=None if chat_template is None else str(chat_template),
         columns=columns or {},
         length=length,
         limit=limit,
@@ -183,8 +186,6 @@ def finetune(
     if pack:
         require_packing(network, source)
     loss = NextTokenLoss.of(network, router_loss)
-    if chat:  # so that an export stops where the run's samples do
-        network.generation_config.eos_token_id = template.stop_tokens()
     if lora:
         torch.manual_seed(seed)
         if adapter:
@@ -195,7 +196,12 @@ def finetune(
             network.register_load_state_dict_pre_hook(widen_with_checkpoint)
     network.train()
     network.tokenizer = tokenizer  # for onward.load, and for an export as pretrained
-    generator = Generator(encoder, template.stop_tokens(), limit, chat, new_tokens, temperature)
+    generator = Generator(encoder, limit, chat, new_tokens, temperature)
+    generator.share_stops(network)
+
+    def when_rebuilt() -> None:
+        sets.recall_template()
+        generator.share_stops(network)
 
     def review(network: Any, batch: dict[str, Any], ctx: Context) -> Review:
         result = loss(network, batch)
@@ -218,9 +224,12 @@ def finetune(
         accumulate=accumulate,
         seed=seed,
         log_every=10,
-        save_every=save_every,
+        save_every=in_units(save_every),
         compute=compute,
     )
     trainer.derived = {"model": source, "length": first_length, "chat": chat}
     sets.hand_over(trainer.remembered)
+    trainer.remembered.when_rebuilt = when_rebuilt
+    if lora:
+        trainer.remembered.shape_model = partial(add_stored_adapters, network, optimizer, lora_dropout)
     return trainer

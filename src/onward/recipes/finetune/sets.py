@@ -1,6 +1,7 @@
 """The sets of a run: what it trains on, validates on and is tested on, kept apart and the same at every start."""
 
 import datetime
+import json
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -31,7 +32,7 @@ from onward.recipes.finetune.split import (
 )
 from onward.recipes.finetune.tokens import Encoder
 
-_DATE, _WHOLE_ROWS = "date", "whole rows"  # what a run remembers
+_DATE, _TEMPLATE, _WHOLE_ROWS = "date", "chat template", "whole rows"  # what a run remembers
 _MOST_DAYS = 14  # that are tried for a run of 0.2
 
 
@@ -42,6 +43,7 @@ class Sets:
     Attributes:
         data: By split: train, and where they are given, validation and test.
         own_encoder: Gives an encoder with the model's own template.
+        template_file: The user's, in place of the model's template.
         length: As the user gave it.
         limit: The most positions that the model has.
         remembered: The trainer's, once there is one.
@@ -50,6 +52,7 @@ class Sets:
     data: Mapping[str, Data | None]
     encoder: Encoder
     own_encoder: Callable[[], Encoder]
+    template_file: str | None
     columns: Mapping[str, str]
     length: int | None
     limit: int | None
@@ -78,6 +81,12 @@ class Sets:
         remembered.update(self.remembered)
         self.remembered = remembered
 
+    def recall_template(self) -> None:
+        """Goes back to the chat template that the run was trained with, unless the user now names another file."""
+        file, source = json.loads(self.remembered.get(_TEMPLATE, b"[null, null]"))
+        if source and file == self.template_file:
+            self.encoder.template.replace_source(source)
+
     def has_chats(self) -> bool:
         return self._corpus("train", self._day()).chat
 
@@ -86,6 +95,10 @@ class Sets:
 
     def training(self) -> Split:
         """Gives the examples to train on, and those to validate on."""
+        if self._is_old_run():
+            self.remembered.inexact = "onward 0.2 began it, whose loss rounds otherwise"
+        if source := self.encoder.tokenizer.chat_template:
+            self.remembered[_TEMPLATE] = json.dumps([self.template_file, source]).encode()
         if "validation" in self._sources:
             trained = self._usable(self._day())
             remember(self.remembered, TRAINED, trained.column("key"))
@@ -150,7 +163,9 @@ class Sets:
             if split in self._sources and not self._is_the_training_data(split):
                 held_out, name = self._held_out(split), self._files(split)
                 refuse_excerpt(examples, held_out, source, name)
-                examples = without_rows(examples, distinct(held_out.column("key")), source, f"also in {name}")
+                examples = without_rows(
+                    examples, distinct(held_out.column("key")), source, f"also in the {split} data, {name}"
+                )
         return examples
 
     def _day(self) -> datetime.date:

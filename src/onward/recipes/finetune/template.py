@@ -4,12 +4,14 @@ import datetime
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
+from onward import OnwardWarning, UsageError
 from onward.recipes.finetune.rows import BadRowError, Message, Row
 
 T = TypeVar("T")
@@ -76,6 +78,20 @@ class Template:
     def ensure(self) -> None:
         """Gives the tokenizer a plain template if it has none."""
         self._tokenizer.chat_template = self._tokenizer.chat_template or self._plain
+
+    def check_arguments(self) -> None:
+        """Tells of arguments that the template cannot read, and would ignore in silence."""
+        for name in self._arguments:
+            if not name.isidentifier():
+                raise UsageError(f"template_args has the key {name!r}; write {{name: value}}, with the space")
+            if not re.search(rf"\b{name}\b", str(self._tokenizer.chat_template)):
+                warnings.warn(f"the chat template does not read {name} of template_args", OnwardWarning, stacklevel=3)
+
+    def replace_source(self, source: Any) -> None:
+        self._tokenizer.chat_template = source
+        for name, attribute in vars(Template).items():
+            if isinstance(attribute, cached_property):
+                vars(self).pop(name, None)
 
     def stop_tokens(self) -> list[int]:
         """Lists the model's own stop tokens, and the special token with which the template ends an answer."""
