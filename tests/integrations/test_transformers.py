@@ -13,12 +13,13 @@ import socket
 import pytest
 import torch
 import transformers
+from accelerate import ParallelismConfig
 from accelerate.state import AcceleratorState, GradientState
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 import onward
 from onward.tools.status import statuses
-from tests.support import Crash, Notes, assert_same_run, assert_same_weights, lines, processes
+from tests.support import Crash, Notes, assert_same_run, assert_same_weights, checkpoint_steps, lines, processes
 from tests.support import transformers_jobs as jobs
 from tests.support.transformers_jobs import StopAt, classification
 
@@ -151,6 +152,37 @@ def test_the_arguments_mean_what_they_mean_there_and_resume(changes, tmp_path):
 def test_a_random_order_by_length_resumes_with_workers(tmp_path):
     changes = {"train_sampling_strategy": "group_by_length", "dataloader_num_workers": 1, "eval_strategy": "no"}
     assert_resumes(lambda folder: classification(folder, 0.2, **changes), tmp_path, [1, 3])
+
+
+class LessMasking(TrainerCallback):
+    def __init__(self, collator):
+        self.collator = collator
+
+    def on_epoch_end(self, args, state, control, **_):
+        self.collator.mlm_probability *= 0.7
+
+
+def masking(folder, seed, **changes):
+    tokens = jobs.tokenizer(folder)
+    tokens.mask_token = "<turn>"
+    collator = transformers.DataCollatorForLanguageModeling(tokens, mlm_probability=0.9, seed=seed)
+    rows = [{"input_ids": tokens(text + answer).input_ids} for text, answer in jobs.PAIRS]
+    args = jobs.arguments(transformers.TrainingArguments, folder, **changes)
+    model = transformers.BertForMaskedLM(jobs.bert_config(0.0))
+    return transformers.Trainer(model, args, collator, **jobs.sets(rows), callbacks=[LessMasking(collator)])
+
+
+@pytest.mark.parametrize(("seed", "workers"), [(None, 0), (3, 0), (3, 1)])
+def test_a_collator_with_a_seed_or_a_schedule_resumes(seed, workers, tmp_path):
+    _, resumed = assert_resumes(lambda folder: masking(folder, seed, dataloader_num_workers=workers), tmp_path, [4])
+    assert resumed.data_collator.seed == seed
+
+
+def test_a_collators_generator_is_named_where_it_cannot_be_restored(run_dir, tmp_path):
+    trainer = masking(tmp_path, 3)
+    loader = torch.utils.data.DataLoader(trainer.train_dataset, 7, collate_fn=trainer.data_collator)
+    with pytest.warns(onward.OnwardWarning, match="collate_fn.generator"), onward.Run(run_dir, {"notes": {}}) as run:
+        list(run.batches(loader))
 
 
 class Listener(TrainerCallback):
@@ -288,8 +320,53 @@ def test_larger_batches_in_place_of_accumulation_go_on_from_the_same_sample(run_
     larger = classification(tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=1)
     fit(larger, run_dir, accept_changes=True)
     assert [(line["step"], line["epoch"]) for line in lines(run_dir, "val")] == [(4, 1), (8, 2)]
-    with pytest.raises(onward.UsageError, match="save_model"):
-        onward.export(run_dir, tmp_path / "model", trainer=larger, format="pretrained")
+
+
+def test_the_best_checkpoint_is_exported_merged_and_with_the_trainers_tokenizer(run_dir, tmp_path):
+    trainer = jobs.lora(tmp_path, bf16=True, metric_for_best_model="loss", greater_is_better=True)
+    trainer.processing_class = jobs.tokenizer(tmp_path)
+    fit(trainer, run_dir)
+    last = copy.deepcopy(trainer.model.state_dict())
+    assert onward.export(run_dir, tmp_path / "model", trainer=trainer, format="pretrained", merge=True).step == 3
+    assert_same_weights(trainer.model.state_dict(), last)
+    trainer.model.load_state_dict(onward.load_weights(run_dir, 3))
+    merged = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "model")
+    assert_same_weights(merged.state_dict(), trainer.model.merge_and_unload().state_dict())
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model").pad_token == "<turn>"
+    with pytest.raises(onward.UsageError, match="pretrained alone"):
+        onward.export(run_dir, tmp_path / "model.onnx", trainer=trainer)
+
+
+class SignalInEvaluation(TrainerCallback):
+    def __init__(self, step):
+        self.step, self.batches = step, Notes()
+
+    def on_prediction_step(self, args, state, control, **_):
+        if state.global_step == self.step:
+            self.batches.append(self.step)
+            signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("changes", "step"),
+    [({}, 6), ({"eval_strategy": "steps", "eval_steps": 4}, 4), ({"eval_strategy": "steps", "max_steps": 5}, 5)],
+)
+def test_a_signal_cuts_a_long_evaluation_short_and_costs_one_step(changes, step, run_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr("onward.integrations.transformers.evaluations.LONG", 0)
+
+    def start(folder, stop=None):
+        trainer = classification(tmp_path, 0.2, per_device_eval_batch_size=1, **changes)
+        trainer.add_callback(sender := SignalInEvaluation(stop))
+        try:
+            onward.from_transformers(trainer, save_every=100).fit(folder, progress=False)
+        except SystemExit as exit:
+            return exit.code, len(sender.batches), checkpoint_steps(folder)[-1], statuses([str(folder)])[0].state
+
+    start(tmp_path / "unbroken")
+    for _ in ("in a new run", "in the first step after a restart"):
+        assert start(run_dir, step) == (143, 1, step - 1, "interrupted")
+    start(run_dir)
+    assert_same_run(tmp_path / "unbroken", run_dir)
 
 
 def test_changed_arguments_need_consent_and_a_higher_limit_extends_an_open_schedule(run_dir, tmp_path):
@@ -337,11 +414,28 @@ class OwnTraining(transformers.Trainer):
         ({"optim": "galore_adamw_layerwise"}, {}, "galore_adamw_layerwise.*use 'galore_adamw'"),
         ({"resume_from_checkpoint": "checkpoint-500"}, {}, "resume_from_checkpoint"),
         ({}, {"is_deepspeed_enabled": True, "is_fsdp_enabled": True}, "deepspeed .*, nor fsdp"),
+        ({}, {"is_distributed_loading_by_transformers": True}, "a model that was sharded"),
     ],
 )
 def test_what_is_not_honoured_is_refused_by_name(changes, attributes, named, tmp_path):
     vars(trainer := classification(tmp_path, **changes)).update(attributes)
     with pytest.raises(onward.UsageError, match=f"cannot honour .*{named}"):
+        onward.from_transformers(trainer)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "named"),
+    [
+        ("parallelism_config", ParallelismConfig(tp_size=2), "parallelism_config"),
+        ("device", torch.device("xla"), "an XLA device"),
+        ("n_gpu", 2, "DataParallel over 2 GPUs .*torchrun"),
+    ],
+)
+def test_devices_that_are_not_honoured_are_refused_by_name(name, value, named, tmp_path, monkeypatch):
+    trainer = classification(tmp_path)
+    assert hasattr(trainer.args, name)
+    monkeypatch.setattr(type(trainer.args), name, property(lambda _: value))
+    with pytest.raises(onward.UsageError, match=f"cannot honour {named}"):
         onward.from_transformers(trainer)
 
 

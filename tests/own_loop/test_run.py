@@ -347,6 +347,35 @@ def test_a_run_that_a_reset_counter_may_have_ended_too_late_is_not_exact(run_dir
     assert len(inexact(run_dir)) == 1
 
 
+def numbered(script):
+    number = 0
+    with script.run() as run:
+        for index, batch in enumerate(run.batches(script.loader(80))):
+            script.learn(batch)
+            number = index + 1
+            if number == 6:
+                break
+
+
+def equal_by_chance(script):
+    chosen = 0
+    with script.run() as run:
+        for batch in run.batches(script.loader(80)):
+            script.learn(batch)
+            chosen = 4
+            if run.step == chosen + 1:
+                break
+
+
+@pytest.mark.parametrize("shape", [numbered, equal_by_chance])
+def test_a_variable_that_only_had_the_number_of_steps_is_no_reset_counter(shape, run_dir, tmp_path):
+    shape(Script(tmp_path / "unbroken"))
+    killed(shape, run_dir, 4, save_every=2)
+    shape(Script(run_dir))
+    assert_same_run(tmp_path / "unbroken", run_dir)
+    assert inexact(run_dir) == []
+
+
 def summing(script):
     with script.run() as run:
         for _ in run.epochs(3):

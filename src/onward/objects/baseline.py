@@ -449,7 +449,7 @@ def _treatment(value: Any, code: UserCode) -> str:
         return "all"
     if is_handle(value):
         return "shut"
-    if hasattr(kind, "state_dict"):
+    if hasattr(kind, "state_dict") or "Collator" in kind.__name__:  # Hugging Face's make a generator at the first call
         return "all"
     return "through" if callable(value) or isinstance(value, Iterable) else "shut"
 

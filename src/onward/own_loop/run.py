@@ -244,6 +244,22 @@ class Run:
         else:
             raise outside_the_block("run.log")
 
+    def save(self) -> None:
+        """Asks for a checkpoint before the next step, as when that ends in a long evaluation. Any process may ask."""
+        if self._session is not None:
+            self._session.wants_save = True
+        elif self._loops is None:
+            raise outside_the_block("run.save")
+
+    def allow_pause(self) -> None:
+        """Lets a signal end the run here, and not only between steps. Call it within a long evaluation.
+
+        That happens only with one process, and if no more than the latest step is unsaved; `save` sees to that.
+        """
+        beat()
+        if self._session is not None:
+            self._session.allow_pause()
+
     @property
     def step(self) -> int:
         """This is the number of steps that are complete. Use it in place of a counter of your own."""

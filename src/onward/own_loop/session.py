@@ -107,6 +107,7 @@ class _Core(Core):
     """Only the loop knows when it is over. It may ask for a batch in inference mode, whose tensors cannot be reused."""
 
     over = False
+    saved_step = 0  # the latest that this start has saved
 
     @property
     def ended(self) -> bool:
@@ -115,6 +116,7 @@ class _Core(Core):
     def save(self, *, complete: bool = False) -> None:
         with torch.inference_mode(False):
             super().save(complete=complete)
+        self.saved_step = self.clock.step
 
 
 class Session:
@@ -129,6 +131,7 @@ class Session:
     Attributes:
         target: The checkpoint's place, until the loop has come to it.
         pausing: Whether the pause is recorded, and the loop only takes one more step for the next start's proof.
+        wants_save: Whether this process has asked for a checkpoint, and the others do not know yet.
         suspects: The loop's variables that are not as they were at the checkpoint.
         is_extended: Whether this is the first epoch that a higher limit adds, whose loaders are to be the old ones.
         undecided: Whether an epoch has begun no loop yet, and so may turn out to be a step itself.
@@ -153,7 +156,7 @@ class Session:
 
         self.target: Place | None = None
         self.after: Clock | None = None
-        self.pausing = self.running = False
+        self.pausing = self.running = self.wants_save = False
         self.undecided = self.is_extended = False
         self._is_loaded = self._has_stepped = self._is_shared = self._is_due = False
         self._window: Window | None = None
@@ -163,6 +166,7 @@ class Session:
         self._arrived_at: Place | None = None
         self._undeclared = Changes()
         self.suspects: list[str] = []
+        self._counters: dict[str, int] = {}  # what may have counted the steps, as it stands before the first one
         self._load()
 
     @property
@@ -232,7 +236,7 @@ class Session:
             self._put_back(self.run.checkpoint)
         target, self.target = self.target, None
         self.logbook.waiting.clear()
-        self._is_shared = True
+        self._is_shared, self.wants_save = True, False
         if place != target and not (self.course.between or may_differ):
             text = "the loop has taken another way, and has not come to the place of its checkpoint"
             self.core.proof.require_consent([Change("code", text)])
@@ -242,7 +246,7 @@ class Session:
             variables.set_counts([offset + place[-1] for offset in self.course.offsets])
         if self.core.clock.step:
             self.suspects = variables.not_restored(self.course.marks)
-            self.course.recounted += variables.step_counters(self.course.marks, self.suspects, self.core.clock.step)
+            self._counters = variables.step_counters(self.course.marks, self.core.clock.step)
 
     def open_pass(self, slot: int, loader: Any, seed: int, *, resumes: bool) -> Data:
         if not (resumes or self.is_extended):
@@ -315,9 +319,10 @@ class Session:
         core.settle(scored=among_best, among_best=among_best, needed=needed)
 
     def _share(self) -> None:
-        """Gives all processes the main one's score, and each other's signals."""
-        self.logbook.score = self.core.consensus.gather(self.logbook.score)[0]
-        self._is_shared = True
+        """Gives all processes the main one's score, and each other's signals and wishes for a checkpoint."""
+        scores, wishes = zip(*self.core.consensus.gather((self.logbook.score, self.wants_save)), strict=True)
+        self.logbook.score, self.wants_save, self._is_shared = scores[0], False, True
+        self._is_due |= any(wishes)
 
     def _rank(self) -> bool:
         """Gives the score that is waiting to this step. Tells whether that is then among the best."""
@@ -338,6 +343,18 @@ class Session:
         self.pausing = True
         if not (core.proof.due and self._has_stepped) or interactive():
             raise Paused
+
+    def allow_pause(self) -> None:
+        """Gives up the latest step for a signal. Several processes would have to agree, and may not all come here."""
+        core, resumed = self.core, self.run.checkpoint
+        if not (self.running and core.signals.urgent() and core.world.size == 1):
+            return
+        if not self.pausing:
+            if self.step > max(core.saved_step, resumed.step if resumed else 0) + 1:
+                return
+            ending.pause(core)
+            self.pausing = True
+        raise Paused
 
     def end_pass(self) -> None:
         self.passes.leave()
@@ -407,6 +424,7 @@ class Session:
             core.log(_TRAIN, {}, media)
         if not self._has_stepped:
             self._has_stepped = True
+            self.course.recounted += variables.raised_by_one(self._counters)
             self.state.reshard()
             with torch.inference_mode(False):
                 core.check_first_step()
@@ -469,7 +487,7 @@ class Session:
         self.run.options = replace(self.run.options, first_reading=first_reading)
         self._put_back(self._stands)
         self.logbook.waiting.clear()
-        self.course.offsets = offsets
+        self.course.offsets, self._counters = offsets, variables.whole_numbers(self._counters)
         variables.set_counts([offset + place[-1] for offset in offsets])
         self.core.saves.saved = self._is_shared = self.core.proof.due = True
         start.prove(self.core, self._restored)

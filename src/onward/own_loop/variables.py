@@ -5,7 +5,7 @@ import gc
 import inspect
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from types import FrameType, GeneratorType
@@ -33,13 +33,22 @@ def instances_of(*kinds: type) -> list[Any]:
 def loop_variables() -> dict[str, str]:
     """Gives a digest of each variable with numbers or a position in it, in the user's functions that are running."""
     found: dict[str, str] = {}
+    for key, value in _variables():
+        if mark := _mark(value):
+            found.setdefault(key, mark)
+    return found
+
+
+def _variables() -> list[tuple[str, Any]]:
+    """Lists them by function and name, the innermost first."""
+    found: list[tuple[str, Any]] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_users_file(frame.f_code.co_filename):
             variables = frame.f_locals
             for name, value in [*variables.items(), *_numbers_of(variables.get("self"))]:
-                if not name.startswith("__") and (mark := _mark(value)):
-                    found.setdefault(f"{frame.f_code.co_name} {name}", mark)
+                if not name.startswith("__"):
+                    found.append((f"{frame.f_code.co_name} {name}", value))
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict:
                 variables.clear()  # a copy, which would keep the last batch in memory
         frame = frame.f_back
@@ -59,10 +68,22 @@ def not_restored(marks: Mapping[str, str]) -> list[str]:
     return list(dict.fromkeys(key.rpartition(" ")[2] for key in differing))
 
 
-def step_counters(marks: Mapping[str, str], names: list[str], step: int) -> list[str]:
-    """Picks the variables that had the number of steps, from 0 or from 1, as their value."""
+def step_counters(marks: Mapping[str, str], step: int) -> dict[str, int]:
+    """Picks the variables that had the number of steps, from 0 or from 1, and gives the others that they have now."""
     counts = {digest(step), digest(step + 1)}
-    return [name for key, mark in marks.items() if mark in counts and (name := key.rpartition(" ")[2]) in names]
+    now = whole_numbers([key for key, mark in marks.items() if mark in counts])
+    return {key: value for key, value in now.items() if digest(value) != marks[key]}
+
+
+def whole_numbers(keys: Collection[str]) -> dict[str, int]:
+    """Gives the values that these variables have now."""
+    return {key: value for key, value in reversed(_variables()) if key in keys and type(value) is int} if keys else {}
+
+
+def raised_by_one(before: Mapping[str, int]) -> list[str]:
+    """Names the variables that a step has counted up. The others had the number of steps by chance."""
+    now = whole_numbers(before)
+    return [key.rpartition(" ")[2] for key in now if now[key] == before[key] + 1]
 
 
 def advice(names: list[str]) -> str:

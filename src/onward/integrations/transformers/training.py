@@ -13,7 +13,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward.api import Run, UsageError, load_weights
 from onward.integrations.transformers.arguments import plans_ahead
+from onward.integrations.transformers.evaluations import Evaluations
 from onward.integrations.transformers.logs import Logs
+from onward.integrations.transformers.masking import Masking
 from onward.integrations.transformers.patching import assigned, overrides
 from onward.integrations.transformers.shortcuts import Shortcuts, one_search_for_lomo
 from onward.integrations.transformers.state import Progress, state_of
@@ -31,6 +33,7 @@ class Training:
         self, trainer: Any, run_dir: str | os.PathLike[str], make_run: Callable[..., Run], config: dict[str, Any]
     ) -> None:
         self._trainer, self._run_dir, self._make_run, self._config = trainer, run_dir, make_run, config
+        self._masking = Masking(trainer.data_collator)
         self._grad_norm: Any = None
         self._rate: float | None = None
 
@@ -44,6 +47,7 @@ class Training:
             config = self._config | ({"schedule_length": trainer.state.max_steps} if plans_ahead(trainer) else {})
             with (
                 one_search_for_lomo(),
+                self._masking.for_training(),
                 assigned(trainer, _evaluate=partial(self._evaluate, trainer._evaluate)),
                 self._make_run(state_of(trainer, self._progress), config=config) as run,
             ):
@@ -118,6 +122,7 @@ class Training:
 
     def _train_epochs(self, run: Run) -> None:
         trainer, self._logs = self._trainer, Logs(self._trainer, run, self._progress)
+        self._evaluations = Evaluations(trainer, run, self._progress, self._logs)
         for epoch in run.epochs(self._epochs):
             self._check_extension()
             if trainer.state.global_step:
@@ -143,6 +148,7 @@ class Training:
         progress.batches = 0
         self._call("on_epoch_begin")
         self._logs.pass_on()
+        self._evaluations.prepare_next_step()
         _set_epoch(self._loader, epoch)
         loader = _seekable(self._loader, trainer.accelerator)
         for batches in run.batches(loader, accumulate=trainer.args.gradient_accumulation_steps):
@@ -151,6 +157,7 @@ class Training:
             self._take_step(batches, epoch)
             if trainer.control.should_epoch_stop or trainer.control.should_training_stop:
                 break
+            self._evaluations.prepare_next_step()
         is_whole = progress.batches == progress.batches_in_epoch and has_length(self._loader)
         if state.global_step >= state.max_steps and not is_whole:
             progress.cut_at = state.max_steps
@@ -210,11 +217,10 @@ class Training:
         self._logs.pass_on()
 
     def _evaluate(self, of_trainer: Any, trial: None, ignored_keys: Any, skip_scheduler: bool = False) -> Any:
-        """Stands in for the trainer's `_evaluate`, to log its scores while the weights are those that were scored."""
-        self._logs.pass_on()
-        scores = of_trainer(trial, ignored_keys, skip_scheduler=skip_scheduler)
-        self._logs.pass_on(ranked=None if skip_scheduler else scores)  # that of `eval_on_start` is never the best
-        return scores
+        """Stands in for the trainer's `_evaluate`. That of `eval_on_start` skips the scheduler, and is never best."""
+        evaluate = partial(of_trainer, trial, ignored_keys, skip_scheduler=skip_scheduler)
+        with self._masking.for_evaluation():
+            return self._evaluations.evaluate(evaluate, is_ranked=not skip_scheduler)
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

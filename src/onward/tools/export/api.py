@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from onward.base.errors import UsageError, not_among
 from onward.checkpoints.find import Which, find_or_warn
@@ -18,7 +19,7 @@ def export(
     run_dir: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    trainer: Trainer | None = None,
+    trainer: Any = None,
     checkpoint: Which | None = None,
     average: bool | str | None = None,
     half: bool | str = False,
@@ -38,7 +39,7 @@ def export(
         out: A .safetensors file for the weights, or a .pt2 (torch.export) or .onnx file for the model; a .ckpt
             file for a LightningModule's `load_from_checkpoint`; or the folder for the format "pretrained".
         trainer: For the model, a script's own trainer. By default the recipe that the folder names is imported
-            and called. The weights need neither.
+            and called. The weights need neither. The format "pretrained" also takes a `transformers.Trainer`.
         checkpoint: "best", "last" or a step. By default the best; if none was ranked, the last, with a warning.
             A list of steps, or "best-k", gives their mean.
         average: As in `load_weights`.
@@ -74,12 +75,13 @@ def export(
     mean_of = found.steps if found.others else ()
     if kind == ".safetensors":
         return replace(export_weights(found, output, average, submodule, half), mean_of=mean_of)
-    if not isinstance(trainer, Trainer | None):
+    if not (isinstance(trainer, Trainer | None) or (format and hasattr(trainer, "processing_class"))):
         raise UsageError(
-            f"export takes onward's Trainer, and not a {type(trainer).__name__}; after from_transformers, call the "
-            "trainer's own save_model"
+            f"export takes onward's Trainer, and not a {type(trainer).__name__}; one of transformers serves for the "
+            "format pretrained alone"
         )
-    instead = f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer)"
+    options = f", format={format!r}" * bool(format) + ", merge=True" * merge
+    instead = f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer{options})"
     built = trainer or proved(run, found, instead=instead, accept_changes=accept_changes, trust_code=trust_code)[0]
     if kind == ".ckpt":
         return replace(export_ckpt(built, found, output, average), mean_of=mean_of)

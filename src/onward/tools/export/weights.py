@@ -2,6 +2,8 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from onward.checkpoints.find import Found
 from onward.checkpoints.weights import found_weights, part_of
 from onward.checkpoints.weights_file import as_dense, write_file
 from onward.compute.quantised import quantised_layers
-from onward.compute.weights import by_plain_name
+from onward.compute.weights import as_in_training, by_plain_name, swapped
 from onward.extras import bars_only_on_a_terminal
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
@@ -70,7 +72,7 @@ def narrowed(key: str, value: Any, precision: str) -> Any:
 
 
 def export_pretrained(
-    trainer: Trainer,
+    trainer: Any,
     found: Found,
     output: Output,
     *,
@@ -80,7 +82,10 @@ def export_pretrained(
     merge: bool,
     disposable: bool,
 ) -> Export:
-    """Writes a Hugging Face folder. The trainer stays as it was, unless it is `disposable`, which spares copies."""
+    """Writes a Hugging Face folder. The trainer stays as it was, unless it is `disposable`, which spares copies.
+
+    It is onward's, or one of transformers, which holds the tokenizer itself.
+    """
     require_one_process("export")
     path, precision, model = output.path, half_precision(half), _pretrained_part(trainer, submodule)
     if merge and not hasattr(model, "merge_and_unload"):
@@ -89,8 +94,8 @@ def export_pretrained(
         raise UsageError(f"{path} is a file; name a folder to export to")
     if (origin := getattr(model, "name_or_path", "")) and Path(origin).resolve() == path:
         raise UsageError(f"{path} holds the model that this run began from; export to another folder")
-    preprocessors = _preprocessors(model, trainer.model)
-    with at_checkpoint(trainer, found, average, for_good=disposable) as clock, output.staged() as partial:
+    preprocessors = _preprocessors(model, trainer.model, trainer)
+    with _at_checkpoint(trainer, found, average, for_good=disposable), output.staged() as partial:
         if (merge or precision) and not disposable:
             model = copy.deepcopy(model)
         if merge:  # in 16 bits, the sum would round much of the adapter away
@@ -104,10 +109,20 @@ def export_pretrained(
             generation.to_json_file(partial / "generation_config.json")  # peft leaves out the stop tokens
         for preprocessor in preprocessors:
             preprocessor.save_pretrained(partial)
-    return Export(path, clock.step)
+    return Export(path, found.saved.step)
 
 
-def _preprocessors(*holders: torch.nn.Module) -> list[Any]:
+@contextmanager
+def _at_checkpoint(trainer: Any, found: Found, average: bool | str | None, *, for_good: bool) -> Iterator[None]:
+    if isinstance(trainer, Trainer):
+        with at_checkpoint(trainer, found, average, for_good=for_good):
+            yield
+    else:
+        with as_in_training(trainer.model), swapped(trainer.model, found_weights(found, average)):
+            yield
+
+
+def _preprocessors(*holders: object) -> list[Any]:
     """Finds what prepares the model's inputs. Of each kind, that of the first holder counts."""
     found = []
     for name in _PREPROCESSORS:
