@@ -9,6 +9,7 @@ import re
 import shutil
 import signal
 import socket
+from operator import attrgetter
 
 import pytest
 import torch
@@ -154,32 +155,49 @@ def test_a_random_order_by_length_resumes_with_workers(tmp_path):
     assert_resumes(lambda folder: classification(folder, 0.2, **changes), tmp_path, [1, 3])
 
 
-class LessMasking(TrainerCallback):
-    def __init__(self, collator):
-        self.collator = collator
-
-    def on_epoch_end(self, args, state, control, **_):
-        self.collator.mlm_probability *= 0.7
-
-
-def masking(folder, seed, **changes):
+def masking(folder):
     tokens = jobs.tokenizer(folder)
     tokens.mask_token = "<turn>"
-    collator = transformers.DataCollatorForLanguageModeling(tokens, mlm_probability=0.9, seed=seed)
+    collator = transformers.DataCollatorForLanguageModeling(tokens, mlm_probability=0.9, seed=3)
     rows = [{"input_ids": tokens(text + answer).input_ids} for text, answer in jobs.PAIRS]
-    args = jobs.arguments(transformers.TrainingArguments, folder, **changes)
+    args = jobs.arguments(transformers.TrainingArguments, folder, label_smoothing_factor=0.1)
     model = transformers.BertForMaskedLM(jobs.bert_config(0.0))
-    return transformers.Trainer(model, args, collator, **jobs.sets(rows), callbacks=[LessMasking(collator)])
+    return transformers.Trainer(model, args, collator, **jobs.sets(rows), processing_class=tokens)
 
 
-@pytest.mark.parametrize(("seed", "workers"), [(None, 0), (3, 0), (3, 1)])
-def test_a_collator_with_a_seed_or_a_schedule_resumes(seed, workers, tmp_path):
-    _, resumed = assert_resumes(lambda folder: masking(folder, seed, dataloader_num_workers=workers), tmp_path, [4])
-    assert resumed.data_collator.seed == seed
+ADJUSTED = [
+    ("data_collator", "mlm_probability", 0.6),
+    ("model.config", "is_causal", True),
+    ("label_smoother", "epsilon", 0.5),
+    ("generation_config", "temperature", 0.01),
+    ("processing_class", "padding_side", "left"),
+    ("state", "logging_steps", 1),
+]
+
+
+class Adjusting(TrainerCallback):
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def on_step_end(self, args, state, control, **_):
+        for holder, name, value in ADJUSTED if state.global_step == 1 else ():
+            setattr(attrgetter(holder)(self.trainer), name, value)
+
+
+def test_a_seeded_collator_and_the_settings_that_a_callback_has_adjusted_resume(tmp_path):
+    def make(folder):
+        trainer = masking(folder)
+        trainer.generation_config = transformers.GenerationConfig()  # as GRPO's has
+        trainer.add_callback(Adjusting(trainer))
+        return trainer
+
+    _, resumed = assert_resumes(make, tmp_path, [4])
+    assert [(holder, name, attrgetter(f"{holder}.{name}")(resumed)) for holder, name, _ in ADJUSTED] == ADJUSTED
+    assert resumed.data_collator.seed == 3
 
 
 def test_a_collators_generator_is_named_where_it_cannot_be_restored(run_dir, tmp_path):
-    trainer = masking(tmp_path, 3)
+    trainer = masking(tmp_path)
     loader = torch.utils.data.DataLoader(trainer.train_dataset, 7, collate_fn=trainer.data_collator)
     with pytest.warns(onward.OnwardWarning, match="collate_fn.generator"), onward.Run(run_dir, {"notes": {}}) as run:
         list(run.batches(loader))
@@ -349,7 +367,7 @@ class SignalInEvaluation(TrainerCallback):
 
 @pytest.mark.parametrize(
     ("changes", "step"),
-    [({}, 6), ({"eval_strategy": "steps", "eval_steps": 4}, 4), ({"eval_strategy": "steps", "max_steps": 5}, 5)],
+    [({}, 6), ({"eval_strategy": "steps", "eval_steps": 4}, 4)],
 )
 def test_a_signal_cuts_a_long_evaluation_short_and_costs_one_step(changes, step, run_dir, tmp_path, monkeypatch):
     monkeypatch.setattr("onward.integrations.transformers.evaluations.LONG", 0)

@@ -6,7 +6,7 @@ import random
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cached_property
 from itertools import islice
 from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
@@ -449,9 +449,15 @@ def _treatment(value: Any, code: UserCode) -> str:
         return "all"
     if is_handle(value):
         return "shut"
-    if hasattr(kind, "state_dict") or "Collator" in kind.__name__:  # Hugging Face's make a generator at the first call
+    if hasattr(kind, "state_dict") or _holds_settings(kind):
         return "all"
     return "through" if callable(value) or isinstance(value, Iterable) else "shut"
+
+
+def _holds_settings(kind: type) -> bool:
+    """Tells whether it is one of Hugging Face's configs, collators or their like, which callbacks adjust."""
+    is_theirs = str(kind.__module__).partition(".")[0] in ("transformers", "trl", "sentence_transformers")
+    return is_theirs and (is_dataclass(kind) or kind.__name__.endswith("Config") or "Collator" in kind.__name__)
 
 
 def _is_ours(value: object) -> bool:

@@ -18,6 +18,9 @@ _OF_STATE = (
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
 _OF_TRAINER = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
+# Each start sets these, and a callback may adjust them.
+_INTERVALS = {"logging_steps", "eval_steps", "save_steps", "max_steps"}
+_OF_TOKENIZER = {"padding_side", "truncation_side", "model_max_length"}
 # A trainer's attributes that are saved in another way, or that each start makes anew.
 _NOT_FOLLOWED = (
     *_OF_TRAINER,
@@ -78,6 +81,8 @@ def state_of(trainer: Any, progress: Progress) -> dict[str, Any]:
     scheduler, optimizer = trainer.lr_scheduler, trainer.optimizer
     if getattr(scheduler, "optimizer", None) is optimizer.optimizer:  # the user has made both, before Accelerate's wrap
         optimizer = optimizer.optimizer
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    is_tokenizer = hasattr(tokenizer, "padding_side")
     return {
         "model": trainer.model,
         "optimizer": optimizer,
@@ -85,8 +90,9 @@ def state_of(trainer: Any, progress: Progress) -> dict[str, Any]:
         "scaler": trainer.accelerator.scaler,
         "progress": progress,
         "trainer": Followed(trainer, _NOT_FOLLOWED),
-        "state": Followed(trainer.state, [field.name for field in fields(trainer.state)]),
+        "state": Followed(trainer.state, {field.name for field in fields(trainer.state)} - _INTERVALS),
         "args": Followed(trainer.args),
+        "tokenizer": Followed(tokenizer, vars(tokenizer).keys() - _OF_TOKENIZER) if is_tokenizer else None,
         "callbacks": _callbacks_of(trainer),
     }
 
