@@ -362,8 +362,8 @@ def equal_by_chance(script):
     with script.run() as run:
         for batch in run.batches(script.loader(80)):
             script.learn(batch)
-            chosen = 4
-            if run.step == chosen + 1:
+            chosen = 3
+            if run.step == chosen + 2:
                 break
 
 
