@@ -74,6 +74,8 @@ def test_a_run_keeps_adapters_that_the_default_leaves_out(kind, left_out, data, 
     adapter = exported(make(), run_dir, tmp_path / "adapter")
     loaded = PeftModel.from_pretrained(reader_of(kind).from_pretrained(base), adapter)
     assert_same_weights(loaded.state_dict(), whole.model.state_dict())
+    (follower := make()).fit(start_from=run_dir, progress=False)
+    assert follower.model.state_dict().keys() == whole.model.state_dict().keys()
 
 
 @pytest.mark.parametrize("kind", ["lfm2", "falcon_h1", "mamba2"])

@@ -21,6 +21,7 @@ from onward.compute.tensors import is_dense
 from onward.compute.weights import load_into, load_what_fits
 from onward.core.core import Core
 from onward.loop.hook import Hooks
+from onward.runs.checkpoint import Checkpoint
 from onward.runs.layout import HOOKS
 from onward.runs.locate import address_of, is_checkpoint, open_run
 from onward.runs.records import Change, RunInfo, StartedFrom
@@ -75,8 +76,19 @@ def _read(core: Core, start: Start, place: str | os.PathLike[str]) -> _Source:
         return _Source(read_weights_file(path, mapped=core.runtime.sharded is not None))
     if is_pretrained_folder(path):
         return _Source(read_pretrained(path, core.workload.model))
-    found = find_checkpoint(place, "last" if is_checkpoint(place) else None)
+    found = _checkpoint_at(place)
     return _Source(found_weights(found, False, core.checkpointer.placements.weights), found)
+
+
+def _checkpoint_at(place: str | os.PathLike[str]) -> Found:
+    return find_checkpoint(place, "last" if is_checkpoint(place) else None)
+
+
+def start_checkpoint(start: Start | None) -> Checkpoint | None:
+    """Gives the checkpoint that `start_from` names, if it names one. `warm_start` tells of any fault."""
+    with suppress(OnwardError, OSError):
+        return _checkpoint_at(start).saved if isinstance(start, str | os.PathLike) else None
+    return None
 
 
 def _name(start: Start) -> str:

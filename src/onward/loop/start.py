@@ -33,7 +33,7 @@ from onward.loop.hook import BuiltinHook, Hooks, sets_modes
 from onward.loop.identity import data_marks, settings_of
 from onward.loop.loop import Loop
 from onward.loop.optimizer_checks import in_reach
-from onward.loop.origin import Start, other_parent, other_start, warm_start
+from onward.loop.origin import Start, other_parent, other_start, start_checkpoint, warm_start
 from onward.loop.state import TrainerState
 from onward.loop.training import Overrides, Training
 from onward.loop.undeclared import restore_undeclared, track
@@ -73,7 +73,8 @@ def build(
 ) -> tuple[Loop, Identity]:
     """Puts the model on its device, and builds the core and the training around it."""
     model, overrides, objectives = experiment.model, options.overrides, experiment.objectives.values()
-    experiment.remembered.shape_model_for(run.checkpoint)
+    if experiment.remembered.shape_model is not None:
+        experiment.remembered.shape_model_for(run.checkpoint or start_checkpoint(options.start_from))
     optimizers = optimizers_of(experiment.objectives)
     if experiment.compute.precision:
         widen_trained(model, optimizers)
@@ -191,7 +192,8 @@ def begin(loop: Loop, restored: Restored, state: TrainerState) -> None:
     check_extension(training, core)
     check_cycles(training, core.clock)
     claim_iterators(training, state.spent)
-    if (reason := experiment.remembered.inexact) and core.clock.step and not (core.ended or core.run.forking):
+    goes_on = core.run.on_disk and core.clock.step and not (core.ended or core.run.forking)
+    if goes_on and (reason := experiment.remembered.inexact):
         core.run.inexact.append(reason)
     by_wall_time = next(wall_time_causes(training, core.clock, experiment.log_every), None)
     core_start.begin(core, restored, parameters=training.parameter_counts(), tuning=tuning, unrepeatable=by_wall_time)
