@@ -1,6 +1,6 @@
 """A speech denoiser that masks the spectrogram: two weighted losses, one of them annealed, and sound to listen to.
 
-It needs onward[audio], and a folder of WAV files of one rate, such as the Free Spoken Digit Dataset.
+It needs the extra `audio`, and a folder of WAV files of one rate, such as the Free Spoken Digit Dataset.
 
 onward train examples/denoiser.py:denoiser --folder recordings      # or: python examples/denoiser.py recordings
 tensorboard --logdir runs/denoiser

@@ -18,7 +18,7 @@ def require(what: str, *modules: str, extra: str) -> None:
         require("a plot", "matplotlib", extra="plots")
     """
     if missing := [name for name in modules if not _is_installed(name)]:
-        raise UsageError(f"{what} needs {' and '.join(missing)}: pip install 'onward[{extra}]'")
+        raise UsageError(f"{what} needs {' and '.join(missing)}: pip install '.[{extra}]' in a clone of onward")
 
 
 def cache_folder() -> Path:

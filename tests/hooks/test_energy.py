@@ -128,4 +128,4 @@ def test_metrics_do_not_depend_on_it(outcome):
 def test_errors(outcome):
     country, extra = outcome["errors"]
     assert "'GERMANY' is not among the three-letter codes" in country
-    assert "onward[energy]" in extra
+    assert "'.[energy]'" in extra

@@ -189,7 +189,7 @@ def test_track_refusals_and_a_recipe_that_has_that_setting(cli, monkeypatch):  #
     cli("train", f"{__name__}:plain", "--track", "wanbd").refused("did you mean 'wandb'")
     cli("train", f"{__name__}:with_its_own_track").refused("the setting 'track'", "rename it")
     monkeypatch.setitem(sys.modules, "wandb", None)
-    cli("train", f"{__name__}:plain", "--track", "wandb").refused("WandB needs wandb: pip install 'onward[wandb]'")
+    cli("train", f"{__name__}:plain", "--track", "wandb").refused("WandB needs wandb: pip install '.[wandb]'")
     assert not Path("runs").exists()
 
 

@@ -271,7 +271,7 @@ def test_a_wrong_setting_is_named(manifest, settings, message):
 
 def test_without_soundfile_the_extra_is_named(manifest, monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
-    with pytest.raises(UsageError, match=r"onward\[audio\]"):
+    with pytest.raises(UsageError, match=r"'\.\[audio\]"):
         audio(manifest)
 
 

@@ -474,5 +474,5 @@ def test_a_model_that_would_learn_the_wrong_thing_is_refused(gpt2, tmp_path):
 
 def test_without_peft_the_extra_is_named(gpt2, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(UsageError, match=r"needs peft: pip install 'onward\[finetune\]'"):
+    with pytest.raises(UsageError, match=r"needs peft: pip install '\.\[finetune\]'"):
         finetune(gpt2, "rows.jsonl", lora=2)

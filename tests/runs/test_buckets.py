@@ -272,7 +272,7 @@ def test_urls_that_cannot_work_are_refused(on_disk, tmp_path, monkeypatch, cli):
                 attempt(url)
         assert "hunter" not in cli("status", url).out
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(UsageError, match=r"needs s3fs: pip install 'onward\[s3\]'"):
+    with pytest.raises(UsageError, match=r"needs s3fs: pip install '\.\[s3\]'"):
         walker("1 step").fit("s3://bucket/run")
     (tmp_path / "photos").mkdir()
     (tmp_path / "photos" / "cat.jpg").touch()

@@ -340,5 +340,5 @@ def test_refusals_write_nothing(cli, monkeypatch):
     cli("report", "nowhere", "--out", "page.html").refused("no such folder")
     cli("report", "run", "--out", "run/run.json/page.html").refused("could not write")
     monkeypatch.setitem(sys.modules, "jinja2", None)
-    cli("report", "run", "--out", "page.html").refused("onward[plots]")
+    cli("report", "run", "--out", "page.html").refused("'.[plots]'")
     assert folder_content(".") == before

@@ -391,7 +391,7 @@ def test_a_script_must_guard_its_sweep_and_a_recipe_needs_a_name(monkeypatch):
     with pytest.raises(UsageError, match="top level"):
         sweep(lambda lr=1.0: aim(lr), "t", {"lr": [1]})
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(UsageError, match=r"onward\[sweep\]"):
+    with pytest.raises(UsageError, match=r"'\.\[sweep\]"):
         sweep(aim, "t", {"lr": [1]})
 
 

@@ -28,8 +28,8 @@ EVENTS = ("start", "before_step", "after_batch", "before_update", "after_step", 
 class Hook:
     """A hook is a callback, which the trainer calls at seven points of a run.
 
-    Subclass it, override the methods that you need, and pass it in `Trainer(hooks=[...])`. Keep all mutable state in
-    `state_dict`, so that it survives a restart.
+    Subclass it, override the methods that you need, and pass it in `Trainer(hooks=[...])`. Its attributes are saved by
+    themselves; only what cannot be stored, such as an iterator, needs a `state_dict`.
 
     Attributes:
         priority: Hooks run from the highest to the lowest, and in the order of the list where equal.

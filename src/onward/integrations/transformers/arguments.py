@@ -30,7 +30,9 @@ def refuse_what_is_not_honoured(trainer: Any) -> None:
     if base is None or not isinstance(trainer, base):
         raise UsageError(f"from_transformers takes a transformers.Trainer, and not a {type(trainer).__name__}")
     if not all(hasattr(base, method) for method in (*_REPLACED, *_CALLED)):
-        raise UsageError("from_transformers needs another transformers: pip install 'onward[transformers]'")
+        raise UsageError(
+            "from_transformers needs another transformers: pip install '.[transformers]' in a clone of onward"
+        )
     args, title = trainer.args, type(trainer).__name__
     own_loop = "keep that loop, and put it into an onward.Run"
     whole_model = "leave it out, and start the script with torchrun for DDP"
