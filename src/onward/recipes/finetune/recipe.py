@@ -71,7 +71,7 @@ def finetune(
     new_tokens: int = 64,
     temperature: float = 0.0,
     deterministic: bool = True,
-    save_every: str = "5 min",
+    save_every: str | None = None,
     device: str = "auto",
 ) -> Trainer:
     """Returns a trainer that fine-tunes a pretrained causal language model, with LoRA or in full.
@@ -119,7 +119,7 @@ def finetune(
         new_tokens: The most tokens to generate for a prompt.
         temperature: Of generation. At 0, each token is the likeliest one.
         deterministic: Use deterministic kernels on CUDA, which exact resuming needs.
-        save_every: The interval between checkpoints. One is also saved at each new best score.
+        save_every: The interval between checkpoints; by default as short as is cheap. A new best is saved too.
         device: auto, cpu, cuda or mps.
     """
     require_positive(epochs=epochs, steps=steps, lr=lr, batch_size=batch_size, accumulate=accumulate, length=length)
@@ -224,7 +224,7 @@ def finetune(
         accumulate=accumulate,
         seed=seed,
         log_every=10,
-        save_every=in_units(save_every),
+        save_every=save_every and in_units(save_every),
         compute=compute,
     )
     trainer.derived = {"model": source, "length": first_length, "chat": chat}
