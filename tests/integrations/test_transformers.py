@@ -196,6 +196,36 @@ def test_a_seeded_collator_and_the_settings_that_a_callback_has_adjusted_resume(
     assert resumed.data_collator.seed == 3
 
 
+def first_tokens(rows, count=3):
+    return {"input_ids": [tokens[:count] for tokens in rows["input_ids"]], "label": rows["label"]}
+
+
+def first_token(rows):
+    return first_tokens(rows, 1)
+
+
+class Transforming(TrainerCallback):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 3:
+            self.dataset.set_transform(first_token)
+
+
+@pytest.mark.parametrize("which", ["train_dataset", "eval_dataset"])
+def test_a_transform_that_a_callback_has_set_resumes(which, tmp_path):
+    def make(folder):
+        def given(parts):
+            sets = {name: parts[name].with_transform(first_tokens) for name in ("train_dataset", "eval_dataset")}
+            return sets | {"callbacks": [Transforming(sets[which])]}
+
+        return classification(folder, given=given, remove_unused_columns=False)
+
+    _, resumed = assert_resumes(make, tmp_path, [4])
+    assert len(getattr(resumed, which)[0]["input_ids"]) == 1
+
+
 def test_a_collators_generator_is_named_where_it_cannot_be_restored(run_dir, tmp_path):
     trainer = masking(tmp_path)
     loader = torch.utils.data.DataLoader(trainer.train_dataset, 7, collate_fn=trainer.data_collator)

@@ -61,6 +61,7 @@ _MOST_SUMMED = 2**28  # bytes, of all arrays that are read whole at each look
 _CONTAINERS = (dict, list, tuple, deque, set, bytearray, array.array)
 _DATA = (Dataset, DataLoader)
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn")
+_FORMAT = {"_format_type", "_format_kwargs", "_format_columns", "_output_all_columns"}  # which set_transform sets
 _ONWARD_WRAPPERS = ("onward.data.", "onward.tasks.", "onward.recipes.", "onward.integrations.lightning.loaders")
 _SEEDED = (torch.default_generator, random._inst, np.random.mtrand._rand)
 # What torch, Lightning and transformers keep on a module for themselves.
@@ -286,6 +287,8 @@ class Baseline:
                 self._withheld[id(value)] = withheld_by_getstate(value)
         elif isinstance(value, DataLoader) or (id(value) in self._declared and not isinstance(value, nn.Module)):
             ignored |= attributes.keys() - {*_LOADER_PARTS, "criterion"}
+        elif _is_arrow_dataset(kind):
+            ignored |= attributes.keys() - _FORMAT
         elif treatment == "public":
             return _Private(ignored | {"epoch", "generator"} if isinstance(value, Sampler) else ignored)
         return ignored
@@ -449,7 +452,7 @@ def _treatment(value: Any, code: UserCode) -> str:
         return "all"
     if is_handle(value):
         return "shut"
-    if hasattr(kind, "state_dict") or _holds_settings(kind):
+    if hasattr(kind, "state_dict") or _holds_settings(kind) or _is_arrow_dataset(kind):
         return "all"
     return "through" if callable(value) or isinstance(value, Iterable) else "shut"
 
@@ -458,6 +461,10 @@ def _holds_settings(kind: type) -> bool:
     """Tells whether it is one of Hugging Face's configs, collators or their like, which callbacks adjust."""
     is_theirs = str(kind.__module__).partition(".")[0] in ("transformers", "trl", "sentence_transformers")
     return is_theirs and (is_dataclass(kind) or kind.__name__.endswith("Config") or "Collator" in kind.__name__)
+
+
+def _is_arrow_dataset(kind: type) -> bool:
+    return kind.__module__ == "datasets.arrow_dataset" and kind.__name__ == "Dataset"
 
 
 def _is_ours(value: object) -> bool:

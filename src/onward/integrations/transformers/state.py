@@ -25,7 +25,7 @@ _OF_TOKENIZER = {"padding_side", "truncation_side", "model_max_length"}
 _NOT_FOLLOWED = (
     *_OF_TRAINER,
     *("model_wrapped", "state", "control", "callback_handler", "accelerator", "processing_class", "gather_function"),
-    *("train_dataset", "eval_dataset", "data_collator", "_train_dataloader", "_eval_dataloaders", "_gen_kwargs"),
+    *("train_dataset", "data_collator", "_train_dataloader", "_eval_dataloaders", "_gen_kwargs"),
     *("hub_model_id", "push_in_progress", "model_preparation_time", "_signature_columns", "_mixed_mesh_grads"),
 )
 
