@@ -205,25 +205,31 @@ def first_token(rows):
 
 
 class Transforming(TrainerCallback):
-    def __init__(self, dataset):
-        self.dataset = dataset
+    def __init__(self, dataset, by_lambda=False):
+        self.dataset, self.by_lambda = dataset, by_lambda
 
     def on_step_end(self, args, state, control, **_):
         if state.global_step == 3:
-            self.dataset.set_transform(first_token)
+            self.dataset.set_transform((lambda rows: first_token(rows)) if self.by_lambda else first_token)
+
+
+def transformed(folder, which="train_dataset", **options):
+    def given(parts):
+        sets = {name: parts[name].with_transform(first_tokens) for name in ("train_dataset", "eval_dataset")}
+        return sets | {"callbacks": [Transforming(sets[which], **options)]}
+
+    return classification(folder, given=given, remove_unused_columns=False)
 
 
 @pytest.mark.parametrize("which", ["train_dataset", "eval_dataset"])
 def test_a_transform_that_a_callback_has_set_resumes(which, tmp_path):
-    def make(folder):
-        def given(parts):
-            sets = {name: parts[name].with_transform(first_tokens) for name in ("train_dataset", "eval_dataset")}
-            return sets | {"callbacks": [Transforming(sets[which])]}
-
-        return classification(folder, given=given, remove_unused_columns=False)
-
-    _, resumed = assert_resumes(make, tmp_path, [4])
+    _, resumed = assert_resumes(lambda folder: transformed(folder, which), tmp_path, [4])
     assert len(getattr(resumed, which)[0]["input_ids"]) == 1
+
+
+def test_a_transform_that_cannot_be_saved_is_named(run_dir, tmp_path):
+    with pytest.warns(onward.OnwardWarning, match="_format_kwargs"):
+        fit(transformed(tmp_path, by_lambda=True), run_dir)
 
 
 def test_a_collators_generator_is_named_where_it_cannot_be_restored(run_dir, tmp_path):

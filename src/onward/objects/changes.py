@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -286,7 +286,9 @@ class Tracker:
             except (UnstorableError, RecursionError) as error:
                 said = error if isinstance(error, UnstorableError) else "is nested too deeply to be saved"
                 obstacle = f"{watched.path_of(key)} {said}"
-                of_library = not watched.place.own and not isinstance(error, TooLargeError)
+                of_library = not (
+                    watched.place.own or isinstance(error, TooLargeError) or self._has_users_function(watched, key)
+                )
                 if not (is_cache or of_library or isinstance(error, HandleError)):
                     return [], obstacle
                 if (
@@ -299,6 +301,13 @@ class Tracker:
         if obstacle is None:
             return entries, None
         return [], substantial and f"{obstacle}, and {substantial} cannot come back without it"
+
+    def _has_users_function(self, watched: Watched, key: Any) -> bool:
+        """Tells whether a library's object was given a function of the user's, which it will not make again."""
+        value = watched.value if key is WHOLE else watched.get(key)
+        held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        functions = (item.func if isinstance(item, partial) else item for item in held)
+        return any(isinstance(item, FunctionType) and self.baseline.scope.code.owns(item) for item in functions)
 
     def _counts(self, value: Any, depth: int = 3) -> bool:
         """Tells whether a container, or an object of the user's, holds any number or array."""
