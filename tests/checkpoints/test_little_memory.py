@@ -10,10 +10,13 @@ from torch import nn
 
 import onward
 from onward.checkpoints import saver, tensor_files
+from onward.checkpoints.checkpointer import Checkpointer
 from onward.checkpoints.codec import encoded
 from onward.checkpoints.tensor_files import LiveTensors
+from onward.compute.distributed.world import World
 from onward.compute.free_memory import free_memory
-from tests.support import CPU, checkpoint_steps, processes
+from onward.runs.layout import OPTIMIZERS
+from tests.support import CPU, Crash, assert_same_run, checkpoint_steps, processes
 
 MB = 2**20
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -75,16 +78,88 @@ def v1(group, limit, used, cached):
         ({"proc/self/cgroup": "0::/job/step\n"} | v2("job/step", "max", 100) | v2("job", 500, 200), 300),
         ({"proc/self/cgroup": "0::/job\n"} | v2("job", 5000, 200), 900),
         ({"proc/self/cgroup": "5:cpu:/other\n4:memory:/docker/1f\n0::/\n"} | v1("", 500, 450, cached=20), 70),
+        ({"proc/self/cgroup": "0::/\n"} | {k: v for k, v in v2("", 500, 400).items() if "stat" not in k}, 100),
         ({"proc/self/limits": f"Max data size {500 * MB} unlimited bytes\nMax address space unlimited 9 bytes\n"}, 300),
         ({"proc/self/limits": f"Max address space {500 * MB} unlimited bytes\n"}, 200),
     ],
-    ids=["no limit", "a container", "SLURM", "a wide limit", "a container under v1", "ulimit -d", "ulimit -v"],
+    ids=[
+        "no limit",
+        "a container",
+        "SLURM",
+        "a wide limit",
+        "a container under v1",
+        "no statistics",
+        "ulimit -d",
+        "ulimit -v",
+    ],
 )
 def test_free_memory_is_the_least_that_any_limit_leaves_at_the_peak(files, megabytes, tmp_path):
     for name, text in (MEMINFO | STATUS | files).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert free_memory(tmp_path) == (megabytes - 1) * MB
+
+
+def copies_on_one_machine():
+    torch.distributed.init_process_group("gloo")
+    world, saver.free_memory = World(torch.distributed.group.WORLD), lambda: 500 * MB
+    assert saver.has_room(world, 200 * MB if world.is_main else MB)
+    assert not saver.has_room(world, 300 * MB if world.is_main else MB)
+    assert not saver.has_room(world, 100 * MB)
+    assert saver.has_room(world, 100 * MB, held=100 * MB)
+
+
+def test_processes_add_up_their_copies_and_decide_alike():
+    assert processes.run_ranks(3, copies_on_one_machine) == [0] * 3
+
+
+def test_a_tensor_that_is_not_copied_into_a_weight_keeps_its_strides(run_dir):
+    class Keeper(nn.Linear):
+        def get_extra_state(self):
+            return self.kept
+
+        def set_extra_state(self, state):
+            self.kept = state
+
+    for until in ("1 step", "2 steps"):
+        model = Keeper(256, 256)
+        model.kept = torch.ones(256, 256).T
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        objective = onward.Objective(lambda model, *_: onward.Review(model.bias.sum()), optimizer)
+        onward.Trainer(model, objective, [torch.ones(1)], until=until, compute=CPU).fit(run_dir, progress=False)
+    assert model.kept.stride() == (1, 256)
+
+
+@pytest.mark.parametrize("pause_at", [2, 3], ids=["within an epoch", "at its end"])
+def test_a_loop_of_the_users_own_resumes_without_a_second_copy(pause_at, tmp_path, monkeypatch):
+    def train(run_dir, stop=None):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 2)
+        optimizers.append(optimizer := torch.optim.Adam(model.parameters()))
+        with onward.Run(run_dir, {"model": model, "optimizer": optimizer}, save_every=pause_at) as run:
+            for _ in run.epochs(2):
+                for batch in run.batches(list(torch.randn(3, 2, generator=torch.Generator().manual_seed(0)))):
+                    if run.step == stop:
+                        raise Crash
+                    model(batch).square().sum().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    def read(checkpointer, saved, name, read=Checkpointer.read):
+        held.append(len(optimizers[-1].state) * (name == OPTIMIZERS))
+        return read(checkpointer, saved, name)
+
+    optimizers, held = [], []
+    train(tmp_path / "unbroken")
+    monkeypatch.setattr(saver, "_SMALL", 0)
+    monkeypatch.setattr(saver, "free_memory", lambda: 0)
+    monkeypatch.setattr(saver, "_host_buffer", None)
+    monkeypatch.setattr(Checkpointer, "read", read)
+    with pytest.raises(Crash):
+        train(tmp_path / "run", stop=pause_at + 1)
+    train(tmp_path / "run")
+    assert held and not any(held)
+    assert_same_run(tmp_path / "unbroken", tmp_path / "run")
 
 
 def large(until, frozen=0, hooks=(), compute=CPU):

@@ -87,6 +87,17 @@ def test_the_interval_follows_from_the_bytes_that_change(trained, frozen, expect
     assert gaps(time.saved) == [expected] * 2
 
 
+def test_a_save_that_outlasts_the_interval_is_followed_by_a_whole_one_of_training(run_dir, monkeypatch):
+    time = Time(monkeypatch, [400])
+
+    def review(model, batch, ctx):
+        time.now += 5 * ctx.training
+        return slope(model, batch, ctx)
+
+    walker("64 steps", review=review, log_every=100).fit(run_dir, progress=False)
+    assert time.saved == [0, 3, 63, 64]
+
+
 def test_in_a_bucket_the_logs_count_too(tmp_path, monkeypatch):
     monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(saving, "_BYTES_PER_SECOND", 1e4)

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from onward.base.heartbeat import Phase, during
 from onward.base.stateful import Part, ResumeInfo
 from onward.checkpoints.codec import Placement, decode, encoded
-from onward.checkpoints.saver import Cost, Saver, by_name, non_finite
+from onward.checkpoints.saver import Cost, Saver, by_name, has_room, non_finite, size_of
 from onward.checkpoints.tensor_files import read_part
 from onward.compute.compute import Runtime
 from onward.compute.distributed.world import World
@@ -81,7 +81,7 @@ def placements_for(model: nn.Module, runtime: Runtime) -> Placements:
     weights = replace(weights_placement(model), passing=runtime.device.type != "cpu")
     # These are copied into the model, so a copy of its own would only double the memory that a start needs.
     large = frozenset(weight.shape for weight in model.parameters() if not is_lazy(weight) and weight.numel() >= 2**16)
-    own = replace(weights, mapped=weights.mapped | large)
+    own = replace(weights, copied=large)
     return Placements(own, weights, Placement(lambda name: name if name in in_use else runtime.device, weights.mesh))
 
 
@@ -155,6 +155,11 @@ class Checkpointer:
     def cost(self) -> Cost | None:
         """Gives what the last save has cost, or None while it is being written."""
         return None if self._saver.is_busy else self._saver.cost
+
+    def has_room_for_snapshot(self) -> bool:
+        """Tells whether all processes can spare the memory for a copy of their state."""
+        self._saver.wait()
+        return has_room(self._world, size_of(encoded(self.state())[1]))
 
     def snapshot(self, about: CheckpointInfo) -> Checkpoint:
         """Copies the state into a checkpoint in memory, which is no part of the run's."""

@@ -215,12 +215,14 @@ class Placement:
         device: From the device that a tensor was on, to its new one.
         mesh: The processes to shard over what was sharded. Without one, such a tensor comes back whole.
         mapped: A whole tensor of one of these shapes stays mapped from its file, for the caller to copy rows out of.
-        passing: Whether a tensor that was on an accelerator stays mapped too, for the caller to move there again.
+        copied: So does a contiguous one of these shapes, which the caller will copy.
+        passing: Whether a contiguous one that was on an accelerator does too, for the caller to move there again.
     """
 
     device: Callable[[str], torch.device | str] = lambda _: "cpu"
     mesh: Any = None
     mapped: frozenset[torch.Size] = frozenset()
+    copied: frozenset[torch.Size] = frozenset()
     passing: bool = False
 
 
@@ -277,7 +279,8 @@ def decode(tree: Any, fetch: Callable[[str, str], Tensor], place: Placement) -> 
     match kind:
         case "tensor":
             stored = fetch(*content)
-            if stored.shape in place.mapped or (place.passing and "device" in tree and "stride" not in tree):
+            passes = stored.shape in place.copied or (place.passing and "device" in tree)
+            if stored.shape in place.mapped or (passes and "stride" not in tree):
                 return stored
             device = place.device(tree["device"]) if "device" in tree else "cpu"
             stride = tree.get("stride", stored.stride())

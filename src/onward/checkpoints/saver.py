@@ -1,7 +1,9 @@
 """Writes checkpoints one at a time: in the background from a reused copy, or directly where that has no room."""
 
-import os
+import math
+import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -46,6 +48,26 @@ def non_finite(tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
 def _host_buffer(tensor: Tensor, *, reused: bool = True) -> Tensor:
     """Allocates CPU memory for a copy; pinned only if it will be reused, since pinning takes longer than one copy."""
     return buffer_for(tensor) if reused else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+def size_of(parts: Mapping[str, Mapping[str, Tensor]]) -> int:
+    return sum(tensor.nbytes for named in parts.values() for tensor in named.values())
+
+
+def has_room(world: World, wanted: int, held: int = 0) -> bool:
+    """Tells whether on each machine the copies of all its processes would leave half of the free memory.
+
+    All get the same answer: one that went on training would wait for the others in NCCL, which gives up after minutes.
+
+    Args:
+        held: How many of the wanted bytes this process has already.
+    """
+    room = free_memory() if wanted > _SMALL else math.inf
+    everyone = world.all_gather((socket.gethostname(), 2 * wanted - held, room))
+    needs = Counter[str]()
+    for machine, need, _ in everyone:
+        needs[machine] += need
+    return all(needs[machine] <= free for machine, _, free in everyone)
 
 
 @dataclass(frozen=True)
@@ -122,14 +144,7 @@ class Saver:
             self._job = self._thread.submit(lambda: setattr(self, "cost", self._commit(snapshot, files, scanned)))
 
     def _has_room_for(self, parts: dict[str, dict[str, Tensor]]) -> bool:
-        """Tells whether a copy would leave half of the free memory, even if a machine's processes all make theirs."""
-        wanted = sum(tensor.nbytes for named in parts.values() for tensor in named.values())
-        if wanted <= _SMALL:
-            return True
-        sharded = any(SHARD in part for part in parts)
-        copies = int(os.environ.get("LOCAL_WORLD_SIZE", self._world.size)) if sharded else 1
-        held = sum(copy.nbytes for copy in self._buffer.values())
-        return copies * wanted <= (free_memory() + copies * held) / 2
+        return has_room(self._world, size_of(parts), held=sum(copy.nbytes for copy in self._buffer.values()))
 
     def _own(self, tensors: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
         """Selects the files that this process writes."""

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
@@ -126,8 +125,8 @@ def read_part(saved: Checkpoint, part: str, place: Placement = ON_CPU) -> Any:
     def tensors_of(owner: str) -> dict[str, Tensor]:
         return {name: tensor for tensors in _files(saved, owner).values() for name, tensor in tensors.items()}
 
-    if isinstance(saved, Snapshot):
-        place = replace(place, mapped=frozenset(), passing=False)  # or the caller could change the snapshot
+    if isinstance(saved, Snapshot):  # which the caller must not be able to change
+        place = Placement(place.device, place.mesh)
     with during(Phase.SAVING):
         return decode(saved.trees[part], lambda owner, name: tensors_of(owner)[name], place)
 

@@ -45,7 +45,8 @@ def _left_in_cgroups(root: Path) -> Iterator[float]:
             for group in (root / mount / folder for folder in (own, *own.parents)):
                 with suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
                     left = int((group / limit).read_text()) - int((group / usage).read_text())
-                    held = _figures(group / "memory.stat")  # cached files count as used, but give way
+                    stat = group / "memory.stat"  # cached files count as used, but give way
+                    held = _figures(stat) if stat.exists() else {}
                     yield left + held.get(f"{prefix}inactive_file", 0) + held.get(f"{prefix}active_file", 0)
 
 

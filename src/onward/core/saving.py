@@ -48,9 +48,10 @@ class Pace:
         """Surrounds the part of a save that training waits for."""
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)  # the steps that it still has to do are no cost of the save
-        self._saved_at = self._timer.seconds()
+        began = self._timer.seconds()
         yield
-        self._stall = self._timer.seconds() - self._saved_at if step else None  # step 0 writes all that is frozen
+        self._saved_at = self._timer.seconds()  # the interval is one of training, however long the save took
+        self._stall = self._saved_at - began if step else None  # step 0 writes all that is frozen
 
     def is_due(self, clock: Clock, *, keeps_all: bool) -> bool:
         """Tells whether it is time to save. The processes compare notes for that, so ask only from `look_at` on."""

@@ -163,6 +163,7 @@ class Session:
         self._weight, self._timed_at = 1, -math.inf
         self._reader: StepReader | None = None
         self._stands: Checkpoint | None = run.checkpoint  # what the step that proves this start begins from
+        self._can_go_back = True  # to that
         self._arrived_at: Place | None = None
         self._undeclared = Changes()
         self.suspects: list[str] = []
@@ -221,6 +222,8 @@ class Session:
         self.state.reshard()
         if resumed.changed:
             self.state.return_to_built_settings()
+        elif not core.proof.accepted:
+            self.state.drop_moments()
         if saved is not self.run.checkpoint:
             resumed = replace(resumed, changed={}, same_processes=True)
         with torch.inference_mode(False):
@@ -441,7 +444,9 @@ class Session:
         if core.proof.waits_for_step:
             self.course.find_offsets()
             if place != self._arrived_at:  # an epoch has begun since, for good
-                self._stands, self._arrived_at = self._snapshot(), place
+                self._can_go_back = core.checkpointer.has_room_for_snapshot()
+                if self._can_go_back:
+                    self._stands, self._arrived_at = self._snapshot(), place
         self._reader = StepReader(core, self.state)
         self._updates.listener = self._reader.note_update
 
@@ -459,7 +464,7 @@ class Session:
                 core.prove_step(reading)
             core.proof.due = False
             return True
-        if not can_repeat:
+        if not (can_repeat and self._can_go_back):
             self.passes.is_past_step = True
             start.prove(core, self._restored)
         # A rate that moves from one try to the next follows a variable which has been reset, and is no chance.

@@ -104,6 +104,13 @@ class State(Workload):
         outside = [parameter for parameter in self.trained() if id(parameter) not in known]
         return named | {f"#{number}": parameter for number, parameter in enumerate(outside)}
 
+    def drop_moments(self) -> None:
+        """Frees the state of torch's optimizers, which is about to be loaded again and would be held twice."""
+        for state in self.optimizers:
+            optimizer = getattr(state.optimizer, "optimizer", state.optimizer)  # within Accelerate's
+            if type(optimizer).__module__.startswith("torch.optim."):
+                optimizer.state.clear()
+
     def drop_later_groups(self) -> None:
         """Takes from the optimizers the groups that the loop has added, since it may be about to add one again."""
         for state, groups in zip(self.optimizers, self._groups, strict=True):
