@@ -14,6 +14,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"  # transformers and bitsandbytes may ask the Hub for kernels
 os.environ["GIT_DIR"] = os.devnull  # each start would have git look through this checkout
 os.fsync = lambda _: None  # the wait for the disk matters if the power fails, and not if a process is killed
+os.environ.pop("COLUMNS", None)  # readline hands it on to the workers, and `status` would wrap at it
 SIMULATED = "SIMULATED_CUDA_DEVICES" in os.environ
 
 
