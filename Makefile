@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 DATA ?= $(ONWARD_TEST_DATA)
 
-.PHONY: demo quick test lint docs accuracy benchmark gpu simulated
+.PHONY: demo quick test long lint docs accuracy benchmark gpu simulated
 
 demo: $(VENV)/.installed
 	$(BIN)/onward train digits --run-dir runs/digits
@@ -14,7 +14,10 @@ quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --quick --numprocesses 2 -rfE
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest -m "not long" --numprocesses 2
+
+long: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m long --numprocesses 2
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -371,6 +371,7 @@ def test_a_failure_on_one_process_ends_all_and_is_named(trouble, run_dir, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["composed", "corpus", "sharded"])
+@pytest.mark.long
 def test_a_random_one_of_three_processes_is_killed_at_random_times(name, tmp_path):
     seconds, _ = crashing.unbroken(name, tmp_path / "unbroken", size=3)
     assert crashing.kill_until_done(name, tmp_path / "killed", seconds, seed=1, size=3) > 0

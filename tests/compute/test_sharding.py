@@ -267,6 +267,7 @@ def test_replicas_of_a_sharded_model_equal_one_process_and_write_each_shard_once
         assert sum(name.startswith("model.shard") for name in manifest["files"]) == shards
 
 
+@pytest.mark.long
 def test_a_random_one_of_four_processes_in_two_groups_is_killed_at_random_times(tmp_path):
     seconds, _ = crashing.unbroken("meta_in_groups", tmp_path / "unbroken", size=4)
     assert crashing.kill_until_done("meta_in_groups", tmp_path / "killed", seconds, seed=1, size=4) > 0

@@ -187,6 +187,7 @@ def killed_once_the_server_has_caught_up(folder, uri):
     trainer.fit(folder / "run", writers=[onward.MLflow("served", tracking_uri=uri)], progress=False)
 
 
+@pytest.mark.long
 def test_an_outage_a_kill_and_a_move_against_the_server(client, database, tmp_path):
     from mlflow import MlflowClient
 

@@ -30,6 +30,7 @@ def steps_in_tensorboard(run_dir):
 
 
 @pytest.mark.parametrize("job", [job for job in crashing.JOBS if job != "sharded"])
+@pytest.mark.long
 def test_kills_at_random_moments(job, tmp_path):
     seconds, _ = crashing.unbroken(job, tmp_path / "unbroken")
     assert crashing.kill_until_done(job, tmp_path / "killed", seconds, seed=0) > 0
@@ -65,6 +66,7 @@ def test_a_kill_at_every_stage_of_the_start_a_commit_a_deletion_and_the_end(tmp_
 
 
 @pytest.mark.parametrize("methods", list(itertools.combinations(crashing.METHODS, 2)), ids=" + ".join)
+@pytest.mark.long
 def test_every_pair_of_methods_resumes_exactly_in_any_order(methods, tmp_path):
     orders = itertools.cycle([1, -1])
     assert_resumes_exactly(lambda: crashing.composed(methods, next(orders)), tmp_path, [5])

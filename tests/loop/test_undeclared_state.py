@@ -59,6 +59,7 @@ def train_until_signal(kind, run_dir, step, number):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_really_killed_run_equals_an_unbroken_one(kind, tmp_path):
     """It goes on from the middle of an epoch, from the end of one, and from just before the end of one."""
     KINDS[kind]().fit(tmp_path / "unbroken", progress=False)

@@ -49,6 +49,7 @@ def test_three_processes_pause_together_and_end_as_they_do_without_onward(shard,
 
 
 @pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.long
 def test_kills_at_random_moments(size, tmp_path, job="own_loop"):
     seconds, _ = crashing.unbroken(job, tmp_path / "unbroken", size)
     assert crashing.kill_until_done(job, tmp_path / "killed", seconds, 1, size) > 0

@@ -210,6 +210,7 @@ def tune(model, data, run_dir, kill_at=None):
     trainer.fit(run_dir, progress=False)
 
 
+@pytest.mark.long
 def test_distilgpt2_learns_and_ends_the_same_after_a_kill(data, tmp_path):
     weights = try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors")
     if not isinstance(weights, str):

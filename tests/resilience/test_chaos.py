@@ -18,6 +18,7 @@ from tests.support import chaos
     ],
     ids=["one process", "three"],
 )
+@pytest.mark.long
 def test_a_run_gets_over_mixed_faults_and_ends_with_the_same_bytes(size, faults, causes, tmp_path):
     settings = {"size": size, "steps": 30 * len(faults) + 30}
     chaos.Chaos(tmp_path / "unbroken", pace=0, **settings).run([])

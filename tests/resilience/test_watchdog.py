@@ -198,6 +198,7 @@ def deserted(run_dir, dying, wait):
 
 
 @pytest.mark.parametrize(("dying", "wait"), [(1, uninterruptible), (0, uninterruptible), (2, wait_for_ever)])
+@pytest.mark.long
 def test_a_rank_that_waits_for_a_dead_one_ends_without_a_timeout(dying, wait, run_dir, tmp_path):
     with processes.ranks(3, deserted, run_dir, dying, wait, output=tmp_path) as jobs:
         assert [job.wait(40) for job in jobs] == [9 if rank == dying else 1 for rank in range(3)]
@@ -235,6 +236,7 @@ def lingering(run_dir, slow, where):
 
 @pytest.mark.parametrize("slow", [0, 1])
 @pytest.mark.parametrize(("where", "status"), [("finish", 0), ("pause", 128 + signal.SIGUSR1)])
+@pytest.mark.long
 def test_a_rank_may_outlive_the_others_at_the_end(slow, where, status, run_dir, tmp_path):
     with processes.ranks(2, lingering, run_dir, slow, where) as jobs:
         assert (jobs[1 - slow].wait(), jobs[slow].wait(0)) == (status, None)

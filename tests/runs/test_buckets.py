@@ -85,6 +85,7 @@ def until_uploaded(url, step):
     return Waits()
 
 
+@pytest.mark.long
 def test_a_new_machine_goes_on_from_the_bucket(url, new_machine, unbroken, tmp_path):
     for step in (6, 13):
         with pytest.raises(Crash):
@@ -191,6 +192,7 @@ def test_frozen_weights_go_up_once_also_from_a_new_machine(on_disk, new_machine)
     assert_same_weights(load_weights(on_disk, 4), trainer.model.state_dict())
 
 
+@pytest.mark.long
 def test_a_last_upload_that_fails_says_where_the_run_is(s3, unbroken, tmp_path, monkeypatch):
     """The server is killed in the middle of the last checkpoint's upload."""
     url, put = s3.url(), object_store.ObjectStore.put

@@ -74,6 +74,7 @@ def cache_of(tmp_path, machine="a"):
     return next((tmp_path / machine).glob("*/run"))
 
 
+@pytest.mark.long
 def test_seeded_sequences_lose_nothing(tmp_path):
     ends, events, failures = housekeeping.play(range(12), lambda folder: f"file://{folder}/drive/run", tmp_path)
     assert failures == []

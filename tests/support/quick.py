@@ -40,6 +40,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path in slow or item.path.parent in slow:
             item.add_marker("slow")
+        if "_s3_server" in item.fixturenames:
+            item.add_marker("long")
     if config.option.quick:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
