@@ -47,6 +47,7 @@ def on_three(request, tmp_path_factory):
     [(make, False) for make in UNDER_DDP] + [(make, True) for make in UNDER_BOTH],
     ids=lambda value: getattr(value, "__name__", "FSDP2" if value else "DDP"),
 )
+@pytest.mark.long
 def test_three_processes_equal_one_with_three_times_the_accumulation(make, shard, on_three, run_dir):
     result = make(6, CPU).fit(run_dir)
     assert_same_numbers(run_dir, on_three(make, shard))
@@ -56,6 +57,7 @@ def test_three_processes_equal_one_with_three_times_the_accumulation(make, shard
 
 
 @pytest.mark.parametrize(("make", "shard"), [(shared_jobs.ordinary, True)])
+@pytest.mark.long
 def test_each_process_writes_only_its_rows_of_a_sharded_checkpoint(make, shard, on_three):
     from safetensors.torch import load_file
 
@@ -387,6 +389,7 @@ def test_the_place_of_a_task_under_srun():
     assert from_slurm(step | {"RANK": "2"}) == {}  # srun has started torchrun
 
 
+@pytest.mark.long
 def test_the_command_line_starts_the_processes_and_passes_on_signals_and_kills(run_dir, tmp_path):
     command = [sys.executable, "-m", "onward", "train", "digits", "--run-dir", run_dir, "--processes", "2"]
 

@@ -49,6 +49,7 @@ def test_the_jobs_do_what_they_are_there_for(tmp_path):
     assert (events["rolling_back"], events["composed"]) == (["rollback"] * 2, ["back_off"])
 
 
+@pytest.mark.long
 def test_a_kill_at_every_stage_of_the_start_a_commit_a_deletion_and_the_end(tmp_path):
     _, operations = crashing.unbroken("plain", tmp_path / "unbroken")
     # One of each kind: the last, when there is most to lose; and every stage before the first checkpoint exists.
