@@ -69,6 +69,8 @@ def test_what_a_machine_has_issued_is_a_secret_under_any_key():
         ("low_pass", "butterworth"),
         ("data", "https://host:8080/set@v2?split=train&page=2"),
         ("data", "abfs://container@account/set"),
+        ("command", "docker run -u 1000:1000 -e PWD=/home/me image python -u C:/train.py"),
+        ("note", "give one of '--hf-token', '--store.url' or 'password', 'user1234'"),
         ("prompt", "Basic arithmetic. The secret: practice; tokens=5"),
     ],
 )
@@ -89,6 +91,13 @@ def test_what_is_no_secret(name, value):
         ("{'api_key': 'a b', 'lr': 1}", "{'api_key': '#', 'lr': 1}"),
         ('login(token="abcd")', 'login(token="#")'),
         ("train.py --hf-token abc12345 --lr 1", "train.py --hf-token # --lr 1"),
+        ("curl -u me:pw https://host", "curl -u # https://host"),
+        ("curl --user=me:pw --proxy-user 'me:p&w'", "curl --user=# --proxy-user '#'"),
+        ("['curl', '-u', 'me:pw', '--token', 'abcd', 'x']", "['curl', '-u', '#', '--token', '#', 'x']"),
+        ("jdbc:oracle:thin:me/pw@//db:1521/x", "jdbc:oracle:thin:#@//db:1521/x"),
+        ("jdbc:sqlserver://db:1433;user=me;password=p@ss;a=1", "jdbc:sqlserver://db:1433;user=me;password=#;a=1"),
+        ("jdbc:sqlserver://db;password={a;b};a=1", "jdbc:sqlserver://db;password=#;a=1"),
+        ("Server=db;UID=me;PWD=abc;", "Server=db;UID=me;PWD=#;"),
         ("-----BEGIN PRIVATE KEY-----\nMADEUP+MADEUP/123\n-----END", "-----BEGIN PRIVATE KEY-----#-----END"),
         ("Authorization: Bearer abc.def.123", "Authorization: Bearer #"),
         ("Authorization: Token abc123def", "Authorization: Token #"),
@@ -100,8 +109,9 @@ def test_secrets_in_text(text, expected):
 
 
 def test_secrets_in_keys_and_in_a_command_line():
-    config = {"weights": {URL: 1}, "argv": ["--lr", "0.1", "--token", "MADEUP"]}
-    assert masked_settings(config) == {"weights": {masked(URL): 1}, "argv": ["--lr", "0.1", "--token", MASK]}
+    config = {"weights": {URL: 1}, "argv": ["--lr", "0.1", "--token", "MADEUP", "-u", "me:MADEUP"]}
+    argv = ["--lr", "0.1", "--token", MASK, "-u", MASK]
+    assert masked_settings(config) == {"weights": {masked(URL): 1}, "argv": argv}
 
 
 def test_a_secret_of_the_environment_is_masked_in_errors_and_warnings(monkeypatch):

@@ -22,6 +22,7 @@ _GRANTING = {
 }
 _JOINED = re.compile(rf"({'|'.join(sorted(_GRANTING))}|db|client)(key|token|secret|pass|pw)|(\w)(password|passwd)")
 _LOGINS = {"db", "database", "smtp", "ftp", "ssh", "proxy", "user", "admin", "redis", "mongo", "mysql", "pg", "client"}
+_LOGIN_FLAGS = ("-u", "-U", "--user", "--proxy-user")  # curl's, which take "user:password"
 _OF_DATA = {
     *("eos", "bos", "pad", "padding", "unk", "unknown", "sep", "separator", "cls", "mask", "special", "start", "end"),
     *("stop", "blank", "eot", "eod", "sos", "image", "audio", "video", "text", "label", "target", "input", "output"),
@@ -39,15 +40,20 @@ _PLAIN_WORDS = r"[a-z]{1,19}\d{0,4}([_./-][a-z]{0,19}\d*)*"
 _WORD = r"[A-Z]?[a-z]+|[A-Z]+|\d+"
 _NAME = rf"(?!.*[^\W_]{{20}})(?![\da-fA-F-]{{12,}}$)[_./-]*+(?:(?:{_WORD}){{1,4}}+(?:[_./:-]++|$))++"
 _IN_URL = re.compile(
-    r"""(?<=://)(?:[^\s/@:'"]*:(?!\d+[/?])[^\s'"]{1,512}|(?:(?<=http://)|(?<=https://))[^\s/?@'"]{1,512})(?=@)"""
+    r"""(?<=://)(?:[^\s/@:'"]*:(?!\d+(?:[/?]|;\w+=))[^\s'"]{1,512}|(?:(?<=http://)|(?<=https://))[^\s/?@'"]{1,512})(?=@)"""
     r"""|(?<=\w:/)[^\s/@:'"]+:[^\s/'"]{1,512}(?=@)"""  # as a Path leaves a URL
+    r"""|(?:(?<=oracle:thin:)|(?<=oracle:oci:))[^\s/@]{1,128}/\S{1,512}(?=@)"""  # JDBC's "user/password@host"
 )
 _IN_QUERY = re.compile(r"""(?<=[?&])([\w.-]{1,64})=([^\s&#'")]+)""")
 # All that signs a URL, with the times, which change along with the signature.
 _SIGNING = re.compile(r"x-(amz|goog)-.*|.*(signature|accesskeyid|accessid)|sig|sk[ot]?id|sk[tesv]|expires|jwt")
 _MAY_SIGN = {"st", "se", "policy", "key", "code"}  # unless the value is short, as in ?code=de
-_ASSIGNED = re.compile(r"""(?<![\w-])(--[\w.-]{1,64}(?= )|[\w-]{1,64}(?=['"=:]| =))(['"]? ?= ?|['"]: ?|:? )""")
-_VALUE = re.compile(r"""'[^'\n]{0,4096}'|"[^"\n]{0,4096}"|[^\s'",;&)}]{1,4096}""")
+_FLAG = r"--[\w.-]{1,64}|-[uU]"
+# A flag or a name, and what parts it from its value. A failed subprocess shows its command as a list.
+_ASSIGNED = re.compile(
+    rf"""(?<![\w-])((?:{_FLAG})(?= |['"], )|[\w-]{{1,64}}(?=['"]? ?=|['"]?:))(['"]? ?= ?|['"][:,] ?|:? )"""
+)
+_VALUE = re.compile(r"""'[^'\n]{0,4096}'|"[^"\n]{0,4096}"|(?<==)\{[^{}\s]{0,4096}\}|[^\s'",;&)}]{1,4096}""")
 _ISSUED = re.compile(
     r"(?:(?<=Bearer )|(?<=: Token ))(?=[a-z]*[^a-z\s])[\w.~+/=-]{8,}"
     r"|(?<=Basic )(?=[A-Za-z]*[\d=])[A-Za-z\d+/]{12,}={0,2}"
@@ -64,6 +70,8 @@ class _Doubt(Enum):
     """What a value must look like to count as a secret, by how little its name tells."""
 
     NONE = re.compile(r".+", re.DOTALL)
+    NO_PATH = re.compile(r"(?![/~.]|\w:[\\/]).+")
+    LOGIN = re.compile(r"(?!\d+:\d+$)[\w.@\\-]*:(?![\\/])\S*")  # no "1000:1000", URL or drive
     SLIGHT = re.compile(r"[^\s<\[]\S{3,}")  # no "<eos>"
     SOME = _CODE
     MORE = re.compile(rf"(?!{_PLAIN_WORDS}$){_CODE.pattern}", re.ASCII)  # no "painting"
@@ -78,8 +86,12 @@ def _words(name: str) -> list[str]:
 @lru_cache(maxsize=4096)
 def _doubt(name: str) -> _Doubt | None:
     """Gives None for a name that holds no secret."""
+    if name in _LOGIN_FLAGS:
+        return _Doubt.LOGIN
+    if name == "PWD":  # a shell's working directory, and ODBC's password
+        return _Doubt.NO_PATH
     words, own = _words(name), _words(name.rpartition(".")[2])
-    if not words or (words[-1] in _ABOUT and words[-2:] != ["webhook", "url"]) or name == "PWD":
+    if not words or (words[-1] in _ABOUT and words[-2:] != ["webhook", "url"]):
         return None
     last, pairs = words[-1], list(pairwise(words))
     if any(word.removesuffix("s") in _SURE for word in words):
@@ -125,12 +137,13 @@ def _assigned(text: str) -> Iterator[tuple[int, int]]:
     done = 0
     for match in _ASSIGNED.finditer(text):
         name, between = match.groups()
-        if match.end() < done or _doubt(name) is None or not (found := _VALUE.match(text, match.end())):
+        if match.end() < done or (doubt := _doubt(name)) is None or not (found := _VALUE.match(text, match.end())):
             continue
         quoted = found[0][0] in "'\""
         value = found[0][1:-1] if quoted else found[0]
         prose = not quoted and "=" not in between and (value.isalpha() or not _CODE.fullmatch(value))
-        if not prose and is_secret(name, value):
+        is_next_flag = "," in between and _is_flag(value)
+        if (not prose or doubt is _Doubt.LOGIN) and not is_next_flag and is_secret(name, value):
             yield found.start() + quoted, (done := found.end() - quoted)
 
 
@@ -192,7 +205,7 @@ def _key(key: Any) -> Any:
 
 
 def _is_flag(item: Any) -> TypeGuard[str]:
-    return isinstance(item, str) and item.startswith("--") and "=" not in item
+    return isinstance(item, str) and (item in _LOGIN_FLAGS or (item.startswith("--") and "=" not in item))
 
 
 def masked_settings(settings: T, *, spared: str = "") -> T:
