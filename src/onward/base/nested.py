@@ -62,7 +62,7 @@ def rebuild(like: Any, items: dict[Any, Any]) -> Any:
     if type(like) is dict:
         return items
     if isinstance(like, MutableMapping):
-        twin = copy.copy(like)
+        twin = _independent_copy(like)
         for key, value in items.items():
             twin[key] = value
         return twin
@@ -73,6 +73,16 @@ def rebuild(like: Any, items: dict[Any, Any]) -> Any:
     twin = copy.copy(like)
     for name, value in items.items():
         object.__setattr__(twin, name, value)  # frozen dataclasses too
+    return twin
+
+
+def _independent_copy(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+    """Copies a mapping so that setting an item does not reach the original, as it would through a dict inside."""
+    twin, attributes = copy.copy(mapping), getattr(mapping, "__dict__", None)
+    if attributes is mapping:  # its items are its attributes
+        twin.__dict__ = twin  # type: ignore[assignment]
+    elif attributes and not (isinstance(mapping, dict) or hasattr(type(mapping), "__copy__")):
+        vars(twin).update({name: copy.copy(held) for name, held in attributes.items() if isinstance(held, dict)})
     return twin
 
 
