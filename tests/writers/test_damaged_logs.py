@@ -1,4 +1,4 @@
-"""No damage to a log, and no failure to write one, ends or spoils a run."""
+"""No damage to a log, and no failure to write one, spoils a run, or ends one that is under way."""
 
 import errno
 import os
@@ -85,7 +85,7 @@ def test_the_other_logs_may_hold_anything(name, run_dir, tmp_path):
     assert_same_run(tmp_path / "unbroken", run_dir)
 
 
-@pytest.mark.parametrize("name", [*LOGS, "tensorboard"])
+@pytest.mark.parametrize("name", ["timings.jsonl", "log.txt", "tensorboard"])
 def test_a_log_that_cannot_be_opened_is_left_out(name, run_dir):
     crash(run_dir, 25)
     if name == "tensorboard":
@@ -97,6 +97,18 @@ def test_a_log_that_cannot_be_opened_is_left_out(name, run_dir):
     with pytest.warns(OnwardWarning) as caught:
         assert trainer().fit(run_dir).step == 40
     assert any(re.search(f"could not .*{name}.*goes on without", str(each.message)) for each in caught)
+
+
+def test_a_start_that_cannot_open_its_metrics_is_refused_and_loses_no_line(run_dir):
+    crash(run_dir, 25)
+    file = run_dir / "metrics.jsonl"
+    aside = file.rename(run_dir / "aside")
+    file.mkdir()
+    with pytest.raises(StoreError, match=r"could not open .*metrics.jsonl for writing: Is a directory"):
+        trainer().fit(run_dir)
+    file.rmdir()
+    aside.rename(file)
+    assert steps(trainer().fit(run_dir).history) == list(range(1, 41))
 
 
 class Filling:

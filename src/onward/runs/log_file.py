@@ -1,4 +1,4 @@
-"""Writes a log a line at a time, and keeps copies of one. No trouble with either ends the run."""
+"""Writes a log a line at a time, and keeps copies of one. No trouble with either ends a run that is under way."""
 
 import io
 import os
@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, BinaryIO
 
-from onward.base.errors import StoreError
+from onward.base.errors import Cause, StoreError, cause_of
 from onward.runs.atomic import atomically, encoded_text
 from onward.runs.folder import RunFolder
 from onward.runs.formats import read_record
+from onward.runs.layout import METRICS
 from onward.runs.lock import FolderLostError
 from onward.runs.log import Line, converted, parse_line, read_backwards, read_lines
 from onward.runs.records import Record
@@ -123,8 +124,15 @@ class LogFile:
         lost.close()
 
     def _go_on_in_memory(self, error: OSError) -> None:
+        """Does without a file that a start cannot open or cut, unless it is the one that the results go into."""
         with suppress(OSError):
             self.file.close()
+        if self._name == METRICS:
+            raise StoreError(
+                f"could not open {self._folder.path}/{METRICS} for writing: {error.strerror}; the run's results would "
+                "be lost, so make that file writable and start again",
+                Cause.STORAGE if cause_of(error) is Cause.STORAGE else Cause.REFUSAL,
+            ) from error
         self.file, self._written, self._on_disk = io.BytesIO(), 0, False
         self._warn(f"could not open {self._name} for writing: {error.strerror}; the run goes on without it")
 
