@@ -5,6 +5,7 @@ import random
 import time
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,6 +47,11 @@ def test_a_bad_duration_is_named(written):
 def test_an_interval_cannot_be_zero():
     with pytest.raises(UsageError, match="longer than zero"):
         walker("1 step", log_every="0 steps")
+
+
+def test_a_number_of_numpys_is_a_bare_number():
+    trainer = walker("1 step", log_every=np.int64(3), keep=np.int64(2))
+    assert (trainer.log_every, trainer.keep.best) == (Steps(3), 2)
 
 
 def test_units_do_not_compare_equal():

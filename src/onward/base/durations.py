@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 from functools import cached_property
+from numbers import Integral
 from typing import ClassVar
 
 from onward.base.clock import Clock
@@ -333,7 +334,7 @@ def interval(value: object, name: str) -> Duration:
 
 def steps_or_interval(value: object, name: str) -> Duration:
     """Parses an interval, for which a bare number counts steps."""
-    return interval(Steps(value) if isinstance(value, int) else value, name)
+    return interval(Steps(whole_number(name, value, least=0)) if isinstance(value, Integral) else value, name)
 
 
 def save_interval(value: object) -> Duration | None:
@@ -350,6 +351,7 @@ def single_span(value: object, name: str) -> Span:
 
 
 def wall_time(value: object, name: str) -> float:
+    """Parses a duration in wall time, and gives its seconds."""
     parsed = duration(value, name)
     if not isinstance(parsed, Seconds):
         raise UsageError(f"{name} is '{parsed}', but it must be a wall time, such as '30 min' or '24 h'")

@@ -1,5 +1,7 @@
 """The retention rule."""
 
+from numbers import Integral
+
 from onward.base.durations import Duration, interval
 from onward.base.errors import UsageError, whole_number
 
@@ -39,6 +41,6 @@ def as_keep(keep: object) -> Keep:
         return keep
     if keep == "all":
         return Keep(every="all")
-    if isinstance(keep, int):
-        return Keep(keep)
+    if isinstance(keep, Integral):
+        return Keep(keep)  # type: ignore[arg-type]
     raise UsageError(f"keep must be a number of best checkpoints, 'all' or Keep(best, every), not {keep!r}")
