@@ -15,7 +15,7 @@ from onward import OnwardWarning, StoreError, UsageError, load_weights
 from onward.base import heartbeat
 from onward.checkpoints import frozen
 from onward.runs import formats
-from onward.runs.locate import open_run
+from onward.runs.locate import open_run, url_of
 from onward.runs.remote import contents, object_store, reconcile, shelf, upload_thread
 from onward.runs.remote.object_store import FileStore, ObjectStore, open_store
 from tests.support import assert_same_run, folder_content, housekeeping, lines, released, walker
@@ -458,6 +458,12 @@ def test_trouble_with_the_cache_names_the_cache(url, on, tmp_path, monkeypatch):
     on("file/cache")
     with pytest.raises(StoreError, match=f"{tmp_path}/file/cache/.* cannot be written.*set ONWARD_CACHE"):
         walker("1 step").fit(url)
+
+
+def test_a_copy_of_a_bucket_without_its_index_is_known_by_its_first_checkpoint(tmp_path):
+    (tmp_path / "checkpoints/step-00000000").mkdir(parents=True)
+    (tmp_path / "checkpoints/step-00000000/lines-0123456789ab").touch()
+    assert url_of(tmp_path) == f"file://{tmp_path}"
 
 
 def test_a_repository_is_no_place_to_train():

@@ -133,7 +133,7 @@ def _has_label(item: Any) -> bool:
     """Whether it has a single number or text in a field, which a batch would have a list or a vector of."""
     values = (children(item) or {}).values()
     return any(
-        isinstance(each, int | float | str | np.generic) or (is_array(each) and not each.ndim) for each in values
+        isinstance(value, int | float | str | np.generic) or (is_array(value) and not value.ndim) for value in values
     )
 
 
@@ -155,6 +155,7 @@ def _possible_sizes(field: Any) -> set[int | None]:
 
 
 def size_of(batch: Any) -> Size:
+    """Works out a batch's size from all its fields, and says where that is a guess."""
     if stated := _stated_size(batch):
         return Size(stated)
     rows = _first_rows(batch)
@@ -218,9 +219,9 @@ def _size_without_arrays(batch: Any) -> Size:
         if isinstance(item, list):
             return Size(len(item))
     objects = list(filter(is_opaque, leaves(batch)))
-    for each in objects:
+    for holder in objects:
         with suppress(TypeError, IndexError):
-            return Size(int(each.shape[0]) if hasattr(type(each), "shape") else len(each))
+            return Size(int(holder.shape[0]) if hasattr(type(holder), "shape") else len(holder))
     if not objects:
         return Size(1)
     held = getattr(objects[0], "__dict__", {}).values()

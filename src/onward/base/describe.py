@@ -62,7 +62,7 @@ def _is_omegaconf(kind: type) -> bool:
 
 
 def _field_names(kind: type) -> list[str] | None:
-    """Of a dataclass, or a class of attrs or pydantic. A field that its class does not compare is left out."""
+    """Names the compared fields of a dataclass, or of a class of attrs or pydantic; None for any other class."""
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind) if field.compare]
     if any("__attrs_attrs__" in vars(base) for base in kind.__mro__):
@@ -73,7 +73,7 @@ def _field_names(kind: type) -> list[str] | None:
 
 
 def _omegaconf_items(container: Any) -> dict[Any, Any]:
-    """With interpolations resolved. One that cannot be, and a missing value, stand as they are written."""
+    """Gives the items with interpolations resolved. One that fails, and a missing value, stand as written."""
     omegaconf = sys.modules["omegaconf"]
     written = omegaconf.OmegaConf.to_container(container)
     items = dict(written if isinstance(written, dict) else enumerate(written or ()))
@@ -86,7 +86,7 @@ def _omegaconf_items(container: Any) -> dict[Any, Any]:
 
 
 def _named_items(value: Any) -> dict[Any, Any] | None:
-    """The items of a mapping, a namespace or a record; None for anything else."""
+    """Gives the items of a mapping, a namespace or a record; None for anything else."""
     if isinstance(value, Mapping):
         return _omegaconf_items(value) if _is_omegaconf(type(value)) else dict(value)
     if isinstance(value, _NAMESPACES):
@@ -99,7 +99,7 @@ def _named_items(value: Any) -> dict[Any, Any] | None:
 
 
 def _single(value: Any) -> Any:
-    """A value that is no container."""
+    """Describes a value that is no container."""
     if isinstance(value, Enum):
         if not isinstance(value, int | float | str):
             return value.name or str(value)  # an empty set of flags has no name
@@ -145,7 +145,7 @@ class _Bounds:
 
 
 def _described(value: Any, bounds: _Bounds, within: tuple[int, ...] = ()) -> Any:
-    """`within` has the ids of the containers around the value, one of which it may refer back to."""
+    """Describes any value. `within` has the ids of the containers around it, which it may refer back to."""
     if type(value) in (str, int):  # such as each word of a vocabulary
         return value
     if id(value) in within:
@@ -185,7 +185,7 @@ def _finished(tree: Any, *, classes: bool) -> Any:
 
 
 def described(value: Any) -> Any:
-    """A value as JSON will give it back, and free of memory addresses. What has no plain form becomes "a TYPE"."""
+    """Gives a value as JSON will return it, without memory addresses. What has no plain form becomes "a TYPE"."""
     return _finished(_described(value, _Bounds()), classes=True)
 
 
@@ -245,6 +245,7 @@ def to_yaml(config: Mapping[str, Any], *, spared: str = "") -> str:
 
 
 def flat(prefix: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Flattens nested mappings to dotted names."""
     dotted: dict[str, Any] = {}
     for key, value in config.items():
         dotted |= flat(f"{prefix}{key}.", value) if isinstance(value, Mapping) else {f"{prefix}{key}": value}

@@ -92,13 +92,13 @@ def storage_error(verb: str, path: object, error: Exception) -> StoreError:
 
 
 def listed(items: Sequence[object], most: int = 4, separator: str = ", ") -> str:
-    """The first of them for a message, as in "a, b and 3 more"."""
+    """Joins the first few items for a message, as in "a, b and 3 more"."""
     rest = f"{separator.removeprefix(',')}and {len(items) - most} more" if len(items) > most else ""
     return separator.join(map(str, items[:most])) + rest
 
 
 def not_among(what: str, name: object, where: str, options: Iterable[object]) -> UsageError:
-    """The error for a wrong name: it lists the right ones and suggests the closest."""
+    """Builds the error for a wrong name, which lists the right ones and suggests the closest."""
     names = [str(option) for option in options]
     shown = ", ".join(names[:40]) + (", ..." if len(names) > 40 else "")
     close = get_close_matches(str(name), names, n=1)
@@ -113,7 +113,7 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
 
 
 def number_between(name: str, value: object, low: float, high: float, *, closed: bool = False) -> float:
-    """`value` as a float. The ends of the range are allowed only if it is `closed`."""
+    """Gives `value` as a float, or refuses it. The ends of the range are allowed only if it is `closed`."""
     if isinstance(value, Real) and not isinstance(value, bool):
         number = float(value)
         if low < number < high or (closed and number in (low, high)):

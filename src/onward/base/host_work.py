@@ -23,12 +23,12 @@ class HostWork(Protocol):
 host_work: ContextVar[HostWork | None] = ContextVar("host_work", default=None)  # set in a step that may be captured
 
 
-def drawn(draw: Callable[[], tuple[Tensor, ...]], device: torch.device) -> tuple[Tensor, ...]:
+def drawn(draw: Draw, device: torch.device) -> tuple[Tensor, ...]:
     """Gives what `draw` takes from the host's generators, on the device."""
 
     def draw_and_send() -> tuple[Tensor, ...]:
         later = device.type == "cuda"  # only a copy to CUDA is ordered by a stream
-        return tuple(each.to(device, non_blocking=later) for each in draw())
+        return tuple(tensor.to(device, non_blocking=later) for tensor in draw())
 
     work = host_work.get()
     return draw_and_send() if work is None else work.drawn(draw_and_send)

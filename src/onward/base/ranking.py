@@ -124,7 +124,7 @@ class Ranking:
                 streak.misses += 1
 
     def count_misses_by(self, margin: float) -> None:
-        """Counts from now on also the misses for which a gain of `margin` or less is none."""
+        """Begins a second count of misses, in which a gain of `margin` or less is a miss too."""
         if margin:
             self._streaks.setdefault(margin, _Streak(margin, self.best.score if self.best else None, self.misses))
 
@@ -150,4 +150,4 @@ class Ranking:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.top = [Best(**entry) for entry in state["top"]][: self.size]
         self.misses = state["misses"]
-        self._streaks = {each["margin"]: _Streak(**each) for each in state.get("streaks", ())}
+        self._streaks = {streak["margin"]: _Streak(**streak) for streak in state.get("streaks", ())}

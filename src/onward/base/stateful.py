@@ -50,7 +50,7 @@ class Part:
         raise NotImplementedError
 
     def own(self, state: Any) -> Any:
-        """Of a `per_process` part's state, the entries that may differ between the processes."""
+        """Selects the entries of a `per_process` part's state that may differ between the processes."""
         return state
 
     def merge(self, state: Any) -> None:

@@ -39,7 +39,7 @@ def attempts_in(events: Iterable[Event]) -> list[Attempt]:
                 found.append(Attempt(0))
             found.append(_begun_by(event))
         elif found:
-            found[-1].cause = cause_in(event) or found[-1].cause
+            found[-1].cause = _cause_in(event) or found[-1].cause
             if isinstance(event, RestartChecked):
                 found[-1].finding = event.outcome
             elif isinstance(event, Paused | Ended) and event.seconds is not None:
@@ -56,7 +56,7 @@ def _begun_by(start: Started) -> Attempt:
     return attempt
 
 
-def cause_in(event: Event) -> str | None:
+def _cause_in(event: Event) -> str | None:
     """Tells why the attempt has ended, if this event is its end."""
     if isinstance(event, Paused | Failed):
         return event.cause

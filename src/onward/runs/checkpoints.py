@@ -41,7 +41,7 @@ class Checkpoints:
         return None
 
     def newest(self, *, verify: bool = True) -> Checkpoint | None:
-        """Gives the newest sound one. In a bucket, its files need only be there, and are verified as they come."""
+        """Gives the newest sound checkpoint. In a bucket its files need only be there, as each download is verified."""
         for step in reversed(self.steps()):
             try:
                 found = self.open(step)
@@ -67,7 +67,7 @@ class Checkpoints:
 
 
 def superseded(steps: Iterable[int], needs: Callable[[int], Iterable[int]], *, recent: int = 2) -> set[int]:
-    """Selects all but the newest, one fallback, and whatever those need. Of these, only the permanent ones stay."""
+    """Selects all but the `recent` newest steps and those that they need. The caller spares the permanent ones."""
     ordered = sorted(steps)
     return set(ordered[:-recent]) - {needed for step in ordered[-recent:] for needed in needs(step)}
 

@@ -7,6 +7,7 @@ METRICS, TIMINGS, WITNESSES, TEXT_LOG = "metrics.jsonl", "timings.jsonl", "witne
 CHECKPOINTS, TENSORBOARD, TRACKERS = "checkpoints", "tensorboard", "trackers"
 TEST_TABLES, RECEPTIVE_FIELDS = "test", "receptive_field"
 REMEMBERED = "remembered.zip"  # only where a recipe has drawn something, such as a split
+RECORDS = (INFO, CONFIG, METRICS, TIMINGS, WITNESSES, TEXT_LOG, REMEMBERED)  # the run's own files at its top level
 INDEX = "mirror.json"  # only in a bucket
 PARTIAL = ".partial-"  # the prefix of whatever is not complete yet, or is on its way out
 OUTPUTS = ".onward-outputs"  # beside exports, predictions and the like, wherever those are

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onward.base.errors import OnwardError
 from onward.runs.folder import RunFolder
-from onward.runs.layout import CHECKPOINTS, INDEX, INFO, MANIFEST, TIMINGS, step_of_folder
+from onward.runs.layout import CHECKPOINTS, INDEX, INFO, MANIFEST, TIMINGS, checkpoint_folder
 from onward.runs.remote.bucket import Bucket
 from onward.runs.remote.keys import LINES
 from onward.runs.remote.mirror import cache_for
@@ -19,7 +19,7 @@ from onward.runs.url import is_url
 
 
 def url_of(run: str | os.PathLike[str]) -> str | None:
-    """Gives None for an ordinary folder. A copy of a bucket's run is not one: its files may have other keys."""
+    """Gives a run's URL, or None for an ordinary folder. A copy of a bucket's run gets one, as it has that layout."""
     name = os.fspath(run)
     if is_url(name):
         return name
@@ -32,13 +32,13 @@ def _has_layout_of_bucket(path: Path) -> bool:
     if os.path.isfile(path / INDEX):
         return True
     with suppress(OSError, ValueError):
-        newest = max(name for name in os.listdir(path / CHECKPOINTS) if step_of_folder(f"{CHECKPOINTS}/{name}"))
-        return any(name.startswith(LINES) for name in os.listdir(path / CHECKPOINTS / newest))
+        newest = path / checkpoint_folder(max(Disk(path).steps()))
+        return any(name.startswith(LINES) for name in os.listdir(newest))
     return False
 
 
 def address_of(run: str | os.PathLike[str]) -> str:
-    """Gives the same for any two ways to spell a run's name."""
+    """Gives a run's absolute path or URL, which is the same however its name is spelled."""
     url = url_of(run)
     return Disk(run).address if url is None else open_store(url).url
 

@@ -15,16 +15,18 @@ from pathlib import Path
 
 from onward.base.errors import OnwardError, UsageError
 from onward.base.secrets import named_values
-from onward.runs import layout
 from onward.runs.atomic import checksum, commit, staged, sync, write_text, writing
 from onward.runs.formats import MALFORMED, is_run_json, read_manifest
-from onward.runs.layout import CHECKPOINTS, CLUTTER, INFO, MANIFEST, OUTPUTS, STATE
+from onward.runs.layout import CHECKPOINTS, CLUTTER, INFO, MANIFEST, OUTPUTS, RECORDS, STATE
 from onward.runs.records import CONFIG_PREFIX, RunInfo, config_in
 from onward.runs.url import refuse_url
 
-_RECORDS = {INFO, layout.CONFIG, layout.METRICS, layout.TIMINGS, layout.WITNESSES, layout.TEXT_LOG, layout.REMEMBERED}
 _NAMES_AN_OUTPUT = re.compile(r"(?<![a-z])(out|output|save|export|dest|destination|result|prediction|pred)s?(?![a-z])")
 _MOST_NOTES = 2000  # lines, before those that are superseded are dropped
+
+
+def _resolved(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def _has_manifest(folder: Path) -> bool:
@@ -34,7 +36,7 @@ def _has_manifest(folder: Path) -> bool:
 
 
 def is_run(folder: Path) -> bool:
-    """Also tells one that has lost its run.json."""
+    """Tells whether a folder is a run, also one that has lost its run.json."""
     if os.path.isfile(folder / INFO):
         with suppress(OSError, *MALFORMED):
             if is_run_json(json.loads((folder / INFO).read_bytes())):
@@ -43,13 +45,13 @@ def is_run(folder: Path) -> bool:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    """Also tells one that was copied out of its run, and the folder of all of a run's."""
+    """Tells whether a folder is a checkpoint, also one that was copied out of its run, or holds all of a run's."""
     return _has_manifest(folder) or (folder.name == CHECKPOINTS and is_run(folder.parent))
 
 
 def refuse_checkpoint(place: str | os.PathLike[str]) -> None:
     """Refuses a place to write to that lies in a checkpoint."""
-    path = Path(os.path.realpath(os.path.expanduser(place)))
+    path = _resolved(place)
     if any(map(_is_checkpoint, (path, *path.parents))):
         raise UsageError(f"{os.fspath(place)} is inside a run's checkpoints, which nothing may change; write elsewhere")
 
@@ -72,7 +74,7 @@ class Output:
     """A file or a folder that a tool is to write. A wrong place is refused at once, before any work is done.
 
     Args:
-        runs: Those that it is made from. What is made from none may replace what was made from none.
+        runs: The runs that it is made from. It may replace an output of any of them; with none, an output of no run.
         overwrite: The user's word to replace something else.
         inputs: More paths that are being read.
         beside_records: Whether it may lie in a run folder.
@@ -93,22 +95,23 @@ class Output:
         self._given, self._runs, self._overwrite = os.fspath(given), [run for run in runs if run], overwrite
         self._ids = {run.id for run in self._runs} or {""}
         refuse_url(self._given)
-        self.path = Path(os.path.realpath(os.path.expanduser(given)))
+        self.path = _resolved(given)
         self._notes = self.path.parent / OUTPUTS
         with writing(self._given):
             refuse_checkpoint(given)
             run = next(filter(is_run, (self.path, *self.path.parents)), None)
-            if run and (not beside_records or self.path in (run, *(run / name for name in _RECORDS))):
+            if run and (not beside_records or self.path in (run, *(run / name for name in RECORDS))):
                 raise UsageError(f"{self._given} is inside the run folder {run}, which holds its own records only")
-            if self.path in [Path(os.path.realpath(os.path.expanduser(path))) for path in inputs]:
+            if self.path in map(_resolved, inputs):
                 raise UsageError(f"{self._given} would replace its own input; name another place")
             if self.path.exists() and not (self.path.is_file() or self.path.is_dir()):
                 raise UsageError(f"{self._given} is not a plain file; name a file to write to")
             self._check(self.path)
             for source in self._runs:  # a recipe's paths are absolute, and it reads one again that is away for now
                 if f"{CONFIG_PREFIX}recipe" in source.settings and not self.path.exists():
-                    for setting in (setting for setting, text in _read_by(source) if text == str(self.path)):
-                        raise UsageError(f"{self._given} is what the run reads as {setting}; name another place")
+                    for setting, text in _read_by(source):
+                        if text == str(self.path):
+                            raise UsageError(f"{self._given} is what the run reads as {setting}; name another place")
 
     def _noted(self) -> list[tuple[str, str, list[str]]]:
         """Gives the name, the checksum and the runs of each file that was written here, the newest last."""
@@ -133,18 +136,18 @@ class Output:
                 continue
             self._refuse_if_read(file)
             if not self._overwrite:
-                what = "for another run" if made_for else "and has been changed since" if earlier else ""
+                written = "was written for another run" if made_for else "was written and has been changed since"
                 raise UsageError(
-                    f"{self._given if file == self.path else file} {f'was written {what}' if what else 'exists'}; name "
-                    "another place, or pass --overwrite (in Python, overwrite=True) to replace it"
+                    f"{self._given if file == self.path else file} {written if earlier else 'exists'}; name another "
+                    "place, or pass --overwrite (in Python, overwrite=True) to replace it"
                 )
             if file != target and not made_for and new is not None and not (new / file.relative_to(target)).exists():
                 raise UsageError(f"{self._given} holds other files, such as {file.name}; name a new or empty folder")
 
     def _refuse_if_read(self, file: Path) -> None:
         for setting, text in (pair for run in self._runs for pair in _read_by(run)):
-            if text and os.path.exists(path := os.path.expanduser(text)):
-                read = Path(os.path.realpath(path))
+            if text and os.path.exists(os.path.expanduser(text)):
+                read = _resolved(text)
                 # A folder such as the project's own holds much that the run does not read.
                 if os.path.samefile(read, file) or (file.is_relative_to(read) and not Path.cwd().is_relative_to(read)):
                     raise UsageError(f"{self._given} would replace what the run reads as {setting}; name another place")

@@ -243,7 +243,9 @@ class Reading:
 
 @dataclass(frozen=True, kw_only=True)
 class Witness:
-    """A line of witnesses.jsonl: what a later start must compute from a checkpoint. One without a reading annuls.
+    """A line of witnesses.jsonl: what a later start must compute from a checkpoint.
+
+    One without a reading annuls the earlier witnesses of that checkpoint.
 
     Attributes:
         saved_at: The `seconds` of that checkpoint, since a step may be saved more than once.

@@ -31,6 +31,13 @@ class Pulse(NamedTuple):
     written: float = 0.0
 
 
+def describe_other_things(place: str, names: list[str]) -> str:
+    return (
+        f"{place} is not a run folder: it holds other things ({', '.join(names[:3])}) and no {INFO}; "
+        "name a run's own folder, or to train, an empty or new one"
+    )
+
+
 class Storage(ABC):
     """All that is needed to read a run. Files go by their paths within the run folder.
 

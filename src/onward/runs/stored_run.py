@@ -14,7 +14,7 @@ from onward.runs.events import Event
 from onward.runs.layout import CLUTTER, INFO, METRICS, TIMINGS, WITNESSES
 from onward.runs.log import converted, read_events, read_lines, read_records
 from onward.runs.records import Record, RunInfo, Witness
-from onward.runs.storage import Storage
+from onward.runs.storage import Storage, describe_other_things
 
 
 class DamagedInfoError(StoreError):
@@ -94,11 +94,7 @@ class StoredRun:
         if not found:
             return None
         if INFO not in found:
-            raise self._unusable(
-                f"{self.name} has no {INFO}",
-                f"{self.name} is not a run folder: it holds other things ({', '.join(found[:3])}) and no {INFO}; "
-                "name a run's own folder, or to train, an empty or new one",
-            )
+            raise self._unusable(f"{self.name} has no {INFO}", describe_other_things(self.name, found))
         try:
             content = json.loads(self.read(INFO))
         except OSError as error:

@@ -20,7 +20,7 @@ def without_keys(text: str) -> str:
 
 
 def checked_url(url: str) -> str:
-    """Returns it without a final slash, or refuses it."""
+    """Gives a URL without its final slash. Refuses one that holds keys, or goes through a cache."""
     if _KEYS.search(url):
         raise UsageError(
             f"{without_keys(url)} holds a password or a query, which would be logged with the run's name; give those "

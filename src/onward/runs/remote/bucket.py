@@ -21,7 +21,7 @@ from onward.runs.remote.index import read_index
 from onward.runs.remote.ledger import Ledger
 from onward.runs.remote.object_store import ObjectStore
 from onward.runs.remote.saved_log import saved_log
-from onward.runs.storage import Pulse, Storage
+from onward.runs.storage import Pulse, Storage, describe_other_things
 
 
 class Scratch:
@@ -71,10 +71,7 @@ class Bucket(Storage):
         names = sorted(filter(_is_content, store.names()))
         # An emptied folder may linger.
         if any(not name.endswith("/") for name in names) or (names and any(map(_is_content, store.listing()))):
-            raise StoreError(
-                f"{store.url} is not a run folder: it holds other things ({', '.join(names[:3])}) and no run.json; "
-                "name a run's own folder, or to train, an empty or new one"
-            )
+            raise StoreError(describe_other_things(store.url, names))
 
     @cached_property
     def _scratch(self) -> Scratch:

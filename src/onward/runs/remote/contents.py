@@ -148,7 +148,7 @@ class Contents:
         return max(sound)[1] if sound else None
 
     def manifest(self, step: int) -> Manifest | None:
-        """Gives None if it is missing, damaged, or of another run."""
+        """Gives a step's manifest, or None if it is missing, damaged, or of another run."""
         found = self.read_manifest(key) if (key := self.manifest_key(step)) else None
         run = found.about.run if found else None
         return None if run and self.run_id not in (None, run.id) else found
@@ -161,7 +161,7 @@ class Contents:
         return filter(None, map(self.manifest, reversed(self.steps())))
 
     def identify(self, info: RunInfo | None) -> None:
-        self.run_id = None
+        self.run_id = None  # so that `manifests` gives those of all runs
         self.run_id = run_id_of(info, self.manifests())
 
     # Their files.

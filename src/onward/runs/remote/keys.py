@@ -4,19 +4,13 @@ import re
 
 from onward.runs.layout import (
     CHECKPOINTS,
-    CONFIG,
     FROZEN,
     INDEX,
-    INFO,
-    METRICS,
-    REMEMBERED,
+    RECORDS,
     TENSORBOARD,
     TENSORS,
     TEST_TABLES,
-    TEXT_LOG,
-    TIMINGS,
     TRACKERS,
-    WITNESSES,
     checkpoint_folder,
 )
 from onward.runs.records import Manifest
@@ -62,7 +56,7 @@ def is_mirrored(key: str) -> bool:
 
 
 def is_needed_to_resume(key: str) -> bool:
-    """Tells whether a trainer needs a file beside the checkpoints. It does without evidence."""
+    """Tells whether a file beside the checkpoints is needed. The evidence of a failure and W&B's files are not."""
     return is_mirrored(key) and not re.match("(wandb|failure[^/]*)/", key)
 
 
@@ -73,5 +67,4 @@ def is_transient(key: str) -> bool:
 
 def is_onwards(key: str) -> bool:
     """Tells the run's own records from the files that people and their hooks put beside them."""
-    records = (INFO, CONFIG, METRICS, TIMINGS, WITNESSES, TEXT_LOG, REMEMBERED)
-    return key in records or key.startswith((f"{TENSORBOARD}/", f"{TRACKERS}/"))
+    return key in RECORDS or key.startswith((f"{TENSORBOARD}/", f"{TRACKERS}/"))

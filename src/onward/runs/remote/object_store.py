@@ -159,7 +159,7 @@ class ObjectStore:
         return io.BufferedReader(_Ranges(self, key), _PART // 4)
 
     def download(self, key: str, path: Path) -> bool:
-        """Returns whether there is such a key."""
+        """Copies a key to a local file. Returns whether there is such a key."""
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)  # it may be a link to a file that checkpoints share
@@ -185,9 +185,9 @@ class ObjectStore:
 
     def overwrite(self, key: str, source: Path | bytes) -> None:
         """Writes the key whole or not at all, whatever is there."""
-        with suppress(ConflictError):
-            return self.put(key, source, self.version(key))
-        return self.overwrite(key, source)
+        while True:
+            with suppress(ConflictError):
+                return self.put(key, source, self.version(key))
 
     def _put(self, key: str, source: Path | bytes, version: str | None) -> None:
         folder, _, name = self._path(key).rpartition("/")

@@ -91,7 +91,7 @@ class Reconciler:
         self._logs: list[bytes] = []  # metrics.jsonl in the cache, and in the bucket
 
     def run(self) -> Found | None:
-        """Gives None if a trainer that is still at work has deleted a checkpoint meanwhile."""
+        """Updates the cache. Gives None if a trainer that is still at work has deleted a checkpoint meanwhile."""
         contents, index = self._contents, self._found.index
         if self._info is None and index is None and not self._steps and not self._holds_remains():
             StoredRun(Bucket(self._store)).info()  # refuses a place that holds something else
@@ -206,7 +206,7 @@ class Reconciler:
     # The checkpoints.
 
     def _gather_checkpoints(self, held: dict[int, str | None]) -> Manifest | None:
-        """Makes the newest that can be whole so, with those that it needs, and gives it."""
+        """Gives the newest checkpoint that the two sides can make whole, and puts it and its needs into the cache."""
         if self._info is not None and self._info.is_unbegun_fork and not held and not self._has_begun():
             return None  # it is filled anew from its parent
         steps = {*held, *self._steps}
@@ -245,7 +245,7 @@ class Reconciler:
         return None
 
     def _assemble(self, manifest: Manifest, text: bytes) -> str | None:
-        """Gives the name of a file that neither side has; the cache's folder of that step then stays as it is."""
+        """Completes a checkpoint in the cache. If neither side has one of its files, gives that name instead."""
         folder = self._path / checkpoint_folder(manifest.step)
         sound = {name for name, sha in manifest.files.items() if has_content(folder / Path(name).name, sha)}
         if sound != manifest.files.keys() or _seal(self._local(manifest.step)) != manifest.sha256:

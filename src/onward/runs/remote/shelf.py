@@ -333,7 +333,7 @@ class Shelf:
         return unknown.union(*(shared_keys(manifest) for manifest in manifests if manifest))
 
     def delete(self, keys: Iterable[str]) -> bool:
-        """Returns whether they are gone. Without the right to delete, the run is sound all the same."""
+        """Deletes keys, and returns whether they are gone. A run that may not delete is sound all the same."""
         if keys := list(keys):
             self._fence.check()
         try:

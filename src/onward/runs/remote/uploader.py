@@ -174,7 +174,7 @@ class Uploader:
             self._shelf.collect_garbage(spare=self._pending.copy())
 
     def _send_checkpoint(self, step: int, wanted: Callable[[Manifest], bool]) -> bool:
-        """Returns whether there was something to send."""
+        """Uploads a checkpoint if it is `wanted`, and returns whether it was committed."""
         self._pending.discard(step)  # first, since it may be saved and offered again meanwhile
         manifest, text = local_manifest(self.folder, step)
         if manifest is not None and not wanted(manifest):
