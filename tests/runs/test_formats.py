@@ -1,5 +1,6 @@
 """A run folder of each released format must open, whole, and resume. The fixtures are never rewritten."""
 
+import functools
 import json
 import re
 
@@ -11,15 +12,32 @@ import onward
 from onward import Objective, Trainer, Validate
 from onward.cli.main import main
 from onward.config.recipe import Recipe
+from onward.runs.events import Finding, RestartChecked
 from onward.runs.locate import open_run
 from onward.tools.report import write_report
 from onward.tools.report.history import History
 from onward.tools.status import statuses
-from tests.support import CPU, assert_same_run, checkpoint_steps, folder_content, lines, tensorboard_events, walker
+from tests.support import (
+    CPU,
+    assert_same_run,
+    checkpoint_steps,
+    folder_content,
+    lines,
+    released,
+    tensorboard_events,
+    walker,
+)
 from tests.support.buckets import download, keys_at, stray_keys
-from tests.support.released import FIXTURES, SAFE_GLOBALS, fixture_run, trainer, with_a_frozen_bias, with_a_frozen_table
+from tests.support.released import FIXTURES, SAFE_GLOBALS, fixture_run, trainer
 
-UNFINISHED = {"format-1": trainer, "format-2": with_a_frozen_bias, "format-2-bucket": with_a_frozen_table}
+TRAINERS = {
+    "format-1": trainer,
+    "format-2": released.with_a_frozen_bias,
+    "format-2-bucket": released.with_a_frozen_table,
+    "format-3": released.with_undeclared_state,
+    "format-3-bucket": released.with_a_frozen_table,
+}
+UNFINISHED = TRAINERS | {"format-3-loop": released.OwnLoop}
 
 
 @pytest.fixture(autouse=True)
@@ -33,20 +51,35 @@ def on_disk(run, scratch):
     return download(run, scratch) if isinstance(run, str) else run
 
 
-def assert_as_unbroken(run, name, tmp_path):
-    """Asks for the same bytes where torch and the processor are of the kind that wrote the fixture.
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """Gives the folder of a fixture's run as this version trains it in one go."""
+
+    @functools.cache
+    def trained(name):
+        UNFINISHED[name]().fit(folder := tmp_path_factory.mktemp(name), progress=False)
+        return folder
+
+    return trained
+
+
+def is_written_alike(name, run, unbroken):
+    """Tells whether torch and the processor are of the kind that wrote the fixture, so that every bit must agree.
 
     The fixture of format 1 has another last bit in a gradient's norm, at step 9 already.
     """
-    UNFINISHED[name]().fit(tmp_path / "unbroken", progress=False)
-    found = on_disk(run, tmp_path / "found")
-    assert lines(found) == [pytest.approx(line, abs=1e-9) for line in lines(tmp_path / "unbroken")]
-    weights = [onward.load_weights(folder, "last") for folder in (found, tmp_path / "unbroken")]
-    torch.testing.assert_close(*weights, rtol=0, atol=1e-9)
-    then, now = (open_run(folder).info() for folder in (fixture_run(name, tmp_path / "again"), found))
+    then, now = (open_run(folder).info() for folder in (run, unbroken))
     alike = all(then.hardware[key] == now.hardware[key] for key in ("system", "cpu"))
-    if alike and then.versions["torch"] == now.versions["torch"] and name != "format-1":
-        assert_same_run(tmp_path / "unbroken", found)
+    return alike and then.versions["torch"] == now.versions["torch"] and name != "format-1"
+
+
+def assert_as_unbroken(run, unbroken, tmp_path, *, exactly):
+    found = on_disk(run, tmp_path / "found")
+    assert lines(found) == [pytest.approx(line, abs=1e-9) for line in lines(unbroken)]
+    weights = [onward.load_weights(folder, "last") for folder in (found, unbroken)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-9)
+    if exactly:
+        assert_same_run(unbroken, found)
 
 
 @pytest.mark.parametrize("name", [*UNFINISHED, "format-1-finished"])
@@ -60,7 +93,7 @@ def test_every_fixture_opens(name, tmp_path):
     assert (status.best.step, status.best.score) == (best["step"], best["loss"])
     assert not History(status).damaged
     assert write_report([str(run)], tmp_path / "report.html") == []
-    assert "back-off" in (tmp_path / "report.html").read_text("utf-8")
+    assert name == "format-3-loop" or "back-off" in (tmp_path / "report.html").read_text("utf-8")
     fresh = UNFINISHED.get(name, trainer)()
     fresh.model.load_state_dict(onward.load_weights(run))
     assert fresh.evaluate()["loss"] == pytest.approx(best["loss"], abs=1e-12)
@@ -68,26 +101,33 @@ def test_every_fixture_opens(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", UNFINISHED)
-def test_every_fixture_resumes_as_an_unbroken_run_would(name, tmp_path):
+def test_every_fixture_resumes_as_an_unbroken_run_would(name, unbroken, tmp_path):
     run = fixture_run(name, tmp_path / "run")
+    alike = is_written_alike(name, run, unbroken(name))
     UNFINISHED[name]().fit(run, progress=False)
     assert [attempt.step for attempt in open_run(run).attempts()] == [0, 13]
-    assert_as_unbroken(run, name, tmp_path)
+    assert_as_unbroken(run, unbroken(name), tmp_path, exactly=alike)
+    if alike and name.startswith("format-3"):
+        checks = [event for event in open_run(run).events() if isinstance(event, RestartChecked)]
+        assert (checks[0].by, checks[0].outcome) == ("step", Finding.VERIFIED)
 
 
 @pytest.mark.parametrize("step", [None, 12, 6], ids=["newest", "stored", "replayed"])
-@pytest.mark.parametrize("name", UNFINISHED)
-def test_every_fixture_forks_as_an_unbroken_run_would(name, step, tmp_path):
+@pytest.mark.parametrize("name", TRAINERS)
+def test_every_fixture_forks_as_an_unbroken_run_would(name, step, unbroken, tmp_path):
     run = fixture_run(name, tmp_path / "run")
-    before = folder_content(tmp_path / "run")
+    before, alike = folder_content(tmp_path / "run"), is_written_alike(name, run, unbroken(name))
+    if step == 6 and name.startswith("format-3") and not alike:
+        pytest.skip("a replay must give the bits of the log, and this run's depend on the processor")
     UNFINISHED[name]().fit(tmp_path / "fork", fork_from=run, fork_step=step, progress=False)
     assert open_run(tmp_path / "fork").info().forked_from.step == (step or 13)
     assert folder_content(tmp_path / "run") == before
-    assert_as_unbroken(tmp_path / "fork", name, tmp_path)
+    assert_as_unbroken(tmp_path / "fork", unbroken(name), tmp_path, exactly=alike)
 
 
-def test_a_bucket_of_format_2_goes_on_sharing_its_frozen_weights_and_gives_back_onwards_own_objects(tmp_path):
-    url, resumed = fixture_run("format-2-bucket", tmp_path / "run"), with_a_frozen_table()
+@pytest.mark.parametrize("name", ["format-2-bucket", "format-3-bucket"])
+def test_a_bucket_goes_on_sharing_its_frozen_weights_and_gives_back_onwards_own_objects(name, tmp_path):
+    url, resumed = fixture_run(name, tmp_path / "run"), UNFINISHED[name]()
     resumed.fit(url, progress=False)
     assert [key[:15] for key in keys_at(url)[2] if re.search("frozen|shared", key)] == ["shared/a970785f"]
     assert stray_keys(url) == set()

@@ -84,7 +84,7 @@ def test_a_line_of_metrics_comes_back_with_null_for_what_is_not_finite():
     assert formats.read_record(json.loads(line)) == Record(3, 1, "val/ema", {"loss": None, "é": 2})
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-finished", "format-2"])
+@pytest.mark.parametrize("name", ["format-1", "format-1-finished", "format-2", "format-3", "format-3-loop"])
 def test_nothing_that_a_release_stored_is_lost_in_reading(name):
     """Each stored value is written again, beside the keys that have been added since."""
 

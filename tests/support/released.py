@@ -1,10 +1,12 @@
-"""The runs in tests/fixtures, which earlier releases wrote, and the trainers that they were written with."""
+"""The runs in tests/fixtures, which releases wrote, and the trainers and the loop that they were written with."""
 
 import shutil
+import signal
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import onward
 from onward import Objective, Review, Trainer, Validate
@@ -68,3 +70,50 @@ def with_a_frozen_table():
     frozen.model.table = nn.Parameter(torch.zeros(2**17, dtype=torch.float64), requires_grad=False)  # 1 MiB
     frozen.model.table[-1] = 7
     return frozen
+
+
+class Fades(onward.Hook):
+    """Shrinks the bias by less at each step. It has no `state_dict`, so its count is state that onward has to find."""
+
+    def __init__(self):
+        self.seen = {"steps": 0}
+
+    def after_step(self, trainer):
+        self.seen["steps"] += 1
+        trainer.model["layer"].bias.data.mul_(1 - 0.5 / self.seen["steps"])
+
+
+def with_undeclared_state():
+    """Wrote format-3, and was paused by SIGTERM after step 13. `with_a_frozen_table` wrote format-3-bucket so."""
+    return trainer(hooks=[Remembers(), Fades()])
+
+
+class OwnLoop:
+    """Wrote format-3-loop, and was paused by SIGTERM after step 13. It has what the tests use of a trainer."""
+
+    def __init__(self):
+        self.model = trainer().model
+        self.rows = torch.linspace(-1, 1, 24, dtype=torch.float64).view(12, 2)
+
+    def loss(self, rows):
+        return (self.model["layer"](rows) - 1).square().mean()
+
+    def evaluate(self):
+        return {"loss": self.loss(self.rows).item()}
+
+    def fit(self, run_dir, *, progress, pause_at=None):
+        optimizer, tally = torch.optim.Adam(self.model.parameters(), 0.1), {"rows": 0}
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        state = {"model": self.model, "optimizer": optimizer, "scheduler": scheduler, "tally": tally}
+        with onward.Run(run_dir, state, config={"lr": 0.1}, seed=0, log_every=3, progress=progress) as run:
+            for _ in run.epochs(4):
+                for rows in run.batches(DataLoader(self.rows, 3)):
+                    optimizer.zero_grad()
+                    (loss := self.loss(rows)).backward()
+                    optimizer.step()
+                    tally["rows"] += len(rows)
+                    run.log(loss=loss, rows=tally["rows"])
+                    if run.step + 1 == pause_at:
+                        signal.raise_signal(signal.SIGTERM)
+                scheduler.step()
+                run.log("val", **self.evaluate())
