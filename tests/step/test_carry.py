@@ -71,6 +71,19 @@ def test_accumulated_chunks_are_weighted_by_their_length():
     assert (trainer.fit().step, trainer.model.w.item()) == (1, pytest.approx(-4.5))
 
 
+def test_a_step_that_is_taken_again_once_graphs_have_made_room_has_the_carry_that_it_began_with(monkeypatch):
+    def review(model, batch, ctx):
+        carries.append(ctx.carry)
+        if len(carries) == 4:
+            raise torch.OutOfMemoryError
+        return Review(model.w + 0, carry=int(batch[0, 0]))
+
+    carries = []
+    monkeypatch.setattr("onward.step.execution.Eager.make_room", lambda _: True)
+    walker("2 steps", chunked([torch.arange(6.0).view(1, 6)], 1), review=review, accumulate=2).fit()
+    assert carries[:6] == [None, 0, 1, 2, 1, 2]
+
+
 def test_only_the_current_chunk_is_moved_and_other_fields_pass_through():
     moved = []
 

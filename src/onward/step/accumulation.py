@@ -90,7 +90,11 @@ class Accumulation:
 
     def backward(self, terms: list[Term]) -> None:
         """Adds one batch's gradients."""
-        trained = [self._weighted(term) for term in terms if term.loss.requires_grad]
+        trained = []
+        for term in terms:
+            if term.loss.requires_grad:
+                divisor = self._pools[term.name].expected / term.count
+                trained.append(term if divisor == 1 else term._replace(loss=term.loss / divisor))
         if not trained:
             raise UsageError(
                 "the loss has no gradient: it depends on no trainable parameter, or was computed under no_grad "
@@ -120,10 +124,6 @@ class Accumulation:
             for index, gradient in zip(given, torch._foreach_mul(list(given.values()), share), strict=True):
                 sums[index] = gradient
         pool.gradients = sums
-
-    def _weighted(self, term: Term) -> Term:
-        divisor = self._pools[term.name].expected / term.count
-        return term if divisor == 1 else term._replace(loss=term.loss / divisor)
 
     def _differentiate(self, loss: Tensor, *, retain_graph: bool) -> None:
         if self._scaler is not None:

@@ -87,6 +87,11 @@ class ForwardPass:
         return module_prefixes(self.model)
 
 
+def can_be_called_aside(review: ReviewFunction) -> bool:
+    """Tells whether a review may get a batch out of turn. An adapter's that is part of a longer protocol may not."""
+    return getattr(getattr(review, "__self__", review), "_review_at_rest", review) is not None
+
+
 @contextmanager
 def eval_mode_with_reviews(
     model: nn.Module, reviews: Iterable[ReviewFunction], *, flags_only: bool = False

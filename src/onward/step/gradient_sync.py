@@ -56,7 +56,7 @@ class GradientSync:
         self._common_total: float | None = None
         self._rounds_to_estimate = 0
         self._buffers_alike = False
-        self.reducer = Reducer()
+        self._reducer = Reducer()
 
     def admit(self, optimizers: Sequence[OptimizerState]) -> None:
         """Takes on one objective's optimizers, or refuses them."""
@@ -85,16 +85,16 @@ class GradientSync:
         for optimizer in self._optimizers:  # the reducer sends all, and must not meet another objective's gradients
             optimizer.zero_grad()
         if runtime.sharded is None:
-            self.reducer.watch(all_parameters(self._optimizers))
+            self._reducer.watch(all_parameters(self._optimizers))
         # Where each backward pass mixes the processes' gradients, all must weight alike before they know the counts.
         self._common_total = 1.0 if runtime.in_lockstep and rounds > 1 else None
         self._rounds_to_estimate = rounds if self._common_total and runtime.dtype is torch.float16 else 0
         return synchronised_batch_norm(runtime.idle_mask) if runtime.syncs_batch_norm else _NOTHING
 
     def idle_forward(self, own: MicroBatch | None, forward: ForwardPass, context: Context) -> Review | None:
-        """Reviews another's micro-batch in a process without its `own`, where forward passes communicate."""
+        """Reviews another's micro-batch in a process without its `own`. Only for processes in lockstep."""
         runtime = self._runtime
-        if not runtime.in_lockstep or self._stream.evenly_dealt:
+        if self._stream.evenly_dealt:
             return None
         borrowed = padding_batch(own, runtime.world)
         if own is not None or borrowed is None:
@@ -123,7 +123,7 @@ class GradientSync:
         if last:
             any_terms = self._exchange(accumulation, has_terms=bool(terms))
             if accumulation.separate_sums <= 1 and not runtime.in_lockstep:  # or they must be weighted first
-                self.reducer.overlap()
+                self._reducer.overlap()
             return any_terms or (sharded is not None and sharded.has_replicas and self._common_total is not None)
         if runtime.in_lockstep and not terms and not _losses_with_gradient(review):
             self._wait_until_all_lack_a_loss()
@@ -185,14 +185,14 @@ class GradientSync:
         if accumulation.separate_sums > 1:
             accumulation.finish()  # which joins them
         if sharded is None:
-            self.reducer.finish()
+            self._reducer.finish()
 
     def share_buffers(self) -> None:
         if not self._alone:
             broadcast_buffers(self._model, known_alike=self._buffers_alike)
 
     def close(self) -> None:
-        self.reducer.watch([])
+        self._reducer.watch([])
 
 
 def _losses_with_gradient(review: Review | None, weights: Mapping[str, float] | None = None) -> list[Tensor]:

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Hashable
 from functools import lru_cache
 from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,11 @@ _ADAM_OPTIONS = frozenset(
 )
 _LABELS = frozenset({"name", "param_names", "initial_lr"})  # in a group, but no option of the step
 _ADAM_STATE = frozenset({"step", "exp_avg", "exp_avg_sq"})
+
+_variant_of, _gradient_of = attrgetter("variant"), attrgetter("grad")
+_kind_of = attrgetter("__class__", "grad.layout", "device", "dtype")
+_moments_of = itemgetter("exp_avg", "exp_avg_sq", "step")
+_switches_of = itemgetter("fused", "maximize", "decoupled_weight_decay")
 
 
 class LeanStep:
@@ -49,7 +55,7 @@ class LeanStep:
             groups = _adam_groups(optimizer) if self._is_adam else None
             if groups is None:
                 self._bare_step(optimizer)
-            elif self._proven.issuperset([group.variant for group in groups]):
+            elif self._proven.issuperset(map(_variant_of, groups)):
                 for group in groups:
                     group.update()
             else:
@@ -125,7 +131,9 @@ class _AdamGroup(NamedTuple):
         options, _, parameters, gradients, means, squares, steps = self
         lr, decay, (beta1, beta2) = options["lr"], options["weight_decay"], options["betas"]
         dtype, number = parameters[0].dtype, len(parameters)
-        counts = [step.item() for step in steps]
+        counts, corrections, sizes = list(map(Tensor.item, steps)), {}, {}
+        for count in set(counts):  # mostly one for all
+            corrections[count], sizes[count] = _constant((1 - beta2**count) ** 0.5, dtype), -(lr / (1 - beta1**count))
         if decay and options["decoupled_weight_decay"]:
             torch._foreach_mul_(parameters, [_constant(1 - lr * decay, dtype)] * number)
         elif decay:
@@ -134,9 +142,9 @@ class _AdamGroup(NamedTuple):
         torch._foreach_mul_(squares, [_constant(beta2, dtype)] * number)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
         roots = torch._foreach_sqrt(squares)
-        torch._foreach_div_(roots, [_constant((1 - beta2**count) ** 0.5, dtype) for count in counts])
+        torch._foreach_div_(roots, list(map(corrections.__getitem__, counts)))
         torch._foreach_add_(roots, [_constant(options["eps"], dtype)] * number)
-        torch._foreach_addcdiv_(parameters, means, roots, [-(lr / (1 - beta1**count)) for count in counts])
+        torch._foreach_addcdiv_(parameters, means, roots, list(map(sizes.__getitem__, counts)))
 
 
 def _adam_groups(optimizer: Optimizer) -> list[_AdamGroup] | None:
@@ -161,39 +169,23 @@ def _has_known_options(options: dict[str, Any]) -> bool:
 
 
 def _adam_group(options: dict[str, Any], state: dict[Tensor, Any]) -> _AdamGroup | None:
+    """Collects a group's tensors. Each step does that anew, so the loops over them are left to `map`."""
     parameters = [parameter for parameter in options["params"] if parameter.grad is not None]
-    if sum(map(Tensor.numel, parameters)) > _SMALL:
+    if sum(map(Tensor.numel, parameters)) > _SMALL or len(kinds := set(map(_kind_of, parameters))) != 1:
         return None
-    kinds = {(type(parameter), parameter.device, parameter.dtype) for parameter in parameters}
-    if len(kinds) != 1:
+    kind, layout, device, dtype = kinds.pop()
+    states: list[Any] = list(map(state.get, parameters))
+    if kind is not nn.Parameter or layout is not torch.strided or not all(states):
         return None
-    kind, device, dtype = kinds.pop()
-    states = [state.get(parameter, {}) for parameter in parameters]
-    if kind is not nn.Parameter or any(entries.keys() != _ADAM_STATE for entries in states):
+    if set(map(frozenset, states)) != {_ADAM_STATE}:
         return None
-    gradients = [parameter.grad for parameter in parameters]
-    if not (options["fused"] or _are_dense_and_apart(parameters, gradients)):
-        return None
-    switches = (options["fused"], options["maximize"], options["decoupled_weight_decay"])
-    return _AdamGroup(
-        options,
-        (device, dtype, switches, not options["lr"], not options["weight_decay"]),
-        parameters,
-        gradients,
-        [entries["exp_avg"] for entries in states],
-        [entries["exp_avg_sq"] for entries in states],
-        [entries["step"] for entries in states],
-    )
-
-
-def _are_dense_and_apart(parameters: list[Tensor], gradients: list[Tensor]) -> bool:
-    first = parameters[0]
-    return (
-        first.is_cpu
-        and first.dtype in (torch.float32, torch.float64)
-        and all(gradient.layout is torch.strided for gradient in gradients)
-        and len(set(map(Tensor.data_ptr, parameters))) == len(parameters)  # or the order of the calls would matter
-    )
+    if not options["fused"]:
+        overlap = len(set(map(Tensor.data_ptr, parameters))) < len(parameters)  # so the order of the calls matters
+        if overlap or not parameters[0].is_cpu or dtype not in (torch.float32, torch.float64):
+            return None
+    variant = (device, dtype, _switches_of(options), not options["lr"], not options["weight_decay"])
+    means, squares, steps = map(list, zip(*map(_moments_of, states), strict=True))
+    return _AdamGroup(options, variant, parameters, list(map(_gradient_of, parameters)), means, squares, steps)
 
 
 @lru_cache(maxsize=64)

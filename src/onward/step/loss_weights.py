@@ -10,8 +10,8 @@ from onward.step.objective import Objective
 class LossWeights(Part):
     """Saves the weights, and restores them once the hooks have started, which thus always see the declared ones."""
 
-    def __init__(self, name: str, objective: Objective) -> None:
-        self._prefix, self._objective = name + "/" if name else "", objective
+    def __init__(self, prefix: str, objective: Objective) -> None:
+        self._prefix, self._objective = prefix, objective
         self._stored: dict[str, Any] = {}
 
     def start(self) -> None:

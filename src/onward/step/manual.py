@@ -21,7 +21,7 @@ class ManualStep(TrainStep):
             "tune": compute.tune,
             "capture": compute.capture,
             "skipping bad steps": self._finite.skips,
-            "clip": any(optimizer.clip for optimizer in self.optimizers),
+            "clip": self._clips,
         }
         for name, applies in unfit.items():
             if applies:

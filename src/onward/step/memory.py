@@ -9,7 +9,7 @@ from onward.base.review import Context
 from onward.data.microbatch import is_out_of_memory, smaller_limit, split_batch
 from onward.data.reader import MicroBatch
 from onward.step.additivity import parts_add_up
-from onward.step.forward import ForwardPass
+from onward.step.forward import ForwardPass, can_be_called_aside
 
 T = TypeVar("T")
 
@@ -61,9 +61,8 @@ class MemoryLimit:
         self._may_split = True
 
     def _trial(self, microbatch: MicroBatch, size: int, context: Context) -> bool | None:
-        review = self._forward.review
-        if getattr(getattr(review, "__self__", review), "_review_at_rest", review) is None:
-            return None  # it is part of a longer protocol, and cannot be called aside
+        if not can_be_called_aside(self._forward.review):
+            return None
         try:
             verdicts = (parts_add_up(self._forward, part, context) for part in split_batch(microbatch, size))
             return next((verdict for verdict in verdicts if verdict is not None), None)

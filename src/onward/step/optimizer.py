@@ -22,14 +22,14 @@ from onward.compute.optimizers import (
     unsaved_inner_optimizers,
 )
 from onward.compute.torch_internals import CLOSED_FORM_COSINE, scheduler_settings
-from onward.compute.weights import strip_compile_prefix
+from onward.compute.weights import by_plain_name, strip_compile_prefix
 from onward.step.accumulation import gradient_norm
 from onward.step.learning_rate import LearningRates
 from onward.step.objective import Objective
 from onward.step.optimizer_step import OptimizerStep
 from onward.step.scheduler_state import SchedulerState, is_scheduled, named_schedulers, state_of
 
-_HOW_NOT_WHAT = {"params", "param_names", "foreach", "fused", "capturable"}
+_HOW_NOT_WHAT = {"params", "param_names", "foreach", "fused", "capturable"}  # in a group, but no hyperparameter
 
 
 def labelled(objective: str, word: str, optimizer: str) -> str:
@@ -112,6 +112,7 @@ class OptimizerState:
             f"{self.label}.schedule": schedule,
             **{name: holder[key] for name, holder, key in self._hyperparameters() if not callable(holder[key])},
         }
+        # Those above come first, and stand where the scheduler's state has the same name.
         return settings | (self._scheduler.settings() if self._scheduler else {}) | settings
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
@@ -189,7 +190,7 @@ class OptimizerState:
 
     def _add_later_groups(self, state: dict[str, Any]) -> None:
         """Adds the groups that a hook had added on the way, as gradual unfreezing does."""
-        named = {strip_compile_prefix(name): parameter for name, parameter in self._model.named_parameters()}
+        named = by_plain_name(self._model.named_parameters())
         for names in _names_by_group(state)[len(self.optimizer.param_groups) :]:
             if not named.keys() >= set(names):
                 raise UsageError(
@@ -247,6 +248,8 @@ class OptimizerState:
 
 
 class Optimizers(Part):
+    """Saves all of a trainer's optimizers, each under its label."""
+
     holds_weights = rewinds = True
 
     def __init__(self, optimizers: Sequence[OptimizerState]) -> None:

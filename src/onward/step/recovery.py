@@ -19,6 +19,7 @@ from onward.metrics.window import Window
 from onward.step.optimizer import OptimizerState
 
 _REFERENCE_CHECKS = 10  # a spike is judged against this many of the checks before it
+_LEAST_LOSS_SCALE = 2.0**-24  # the smallest number of fp16
 
 
 class Skip:
@@ -119,6 +120,16 @@ class FiniteCheck:
 
     def _with_gradients(self) -> list[OptimizerState]:
         return [state for state in self._optimizers if any(weight.grad is not None for weight in state.parameters())]
+
+
+def check_loss_scale(scale: float, step: int) -> None:
+    """Refuses a gradient that no scale makes finite. Halving on would skip every update, or round it to nothing."""
+    if scale < _LEAST_LOSS_SCALE:
+        raise NonFiniteError(
+            f"the gradient is not finite at step {step}, although fp16's loss scale has fallen to {scale:.1g}",
+            step,
+            "look for a NaN in the backward pass, as from the square root of 0, or train in bf16",
+        )
 
 
 class Retreat(NamedTuple):

@@ -75,7 +75,7 @@ class TrainStep(Part):
         self.optimizers = [OptimizerState(objective, name, key, model) for key in objective.optimizers]
         self.forward = ForwardPass(model, objective.review, runtime)
         self.losses = LossReader(self.forward, objective.weights, self.prefix)
-        self.weights = LossWeights(name, objective)
+        self.weights = LossWeights(self.prefix, objective)
         self.evidence: dict[str, Any] = {}
         self._model, self._runtime, self._sync, self._callbacks = model, runtime, sync, callbacks
         self._lap = timer.lap
@@ -85,6 +85,7 @@ class TrainStep(Part):
         self._memory = MemoryLimit(self.forward, adapts=runtime.world.size == 1)
         self._tally = tally
         self._always_measures = self._finite.is_on or self.every is not None
+        self._clips = any(optimizer.clip for optimizer in self.optimizers)
         if any(optimizer.step.closure_first for optimizer in self.optimizers):
             self._check_closure_fits()
         sync.admit(self.optimizers)
@@ -118,6 +119,7 @@ class TrainStep(Part):
         self, step: StepInput, mark: Mark, buffers: SavedBuffers | None, result: StepResult
     ) -> bool:
         """Accumulates the gradients, and starts again with the batches cut in half whenever memory runs out."""
+        carry = self.forward.carry
         while True:
             try:
                 return self._accumulate(step)
@@ -127,7 +129,7 @@ class TrainStep(Part):
                         raise
                     result.memory_limits += (self._memory.samples or 0,)
             # Out here, the error has let go of the activations that its traceback held.
-            self.evidence = {}
+            self.evidence, self.forward.carry = {}, carry
             step.window.return_to(mark)
             if buffers is not None:
                 buffers.restore()
@@ -149,7 +151,7 @@ class TrainStep(Part):
                 last, snapshot = number == rounds - 1, step.window.fresh and number == 0
                 own = microbatches[number] if number < len(microbatches) else None
                 context = Context(True, step.clock.step, step.clock.epoch, snapshot=snapshot, split=step.split)
-                padding = self._sync.idle_forward(own, self.forward, context)
+                padding = self._sync.idle_forward(own, self.forward, context) if self._runtime.in_lockstep else None
                 if own is None:
                     self._backward(padding, [], accumulation, last=last, borrowed=True)
                 else:
@@ -201,7 +203,8 @@ class TrainStep(Part):
         elif terms:
             accumulation.add(gradients, *terms)
             self._execution.hand_out_gradients(may_be_kept=callbacks.may_keep_gradients)
-        self._lap("backward")
+        if not last:  # whose backward pass ends with the exchange of gradients
+            self._lap("backward")
         return review, losses
 
     def _backward(
@@ -237,6 +240,8 @@ class TrainStep(Part):
         self._finite.unscale()
         for callback in self._callbacks.before_update:
             callback(self.objective)
+        if not (measure or self._clips):
+            return [None] * len(self.optimizers)
         return [self._execution.clip(optimizer, measure, step.clock.step) for optimizer in self.optimizers]
 
     def _undo_if_not_finite(
