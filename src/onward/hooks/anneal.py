@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from onward.compute.compilation import is_compiled
 from onward.loop.handle import RunHandle
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
-from onward.step.objective import Objective
+from onward.step.objective import optimizers_of
 
 Slot = tuple[Callable[[], Any], Callable[[float], None]]  # how to read a number, and how to write it
 
@@ -82,24 +83,22 @@ class Anneal(BuiltinHook):
             return [_slot(trainer.model, path, self.target)]
         if self.objective is not None and self.objective not in trainer.objectives:
             raise not_among("objective", self.objective, "the objectives", filter(None, trainer.objectives))
-        chosen: list[Objective] = [each for name, each in trainer.objectives.items() if self.objective in (None, name)]
+        chosen = {name: objective for name, objective in trainer.objectives.items() if self.objective in (None, name)}
         if kind == "weights":
-            holders: list[Any] = [each.weights for each in chosen if each.weights]
+            holders: list[Any] = [objective.weights for objective in chosen.values() if objective.weights]
             path = [".".join(path)]
         else:
-            holders = [group for each in chosen for one in each.optimizers.values() for group in one.param_groups]
+            holders = [group for optimizer in optimizers_of(chosen) for group in optimizer.param_groups]
         if not any(path[0] in holder for holder in holders):
             where = "the objective's weights" if kind == "weights" else "the optimizer's settings"
-            raise not_among("Anneal's target", path[0], where, dict.fromkeys(key for each in holders for key in each))
+            raise not_among("Anneal's target", path[0], where, dict.fromkeys(chain(*holders)))
         return [_slot(holder, path, self.target) for holder in holders if path[0] in holder]
 
     def seek(self, trainer: Trainer, clock: Clock) -> None:
-        factor = float(self.schedule(clock))
-        for (_, write), base in zip(self._slots, self._bases, strict=True):
+        factor, self._written = float(self.schedule(clock)), []
+        for (read, write), base in zip(self._slots, self._bases, strict=True):
             write(base * factor)
-        self._written = [
-            _as_stored(read(), base * factor) for (read, _), base in zip(self._slots, self._bases, strict=True)
-        ]
+            self._written.append(_as_stored(read(), base * factor))
 
     @contextmanager
     def held_at(self, trainer: Trainer, clock: Clock) -> Iterator[None]:
@@ -127,10 +126,8 @@ class Anneal(BuiltinHook):
         value = getattr(holder, path[-1], None)
         if (compiled or captured) and isinstance(holder, nn.Module) and isinstance(value, float):
             # torch.compile and a CUDA graph take a number for a constant.
-            self._boxed = (holder, path[-1])
-            setattr(
-                holder, path[-1], torch.tensor(value, dtype=torch.float64, device=runtime.device if captured else None)
-            )
+            self._boxed, device = (holder, path[-1]), runtime.device if captured else None
+            setattr(*self._boxed, torch.tensor(value, dtype=torch.float64, device=device))
 
     def _refuse_traps(self, trainer: Trainer, kind: str) -> None:
         run = handle_of(trainer)
@@ -166,7 +163,7 @@ class Anneal(BuiltinHook):
 
 
 def _as_stored(holder: Any, value: float) -> float:
-    """What reading it back would give, without asking the device."""
+    """Gives what reading the value back would give, without asking the device."""
     return torch.tensor(value, dtype=holder.dtype).item() if isinstance(holder, Tensor) else value
 
 

@@ -11,7 +11,7 @@ from onward.base.errors import UsageError, number_between
 from onward.compute.dtensor import placed_like
 from onward.compute.optimizers import OUTSIDE, outside_parameters
 from onward.compute.tensors import is_arithmetic, require_arithmetic
-from onward.compute.weights import by_plain_name, strip_compile_prefix, weights_of
+from onward.compute.weights import by_plain_name, weights_of
 from onward.hooks.batch_norm import BatchNormRefresh
 from onward.loop.hook import Average
 from onward.loop.trainer import Trainer, handle_of
@@ -68,24 +68,24 @@ class _RunningAverage(Average):
         with torch.no_grad(), run.evaluating():
             if averages := list(self._averages.values()):
                 pairs = ((self._live[name], average.dtype) for name, average in self._averages.items())
-                live = [each if each.dtype is dtype else each.to(dtype) for each, dtype in pairs]
+                live = [weight if weight.dtype is dtype else weight.to(dtype) for weight, dtype in pairs]
                 torch._foreach_lerp_(averages, live, self.share(self._count))
             if len(self._averages) < len(self._live):  # a parameter's first update copies it
                 self._averages = {
-                    name: self._averages[name] if name in self._averages else each.to(_wide(each), copy=True)
-                    for name, each in self._live.items()
+                    name: self._averages[name] if name in self._averages else weight.to(_wide(weight), copy=True)
+                    for name, weight in self._live.items()
                 }
         self._count += 1
 
     def overrides(self, trainer: Trainer) -> dict[str, Any] | None:
         if not self._count or not self.begin.reached(trainer.clock):  # a warm start may have brought one early
             return None
-        averaged = {id(self._live[name]): each.to(self._live[name].dtype) for name, each in self._averages.items()}
+        averaged = {id(self._live[name]): mean.to(self._live[name].dtype) for name, mean in self._averages.items()}
         live = weights_of(trainer.model)
-        everything = trainer.model.named_parameters(remove_duplicate=False)  # tied ones too
-        own = {strip_compile_prefix(name): averaged[id(each)] for name, each in everything if id(each) in averaged}
+        everything = by_plain_name(trainer.model.named_parameters(remove_duplicate=False))  # tied ones too
+        own = {name: averaged[id(weight)] for name, weight in everything.items() if id(weight) in averaged}
         constrained = handle_of(trainer).constrained(live | own)
-        return {key: each for key, each in constrained.items() if each is not live.get(key)} | (self._statistics or {})
+        return {key: mean for key, mean in constrained.items() if mean is not live.get(key)} | (self._statistics or {})
 
     def outside(self) -> dict[Tensor, Tensor]:
         return {self._live[name]: average for name, average in self._averages.items() if name.startswith(OUTSIDE)}
@@ -111,7 +111,7 @@ class _RunningAverage(Average):
 
 
 def _wide(parameter: Tensor) -> torch.dtype:
-    """In 16 bits, a small share would be rounded away."""
+    """Gives the dtype of its average. In 16 bits, a small share would be rounded away."""
     return torch.promote_types(parameter.dtype, torch.float32)
 
 

@@ -58,24 +58,24 @@ class BackOff(BuiltinHook):
         self._taken, run = 0, handle_of(trainer)
         run.ranking.count_misses_by(self.min_delta)
         if self.reset_optimizer:
-            for each in run.optimizers:
-                check_resettable(each.optimizer, "BackOff")
+            for state in run.optimizers:
+                check_resettable(state.optimizer, "BackOff")
 
     def after_validation(self, trainer: Trainer, scores: Mapping[str, Mapping[str, float]]) -> None:
         run = handle_of(trainer)
         ranking = run.ranking
         if ranking.misses_by(self.min_delta) < self.patience or (self.times is not None and self._taken >= self.times):
             return
-        highest = max(each.rates.highest_base() * each.rates.factor for each in run.optimizers)
+        highest = max(state.rates.highest_base() * state.rates.factor for state in run.optimizers)
         if highest * self.factor < self.floor * (1 - 1e-9):
             return
         best = ranking.best if self.restore else None
         if best is not None and best.step != trainer.step:  # a gain within min_delta is a miss, and the best
             run.return_to_scored(best.step)
-        for each in run.optimizers:
-            each.rates.factor *= self.factor
+        for state in run.optimizers:
+            state.rates.factor *= self.factor
             if self.reset_optimizer:
-                reset_state(each.optimizer, each.parameters())
+                reset_state(state.optimizer, state.parameters())
         ranking.forgive_misses()
         self._taken += 1
         factor = run.optimizers[0].rates.factor

@@ -20,8 +20,9 @@ from onward.step.forward import ForwardPass, eval_mode_with_reviews
 
 
 class BatchNormRefresh:
-    """One pass over the training data, reviewed as in evaluation (so without mixup or dropout), except that
-    the BatchNorm layers that train normalise by each batch. Their batch statistics are weighted by size.
+    """Makes a pass over the training data, and averages BatchNorm's batch statistics, weighted by size.
+
+    The batches are reviewed as in evaluation, so without mixup or dropout, but those layers normalise by each batch.
     """
 
     def __init__(self, run: RunHandle) -> None:
@@ -30,7 +31,7 @@ class BatchNormRefresh:
         self._counts = True  # false for a batch that is borrowed from another process
 
     def statistics(self, trainer: Trainer, weights: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The running means and variances that belong with `weights`. The model is left as it was."""
+        """Gives the running means and variances that belong with `weights`. The model is left as it was."""
         run, model = handle_of(trainer), trainer.model
         names: dict[batchnorm._BatchNorm, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
@@ -39,12 +40,12 @@ class BatchNormRefresh:
         if not names:
             return {}
         sums: dict[int, list[Any]] = {}
-        reviews = [each.review for each in trainer.objectives.values()]
+        reviews = [objective.review for objective in trainer.objectives.values()]
         with swapped(model, weights), eval_mode_with_reviews(model, reviews), ExitStack() as stack:
             for number, layer in enumerate(names):
                 layer.training = True
                 stack.enter_context(layer.register_forward_pre_hook(partial(self._measure, sums, number)))
-            self._review_all(trainer)
+            self._review_all(run, [ForwardPass(model, review, run.runtime) for review in reviews])
         run.signals.interrupt()
         totals: dict[int, list[Any]] = {}
         for some in run.runtime.world.all_gather(on_host(sums)):
@@ -58,9 +59,7 @@ class BatchNormRefresh:
             for prefix in prefixes[number]
         }
 
-    def _review_all(self, trainer: Trainer) -> None:
-        run = handle_of(trainer)
-        passes = [ForwardPass(trainer.model, each.review, run.runtime) for each in trainer.objectives.values()]
+    def _review_all(self, run: RunHandle, passes: list[ForwardPass]) -> None:
         for reader in self._readers:
             with closing(reader.source), closing(reader.whole_pass()) as microbatches:
                 for microbatch, self._counts in padded_batches(microbatches, run.runtime, run.signals.urgent):

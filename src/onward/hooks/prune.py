@@ -17,7 +17,7 @@ from onward.base.media import Last
 from onward.compute.dtensor import is_sharded, local, own_shard, placed_like
 from onward.compute.optimizers import trained_parameters
 from onward.compute.tensors import is_arithmetic, require_arithmetic
-from onward.compute.weights import strip_compile_prefix
+from onward.compute.weights import by_plain_name
 from onward.hooks.smallest import all_but_smallest, all_but_smallest_shared
 from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
@@ -31,7 +31,7 @@ RAMPS: dict[str, Callable[[float], float]] = {
 
 
 def _weight_norm_gains(model: nn.Module) -> Iterator[Tensor]:
-    """One for each output, like a bias, but with as many dimensions as the weight. torch has two ways to add them."""
+    """Yields the gains of torch's two weight normalisations. They are like biases, but have a weight's dimensions."""
     for module in model.modules():
         if isinstance(module, ParametrizationList) and isinstance(module[0], nn.utils.parametrizations._WeightNorm):
             yield module.get_parameter("original0")
@@ -102,11 +102,8 @@ class Prune(BuiltinHook):
 
     def _chosen(self, trainer: Trainer) -> dict[str, Tensor]:
         gains = set(map(id, _weight_norm_gains(trainer.model)))
-        weights: dict[str, Tensor] = {
-            strip_compile_prefix(name): parameter
-            for name, parameter in trainer.model.named_parameters()
-            if parameter.ndim >= 2 and id(parameter) not in gains
-        }
+        named: dict[str, Tensor] = by_plain_name(trainer.model.named_parameters())
+        weights = {name: weight for name, weight in named.items() if weight.ndim >= 2 and id(weight) not in gains}
         if self.parameters is None:
             return weights
         chosen = set()
@@ -121,8 +118,8 @@ class Prune(BuiltinHook):
         self._candidates, self._world = self._chosen(trainer), handle_of(trainer).runtime.world
         self._total = sum(parameter.numel() for parameter in trainer.model.parameters())
         owners = {id(weight): name for name, weight in self._candidates.items()}
-        everything = trainer.model.named_parameters(remove_duplicate=False)
-        self._keys = {strip_compile_prefix(key): owners[id(each)] for key, each in everything if id(each) in owners}
+        everything = by_plain_name(trainer.model.named_parameters(remove_duplicate=False))  # tied ones too
+        self._keys = {key: owners[id(weight)] for key, weight in everything.items() if id(weight) in owners}
         self.load_state_dict({"masks": {}, "level": 0.0, "removed": 0, "done": False})
         if self.parameters is not None or all(isinstance(hook, BuiltinHook) for hook in trainer.hooks):
             self._take(self._prunable_now(trainer))
@@ -154,7 +151,7 @@ class Prune(BuiltinHook):
         self._target = self.sparsity or (self._total - (self.remaining or self._total)) / self._prunable
 
     def before_update(self, trainer: Trainer, objective: Objective) -> None:
-        """Removed weights take no part in the gradient norm, or in the optimizer's moments."""
+        """Zeroes the removed weights' gradients, so that they take no part in the norm or the optimizer's moments."""
         pairs = [(self._weights[name].grad, mask) for name, mask in self._masks.items()]
         dense = [(gradient, mask) for gradient, mask in pairs if gradient is not None and not gradient.is_sparse]
         if dense:
@@ -164,7 +161,7 @@ class Prune(BuiltinHook):
         clock, run = trainer.clock, handle_of(trainer)
         if not self._done and self.begin.reached(clock):
             self._done = self.end.reached(clock)
-            share, before = (min(share_between(self.begin, self.end, each), 1.0) for each in (clock, clock.previous()))
+            share, before = (min(share_between(self.begin, self.end, at), 1.0) for at in (clock, clock.previous()))
             due = int(100 * share) > int(100 * before) if self.every is None else self.every.due(clock)
             if self._done or due or not self._masks:
                 share, prunable = 1.0 if self._done else share, self._prunable

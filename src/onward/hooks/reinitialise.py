@@ -1,6 +1,6 @@
 """Starts parts of the model afresh, again and again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -13,8 +13,14 @@ from onward.loop.hook import BuiltinHook
 from onward.loop.trainer import Trainer, handle_of
 
 
-def _reset_of(module: nn.Module) -> object:
+def _reset_of(module: nn.Module) -> Callable[[], None] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+@torch.no_grad()
+def _reset(module: nn.Module) -> None:
+    if reset := _reset_of(module):
+        reset()
 
 
 class Reinitialise(BuiltinHook):
@@ -43,17 +49,16 @@ class Reinitialise(BuiltinHook):
             self._chosen.append(named[name])
 
     def start(self, trainer: Trainer) -> None:
-        for each in handle_of(trainer).optimizers:
-            check_resettable(each.optimizer, "Reinitialise")
+        for state in handle_of(trainer).optimizers:
+            check_resettable(state.optimizer, "Reinitialise")
 
     def before_step(self, trainer: Trainer) -> None:
         if not self.every.due(trainer.clock):
             return
-        with torch.no_grad():
-            for chosen in self._chosen:
-                chosen.apply(lambda module: (_reset_of(module) or (lambda: None))())  # type: ignore[operator]
+        for chosen in self._chosen:
+            chosen.apply(_reset)
         run = handle_of(trainer)
         run.enforce()
-        for each in run.optimizers:
-            reset_state(each.optimizer, [parameter for chosen in self._chosen for parameter in chosen.parameters()])
+        for state in run.optimizers:
+            reset_state(state.optimizer, [parameter for chosen in self._chosen for parameter in chosen.parameters()])
         trainer.event("reinitialise", modules=self.modules)

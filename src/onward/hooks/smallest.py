@@ -7,7 +7,7 @@ from onward.compute.distributed.world import World
 
 
 def all_but_smallest(sizes: list[Tensor], count: int) -> list[Tensor]:
-    """For each tensor, where its values are not picked."""
+    """Gives for each tensor a mask that is true where its values are not picked."""
     flat = torch.cat([size.flatten().to(sizes[0].device) for size in sizes])
     keep = torch.ones_like(flat, dtype=torch.bool)
     if count:
@@ -20,7 +20,7 @@ def all_but_smallest(sizes: list[Tensor], count: int) -> list[Tensor]:
 
 
 def all_but_smallest_shared(sizes: list[Tensor], count: int, world: World, shards: int) -> list[Tensor]:
-    """The same where each process has some rows of each tensor, and none may hold them all.
+    """Gives the masks of `all_but_smallest` where each process has some rows of each tensor, and none holds them all.
 
     The first `shards` processes hold each row once. Any others hold replicas.
 
@@ -32,17 +32,17 @@ def all_but_smallest_shared(sizes: list[Tensor], count: int, world: World, shard
     low, high = -1, torch.iinfo(bits[0].dtype).max
 
     def number_up_to(value: int) -> int:
-        return sum(world.all_gather(int(sum((each <= value).sum() for each in bits)))[:shards])
+        return sum(world.all_gather(int(sum((part <= value).sum() for part in bits)))[:shards])
 
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if number_up_to(middle) >= count else (middle + 1, high)
     left = count - number_up_to(low - 1)
-    ties = world.all_gather([int((each == low).sum()) for each in bits])[:shards]
+    ties = world.all_gather([int((part == low).sum()) for part in bits])[:shards]
     kept = []
-    for index, each in enumerate(bits):
+    for index, part in enumerate(bits):
         own_turn = left - sum(counts[index] for counts in ties[: world.rank % shards])
-        tied = each == low
-        kept.append(~((each < low) | (tied & (tied.flatten().cumsum(0).view(each.shape) <= own_turn))))
+        tied = part == low
+        kept.append(~((part < low) | (tied & (tied.flatten().cumsum(0).view(part.shape) <= own_turn))))
         left -= sum(counts[index] for counts in ties)
     return kept

@@ -125,7 +125,7 @@ class MinRate(StopRule):
         self._previous = -math.inf
 
     def after_step(self, trainer: Trainer) -> None:
-        highest = max(each.rates.highest(trainer.clock) for each in handle_of(trainer).optimizers)
+        highest = max(state.rates.highest(trainer.clock) for state in handle_of(trainer).optimizers)
         if highest < min(self.rate * (1 - 1e-9), self._previous):
             handle_of(trainer).stop(f"the rate has fallen to {highest:.3g}, below {self.rate:g}", unanimous=True)
         self._previous = highest
