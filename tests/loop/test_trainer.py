@@ -91,3 +91,11 @@ def test_what_the_user_sets_between_two_fits_holds(tmp_path):
     trainer.until = "3 steps"
     trainer.fit(tmp_path, progress=False)
     assert trainer.model[0].weight.requires_grad
+
+
+def test_a_fit_with_wrong_arguments_leaves_the_trainer_with_its_last_run(run_dir):
+    trainer = classifier("1 step")
+    trainer.fit()
+    with pytest.raises(onward.UsageError, match="fork_step needs fork_from"):
+        trainer.fit(run_dir, fork_step=1)
+    assert trainer.weights("last").keys() == trainer.model.state_dict().keys()

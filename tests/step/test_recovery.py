@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import onward
-from onward import NonFiniteError, Review, Rollback, Skip
+from onward import Compute, NonFiniteError, Review, Rollback, Skip
 from tests.support import (
     assert_resumes_exactly,
     assert_same_run,
@@ -97,6 +97,15 @@ def test_skipping_gives_up_after_too_many_in_a_row():
     assert classifier(review=poisoned("input", [2, 3, 5, 6]), recover=Skip(2)).fit().step == 15
     with pytest.raises(NonFiniteError, match="at step 4, after 2 skipped updates in a row"):
         classifier(review=poisoned("input", [2, 3, 4]), recover=Skip(2)).fit()
+
+
+@pytest.mark.parametrize("recover", [None, "skip", "rollback"])
+def test_fp16_does_not_skip_for_ever_a_gradient_that_no_scale_makes_finite(recover):
+    def review(model, batch, ctx):
+        return Review(model.w.abs().sqrt())  # at 0
+
+    with pytest.raises(NonFiniteError, match="gradient is not finite at step 41"):  # from 2**16 to 2**-25
+        walker("50 steps", review=review, recover=recover, log_every=50, compute=Compute("cpu", "fp16")).fit()
 
 
 def descent(bad, **options):

@@ -46,6 +46,11 @@ def sets_out(training: Training, core: Core) -> bool:
     return training.overrides.stop_rules and (core.run.checkpoint is None or bool(core.proof.accepted))
 
 
+def is_recipe(core: Core) -> bool:
+    """Tells whether the run is one of the command line's, so that a cure is to be given as a command."""
+    return "recipe" in (core.run.options.config or {})
+
+
 def check_intent(training: Training, core: Core) -> None:
     """Refuses what will not work as it seems. It may have been meant, so a run that has begun with it goes on."""
     if sets_out(training, core):
@@ -59,7 +64,7 @@ def _check_sharding(training: Training) -> None:
     unfit = [type(hook).__name__ for hook in training.hooks.all if not getattr(hook, "shardable", True)]
     if len(training.train_steps) > 1:
         unfit.append("several objectives")
-    if any(non_model_parameters(each.optimizer, training.model) for each in training.optimizers):
+    if any(non_model_parameters(state.optimizer, training.model) for state in training.optimizers):
         unfit.append("parameters outside the model")
     if unfit:
         raise UsageError(f"shard=True cannot be combined with {unfit[0]}")
@@ -72,9 +77,8 @@ def _steered_by_score(training: Training) -> list[str]:
 
 
 def _check_monitor(training: Training) -> None:
-    readers = _steered_by_score(training) + [
-        type(hook).__name__ for hook in training.hooks.builtin if hook.needs_monitor
-    ]
+    readers = _steered_by_score(training)
+    readers += [type(hook).__name__ for hook in training.hooks.builtin if hook.needs_monitor]
     if readers and training.validator.monitor is None:
         raise MonitorError(f"{readers[0]} follows a monitored score; give the trainer validate=Validate(...)")
     for rates in training.rates:
@@ -83,8 +87,8 @@ def _check_monitor(training: Training) -> None:
 
 
 def _check_batch_norm(training: Training, logger: RunLogger) -> None:
-    layers = (each for each in training.model.modules() if isinstance(each, batchnorm._BatchNorm))
-    if training.modes.optimizers and any(each.training and each.track_running_stats for each in layers):
+    layers = (module for module in training.model.modules() if isinstance(module, batchnorm._BatchNorm))
+    if training.modes.optimizers and any(layer.training and layer.track_running_stats for layer in layers):
         name = type(training.modes.optimizers[0].optimizer).__name__
         logger.inform(
             f"{name} is scored at other weights than those that BatchNorm's statistics come from; "
@@ -139,7 +143,7 @@ def _counted_spans(training: Training, clock: Clock) -> Iterator[Count]:
     experiment = training.experiment
     holders = [experiment.keep, experiment.recover, *experiment.validations, *training.rates, *training.hooks.all]
     values = [experiment.until, clock.horizon, experiment.log_every, experiment.save_every]
-    values += [each.every for each in training.train_steps]
+    values += [step.every for step in training.train_steps]
     values += [value for holder in holders for value in getattr(holder, "__dict__", {}).values()]
     settings = [value for value in values if isinstance(value, Duration | Schedule)]
     return (span for span in _spans_in(settings) if isinstance(span, Count))
@@ -151,17 +155,17 @@ def _spans_in(value: Any) -> Iterator[Span]:
     elif isinstance(value, Schedule):
         yield from _spans_in(list(vars(value).values()))
     elif isinstance(value, list | tuple):
-        for each in value:
-            yield from _spans_in(each)
+        for item in value:
+            yield from _spans_in(item)
 
 
 def _check_schedules_move(training: Training, clock: Clock, logger: RunLogger) -> None:
-    """Over data without a length, the clock's epochs stand still until one ends."""
+    """Refuses a schedule that would stand still, as epochs do over data without a length until one ends."""
     schedules = [("the learning rate", rates.schedule) for rates in training.rates]
     schedules += [(type(hook).__name__, vars(hook).get("schedule")) for hook in training.hooks.builtin]
     start = Clock(step=1, horizon=clock.horizon)
     for what, schedule in schedules:
-        if schedule is None or not _varies(schedule, [replace(start, epochs=each) for each in (0, 0.01, 0.5, 0.99)]):
+        if schedule is None or not _varies(schedule, [replace(start, epochs=part) for part in (0, 0.01, 0.5, 0.99)]):
             continue
         fault = f"the training data has no length, so the schedule of {what}"
         cure = "give the limit and the schedule in steps, or give the data a __len__"
@@ -173,18 +177,17 @@ def _check_schedules_move(training: Training, clock: Clock, logger: RunLogger) -
 
 
 def _check_epochs(training: Training, logger: RunLogger) -> None:
-    """Data without a length has no share of an epoch, and may never end one."""
+    """Tells of a validation by epochs that a run with another limit may never reach."""
     until, validations = training.experiment.until, training.experiment.validations
-    validates_by_epoch = bool(validations) and isinstance(validations[0].every, Epochs)
-    ends_by_epoch = any(isinstance(span, Epochs) for span in until.spans())
-    endless = any(reader.feed.limit is None and reader.source.length() is None for reader in training.stream.readers)
-    if validates_by_epoch and endless and not ends_by_epoch:
+    validates_by_epoch = validations and isinstance(validations[0].every, Epochs)
+    if not validates_by_epoch or any(isinstance(span, Epochs) for span in until.spans()):
+        return
+    if any(reader.feed.limit is None and reader.source.length() is None for reader in training.stream.readers):
         logger.inform(
             f"validation is due every {validations[0].every}, but the training data has no length; if it "
             "never ends, give Validate an interval in steps"
         )
-    mixes = any(isinstance(getattr(reader.feed.data, "dataset", None), Mixed) for reader in training.stream.readers)
-    if validates_by_epoch and mixes and not ends_by_epoch:
+    if any(isinstance(getattr(reader.feed.data, "dataset", None), Mixed) for reader in training.stream.readers):
         logger.inform(
             f"validation is due every {validations[0].every}, and an epoch is the whole mix; if the run is shorter, "
             "give Validate an interval in tokens or steps"
@@ -194,7 +197,7 @@ def _check_epochs(training: Training, logger: RunLogger) -> None:
 def _check_whole_epochs(training: Training) -> None:
     experiment = training.experiment
     triggers = [experiment.until, experiment.log_every, *(validate.every for validate in experiment.validations)]
-    fractional = [span for each in triggers for span in each.spans() if isinstance(span, Epochs) and span.amount % 1]
+    fractional = [span for span in _spans_in(triggers) if isinstance(span, Epochs) and span.amount % 1]
     if fractional:
         raise UsageError(
             f"the training data has no length, so nothing tells when '{fractional[0]}' have passed; give that in "
@@ -204,7 +207,7 @@ def _check_whole_epochs(training: Training) -> None:
 
 def wall_time_causes(training: Training, clock: Clock, log_every: Duration) -> Iterator[str]:
     """Yields what makes training depend on wall time. Saving, logging and stopping by it do not."""
-    validations = [each.timed or _is_timed(each.every, clock) for each in training.experiment.validations]
+    validations = [plan.timed or _is_timed(plan.every, clock) for plan in training.experiment.validations]
     if any(validations[:1]):
         for method in _steered_by_score(training):
             yield f"{method} acts on validations that fall by wall time"
@@ -213,7 +216,7 @@ def wall_time_causes(training: Training, clock: Clock, log_every: Duration) -> I
     for rates in training.rates:
         if _is_timed([rates.schedule, rates.scheduler_every], clock) or _varies_with_time(rates.schedule, clock):
             yield "the learning rate schedule follows wall time"
-    if any(_is_timed(each.every, clock) for each in training.train_steps):
+    if _is_timed([step.every for step in training.train_steps], clock):
         yield "an objective takes part by wall time"
     for hook in training.hooks.builtin:
         settings = list(vars(hook).values())
@@ -224,17 +227,17 @@ def wall_time_causes(training: Training, clock: Clock, log_every: Duration) -> I
 def _is_timed(value: Any, clock: Clock) -> bool:
     """Tells whether it is, or holds, a duration in wall time or in shares of a run that wall time limits."""
     return any(
-        span.timed or (isinstance(span, Percent) and _varies_with_time(lambda each: each.fraction, clock))
+        span.timed or (isinstance(span, Percent) and _varies_with_time(lambda place: place.fraction, clock))
         for span in _spans_in(value)
     )
 
 
 def _varies_with_time(schedule: Curve | None, clock: Clock) -> bool:
-    """A function of the user's can only be tried. Also a step on, since a warm-up makes any product 0 at first."""
+    """Tries a schedule at many times: now, and a step on, since a warm-up makes any product 0 at first."""
     if schedule is None:
         return False
     places = (clock, replace(clock, step=clock.step + 1, epochs=clock.epochs + 1e-3))
-    return any(_varies(schedule, [replace(place, seconds=each) for each in _SECONDS]) for place in places)
+    return any(_varies(schedule, [replace(place, seconds=time) for time in _SECONDS]) for place in places)
 
 
 def _varies(schedule: Curve, clocks: list[Clock]) -> bool:
@@ -255,15 +258,14 @@ def validation_clocks(training: Training, clock: Clock) -> list[Clock] | None:
         length = epoch or math.inf
         return Clock(step, step / length, previous_epochs=(step - 1) / length, horizon=clock.horizon)
 
-    first = (
-        0
-        if validate.before_training
-        else bisect_left(range(last), True, 1, key=lambda n: validate.every.reached(at(n)))
-    )
+    first = 0
+    if not validate.before_training:
+        first = bisect_left(range(last), True, 1, key=lambda step: validate.every.reached(at(step)))
     return [at(step) for step in (*range(first, last, max(1, (last - first) // 100)), last)]
 
 
 def planned_steps(training: Training) -> int | None:
+    """Gives the run's limit in steps, where that can be known ahead."""
     spans = [span for span in training.experiment.until.spans() if not span.timed]
     if len(spans) != 1 or spans[0].counted:
         return None
@@ -281,7 +283,7 @@ def claim_iterators(training: Training, spent: list[object]) -> None:
     """Refuses an iterator that an earlier fit has read from, since replaying it would drop batches."""
     for reader in training.stream.readers:
         if isinstance(reader.source, ReplaySource) and reader.source.one_shot:
-            if any(reader.feed.data is each for each in spent):
+            if any(reader.feed.data is iterator for iterator in spent):
                 raise UsageError(
                     f"the {reader.name} data is a generator that an earlier fit has read from; "
                     "give the generator function itself, or a new generator"

@@ -13,18 +13,18 @@ from onward.base.durations import Steps
 from onward.base.errors import UsageError
 from onward.base.seeding import preserved_randomness
 from onward.core.core import Core
-from onward.loop.checks import planned_steps
+from onward.loop.checks import is_recipe, planned_steps
 from onward.loop.training import Training
 from onward.runs.records import CONFIG_PREFIX, config_in
 from onward.step.learning_rate import LearningRates
 from onward.step.scheduler_state import stays_at_zero
 
 _PLACES = 32  # at which a schedule is tried
-_MOST_STEPS = 10_000  # for which a torch scheduler is
+_MOST_STEPS = 10_000  # for which a torch scheduler is tried
 
 
 def check_extension(training: Training, core: Core) -> None:
-    """A run that has had its limit from the start may well end at a rate of 0, and is left alone."""
+    """Refuses added steps at a rate of 0. A run that has had its limit from the start may well end at that rate."""
     until, clock = training.experiment.until, core.clock
     is_longer_fork = core.run.forking and any(change.setting == "until" for change in core.proof.accepted)
     if core.ended or not training.overrides.stop_rules or (until == clock.horizon and not is_longer_fork):
@@ -36,14 +36,14 @@ def check_extension(training: Training, core: Core) -> None:
     if any(not _is_spent(rates, clock, stretched) for rates in training.rates):
         cure = f"its schedule ends with the limit that it began with, {clock.horizon}. {_how_to_stretch(core)}"
     else:
-        consent = "--accept-changes" if _is_recipe(core) else "accept_changes=True"
+        consent = "--accept-changes" if is_recipe(core) else "accept_changes=True"
         cure = "its schedule ends before that. Give it one that lasts as long"
         cure += "" if core.run.forking else f", and pass {consent}"
     raise UsageError(f"the run would go on to {until} at a learning rate of 0, as {cure}")
 
 
 def check_cycles(training: Training, clock: Clock) -> None:
-    """A OneCycleLR raises an error once it is stepped beyond its end, and again after each restart."""
+    """Refuses a limit beyond the end of a OneCycleLR, which would raise there, and again after each restart."""
     may_stop = any(getattr(hook, "only_stops", True) for hook in training.hooks.all)  # as any of the user's may
     until, steps = training.experiment.until, planned_steps(training)
     if steps is None or may_stop or not training.overrides.stop_rules or any(span.timed for span in until.spans()):
@@ -94,23 +94,20 @@ def _is_spent(rates: LearningRates, clock: Clock, places: list[Clock]) -> bool:
     return False
 
 
-def _is_recipe(core: Core) -> bool:
-    return "recipe" in (core.run.options.config or {})
-
-
 def _how_to_stretch(core: Core) -> str:
     """Gives the fork whose schedule is stretched to the new limit."""
     if not core.run.on_disk or core.run.before is None:
         return "Make a new Trainer with the new limit, around the model as it stands"
     old = core.folder.name.rstrip("/")
     new, stored = f"{old}-longer", core.run.before.settings
-    if _is_recipe(core):
+    fork = f"trainer.fit({new!r}, fork_from={old!r})"
+    if is_recipe(core):
         command = ["onward", "fork", old, "--run-dir", new]
         for name, value in config_in(core.settings.values).items():
             if value != stored.get(name):
                 command += ["--" + name.removeprefix(CONFIG_PREFIX).replace("_", "-"), _as_typed(value)]
-        return f"To go on with the schedule stretched to the new limit: {shlex.join(command)}"
-    return f"To go on with the schedule stretched to the new limit: trainer.fit({new!r}, fork_from={old!r})"
+        fork = shlex.join(command)
+    return f"To go on with the schedule stretched to the new limit: {fork}"
 
 
 def _as_typed(value: object) -> str:

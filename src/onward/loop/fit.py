@@ -16,7 +16,7 @@ from onward.core.ending import guarded, pause
 from onward.core.proof import Again
 from onward.core.settings import ChangedSettingsError
 from onward.core.start import Restored, is_finished, prove
-from onward.loop.checks import planned_length
+from onward.loop.checks import is_recipe, planned_length
 from onward.loop.ending import Result, finish, inexact_of, recall
 from onward.loop.experiment import Experiment
 from onward.loop.loop import Loop
@@ -95,7 +95,7 @@ def _pointing_to_replay(core: Core) -> Iterator[None]:
     except NonFiniteError as error:
         if error.step and core.run.on_disk and core.world.size == 1:
             folder, step = core.folder.name, error.step
-            if "recipe" in (core.run.options.config or {}):
+            if is_recipe(core):
                 command = f"onward replay {shlex.quote(folder)} --step {step} --out replay-{step} --debug"
             else:
                 command = f"print(onward.replay({folder!r}, {step}, trainer=trainer, debug=True))"

@@ -1,4 +1,16 @@
-"""The hook protocol, and the list of a trainer's hooks."""
+"""The hook protocol, and the list of a trainer's hooks.
+
+An adapter to another library is a `Hook` like a user's, and may have these attributes too:
+
+- `_sets_modes`: true if its library leaves `train()` and `eval()` to the user.
+- `_before_start(state)`: is shown the hook's stored state before any hook starts.
+- `_load_earlier_state()`: runs once all else is restored, for what its earlier versions have stored.
+- `_before_pass(trainer)`: runs before the first batch of a pass over the training data is read.
+- `_scored_model()`: gives the copy of the model whose weights it puts in for each validation, or None.
+- `_at_checkpoint(state, weights=, for_good=)`: a context in which a checkpoint is scored.
+- `_user_objects`: more of the user's objects to save, as pairs of a name and something with a `state_dict`.
+- `_driven`: pairs of an object and an attribute that it restores itself.
+"""
 
 from __future__ import annotations
 
@@ -111,8 +123,8 @@ class BuiltinHook(Hook):
     def settings(self) -> dict[str, Any]:
         """Gives its public attributes. The argument `start` is kept as `begin`, since that is the name of an event."""
         public = {name: value for name, value in vars(self).items() if name[0] != "_" and name != "name"}
-        defaults = self.added_settings.items()
-        return {"start" if key == "begin" else key: each for key, each in public.items() if (key, each) not in defaults}
+        given = {key: value for key, value in public.items() if (key, value) not in self.added_settings.items()}
+        return {"start" if key == "begin" else key: value for key, value in given.items()}
 
     def settled(self) -> bool:
         """Tells whether the weights are fit to be ranked."""
@@ -164,9 +176,9 @@ def _override(hook: Hook, method: str) -> Callable[..., Any] | None:
     return None if getattr(bound, "__func__", bound) is getattr(Hook, method) else bound
 
 
-def sets_modes(hook: Hook) -> bool:
-    """Tells whether this is the hook of an adapter whose library leaves `train()` and `eval()` to the user."""
-    return getattr(hook, "_sets_modes", False)
+def offered(hooks: Iterable[Hook], attribute: str) -> list[Any]:
+    """Lists what the adapters among the hooks have under one of the names at the top of this file."""
+    return [value for hook in hooks if (value := getattr(hook, attribute, None))]
 
 
 def _by_priority(hooks: Sequence[Hook]) -> list[Hook]:
@@ -188,7 +200,7 @@ def _check_hook(hook: Any) -> None:
 
 
 def check_hooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
-    """Refuses what is wrong with them. Gives those with state or settings, by name."""
+    """Refuses a faulty hook. Gives the hooks that have a state or settings, by name."""
     for hook in hooks:
         _check_hook(hook)
     named: dict[str, Hook] = {}
@@ -210,7 +222,8 @@ class Hooks(Part):
 
     Attributes:
         calls: For each event, the methods that do something.
-        users_events: Those at which a hook of the user's does something, which may be anything.
+        users_events: The events at which a hook of the user's runs, which may do anything.
+        follow_backward: Whether one runs in the rest of a step, after its backward pass and its exchange.
         stored: The states from a checkpoint, by name. They are loaded once the hooks have started.
     """
 
@@ -225,15 +238,14 @@ class Hooks(Part):
         for hook, event in product(self.all, EVENTS):
             if method := _override(hook, event):
                 call = partial(method, trainer)
-                unguarded = isinstance(hook, BuiltinHook) or sets_modes(hook)
+                unguarded = isinstance(hook, BuiltinHook) or offered([hook], "_sets_modes")
                 self.calls[event].append(call if unguarded else partial(modes.call, call))
-        # An adapter's own event: before the first batch of a pass over the training data is read.
-        early = (getattr(hook, "_before_pass", None) for hook in self.all)
-        self.calls["before_pass"] = [partial(method, trainer) for method in early if method]
+        self.calls["before_pass"] = [partial(method, trainer) for method in offered(self.all, "_before_pass")]
         self._constraints = [hook for hook in self.builtin if type(hook).enforce is not BuiltinHook.enforce]
         self.averages = {hook.name: hook for hook in self.builtin if isinstance(hook, Average)}
         users = [hook for hook in self.all if not isinstance(hook, BuiltinHook)]
         self.users_events = {event for event in EVENTS if any(_override(hook, event) for hook in users)}
+        self.follow_backward = not self.users_events.isdisjoint(("after_batch", "before_update", "after_step"))
         self.stored: dict[str, Any] = {}
 
     def bind(self) -> None:
@@ -241,7 +253,7 @@ class Hooks(Part):
             hook.bind(self._trainer)
 
     def start(self, closing: ExitStack, only: Iterable[Hook] | None = None) -> None:
-        """Starts them, and then gives them their stored states. They are closed with the stack."""
+        """Starts the hooks, and then gives them their stored states. They are closed with the stack."""
         chosen = self.all if only is None else list(only)
         for hook in chosen:
             if start := _override(hook, "start"):
@@ -249,7 +261,7 @@ class Hooks(Part):
             if close := _override(hook, "close"):
                 closing.callback(close, self._trainer)
         stored, self.stored = self.stored, {}  # an average's is as large as the model
-        self._load(stored, lambda hook: any(hook is each for each in chosen))
+        self._load(stored, lambda hook: id(hook) in map(id, chosen))
 
     def seek(self, clock: Clock) -> None:
         for hook in self.builtin:
@@ -294,12 +306,12 @@ class Hooks(Part):
         return {name: method() for name, hook in self.named.items() if (method := _override(hook, "state_dict"))}
 
     def own(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A user's hook may have another state on each process; a built-in one has the same on all."""
-        return {name: each for name, each in state.items() if not isinstance(self.named[name], BuiltinHook)}
+        """Selects the user's hooks, whose states may differ between the processes."""
+        return {name: own for name, own in state.items() if not isinstance(self.named[name], BuiltinHook)}
 
     def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
         self.stored = state
-        for name, hook in self.named.items():  # an adapter's library may load its callbacks before it starts them
+        for name, hook in self.named.items():
             if name in state and (show := getattr(hook, "_before_start", None)):
                 show(state[name])
 

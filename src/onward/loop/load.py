@@ -82,7 +82,7 @@ def whole_weights(experiment: Experiment, found: Found, average: bool | str | No
     """Reads a state dict on the CPU. Of a sharded run in memory, each process has only its own rows."""
     mesh = None if isinstance(found.saved, CheckpointFolder) else mesh_of(experiment.model)
     weights = found_weights(found, average, Placement(mesh=mesh))
-    return dict(map_tensors(lambda each: contiguous(map_dense(lambda part: whole(part).cpu(), each)), weights))
+    return dict(map_tensors(lambda weight: contiguous(map_dense(lambda part: whole(part).cpu(), weight)), weights))
 
 
 class _AuxiliaryState(NamedTuple):
@@ -96,7 +96,7 @@ class _AuxiliaryState(NamedTuple):
 def _auxiliary_states(experiment: Experiment, saved: Checkpoint, *, for_good: bool) -> list[_AuxiliaryState]:
     """Lists the reviews' states and the weights of the losses."""
     model = experiment.model
-    device = next((each.device for each in model.parameters()), "cpu")
+    device = next((parameter.device for parameter in model.parameters()), "cpu")
     mesh = mesh_of(model)
     loop = cache(lambda: read_own(saved, LOOP, current_world(), Placement(lambda _: device, mesh)))
     states = []
@@ -137,7 +137,7 @@ def _outside_values(experiment: Experiment, found: Found, average: bool | str | 
 
 
 def _load_review(review: Any, state: Any) -> None:
-    """The weights of a run may serve a trainer with another review, as for predicting."""
+    """Loads a review's state if it fits. A run's weights may serve a trainer with another review, as for predicting."""
     try:
         review.load_state_dict(state)
     except (RuntimeError, KeyError) as error:

@@ -20,17 +20,14 @@ from onward.data.reader import MicroBatch
 from onward.evaluation.validator import Validated, Validation
 from onward.loop.checks import check_counts, check_learning
 from onward.loop.optimizer_checks import check_gradients
-from onward.loop.readings import StepReader, hooks_have_moved_weights
+from onward.loop.readings import StepReader, shows_a_move
 from onward.loop.training import Training
 from onward.runs.layout import MODEL, SCORED
 from onward.runs.records import Incident
 from onward.step.interface import StepInput, StepResult
 from onward.step.objective import Objective, optimizers_of
-from onward.step.recovery import Retreat
+from onward.step.recovery import Retreat, check_loss_scale
 from onward.step.train_step import TrainStep
-
-# These come after the step's exchange, and a user's hook may stop or save the run there on one process alone.
-_AFTER_EXCHANGE = frozenset({"after_batch", "before_update", "after_step"})
 
 
 class _BeforeUpdate(BaseException):
@@ -84,27 +81,28 @@ class Loop:
     def stages(self) -> Iterator[StepStage]:
         """Takes the steps, with a halt at each stage of each."""
         core = self.core
+        starting, ready, updated, complete = StepStage  # an enum's attributes are slow to look up at every step
         if not core.settled:
             self._settle()
         if core.goes_on:
             core.catch_up()
         while core.goes_on:
-            yield StepStage.STARTING
+            yield starting
             after = self._begin_step()
-            yield StepStage.READY
+            yield ready
             if core.proof.due:
                 self._read_step(after)
             else:
                 self._train(after)
                 self._count_step(after)
-            yield StepStage.UPDATED
+            yield updated
             if not self._has_stepped:
                 self._has_stepped = True
                 self._check_first_step()
             if core.clock.tokens == 0 and len(self._unchecked) == len(self.training.train_steps):
                 check_learning(self.training, core.clock, ended=core.ended)
             self._settle()
-            yield StepStage.COMPLETE
+            yield complete
 
     def _begin_step(self) -> Clock:
         """Takes the batches and sets the rates. Gives the clock as it will stand after the step."""
@@ -168,8 +166,9 @@ class Loop:
         if last is StepStage.COMPLETE:
             self._count_step(after)
             if core.proof.due:
-                core.prove_step(reading := reader.after_hooks(reading, idle=False))
-                self._hooks_move_weights |= hooks_have_moved_weights(reading)
+                core.prove_step(whole := reader.after_hooks(reading, idle=False))
+                of_hooks = [moved for name, moved in whole.moves.items() if name not in reading.moves]
+                self._hooks_move_weights |= shows_a_move(of_hooks)
 
     def leave_witness(self) -> None:
         """Reads the step after a pause's checkpoint, for the next start's proof. The model stays as it was saved."""
@@ -192,7 +191,7 @@ class Loop:
                         core.checkpointer.rewind(clock.step, prefer={})
 
     def _end_of_trial(self) -> StepStage:
-        """Goes only as far as settings cannot tell: an update has to be undone, and a hook may write files."""
+        """Chooses how far a witness's step goes: no further than the user's code needs, since it has to be undone."""
         if self._hooks_move_weights and "after_step" in self._hooks.users_events:
             return StepStage.COMPLETE
         plain = self.training.has_stock_optimizers and len(self.training.train_steps) == 1
@@ -214,6 +213,7 @@ class Loop:
         which = {"objective": train_step.name} if train_step.name else {}
         if result.loss_scale is not None:
             core.event(Incident.SKIP, {**which, "reason": "fp16 overflow", "scale": result.loss_scale}, step)
+            check_loss_scale(result.loss_scale, step)
         elif result.skipped is not None:
             core.event(Incident.SKIP, {**which, "reason": f"non-finite {result.skipped}"}, step)
             self._recovery.count_skip(train_step.name, result.skipped, step)
@@ -227,7 +227,7 @@ class Loop:
                 rates.step_scheduler()
         if self._hooks.calls["after_step"]:
             self._call_hooks("after_step")
-        if not _AFTER_EXCHANGE.isdisjoint(self._hooks.users_events):
+        if self._hooks.follow_backward:  # one may have stopped or saved the run on its own process alone
             core.consensus.agree()
         if window.media:  # written at once, so that no picture has to wait in memory or in a checkpoint
             media, window.media = window.media, {}

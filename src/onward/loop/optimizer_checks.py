@@ -44,7 +44,7 @@ def check_schedulers(training: Training) -> None:
 
 
 def _has_idle_scheduler(optimizer: Optimizer, training: Training) -> bool:
-    """A scheduler wraps its optimizer's `step`, and the wrapper notes that it has been called."""
+    """Tells whether it has a scheduler that nothing can step. Each leaves a wrapper around `optimizer.step`."""
     if not hasattr(optimizer.step, "_wrapped_by_lr_sched") or optimizer in _scheduled:
         return False
     if getattr(optimizer, "_opt_called", False):  # by an earlier phase

@@ -35,7 +35,7 @@ class _Source(NamedTuple):
     checkpoint: Found | None = None
 
 
-def warm_start(core: Core, hooks: Hooks, start: Start, *, strict: bool = True) -> StartedFrom:
+def warm_start(core: Core, hooks: Hooks, start: Start, *, strict: bool) -> StartedFrom:
     """Gives a new run its first weights, and the averages that come with them if all keys fit."""
     model, shown = core.workload.model, "start_from" if isinstance(start, Mapping) else str(start)
     with downloaded(_place(start)) as place:
@@ -98,7 +98,7 @@ def _name(start: Start) -> str:
 
 
 def _digest(weights: Mapping[str, Any]) -> str:
-    """Looks at a few tensors of each end, since one from a folder of shards is read when it is asked for."""
+    """Digests the first and the last few tensors, since each from a folder of shards would have to be read."""
     names = sorted(weights)
     values = (weights[name] for name in dict.fromkeys(names[:8] + names[-8:]))
     return digest(

@@ -26,13 +26,11 @@ from onward.core.sketches import Moves, Sample, joined, norm, sample, sketch, su
 from onward.data.feed import Feed, is_one_shot
 from onward.data.reader import MicroBatch, Reader
 from onward.data.source import Notices, parts_of
-from onward.evaluation.evaluator import Evaluator
 from onward.runs.records import Reading, Sketch
-from onward.step.forward import ForwardPass, eval_mode_with_reviews
+from onward.step.forward import ForwardPass, can_be_called_aside, eval_mode_with_reviews
 from onward.step.train_step import TrainStep
 
 _MOST_FROZEN_BYTES = 2**28  # beyond this they are taken for a pretrained base, which no review moves
-_OF_HOOKS = "its hooks do"
 _SILENT = Notices(lambda _: None, lambda _: None)  # the run's own readers say all that there is to say
 
 
@@ -68,7 +66,7 @@ class StepReader:
             self._sketch_gradients(train_step)
 
     def _sketch_gradients(self, train_step: TrainStep) -> None:
-        """Takes them by group, which also shows a parameter that has moved to another."""
+        """Sketches the gradients of each group apart, which also shows a parameter that has moved to another."""
         for state in train_step.optimizers:
             for number, group in enumerate(state.optimizer.param_groups):
                 gradients = {id(weight): weight.grad for weight in group["params"] if weight.grad is not None}
@@ -98,15 +96,15 @@ class StepReader:
 
     def after_hooks(self, so_far: Reading, *, idle: bool) -> Reading:
         """Adds what `after_step` has done, which is nothing if there are no such hooks."""
-        self._moves.end_stage(_OF_HOOKS, idle=idle)
+        self._moves.end_stage("its hooks do", idle=idle)
         return self._with_moves(so_far)
 
     def _with_moves(self, reading: Reading) -> Reading:
         return replace(reading, moves=joined(self._runtime.world.all_gather(self._moves.sketches)))
 
 
-def hooks_have_moved_weights(reading: Reading) -> bool:
-    return any(any(moved.projections) for name, moved in reading.moves.items() if _OF_HOOKS in name)
+def shows_a_move(sketches: Iterable[Sketch]) -> bool:
+    return any(any(moved.projections) for moved in sketches)
 
 
 def _mean_losses(losses: Iterable[tuple[str, float, float]]) -> dict[str, float]:
@@ -152,14 +150,6 @@ def can_be_read_aside(feed: Feed) -> bool:
     return not is_one_shot(feed.data) and not any(map(is_stateful, parts_of(feed.data)))
 
 
-def sets_of(evaluator: Evaluator, under: str = "") -> dict[str, tuple[Feed, list[ReviewFunction]]]:
-    """Gives an evaluator's data and reviews, by split."""
-    readers = evaluator.readers.items()
-    return {
-        name if under in ("", name) else f"{under}/{name}": (reader.feed, evaluator.reviews) for name, reader in readers
-    }
-
-
 def read_at_rest(
     model: nn.Module,
     reviews: Sequence[ReviewFunction],
@@ -177,8 +167,7 @@ def read_at_rest(
     Args:
         trained: If given, the batch is reviewed as in training, and the gradients of these groups are read too.
     """
-    # A review that is part of a longer protocol, as Lightning's are, names the function to use here, or None.
-    chosen = [getattr(getattr(review, "__self__", review), "_review_at_rest", review) for review in reviews]
+    chosen = list(filter(can_be_called_aside, reviews))
     reader = Reader(split, feed, derive(seed, "proof"), _SILENT, repeatable=True)
     with ExitStack() as undo:
         for review in filter(is_stateful, reviews):
@@ -193,14 +182,14 @@ def read_at_rest(
         undo.enter_context(closing(reader.source))
         microbatch = None
         with suppress(Exception):  # the run itself tells of broken data
-            microbatch = next(undo.enter_context(closing(reader.whole_pass()))) if any(chosen) else None
+            microbatch = next(undo.enter_context(closing(reader.whole_pass()))) if chosen else None
         if not all(runtime.world.all_gather(microbatch is not None)) or microbatch is None:
             return None  # on all processes, since a sharded model needs each of them
         try:
             batch = _digest(microbatch.batch)
             reseed(derive(seed, "proof"))
             context = Context(trained is not None, clock.step, clock.epoch, split=split)
-            results = [ForwardPass(model, review, runtime).run(microbatch, context) for review in filter(None, chosen)]
+            results = [ForwardPass(model, review, runtime).run(microbatch, context) for review in chosen]
             values = _numbers_in(results)
             gradients = _gradients_of(_terms(results), trained or ())
         except Exception:  # a review need not work outside training
@@ -217,12 +206,12 @@ def _terms(reviews: Sequence[Review]) -> list[Any]:
 
 
 def _gradients_of(terms: Sequence[Any], groups: Sequence[Sequence[Tensor]]) -> dict[str, Sketch]:
-    """Leaves each `grad` alone. It gives nothing where autograd cannot do that, as under reentrant checkpointing."""
+    """Sketches each group's gradients, and leaves `grad` alone. Gives none under reentrant checkpointing."""
     trained = {id(weight): weight for group in groups for weight in group}
     sampled: Sample = {}
 
     def sample_and_drop(key: int, gradient: Tensor | None) -> Tensor | None:
-        """A second set of whole gradients beside the last step's may not fit into the memory."""
+        """Keeps only a sample, since a second set of whole gradients beside the last step's may not fit."""
         if gradient is None or gradient.layout is not torch.strided:
             return None
         sampled.update(sample({key: gradient}))

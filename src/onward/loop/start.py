@@ -1,4 +1,4 @@
-"""Brings a trainer's run to its first step, in three steps: `build`, `restore` and `begin`."""
+"""Brings a trainer's run to its first step, in three stages: `build`, `restore` and `begin`."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ from onward.loop.checks import check_counters, check_intent, check_plan, claim_i
 from onward.loop.experiment import Experiment
 from onward.loop.extension import check_cycles, check_extension
 from onward.loop.handle import RunHandle
-from onward.loop.hook import BuiltinHook, Hooks, sets_modes
+from onward.loop.hook import BuiltinHook, Hooks, offered
 from onward.loop.identity import data_marks, settings_of
 from onward.loop.loop import Loop
 from onward.loop.optimizer_checks import in_reach
@@ -89,7 +89,7 @@ def build(
         run.closing.enter_context(recomputing(model))
     reseed(derive(run.seed, "start"), runtime.generators)
     runtime.bring([objective.review for objective in objectives], optimizers)
-    if not any(map(sets_modes, experiment.hooks)):
+    if not offered(experiment.hooks, "_sets_modes"):
         put_in_training_mode(model, optimizers, partial(in_reach, experiment, [Root.SCORING]), run.logger.inform)
     hooks = Hooks(experiment.hooks, experiment, run.logger.inform)
     hooks.bind()

@@ -192,7 +192,6 @@ class Trainer(Experiment):
             raise UsageError("fit takes its writers as a list, and its config as a dict, such as vars(arguments)")
         folder = state.memory if run_dir is None else folder_to_train_in(run_dir)
         current = state.is_current and state.folder is not None and state.folder.path == folder.path
-        state.folder, state.is_current = folder, False
         options = FitOptions(
             folder, writers, progress, accept_changes, config, current, start_from=start_from, strict=strict
         )
@@ -205,12 +204,12 @@ class Trainer(Experiment):
             options = replace(options, fork=fork, fork_from=fork_from, fork_step=fork_step)
         elif fork_step is not None:
             raise UsageError("fork_step needs fork_from, the run that it is a step of")
+        state.folder, state.is_current = folder, False
         try:
             result = fit(self, state, options)
         except ChangedSettingsError as error:
-            state.is_current = current and all(
-                change.setting != "code" for change in error.changes
-            )  # or it has stepped
+            has_stepped = any(change.setting == "code" for change in error.changes)  # which only a step can show
+            state.is_current = current and not has_stepped
             raise
         state.is_current, state.best = True, result.best
         if run_dir is not None:
@@ -289,12 +288,10 @@ class Trainer(Experiment):
             >>> probabilities.shape
             torch.Size([40, 3])
         """
-        run = (
-            _run_of(self._fit_state)
-            if run_dir is None or out is None
-            else _find(self._fit_state, run_dir, checkpoint).info
-        )
-        output = None if out is None else destination(out, data, run, overwrite=overwrite)
+        state, output = self._fit_state, None
+        if out is not None:
+            run = _run_of(state) if run_dir is None else _find(state, run_dir, checkpoint).info
+            output = destination(out, data, run, overwrite=overwrite)
         job = PredictionJob(self._predict, self.objectives, data, output, writer)
         with (
             activated(self.compute, self.model) as runtime,

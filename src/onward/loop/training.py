@@ -18,6 +18,7 @@ from onward.checkpoints.checkpointer import NonFiniteScan
 from onward.checkpoints.frozen import frozen_names
 from onward.compute.graphs import GraphsFactory
 from onward.compute.tensors import count_non_zero
+from onward.compute.weights import weights_of
 from onward.core.core import Core
 from onward.core.parts import ModelWeights, ScoredWeights, TrainingFlags
 from onward.core.sketches import joined
@@ -27,9 +28,8 @@ from onward.data.stream import Stream
 from onward.evaluation.evaluator import Evaluator
 from onward.evaluation.validate import Validate
 from onward.loop.experiment import Experiment, plan_for
-from onward.loop.hook import Hooks
-from onward.loop.parts import AveragedWeights
-from onward.loop.readings import can_be_read_aside, put_back, read_at_rest, sets_of
+from onward.loop.hook import Hooks, offered
+from onward.loop.readings import can_be_read_aside, put_back, read_at_rest, shows_a_move
 from onward.loop.undeclared import UndoingValidator
 from onward.metrics.timer import Timer, timer_for
 from onward.metrics.training_log import TrainingLog
@@ -38,7 +38,7 @@ from onward.runs.records import EVENT, ParameterCounts, Reading
 from onward.step.gradient_sync import GradientSync
 from onward.step.interface import StepCallbacks
 from onward.step.manual import ManualStep
-from onward.step.optimizer import Optimizers
+from onward.step.optimizer import Optimizers, all_parameters
 from onward.step.optimizer_modes import OptimizerModes
 from onward.step.recovery import Recovery, Skip
 from onward.step.train_step import TrainStep
@@ -67,6 +67,20 @@ class Overrides:
     graphs: GraphsFactory | None = None
 
 
+class _AveragedWeights(Part):
+    """Saves an average as a whole state dict. What it takes from the model is taken as validation saw it."""
+
+    holds_weights = derived = True
+
+    def __init__(self, overrides: Callable[[], dict[str, Any] | None], model: nn.Module, scored: ScoredWeights) -> None:
+        self._overrides, self._model, self._scored = overrides, model, scored
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if (overrides := self._overrides()) is None:
+            return None
+        return (self._scored.weights or weights_of(self._model)) | overrides
+
+
 class Training(Workload):
     """Builds the parts that learn and score, and hands each what it needs. `Loop` puts their work in order."""
 
@@ -84,7 +98,7 @@ class Training(Workload):
         self.callbacks = StepCallbacks(
             after_batch=list(hooks.calls["after_batch"]),
             before_update=list(hooks.calls["before_update"]),
-            may_keep_gradients=not hooks.users_events.isdisjoint(("after_batch", "before_update", "after_step")),
+            may_keep_gradients=hooks.follow_backward,
         )
         self.capture = Capture(self.runtime, core.logger.inform, core.logger.warn)
         self.train_steps = [self._train_step(name, core) for name in experiment.objectives]
@@ -109,8 +123,8 @@ class Training(Workload):
         self.non_finite = NonFiniteScan(weights, core.world)
         self.recovery = Recovery(experiment.recover, self.log.windows, self.non_finite.find, core.world)
         self.scored = ScoredWeights(self.model, core.world)
-        for hook in hooks.all:
-            self.scored.swapped_in = getattr(hook, "_scored_model", self.scored.swapped_in)
+        for scored_model in offered(hooks.all, "_scored_model"):
+            self.scored.swapped_in = scored_model
         self.flags = TrainingFlags(self.model)
         self.parts = weights | self._other_parts()
         self.loop_parts = {
@@ -153,7 +167,7 @@ class Training(Workload):
 
     def _other_parts(self) -> dict[str, Part]:
         averages = {
-            AVERAGE + name: AveragedWeights(partial(self.hooks.overrides_of, name), self.model, self.scored)
+            AVERAGE + name: _AveragedWeights(partial(self.hooks.overrides_of, name), self.model, self.scored)
             for name in self.hooks.averages
         }
         return {"training_weights": self.modes, SCORED: self.scored, **averages, HOOKS: self.hooks}
@@ -177,13 +191,16 @@ class Training(Workload):
             reader.name: (reader.feed, usual if can_be_read_aside(reader.feed) else [])
             for reader in self.stream.readers
         }
-        for validation in self.validator.validations:
-            sets |= sets_of(validation.evaluator)
-        return sets | (sets_of(self.test, under="test") if self.test else {})
+        for evaluator in (validation.evaluator for validation in self.validator.validations):
+            sets |= {name: (reader.feed, evaluator.reviews) for name, reader in evaluator.readers.items()}
+        if self.test is not None:
+            for name, reader in self.test.readers.items():
+                sets[name if name == "test" else f"test/{name}"] = reader.feed, self.test.reviews
+        return sets
 
     def parameters(self) -> list[Tensor]:
-        """Lists those that the optimizers hold, in the model or outside it."""
-        return [parameter for optimizer in self.optimizers for parameter in optimizer.parameters()]
+        """Lists the parameters that the optimizers hold, in the model or outside it."""
+        return all_parameters(self.optimizers)
 
     def parameter_counts(self) -> ParameterCounts:
         trained = {id(parameter) for parameter in self.parameters()}
@@ -222,7 +239,7 @@ class Training(Workload):
             self.recovery.anchor = None
 
     def read_at_rest(self, splits: Collection[str] | None) -> dict[str, Reading]:
-        """In mid-run it reads the first validation set alone, which leaves the training data undisturbed."""
+        """Reads a batch of each split. Without `splits`, as in mid-run, only of the first validation set."""
         chosen = [reader.name for reader in self.validator.readers()[:1]] if splits is None else splits
         readings: dict[str, Reading] = {}
         for split, (feed, reviews) in self._sets().items():
@@ -243,7 +260,7 @@ class Training(Workload):
             reading = read_at_rest(self.model, reviews, split, feed, self.runtime, self._seed, core.clock, trained)
             moves.end_stage("its passes do")
         traces.end_stage("it has left done")
-        if any(core.world.all_gather(any(any(moved.projections) for moved in traces.sketches.values()))):
+        if any(core.world.all_gather(shows_a_move(traces.sketches.values()))):
             core.checkpointer.wait()  # the review has changed trained weights, as one that normalises them does
             self.parts[MODEL].rewind(core.checkpointer.read(core.folder.checkpoints.open(core.clock.step), MODEL))
         return reading and replace(reading, moves=joined(core.world.all_gather(moves.sketches)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from onward.data.reader import Reader
 from onward.data.source import parts_of
 from onward.evaluation.validator import Validated, Validation, Validator
 from onward.loop.experiment import Experiment
-from onward.loop.hook import BuiltinHook, Hooks
+from onward.loop.hook import BuiltinHook, Hooks, offered
 from onward.objects.baseline import Scope
 from onward.objects.changes import Tracker, leave_trail, trail_of
 from onward.objects.user_code import UserCode
@@ -31,10 +32,7 @@ from onward.runs.layout import LOOP
 
 
 def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
-    """An adapter's hook may name more of the user's objects in `_user_objects`, each with a `state_dict`.
-
-    In `_driven` it names those of their attributes that it sees to itself.
-    """
+    """Says where the search for undeclared state begins, and what it leaves out because it is saved otherwise."""
     objectives, hooks = experiment.objectives, experiment.hooks
     code = UserCode([*(objective.review for objective in objectives.values()), *hooks])
     scoring: list[tuple[str, Any]] = [
@@ -45,7 +43,7 @@ def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
     others: list[tuple[str, Any]] = [
         (f"hooks.{hook.name}", hook) for hook in hooks if not isinstance(hook, BuiltinHook)
     ]
-    others += [pair for hook in hooks for pair in getattr(hook, "_user_objects", ())]
+    others += chain(*offered(hooks, "_user_objects"))
     declared += [value for _, value in others]
     declared += [part for reader in readers for part in _saved_parts(reader)]
     closed: list[tuple[str, Any]] = [("trainer", experiment)]
@@ -56,7 +54,6 @@ def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
         closed += [(f"{name}.scheduler {number}", it) for number, it in enumerate(_schedulers(objective.schedule))]
     annealed = list(_annealed(experiment))
     closed += [(f"annealed {number}", value) for number, (_, _, value) in enumerate(annealed) if value is not None]
-    driven = [pair for hook in hooks for pair in getattr(hook, "_driven", ())]
     scope = Scope(
         experiment.model,
         code,
@@ -65,7 +62,7 @@ def scope_of(experiment: Experiment, readers: Sequence[Reader] = ()) -> Scope:
         [(f"data.{reader.name}", reader.source.data) for reader in readers],
         declared,
         closed,
-        [*((holder, name) for holder, name, _ in annealed), *driven],
+        [*((holder, name) for holder, name, _ in annealed), *chain(*offered(hooks, "_driven"))],
     )
     return with_optimizers(scope, optimizers)
 
@@ -115,9 +112,8 @@ def track(
 def restore_undeclared(core: Core, hooks: Hooks, *, started: bool = True) -> None:
     """Undoes what the hooks' starts have done again. An adapter may then load what its earlier versions stored."""
     core.undeclared.restore(started=started)
-    for hook in hooks.all:
-        if (load_earlier := getattr(hook, "_load_earlier_state", None)) is not None:
-            load_earlier()
+    for load_earlier in offered(hooks.all, "_load_earlier_state"):
+        load_earlier()
 
 
 class UndoingValidator(Validator):
@@ -166,7 +162,7 @@ def _is_whole_list(watched: Watched, slot: Any) -> bool:
 
 
 def _bears_on_outputs(watched: Watched, slot: Any) -> bool:
-    """A list or a dict that a review fills is taken for a record."""
+    """Tells whether a score may depend on this value. A list or a dict that a review fills is taken for a record."""
     place = watched.place
     is_record = isinstance(watched, Container) and slot is WHOLE and not isinstance(place.holder, nn.Module)
     return place.root is Root.MODEL or not is_record
