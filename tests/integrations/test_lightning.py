@@ -2,7 +2,6 @@
 
 import copy
 import io
-import multiprocessing
 import os
 import signal
 import warnings
@@ -10,36 +9,18 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import Checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 import onward
-from onward import OnwardWarning, UsageError, from_lightning
+from onward import OnwardWarning, UsageError
 from onward.tools.capture_trial import try_capture
-from tests.integrations import lightning_modules as modules
-from tests.integrations.lightning_modules import STYLES, Base, loader
-from tests.integrations.tracked import free_port
 from tests.support import CPU, Notes, assert_same_run, assert_same_weights, column, lines, processes, tensorboard_events
+from tests.support import lightning_modules as modules
 from tests.support.crashing import At, assert_restarts_agree
+from tests.support.lightning_jobs import subclass, with_lightning, with_onward
+from tests.support.lightning_modules import STYLES, Base, loader
 
 each_style = pytest.mark.parametrize("style", STYLES, ids=lambda style: style.__name__)
-
-
-def with_onward(module, until="4 epochs", **options):
-    return from_lightning(
-        module, **module.data() | {"until": until, "compute": CPU, "seed": 0} | module.options | options
-    )
-
-
-def with_lightning(module, ckpt_path=None, **options):
-    package = modules.pytorch_lightning if isinstance(module, modules.Tutorial) else modules.lightning
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    quiet["enable_checkpointing"] = any(isinstance(one, Checkpoint) for one in options.get("callbacks", ()))
-    options = {"max_epochs": 4, "num_sanity_val_steps": 0} | quiet | module.lightning_options | options
-    trainer, data = package.Trainer(accelerator="cpu", **options), module.data()
-    with warnings.catch_warnings(action="ignore"):
-        trainer.fit(module, data.get("train"), data.get("val"), data.get("datamodule"), ckpt_path)
-    return trainer
 
 
 @each_style
@@ -123,30 +104,15 @@ def on_two_ranks(folder):
         torch.save(trainer.fit(progress=False).history, folder / f"{kind.__name__}-{dist.get_rank()}")
 
 
-def fork(function, *arguments):
-    process = multiprocessing.Process(target=function, args=arguments)
-    process.start()
-    return process
-
-
 def all_that_needs_processes(folder):
     """They are forked from this one, so that Lightning is imported once."""
     for style in STYLES:
         for kill_at in (4, 6):  # the checkpoints are within an epoch, and at the end of one
-            (process := fork(noisy_fit, style, folder / style.__name__, kill_at)).join()
-            assert process.exitcode == -signal.SIGKILL, style
-    port = free_port()
-    for process in [fork(processes._as_rank, rank, 2, port, on_two_ranks, (folder,)) for rank in range(2)]:
-        process.join()
-        assert process.exitcode == 0
+            assert processes.run(noisy_fit, style, folder / style.__name__, kill_at, inherit=True) == -signal.SIGKILL
+    assert processes.run_ranks(2, on_two_ranks, folder, inherit=True) == [0, 0]
 
 
-@pytest.fixture(scope="module")
-def killed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("killed")
-    with processes.Job(all_that_needs_processes, folder) as job:
-        assert job.wait(600) == 0
-    return folder
+killed = processes.folder_left_by(all_that_needs_processes)
 
 
 @each_style
@@ -326,10 +292,6 @@ def test_what_a_validations_end_logs_is_of_the_whole_set(kind, killed):
     (line,) = (line for line in torch.load(killed / f"{kind}-0") if line.get("split") == "val")
     expected = {"mean": 4, "sum": 12, "max": 9, "unsynced": 4, "gathered": 12, "ranks": 2, "main": 7}
     assert {name: line[name] for name in expected} == expected
-
-
-def subclass(base=Base, **methods):
-    return type("Mine", (base,), methods)()
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,11 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import onward
 from onward import UsageError
-from tests.integrations.lightning_modules import Base, Gan, Metrics, WithDataModule, loader
-from tests.integrations.test_lightning import fork, subclass, with_lightning, with_onward
-from tests.integrations.tracked import free_port, offline, records  # noqa: F401
+from tests.integrations.tracked import offline, records  # noqa: F401
 from tests.support import Crash, CrashAt, Notes, assert_same_weights, column, processes
 from tests.support.crashing import At
+from tests.support.lightning_jobs import subclass, with_lightning, with_onward
+from tests.support.lightning_modules import Base, Gan, Metrics, WithDataModule, loader
 
 HOOKS = [name for name in vars(Callback) if name.startswith("on_") and "checkpoint" not in name]
 
@@ -215,8 +215,6 @@ def killable(folder, kill_at=None):
         trainer.weights("last")  # waits for the save
         os.killpg(0, signal.SIGKILL)  # with W&B's service
 
-    if kill_at:
-        os.setsid()
     # No validation is the best by this monitor after the first, so a kill loses files as well as rows.
     trainer = project(folder, wandb=True, hooks=[At(kill, kill_at)], monitor="flat", mode="max", save_every=8)
     result = trainer.fit(folder / "run", progress=False)
@@ -239,23 +237,14 @@ def on_two_ranks(folder):
 
 def all_that_needs_processes(folder):
     for kill_at in (7, 15, 22):
-        (process := fork(killable, folder / "killed", kill_at)).join()
-        assert process.exitcode == -signal.SIGKILL
+        assert processes.run(killable, folder / "killed", kill_at, inherit=True) == -signal.SIGKILL
     trainer, result = killable(folder / "killed")
     saver = trainer.model.trainer.checkpoint_callback
     torch.save((trainer.model.state_dict(), saver.best_model_path, result.inexact), folder / "result")
-    port = free_port()
-    for process in [fork(processes._as_rank, rank, 2, port, on_two_ranks, (folder,)) for rank in range(2)]:
-        process.join()
-        assert process.exitcode == 0
+    assert processes.run_ranks(2, on_two_ranks, folder, inherit=True) == [0, 0]
 
 
-@pytest.fixture(scope="module")
-def killed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("killed")
-    with processes.Job(all_that_needs_processes, folder) as job:
-        assert job.wait(600) == 0
-    return folder
+killed = processes.folder_left_by(all_that_needs_processes)
 
 
 def test_after_kills_the_weights_rows_and_files_are_lightnings(killed, expected):
@@ -452,7 +441,7 @@ def test_an_average_of_lightnings_resumes_and_is_what_is_tested_and_exported(tmp
     assert_same_weights(onward.load_weights(tmp_path / "run", result.best.step), live)
     real.callbacks.clear()
     with warnings.catch_warnings(action="ignore"):
-        assert result.test["loss"] == real.test(best, loader(9, 4), verbose=False)[0]["test/loss"]
+        assert result.test == {"loss": real.test(best, loader(9, 4), verbose=False)[0]["test/loss"]}
 
 
 class Shadow(Callback):

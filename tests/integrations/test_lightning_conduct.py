@@ -1,19 +1,23 @@
 """What a module does beside its steps has the effect that it has under the real Lightning, or is refused."""
 
+import io
 import itertools
 import os
 import signal
 from queue import SimpleQueue
 
+import numpy as np
+import PIL.Image
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler, random_split
+from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler, random_split
 
 import onward
 from onward import OnwardWarning, UsageError
-from tests.integrations.lightning_modules import Base, lightning, loader
-from tests.integrations.test_lightning import subclass, with_lightning, with_onward
-from tests.support import CPU, Crash, CrashAt, Notes, assert_same_weights
+from tests.integrations.tracked import offline  # noqa: F401
+from tests.support import CPU, Crash, CrashAt, Notes, assert_same_weights, column, tensorboard_events
+from tests.support.lightning_jobs import subclass, with_lightning, with_onward
+from tests.support.lightning_modules import Base, lightning, loader
 
 
 def assert_as_in_lightning(make):
@@ -213,8 +217,8 @@ def permute_for_every_stage(self, stage):
     self.train, self.test = torch.arange(160.0).view(40, 4)[torch.randperm(40)].split(30)
 
 
-def trained_and_tested(setup):
-    seen = {"train": Notes(), "test": Notes()}
+def trained_and_tested(setup, trained=None, **options):
+    seen = {"train": Notes() if trained is None else trained, "test": Notes()}
 
     def step(self, batch):
         seen["test" if self.trainer.testing else "train"].extend(batch[:, 0].tolist())
@@ -228,7 +232,7 @@ def trained_and_tested(setup):
             return DataLoader(self.test, 10)
 
     module, data = subclass(training_step=step, test_step=step), subclass(Data, setup=setup)
-    onward.from_lightning(module, datamodule=data, until="1 epoch", compute=CPU).fit(progress=False)
+    onward.from_lightning(module, datamodule=data, until="1 epoch", compute=CPU, **options).fit(progress=False)
     return set(seen["train"]), set(seen["test"])
 
 
@@ -238,20 +242,86 @@ def test_the_tests_setup_deals_it_no_training_samples(setup):
     assert (len(trained), len(tested) >= 10, trained & tested) == (30, True, set())
 
 
-def test_a_split_that_cannot_be_repeated_is_refused():
+@pytest.mark.parametrize(("size", "shared"), [(10, 7), (2, 2)], ids=["in part", "wholly"])
+def test_a_split_that_cannot_be_repeated_is_refused_before_training(size, shared):
     def setup(self, stage):
-        self.train, self.test = random_split(torch.eye(40, 4), [30, 10], torch.Generator().manual_seed(len(stage)))
+        generator = torch.Generator().manual_seed(len(stage))
+        parts = random_split(torch.arange(160.0).view(40, 4), [40 - size, size], generator)
+        setattr(self, *(("train", parts[0]) if stage == "fit" else ("test", parts[1])))
 
-    with pytest.raises(onward.UsageError, match="of the test samples are training samples"):
-        trained_and_tested(setup)
+    with pytest.raises(UsageError, match=f"{shared} of the {size} test samples are training samples"):
+        trained_and_tested(setup, trained := Notes())
+    assert trained == []
 
 
 def test_a_part_of_the_training_data_may_be_tested_on_purpose():
-    def setup(self, stage):
-        self.train, self.test = (torch.utils.data.Subset(torch.eye(40, 4), range(size)) for size in (30, 10))
+    rows = torch.arange(160.0).view(40, 4)
 
-    with pytest.warns(OnwardWarning, match="all of the test samples are training samples"):
-        trained_and_tested(setup)
+    def setup(self, stage):
+        self.train = Subset(rows, range(30))
+
+    assert trained_and_tested(setup, test=DataLoader(Subset(rows, range(2)), 2))[1] == {0, 4}
+
+
+@pytest.mark.parametrize("label", [1, "text"])
+def test_subsets_of_other_data_are_not_taken_for_the_same_by_their_black_borders(label):
+    def pictures(count):
+        return DataLoader(Subset([(torch.nn.functional.pad(torch.rand(32, 32), [4] * 4), label)] * count, range(4)), 4)
+
+    module = subclass(
+        training_step=lambda self, batch, _: self(batch[0][:, 9, 9:13]).sum(),
+        test_step=lambda self, batch, _: self.log("size", float(len(batch[0]))),
+        test_dataloader=lambda self: pictures(5),
+    )
+    assert with_onward(module, "1 step", train=pictures(9)).fit(progress=False).test == {"size": 4}
+
+
+def test_the_default_logger_keeps_what_is_no_number(run_dir):
+    import wandb
+
+    pixels = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
+
+    def log(self):
+        picture = PIL.Image.fromarray(pixels)
+        values = {"note": "text", "nested": {"number": np.array(2.0)}, "spread": [*torch.arange(3.0)], "none": None}
+        values |= {"pictures": [picture, wandb.Image(picture)], "table": wandb.Table(["word"], [["cell"]])}
+        self.logger.experiment.log(values)
+        self.logger.log_image("flipped", [pixels[..., ::-1]])
+
+    result = with_onward(subclass(on_train_epoch_end=log), "1 epoch").fit(run_dir, progress=False)
+    events = tensorboard_events(run_dir)
+    note, table = (events.Tensors(f"train/{name}/text_summary")[0].tensor_proto for name in ("note", "table"))
+    assert (note.string_val[0].split(), table.string_val[0].split()) == ([b"text"], [b"word", b"cell"])
+    assert column(result, "nested/number") == [2] and events.Tensors("train/spread/histogram")
+    for name, expected in {"pictures/0": pixels, "pictures/1": pixels, "flipped": pixels[..., ::-1]}.items():
+        png = events.Tensors(f"train/{name}")[0].tensor_proto.string_val[-1]
+        assert np.array_equal(PIL.Image.open(io.BytesIO(png)), expected)
+
+
+def test_what_the_default_logger_cannot_keep_is_warned_of_at_the_start_and_then_refused():
+    import wandb
+
+    def log(self):
+        self.logger.experiment.log({"page": wandb.Html("<p>", data_is_not_path=True)})
+
+    with pytest.warns(OnwardWarning, match=r"mentions wandb\.Html"):
+        trainer = with_onward(subclass(on_train_epoch_end=log))
+    with pytest.raises(UsageError, match=r"Html 'page'.* logger="):
+        trainer.fit(progress=False)
+
+
+@pytest.mark.parametrize(("hook", "split"), [("on_fit_start", "train"), ("on_validation_end", "val")])
+def test_the_default_logger_keeps_what_it_is_given_around_a_validation(hook, split):
+    methods = {hook: lambda self: self.logger.log_metrics({"direct": 3}), "validation_step": lambda *_: None}
+    result = with_onward(subclass(**methods), "1 epoch", val=loader(5)).fit(progress=False)
+    assert column(result, "direct", split) == [3]
+
+
+def test_what_the_default_logger_is_given_after_the_end_is_named():
+    with pytest.warns(OnwardWarning, match="cannot keep late"):
+        with_onward(subclass(on_fit_end=lambda self: self.logger.log_metrics({"late": 3})), "1 step").fit(
+            progress=False
+        )
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

@@ -15,25 +15,16 @@ import pytest
 import torch
 import transformers
 from accelerate import ParallelismConfig
-from accelerate.state import AcceleratorState, GradientState
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 import onward
 from onward.tools.status import statuses
 from tests.support import Crash, Notes, assert_same_run, assert_same_weights, checkpoint_steps, lines, processes
 from tests.support import transformers_jobs as jobs
+from tests.support.accelerate_state import no_accelerator_is_left  # noqa: F401
 from tests.support.transformers_jobs import StopAt, classification
 
 BEST = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "save_strategy": "epoch"}
-
-
-@pytest.fixture(autouse=True)
-def no_accelerator_is_left():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-    gc.collect()
-    gc.freeze()  # each `train` collects, and would walk all that has been imported since
 
 
 def fit(trainer, run_dir, stop=None, number=None, **options):

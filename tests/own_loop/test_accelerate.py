@@ -1,12 +1,9 @@
 """A loop that uses Accelerate, as transformers' `no_trainer` examples do."""
 
-import gc
-
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.data_loader import SeedableRandomSampler
-from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader
 
 import onward
@@ -18,15 +15,8 @@ from tests.support import (
     checkpoint_steps,
     classifier,
 )
+from tests.support.accelerate_state import no_accelerator_is_left  # noqa: F401
 from tests.support.own_loops import Killed, Script
-
-
-@pytest.fixture(autouse=True)
-def no_accelerator_is_left():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-    gc.collect()
 
 
 def train(run_dir, *, declared=True, seedable=True, **options):

@@ -9,6 +9,8 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 PRELOADED = [
     "filelock",
@@ -87,9 +89,22 @@ class Job:
         return found
 
 
-def run(function, *arguments, output=None):
-    with Job(function, *arguments, output=output) as job:
+def run(function, *arguments, **options):
+    with Job(function, *arguments, **options) as job:
         return job.wait()
+
+
+def folder_left_by(function):
+    """A fixture for all tests of a file: the folder that `function` was given, in another process."""
+
+    @pytest.fixture(scope="module")
+    def left(tmp_path_factory):
+        folder = tmp_path_factory.mktemp(function.__name__)
+        with Job(function, folder) as job:
+            assert job.wait(600) == 0
+        return folder
+
+    return left
 
 
 def wait_until(condition, timeout=120):

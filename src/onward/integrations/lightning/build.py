@@ -21,13 +21,13 @@ from onward.api import (
     Validate,
 )
 from onward.extras import keeps_warnings
-from onward.integrations.lightning import loaders, optimizers
+from onward.integrations.lightning import loaders
 from onward.integrations.lightning.callbacks import Callbacks, unwrapped
-from onward.integrations.lightning.default_logger import DefaultLogger, Experiment
+from onward.integrations.lightning.default_logger import WANDB_ONLY, DefaultLogger, Experiment
 from onward.integrations.lightning.evaluation import Evaluation, Prediction
 from onward.integrations.lightning.facade import facade_for
 from onward.integrations.lightning.logs import logged_name
-from onward.integrations.lightning.methods import attributes_in, overrides, refuse_what_is_not_honoured
+from onward.integrations.lightning.methods import attributes_in, is_a, overrides, refuse_what_is_not_honoured
 from onward.integrations.lightning.outputs import Outputs
 from onward.integrations.lightning.stages import Stages
 from onward.integrations.lightning.state import ModuleState
@@ -100,7 +100,7 @@ class LightningTrainer(Trainer):
     def __init__(self, module: Any, datamodule: Any, train: Any, val: Any, until: Any, options: dict[str, Any]) -> None:
         monitor, mode, clip = (options.pop(name, None) for name in ("monitor", "mode", "clip"))
         every, test = options.pop("validate_every", "1 epoch"), options.pop("test", None)
-        # Assigning checks and converts them, and the module is about to ask for them.
+        # Assigning these checks and converts them, and the module may ask for them before `Trainer.__init__` runs.
         self.until, self.accumulate, self.compute = until, options.get("accumulate", 1), options.get("compute")
         self.log_every = options.pop("log_every", "50 steps or 1 epoch")
         self._facade = facade = facade_for(
@@ -116,7 +116,9 @@ class LightningTrainer(Trainer):
         self._stages = Stages([holder for holder in (datamodule, callbacks, module) if holder is not None])
         self._prepare_module()
         facade.load_training_data = partial(self._load_training_data, train)
-        optimizers.configure(facade)
+        facade.strategy.setup_optimizers(facade)
+        if not facade.optimizers or is_a(facade.optimizers[0], "_MockOptimizer"):
+            raise UsageError("configure_optimizers gave nothing; from_lightning needs an optimizer")
         if early := self._loaders_need_start():
             facade.call_module(facade, "on_fit_start")
         facade.need_training_data()
@@ -167,7 +169,7 @@ class LightningTrainer(Trainer):
 
     def _monitored_by(self, saver: Any, name: str) -> Any:
         """Gives a value that validation has not logged: one of training, or the saver's own, such as "step"."""
-        value = self._training.training_value(name)
+        value = self._training.logs.value_of(name)
         if value is None and name not in self._facade.callback_metrics:
             restore = self._state.remember()  # a saver that smooths its score would count this call
             with suppress(KeyError):  # it may work the value out from one that is still to be logged
@@ -195,11 +197,9 @@ class LightningTrainer(Trainer):
 
         lacking = [f"trainer.{name}" for name in sorted(found("trainer") & {"fit", "validate", "test", "predict"})]
         if isinstance(facade.logger, DefaultLogger):
-            for owner, kind, known in (
-                ("logger", DefaultLogger, ["experiment", "save_dir"]),
-                ("experiment", Experiment, []),
-            ):
-                lacking += [f"{owner}.{name}" for name in sorted(found(owner) - {*dir(kind), *known})]
+            lacking += [f"logger.{name}" for name in sorted(found("logger") - {*dir(facade.logger)})]
+            lacking += [f"experiment.{name}" for name in sorted(found("experiment") - {*dir(Experiment)})]
+            lacking += [f"wandb.{name}" for name in sorted(found("wandb") & WANDB_ONLY) if "log" in found("experiment")]
         if lacking:
             message = f"the module or a callback mentions {', '.join(lacking)}, which from_lightning does not offer"
             cure = "" if lacking[-1].startswith("trainer.") else ", unless it is given the logger that has it"
@@ -224,7 +224,7 @@ class LightningTrainer(Trainer):
         return build() if given is None and build else given
 
     def _load_training_data(self, given: Any) -> None:
-        """Builds it after `configure_optimizers`, as Lightning does, unless that asks for its length."""
+        """Builds the loader: after `configure_optimizers`, as Lightning does, unless that asks for its length."""
         facade = self._facade
         facade.train_dataloader = self._loader("train", given)
         if facade.train_dataloader is None:
@@ -283,9 +283,8 @@ class LightningTrainer(Trainer):
         def build() -> Any:
             before = copy(facade.state)
             facade.enter("test")
-            facade.test_dataloaders = self._stages.test_data(
-                partial(self._loader, "test", given), facade.train_dataloader
-            )
+            load = partial(self._loader, "test", given)
+            facade.test_dataloaders = self._stages.test_data(load, facade.train_dataloader, is_given=given is not None)
             vars(facade.state).update(vars(before))
             self._count_batches(facade.test_dataloaders, facade.test_loop)
             return loaders.evaluation_data(module, facade.test_dataloaders)
@@ -323,6 +322,7 @@ class LightningTrainer(Trainer):
         finally:
             self._state_of_fit = None
             self._state.end_fit()
+            facade._results.clear()
             outputs.disconnect(status)
         return result
 
@@ -332,6 +332,10 @@ class LightningTrainer(Trainer):
             self._facade.call("on_train_end")
             self._facade.call("on_fit_end")
             self._stages.tear_down("fit", "test")
+        results = self._facade._results
+        if late := ", ".join([*(call.name for call in results.calls), *results.media]):
+            message = f"the run's log is closed before on_train_end, so self.logger cannot keep {late}"
+            warnings.warn(f"{message}; give from_lightning a logger=", OnwardWarning, stacklevel=3)
         trail_of(self).end()  # what these have done is no edit of the user's
 
     def evaluate(self, data: Any = None, **options: Any) -> dict[str, float]:

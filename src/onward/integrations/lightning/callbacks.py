@@ -30,7 +30,7 @@ _OF_MODEL_CHECKPOINT = (
 
 
 def of_kind(callbacks: Iterable[Any], *kinds: str) -> list[Any]:
-    return [callback for callback in callbacks if any(is_a(callback, kind) for kind in kinds)]
+    return [callback for callback in callbacks if is_a(callback, *kinds)]
 
 
 def _within(callback: Any) -> list[Any]:
@@ -49,18 +49,17 @@ def _keyed(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         yield from ((f"{callback.state_key}.{number}", inner) for number, inner in enumerate(_within(callback)))
 
 
-def is_saver(callback: Any) -> bool:
-    """Tells whether it is a ModelCheckpoint, or works through some."""
-    return is_a(callback, "ModelCheckpoint") or bool(_within(callback))
-
-
 def unwrapped(callbacks: Iterable[Any], *kinds: str) -> list[Any]:
     """Selects as `of_kind` does, and also from the ModelCheckpoints within others."""
     return of_kind((callback for _, callback in _keyed(callbacks)), *kinds)
 
 
 class Callbacks:
-    """The callbacks of a trainer. As the module does, it has a `setup` and a `teardown` for each stage."""
+    """The callbacks of a trainer. As the module does, it has a `setup` and a `teardown` for each stage.
+
+    Attributes:
+        savers: Each ModelCheckpoint, and each callback that works through some.
+    """
 
     def __init__(self, facade: TrainerFacade, compute: Compute) -> None:
         self._facade, self._were_set_up = facade, False
@@ -69,11 +68,11 @@ class Callbacks:
                 raise UsageError(f"from_lightning cannot honour {type(callback).__name__}; {cure}")
         for callback in of_kind(facade.callbacks, "Checkpoint") if compute.shard else ():
             raise UsageError(f"{type(callback).__name__} cannot save a sharded model; export a .ckpt from the run")
-        self.savers = list(filter(is_saver, facade.callbacks))
+        self.savers = [saver for saver in facade.callbacks if is_a(saver, "ModelCheckpoint") or _within(saver)]
         self._dirpaths = [(saver, saver.dirpath) for saver in unwrapped(self.savers, "ModelCheckpoint")]
 
     def setup(self, stage: str) -> None:
-        """Leaves out a later one of `BaseFinetuning`, which would freeze what it has thawed, for a run that goes on."""
+        """Sets up all but the savers. `BaseFinetuning` is set up only once, or it would freeze what it has thawed."""
         for callback in self._facade.callbacks:
             if not (callback in self.savers or (self._were_set_up and is_a(callback, "BaseFinetuning"))):
                 callback.setup(self._facade, self._facade.lightning_module, stage=stage)
@@ -93,7 +92,7 @@ class Callbacks:
     def having(self, *hooks: str) -> list[Any]:
         return [callback for callback in self._facade.callbacks if any(overrides(callback, hook) for hook in hooks)]
 
-    def named(self) -> dict[str, Any]:
+    def _named(self) -> dict[str, Any]:
         counts: Counter[str] = Counter()
         named = {}
         for callback in self._facade.callbacks:
@@ -102,15 +101,15 @@ class Callbacks:
         return named
 
     def watched(self) -> list[tuple[str, Any]]:
-        """Names those in which the run is to look for undeclared state, and to undo a validation that is cut short.
+        """Names the callbacks in which the run looks for undeclared state.
 
-        It takes a library's object at its `state_dict`'s word, unless that lies in a container.
+        A library's is put into a tuple, since the run would otherwise trust its `state_dict` to be complete.
         """
         return [
             (f"callbacks.{name}", callback if UserCode().owns(callback) else (callback,))
-            for name, callback in self.named().items()
-            if not of_kind([callback], *_OF_THIS_PROCESS)
-            and (not is_lightnings(type(callback)) or of_kind([callback], *_WITH_ATTRIBUTES))
+            for name, callback in self._named().items()
+            if not is_a(callback, *_OF_THIS_PROCESS)
+            and (not is_lightnings(type(callback)) or is_a(callback, *_WITH_ATTRIBUTES))
         ]
 
     @cached_property
@@ -121,7 +120,7 @@ class Callbacks:
 
     def settings(self) -> dict[str, Any]:
         settings = {}
-        for name, callback in self.named().items():
+        for name, callback in self._named().items():
             if overrides(callback, "state_dict") and not is_a(callback, "Checkpoint"):
                 names = [key for kind, keys in _SETTINGS.items() if is_a(callback, kind) for key in keys]
                 settings[f"callbacks.{name}"] = {key.lstrip("_"): getattr(callback, key) for key in names}

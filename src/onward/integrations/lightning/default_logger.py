@@ -1,14 +1,19 @@
 """What a module finds as `self.logger` if `from_lightning` was given none: the run's own log."""
 
-import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+import numpy as np
+import PIL.Image
 import torch
+from torch import Tensor
 
-from onward.api import Audio, Histogram, Image, OnwardWarning, UsageError
+from onward.api import Audio, Histogram, Image, Table, UsageError
 from onward.integrations.lightning.logs import Results
+
+# The run's log has nothing in their place, or they no longer hold what they were made of.
+WANDB_ONLY = frozenset({"Audio", "Histogram", "Html", "Molecule", "Object3D", "Plotly", "Video", "plot"})
 
 
 class NotOfferedError(UsageError, AttributeError):
@@ -17,6 +22,14 @@ class NotOfferedError(UsageError, AttributeError):
 
 def _not_offered(name: str) -> NotOfferedError:
     return NotOfferedError(f"from_lightning does not offer {name} by itself; give it the logger that has, as logger=")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or getattr(value, "ndim", None) == 0
+
+
+def _copy(values: Any) -> Tensor:
+    return values.detach().clone() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
 class Experiment:
@@ -30,11 +43,26 @@ class Experiment:
 
     def log(self, data: Mapping[str, Any], *_: Any, **__: Any) -> None:
         for name, value in data.items():
-            if isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1):
-                self.add_scalar(name, value)
-            else:
-                message = f"{name!r} is no number, and is left out; give from_lightning the logger that takes it"
-                warnings.warn(message, OnwardWarning, stacklevel=2)
+            self._add(name, value)
+
+    def _add(self, name: str, value: Any) -> None:
+        """Reads a value as W&B does, to which several numbers are a histogram."""
+        of_wandb = getattr(value, "_log_type", None)
+        if (is_list := isinstance(value, list | tuple)) and all(map(_is_number, value)):
+            value, is_list = np.array(list(map(float, value))), False
+        if isinstance(value, Real | np.bool_ | np.ndarray | Tensor):
+            (self.add_scalar if _copy(value).numel() == 1 else self.add_histogram)(name, value)
+        elif is_list or isinstance(value, Mapping):
+            for key, item in enumerate(value) if is_list else value.items():
+                self._add(f"{name}/{key}", item)
+        elif isinstance(value, str | Audio | Histogram | Image | Table) or hasattr(value, "savefig"):
+            self._results.media[name] = value
+        elif isinstance(picture := value.image if of_wandb == "image-file" else value, PIL.Image.Image):
+            self.add_image(name, picture.convert("RGBA" if "A" in picture.mode else "RGB"), dataformats="HWC")
+        elif of_wandb == "table" and not any(hasattr(cell, "_log_type") for row in value.data for cell in row):
+            self._results.media[name] = Table(list(value.columns), list(value.data))
+        elif value is not None:
+            raise _not_offered(f"a place for the {type(value).__name__} {name!r}")
 
     def add_scalar(self, tag: str, scalar_value: Any, *_: Any, **__: Any) -> None:
         self._results.log("", tag, torch.as_tensor(scalar_value).detach().clone().squeeze())
@@ -45,10 +73,10 @@ class Experiment:
 
     def add_image(self, tag: str, img_tensor: Any, *_: Any, dataformats: str = "CHW", **__: Any) -> None:
         axes = [dataformats.index(axis) for axis in "CHW" if axis in dataformats]
-        self._results.media[tag] = Image(torch.as_tensor(img_tensor).permute(axes))
+        self._results.media[tag] = Image(_copy(img_tensor).permute(axes))
 
     def add_images(self, tag: str, img_tensor: Any, *_: Any, dataformats: str = "NCHW", **__: Any) -> None:
-        row = torch.as_tensor(img_tensor).permute([dataformats.index(axis) for axis in "CHNW"]).flatten(2)
+        row = _copy(img_tensor).permute([dataformats.index(axis) for axis in "CHNW"]).flatten(2)
         self._results.media[tag] = Image(row)
 
     def add_audio(
@@ -57,17 +85,17 @@ class Experiment:
         self._results.media[tag] = Audio(snd_tensor, sample_rate)
 
     def add_histogram(self, tag: str, values: Any, *_: Any, **__: Any) -> None:
-        self._results.media[tag] = Histogram(torch.as_tensor(values).detach().clone())
+        self._results.media[tag] = Histogram(_copy(values))
 
     def add_text(self, tag: str, text_string: str, *_: Any, **__: Any) -> None:
         self._results.media[tag] = text_string
 
     def add_figure(self, tag: str, figure: Any, *_: Any, **__: Any) -> None:
-        self._results.media[tag] = figure
+        self._add(tag, figure)
 
 
 class DefaultLogger:
-    """Has the methods of Lightning's `Logger`. By its name, a ModelCheckpoint saves in lightning/checkpoints."""
+    """Has the methods of Lightning's `Logger`. Its `name` makes a ModelCheckpoint save in lightning/checkpoints."""
 
     name, version, group_separator = "lightning", "", "/"
 

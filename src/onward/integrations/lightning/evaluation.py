@@ -23,7 +23,7 @@ from onward.integrations.lightning.logs import (
     samples_in,
     step_value,
 )
-from onward.integrations.lightning.methods import attributes_in, overrides, takes_batch_idx
+from onward.integrations.lightning.methods import attributes_in, is_a, overrides, takes_batch_idx
 from onward.integrations.lightning.outputs import Outputs
 from onward.integrations.lightning.state import ModuleState
 from onward.integrations.lightning.strategy import FailedElsewhereError, gathered
@@ -51,6 +51,12 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
 
 
+def _take_step(facade: TrainerFacade, stage: str, batch: Any, *numbers: int) -> Any:
+    name = f"{stage}_step"
+    takes_numbers = takes_batch_idx(getattr(facade.lightning_module, name))
+    return facade.call_module(facade, name, batch, *(numbers if takes_numbers else ()))
+
+
 @dataclass
 class _Pass:
     """One pass over the data.
@@ -59,18 +65,20 @@ class _Pass:
         counts: Whether Lightning would make it too. A rehearsal, or the pass of an average, must leave no trace.
         undo: Puts the attributes of the module and the callbacks back.
         end_hold: Lets the loggers have its rows, or drops them.
+        restore_logs: Puts back what was logged before it, and still waits for a line of training.
         seen: The number of each loader's next row, in Lightning's loop before it.
         place: The epoch and the step of the facade before it.
         buffers: The versions of the module's buffers before it.
         swapped: The weights that its opening methods have changed, as to score an average.
         in_row: The names of its values that the loggers get.
-        samples: Those that this process has seen, if there are several.
+        samples: How many this process has seen. They are counted only on several processes.
     """
 
     stage: str
     counts: bool
     undo: Callable[[], None]
     end_hold: Callable[[bool], None]
+    restore_logs: Callable[[], None]
     seen: dict[int, int]
     place: tuple[int, int]
     buffers: dict[str, tuple[int, int]]
@@ -105,7 +113,7 @@ class Evaluation:
         self.note_modes()
 
     def note_modes(self) -> None:
-        """Notes them before onward switches to eval mode, which is for the module to do if it has a hook for that."""
+        """Notes the parts' modes before onward switches to eval mode. A module's own hook for that starts from them."""
         if self._sets_modes:
             self._modes = [(part, part.training) for part in self._module.modules()]
 
@@ -151,13 +159,10 @@ class Evaluation:
         if rehearsal:
             self._state.start_fit()
         counts = not rehearsal and "/" not in split and not (running and self.on_request)
-        place, seen = (
-            (facade.current_epoch, facade.global_step),
-            facade.epoch_loop.val_loop._seen_batches_per_dataloader,
-        )
-        self._pass = _Pass(
-            stage, counts, self._state.remember(), self._outputs.hold(), dict(seen), place, self._buffer_versions()
-        )
+        seen = dict(facade.epoch_loop.val_loop._seen_batches_per_dataloader)
+        restorers = self._state.remember(), self._outputs.hold(), facade._results.set_aside()
+        place = facade.current_epoch, facade.global_step
+        self._pass = _Pass(stage, counts, *restorers, seen, place, self._buffer_versions())
         if stage == "test" or not running:  # the weights may be those of an earlier step
             facade.set_epoch(epoch)
             if module.automatic_optimization:
@@ -177,8 +182,8 @@ class Evaluation:
         facade._evaluation_loop.batch_progress.reset_on_run()
         self.set_modes(stage)
         opening = [f"on_{stage}_{event}" for event in ("start", "epoch_start")]
-        swappers = [one for one in self._callbacks.having(*opening) if not of_kind([one], *_ONLY_LOOK)]
-        if swappers or any(overrides(module, hook) for hook in opening):
+        may_swap = any(not is_a(callback, *_ONLY_LOOK) for callback in self._callbacks.having(*opening))
+        if may_swap or any(overrides(module, hook) for hook in opening):
             self._pass.swapped = [_Weight(weight) for weight in module.parameters() if _is_plain(weight.data)]
         self._call("start")
         self._call("epoch_start")
@@ -191,7 +196,7 @@ class Evaluation:
         return {name: (id(buffer), buffer._version) for name, buffer in self._module.named_buffers() if name in saved}
 
     def _changed_buffers(self, this: _Pass) -> list[str]:
-        """Counts in those of the parts that are training, since BatchNorm's kernel leaves the version as it is."""
+        """Names the buffers that the pass may have written. BatchNorm's kernel leaves their version as it is."""
         training = {path for path, part in self._module.named_modules() if part.training}
         versions = self._buffer_versions().items()
         return [name for name, now in versions if this.buffers.get(name) != now or name.rpartition(".")[0] in training]
@@ -228,9 +233,7 @@ class Evaluation:
         loop, suffix = self._facade._evaluation_loop, f"/dataloader_idx_{numbers[1]}" if numbers[1:] else ""
         loop.batch_progress.increment_by(1)
         self._call("batch_start", batch, *numbers)
-        name = f"{this.stage}_step"
-        arguments = (batch, *numbers) if takes_batch_idx(getattr(module, name)) else (batch,)
-        self._call("batch_end", self._facade.call_module(self._facade, name, *arguments), batch, *numbers)
+        self._call("batch_end", _take_step(self._facade, this.stage, batch, *numbers), batch, *numbers)
         if self._facade.has_loggers:
             self._send_step(loop, numbers[1] if numbers[1:] else 0, suffix)
         entries = self._take_logs(batch, suffix)
@@ -259,7 +262,8 @@ class Evaluation:
                 self._module.on_test_model_train()
             if self._is_trial:
                 facade.call_callbacks(facade, "on_sanity_check_end")
-            results = {**values, **facade._results.media}
+            late = {call.name: call.value for call in facade._results.calls}  # only the default logger's
+            results = {**values, **late, **facade._results.media}
             if self.monitor and this.stage == "validation" and self.monitor[0] not in results:
                 value = self.monitor[1](self.monitor[0])
                 results[self.monitor[0]] = math.nan if value is None else value
@@ -321,7 +325,7 @@ class Evaluation:
         facade.set_global_step(this.place[1])
         facade.enter("train")
         self._pass, self._totals.entries = None, {}
-        facade._results.clear()
+        this.restore_logs()
 
 
 class Prediction:
@@ -344,8 +348,7 @@ class Prediction:
         facade.predict_loop.batch_progress.increment_by(1)
         batch = self._transfer(batch)
         facade.call("on_predict_batch_start", batch, batch_idx)
-        arguments = (batch, batch_idx) if takes_batch_idx(module.predict_step) else (batch,)
-        outputs = facade.call_module(facade, "predict_step", *arguments)
+        outputs = _take_step(facade, "predict", batch, batch_idx)
         facade.call("on_predict_batch_end", outputs, batch, batch_idx)
         facade._results.clear()  # prediction has no line to log them in
         return outputs

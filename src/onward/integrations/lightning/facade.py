@@ -79,7 +79,7 @@ class TrainerFacade:
     Attributes:
         run: onward's trainer, while it is fitting.
         plans_ahead: Whether the module has asked how long the run is.
-        guards_sanity_check: Whether it has asked for `sanity_checking` in one, and so may have left something out.
+        guards_sanity_check: Whether it has read `sanity_checking` during that check, and so may log less there.
         load_training_data: Builds the training loader, and sets `training_batches`. None once that is done.
     """
 
@@ -133,9 +133,7 @@ class TrainerFacade:
         return SimpleNamespace, (), {name: getattr(self, name) for name in _FOR_WORKERS}
 
     def unchangeable(self, name: str) -> UsageError:
-        cure = _INSTEAD_OF_ASSIGNING.get(
-            name, "give settings to from_lightning, and keep your own values on the module"
-        )
+        cure = _INSTEAD_OF_ASSIGNING.get(name, "give settings to from_lightning, and keep other values on the module")
         return UsageError(f"from_lightning cannot honour a change to self.trainer.{name}; {cure}")
 
     def fixed_parts(self) -> dict[str, list[Any]]:
@@ -192,16 +190,13 @@ class TrainerFacade:
             raise self.unchangeable("fit_loop")
         self.until, epochs = until, _least(validate_every, Epochs)
         self.fit_loop.max_epochs, self.epoch_loop.max_steps = self._limits()
-        settings: dict[str, Any] = {
-            "accumulate_grad_batches": accumulate,
-            "log_every_n_steps": _least(log_every, Steps, 50),
-        }
+        settings: dict[str, Any] = {"log_every_n_steps": _least(log_every, Steps, 50)}
         if validate_every is not None and validate_every == Epochs(max(epochs, 1)):
             settings |= {"check_val_every_n_epoch": epochs, "val_check_interval": 1.0}
         elif validate_every is not None:
             batches = _least(validate_every, Steps, 1) * accumulate
             settings |= {"check_val_every_n_epoch": None, "val_check_interval": batches}
-        vars(self).update(settings)
+        vars(self).update(settings, accumulate_grad_batches=accumulate)
 
     def _limits(self) -> tuple[int, int]:
         return _least(self.until, Epochs), _least(self.until, Steps)
@@ -224,13 +219,13 @@ class TrainerFacade:
 
     @property
     def batches_done(self) -> int:
-        """Those that this process has begun in this epoch."""
+        """The number of batches that this process has begun in this epoch."""
         done: int = self.epoch_loop.batch_progress.current.ready
         return done
 
     @property
     def has_loggers(self) -> bool:
-        """Whether there is any beside the run's own log, which has all of `self.log` anyway."""
+        """Whether there is a logger beside the run's own log, which has all of `self.log` anyway."""
         return bool(self._loggers) and not isinstance(self._loggers[0], DefaultLogger)
 
     def send(self, values: dict[str, Any], step: int | None = None) -> None:
@@ -245,9 +240,7 @@ class TrainerFacade:
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
-        return {
-            name: self.callback_metrics[name].item() for name in self._results.in_bar & self.callback_metrics.keys()
-        }
+        return {name: value.item() for name, value in self.callback_metrics.items() if name in self._results.in_bar}
 
     @property
     def sanity_checking(self) -> bool:

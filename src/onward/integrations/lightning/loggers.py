@@ -89,7 +89,7 @@ class _InFolder(Resumable):
 
 
 class _Csv(_InFolder):
-    """Lightning deletes the table that it finds, and rewrites it for a new column, so each save makes a copy."""
+    """Copies the table at each save, since Lightning deletes one that it finds, and rewrites it for a new column."""
 
     def _connect(self) -> None:
         super()._connect()
@@ -153,7 +153,7 @@ class _Events(_InFolder):
 
 
 class _WandB(Resumable):
-    """A kill loses W&B's last rows. It is asked how far it has got, and the numbers of the rest are sent again."""
+    """Asks W&B how far it has got, and sends the numbers of the later rows again, which a kill has lost."""
 
     def _connect(self) -> None:
         logger, known = self.logger, self._stored.get("id")

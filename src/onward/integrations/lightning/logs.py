@@ -36,8 +36,8 @@ class Results:
     """Takes the place of Lightning's collection of results, to which `self.log` hands each value once it is checked.
 
     Attributes:
-        calls: Those that nobody has taken yet.
-        media: Likewise what was given to the default logger.
+        calls: The calls that nobody has taken yet.
+        media: The default logger's media that nobody has taken yet.
         in_bar: The names that are meant for a progress bar.
     """
 
@@ -79,6 +79,12 @@ class Results:
     def clear(self) -> None:
         self.calls.clear()
         self.media.clear()
+
+    def set_aside(self) -> Callable[[], None]:
+        """Empties it for a pass. Returns a function that drops what the pass has left, and puts the rest back."""
+        waiting = {"calls": self.calls, "media": self.media}
+        self.calls, self.media = [], {}
+        return lambda: vars(self).update(waiting)
 
 
 class AnyMetric:
@@ -138,7 +144,7 @@ class Totals:
     def entry(self, call: Call, batch: Any) -> tuple[str, Any, int]:
         """Returns how a call is reduced, its value, and its weight. `batch` is None outside a step."""
         if not isinstance(call.value, Tensor):
-            return "metric", self.path_of(call), 0
+            return "metric", self._path_of(call), 0
         if call.reduction != "mean":
             return call.reduction, call.value, 0
         samples = call.batch_size or (1 if batch is None else samples_in(batch))
@@ -146,7 +152,7 @@ class Totals:
             raise UsageError(f"the batch holds no tensor to tell its size; give self.log({call.name!r}) a batch_size")
         return "mean", call.value * samples, samples
 
-    def path_of(self, call: Call) -> str:
+    def _path_of(self, call: Call) -> str:
         if id(call.value) not in self._paths:
             self._paths = {id(submodule): path for path, submodule in self._module.named_modules()}
         if id(call.value) not in self._paths:

@@ -4,13 +4,11 @@ import dis
 import importlib
 import inspect
 import warnings
-from collections.abc import Iterator
 from itertools import pairwise
-from types import CodeType
 from typing import Any
 
 from onward.api import OnwardWarning, UsageError
-from onward.objects.tables import names_in
+from onward.objects.tables import code_parts, names_in
 
 _EVENTS = ("start", "end", "epoch_start", "epoch_end", "batch_start", "batch_end")
 _HONOURED = {
@@ -34,13 +32,9 @@ def is_lightnings(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in ("lightning", "pytorch_lightning", "lightning_fabric", "torch")
 
 
-def _base(holder: object, name: str) -> type | None:
-    return next((kind for kind in type(holder).__mro__ if kind.__name__ == name and is_lightnings(kind)), None)
-
-
-def is_a(holder: object, name: str) -> bool:
-    """Tells whether a value is an instance of Lightning's class of that name."""
-    return _base(holder, name) is not None
+def is_a(holder: object, *names: str) -> bool:
+    """Tells whether a value is an instance of any of Lightning's classes of these names."""
+    return any(kind.__name__ in names and is_lightnings(kind) for kind in type(holder).__mro__)
 
 
 def lightning_part(holder: object, name: str) -> Any:
@@ -102,18 +96,19 @@ def attributes_in(holder: object, of: str | None = None, *, assigned: bool = Fal
     """Finds the attributes that the user's methods read, or else assign, whether or not they will get there.
 
     Args:
-        of: The name that must stand before the dot, such as "trainer".
+        of: The name that must stand before the dot, such as "trainer", or the package "wandb".
     """
     uses = ("STORE_ATTR",) if assigned else ("LOAD_ATTR", "LOAD_METHOD")
-    owners = ("LOAD_ATTR", "LOAD_FAST") if is_a(holder, "Callback") else ("LOAD_ATTR",)  # it is given the trainer
+    owners = ["LOAD_ATTR", "LOAD_FAST"] if is_a(holder, "Callback") else ["LOAD_ATTR"]  # it is given the trainer
+    owners += ["LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF"] if of == "wandb" else []
     functions = [member for kind in type(holder).__mro__ if not is_lightnings(kind) for member in vars(kind).values()]
     functions = [inspect.unwrap(getattr(member, "fget", None) or member) for member in functions]
     return {
         second.argval
         for function in functions
         if inspect.isfunction(function)
-        for code in _nested(function.__code__)
-        if of is None or of in code.co_names or of in code.co_varnames
+        for code in code_parts(function.__code__)
+        if of is None or of in (*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars)
         for first, second in pairwise(dis.get_instructions(code))
         if second.opname in uses and (of is None or (first.opname in owners and first.argval == of))
     }
@@ -123,10 +118,3 @@ def assigned_by_lightning(holder: object) -> set[str]:
     """Finds the attributes that Lightning's own bases of an object's class assign."""
     members = [member for base in type(holder).__mro__ if is_lightnings(base) for member in vars(base).values()]
     return {name for member in filter(inspect.isfunction, members) for name in names_in(member.__code__)[2]}
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)

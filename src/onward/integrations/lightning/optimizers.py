@@ -1,4 +1,4 @@
-"""A module's optimizers, and when their schedulers are stepped."""
+"""Steps a module's learning-rate schedulers when Lightning would."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,15 +7,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from onward.api import UsageError
 from onward.integrations.lightning.facade import TrainerFacade
-from onward.integrations.lightning.methods import is_a
 from onward.integrations.lightning.strategy import gathered
-
-
-def configure(trainer: TrainerFacade) -> None:
-    """Has Lightning call `configure_optimizers`, and check and keep what that returns."""
-    trainer.strategy.setup_optimizers(trainer)
-    if not trainer.optimizers or is_a(trainer.optimizers[0], "_MockOptimizer"):
-        raise UsageError("configure_optimizers gave nothing; from_lightning needs an optimizer")
 
 
 class LightningSchedulers(LRScheduler):

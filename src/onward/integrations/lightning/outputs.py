@@ -17,7 +17,7 @@ from onward.runs.atomic import atomically
 
 
 class Outputs(Writer):
-    """Joins both to the run's checkpoints. It is one of the run's writers, and so hears when that really goes on.
+    """Keeps both in step with the run's checkpoints. As a `Writer`, it is started once the run goes on.
 
     Args:
         handle: Gives the run's handle during `fit`. A tool's steps have None, and write nothing.
@@ -50,15 +50,12 @@ class Outputs(Writer):
         if run is not None and facade.is_global_zero:
             for number, logger in enumerate(facade.loggers if facade.has_loggers else ()):
                 name = f"{number}-{type(logger).__name__}"
-                self._loggers[name] = resumable(
-                    logger, note_of(self._run, name), stored.get("loggers", {}).get(name, {})
-                )
+                self._loggers[name] = resumable(logger, note_of(run, name), stored.get("loggers", {}).get(name, {}))
             if stored:
                 self._resume_files(stored)
         self._ended, self._resumes = facade.strategy.broadcast((self._ended, self._resumes))
-        with warnings.catch_warnings(
-            action="ignore" if self._resumes or run is None else None
-        ):  # of a folder with files
+        # Lightning warns of a folder that has files already.
+        with warnings.catch_warnings(action="ignore" if self._resumes or run is None else None):
             self._callbacks.set_up_savers()
 
     def _resume_files(self, stored: dict[str, Any]) -> None:
@@ -116,7 +113,7 @@ class Outputs(Writer):
         return end
 
     def defer(self, end_hold: Callable[[bool], None]) -> None:
-        """Keeps the rows of a pass until `confirm`: a signal in a later one, as an average's, has all done again."""
+        """Holds a pass's rows until `confirm`, since a signal in a later pass, such as an average's, repeats all."""
         if self._end_deferred is None:
             self._end_deferred = end_hold
         else:

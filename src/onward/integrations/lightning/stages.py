@@ -1,7 +1,6 @@
 """`setup` and `teardown`, and a random split that each stage's `setup` would draw anew."""
 
 import random
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from onward.api import OnwardWarning, UsageError
+from onward.api import UsageError
+from onward.integrations.lightning.loaders import length
 from onward.integrations.lightning.methods import reads_argument
 
 
@@ -41,18 +41,23 @@ class Stages:
             else:
                 holder.setup(stage=stage)
 
-    def test_data(self, build: Callable[[], Any], train: Any) -> Any:
-        """Sets the test up and builds its data, apart from the training data if that can be had."""
+    def test_data(self, build: Callable[[], Any], train: Any, *, is_given: bool) -> Any:
+        """Sets the test up and builds its data, and refuses training samples in it.
+
+        Args:
+            is_given: Whether the user has handed over this very loader, which may then be a part of the training data.
+        """
         self.set_up("test")
         if _shared_samples(train, test := build()):
             self.set_up("test", as_for_fit=True)
             if shared := _shared_samples(train, test := build()):
-                if shared < len(set(map(int, test.dataset.indices))):
+                size = len(set(map(int, test.dataset.indices)))
+                if shared < size or not is_given:  # a small set that is drawn anew often lies wholly within
+                    cure = ". To score training data on purpose, give its loader as test=" if shared == size else ""
                     raise UsageError(
-                        f"{shared} of the test samples are training samples; split the data once, or with a fixed seed"
+                        f"{shared} of the {size} test samples are training samples; split the data once, or with a "
+                        f"fixed seed{cure}"
                     )
-                # No split does that by accident.
-                warnings.warn("all of the test samples are training samples", OnwardWarning, stacklevel=2)
         return test
 
     def tear_down(self, *stages: str) -> None:
@@ -88,6 +93,9 @@ def _shared_samples(*loaders: Any) -> int:
         restore()
     try:
         torch.testing.assert_close(*samples, rtol=0, atol=0, equal_nan=True)
-    except (AssertionError, TypeError):  # the latter for what torch cannot compare, such as text
-        return len(shared) if repr(samples[0]) == repr(samples[1]) else 0
+    except AssertionError:
+        return 0
+    except TypeError:  # as for text. A repr leaves out most of a large tensor, so the sets' sizes must agree too
+        sizes = {length(subset.dataset) for subset in (first, second)}
+        return len(shared) if len(sizes) == 1 and repr(samples[0]) == repr(samples[1]) else 0
     return len(shared)

@@ -26,6 +26,7 @@ from onward.objects.watched import Root, items_of, refill
 # A DataLoader's arguments that change no batch, and so may differ on the next machine.
 _SPEED_ALONE = frozenset({"num_workers", "pin_memory", "persistent_workers", "prefetch_factor"})
 _STARTS = ("on_fit_start", "on_train_start")
+_WITHOUT_WEIGHTS = ("Checkpoint", "EarlyStopping", "Timer", "BaseFinetuning")
 _FOR_RESUMING = ("callbacks", "optimizer_states", "lr_schedulers", "loops")
 
 
@@ -77,7 +78,8 @@ class ModuleState:
             facade.strategy.accelerator = lightning_part(module, "accelerators").CUDAAccelerator()
         self._outputs.connect(stored and stored.get("outputs"))
         if stored is not None:
-            self._load_callbacks(stored, [one for one in facade.callbacks if one not in self._callbacks.savers])
+            savers = self._callbacks.savers
+            self._load_callbacks(stored, [callback for callback in facade.callbacks if callback not in savers])
             self._outputs.load_savers(stored["module"].get("callbacks", {}))
             if self._starters() or any(overrides(module, hook) for hook in _STARTS):
                 weights = {name: tensor.clone() for name, tensor in module.state_dict().items() if _has_values(tensor)}
@@ -88,12 +90,9 @@ class ModuleState:
 
     def _starters(self) -> list[Any]:
         """Lists the callbacks with a method for the start that may overwrite what they have loaded."""
+        theirs = [callback for callback in self._callbacks.having(*_STARTS) if not is_lightnings(type(callback))]
         return [
-            callback
-            for callback in self._callbacks.having(*_STARTS)
-            if not (
-                is_lightnings(type(callback)) or callback in self._callbacks.savers or is_a(callback, "ProgressBar")
-            )
+            callback for callback in theirs if not (callback in self._callbacks.savers or is_a(callback, "ProgressBar"))
         ]
 
     def remember(self) -> Callable[[], None]:
@@ -104,18 +103,16 @@ class ModuleState:
         return remember(scope, [Root.MODEL, Root.OTHER], own_only=True)
 
     def note_savers(self) -> None:
-        """Notes them as they have started. A fork drops their stored attributes, which may name its parent's files."""
-        savers = [(str(number), saver) for number, saver in enumerate(self._callbacks.savers)]
-        if savers and self._outputs.is_new:
-            others = [self._module, self._facade.datamodule, *self._facade.callbacks]
-            closed = [
-                (f"other {number}", one) for number, one in enumerate(others) if one not in self._callbacks.savers
-            ]
-            scope = Scope(self._module, UserCode(self._callbacks.savers), others=savers, closed=closed)
+        """Notes the savers as they have started. A fork puts that back: their stored state names its parent's files."""
+        if (savers := self._callbacks.savers) and self._outputs.is_new:
+            holders = list(enumerate([self._module, self._facade.datamodule, *self._facade.callbacks]))
+            watched = [(str(number), holder) for number, holder in holders if holder in savers]
+            closed = [(str(number), holder) for number, holder in holders if holder not in savers]
+            scope = Scope(self._module, UserCode(savers), others=watched, closed=closed)
             self._renew_savers = remember(scope, [Root.OTHER], own_only=True)
 
     def after_undeclared(self) -> None:
-        """Follows the run's own restoring of plain attributes."""
+        """Finishes a resume, once the run itself has restored the plain attributes."""
         renew, self._renew_savers = self._renew_savers, lambda: None
         renew()
         self._load_earlier_attributes()
@@ -133,7 +130,7 @@ class ModuleState:
     # The dict that Lightning saves.
 
     def _checkpoint(self, callbacks: dict[str, Any]) -> dict[str, Any]:
-        """Gives it as the first `on_save_checkpoint` finds it."""
+        """Builds Lightning's dict as the first `on_save_checkpoint` finds it."""
         facade = self._facade
         entries = {
             "epoch": facade.current_epoch,
@@ -214,14 +211,19 @@ class ModuleState:
 
     # The adapter's part of a checkpoint.
 
-    def state_dict(self) -> dict[str, Any]:
-        datamodule, callbacks = self._facade.datamodule, self._callbacks.state_dict()
+    def _entries(self, among: list[Any] | None = None) -> dict[str, Any]:
+        """Gives the states of these callbacks, or of all, and what each `on_save_checkpoint` adds."""
+        callbacks = self._callbacks.state_dict(among)
         constants = self._constants(added := self._added(callbacks))
+        changing = {name: value for name, value in added.items() if name not in constants}
+        return {"added": changing, "constants": constants, "callbacks": callbacks}
+
+    def state_dict(self) -> dict[str, Any]:
+        datamodule = self._facade.datamodule
+        # Formats 1 and 2 have the plain attributes under "attributes".
         return {
-            "attributes": {},  # formats 1 and 2 have the plain attributes here
-            "added": {name: value for name, value in added.items() if name not in constants},
-            "constants": constants,
-            "callbacks": callbacks,
+            "attributes": {},
+            **self._entries(),
             "datamodule": None if datamodule is None else datamodule.state_dict(),
         }
 
@@ -233,7 +235,7 @@ class ModuleState:
         self._callbacks.load_state_dict(stored["module"].get("callbacks", {}), among)
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        """Follows the methods for the start. The callbacks were loaded before those, as Lightning has it."""
+        """Loads the module after `on_train_start`. The callbacks were loaded before that too, as in Lightning."""
         module, datamodule, state = self._module, self._facade.datamodule, stored["module"]
         if self._before_start is not None:
             (weights, rates), self._before_start = self._before_start, None
@@ -252,7 +254,7 @@ class ModuleState:
     def with_weights(self) -> list[Any]:
         """Lists the callbacks whose state may bear on a score, as an average of the weights does."""
         stateful = self._callbacks.having("state_dict", "on_save_checkpoint")
-        return [one for one in stateful if not of_kind([one], "Checkpoint", "EarlyStopping", "Timer", "BaseFinetuning")]
+        return [callback for callback in stateful if not is_a(callback, *_WITHOUT_WEIGHTS)]
 
     def averaged_model(self) -> torch.nn.Module | None:
         """Gives the copy whose weights a `WeightAveraging` swaps in for each validation, or None without one."""
@@ -262,11 +264,7 @@ class ModuleState:
     @contextmanager
     def at_checkpoint(self, stored: dict[str, Any], *, weights: bool, for_good: bool) -> Iterator[None]:
         """Gives the callbacks their state of a checkpoint, and the module the `weights` that they have put there."""
-        among = self.with_weights()
-        callbacks = self._callbacks.state_dict(among)
-        constants = self._constants(added := self._added(callbacks))
-        added = {name: value for name, value in added.items() if name not in constants}
-        present = deepcopy({"added": added, "constants": constants, "callbacks": callbacks})
+        present = deepcopy(self._entries(among := self.with_weights()))
         self._load_callbacks(stored, among)
         if weights:
             _put_into(self._module, stored["module"]["added"].get("state_dict", {}))
@@ -322,7 +320,7 @@ def _has_objects(value: Any) -> bool:
 
 
 def _digest(value: Any, module: torch.nn.Module) -> bytes | None:
-    """Leaves out the module's own parts, such as its loss, whose state the run saves anyway."""
+    """Hashes a value, but for the module's own parts in it, such as its loss, whose state the run saves anyway."""
     paths = {id(part): path for path, part in module.named_modules()}
 
     class Pickler(pickle.Pickler):

@@ -47,7 +47,7 @@ def updates_itself(module: Any) -> str | None:
 
 
 def outside_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """onward's mixed precision spans a review, and Lightning's only the step itself."""
+    """Leaves mixed precision, which in onward spans a review, and in Lightning only the step itself."""
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else _NOTHING
 
 
@@ -58,7 +58,8 @@ class Training(Hook):
         before_validation: Is called after each step.
 
     Attributes:
-        schedulers: Those of each optimizer.
+        schedulers: One for each optimizer.
+        logs: Takes what is logged in training.
     """
 
     name = "lightning"
@@ -79,7 +80,7 @@ class Training(Hook):
         self._module = module = facade.lightning_module
         self._batches, self._has = facade.epoch_loop.batch_progress, frozenset[str]()
         self._updates_itself, self._takes_idx = updates_itself(module), takes_batch_idx(module.training_step)
-        self._logs = TrainingLogs(facade)
+        self.logs = TrainingLogs(facade)
         self._batch: Any = None  # the last of this step
         self._epoch_is_open = self._mixed_precision = self._has_counted = self._owes_update = False
         self._has_asked_to_stop = False
@@ -90,7 +91,8 @@ class Training(Hook):
         self.schedulers = [LightningSchedulers(facade, optimizer, self._count_step) for optimizer in facade.optimizers]
         self._on_plateau = any(config.reduce_on_plateau for config in facade.lr_scheduler_configs)
         self._fixed = facade.fixed_parts()
-        # They may change the data there, so the epoch begins before its first batch is read.
+        # The private attributes from here on are what the trainer asks of an adapter's hook.
+        # `on_train_epoch_start` may change the data, so the epoch then begins before its first batch is read.
         self._before_pass = self._begin_epoch if self._is_overridden("on_train_epoch_start") else None
         self._user_objects = [] if facade.datamodule is None else [("datamodule", facade.datamodule)]
         self._user_objects += [("lightning.trainer", facade), *callbacks.watched()]
@@ -132,11 +134,11 @@ class Training(Hook):
                 outputs = _as_lightning_gives(outputs, loss, facade.accumulate_grad_batches)
         self._unfinished = (outputs if "on_train_batch_end" in self._has else None), batch, batch_idx
         if loss is None and not self._updates_itself:
-            self._logs.write(batch)
+            self.logs.write(batch)
             return Review(count=0)
         # Lightning weights the batches of a step equally, whatever their sizes.
         count = 1 if facade.accumulate_grad_batches * facade.world_size > 1 else samples_in(batch) or 1
-        return Review(loss, scalars=self._logs.take(batch) if results.calls or results.media else None, count=count)
+        return Review(loss, scalars=self.logs.take(batch) if results.calls or results.media else None, count=count)
 
     def _training_step(self, batch: Any, batch_idx: int) -> Any:
         module = self._module
@@ -147,10 +149,8 @@ class Training(Hook):
 
     def _step_through_lightning(self, batch: Any, batch_idx: int) -> Any:
         """Leaves the backward pass and the update to Lightning's own loop, for a module that takes part in them."""
-        loop, arguments = (
-            self._facade.epoch_loop,
-            {"batch": batch} | ({"batch_idx": batch_idx} if self._takes_idx else {}),
-        )
+        loop = self._facade.epoch_loop
+        arguments = {"batch": batch} | ({"batch_idx": batch_idx} if self._takes_idx else {})
         if self._module.automatic_optimization:
             return loop.automatic_optimization.run(self._facade.optimizers[0], batch_idx, arguments)
         return loop.manual_optimization.run(arguments)
@@ -160,11 +160,15 @@ class Training(Hook):
         if self._updates_itself:
             raise UsageError(f"lazy modules cannot be combined with {self._updates_itself}; run a batch through them")
         self._state.start_fit()
-        restore, end_hold = self._state.remember(), self._outputs.hold()
+        restore, end_hold, restore_logs = (
+            self._state.remember(),
+            self._outputs.hold(),
+            self._facade._results.set_aside(),
+        )
         loss = _loss_in(self._training_step(self._transfer(batch), 0), needed=True)
         restore()
         end_hold(False)
-        self._facade._results.clear()
+        restore_logs()
         return Review(loss, count=1)
 
     def _begin_batch(self, batch: Any, batch_idx: int) -> None:
@@ -182,12 +186,12 @@ class Training(Hook):
             return None
         self._batches.increment_processed()
         if "on_train_batch_end" in self._has:
-            self._logs.write(arguments[1])
+            self.logs.write(arguments[1])
             facade.call_callbacks(
                 facade, "on_train_batch_end", *arguments, monitoring_callbacks=False if facade.world_size > 1 else None
             )
             facade.call_module(facade, "on_train_batch_end", *arguments)
-            self._logs.write(arguments[1])
+            self.logs.write(arguments[1])
         self._batches.increment_completed()
         return arguments
 
@@ -236,7 +240,7 @@ class Training(Hook):
         self._go_to(trainer.epoch, trainer.step)
         facade.should_stop = facade.has_validated = self._epoch_is_open = self._has_counted = False
         self._mixed_precision, self._has_asked_to_stop = trainer.compute.precision is not None, False
-        self._logs = TrainingLogs(facade)
+        self.logs = TrainingLogs(facade)
         self._fixed["fit_loop"] = facade.fixed_parts()["fit_loop"]
         facade.call("on_train_start")
         self._fixed["callbacks"], self._has = list(facade.callbacks), frozenset(filter(self._is_overridden, _PER_BATCH))
@@ -257,7 +261,7 @@ class Training(Hook):
         facade.epoch_loop._batches_that_stepped = 0 if facade.run is None else facade.run.step
 
     def _begin_epoch(self, trainer: Trainer) -> None:
-        """Does nothing within an epoch."""
+        """Begins the next epoch, unless the present one goes on."""
         facade = self._facade
         if self._has_asked_to_stop:  # and a tool goes on all the same
             facade.should_stop = self._has_asked_to_stop = False
@@ -270,7 +274,7 @@ class Training(Hook):
         facade.call("on_train_epoch_start")
         facade.fit_loop.epoch_progress.increment_started()
         self._batches.reset_on_run()
-        self._logs.write()
+        self.logs.write()
 
     def before_step(self, trainer: Trainer) -> None:
         facade = self._facade
@@ -301,14 +305,14 @@ class Training(Hook):
         self._count_step()
         arguments = self._end_batch() or (None, None, facade.batches_done)
         facade.strategy.in_step, ends_epoch = False, self._batches.is_last_batch
-        self._logs.write(self._batch)
+        self.logs.write(self._batch)
         self._batch = None
         if facade.world_size > 1:
             if ends_epoch:
                 self._share_weights()
             # Those that save make exchanges, so each process calls them once, however many batches it has had.
             facade.call_callbacks(facade, "on_train_batch_end", *arguments, monitoring_callbacks=True)
-        self._logs.send_step()
+        self.logs.send_step()
         self._before_validation()
         if not (self._on_plateau or ends_epoch) or not _validates_now(trainer):
             self._settle(trainer)
@@ -354,29 +358,25 @@ class Training(Hook):
             trainer.stop(next(filter(None, reasons), "the module or a callback has set trainer.should_stop"))
 
     def end_epoch(self, step: int | None = None) -> None:
-        """Does nothing between two epochs. After the run, it needs the last `step`."""
+        """Ends the epoch, if one is open. After the run, it needs the last `step`."""
         facade = self._facade
         if not self._epoch_is_open:
             return
         step = facade.epoch_loop._batches_that_stepped = facade.run.step if facade.run else step or 0
         facade.fit_loop.epoch_progress.increment_processed()
-        self._logs.compute_epoch()
+        self.logs.compute_epoch()
         if facade.callbacks:
             facade.call_callbacks(facade, "on_train_epoch_end", monitoring_callbacks=False)
-            self._logs.compute_epoch()
+            self.logs.compute_epoch()
         facade.call_module(facade, "on_train_epoch_end")
         if facade.callbacks:
-            self._logs.compute_epoch()
+            self.logs.compute_epoch()
             facade.call_callbacks(facade, "on_train_epoch_end", monitoring_callbacks=True)
-        self._logs.end_epoch(step - 1)
+        self.logs.end_epoch(step - 1)
         for schedulers in self.schedulers if facade.run is not None else ():
             schedulers.step_those_of("epoch", on_plateau=True)
         self._epoch_is_open = False
         facade.fit_loop.epoch_progress.increment_completed()
-
-    def training_value(self, name: str) -> Any:
-        """Gives what training has logged under a name so far, in this epoch, or None."""
-        return self._logs.value_of(name)
 
     def close(self, trainer: Trainer) -> None:
         self._state.end_fit()
@@ -396,7 +396,7 @@ class Training(Hook):
             "validated_batches": self._validated_batches,
             "has_validated": facade.has_validated,
             "steps_in_epoch": facade.steps_in_epoch,
-            "logs": self._logs.state_dict(),
+            "logs": self.logs.state_dict(),
             "module": self._state.state_dict(),
             "outputs": self._outputs.state_dict(),
         }
@@ -417,7 +417,7 @@ class Training(Hook):
         self._validated_batches = state.get("validated_batches", {})
         loop.val_loop._seen_batches_per_dataloader.update(self._validated_batches)
         facade.has_validated, facade.steps_in_epoch = state["has_validated"], state["steps_in_epoch"]
-        self._logs.load_state_dict(state["logs"])
+        self.logs.load_state_dict(state["logs"])
         self._state.load_state_dict(state)
 
 
@@ -463,14 +463,10 @@ def _refuse_unfit(trainer: Trainer, facade: TrainerFacade, own_update: str | Non
     cuts_rates = isinstance(trainer.recover, Rollback) or any(isinstance(hook, BackOff) for hook in trainer.hooks)
     if own_update and cuts_rates:
         raise UsageError(f"BackOff and Rollback cannot be combined with {own_update}, which may set learning rates")
-    for hook in _other_hooks(trainer) if own_update else ():
-        method = type(hook).before_update
+    for hook in trainer.hooks if own_update else ():
+        method = type(hook).before_update if isinstance(hook, Hook) else None
         if not getattr(method, "__module__", "onward.").startswith("onward."):  # pruning also masks after the step
             raise UsageError(
                 f"{type(hook).__name__}.before_update would never be called with {own_update}; move its work into the "
                 "module's on_before_optimizer_step"
             )
-
-
-def _other_hooks(trainer: Trainer) -> list[Hook]:
-    return [hook for hook in trainer.hooks if isinstance(hook, Hook) and not isinstance(hook, Training)]

@@ -29,9 +29,8 @@ class TrainingLogs:
             on_epoch = batch is None if call.on_epoch is None else call.on_epoch
             both = on_step and on_epoch
             if on_epoch:
-                self._totals.add(
-                    [(name := f"{call.name}_epoch" if both else call.name, self._totals.entry(call, batch))]
-                )
+                name = f"{call.name}_epoch" if both else call.name
+                self._totals.add([(name, self._totals.entry(call, batch))])
                 if call.to_loggers:
                     self._of_epoch[name] = None
             elif not isinstance(call.value, Tensor):
@@ -66,6 +65,7 @@ class TrainingLogs:
         return joined
 
     def value_of(self, name: str) -> Tensor | None:
+        """Gives what has been logged under a name so far in this epoch, or None."""
         joined = self._joined()
         if entry := joined.entries.get(name) or joined.entries.get(f"{name}_epoch"):
             joined.entries = {name: entry}

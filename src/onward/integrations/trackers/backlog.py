@@ -135,6 +135,6 @@ class Backlog:
 
 
 def discard(media: Media) -> None:
-    """Takes it out of the spool."""
+    """Deletes a spooled file."""
     media.path.with_suffix(".entry").unlink(missing_ok=True)
     media.path.unlink(missing_ok=True)

@@ -64,19 +64,16 @@ class Sender:
         tracker.finish(outcome or KILLED)
 
 
-def _connector(job: Mapping[str, Any], say: Say) -> Callable[[], Tracker]:
-    def connect() -> Tracker:
-        if job["library"] == "wandb":
-            from onward.integrations.trackers.to_wandb import WandBRun
+def _connect(job: Mapping[str, Any], say: Say) -> Tracker:
+    if job["library"] == "wandb":
+        from onward.integrations.trackers.to_wandb import WandBRun
 
-            say("")
-            return WandBRun(job["run"], job["options"], Path(job["state"], "sent.jsonl"), say)
-        from onward.integrations.trackers.to_mlflow import MLflowRun
+        say("")  # the import takes seconds
+        return WandBRun(job["run"], job["options"], Path(job["state"], "sent.jsonl"), say)
+    from onward.integrations.trackers.to_mlflow import MLflowRun
 
-        say("")
-        return MLflowRun(job["run"], job["options"], say)
-
-    return connect
+    say("")
+    return MLflowRun(job["run"], job["options"], say)
 
 
 def serve(parent: Parent) -> None:
@@ -88,7 +85,7 @@ def serve(parent: Parent) -> None:
     if (job := parent.receive()) is None:
         return
     state = Path(job["state"])
-    sender = Sender(_connector(job, say), Path(job["run"]["folder"]), state / "media", say)
+    sender = Sender(lambda: _connect(job, say), Path(job["run"]["folder"]), state / "media", say)
     threading.Thread(target=lambda: sender.end(parent.receive() or KILLED), daemon=True).start()
     with Lock(state / ".lock").held():  # the sender of a killed attempt may still be closing its run
         sys.exit(0 if sender.run() else 1)

@@ -35,7 +35,7 @@ class Names(dict[str, str]):
 
 
 class MLflowRun:
-    """A `Tracker`."""
+    """The `Tracker` for MLflow."""
 
     whole_steps = False
 
@@ -81,7 +81,7 @@ class MLflowRun:
         return next(iter(self._client.search_runs([experiment], f"tags.`onward.id` = '{onward_id}'")), None)
 
     def _describe(self, run: Mapping[str, Any], options: Mapping[str, Any], stored: Mapping[str, str]) -> None:
-        """A parameter cannot change, so a later value of one, such as a higher limit, becomes a tag."""
+        """Sends the parameters and tags. A parameter cannot change, so a later value of one becomes a tag."""
         names = Names()
         settings = run["config"] | {f"trainer.{name}": value for name, value in run["settings"].items()}
         params = {names[name]: str(value)[:_LONGEST_VALUE] for name, value in settings.items()}
@@ -99,7 +99,7 @@ class MLflowRun:
             self._client.log_batch(self._id, tags=new_tags[start : start + _MOST_PARAMS], synchronous=True)
 
     def sent(self, name: str, step: int) -> Sent | None:
-        """Media are never known: one that is sent again replaces its own file."""
+        """Knows of numbers alone: media that are sent again replace their own files."""
         return self._sent.get(self._names[name], {}).get(step)
 
     def send(self, rows: Mapping[int, Row]) -> None:
@@ -122,7 +122,7 @@ class MLflowRun:
         self._upload()
 
     def _upload(self) -> None:
-        """Artifacts have a store of their own, whose trouble must not keep the metrics back."""
+        """Uploads the waiting media. Their store's trouble must not keep the metrics back, so it only warns."""
         while self._uploads:
             name, step, media = self._uploads[0]
             try:

@@ -80,7 +80,7 @@ class Journal:
 
 
 def next_step_offline(journal: Journal) -> int:
-    """Offline, W&B does not resume, so the file of a killed attempt is read back. A lost file counts as empty."""
+    """Finds the next free step in a killed attempt's file, as W&B does not resume offline. A lost file is empty."""
     if journal.outcome is not None or journal.file is None:
         return journal.next_step
     next_step = journal.first_step
@@ -103,7 +103,7 @@ def _disconnect() -> None:
 
 
 def _stage_somewhere_writable(root: str) -> None:
-    """W&B copies tables into the home folder, and where that is read-only, they go beside its runs in `root`."""
+    """Has W&B copy tables beside its runs in `root`, if their usual place in the home folder is read-only."""
     folder = wandb.env.get_data_dir()
     with suppress(OSError):
         os.makedirs(folder, exist_ok=True)
@@ -140,7 +140,7 @@ def report_uploads(states: Iterable[Any], finishing: threading.Event, say: Say) 
 
 
 class WandBRun:
-    """A `Tracker`.
+    """The `Tracker` for W&B.
 
     A row goes under its own step. W&B would drop one of a step that it has passed, as after an accepted change, so such
     a row takes the next free one. Each row also has its true `step`, which the charts go by.
@@ -192,15 +192,15 @@ class WandBRun:
             self._open()
         for step, row in rows.items():
             media = {name: value for name, value in row.items() if isinstance(value, Media)}
-            shown = {name: self._converted(name, each) for name, each in media.items()}
+            shown = {name: self._converted(name, item) for name, item in media.items()}
             values = {name: value for name, value in (row | shown).items() if value is not None}
             free = max(step, self._journal.next_step)
             self._journal.add("row", free, of=step, values=row | dict.fromkeys(media))
             self._run.log(values | {"step": step}, step=free, commit=True)
             self._handed_over.append(list(media.values()))
             if self._run.offline and len(self._handed_over) > _ROWS_AT_RISK:  # online, only `finish` tells
-                for each in self._handed_over.popleft():
-                    discard(each)
+                for item in self._handed_over.popleft():
+                    discard(item)
 
     def _converted(self, name: str, media: Media) -> Any:
         try:

@@ -18,7 +18,7 @@ LONG = 5.0  # seconds; a shorter one ends well within the 30 that SLURM and torc
 
 
 class Evaluations:
-    """Surrounds those of the trainer's loop. The first of each start counts as long, since none has been timed."""
+    """Surrounds the loop's evaluations. The first of each start counts as long, since none has been timed."""
 
     def __init__(self, trainer: Any, run: Run, progress: Progress, logs: Logs) -> None:
         self._trainer, self._run, self._progress, self._logs = trainer, run, progress, logs

@@ -10,7 +10,7 @@ from onward.integrations.transformers.patching import assigned, overrides
 
 
 class Shortcuts:
-    """The trainer walks the model three times a step: to count its operations, to clip, and to clear the gradients."""
+    """Spares the trainer's three walks of the model a step: to count operations, to clip, and to clear gradients."""
 
     def __init__(self, trainer: Any, model: nn.Module) -> None:
         self._trainer, self._model = trainer, model
@@ -49,7 +49,7 @@ class Shortcuts:
 
 
 def _with_gradients(module: nn.Module, found: dict[int, Tensor]) -> dict[int, Tensor]:
-    """Finds the parameters that have one, in the order of `parameters()`, which spends its time on their names."""
+    """Finds the parameters with gradients, in the order of `parameters()`, which spends its time on their names."""
     for parameter in module._parameters.values():
         if parameter is not None and parameter.grad is not None:
             found[id(parameter)] = parameter
@@ -60,7 +60,7 @@ def _with_gradients(module: nn.Module, found: dict[int, Tensor]) -> dict[int, Te
 
 
 def one_search_for_lomo() -> AbstractContextManager[None]:
-    """Accelerate's optimizer searches the disk for that package twice at each step."""
+    """Caches the search for the package lomo, for which Accelerate's optimizer goes to the disk twice a step."""
     from accelerate import optimizer
 
     search = getattr(optimizer, "is_lomo_available", None)

@@ -92,9 +92,8 @@ class Training:
     def _finalize(self, samples: float) -> Any:
         trainer = self._trainer
         trainer.accelerator.wait_for_everyone()
-        load = partial(
-            self._load_best_model, trainer._load_best_model if overrides(trainer, "_load_best_model") else None
-        )
+        override = trainer._load_best_model if overrides(trainer, "_load_best_model") else None
+        load = partial(self._load_best_model, override)
         if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint is None:
             load()  # the trainer would not ask
         last = open_run(self._run_dir).checkpoints.newest(verify=False)
