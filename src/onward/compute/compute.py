@@ -151,7 +151,7 @@ class Runtime:
             self.device = next(iter(accelerators), torch.device("cpu"))
         elif compute.device is not None:
             self.device = resolve(compute.device)
-        elif self.world.size > 1 and [each.type for each in devices] == ["cuda"] and not any(map(is_sharded, tensors)):
+        elif self.world.size > 1 and [device.type for device in devices] == ["cuda"] and not any(map(is_sharded, tensors)):
             self.device = resolve(f"cuda:{local_gpu()}")  # model.cuda() has put every process on the first GPU
         elif accelerators:
             self.device = devices[0]

@@ -29,7 +29,7 @@ def whole(tensor: Any) -> Tensor:
 
 def mesh_of(model: nn.Module) -> Any:
     """Gives the processes that a model is sharded over, or None."""
-    return next((getattr(each, "device_mesh", None) for each in model.parameters() if is_sharded(each)), None)
+    return next((getattr(weight, "device_mesh", None) for weight in model.parameters() if is_sharded(weight)), None)
 
 
 def row_placements(mesh: Any) -> tuple[Any, ...]:

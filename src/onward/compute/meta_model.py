@@ -33,19 +33,19 @@ def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
 def _without_values(model: nn.Module) -> dict[str, Tensor]:
     """Gives the meta tensors by name, but for what Accelerate has offloaded, which its hooks bring in each pass."""
     hooks = (vars(module).get("_hf_hook") for module in model.modules())
-    if any(getattr(each, "offload", False) for hook in hooks for each in getattr(hook, "hooks", [hook])):
+    if any(getattr(link, "offload", False) for hook in hooks for link in getattr(hook, "hooks", [hook])):
         return {}
-    return {name: each for name, each in _named_tensors(model).items() if each.is_meta}
+    return {name: tensor for name, tensor in _named_tensors(model).items() if tensor.is_meta}
 
 
 def note_meta_tensors(model: nn.Module) -> None:
     """Notes which tensors wait for values. Call it before sharding, which replaces the parameters."""
     found = _without_values(model)
-    for name, each in found.items():
-        if not is_dense(each):
-            raise UsageError(f"{name} is {kind_in_words(each)} on the meta device; build that part on the CPU")
+    for name, tensor in found.items():
+        if not is_dense(tensor):
+            raise UsageError(f"{name} is {kind_in_words(tensor)} on the meta device; build that part on the CPU")
     if found:
-        _waiting[model] = {name: each._version for name, each in found.items()} | _waiting.get(model, {})
+        _waiting[model] = {name: tensor._version for name, tensor in found.items()} | _waiting.get(model, {})
 
 
 def waits_for_values(model: nn.Module) -> bool:
@@ -68,7 +68,7 @@ def allocate(model: nn.Module, device: torch.device | str) -> None:
         new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
         vars(new).update(vars(old))
         torch.utils.swap_tensors(old, new)
-    model._apply(lambda each: each)  # after which FSDP2 and RNNs look up their tensors again
+    model._apply(lambda tensor: tensor)  # after which FSDP2 and RNNs look up their tensors again
 
 
 def _mark(tensor: Tensor) -> int:
@@ -130,7 +130,7 @@ def initialise(model: nn.Module, seed: int) -> None:
 def _groups(model: nn.Module, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
     """Groups the tensors: the buffers that no checkpoint holds, and so every start must fill; each block; the rest."""
     stored = {id(module._buffers[name]) for _, module, name in buffer_slots(model)}
-    members = [{id(each) for each in model.buffers()} - stored]
+    members = [{id(tensor) for tensor in model.buffers()} - stored]
     members += [set(map(id, _named_tensors(module).values())) for module in (*blocks_of(model), model)]
     groups, left = [], dict(tensors)
     for identities in members:
@@ -141,23 +141,23 @@ def _groups(model: nn.Module, tensors: dict[str, Tensor]) -> list[dict[str, Tens
 def _initialised(model: nn.Module, group: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, int | None]]:
     """Gives the group's values, and for a parameter that was filled in place, in how many writes."""
     blanks = {}
-    for each in group.values():
-        blanks[id(each)] = blank = torch.empty(each.shape, dtype=each.dtype, device="cpu")
+    for tensor in group.values():
+        blanks[id(tensor)] = blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         _bytes_of(blank).fill_(_mark(blank))
-    holders = {module for module in model.modules() if any(id(each) in blanks for _, each in _own_tensors(module))}
+    holders = {module for module in model.modules() if any(id(tensor) in blanks for _, tensor in _own_tensors(module))}
     with _substituted(model, blanks):
         before = {name: _tensor_at(model, name) for name in group}
-        versions = {name: each._version for name, each in before.items()}
+        versions = {name: tensor._version for name, tensor in before.items()}
         for initialiser in _initialisers_of(model, holders):
             initialiser()
         after = {name: _tensor_at(model, name) for name in group}
-    in_place = [name for name, each in after.items() if each is before[name] and isinstance(each, nn.Parameter)]
+    in_place = [name for name, tensor in after.items() if tensor is before[name] and isinstance(tensor, nn.Parameter)]
     writes = {name: after[name]._version - versions[name] for name in in_place}
-    return {name: (each.detach(), writes.get(name)) for name, each in after.items()}
+    return {name: (tensor.detach(), writes.get(name)) for name, tensor in after.items()}
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [(name, each) for name, each in (*module._parameters.items(), *module._buffers.items()) if each is not None]
+    return [(name, tensor) for name, tensor in (*module._parameters.items(), *module._buffers.items()) if tensor is not None]
 
 
 def _tensor_at(model: nn.Module, name: str) -> Tensor:
@@ -169,18 +169,18 @@ def _tensor_at(model: nn.Module, name: str) -> Tensor:
 @contextmanager
 def _substituted(model: nn.Module, blanks: Mapping[int, Tensor]) -> Iterator[None]:
     """Makes the model whole and plain for a while: it holds the blanks, and in place of all else, meta tensors."""
-    slots = [(module, name, each) for module in model.modules() for name, each in _own_tensors(module)]
+    slots = [(module, name, tensor) for module in model.modules() for name, tensor in _own_tensors(module)]
     twins: dict[int, Tensor] = {}
-    for _, _, each in slots:
-        twin = blanks[id(each)] if id(each) in blanks else torch.empty(each.shape, dtype=each.dtype, device="meta")
-        twins[id(each)] = nn.Parameter(twin, each.requires_grad) if isinstance(each, nn.Parameter) else twin
+    for _, _, tensor in slots:
+        twin = blanks[id(tensor)] if id(tensor) in blanks else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        twins[id(tensor)] = nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
     try:
-        for module, name, each in slots:
-            setattr(module, name, twins[id(each)])
+        for module, name, tensor in slots:
+            setattr(module, name, twins[id(tensor)])
         yield
     finally:
-        for module, name, each in slots:
-            setattr(module, name, each)
+        for module, name, tensor in slots:
+            setattr(module, name, tensor)
 
 
 def _meta_attributes(model: nn.Module) -> list[str]:
@@ -188,8 +188,8 @@ def _meta_attributes(model: nn.Module) -> list[str]:
     return [
         f"{path}.{name}".lstrip(".")
         for path, module in model.named_modules()
-        for name, each in vars(module).items()
-        if isinstance(each, Tensor) and each.is_meta and each.grad_fn is None
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor) and value.is_meta and value.grad_fn is None
     ]
 
 
@@ -223,7 +223,7 @@ def _children_first(module: nn.Module, owner: Any) -> Iterator[tuple[nn.Module, 
 
 
 def _reaches(module: nn.Module, holders: Collection[nn.Module]) -> bool:
-    return any(each in holders for each in module.modules())
+    return any(inner in holders for inner in module.modules())
 
 
 def _whole_model_initialiser(module: nn.Module) -> Any:

@@ -38,7 +38,7 @@ def non_model_parameters(optimizer: Optimizer, model: nn.Module) -> list[Tensor]
 @torch.no_grad()
 def load_non_model_parameters(optimizer: Optimizer, model: nn.Module, saved: list[Tensor]) -> None:
     parameters = non_model_parameters(optimizer, model)
-    if [each.shape for each in parameters] == [each.shape for each in saved]:
+    if [tensor.shape for tensor in parameters] == [tensor.shape for tensor in saved]:
         for parameter, values in zip(parameters, saved, strict=True):
             parameter.copy_(values)
 
@@ -80,8 +80,8 @@ def unsaved_inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     """Gives by attribute the wrapped optimizers whose moments `state_dict` leaves out, as many copies of SAM do."""
     if getattr(type(optimizer), "state_dict", None) is not Optimizer.state_dict:
         return {}
-    inner = {name: each for name, each in vars(optimizer).items() if isinstance(each, Optimizer)}
-    return {name: each for name, each in inner.items() if each.state is not optimizer.state}
+    inner = {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+    return {name: wrapped for name, wrapped in inner.items() if wrapped.state is not optimizer.state}
 
 
 def check_resettable(optimizer: Optimizer, by: str) -> None:

@@ -111,7 +111,7 @@ def take_apart(tensor: Tensor) -> dict[str, Any]:
 
 
 def _subclass_apart(tensor: Tensor, kind: str) -> dict[str, Any]:
-    attributes = {name: each for name, each in attributes_of(tensor).items() if not name.startswith(_TORCHS_ATTRIBUTES)}
+    attributes = {name: value for name, value in attributes_of(tensor).items() if not name.startswith(_TORCHS_ATTRIBUTES)}
     parts: dict[str, Any] = {"class": type(tensor), "attributes": attributes}
     with torch._C.DisableTorchFunctionSubclass():
         if kind == "subclass":
@@ -144,7 +144,7 @@ def put_together(kind: str, parts: dict[str, Any]) -> Tensor:
     if kind == "subclass":
         tensor: Tensor = parts["data"].as_subclass(parts["class"])
     else:
-        devices = [each.device for inner in tensors_in(parts) for each in dense_parts(inner) if not each.is_cpu]
+        devices = [part.device for inner in tensors_in(parts) for part in dense_parts(inner) if not part.is_cpu]
         device = devices[0] if devices else torch.device("cpu")
         tensor = Tensor._make_wrapper_subclass(
             parts["class"], parts["shape"], parts["stride"], dtype=parts["dtype"], device=device

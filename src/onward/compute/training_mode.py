@@ -84,7 +84,7 @@ def _has_reference(model: nn.Module, trained: set[int], beside: Iterable[object]
 
 def _is_pretrained(module: nn.Module) -> bool:
     """Whether it is a model of Hugging Face's libraries, none of which is imported for the question."""
-    return any(each.__name__ in ("PreTrainedModel", "ModelMixin") for each in type(module).__mro__)
+    return any(base.__name__ in ("PreTrainedModel", "ModelMixin") for base in type(module).__mro__)
 
 
 class ModeKeeper:

@@ -52,7 +52,7 @@ def _zipped(join: Callable[[list[Any]], Any], trees: list[Any]) -> Any:
     fields: list[Any] = [None if isinstance(tree, Tensor | list) else children(tree) for tree in trees]
     if fields[0] is None:
         return None if first is None else join(trees)
-    return rebuild(first, {key: _zipped(join, [each[key] for each in fields]) for key in fields[0]})
+    return rebuild(first, {key: _zipped(join, [items[key] for items in fields]) for key in fields[0]})
 
 
 def joined_batches(outputs: list[Any]) -> Any:

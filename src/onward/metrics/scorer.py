@@ -56,8 +56,8 @@ class Scorer:
 
     def __init__(self, metrics: Mapping[str, Costly]) -> None:
         self.metrics = metrics
-        self._objects = list({id(each.metric): each.metric for each in metrics.values() if each.streams}.values())
-        self.keeps = not all(each.streams for each in metrics.values())
+        self._objects = list({id(costly.metric): costly.metric for costly in metrics.values() if costly.streams}.values())
+        self.keeps = not all(costly.streams for costly in metrics.values())
         self._outputs: list[Any] = []
         self._fed = False
         for metric in self._objects:
@@ -83,8 +83,8 @@ class Scorer:
             )
         whole = joined_batches(self._outputs) if self.keeps else None
         results: dict[str, Any] = {}
-        for name, each in self.metrics.items():
-            results |= _flattened(name, _computed(each.metric) if each.streams else _call(each.metric, whole))
+        for name, costly in self.metrics.items():
+            results |= _flattened(name, _computed(costly.metric) if costly.streams else _call(costly.metric, whole))
         for metric in self._objects:
             metric.reset()
         return results
@@ -93,15 +93,15 @@ class Scorer:
 def _computed(metric: Any) -> Any:
     """Computes the metric without a sync between processes, since it has been given the outputs of all."""
     syncing = (
-        [each for each in metric.modules() if getattr(each, "_to_sync", False)] if isinstance(metric, nn.Module) else []
+        [part for part in metric.modules() if getattr(part, "_to_sync", False)] if isinstance(metric, nn.Module) else []
     )
-    for each in syncing:
-        each._to_sync = False  # type: ignore[assignment]
+    for part in syncing:
+        part._to_sync = False  # type: ignore[assignment]
     try:
         return metric.compute()
     finally:
-        for each in syncing:
-            each._to_sync = True  # type: ignore[assignment]
+        for part in syncing:
+            part._to_sync = True  # type: ignore[assignment]
 
 
 def _flattened(name: str, value: Any) -> dict[str, Any]:

@@ -52,14 +52,14 @@ def flops_per_token(model: nn.Module, length: float) -> float | None:
     model without an embedding, or with experts, of which a token meets only some.
     """
     modules = list(model.modules())
-    embeddings = [each for each in modules if isinstance(each, nn.Embedding)]
+    embeddings = [module for module in modules if isinstance(module, nn.Embedding)]
     if not embeddings or any("expert" in name for name, _ in model.named_parameters()):
         return None
-    weights = [each for module in modules if module not in embeddings for each in module.parameters(recurse=False)]
-    flops = sum((6 if each.requires_grad else 4) * each.numel() for each in weights)
-    if not any("Attention" in type(each).__name__ for each in modules):
+    weights = [weight for module in modules if module not in embeddings for weight in module.parameters(recurse=False)]
+    flops = sum((6 if weight.requires_grad else 4) * weight.numel() for weight in weights)
+    if not any("Attention" in type(module).__name__ for module in modules):
         return flops
-    return flops + 12 * len(blocks_of(model)) * max(each.embedding_dim for each in embeddings) * length
+    return flops + 12 * len(blocks_of(model)) * max(embedding.embedding_dim for embedding in embeddings) * length
 
 
 class Throughput:

@@ -87,7 +87,7 @@ class Window:
         return {
             "sums": self.meters.sums,
             "last": dict(zip(self.last, read(self.last.values()), strict=True)),
-            "histograms": {name: (each.counts, each.moments) for name, each in self.histograms.items()},
+            "histograms": {name: (buckets.counts, buckets.moments) for name, buckets in self.histograms.items()},
             "outputs": self.outputs,
             "fresh": self.fresh,
             "shown": self._shown,

@@ -53,7 +53,7 @@ def _are_alike_everywhere(tensors: list[Tensor]) -> bool:
 
 
 def _digest(tensors: list[Tensor]) -> int:
-    return zlib.crc32("".join(repr(form_of(each)) for each in tensors).encode())
+    return zlib.crc32("".join(repr(form_of(tensor)) for tensor in tensors).encode())
 
 
 def _of_main_process(tensor: Tensor) -> Tensor:

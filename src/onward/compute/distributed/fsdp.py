@@ -34,7 +34,7 @@ def sharded(model: nn.Module, device: torch.device, shards: int, *, bf16: bool) 
     """Shards the model within groups of `shards` processes, unless the user or an earlier call has sharded it."""
     if _SHARDED not in vars(model):
         by_user = any(map(is_sharded, model.parameters()))
-        bf16 = bf16 and not by_user and not any(each.dtype is torch.float64 for each in model.parameters())
+        bf16 = bf16 and not by_user and not any(weight.dtype is torch.float64 for weight in model.parameters())
         if not by_user:
             _shard(model, device, _mesh(device, shards), bf16=bf16)
         vars(model)[_SHARDED] = Sharded(model, gathers_in_bf16=bf16)
@@ -63,16 +63,16 @@ def _shard(model: nn.Module, device: torch.device, mesh: Any, *, bf16: bool) -> 
             raise UsageError(
                 f"Compute(shard=True) cannot shard the 0-dimensional parameter {name}; give it the shape (1,)"
             )
-    model._apply(lambda each: each if each.is_meta else each.cpu())  # it may be on another process's GPU
+    model._apply(lambda tensor: tensor if tensor.is_meta else tensor.cpu())  # it may be on another process's GPU
     for parameter in before.values():
         parameter.data = parameter.data.contiguous()
-    broadcast_tensors(each for each in before.values() if not each.is_meta)
+    broadcast_tensors(weight for weight in before.values() if not weight.is_meta)
     if bf16:
         _adapt_to_bf16(model, device)
-    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     units = [block for block in blocks_of(model) if _shares_nothing(block, uses)]
     for unit in (*units, model):
-        held = {name: each for name, each in unit.named_parameters() if not is_sharded(each)}
+        held = {name: weight for name, weight in unit.named_parameters() if not is_sharded(weight)}
         _fully_shard(unit, mesh, _BF16_POLICY if bf16 else MixedPrecisionPolicy())
         for name, old in held.items():
             old.successor = unit.get_parameter(name)  # type: ignore[attr-defined]  # optimizers still hold the old one
@@ -90,7 +90,7 @@ def _fully_shard(unit: nn.Module, mesh: Any, policy: MixedPrecisionPolicy) -> No
 
 
 def _shares_nothing(block: nn.Module, uses: Counter[int]) -> bool:
-    own = Counter(id(each) for _, each in block.named_parameters(remove_duplicate=False))
+    own = Counter(id(weight) for _, weight in block.named_parameters(remove_duplicate=False))
     return all(uses[key] == count for key, count in own.items())
 
 
@@ -121,7 +121,7 @@ class Sharded:
         if not isinstance(model, FSDPModule):
             raise UsageError("parts of the model are sharded, but not the model itself; call fully_shard on it last")
         mesh = mesh_of(model)
-        placements = {each.placements for each in model.parameters() if is_sharded(each)}  # type: ignore[attr-defined]
+        placements = {weight.placements for weight in model.parameters() if is_sharded(weight)}  # type: ignore[attr-defined]
         in_order = mesh.mesh.flatten().tolist() == list(range(dist.get_world_size()))
         if not in_order or placements != {row_placements(mesh)}:
             raise UsageError(
@@ -156,16 +156,16 @@ class Sharded:
         """
         thawed = []
         for unit in self._units:
-            inner = [each for each in unit.modules() if each is not unit and each in self._units]
-            theirs = {id(parameter) for each in inner for parameter in each.parameters()}
-            own = [each for each in unit.parameters() if id(each) not in theirs]
-            if not any(each.requires_grad for each in own):
-                thawed += [each.requires_grad_() for each in own if each.dtype is torch.float32]
+            inner = [module for module in unit.modules() if module is not unit and module in self._units]
+            theirs = {id(parameter) for module in inner for parameter in module.parameters()}
+            own = [weight for weight in unit.parameters() if id(weight) not in theirs]
+            if not any(weight.requires_grad for weight in own):
+                thawed += [weight.requires_grad_() for weight in own if weight.dtype is torch.float32]
         with torch.no_grad():
             getattr(self._model, _AROUND)(list)
         self.reshard()
-        for each in thawed:
-            each.requires_grad_(False)
+        for weight in thawed:
+            weight.requires_grad_(False)
 
     def reduce_across_replicas(self, now: bool) -> None:
         """Turns the reduction across replicas on or off. Only a step's last backward pass needs it."""
@@ -202,8 +202,8 @@ def _reduce_unused_parameters(unit: Any) -> None:
     post_backward = group.post_backward
 
     def with_zero_gradients(*args: Any) -> None:
-        for each in group.fsdp_params:
-            gathered = getattr(each, "_unsharded_param", None)
+        for parameter in group.fsdp_params:
+            gathered = getattr(parameter, "_unsharded_param", None)
             if gathered is not None and gathered.requires_grad and gathered.grad is None:
                 gathered.grad = torch.zeros_like(gathered)
         post_backward(*args)
@@ -215,7 +215,7 @@ def _adapt_to_bf16(model: nn.Module, device: torch.device) -> None:
     """Lets the model run with bf16 parameters wherever it ran with float32 ones. Call it before sharding."""
     for module in model.modules():
         own = list(module.parameters(recurse=False))
-        like_a_norm = own and all(each.ndim == 1 for each in own) and not any(True for _ in module.children())
+        like_a_norm = own and all(weight.ndim == 1 for weight in own) and not any(True for _ in module.children())
         if like_a_norm or isinstance(module, nn.RNNBase):
             _Float32Parameters().register(module)
     _AlwaysAutocast(device).register(model)
@@ -236,9 +236,9 @@ class _Float32Parameters:
 
     def _widen(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         others = tensors_in([*args[:1], *module._buffers.values()])
-        if any(each.dtype is torch.float32 for each in others):
-            self._gathered = {name: each for name, each in module._parameters.items() if each is not None}
-            module._parameters.update({name: each.float() for name, each in self._gathered.items()})
+        if any(tensor.dtype is torch.float32 for tensor in others):
+            self._gathered = {name: weight for name, weight in module._parameters.items() if weight is not None}
+            module._parameters.update({name: weight.float() for name, weight in self._gathered.items()})
 
     def _restore(self, module: nn.Module, args: object, output: object) -> None:
         module._parameters.update(self._gathered)

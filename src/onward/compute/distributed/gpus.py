@@ -49,9 +49,9 @@ class Parcel:
     """Tensors on their way to other processes, by way of the host."""
 
     def __init__(self, value: Any) -> None:
-        self._value, self._from_host = on_host(value), [each.is_cpu for each in tensors_in(value)]
+        self._value, self._from_host = on_host(value), [tensor.is_cpu for tensor in tensors_in(value)]
 
     def unpack(self, device: torch.device) -> Any:
         """Gives the value, with the tensors that came from the sender's device on this one."""
         from_host = iter(self._from_host)
-        return map_tensors(lambda each: each if next(from_host) else each.to(device), self._value)
+        return map_tensors(lambda tensor: tensor if next(from_host) else tensor.to(device), self._value)

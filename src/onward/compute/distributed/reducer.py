@@ -28,17 +28,17 @@ class _Bucket:
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
         self.missing: set[int] = set()
-        sizes = [each.numel() for each in parameters]
+        sizes = [weight.numel() for weight in parameters]
         self._flat = parameters[0].detach().new_empty(sum(sizes) + len(sizes))
         *pieces, self._flags = self._flat.split([*sizes, len(sizes)])
-        self._views = [piece.view(each.shape) for piece, each in zip(pieces, parameters, strict=True)]
+        self._views = [piece.view(weight.shape) for piece, weight in zip(pieces, parameters, strict=True)]
         self._work: Any = None
 
     @torch.no_grad()
     def send(self) -> None:
         self._flags.fill_(1)
-        for position, each in enumerate(self.parameters):
-            if each.grad is None:
+        for position, weight in enumerate(self.parameters):
+            if weight.grad is None:
                 self._views[position].zero_()
                 self._flags[position].zero_()
         self._copy(inwards=True)
@@ -52,10 +52,10 @@ class _Bucket:
         """
         work, self._work = self._work, None
         work.wait()
-        if any(each.grad is None for each in self.parameters):
-            for each, used in zip(self.parameters, self._flags.tolist(), strict=True):
-                if used and each.grad is None:
-                    each.grad = torch.empty_like(each)
+        if any(weight.grad is None for weight in self.parameters):
+            for weight, used in zip(self.parameters, self._flags.tolist(), strict=True):
+                if used and weight.grad is None:
+                    weight.grad = torch.empty_like(weight)
         self._copy(inwards=False)
 
     def _copy(self, *, inwards: bool) -> None:
@@ -69,9 +69,9 @@ def _buckets_of(parameters: list[Tensor]) -> list[_Bucket]:
     """Groups the parameters into buckets, the last first, which is roughly the order of the backward pass."""
     full: list[list[Tensor]] = []
     filling: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for each in reversed(parameters):
-        kind = (each.device, each.dtype)
-        filling.setdefault(kind, []).append(each)
+    for weight in reversed(parameters):
+        kind = (weight.device, weight.dtype)
+        filling.setdefault(kind, []).append(weight)
         if sum(held.nbytes for held in filling[kind]) >= (_BUCKET if full else _FIRST_BUCKET):
             full.append(filling.pop(kind))
     return [_Bucket(group) for group in (*full, *filling.values())]
@@ -92,16 +92,16 @@ class Reducer:
     def watch(self, parameters: list[Tensor]) -> None:
         """Hooks the trainable parameters before a step's first backward pass; some may have been frozen or thawed."""
         self._overlapping, self._sent = False, 0
-        trainable = {id(each): each for each in parameters if each.requires_grad}
+        trainable = {id(weight): weight for weight in parameters if weight.requires_grad}
         if list(trainable) == self._identities:
             return
         for hook in self._hooks:
             hook.remove()
         self._identities, self._buckets = list(trainable), _buckets_of(list(trainable.values()))
         self._hooks = [
-            each.register_post_accumulate_grad_hook(partial(self._take, number, position))
+            weight.register_post_accumulate_grad_hook(partial(self._take, number, position))
             for number, bucket in enumerate(self._buckets)
-            for position, each in enumerate(bucket.parameters)
+            for position, weight in enumerate(bucket.parameters)
         ]
 
     def overlap(self) -> None:

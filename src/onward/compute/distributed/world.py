@@ -40,7 +40,7 @@ class _Failure:
 
 
 def _all_save(values: list[Any]) -> bool:
-    return all(each.saves for each in values if isinstance(each, _Failure))
+    return all(value.saves for value in values if isinstance(value, _Failure))
 
 
 def is_from_peer(error: BaseException) -> bool:
@@ -84,20 +84,20 @@ class World:
         self._received[self.rank * _FIRST_MESSAGE : (self.rank + 1) * _FIRST_MESSAGE] = first
         self._send_to_each(timeout)
         firsts = [self._received[start : start + _FIRST_MESSAGE] for start in range(0, len(self._received), len(first))]
-        longest = max(int.from_bytes(each[:8], "little") for each in firsts)
+        longest = max(int.from_bytes(received[:8], "little") for received in firsts)
         if longest <= _FIRST_MESSAGE - 8:
-            values = [pickle.loads(each[8:]) for each in firsts]
+            values = [pickle.loads(received[8:]) for received in firsts]
         else:
             own = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
             wholes = [torch.empty_like(own) for _ in range(self.size)]
             self._exchange(wholes, own, timeout)
-            values = [pickle.loads(each.numpy().data) for each in wholes]
-        for each in values:
-            if isinstance(each, _Failure) and not isinstance(value, _Failure):
-                error = PeerError(each.message)
+            values = [pickle.loads(whole.numpy().data) for whole in wholes]
+        for theirs in values:
+            if isinstance(theirs, _Failure) and not isinstance(value, _Failure):
+                error = PeerError(theirs.message)
                 error.saves = _all_save(values)
-                if each.cause is Cause.STORAGE:  # the storage is this process's too
-                    error.cause = each.cause
+                if theirs.cause is Cause.STORAGE:  # the storage is this process's too
+                    error.cause = theirs.cause
                 raise error
         return values
 
@@ -106,8 +106,8 @@ class World:
         others = [rank for rank in range(self.size) if rank != self.rank]
         pending = [self.group.recv([self._inbox[rank]], rank, 0) for rank in others]
         pending += [self.group.send([self._inbox[self.rank]], rank, 0) for rank in others]
-        for each in pending:
-            each.wait(timeout)
+        for transfer in pending:
+            transfer.wait(timeout)
 
     def _exchange(self, inbox: list[torch.Tensor], outbox: torch.Tensor, timeout: timedelta) -> None:
         self._unfinished += 1
@@ -173,8 +173,8 @@ def _world_of(default_group: object) -> World:
     with naming_the_interface():
         background, main = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
     world = World(main, World(background))
-    for each in (world, world.background):
-        atexit.register(each.close)
+    for closable in (world, world.background):
+        atexit.register(closable.close)
     return world
 
 
