@@ -18,12 +18,14 @@ from tests.support import (
 def test_means_do_not_depend_on_the_batch_size(size):
     def review(model, batch, ctx):
         scalars = {"each": batch, "mean": batch.mean(), "number": batch.mean().item(), "array": batch.numpy()}
+        scalars |= {"single": batch.mean().numpy(), "last": onward.Last(batch[-1].numpy())}
         return Review(loss=model.w * 0 + batch.mean(), scalars=scalars)
 
     batches = list(torch.arange(10.0).split(size))
     result = walker("1 epoch", batches, review=review, validate=Validate(batches), log_every="1 epoch").fit()
     for split in ("train", "val"):
         assert [column(result, name, split) for name in ("loss", "each", "mean", "number", "array")] == [[4.5]] * 5
+        assert [column(result, name, split) for name in ("single", "last")] == [[4.5], [9]]
 
 
 def test_every_sample_is_scored_once():

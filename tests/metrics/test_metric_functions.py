@@ -54,6 +54,23 @@ def test_outputs_of_unequal_length_and_text_reach_a_metric_as_lists():
     assert walker("1 step", review=review, validate=validate).evaluate()["size"] == 311
 
 
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_the_texts_of_a_loader_reach_a_metric_in_order(size):
+    seen = []
+    loader = DataLoader([(torch.ones(1), text) for text in "abcdef"], size)
+    validate = Validate(loader, metrics={"seen": lambda inputs, texts: seen.append(texts) or 0})
+    walker("1 step", review=lambda model, batch, ctx: Review(model.w, output=tuple(batch))).evaluate(validate)
+    assert seen == [list("abcdef")]
+
+
+@pytest.mark.parametrize("sizes", [(1, 2), (2, 1)])
+def test_samples_in_a_tuple_are_refused_and_not_cut_short(sizes):
+    validate = Validate([torch.ones(size) for size in sizes], metrics={"samples": lambda rows: len(rows)})
+    trainer = walker("1 step", review=lambda model, batch, ctx: Review(model.w, output={"rows": batch.unbind()}))
+    with pytest.raises(onward.UsageError, match="a list"):
+        trainer.evaluate(validate)
+
+
 def test_costly_metrics_and_a_cap_on_batches(run_dir):
     def review(model, batch, ctx):
         return Review(model.w + 0, output=torch.tensor([ctx.step]))

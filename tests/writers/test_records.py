@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 import onward
 from onward import Audio, Histogram, Image, Last, Review, UsageError, Validate
+from onward.writers.tables import write_tables
 from tests.support import (
     Noisy,
     assert_same_weights,
@@ -183,6 +184,18 @@ def test_the_tables_of_the_test_are_saved_as_text(run_dir):
     assert (run_dir / "test" / "classes.csv").read_text() == "name,f1\n'=1+1,-0.5\n"
     walker("2 steps", review=review).fit(run_dir)
     assert not (run_dir / "test").exists()
+
+
+def test_tables_whose_names_differ_only_in_signs_keep_a_file_each(tmp_path):
+    paths = write_tables(tmp_path, {name: onward.Table([name], []) for name in ("snr<0", "snr>0")})
+    assert [path.read_text() for path in paths] == ["snr<0\n", "snr>0\n"]
+
+
+def test_a_text_with_a_file_name_that_is_not_utf_8_is_logged(run_dir):
+    review = lambda model, batch, ctx: Review(model.w + 0, media={"file": "caf\udce9.wav"})  # noqa: E731
+    walker("1 step", review=review).fit(run_dir)
+    ((_, text),) = in_tensorboard(run_dir, "train/file/text_summary")
+    assert text.item().strip() == rb"caf\udce9.wav"
 
 
 class Gate(nn.Module):

@@ -69,11 +69,22 @@ def joined_batches(outputs: list[Any]) -> Any:
     fields: list[Any] = [children(output) for output in outputs]
     if fields[0] is None:
         return outputs if any(output is not None for output in outputs) else None
-    return rebuild(first, {key: joined_batches([items[key] for items in fields]) for key in fields[0]})
+    if isinstance(first, tuple) and (others := {len(output) for output in outputs} - {len(first)}):
+        raise UsageError(
+            f"an output is a tuple of {len(first)} in one batch and of {min(others)} in another, so its items cannot "
+            "be joined one by one; if they are samples, give them as a list"
+        )
+    return rebuild(first, {key: joined_batches([_listed(items[key]) for items in fields]) for key in fields[0]})
+
+
+def _listed(field: Any) -> Any:
+    """Makes a list of samples of the tuple into which a DataLoader collates texts."""
+    is_texts = type(field) is tuple and field and all(isinstance(item, str | bytes) for item in field)
+    return list(field) if is_texts else field
 
 
 def sample_shapes(output: Any, path: tuple[Any, ...] = ()) -> dict[Any, Any]:
-    """Gives, by its path, the shape of a sample of each array that `joined_batches` may make a list of."""
+    """Gives the shape of one sample for each array in the output, by path. Where it varies, joining gives a list."""
     if is_array(output):
         return {path: output.shape[1:]} if output.ndim > 1 and not getattr(output, "is_nested", False) else {}
     fields = {} if isinstance(output, list) else children(output) or {}
@@ -83,7 +94,7 @@ def sample_shapes(output: Any, path: tuple[Any, ...] = ()) -> dict[Any, Any]:
 
 
 def any_alike(shapes: list[dict[Any, Any]]) -> bool:
-    """Tells whether an array has had one `sample_shapes` in all these batches."""
+    """Tells whether any array has kept its sample shape through these batches, each given by its `sample_shapes`."""
     return any(all(later.get(path) == shape for later in shapes) for path, shape in shapes[0].items())
 
 

@@ -132,6 +132,8 @@ def as_row(name: str, value: Any, count: float) -> Row | None:
     if isinstance(value, Last | Histogram) or is_media(value):
         return None
     values = _numbers(name, value)
+    if not values.ndim:  # a single number, as a loss's `numpy()` gives it
+        return Row(name, float(values), count, count)
     return Row(name, float(values.sum()), 1, values.size)
 
 
@@ -162,6 +164,8 @@ def _numbers(name: str, value: Any) -> np.ndarray:
 def _single(name: str, value: Any) -> Tensor | float:
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.detach().reshape(()).clone()
-    if isinstance(value, int | float | np.number):
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.flat[0]
+    if isinstance(value, int | float | np.number | np.bool_):
         return value if type(value) is int else float(value)
     raise UsageError(f"the last value of {name!r} must be a single number, not {value!r}")

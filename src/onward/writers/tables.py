@@ -23,11 +23,13 @@ def write_tables(folder: Path, media: Mapping[str, Any]) -> list[Path]:
     """Writes each `Table` among the media as NAME.csv, by the last part of its name unless another shares that."""
     tables = {name: item for name, item in media.items() if isinstance(item, Table)}
     short = [name.rpartition("/")[2] for name in tables]
-    paths = []
+    paths: list[Path] = []
     for (name, table), last in zip(tables.items(), short, strict=True):
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         stem = re.sub(r"[^\w.-]", "_", last if short.count(last) == 1 else name)
-        paths.append(folder / f"{stem}.csv")
-        write_csv(paths[-1], [table.header, *table.rows])
+        while (path := folder / f"{stem}.csv") in paths:  # the names differ only in what a file's name cannot hold
+            stem += "_"
+        write_csv(path, [table.header, *table.rows])
+        paths.append(path)
     return paths

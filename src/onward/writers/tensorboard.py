@@ -26,7 +26,7 @@ from onward.writers.writer import Writer
 
 
 class TensorBoard(Writer):
-    """One file for each start of the run.
+    """Writes TensorBoard events, into a new file at each start of the run.
 
     It writes in the caller's thread, so nothing is in flight at a kill or a fork, and it numbers its files:
     readers go by name, and the usual names, made of the time and the process id, can sort wrongly. After a failed
@@ -102,6 +102,7 @@ def _values(tag: str, item: Any) -> list[Any]:
         return list(summary.image(tag, item.scaled(), dataformats="CHW").value)
     if isinstance(item, Table):
         item = _aligned(item)
+    item = item.encode(errors="backslashreplace").decode()  # a file's name may hold bytes that are not UTF-8
     # TensorBoard renders Markdown; indented, the user's text stays text.
     return list(summary.text(tag, "".join(f"    {line}\n" for line in item.splitlines())).value)
 
