@@ -354,6 +354,7 @@ def test_a_look_at_a_stalled_run_keeps_nothing_of_it_alive():
             looking.join()
         return onward.Review(model.w * 1)
 
+    walker("1 step")  # a first optimizer imports torch._dynamo, which leaves its callers' frames in a cycle
     gc.disable()
     try:
         trainer = walker("1 step", review=review)
