@@ -207,13 +207,12 @@ def test_the_first_process_of_a_container_can_be_ended(case):
     ],
 )
 def test_a_cpu_quota_limits_the_cores_that_processes_share(membership, files, expected, tmp_path, monkeypatch):
-    for name, text in {"cgroup": membership, **files}.items():
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert cores.usable_cores() == expected
+    assert cores.usable_cores(tmp_path) == expected
 
 
 def test_a_script_in_an_interactive_shell_is_one_process():

@@ -11,8 +11,8 @@ class Capture:
 
     Attributes:
         obstacles: Why steps have run eagerly, as far as that was told.
-        steps: Of this start.
-        replayed: Those in which every forward and backward pass was a replay.
+        steps: How many steps this start has taken.
+        replayed: In how many of them every forward and backward pass was a replay.
     """
 
     def __init__(self, runtime: Runtime, inform: Callable[[str], None], warn: Callable[[str], None]) -> None:

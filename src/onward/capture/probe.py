@@ -27,7 +27,7 @@ class Probe:
         backup: Takes each lasting tensor before it is written.
 
     Attributes:
-        obstacle: The first that it has met.
+        obstacle: Why no graph can hold the call, going by the first operator that shows it.
         used: The memory of the lasting tensors, which must stay allocated for as long as a graph reads it.
     """
 

@@ -1,5 +1,6 @@
 """How a run uses its hardware."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,12 +18,7 @@ from onward.base.errors import OnwardWarning, UsageError, not_among
 from onward.base.host_work import noting_labels
 from onward.base.seeding import borrowing_generators, preserved_randomness, seeding_devices
 from onward.compute.compilation import MODES, WITHOUT_GRAPHS, compiled
-from onward.compute.determinism import (
-    append_once,
-    deterministic_where_possible,
-    strict_kernels,
-    switches_against_exactness,
-)
+from onward.compute.determinism import deterministic_where_possible, strict_kernels, switches_against_exactness
 from onward.compute.devices import available, generators_of, move_companions, refuse_float64, resolve
 from onward.compute.distributed.ddp import IdleRankMask, broadcast_buffers, broadcast_tensors
 from onward.compute.distributed.gpus import refuse_shared_gpu
@@ -38,6 +34,7 @@ if TYPE_CHECKING:
     from onward.compute.distributed.fsdp import Sharded
 
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_noting = threading.Lock()  # autograd's threads find reasons against exactness too
 
 
 @dataclass
@@ -123,7 +120,8 @@ class Runtime:
     """A `Compute`, resolved for one model, which is put on its device.
 
     Args:
-        placed: For a loop of the user's own, in which nothing is moved: the tensors that it has beside the model's.
+        graphs: Takes the place of the device's own kind of graphs.
+        placed: If the caller has placed everything, so that nothing is moved: the tensors beside the model's.
 
     Attributes:
         device: Where batches go.
@@ -147,11 +145,12 @@ class Runtime:
         tensors = [*model.parameters(), *model.buffers(), *(placed or ())]
         devices = list(dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_meta))
         accelerators = [device for device in devices if device.type != "cpu"]
+        on_one_gpu = [device.type for device in devices] == ["cuda"]
         if placed is not None:
             self.device = next(iter(accelerators), torch.device("cpu"))
         elif compute.device is not None:
             self.device = resolve(compute.device)
-        elif self.world.size > 1 and [device.type for device in devices] == ["cuda"] and not any(map(is_sharded, tensors)):
+        elif self.world.size > 1 and on_one_gpu and not any(map(is_sharded, tensors)):
             self.device = resolve(f"cuda:{local_gpu()}")  # model.cuda() has put every process on the first GPU
         elif accelerators:
             self.device = devices[0]
@@ -195,7 +194,8 @@ class Runtime:
         shards = any(map(is_sharded, tensors)) or (compute.shard and self.world.size > 1)
         self.sharded = self._shard() if shards else None
         allocate(model, self.device)
-        self.idle_mask = self.sharded.idle_mask if self.sharded else IdleRankMask()
+        if self.sharded:
+            self.idle_mask = self.sharded.idle_mask
         # Of a model that is spread over several devices, only the user knows where the outputs are.
         self._sources = {torch.device("cpu"), *devices} - {self.device} if len(devices) <= 1 or shards else set()
         if moved := len(devices) == 1 and devices != [self.device] and not self.sharded:
@@ -215,7 +215,9 @@ class Runtime:
         return self._inexact
 
     def not_exact(self, reason: str) -> None:
-        append_once(self._inexact, reason)
+        with _noting:
+            if reason not in self._inexact:
+                self._inexact.append(reason)
 
     def _note_switches(self) -> None:
         if self._watches_switches:

@@ -6,7 +6,6 @@ Only attention gets other kernels in that mode than in the strict one, so its ba
 """
 
 import re
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,13 +24,6 @@ _ATTENTION = {  # the backward passes; only cuDNN's has no deterministic form
     "_cudnn_attention_backward": False,
 }
 _listeners: list[Note] = []  # one for each runtime under the default; an evaluation may lie within a run
-_appending = threading.Lock()
-
-
-def append_once(reasons: list[str], reason: str) -> None:
-    with _appending:
-        if reason not in reasons:
-            reasons.append(reason)
 
 
 def switches_against_exactness() -> Iterator[str]:
@@ -95,7 +87,7 @@ def _alert(operator: str) -> None:
 
 @contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
-    """Rules it out as the strict mode does, unless the script has narrowed the choice of kernels itself."""
+    """Rules out cuDNN's attention as the strict mode does, unless the script has narrowed the choice itself."""
     cuda = torch.backends.cuda
     with ExitStack() as undo:
         if cuda.cudnn_sdp_enabled() and cuda.math_sdp_enabled():

@@ -61,7 +61,7 @@ def refuse_float64(tensors: Iterable[Tensor], device: torch.device, what: str) -
 def move_companions(
     reviews: Iterable[Any], optimizers: Iterable[Optimizer], sources: Collection[torch.device], device: torch.device
 ) -> None:
-    """Moves them from `sources` to `device`. What the user has put on any other device stays there.
+    """Moves the reviews' modules and the trained parameters from `sources` to `device`, and from nowhere else.
 
     A module that a review's code merely names, as a global or in a closure, moves only if it is trained: any other may
     be there for work on the host. Tensors keep their identity, so the optimizers' references hold.

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-# For cgroups v2 and v1: where they are mounted, the files of the limit and the usage, and the prefix in memory.stat.
-_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "")
-_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+from onward.compute.cores import cgroups
+
+# By the version of cgroups: the files of the limit and the usage, and the prefix in memory.stat.
+_FILES = {1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"), 2: ("memory.max", "memory.current", "")}
 _ULIMITS = {"Max address space": "VmSize:", "Max data size": "VmData:"}
 
 
@@ -20,11 +21,8 @@ def free_memory(root: Path = Path("/")) -> float:
         return math.inf
     own = _figures(root / "proc/self/status")
     system = _figures(root / "proc/meminfo").get("MemAvailable:", math.inf)
-    return min(system, *_left_in_cgroups(root), *_left_by_ulimits(root, own), math.inf) - _below_peak(own)
-
-
-def _below_peak(own: dict[str, float]) -> float:
-    return max(0.0, own.get("VmHWM:", 0) - own.get("VmRSS:", 0))
+    below_peak = max(0.0, own.get("VmHWM:", 0) - own.get("VmRSS:", 0))
+    return min([system, *_left_in_cgroups(root), *_left_by_ulimits(root, own)]) - below_peak
 
 
 def _figures(file: Path) -> dict[str, float]:
@@ -34,20 +32,13 @@ def _figures(file: Path) -> dict[str, float]:
 
 
 def _left_in_cgroups(root: Path) -> Iterator[float]:
-    """Yields the room in each group up to the top, since SLURM limits the job, and a container is the top."""
-    with suppress(FileNotFoundError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            mount, limit, usage, prefix = _V1 if controllers else _V2
-            own = Path(path.lstrip("/"))
-            for group in (root / mount / folder for folder in (own, *own.parents)):
-                with suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
-                    left = int((group / limit).read_text()) - int((group / usage).read_text())
-                    stat = group / "memory.stat"  # cached files count as used, but give way
-                    held = _figures(stat) if stat.exists() else {}
-                    yield left + held.get(f"{prefix}inactive_file", 0) + held.get(f"{prefix}active_file", 0)
+    for group, version in cgroups("memory", root):
+        limit, usage, prefix = _FILES[version]
+        with suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
+            left = int((group / limit).read_text()) - int((group / usage).read_text())
+            stat = group / "memory.stat"  # cached files count as used, but give way
+            held = _figures(stat) if stat.exists() else {}
+            yield left + held.get(f"{prefix}inactive_file", 0) + held.get(f"{prefix}active_file", 0)
 
 
 def _left_by_ulimits(root: Path, own: dict[str, float]) -> Iterator[float]:

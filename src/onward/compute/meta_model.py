@@ -157,7 +157,8 @@ def _initialised(model: nn.Module, group: Mapping[str, Tensor]) -> dict[str, tup
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [(name, tensor) for name, tensor in (*module._parameters.items(), *module._buffers.items()) if tensor is not None]
+    slots = (*module._parameters.items(), *module._buffers.items())
+    return [(name, tensor) for name, tensor in slots if tensor is not None]
 
 
 def _tensor_at(model: nn.Module, name: str) -> Tensor:
@@ -172,7 +173,7 @@ def _substituted(model: nn.Module, blanks: Mapping[int, Tensor]) -> Iterator[Non
     slots = [(module, name, tensor) for module in model.modules() for name, tensor in _own_tensors(module)]
     twins: dict[int, Tensor] = {}
     for _, _, tensor in slots:
-        twin = blanks[id(tensor)] if id(tensor) in blanks else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        twin = blanks.get(id(tensor), torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
         twins[id(tensor)] = nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
     try:
         for module, name, tensor in slots:

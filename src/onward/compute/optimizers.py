@@ -19,7 +19,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def trained_parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    """Lists those that an optimizer holds, and that are not frozen."""
+    """Lists the parameters that the optimizers hold, but for the frozen ones."""
     return [parameter for optimizer in optimizers for parameter in parameters_of(optimizer) if parameter.requires_grad]
 
 
@@ -30,7 +30,7 @@ def outside_parameters(optimizers: Iterable[Optimizer], model: nn.Module) -> dic
 
 
 def non_model_parameters(optimizer: Optimizer, model: nn.Module) -> list[Tensor]:
-    """Gives the parameters that it trains beside the model's, such as those of a loss."""
+    """Gives the parameters that the optimizer holds beside the model's, such as those of a loss."""
     own = {id(parameter) for parameter in model.parameters()}
     return [parameter for parameter in parameters_of(optimizer) if id(parameter) not in own]
 
@@ -126,7 +126,7 @@ def load_exactly(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bo
 
 
 def _place_counters(optimizer: Optimizer) -> None:
-    """Puts them where the optimizer makes them. torch loads `step` to the host, and all else to the device."""
+    """Puts the counters where the optimizer makes them. torch loads `step` to the host, and all else to the device."""
     for parameter, state in optimizer.state.items():
         if isinstance(optimizer, NAdam) and "mu_product" in state:
             state["mu_product"] = state["mu_product"].to(state["step"].device)

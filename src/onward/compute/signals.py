@@ -49,7 +49,7 @@ def interactive() -> bool:
 
 
 class Signals:
-    """The request to pause.
+    """Holds the request to pause, which a signal or a time limit makes.
 
     Attributes:
         heard: This process's own reason and exit code.

@@ -1,4 +1,4 @@
-"""torch's process-wide switches, each set for a while and then put back."""
+"""Process-wide switches, each set for a while and then put back."""
 
 import gc
 import os

@@ -111,7 +111,7 @@ def take_apart(tensor: Tensor) -> dict[str, Any]:
 
 
 def _subclass_apart(tensor: Tensor, kind: str) -> dict[str, Any]:
-    attributes = {name: value for name, value in attributes_of(tensor).items() if not name.startswith(_TORCHS_ATTRIBUTES)}
+    attributes = {key: value for key, value in attributes_of(tensor).items() if not key.startswith(_TORCHS_ATTRIBUTES)}
     parts: dict[str, Any] = {"class": type(tensor), "attributes": attributes}
     with torch._C.DisableTorchFunctionSubclass():
         if kind == "subclass":

@@ -1,4 +1,4 @@
-"""The private names of torch's that onward uses, apart from the `_foreach` operators.
+"""Private names of torch's that only single features need.
 
 Each is looked up when it is used. So a torch that drops one loses that feature alone, and `import onward` still works.
 """

@@ -202,7 +202,7 @@ class SavedBuffers:
             and (buffer is None or not is_lazy(buffer))
         ]
         self._attributes = SavedAttributes(modules) if self._saved else None
-        self._extra_states = [(holder, exact_copy(holder.get_extra_state())) for holder in holders_of_extra_state(modules)]
+        self._extra_states = [(part, exact_copy(part.get_extra_state())) for part in holders_of_extra_state(modules)]
 
     def damage(self) -> Iterator[tuple[str, Tensor]]:
         """Gives for each buffer a number that is not finite if the buffer has ceased to be."""

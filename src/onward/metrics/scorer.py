@@ -1,6 +1,7 @@
 """Metrics over a whole set of outputs, from functions or torchmetrics-style objects."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from onward.base.errors import UsageError, whole_number
 from onward.base.media import is_media
 from onward.base.nested import children, leaves, map_tensors
+from onward.compute.switches import assigned
 from onward.metrics.outputs import host_copy, joined_batches
 
 RESERVED = frozenset({"step", "epoch", "split", "event", "checkpoint", "loss", "lr", "grad_norm"})
@@ -56,7 +58,8 @@ class Scorer:
 
     def __init__(self, metrics: Mapping[str, Costly]) -> None:
         self.metrics = metrics
-        self._objects = list({id(costly.metric): costly.metric for costly in metrics.values() if costly.streams}.values())
+        objects = {id(costly.metric): costly.metric for costly in metrics.values() if costly.streams}
+        self._objects = list(objects.values())
         self.keeps = not all(costly.streams for costly in metrics.values())
         self._outputs: list[Any] = []
         self._fed = False
@@ -92,16 +95,11 @@ class Scorer:
 
 def _computed(metric: Any) -> Any:
     """Computes the metric without a sync between processes, since it has been given the outputs of all."""
-    syncing = (
-        [part for part in metric.modules() if getattr(part, "_to_sync", False)] if isinstance(metric, nn.Module) else []
-    )
-    for part in syncing:
-        part._to_sync = False  # type: ignore[assignment]
-    try:
+    with ExitStack() as undo:
+        for part in metric.modules() if isinstance(metric, nn.Module) else ():
+            if getattr(part, "_to_sync", False):
+                undo.enter_context(assigned(part, "_to_sync", False))
         return metric.compute()
-    finally:
-        for part in syncing:
-            part._to_sync = True  # type: ignore[assignment]
 
 
 def _flattened(name: str, value: Any) -> dict[str, Any]:
@@ -114,7 +112,7 @@ def _flattened(name: str, value: Any) -> dict[str, Any]:
         return {
             key: item for part, inner in items.items() for key, item in _flattened(f"{prefix}{part}", inner).items()
         }
-    if name != "loss":  # the metric without a name chooses its entries' own
+    if name != "loss":  # a metric under the name "" names its entries itself, and may give the loss
         check_name(name)
     if not isinstance(value, int | float):
         raise UsageError(f"the metric {name!r} gave {value!r}; it must give a number, a dict of them, or media")

@@ -63,7 +63,7 @@ def flops_per_token(model: nn.Module, length: float) -> float | None:
 
 
 class Throughput:
-    """The figures are those of all processes together; the memory is that of the fullest."""
+    """Measures the rates of all processes together, and the memory of the fullest."""
 
     def __init__(self, model: nn.Module, device: torch.device, world: World) -> None:
         self._model, self._device, self._world = model, device, world

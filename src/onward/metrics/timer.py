@@ -14,7 +14,7 @@ _MOST_SPANS = 256
 
 
 class Timer:
-    """Times the host."""
+    """Divides the wall time among the phases, by the host's clock."""
 
     def __init__(self) -> None:
         self.samples = 0

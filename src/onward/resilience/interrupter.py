@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from onward.child import PAUSE_SIGNALS
+from onward.compute.signals import handling
 from onward.resilience.phases import is_waiting
 
 _INTERRUPT: Any = getattr(signal, "SIGVTALRM", None)  # one that hardly any program uses
@@ -27,7 +28,9 @@ if hasattr(os, "register_at_fork"):
 
 
 class Interrupter:
-    """Off the main thread, where Python allows no handlers, it hears and raises nothing.
+    """Hears signals for the watchdog, and raises its exceptions in the main thread.
+
+    For a run on another thread, where Python allows no handlers, it does neither.
 
     Attributes:
         worker_death: torch's error about a loader worker that has died, until it is raised.
@@ -44,17 +47,13 @@ class Interrupter:
     def installed(self) -> Iterator[None]:
         with self._undo:
             if _INTERRUPT is not None and threading.current_thread() is threading.main_thread():
-                self._handle(_INTERRUPT, self._raise)
+                self._undo.enter_context(handling({_INTERRUPT: self._raise}))
                 self._listen()
             yield
         self.worker_death = self._pending = None  # their tracebacks hold the model
 
-    def _handle(self, number: int, handler: Any) -> None:
-        before = signal.signal(number, handler)
-        self._undo.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
-
     def _listen(self) -> None:
-        """Has the C handler write each signal to a socket at once, since Python's waits for the main thread."""
+        """Has each signal written to a socket at once, since a handler in Python would wait for the main thread."""
         global _listening
         self._heard, wakeup = map(self._undo.enter_context, socket.socketpair())
         self._heard.setblocking(False)
@@ -88,7 +87,7 @@ class Interrupter:
                 except RuntimeError as error:
                     self.worker_death = error.with_traceback(None)
 
-            self._handle(signal.SIGCHLD, defer)
+            self._undo.enter_context(handling({signal.SIGCHLD: defer}))
 
     def interrupt(self, error: BaseException, on_raise: Callable[[], None] = lambda: None) -> None:
         """Raises the error in the main thread, once that runs Python or a system call that a signal cuts short."""

@@ -17,7 +17,7 @@ _LEAST_IF_SLOW = 60.0  # seconds
 _TO_COMPILE = 3600.0  # seconds
 _BYTES_PER_SECOND = 10e6  # of a network file system on a bad day
 
-# torch does not announce these two, so a stack has to show them.
+# torch does not announce that it compiles or waits for other ranks, so the modules on a stack have to show it.
 _COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 _EXCHANGES = (distributed.__name__, "torch.distributed.distributed_c10d")
 

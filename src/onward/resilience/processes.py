@@ -18,7 +18,7 @@ POLL = 0.05  # seconds
 _TO_FOLLOW = 3.0  # seconds for the others to notice that one process has ended, and to leave their evidence
 _TO_EXPLAIN = 30.0
 _TO_FINISH = 600.0  # for those that are ending in good order; the first may have a checkpoint to upload
-# A later one may follow from an earlier.
+# Of the ranks' causes, the first in this order counts, since a later one may follow from an earlier.
 _BY_WEIGHT = (Cause.PAUSE, Cause.REFUSAL, Cause.STORAGE, Cause.FAILURE, Cause.HANG, Cause.KILL, Cause.LOST_PROCESS)
 
 

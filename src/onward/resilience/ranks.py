@@ -41,7 +41,7 @@ class RankState:
 
 
 class Peers:
-    """The other processes. `exchange` may block, so it has a thread that is not the watchdog's own.
+    """Keeps track of the other processes. `exchange` may block, so it runs on a thread apart from the watchdog's.
 
     Attributes:
         states: The last word of each.

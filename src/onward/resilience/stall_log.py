@@ -1,12 +1,10 @@
 """Where the watchdog leaves word of a stall: standard error, the file of stacks, and the run's own records."""
 
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 from onward.base.errors import Cause, OnwardWarning, StoreError
-from onward.base.streams import ignoring_console_errors
 from onward.compute.stacks import all_stacks
 from onward.resilience.attempt import Deserted, Hang
 from onward.resilience.sentinel import NOW, STACKS
@@ -16,12 +14,7 @@ from onward.runs.formats import event_line, json_line
 from onward.runs.layout import INFO, TIMINGS, stalls_file
 from onward.runs.records import State
 from onward.writers.logger import RunLogger
-
-
-def say(text: str) -> None:
-    if sys.stderr is not None:
-        with ignoring_console_errors():
-            print(f"onward: {text}", file=sys.stderr)
+from onward.writers.plain_warnings import say
 
 
 def _stacks_entry(time: str, reason: str, stacks: str) -> str:

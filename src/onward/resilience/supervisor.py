@@ -12,7 +12,7 @@ from onward.base.errors import Cause
 from onward.compute.signals import TRY_AGAIN, handling, signals_to_handle
 from onward.resilience.attempt import SLOT_BYTES, ask_for_requeue
 from onward.resilience.processes import POLL, Outcome, Ranks
-from onward.resilience.stall_log import say
+from onward.writers.plain_warnings import say
 
 FIRST_DELAY, LONGEST_DELAY = 10.0, 600.0  # seconds before a restart after a storage error; it doubles each time
 _MOST_STOPPED = 60.0  # seconds; it covers the start-up, before the child's own watchdog runs
@@ -90,7 +90,7 @@ class Supervisor:
                 if (status := outcome.ending.status) == 0:
                     return 0
                 if self._signal is None and not policy.goes_on(outcome):
-                    return 1 if policy.bug and status == TRY_AGAIN else status  # or it is requeued
+                    return 1 if policy.bug and status == TRY_AGAIN else status  # 75 would have the bug requeued
                 if outcome.step is not None or after is None:  # a start-up leaves no line in the run's log
                     after = outcome.ending.cause
                 deadline = time.monotonic() + policy.delay

@@ -52,12 +52,10 @@ class Watched:
 
 
 class Watchdog:
-    """Watches one `fit`, from the thread that calls it.
+    """Watches the run on the thread that makes it. The run tells its progress and phase through `base.heartbeat`.
 
-    The run tells its progress and its phase through `base.heartbeat`.
-
-    A stall is timed by the watchdog's own ticks, so the time for which a
-    whole job is suspended does not count. Of several processes, all must have stalled: one may wait for another.
+    A stall is timed by the watchdog's own ticks, so the time for which a whole job is suspended does not count. Of
+    several processes, all must have stalled: one may wait for another.
 
     Attributes:
         hang: The verdict, once there is one.
@@ -128,7 +126,7 @@ class Watchdog:
                 self.log.show_life()
 
     def _ticks(self) -> Iterator[float]:
-        """Yields the seconds since the last tick, until `fit` is over."""
+        """Yields the seconds since the last tick, until the run is over."""
         before = time.monotonic()
         while not self._done.wait(TICK):
             now = time.monotonic()

@@ -1,4 +1,4 @@
-"""Prints onward's warnings as single lines, for the command line and the workers of a sweep."""
+"""Prints onward's warnings, and what else it says outside a run's console, as single lines on standard error."""
 
 import sys
 import warnings
@@ -11,6 +11,12 @@ from onward.base.streams import ignoring_console_errors
 from onward.base.warned import keeping
 
 
+def say(text: str) -> None:
+    if sys.stderr is not None:  # print would take standard output instead
+        with ignoring_console_errors():
+            print(f"onward: {text}", file=sys.stderr)
+
+
 @contextmanager
 def plain_warnings() -> Iterator[None]:
     """Prints onward's warnings without a place in the source, as they are about the run, and keeps them for its log."""
@@ -18,9 +24,7 @@ def plain_warnings() -> Iterator[None]:
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if issubclass(category, OnwardWarning):
-            if sys.stderr is not None:
-                with ignoring_console_errors():
-                    print(f"onward: warning: {message}", file=sys.stderr)
+            say(f"warning: {message}")
         else:
             usual(message, category, *where, **more)
 

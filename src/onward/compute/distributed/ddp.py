@@ -74,7 +74,7 @@ def _broadcast_parts(tensors: list[Tensor]) -> None:
 
 
 class IdleRankMask:
-    """Where forward and backward passes communicate, a process without a batch that counts must still run them.
+    """Marks a process that has no batch that counts, but must run the forward and backward passes, which communicate.
 
     Attributes:
         forward: Its batch is another process's, and is to add nothing to shared statistics.

@@ -94,7 +94,9 @@ def _shares_nothing(block: nn.Module, uses: Counter[int]) -> bool:
     return all(uses[key] == count for key, count in own.items())
 
 
-class _MutableReduceScatter:
+class _MaskedReduceScatter:
+    """Reduces gradients as FSDP2 does, with those of an idle process as zeros."""
+
     def __init__(self, idle_mask: IdleRankMask) -> None:
         self._idle_mask = idle_mask
 
@@ -134,7 +136,7 @@ class Sharded:
         self._has_run = False
         self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
         for number, unit in enumerate(self._units):
-            unit.set_custom_reduce_scatter(_MutableReduceScatter(self.idle_mask))
+            unit.set_custom_reduce_scatter(_MaskedReduceScatter(self.idle_mask))
             if unit is not model:
                 unit.register_forward_pre_hook(partial(self._note_call, number))
             # Every process must send the gradients of the same parameters, whichever its batch has used.

@@ -22,10 +22,10 @@ def refuse_shared_gpu(device: torch.device, world: World) -> None:
         return
     gpus = world.all_gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
     for host, _ in gpus:
-        on_host = [gpu for each, gpu in gpus if each == host]
-        if len(set(on_host)) < len(on_host):
+        used = [gpu for other, gpu in gpus if other == host]
+        if len(set(used)) < len(used):
             raise UsageError(
-                f"the {len(on_host)} processes on {host} are on {len(set(on_host))} of its GPUs, and each needs its "
+                f"the {len(used)} processes on {host} are on {len(set(used))} of its GPUs, and each needs its "
                 "own; start one process for each GPU, and name no GPU by its number in Compute(device=...)"
             )
 

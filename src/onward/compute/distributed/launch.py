@@ -19,7 +19,7 @@ _WITHOUT_NVLS = "^NVLS"  # as torch sets it for a group that is made in the dete
 _provisional: set[str] = set()  # variables that were set before any run had said what it wants
 
 
-def first_host(nodes: str) -> str:
+def _first_host(nodes: str) -> str:
     """Gives the first name in a SLURM node list, such as "gpu[07-09,12],cpu1"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
@@ -47,7 +47,7 @@ def from_slurm(environ: Mapping[str, str]) -> dict[str, str]:
         return {}
     port = 15000 + (int(environ["SLURM_JOB_ID"]) * 16 + int(environ["SLURM_STEP_ID"])) % 15000
     one_node = environ.get("SLURM_STEP_NUM_NODES") == "1"
-    address = "127.0.0.1" if one_node else first_host(environ["SLURM_STEP_NODELIST"])
+    address = "127.0.0.1" if one_node else _first_host(environ["SLURM_STEP_NODELIST"])
     return {
         "RANK": environ["SLURM_PROCID"],
         "LOCAL_RANK": environ["SLURM_LOCALID"],
@@ -58,7 +58,7 @@ def from_slurm(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def join_group() -> bool:
-    """Whether this process is one of several. The group outlives `fit`, and one that the user made is used."""
+    """Joins the job's process group, unless the user has made one. Tells whether this process is one of several."""
     if not dist.is_available():
         return False
     if not dist.is_initialized():

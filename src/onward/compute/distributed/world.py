@@ -50,7 +50,7 @@ def is_from_peer(error: BaseException) -> bool:
 
 @cache
 def _giving_up_after(timeout: timedelta) -> Any:
-    """A timeout of the wait alone would leave the exchange pending, and the process could then never exit."""
+    """Gives an all-gather's options. A timeout of its wait alone would leave it pending, and block the exit."""
     options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
     options.timeout = timeout
     return options
@@ -128,7 +128,7 @@ class World:
                     dist.destroy_process_group(group)
 
     def ask_to_save(self, error: BaseException) -> bool:
-        """Takes the place of this process's next exchange, where the others get a `PeerError` that `saves`."""
+        """Asks the others to save, in place of this process's next exchange. Tells whether all that failed can."""
         return _all_save(self.all_gather(self._failure(error, saves=True)))
 
     def _failure(self, error: BaseException, *, saves: bool = False) -> _Failure:
@@ -143,7 +143,7 @@ class World:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """An exception here takes the place of this process's next exchange, and so ends the others too."""
+        """Ends the other processes too on an exception, by sending it in place of this one's next exchange."""
         try:
             yield
         except Exception as error:
@@ -170,6 +170,7 @@ def on_host(value: T) -> T:
 
 @lru_cache(maxsize=1)
 def _world_of(default_group: object) -> World:
+    """Makes onward's own groups, once for each default group."""
     with naming_the_interface():
         background, main = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
     world = World(main, World(background))
