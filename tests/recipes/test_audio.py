@@ -91,9 +91,9 @@ def test_multi_label_clips_are_tagged_wherever_the_sound_is(tmp_path, run_dir):
 
 
 class Bands(nn.Module):
-    def __init__(self, classes, mels, extra=0):
+    def __init__(self, classes, mels, extra=0, bias=True):
         super().__init__()
-        self.linear = nn.Linear(mels, classes + extra)
+        self.linear = nn.Linear(mels, classes + extra, bias)
 
     def forward(self, spectrograms):
         return self.linear(spectrograms.amax(3).flatten(1))
@@ -101,10 +101,10 @@ class Bands(nn.Module):
 
 def test_a_model_of_ones_own_keeps_its_keys(tmp_path, run_dir):
     three_classes(tmp_path / "data")
-    own = ["--model", f"{__name__}:Bands", "--model-args", '{"mels": 32}']
+    own = ["--model", f"{__name__}:Bands", "--model-args", "{mels: 32, bias: no}"]
     command("train", "audio", "--data", tmp_path / "data", "--run-dir", run_dir, *own, "--epochs", 15, *SMALL)
     assert lines(run_dir, "test")[0]["accuracy"] == 1
-    Bands(3, 32).load_state_dict(onward.load_weights(run_dir))
+    Bands(3, 32, bias=False).load_state_dict(onward.load_weights(run_dir))
     with pytest.raises(onward.UsageError, match=r"logits of the shape \(3, 3\), not \(3, 4\)"):
         audio(tmp_path / "data", model=f"{__name__}:Bands", model_args={"mels": 32, "extra": 1}).evaluate()
 

@@ -184,6 +184,25 @@ def test_a_row_that_would_be_learned_as_another_is_refused(llama, tmp_path, temp
         learned(llama, tmp_path / "rows.jsonl", [row], chat_template=template_file(tmp_path, template))
 
 
+@pytest.mark.parametrize(
+    ("expression", "word", "expected"),
+    [
+        ("'on' if x else 'off'", "no", "off"),
+        ("'off' if x is false else 'on'", "Off", "off"),
+        ("'on' if x is true else 'off'", "yes", "on"),
+        ("'language ' + x", "no", "language no"),
+        ("'off' if x == 'off' else 'on'", "off", "off"),
+        ("'on' if x.lower() == 'on' else 'off'", "off", "off"),
+    ],
+)
+def test_yes_and_no_are_booleans_unless_the_template_reads_them_as_text(llama, expression, word, expected):
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    tokenizer.chat_template = "{{ " + expression + " }}"
+    for of_run, of_row in (({"x": word}, {}), ({}, {"x": word})):
+        template = Encoder(tokenizer, arguments=of_run).template
+        assert template.render(Row(1, template_args=of_row), chat("q")) == expected
+
+
 def test_tools_that_are_neither_written_nor_called_are_warned_of(llama, tmp_path):
     rows = [{"messages": chat("hi", "a"), "tools": [{"name": "f"}]}]
     with pytest.warns(OnwardWarning, match="1 of the rows list tools that the chat template does not write"):
@@ -227,6 +246,8 @@ def test_an_answer_with_the_label_false_is_left_out(gpt2, tmp_path):
     with pytest.warns(OnwardWarning, match="1 of the rows have the label false"):
         found = learned(gpt2, tmp_path / "rows.jsonl", [*rows, {"text": "ab", "label": False}])
     assert found == ["?{True<end>}", "a{b<end>}"]
+    with pytest.raises(UsageError, match=r"line 2: .* if the label is their class"):
+        learned(gpt2, tmp_path / "rows.jsonl", rows * 2)
 
 
 def test_a_token_without_an_embedding_is_found_before_training(gpt2, tmp_path):
@@ -385,6 +406,19 @@ def test_an_answer_beyond_the_model_is_cut_only_if_a_length_is_given(gpt2, tmp_p
             finetune(gpt2, **files)
     with pytest.warns(OnwardWarning, match="lose their end"):
         assert learned(gpt2, data, length=96)[1] == "?{" + "1" * 96 + "}"
+
+
+def test_the_stored_length_cuts_no_row_that_is_added_later(gpt2, tmp_path):
+    data, settings = answers(tmp_path / "a.jsonl", "0"), {"val_share": 0, "chat": False}
+    first = finetune(gpt2, data, **settings)
+    answers(data, "0", "1" * 96)
+    stored, chosen = (finetune(gpt2, data, length=length, **settings) for length in (first.derived["length"], 4))
+    for resumed in (stored, chosen):
+        resumed.remembered.update(first.remembered)
+    with pytest.raises(UsageError, match="line 2: it has more than 96 tokens"):
+        stored.data()
+    with pytest.warns(OnwardWarning, match="lose their end"):
+        assert marked(chosen, chosen.data()) == ["?{0<end>}", "?{1111}"]
 
 
 def test_held_out_answers_are_scored_whole_also_with_the_stored_length(gpt2, tmp_path, run_dir, monkeypatch):

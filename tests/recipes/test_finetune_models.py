@@ -43,7 +43,6 @@ def exported(trainer, run_dir, out, **options):
         ("mamba", None, "in_proj"),
         ("falcon_h1", None, "in_proj"),
         ("mistral3", None, "up_proj"),
-        ("gemma3", None, "up_proj"),
     ],
 )
 def test_every_adapter_trains_and_is_exported(kind, targets, adapted, data, tmp_path, run_dir):
@@ -56,6 +55,19 @@ def test_every_adapter_trains_and_is_exported(kind, targets, adapted, data, tmp_
     adapter = exported(trainer, run_dir, tmp_path / "adapter")
     loaded = PeftModel.from_pretrained(reader_of(kind).from_pretrained(base), adapter)
     torch.testing.assert_close(logits(loaded), logits(trainer.model))
+
+
+def test_a_whole_export_has_the_vision_tower_that_training_left_out(data, tmp_path, run_dir):
+    base = save_architecture(tmp_path / "base", "qwen3_5")
+    (base / "preprocessor_config.json").write_text('{"patch_size": 2}')
+    (trainer := finetune(base, data, lora=2, val_share=0, **QUICK)).fit(run_dir, progress=False)
+    out = exported(trainer, run_dir, tmp_path / "out", merge=True)
+    before, after = (reader_of("qwen3_5").from_pretrained(folder) for folder in (base, out))
+    assert_same_weights(after.model.visual.state_dict(), before.model.visual.state_dict())
+    assert (out / "preprocessor_config.json").read_text() == '{"patch_size": 2}'
+    assert not torch.allclose(logits(before), logits(trainer.model), atol=1e-3)
+    for model in (after, AutoModelForCausalLM.from_pretrained(out)):
+        torch.testing.assert_close(logits(model), logits(trainer.model))
 
 
 @pytest.mark.parametrize(("kind", "left_out"), [("gemma3", "vision_tower"), ("jamba", "dt_proj")])

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
-from onward import OnwardWarning, UsageError
+from onward import UsageError
 from onward.recipes.finetune import cache, corpus, finetune
 from onward.recipes.finetune.examples import Example
 from onward.recipes.finetune.tokens import Encoder
@@ -173,10 +173,10 @@ def test_an_export_has_the_template_that_was_trained_with(cli, llama):  # noqa: 
     cli("resume", "run").refused("not the data that it began with")
 
 
-def test_an_argument_that_the_template_cannot_read_is_told(cli, llama):  # noqa: F811
+def test_an_argument_that_the_template_cannot_read_is_refused(cli, llama):  # noqa: F811
     data = write_rows(Path("rows.jsonl"), chats(4))
     cli("train", "finetune", "--model", llama, "--data", data, "--template-args", "{mode:all}").refused("the space")
-    with pytest.warns(OnwardWarning, match="does not read mode"):
+    with pytest.raises(UsageError, match="does not read mode"):
         finetune(llama, data, template_args={"mode": "all"})
 
 

@@ -27,7 +27,7 @@ from tests.support.language_models import chat, learned, marked, shouts, write_r
 
 
 def rows_in(path, **columns):
-    problems = Problems(DataFiles(str(path), files_of([Source(path)], "train"), columns))
+    problems = Problems(DataFiles(str(path), files_of([Source(path)], "train", columns), columns))
     rows = list(read_rows(problems))
     problems.raise_if_any()
     return rows
@@ -67,8 +67,9 @@ def test_prompts_may_come_through_a_pipe():
     reader, writer = os.pipe()
     os.write(writer, b"fig\n\nyam\n")
     os.close(writer)
+    problems = Problems(DataFiles("pipe", (Path(f"/dev/fd/{reader}"),)))
     with open(reader):
-        assert [row.text for row in read_rows(Problems(Path(f"/dev/fd/{reader}")), answered=False)] == ["fig", "yam"]
+        assert [row.text for row in read_rows(problems, answered=False)] == ["fig", "yam"]
 
 
 def call_of(arguments):
@@ -187,9 +188,12 @@ def test_a_folder_gives_each_setting_its_split(gpt2, tmp_path):
     assert [row.text for row in rows_in(tmp_path / "*" / "t*.jsonl")] == ["dd", "aa", "bb"]
     with pytest.raises(UsageError, match="has no split sft, but train, validation, test"):
         rows_in(f"{folder}:sft")
+    write_rows(folder / "counts.json", [{"rows": 4}])
+    assert len(rows_in(folder)) == 2
     write_rows(folder / "more.jsonl", [{"text": "ee"}])
-    with pytest.warns(OnwardWarning, match="such as more.jsonl, are named after no split"):
-        assert len(rows_in(folder)) == 2
+    with pytest.raises(UsageError, match=r"more.jsonl is named after no split.*:train"):
+        rows_in(folder)
+    assert len(rows_in(f"{folder}:train")) == 2
 
 
 def test_local_data_and_mistyped_paths_reach_for_no_network(gpt2, tmp_path, monkeypatch):

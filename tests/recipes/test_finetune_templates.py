@@ -10,7 +10,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from onward.recipes.finetune.rows import Problems, read_rows
+from onward.recipes.finetune.files import DataFiles, Problems
+from onward.recipes.finetune.rows import read_rows
 from onward.recipes.finetune.tokens import Encoder
 from tests.support.language_models import chat, write_rows
 
@@ -80,7 +81,7 @@ def tokenizer_for(template):
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
     path = write_rows(tmp_path_factory.mktemp("chats") / "rows.jsonl", ROWS.values())
-    return dict(zip(ROWS, read_rows(Problems(path)), strict=True))
+    return dict(zip(ROWS, read_rows(Problems(DataFiles("rows", (path,)))), strict=True))
 
 
 def assert_right_labels(encoder, examples, source):

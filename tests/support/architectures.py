@@ -25,6 +25,11 @@ _WITH_TOWER = {
         "vision_config": _VISION | {"model_type": "pixtral"},
     },
     "gemma3": {"text_config": _TEXT, "vision_config": _VISION, "mm_tokens_per_image": 4},
+    "qwen3_5": {
+        "text_config": _TEXT | {"layer_types": ["full_attention"] * 2},
+        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        | {"patch_size": 2, "num_position_embeddings": 4},
+    },
 }
 
 

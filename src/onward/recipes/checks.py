@@ -1,9 +1,12 @@
-"""Checks a recipe's numbers before any data is read, and reports what is wrong with its data."""
+"""Checks a recipe's settings before any data is read, and reports what is wrong with its data."""
 
 import math
 from collections.abc import Iterable
 
 from onward import UsageError
+
+# In a dict of arguments, no type says that these words are meant as booleans. So they arrive as text, which is true.
+TRUTH = dict.fromkeys(("yes", "on", "true"), True) | dict.fromkeys(("no", "off", "false"), False)
 
 
 def require_positive(**settings: float | None) -> None:
@@ -12,9 +15,9 @@ def require_positive(**settings: float | None) -> None:
             raise UsageError(f"{name} must be above 0, not {value!r}")
 
 
-def require_not_negative(**settings: float) -> None:
+def require_not_negative(**settings: float | None) -> None:
     for name, value in settings.items():
-        if not 0 <= value < math.inf:
+        if value is not None and not 0 <= value < math.inf:
             raise UsageError(f"{name} must be 0 or more, not {value!r}")
 
 

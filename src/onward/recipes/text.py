@@ -128,7 +128,7 @@ class CharLSTM(nn.Module):
             )
         codes = {character: code for code, character in enumerate(self.alphabet)}
         other = len(codes)
-        return torch.from_numpy(np.fromiter((codes.get(each, other) for each in content), np.int32, len(content)))
+        return torch.from_numpy(np.fromiter((codes.get(char, other) for char in content), np.int32, len(content)))
 
     @torch.no_grad()
     def generate(self, prompt: str, length: int = _SAMPLE_LENGTH, temperature: float = _TEMPERATURE) -> str:
@@ -165,7 +165,7 @@ def review(model: CharLSTM, batch: tuple[Tensor, Tensor], ctx: Context, *, carry
 
 
 def _read(path: Path) -> str:
-    """An accented letter is one character, also where the file has it as two."""
+    """Reads a text, with an accented letter as one character also where the file has it as two."""
     return unicodedata.normalize("NFC", read_text(Path(path)))
 
 
@@ -234,4 +234,4 @@ def _write_texts(path: Path, batches: Iterable[tuple[list[Any], Any]]) -> None:
     if path.suffix.lower() in (".csv", ".tsv", ".tab"):
         raise UsageError("the continuations are plain text, not a table; name a file that ends in .txt")
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(f"{each}\n\n---\n\n" for _, texts in batches for each in texts)
+        file.writelines(f"{continued}\n\n---\n\n" for _, texts in batches for continued in texts)

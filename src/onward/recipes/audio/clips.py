@@ -12,6 +12,7 @@ SPLITS = {
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+BY_EXPOSURE = ("train", "val", "test")  # from the split that a model sees most of to the one that it sees least of
 
 
 @dataclass(slots=True)

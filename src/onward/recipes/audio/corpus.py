@@ -85,12 +85,12 @@ class Corpus:
     layout: Layout
 
     def encoding(self) -> Encoding | None:
-        """None if a setting has still to be worked out from the data."""
+        """Gives the encoding, or None if a setting has still to be worked out from the data."""
         settings = {field.name: getattr(self, field.name) for field in fields(Encoding)}
         return None if None in settings.values() else Encoding(**settings)
 
     def training(self, data: Path, splitting: Splitting, test_data: Path | None, *, draw: bool = True) -> Training:
-        """The clips are sorted by name, so that the order of a manifest's rows changes nothing."""
+        """Reads, checks and splits the data. Clips are sorted by name, so the order of the rows changes nothing."""
         problems = Problems(data)
         clips, layout = self._listed(data, problems, labelled=True, own=True), self.layout
         if (
@@ -158,7 +158,7 @@ class Corpus:
     def _split_officially(
         self, data: Path, clips: list[Clip], problems: Problems, splitting: Splitting
     ) -> tuple[list[Clip], Layout]:
-        """By the data's lists, the tables beside it, or its folds. The layout that comes back says so."""
+        """Splits by the data's lists, the tables beside it, or its folds. The layout that comes back says so."""
         layout, given = self.layout, {clip.split for clip in clips} - {""}
         wanted = [split for split in splitting.shares if split not in given]
         lists = {} if given else split_lists(data)
@@ -211,7 +211,7 @@ class Corpus:
     def _listed(
         self, data: Path, problems: Problems, *, labelled: bool, own: bool = False, beside: bool = False
     ) -> list[Clip]:
-        """`own` is for the training data, and `beside` for a table of its other splits."""
+        """Lists the clips. `own` is for the training data, and `beside` for a table of its other splits."""
         if not data.exists():
             raise UsageError(f"there is no manifest or folder {data}")
         if data.is_dir():
@@ -241,7 +241,7 @@ class Corpus:
 
 
 def _lowest_rate(clips: Sequence[Clip]) -> int:
-    """Above it, some clips would be silent, and a model could tell them apart by their equipment."""
+    """Gives the lowest sample rate. Above it some clips are silent, which would tell a model of their equipment."""
     lowest = _HIGHEST_RATE
     for clip in clips:
         with suppress(BrokenClipError):  # reported with the rest, when the features are made

@@ -96,7 +96,7 @@ class OverWindows(nn.Module):
         if isinstance(windows, Tensor):
             return self._logits(windows)
         logits = torch.cat([self._logits(part) for part in torch.cat(windows).split(_WINDOWS_AT_ONCE)])
-        clips = logits.split([len(each) for each in windows])
+        clips = logits.split([len(of_clip) for of_clip in windows])
         return torch.stack([own.amax(0) if self._encoding.multi_label else own.mean(0) for own in clips])
 
     def _logits(self, windows: Tensor) -> Tensor:

@@ -51,10 +51,10 @@ def refuse_false_classes(folder: Path, clips: list[Clip]) -> None:
 
 
 def _labelled_tables_near(folder: Path) -> list[Path]:
-    """In it and its subfolders; for a folder such as audio/, also in those beside it."""
+    """Lists the labelled tables in a folder and its subfolders; for one such as audio/, also in those beside it."""
     root = Path(os.path.abspath(folder))
     roots = [root, root.parent] if AUDIO_FOLDER.search(root.name) else [root]
-    places = dict.fromkeys(place for each in roots for place in (each, *subfolders(each)))
+    places = dict.fromkeys(place for top in roots for place in (top, *subfolders(top)))
     return [table for place in places for table in tables_in(place) if is_labelled(table, Columns())]
 
 

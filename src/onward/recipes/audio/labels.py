@@ -104,7 +104,7 @@ def refuse_leaks(clips: list[Clip], problems: Problems) -> None:
 
 
 def _loosely(label: str) -> str:
-    """A table's whole numbers come to end in .0 when pandas has met an empty cell."""
+    """Drops case, spaces, and the .0 that pandas gives whole numbers in a column with an empty cell."""
     return re.sub(r"^(\d+)\.0$", r"\1", "".join(label.casefold().split()))
 
 
@@ -120,7 +120,7 @@ def refuse_unknown(
 
 
 def classes_of(clips: list[Clip], named: Sequence[str], problems: Problems) -> list[str]:
-    """Two spellings of a label are two classes only if both are `named`."""
+    """Lists the classes. Two spellings of a label are two classes only if both are `named`."""
     by_label = _by_label(clips)
     spellings: dict[str, str] = {}
     for label in sorted(by_label):

@@ -39,7 +39,7 @@ def _places(table: Path, audio_dir: Path | None) -> Iterator[Finder]:
     own = Path(os.path.abspath(table.parent))
     for root in (own, own.parent):
         yield partial(_relative_to, root)
-        yield _anywhere_in([each for each in subfolders(root) if AUDIO_FOLDER.search(each.name)])
+        yield _anywhere_in([folder for folder in subfolders(root) if AUDIO_FOLDER.search(folder.name)])
 
 
 def _relative_to(root: Path, name: str) -> list[str]:
@@ -63,7 +63,7 @@ def _anywhere_in(folders: Sequence[Path]) -> Finder:
 
 
 def _choose(paths: list[str], clip: Clip, table: Path) -> str | None:
-    """Among files of one name, dev.csv means the one in dev_audio/."""
+    """Chooses among the files of one name: dev.csv means the one in dev_audio/."""
     if len(paths) < 2:
         return paths[0] if paths else None
     shared = os.path.commonpath(paths)

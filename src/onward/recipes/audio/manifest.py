@@ -36,7 +36,7 @@ def heading_key(heading: str) -> str:
 
 def heading_of(clip: Clip, name: str) -> str | None:
     """How the clip's table spells this one of its other columns."""
-    return next((each for each in clip.columns if heading_key(each) == heading_key(name)), None)
+    return next((heading for heading in clip.columns if heading_key(heading) == heading_key(name)), None)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Columns:
 def is_labelled(file: Path, columns: Columns) -> bool:
     """Whether it is a table with paths and labels."""
     try:
-        _find_header(file, io.StringIO(read_text(file)).readlines(), columns, labelled=True)
+        _find_header(file, columns, labelled=True)
     except UsageError:
         return False
     return True
@@ -62,20 +62,18 @@ def is_labelled(file: Path, columns: Columns) -> bool:
 
 def has_plural_heading(file: Path, columns: Columns) -> bool:
     """Whether its labels stand under a heading such as "labels"."""
-    lines = io.StringIO(read_text(file)).readlines()
-    _, header = next(_rows(file, lines, *_find_header(file, lines, columns, labelled=True)))
+    _, header = next(_rows(file, *_find_header(file, columns, labelled=True)))
     return heading_key(header[_roles(file, header, columns)["label"]]) in _PLURALS
 
 
 def read_manifest(
     file: Path, problems: Problems, columns: Columns, *, labelled: bool, beside: bool = False
 ) -> list[Clip]:
-    """Its rows, in order. Unless it must be `labelled`, only the paths are checked.
+    """Reads a table's rows, in order. Unless it must be `labelled`, only the paths are checked.
 
     A table `beside` the user's own is named wherever one of its rows is.
     """
-    lines = io.StringIO(read_text(file)).readlines()
-    start, delimiter = _find_header(file, lines, columns, labelled)
+    lines, start, delimiter = _find_header(file, columns, labelled)
     rows = _rows(file, lines, start, delimiter)
     _, header = next(rows)
     roles = _roles(file, header, columns)
@@ -108,8 +106,9 @@ def read_manifest(
     return clips
 
 
-def _find_header(file: Path, lines: list[str], columns: Columns, labelled: bool) -> tuple[int, str]:
-    """The first line that names the columns, and what separates them."""
+def _find_header(file: Path, columns: Columns, labelled: bool) -> tuple[list[str], int, str]:
+    """Gives the file's lines, the place of the first that names the columns, and what separates those."""
+    lines = io.StringIO(read_text(file)).readlines()
     known = {role: {key for group in groups for key in group} for role, groups in columns.headings().items()}
     for needed in [("path", "label")] if labelled else [("path", "label"), ("path",)]:
         for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
@@ -117,7 +116,7 @@ def _find_header(file: Path, lines: list[str], columns: Columns, labelled: bool)
                 cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
                 keys = {heading_key(cell) for cell in cells if not re.search("[\t;,]", cell)}
                 if all(keys & known[role] for role in needed):
-                    return number, delimiter
+                    return lines, number, delimiter
     first = next((line.strip() for line in lines if line.strip()), "")
     path, label = columns.path or "path", columns.label or "label"
     found = f"it begins with {first[:80]!r}. The settings path_column and label_column choose other headings"
@@ -161,7 +160,7 @@ def _roles(file: Path, header: list[str], columns: Columns) -> dict[str, int]:
 
 
 def _located(folder: str, typed: str) -> str:
-    """Windows writes backslashes, and macOS takes accented letters apart."""
+    """Finds a listed file, though Windows writes backslashes, and macOS takes accented letters apart."""
     forward = typed.replace("\\", "/")
     spellings = dict.fromkeys([forward, typed, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))])
     paths = [os.path.join(folder, spelling) for spelling in spellings]

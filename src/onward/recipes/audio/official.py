@@ -67,7 +67,7 @@ def split_lists(folder: Path) -> dict[str, Path]:
 def split_by_lists(
     clips: list[Clip], lists: Mapping[str, Path], classes: Collection[str], problems: Problems
 ) -> list[Clip]:
-    """The clips on no list train. A list's classes may be absent, as where only some words were kept."""
+    """Puts the listed clips into their splits. A list's classes may be absent, as where only some words were kept."""
     clips = [clip for clip in clips if clip.labels != (_NOISE,) or _NOISE in classes]
     by_name = {label_of(clip.name): clip for clip in clips}
     present = {name.partition("/")[0] for name in by_name}
@@ -96,7 +96,7 @@ def split_tables(table: Path, splits: Iterable[str], columns: Columns) -> dict[s
     own = table.name.casefold()
     if table.is_dir() or not _TRAINING_TABLE.search(own):
         return {}
-    others = {each.name.casefold(): each for each in tables_in(table.parent) if each.name != table.name}
+    others = {other.name.casefold(): other for other in tables_in(table.parent) if other.name != table.name}
     found = {}
     for split in splits:
         names = [_TRAINING_TABLE.sub(word, own, count=1) for word in _TABLE_WORDS[split]]

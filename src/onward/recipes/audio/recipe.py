@@ -26,7 +26,7 @@ from onward.recipes.audio.manifest import Columns
 from onward.recipes.audio.model import ResidualCNN
 from onward.recipes.audio.scores import THRESHOLD, macro_f1, tables
 from onward.recipes.audio.sides import NEW_RUN, Sides
-from onward.recipes.checks import require_below_one, require_not_negative, require_positive
+from onward.recipes.checks import TRUTH, require_below_one, require_not_negative, require_positive
 
 
 @keeps_warnings
@@ -200,7 +200,7 @@ class _Splits:
         return self._found
 
     def clips_of(self, split: str, trainer: Trainer, settled: Corpus) -> list[Clip]:
-        """`settled` is the corpus with all the settings that were worked out from the data."""
+        """Gives a split's clips. `settled` is the corpus with all the settings that were worked out from the data."""
         stored = trainer.remembered.get("splits", b"")
         if split == "test" and self._test_data is not None:
             if stored not in self._tested:
@@ -222,7 +222,7 @@ class _Splits:
         return _of_split(self._kept[stored], split)
 
     def _refuse_other_draw(self, found: Training, recorded: frozenset[str]) -> None:
-        """A run that has not stored its splits is safe only where the same clips train and validate again."""
+        """Refuses a run that has not stored its splits, unless the same clips train and validate again."""
         if not recorded or found.given >= self._splitting.shares.keys():
             return
         if not recorded >= {fingerprint_of(_of_split(found.clips, split)) for split in ("train", "val")}:
@@ -276,9 +276,13 @@ def _imported(class_path: str) -> Any:
 
 def _built(build: Any, classes: int, arguments: dict[str, Any]) -> nn.Module:
     try:
-        inspect.signature(build).bind(classes, **arguments)
+        (signature := inspect.signature(build)).bind(classes, **arguments)
     except TypeError as error:
         raise UsageError(f"the model is built as Class({classes}, **model_args), which fails: {error}") from None
+    for name, parameter in signature.parameters.items():
+        is_flag = isinstance(parameter.default, bool) or parameter.annotation in (bool, bool | None, "bool")
+        if is_flag and (word := str(arguments.get(name)).lower()) in TRUTH:
+            arguments = arguments | {name: TRUTH[word]}
     network = build(classes, **arguments)
     if not isinstance(network, nn.Module):
         raise UsageError(f"the model must be a torch.nn.Module, not of type {type(network).__name__}")

@@ -50,7 +50,7 @@ def tables(
     return {
         "confusion": Table(header, [[name, *row] for name, row in zip(classes, matrix, strict=True)]),
         "classes": Table(["class", "clips", "precision", "recall", "f1"], scores),
-        "predictions": _predictions(classes, [clips[each] for each in index.tolist()], said, true, probabilities),
+        "predictions": _predictions(classes, [clips[place] for place in index.tolist()], said, true, probabilities),
     }
 
 

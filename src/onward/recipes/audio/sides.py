@@ -13,18 +13,17 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from onward import OnwardWarning, UsageError
-from onward.recipes.audio.clips import Clip, Problems, label_of, some
+from onward.recipes.audio.clips import BY_EXPOSURE, Clip, Problems, label_of, some
 from onward.recipes.audio.corpus import Splitting, Training
 from onward.recipes.audio.manifest import heading_of
 from onward.recipes.audio.splits import draw_splits
 
-_SPLITS = ("train", "val", "test")  # from the most seen to the least
 _ROW = np.dtype([("name", "<u8"), ("sound", "<u8"), ("split", "u1")])
 NEW_RUN = "begin a new run, which may take this one's weights with start_from"
 
 
 class _Row(NamedTuple):
-    """Digests of a clip's name and of its features, and the place of its split in `_SPLITS`."""
+    """Digests of a clip's name and of its features, and the place of its split in `BY_EXPOSURE`."""
 
     name: int
     sound: int
@@ -33,7 +32,7 @@ class _Row(NamedTuple):
     @classmethod
     def of(cls, clip: Clip) -> Self:
         name = hashlib.blake2b(os.fsencode(label_of(clip.name)), digest_size=8).digest()
-        return cls(int.from_bytes(name, "little"), clip.sound, _SPLITS.index(clip.split))
+        return cls(int.from_bytes(name, "little"), clip.sound, BY_EXPOSURE.index(clip.split))
 
 
 class Sides:
@@ -70,10 +69,10 @@ class Sides:
             self._refuse_other_draw(splitting)
         for index, place in known.items():
             clip, row = clips[index], self._rows[place]
-            if clip.split == "train" and _SPLITS[row.split] not in found.given:
-                clip.split = _SPLITS[row.split]
-            elif _SPLITS.index(clip.split) > row.split and clip.sound == row.sound:
-                had = f"this run has had it in the {_SPLITS[row.split]} split"
+            if clip.split == "train" and BY_EXPOSURE[row.split] not in found.given:
+                clip.split = BY_EXPOSURE[row.split]
+            elif BY_EXPOSURE.index(clip.split) > row.split and clip.sound == row.sound:
+                had = f"this run has had it in the {BY_EXPOSURE[row.split]} split"
                 problems.add(f"it is in the {clip.split} split, but {had}; put it back, or {NEW_RUN}", clip)
             self._rows[place] = _Row.of(clip)
         kept = [clips[index] for index in sorted(known, key=known.__getitem__)]
@@ -95,7 +94,7 @@ class Sides:
 
     def unseen(self, clips: list[Clip], data: Path) -> list[Clip]:
         """Leaves the clips that the run has trained or validated on out of other test data."""
-        sounds = {row.sound for row in self._rows if _SPLITS[row.split] != "test"}
+        sounds = {row.sound for row in self._rows if BY_EXPOSURE[row.split] != "test"}
         seen = [clip for clip in clips if clip.sound in sounds]
         if len(seen) == len(clips):
             raise UsageError(
@@ -155,7 +154,7 @@ class Sides:
 
         if not new:
             return new
-        sounds = {row.sound for row in self._rows if _SPLITS[row.split] != "train"}
+        sounds = {row.sound for row in self._rows if BY_EXPOSURE[row.split] != "train"}
         groups = {group_of(clip) for clip in kept if clip.split != "train"} - {None}
         groups -= {group_of(clip) for clip in kept if clip.split == "train"} if groups else set()
         leaks = [clip.split == "train" and (clip.sound in sounds or group_of(clip) in groups) for clip in new]

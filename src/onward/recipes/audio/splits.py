@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from onward import OnwardWarning
-from onward.recipes.audio.clips import Clip, Problems, some
+from onward.recipes.audio.clips import BY_EXPOSURE, Clip, Problems, some
 from onward.recipes.audio.manifest import heading_of
 
 
@@ -37,9 +37,8 @@ def draw_splits(
 
 def copies_held_out(clips: list[Clip]) -> list[tuple[Clip, Clip]]:
     """Pairs each clip with its copy in a split that the model sees less of, if there is one."""
-    places = {"train": 0, "val": 1, "test": 2}
     audible = [clip for clip in clips if clip.audible]
-    least_seen = {clip.sound: clip for clip in sorted(audible, key=lambda clip: places.get(clip.split, 0))}
+    least_seen = {clip.sound: clip for clip in sorted(audible, key=lambda clip: BY_EXPOSURE.index(clip.split))}
     return [(clip, least_seen[clip.sound]) for clip in audible if least_seen[clip.sound].split != clip.split]
 
 
@@ -72,7 +71,7 @@ def _draw(pool: list[Clip], groups: list[list[Clip]], shares: Mapping[str, float
     left = totals.copy()
     for split, share in shares.items():
         wanted = {label: max(1, round(share * total)) for label, total in totals.items()}
-        chosen = _choose([each for each in groups if each[0].split == "train"], wanted, left)
+        chosen = _choose([members for members in groups if members[0].split == "train"], wanted, left)
         for members in chosen:
             for clip in members:
                 clip.split = split

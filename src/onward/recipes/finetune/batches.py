@@ -24,7 +24,7 @@ Item = dict[str, Tensor]  # input_ids, position_ids, and as labels the token aft
 def batches(
     examples: Examples, encoder: Encoder, length: int, size: int, *, pack: bool, shuffle: bool
 ) -> DataLoader[Item]:
-    """Packed texts are cut wherever a row is full. An answer always stays with its prompt."""
+    """Gives a loader. Packed texts are cut wherever a row is full, but an answer always stays with its prompt."""
     dataset: Dataset[Item]
     if pack and examples.are_texts().all() and examples.sizes().sum() >= length > 1:
         dataset = PackedTexts(examples, length, encoder)
@@ -133,7 +133,7 @@ class PackedTexts(Dataset[Item]):
 
 
 def collate(items: list[Item]) -> dict[str, Any]:
-    """Padding comes last, where a causal model needs no mask for it. `sparse` says that many labels are ignored."""
+    """Pads at the end, where a causal model needs no mask for it. `sparse` says that many labels are ignored."""
     labels = pad_sequence([item["labels"] for item in items], batch_first=True, padding_value=IGNORED)
     batch: dict[str, Any] = {
         "input_ids": pad_sequence([item["input_ids"] for item in items], batch_first=True),

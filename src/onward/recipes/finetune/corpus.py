@@ -21,7 +21,7 @@ from onward.recipes.finetune.rows import read_rows
 from onward.recipes.finetune.tokens import Encoder
 
 _USUAL_LENGTH, _MOST_LENGTH = 512, 4096
-_CODE = ("cache", "corpus", "examples", "files", "layouts", "rows", "template", "tokens", "../reading")
+_CODE = ("cache", "corpus", "examples", "files", "layouts", "rows", "template", "tokens", "../checks", "../reading")
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")
 _REMARKS = {
     "rejected": "have the label false, which marks a bad answer, and are left out",
@@ -62,7 +62,8 @@ class Corpus:
                 problems.add(line, f"its prompt leaves no room for an answer in {length} tokens; {cure}")
             elif not cuts:
                 cure = "shorten it" if length == limit else "shorten it, raise length"
-                problems.add(line, f"it has more than {length} tokens; {cure}, or set length to {length} to cut it")
+                cure += f", or set length to {length} in a new run to cut it"
+                problems.add(line, f"it has more than {length} tokens; {cure}")
         examples = examples.select(~has_no_room & ~np.isin(lines, list(problems.found)))
         if not (skips and len(examples)):
             problems.raise_if_any("Or set skip_bad_rows to leave them out." if len(examples) else "")

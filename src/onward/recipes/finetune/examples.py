@@ -99,7 +99,7 @@ class Examples:
         return sizes
 
     def row_count(self) -> int:
-        """The examples of a row are neighbours."""
+        """Counts the rows. The examples of one row are neighbours."""
         lines = self.column("line")
         return int(np.count_nonzero(lines[1:] != lines[:-1])) + bool(len(lines))
 
@@ -111,7 +111,7 @@ class Examples:
         return int(self.column("targets")[~is_cut].sum() + of_cut)
 
     def select(self, chosen: NDArray[Any]) -> "Examples":
-        """`chosen` is a mask or a list of places."""
+        """Gives the examples that a mask or a list of places chooses."""
         return replace(self, picks=self.picks[chosen])
 
     def parts(self, places: NDArray[Any], offsets: NDArray[Any], sizes: NDArray[Any]) -> "Examples":

@@ -50,8 +50,8 @@ class Problems:
         units: What each file's places count: lines, items or rows.
     """
 
-    def __init__(self, source: Path | DataFiles) -> None:
-        self.source = source if isinstance(source, DataFiles) else DataFiles(str(source), (source,))
+    def __init__(self, source: DataFiles) -> None:
+        self.source = source
         self.found: dict[int, str] = {}
         self.units = ["line"] * len(self.source.paths)
 
@@ -65,7 +65,7 @@ class Problems:
         return place if str(path) == self.source.name else f"{path}, {place}"
 
     def raise_if_any(self, cure: str = "") -> None:
-        """Neighbours with the same fault are listed as one range."""
+        """Refuses the set if it has bad rows. Neighbours with the same fault are listed as one range."""
         ranges: list[tuple[int, int, str]] = []
         for line, reason in sorted(self.found.items()):
             follows = ranges and ranges[-1][1:] == (line - 1, reason)
@@ -153,7 +153,7 @@ def _json_items(file: TextIO, path: Path, filled: list[str], known: Collection[s
 
 
 def _table_rows(file: TextIO, path: Path, known: Collection[str]) -> Values:
-    """Each cell is text, with its spaces. An empty one is absent."""
+    """Yields a table's rows by line. Each cell is text, with its spaces, and an empty one is absent."""
     usual_limit = csv.field_size_limit(2**31 - 1)
     try:
         head = list(islice(file, _MOST_TITLE_LINES))

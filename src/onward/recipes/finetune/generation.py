@@ -12,8 +12,10 @@ from torch import Tensor
 
 from onward import Context, UsageError
 from onward.recipes.finetune.batches import IGNORED
-from onward.recipes.finetune.files import DataFiles
-from onward.recipes.finetune.rows import BadRowError, Problems, Row, read_rows
+from onward.recipes.finetune.files import DataFiles, Problems
+from onward.recipes.finetune.layouts import BadRowError
+from onward.recipes.finetune.model import without_peft
+from onward.recipes.finetune.rows import Row, read_rows
 from onward.recipes.finetune.tokens import Encoder
 
 _SAMPLE_PROMPT = 16  # tokens of a held-out text
@@ -22,7 +24,7 @@ _SAMPLE_PROMPT = 16  # tokens of a held-out text
 @contextmanager
 def _without_generation_config(model: Any) -> Iterator[None]:
     """Sets aside the model's own penalties, beams and banned tokens, which `generate` would apply even when greedy."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = without_peft(model)
     own = base.generation_config
     base.generation_config = type(own)()
     try:
@@ -33,7 +35,7 @@ def _without_generation_config(model: Any) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Generator:
-    """`limit` is the most positions that the model has. With `chat`, a bare prompt is a user's message."""
+    """Continues prompts, within the model's `limit` of positions. With `chat`, a bare prompt is a user's message."""
 
     encoder: Encoder
     limit: int | None
@@ -47,7 +49,7 @@ class Generator:
             model.generation_config.eos_token_id = self.encoder.template.stop_tokens()
 
     def continuation(self, model: Any, prompt: Tensor) -> str:
-        """At a temperature above 0 it draws from torch's global generator."""
+        """Generates the text after a prompt. At a temperature above 0 it draws from torch's global generator."""
         stops = self.encoder.template.stop_tokens()
         sampling = {"temperature": self.temperature} if self.temperature else {}
         with nullcontext() if sampling else _without_generation_config(model):
@@ -68,7 +70,7 @@ class Generator:
         return whole[len(before) :] if whole.startswith(before) else self.encoder.decode(tokens[len(prompt) :])
 
     def sample(self, model: Any, batch: dict[str, Any]) -> str:
-        """The prompt of the batch's last row, or the beginning of its text, with what the model makes of it."""
+        """Gives the prompt of the batch's last row, or the beginning of its text, with what the model makes of it."""
         counted = (batch["labels"][-1] != IGNORED).nonzero().flatten().tolist()
         size = counted[0] + 1 if counted[0] else min(_SAMPLE_PROMPT, (len(counted) + 1) // 2)
         prompt = batch["input_ids"][-1, :size]
@@ -77,7 +79,7 @@ class Generator:
         )
 
     def prompts(self, source: DataFiles) -> list[dict[str, Any]]:
-        """A batch for each prompt, so that none needs padding."""
+        """Makes a batch of each prompt, so that none needs padding."""
         problems, batches = Problems(source), []
         for row in read_rows(problems, answered=False):
             text = row.messages[-1]["content"] if row.messages else row.text or row.prompt or ""
@@ -98,7 +100,7 @@ class Generator:
         return [self.continuation(model, prompt) for prompt in batch["input_ids"]]
 
     def write(self, path: Path, batches: Iterable[tuple[list[Any], Any]]) -> None:
-        """As JSONL if the file's name ends so, and otherwise as text to read."""
+        """Writes continuations: as JSONL if the file's name ends so, and otherwise as text to read."""
         if path.suffix.lower() not in ("", ".txt", ".jsonl"):
             raise UsageError(f"continuations cannot be written as {path.suffix}; end the name in .txt or .jsonl")
         with path.open("w", encoding="utf-8") as file:

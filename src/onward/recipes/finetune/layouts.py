@@ -74,7 +74,7 @@ def _from_json(value: Any) -> Any:
 
 
 def _alpaca_chat(given: dict[str, Any], answered: bool) -> list[dict[str, Any]]:
-    """The instruction and its input are the user's message. `history` holds earlier pairs."""
+    """Makes a chat in which the instruction and its input are the user's message. `history` holds earlier pairs."""
     if answered and "output" not in given:
         raise BadRowError("it has an instruction, but no output")
     for key in ("instruction", "input", "output"):
@@ -136,7 +136,7 @@ def _joined(parts: list[Any]) -> dict[str, str]:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """OpenAI's files have the arguments as JSON text."""
+    """Gives a tool call with its arguments as an object. OpenAI's files have them as JSON text."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRowError("a tool call needs a function with a name")

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from onward import Review, UsageError
 from onward.recipes.finetune.batches import IGNORED
+from onward.recipes.finetune.model import without_peft
 
 _LOGITS_AT_ONCE, _LOGITS_IN_CACHE = 2**25, 2**19  # the softmax takes the latter at a time on a CPU
 _MOST_ROWS = 1024  # at once; under fp16, the head's gradient of many more could overflow
@@ -42,9 +43,8 @@ class LogitRule:
             return None
         with head.register_forward_hook(feed):
             logits = model(input_ids=torch.tensor([[1, 2, 3, 4]]), use_cache=False).logits.float()
-        if (
-            len(fed) != 1 or fed[0].shape[:-1] != logits.shape[:-1]
-        ):  # a model may use the head's weight, and not call it
+        # A model may use the head's weight, and not call it.
+        if len(fed) != 1 or fed[0].shape[:-1] != logits.shape[:-1]:
             return None
         scale, top = logits[0, 0, 0].item() / tiny, logits[0, 0, 1].item()
         rule = cls(logits.shape[-1], scale, top if 0 < top < scale * huge / 2 else None)
@@ -99,7 +99,8 @@ class NextTokenLoss:
             if self.router:
                 # The mask keeps padding out of the router's loss. In the attention it would join packed rows.
                 inputs |= {"output_router_logits": True, "attention_mask": counted.flip(1).cumsum(1).flip(1) > 0}
-                hooks.enter_context(_backbone(model).register_forward_pre_hook(_without_mask, with_kwargs=True))
+                backbone = without_peft(model).base_model
+                hooks.enter_context(backbone.register_forward_pre_hook(_without_mask, with_kwargs=True))
             output = model(**inputs, use_cache=False)
         if self.rule is None:
             total = cross_entropy(output.logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
@@ -119,10 +120,6 @@ class NextTokenLoss:
 def _has_router_loss(model: Any) -> bool:
     output = model(input_ids=torch.tensor([[1, 2, 3, 4]]), use_cache=False, output_router_logits=True)
     return isinstance(getattr(output, "aux_loss", None), Tensor)
-
-
-def _backbone(model: Any) -> Any:
-    return (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
 
 
 def _without_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -172,7 +169,7 @@ class _AnyHead:
 
 
 class _LinearHead(_AnyHead):
-    """Does so by hand for a plain linear layer. Autograd would allocate logits and a whole gradient for each chunk."""
+    """Differentiates a linear head by hand. Autograd would allocate logits and a whole gradient for each chunk."""
 
     def __init__(self, head: nn.Linear, trained: list[nn.Parameter], rows: int) -> None:
         super().__init__(head, trained)

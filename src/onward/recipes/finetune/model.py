@@ -1,13 +1,15 @@
-"""Loads a pretrained model and its tokenizer, and checks that it can be trained as asked."""
+"""Loads a pretrained model and its tokenizer, checks that it can be trained as asked, and has it saved whole."""
 
 import importlib
 import json
 import logging
 import os
 import re
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,11 @@ from onward import OnwardWarning, UsageError
 from onward.extras import bars_only_on_a_terminal, require
 
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def model_source(model: str | os.PathLike[str]) -> str:
-    """A folder's absolute path, so that the run resumes from any directory; or a name on the hub."""
+    """Gives a folder's absolute path, so that the run resumes from any directory; or a name on the Hub."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
@@ -121,29 +124,55 @@ def load_model(source: str, precision: str | None = None, *, frozen: bool = Fals
     config = _config_of(source)
     stays_bf16 = frozen and precision is None and config.dtype is torch.bfloat16
     dtype = torch.bfloat16 if stays_bf16 else _PRECISIONS[precision] if frozen and precision else torch.float32
+    has_tower = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
     # Some models, such as Mistral 3, come only with their vision tower.
-    with_tower = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
-    with_tower = with_tower and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    kind: Any = transformers.AutoModelForImageTextToText if with_tower else transformers.AutoModelForCausalLM
+    needs_tower = has_tower and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = transformers.AutoModelForImageTextToText if needs_tower else transformers.AutoModelForCausalLM
     quantisation = _quantisation(source, config, dtype, frozen=frozen, in_4_bits=in_4_bits)
-    with loading("a causal language model", source):
-        # On a GPU, transformers would otherwise download kernels from the Hub and run them, even for a local model.
-        # A model's config may name such a kernel for its attention, too.
-        model, report = kind.from_pretrained(
-            source,
-            dtype=dtype,
-            trust_remote_code=False,
-            use_kernels=False,
-            attn_implementation=None,
-            output_loading_info=True,
-            **quantisation,
-        )
-    _refuse_missing_weights(model, source, sorted(report["missing_keys"]), frozen=frozen)
+    model, missing = _pretrained(kind, source, dtype=dtype, **quantisation)
+    _refuse_missing_weights(model, source, missing, frozen=frozen)
+    if has_tower:
+        model.save_pretrained = partial(_save_with_tower, model, source)
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):  # in eval mode it would round its scales for good
             layer.support_avx512bf16_for_cpu = False
     _refuse_looking_ahead(model, source)
     return model
+
+
+def without_peft(model: Any) -> Any:
+    """Gives the model of transformers within peft's wrapper, if there is one. Its adapters stay in it."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _pretrained(kind: Any, source: str, **options: Any) -> tuple[Any, list[str]]:
+    """Gives a model, and the names of the weights that its files lack."""
+    # On a GPU, transformers would otherwise download kernels from the Hub and run them, even for a local model.
+    # A model's config may name such a kernel for its attention, too.
+    options |= {"trust_remote_code": False, "use_kernels": False, "attn_implementation": None}
+    with loading("a causal language model", source):
+        model, report = kind.from_pretrained(source, output_loading_info=True, **options)
+    return model, sorted(report["missing_keys"])
+
+
+def _save_with_tower(model: Any, source: str, save_directory: str | os.PathLike[str], **options: Any) -> None:
+    """Saves a model with all that its base needs for images. Of some, such as Qwen3.5, only the text part is loaded."""
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
+
+    if not isinstance(model, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(_config_of(source))]):
+        whole, missing = _pretrained(AutoModelForImageTextToText, source, dtype=model.dtype)
+        if not missing:  # or else the base has no tower either
+            whole = whole.dequantize(model.dtype) if getattr(whole, "is_quantized", False) else whole
+            text_part = next(name for name, part in whole.named_modules() if type(part) is type(model.model))
+            whole.set_submodule(text_part, model.model)
+            whole.set_output_embeddings(model.get_output_embeddings())
+            for config in (whole.config, whole.config.get_text_config()):  # merging an adapter may have untied them
+                config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+            whole.generation_config, model = model.generation_config, whole
+    type(model).save_pretrained(model, save_directory, **options)
+    for name in _PROCESSOR_FILES:
+        if file := _file_in(source, name):
+            shutil.copyfile(file, Path(save_directory, name))
 
 
 def _quantisation(source: str, config: Any, dtype: torch.dtype, *, frozen: bool, in_4_bits: bool) -> dict[str, Any]:
@@ -180,7 +209,7 @@ def _refuse_missing_weights(model: Any, source: str, missing: list[str], *, froz
 
 @torch.no_grad()
 def _refuse_looking_ahead(model: Any, source: str) -> None:
-    """Changes half of four tokens, and looks at the logits of the other half. A leak would only lower the loss."""
+    """Refuses a model whose first logits change with later tokens. Such a leak would only lower the loss."""
     logits = model(input_ids=torch.tensor([[1, 2, 3, 4], [1, 2, 4, 3], [4, 3, 3, 4]]), use_cache=False).logits.float()
     rounding = 0.05 * (logits[0, 2:] - logits[2, 2:]).abs().max()  # a share of what the earlier tokens rightly change
     if (logits[0, :2] - logits[1, :2]).abs().max() > rounding:
@@ -221,7 +250,7 @@ def widen_with_checkpoint(model: Any, state: Mapping[str, Any], prefix: str, *_:
 
 @contextmanager
 def off_the_hub() -> Iterator[None]:
-    """Importing bitsandbytes, as peft does if it is installed, would on some CPUs download a kernel and run it."""
+    """Keeps the Hub offline. On some CPUs, importing bitsandbytes, as peft does, would fetch a kernel and run it."""
     from huggingface_hub import constants
 
     offline, muted = constants.HF_HUB_OFFLINE, logging.root.manager.disable

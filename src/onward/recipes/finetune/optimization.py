@@ -9,7 +9,7 @@ from onward import UsageError
 
 
 def adamw(model: torch.nn.Module, lr: float, weight_decay: float) -> torch.optim.AdamW:
-    """Biases and the gains of normalisation do not decay. The groups have one rate, and so no name in the logs."""
+    """Builds AdamW without decay on biases and gains. The groups have one rate, and so no name in the logs."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
         {"name": "", "params": [weight for weight in trained if weight.ndim > 1], "weight_decay": weight_decay},

@@ -125,7 +125,7 @@ def finetune(
     require_positive(epochs=epochs, steps=steps, lr=lr, batch_size=batch_size, accumulate=accumulate, length=length)
     require_positive(lora_alpha=lora_alpha, new_tokens=new_tokens)
     require_not_negative(lora=lora, lora_dropout=lora_dropout, weight_decay=weight_decay, temperature=temperature)
-    require_not_negative(val_share=val_share, clip=clip or 0, router_loss=router_loss or 0)
+    require_not_negative(val_share=val_share, clip=clip, router_loss=router_loss)
     require_below_one(val_share=val_share, lora_dropout=lora_dropout)
     if qlora and shard:
         raise UsageError("weights in 4 bits cannot be sharded; leave out qlora or shard")
@@ -138,7 +138,8 @@ def finetune(
         raise UsageError(
             "qlora, lora_alpha, lora_dropout and lora_targets are for LoRA; set lora to a rank too, such as 8"
         )
-    require("LoRA", *(["peft"] if lora else []), extra="finetune")
+    if lora:
+        require("LoRA", "peft", extra="finetune")
     mixed = None if precision == "fp32" else precision
     compute = Compute(device, mixed, shard=shard, recompute=recompute, deterministic=None if deterministic else False)
 
@@ -148,8 +149,6 @@ def finetune(
     if chat_template is not None:
         tokenizer.chat_template = read_text(Path(chat_template))
     encoder = Encoder(tokenizer, stop_tokens_of(source), template_args, embedded)
-    template = encoder.template
-    template.check_arguments()
     sets = Sets(
         data={"train": data, "validation": val_data, "test": test_data},
         encoder=encoder,
@@ -167,7 +166,7 @@ def finetune(
         sets.check()
     first_length, chat = sets.row_length(), sets.has_chats() if chat is None else chat
     if chat:
-        template.ensure()
+        encoder.template.ensure()
     summary = DataSummary()
 
     def trained() -> DataLoader[Any]:

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from onward.recipes.finetune.files import Problems as Problems
-from onward.recipes.finetune.files import read_values
-from onward.recipes.finetune.layouts import KNOWN, as_message, in_one_layout
-from onward.recipes.finetune.layouts import BadRowError as BadRowError
+from onward.recipes.finetune.files import Problems, read_values
+from onward.recipes.finetune.layouts import KNOWN, BadRowError, as_message, in_one_layout
 
 Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_CLASS_OR_VERDICT = (
+    "the label false marks a bad answer, but all such rows have one answer; if the label is their class, remove it"
+)
 
 
 @dataclass(slots=True)
@@ -57,13 +58,15 @@ class Row:
 def read_rows(problems: Problems, *, answered: bool = True, counts: Counter[str] | None = None) -> Iterator[Row]:
     """Yields the sound rows of `problems.source`. Unless `answered`, they are prompts, one on each line of a text."""
     columns, counts = problems.source.columns, Counter() if counts is None else counts
+    rejected: dict[int, int] = {}  # by line, the hash of the answer
     for line, value in read_values(problems, {*KNOWN, *columns.values()}, by_line=not answered):
         try:
             if not isinstance(value, dict):
                 raise BadRowError('it must be an object, such as {"text": "..."}')
             given = in_one_layout(value, columns, answered)
             if answered and _is_rejected(given):
-                counts["rejected"] += 1
+                answer = given.get("completion") or given["messages"]
+                rejected[line] = hash(str(answer[-1] if isinstance(answer, list) else answer))
                 continue
             row = _row(line, given, answered)
             _require_unicode(row)
@@ -72,6 +75,10 @@ def read_rows(problems: Problems, *, answered: bool = True, counts: Counter[str]
         else:
             counts["chats"] += bool(row.messages)
             yield row
+    if len(rejected) > 1 == len(set(rejected.values())):  # as in yes-or-no questions, which would lose every no
+        problems.found |= dict.fromkeys(rejected, _CLASS_OR_VERDICT)
+    else:
+        counts["rejected"] = len(rejected)
 
 
 def _is_rejected(given: dict[str, Any]) -> bool:
@@ -142,10 +149,8 @@ def _messages(given: dict[str, Any], key: str) -> list[Message]:
 
 def _chat(line: int, messages: list[Message], context: list[Message], given: dict[str, Any], answered: bool) -> Row:
     if given.get("system"):
-        system, first = (
-            {"role": "system", "content": _text(given, "system", may_be_empty=True)},
-            [*context, *messages][0],
-        )
+        system = {"role": "system", "content": _text(given, "system", may_be_empty=True)}
+        first = (context or messages)[0]
         if first["role"] != "system":
             context = [system, *context]
         elif first["content"] != system["content"]:

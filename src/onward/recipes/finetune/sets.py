@@ -32,7 +32,7 @@ from onward.recipes.finetune.split import (
 )
 from onward.recipes.finetune.tokens import Encoder
 
-_DATE, _TEMPLATE, _WHOLE_ROWS = "date", "chat template", "whole rows"  # what a run remembers
+_DATE, _TEMPLATE, _OWN_LENGTH = "date", "chat template", "own length"  # what a run remembers
 _MOST_DAYS = 14  # that are tried for a run of 0.2
 
 
@@ -64,20 +64,21 @@ class Sets:
     def __post_init__(self) -> None:
         require_columns(self.columns)
         self._sources = {split: sources_of(data) for split, data in self.data.items() if data is not None}
+        # The day is among the arguments so that the rows are read anew when a resumed run has learned its own.
         self._files, self._corpus, self._fitted = cache(self._find), cache(self._read), cache(self._fit)
         self._usable = cache(self._without_held_out)
-        if self.length is None:  # a resumed run is given the stored length, and must not take it for a wish to cut
-            self.remembered[_WHOLE_ROWS] = b"yes"
         self._day()
 
     def check(self) -> None:
         """Finds the bad rows. With a length, whether it cuts the held-out ones is known only from the run's folder."""
+        if self.length is None:  # a resumed run is given the stored length, and must not take it for a wish to cut
+            self.remembered[_OWN_LENGTH] = b"%d" % self.row_length()
         self._all_rows()
         for split in self._sources.keys() - {"train"} if self.length is None else ():
             self._held_out(split)
 
     def hand_over(self, remembered: Any) -> None:
-        """From now on the trainer's own dict is used, into which it reads what a stored run remembers."""
+        """Moves to the trainer's own dict, into which it reads what a stored run remembers."""
         remembered.update(self.remembered)
         self.remembered = remembered
 
@@ -122,36 +123,38 @@ class Sets:
 
     def prompts(self, data: Path) -> DataFiles:
         self._day()
-        return DataFiles(str(data), files_of(sources_of(data), "test"), self.columns)
+        return DataFiles(str(data), files_of(sources_of(data), "test", self.columns), self.columns)
 
     def _find(self, split: str) -> DataFiles:
-        return DataFiles(", ".join(self._sources[split]), files_of(self._sources[split], split), self.columns)
+        sources = self._sources[split]
+        return DataFiles(", ".join(sources), files_of(sources, split, self.columns), self.columns)
 
     def _read(self, split: str, _: datetime.date) -> Corpus:
+        self.encoder.template.check_arguments()
         return read_corpus(self._files(split), self.encoder)
 
     def _fit(self, split: str, day: datetime.date, length: int, cuts: bool) -> Examples:
         return self._corpus(split, day).fitted(length, self.limit, cuts=cuts, skips=self.skips)
 
     def _all_rows(self) -> Examples:
-        cuts = self.length is not None and not (self.skips and _WHOLE_ROWS in self.remembered)
+        cuts = self.length is not None and self.remembered.get(_OWN_LENGTH) != b"%d" % self.length
         return self._fitted("train", self._day(), self.row_length(), cuts)
 
     def _held_out(self, split: str) -> Examples:
-        whole = _WHOLE_ROWS in self.remembered
+        whole = _OWN_LENGTH in self.remembered
         return self._fitted(split, self._day(), (self.limit or sys.maxsize) if whole else self.row_length(), not whole)
 
     def _is_the_training_data(self, split: str) -> bool:
-        """A run that is given its own path to validate on has been asked to score the rows that it learns.
+        """Tells whether the user asks to score the rows that are learned, by giving their path to validate on.
 
-        One that is given its own name on the Hub was meant to find a validation split there.
+        The same name on the Hub does not ask for that: it was meant to find a validation split there.
         """
         if "validation" not in self._sources or any(source.is_on_the_hub for source in self._sources["validation"]):
             return False
         return self._is_same(split, "validation") and self._is_same("validation", "train")
 
     def _is_same(self, split: str, other: str) -> bool:
-        """Compares the files only if it must, since those of the other split need not be on this machine."""
+        """Tells whether two splits are the same files. Those are listed only if need be, as they may be elsewhere."""
         first, second = ([Path(source).resolve() for source in self._sources[name]] for name in (split, other))
         return first == second and (
             all(path.is_file() for path in first) or self._files(split).paths == self._files(other).paths

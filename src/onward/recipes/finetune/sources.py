@@ -3,17 +3,18 @@
 import glob
 import os
 import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jsonargparse.typing import register_type
 from tqdm.auto import tqdm
 
-from onward import OnwardWarning, UsageError
+from onward import UsageError
 from onward.extras import require
-from onward.recipes.finetune.files import FORMATS, format_of
+from onward.recipes.finetune.files import FORMATS, DataFiles, Problems, format_of, read_values
+from onward.recipes.finetune.layouts import KNOWN
 
 _HUB = "hf://datasets/"
 _NAME = r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w./-]+)?(:[\w.-]+){0,2}"
@@ -44,7 +45,7 @@ Data = list[Source] | Source | Path  # the first that fits reads and writes a se
 
 
 def _is_name(text: str) -> bool:
-    """What may be a mistyped path is not taken for a name, since the Hub would then be told of it."""
+    """Tells a name on the Hub from a path. What may be a mistyped path is none, since the Hub would be told of it."""
     owner, path = text.partition("/")[0], Path(text.partition(":")[0])
     is_local = os.path.lexists(owner) or owner.lower() in _USUAL_FOLDERS or format_of(path) is not None
     return not is_local and re.fullmatch(_NAME, text) is not None
@@ -56,17 +57,17 @@ def sources_of(data: Data) -> tuple[Source, ...]:
     return sources
 
 
-def files_of(sources: Sequence[Source], split: str) -> tuple[Path, ...]:
+def files_of(sources: Sequence[Source], split: str, columns: Mapping[str, str]) -> tuple[Path, ...]:
     """Lists each file once. Of a folder or a name, `split` is taken unless the source names another."""
-    return tuple(dict.fromkeys(file for source in sources for file in _files_of(source, split)))
+    return tuple(dict.fromkeys(file for source in sources for file in _files_of(source, split, columns)))
 
 
-def _files_of(source: str, split: str) -> list[Path]:
+def _files_of(source: str, split: str, columns: Mapping[str, str]) -> list[Path]:
     place, words = source, list[str]()
     while not os.path.exists(place) and (named := re.fullmatch(r"(.+):([\w.-]+)", place)):
         place, words = named[1], [named[2], *words]
     if place.startswith(_HUB) or os.path.isdir(place):
-        return _files_of_split(place, words, split)
+        return _files_of_split(place, words, split, columns)
     if os.path.exists(source):
         return [Path(source)]
     if found := [Path(name) for name in sorted(glob.glob(source, recursive=True)) if os.path.isfile(name)]:
@@ -76,7 +77,7 @@ def _files_of(source: str, split: str) -> list[Path]:
     raise UsageError(f"cannot read {source}: No such file or directory. For the Hub, write {_HUB}OWNER/NAME")
 
 
-def _files_of_split(place: str, words: list[str], usual: str) -> list[Path]:
+def _files_of_split(place: str, words: list[str], usual: str, columns: Mapping[str, str]) -> list[Path]:
     """Tells splits apart as `datasets` does: by the data set's card, or else by the names of its files."""
     require("a folder of data or a name on the Hub", "datasets", extra="finetune")
     folder = _downloaded(place, ["README.md"]) if place.startswith(_HUB) else Path(place)
@@ -88,14 +89,24 @@ def _files_of_split(place: str, words: list[str], usual: str) -> list[Path]:
     split = _chosen_split(list(patterns), place, words, usual)
     if not (files := _matches(folder, patterns[split])):
         raise UsageError(f"{place} has no file of JSON, Parquet, Arrow, CSV or text for the split {split}")
-    if not listed:
+    if not (listed or words) and (usual == "train" or split != usual):
         in_splits = _matches(folder, [pattern for of_split in patterns.values() for pattern in of_split])
-        if strays := sorted(set(_matches(folder, ["**"])) - set(in_splits)):
-            message = f"{len(strays)} of the files in {place}, such as {strays[0].name}, are named after no split"
-            if split != usual and not words:
-                raise UsageError(f"{message}, and none after {usual}; give the files as a glob or a list")
-            warnings.warn(f"{message}, and are left out; a glob takes them all", OnwardWarning, stacklevel=2)
+        for stray in sorted(set(_matches(folder, ["**"])) - set(in_splits)):
+            if _holds_rows(stray, columns):
+                raise UsageError(
+                    f"{stray} is named after no split, and would be left out; write {place}:{split} for that split "
+                    "alone, or give the files as a glob or a list"
+                )
     return files
+
+
+def _holds_rows(path: Path, columns: Mapping[str, str]) -> bool:
+    """Tells data from the tables and settings that may lie beside it, by the keys of its first value."""
+    known = {*KNOWN, *columns.values()}
+    with suppress(UsageError):
+        for _, value in read_values(Problems(DataFiles(str(path), (path,))), known):
+            return isinstance(value, dict) and not known.isdisjoint(value)
+    return False
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]

@@ -16,7 +16,7 @@ Split = tuple[Examples, Examples]
 
 
 def recalled(remembered: Mapping[str, bytes], name: str) -> Keys:
-    """Gives the keys in order."""
+    """Gives the keys of rows that a run remembers under a name, sorted."""
     return np.frombuffer(remembered.get(name, b""), ">u8").astype(np.uint64)
 
 
@@ -43,7 +43,7 @@ def among(keys: Keys, in_order: Keys) -> NDArray[np.bool_]:
 
 
 def without_rows(examples: Examples, keys: Keys, source: object, why: str) -> Examples:
-    """Leaves out the rows with these keys, which are in order. `why` says what those are."""
+    """Leaves out the rows with these keys, which must be sorted. `why` says what those are."""
     found = among(examples.column("key"), keys)
     if found.all():
         raise UsageError(f"every row of {source} is {why}; give files with different rows")

@@ -4,15 +4,16 @@ import datetime
 import json
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
-from onward import OnwardWarning, UsageError
-from onward.recipes.finetune.rows import BadRowError, Message, Row
+from onward import UsageError
+from onward.recipes.checks import TRUTH
+from onward.recipes.finetune.layouts import BadRowError
+from onward.recipes.finetune.rows import Message, Row
 
 T = TypeVar("T")
 
@@ -80,12 +81,12 @@ class Template:
         self._tokenizer.chat_template = self._tokenizer.chat_template or self._plain
 
     def check_arguments(self) -> None:
-        """Tells of arguments that the template cannot read, and would ignore in silence."""
+        """Refuses arguments that the template cannot read, and would ignore in silence."""
         for name in self._arguments:
             if not name.isidentifier():
                 raise UsageError(f"template_args has the key {name!r}; write {{name: value}}, with the space")
             if not re.search(rf"\b{name}\b", str(self._tokenizer.chat_template)):
-                warnings.warn(f"the chat template does not read {name} of template_args", OnwardWarning, stacklevel=3)
+                raise UsageError(f"the chat template does not read {name} of template_args; respell or remove it")
 
     def replace_source(self, source: Any) -> None:
         self._tokenizer.chat_template = source
@@ -135,9 +136,10 @@ class Template:
             raise
 
     def _conversations(self, row: Row, *, mends: bool = False) -> list[list[str]]:
-        """Rendering all that leads to each answer takes the square of a chat's length.
+        """Splits one form of a chat into its pieces.
 
-        So once a plain turn has come out as it stands in the whole chat, others like it are only looked up there.
+        Rendering all that leads to each answer takes the square of a chat's length. So once a plain turn has come out
+        as it stands in the whole chat, others like it are only looked up there.
         """
         found: list[list[str]] = [[]]
         answers, checked, before, turn = row.answers(), 0, "", None
@@ -160,7 +162,10 @@ class Template:
         return found
 
     def _checked_exchange(self, row: Row, checked: int, number: int, mends: bool) -> tuple[str, str]:
-        """With `mends`, reasoning that the template would drop stands in think tags before the answer."""
+        """Gives an answer and its prompt, after checking the messages from `checked` on.
+
+        With `mends`, reasoning that the template would drop stands in think tags before the answer.
+        """
         message = row.messages[number]
         try:
             asked, answer = self._exchange(row, number)
@@ -196,7 +201,7 @@ class Template:
 
     def hides_tools(self, row: Row) -> bool:
         """Tells whether the model sees a row's tools neither through the template nor in the system's message."""
-        if not (row.tools and row.messages):
+        if not row.tools:
             return False
         names = [str(tool.get("function", tool).get("name")) for tool in row.tools]
         system = " ".join(_content(message) for message in row.messages if message["role"] in ("system", "developer"))
@@ -282,12 +287,26 @@ class Template:
                 )
 
     def render(self, row: Row, messages: list[Message], *, to_answer: bool = False) -> str:
+        """Renders messages. An argument such as "no" becomes a boolean, unless the template prints or compares it."""
         self.ensure()
-        arguments = {**self._arguments, **row.template_args}
+        rendered, arguments = (
+            partial(self._rendered, row, messages, to_answer),
+            {**self._arguments, **row.template_args},
+        )
+        text = rendered(arguments)
+        for name, word in arguments.items():
+            if isinstance(word, str) and word.lower() in TRUTH:
+                with suppress(BadRowError):  # a template that needs a text
+                    if rendered(arguments | {name: _MARK}) == text:
+                        meant = arguments | {name: TRUTH[word.lower()]}
+                        text, arguments = rendered(meant), meant
+        return text
+
+    def _rendered(self, row: Row, messages: list[Message], to_answer: bool, arguments: dict[str, Any]) -> str:
         try:
             if self.is_dated:
                 source = self._tokenizer.get_chat_template(tools=row.tools)
-                arguments |= {"chat_template": _FIXED_DATE + source, "date_codes": _date_codes(self.date)}
+                arguments = arguments | {"chat_template": _FIXED_DATE + source, "date_codes": _date_codes(self.date)}
             return str(
                 self._tokenizer.apply_chat_template(
                     messages, row.tools, add_generation_prompt=to_answer, tokenize=False, **arguments

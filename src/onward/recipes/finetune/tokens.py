@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from onward.recipes.finetune.examples import Example
-from onward.recipes.finetune.rows import BadRowError, Row
+from onward.recipes.finetune.layouts import BadRowError
+from onward.recipes.finetune.rows import Row
 from onward.recipes.finetune.template import Template
 
 # A tokenizer needs about a hundred times the size of its text in memory.
@@ -120,7 +121,7 @@ class Encoder:
         key = row.key()
         if row.text is not None:
             body = np.concatenate([np.array(part, np.int32) for (part,) in encoded])
-            begin, end = (self.begin, self.end)
+            begin, end = self.begin, self.end
             parts = [[] if body[:1].tolist() == begin else begin, body, [] if body[-1:].tolist() == end else end]
             return [Example(row.line, key, np.concatenate([np.asarray(part, np.int32) for part in parts]), None)]
         if row.prompt is not None:
