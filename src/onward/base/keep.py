@@ -29,9 +29,12 @@ class _AsBefore(Keep):
     """Stands for a `keep` that was left out."""
 
 
+_DEFAULTS = vars(Keep())
+
+
 def on_resuming(given: Keep, before: Keep) -> Keep:
     """Gives the rule for a run that has kept by `before` so far, so that a default deletes nothing."""
-    return before if isinstance(given, _AsBefore) and vars(given) == vars(Keep()) else given
+    return before if isinstance(given, _AsBefore) and vars(given) == _DEFAULTS else given
 
 
 def as_keep(keep: object) -> Keep:

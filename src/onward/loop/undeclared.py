@@ -150,7 +150,7 @@ def undeclared_at(experiment: Experiment, saved: Checkpoint, *, for_good: bool) 
 
 def _stored_in(saved: Checkpoint, model: nn.Module) -> Mapping[str, Any] | None:
     world = current_world()
-    if not any(key == UNDECLARED for key, _ in saved.trees[LOOP]["dict"]) and world.is_main:
+    if UNDECLARED not in saved.loop_parts and world.is_main:
         return None
     device = next((parameter.device for parameter in model.parameters()), "cpu")
     stored = read_own(saved, LOOP, world, Placement(lambda _: device, mesh_of(model))).get(UNDECLARED)

@@ -81,6 +81,11 @@ class Checkpoint:
         return [part.removeprefix(AVERAGE) for part in self.trees if part.startswith(AVERAGE)]
 
     @property
+    def loop_parts(self) -> list[str]:
+        """Names the small parts of which the first process has stored anything."""
+        return filled_entries(self.trees[LOOP])
+
+    @property
     def hooks_with_state(self) -> list[str]:
         return filled_entries(self.trees[HOOKS]) if HOOKS in self.trees else []
 

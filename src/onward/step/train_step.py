@@ -237,7 +237,8 @@ class TrainStep(Part):
 
     def _clip(self, measure: bool, step: StepInput) -> list[Tensor | None]:
         """Unscales, lets hooks see the true gradients, and clips. Gives each optimizer's norm from before clipping."""
-        self._finite.unscale()
+        if self._finite.is_on:
+            self._finite.unscale()
         for callback in self._callbacks.before_update:
             callback(self.objective)
         if not (measure or self._clips):
