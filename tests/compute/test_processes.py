@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, SubsetRandomSampler, TensorDataset
 
 import onward
 from onward import Compute, Objective, Review, Trainer, UsageError, Validate, load_weights
@@ -93,9 +93,12 @@ def count_and_predict(folder, shard):
     ids, outputs = trainer.predict(loader)
     assert ids == outputs.flatten().tolist() == list(range(101))
     size = int(os.environ["WORLD_SIZE"])
-    own = onward.per_process(DataLoader(torch.arange(12.0), 2, sampler=list(range(rank(), 12, size))))
-    ids, outputs = trainer.predict(own)
-    assert ids == outputs.flatten().tolist() and sorted(ids) == list(range(12))
+    for sampler in (list(range(rank(), 11, size)), DistributedSampler(range(11), size, rank())):
+        own = onward.per_process(DataLoader(torch.arange(11.0), 2, sampler=sampler))
+        scores = trainer.evaluate(Validate(own, metrics={"samples": len}))
+        assert (scores["value"], scores["samples"]) == (5, 11)
+        ids, outputs = trainer.predict(own)
+        assert ids == outputs.flatten().tolist() and sorted(ids) == list(range(11))
     trainer.predict(loader, folder / "out.csv", checkpoint="last")
     assert [float(row["value"]) for row in csv.DictReader((folder / "out.csv").open())] == list(range(101))
 

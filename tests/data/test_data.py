@@ -5,6 +5,7 @@ from collections import UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
@@ -303,6 +304,44 @@ def test_an_unseeded_split_is_refused_on_resuming(build, run_dir):
     seen_by(build(), "1 step", run_dir)
     with pytest.raises(onward.UsageError, match="not the data that it began with"):
         seen_by(build(), "2 steps", run_dir)
+
+
+def holding(**columns):
+    dataset = Files("data", range(40))
+    vars(dataset).update(columns)
+    return DataLoader(dataset, 8)
+
+
+def test_no_kind_of_column_fails_a_run(run_dir):
+    linked = {}
+    linked["parent"] = linked
+    loader = holding(
+        masked=np.ma.masked_greater(np.arange(40.0), 4),
+        ragged=pd.Series([[[1, 2], [3]]] * 40),
+        nested=torch.nested.nested_tensor(list(torch.ones(40, 1))),
+        linked=[linked] * 40,
+    )
+    assert len(seen_by(loader, "1 step", run_dir)) == 1
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda labels: pd.DataFrame({"name": "a", "label": labels}),
+        lambda labels: pd.DataFrame({"name": "a", "label": labels}).to_records(),
+        lambda labels: torch.tensor(labels, dtype=torch.uint16),
+    ],
+    ids=["table", "records", "uint16"],
+)
+def test_one_changed_label_is_refused_on_resuming(column, run_dir):
+    seen_by(holding(labels=column([0] * 40)), "1 step", run_dir)
+    with pytest.raises(onward.UsageError, match="not the data that it began with"):
+        seen_by(holding(labels=column([0, 1] + [0] * 38)), "2 steps", run_dir)
+
+
+def test_a_stream_of_16_bit_tokens_is_read():
+    tokens = torch.arange(6).view(2, 3).to(torch.uint16)[:, 1:]
+    assert seen_by(lambda: iter([tokens]), "1 step")[0].tolist() == [[1, 2], [4, 5]]
 
 
 @pytest.mark.parametrize("other", [torch.arange(1.0, 9), torch.arange(2.0)], ids=["other", "shorter"])

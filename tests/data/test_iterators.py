@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import onward
 from onward import (
@@ -67,6 +67,42 @@ def test_a_limited_iterator_goes_on_from_epoch_to_epoch():
     trainer = walker("2 epochs", data)
     trainer.fit(progress=False)
     assert trainer.model.w == -(1 + 2 + 3 + 4)
+
+
+def test_the_smaller_of_two_limits_holds():
+    assert len(list(onward.limited(onward.limited(ONE * 9, 2), 5))) == 2
+
+
+def test_a_distributed_sampler_with_drop_last_loses_no_validation_sample():
+    values = torch.arange(5.0)
+    loader = DataLoader(values, 2, sampler=DistributedSampler(values, 2, 0, shuffle=False, drop_last=True))
+    assert column(walker("1 step", validate=Validate(loader)).fit(progress=False), "loss", "val") == [-2]
+
+
+class OwnLoader(DataLoader):
+    def __iter__(self):
+        return super().__iter__()
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: OwnLoader(ONE * 2, num_workers=1, persistent_workers=True),
+        lambda: Wrapper(DataLoader(ONE * 2, num_workers=1, persistent_workers=True)),
+        lambda: onward.limited(iter(DataLoader(ONE * 4, num_workers=1)), 2),
+    ],
+    ids=["subclass", "wrapper", "iterator"],
+)
+def test_workers_that_serve_several_epochs_are_there_for_the_second(make):
+    assert walker("2 epochs", make()).fit(progress=False).step == 4
 
 
 def test_endless_data_under_validation_by_epoch_is_pointed_out(capsys):

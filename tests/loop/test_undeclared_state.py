@@ -166,6 +166,44 @@ def test_what_the_script_sets_anew_keeps_its_new_value(tmp_path):
     assert (hook.total, hook.first) == (6, 0) and hook.began >= before
 
 
+def test_a_count_that_equals_the_time_of_day_is_no_clock(tmp_path):
+    def count(trainer):
+        trainer.model.tokens += tokens
+
+    tokens = float(int(time.time()) // 2)
+    for until in ("2 steps", "3 steps"):
+        trainer = classifier(until, hooks=[AfterStep(count)])
+        trainer.model.tokens = 0.0
+        trainer.fit(tmp_path, progress=False)
+    assert trainer.model.tokens == 3 * tokens
+
+
+def test_an_ordered_dict_is_sound_after_a_new_key_is_undone():
+    from onward.objects.baseline import Scope, remember
+    from onward.objects.user_code import UserCode
+
+    table = collections.OrderedDict(first=1)
+    restore = remember(Scope(nn.Module(), UserCode(), others=[("table", table)]))
+    table["second"] = 2
+    restore()
+    assert list(table.items()) == [("first", 1)]
+
+
+def test_a_state_dict_may_read_a_config_that_raises_for_unknown_names():
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+
+    class Configured(onward.Hook):
+        def state_dict(self):
+            return {"rate": self.config.rate}
+
+        def load_state_dict(self, state):
+            pass
+
+    (hook := Configured()).config = Config(rate=1)
+    assert classifier("1 step", hooks=[hook]).fit(progress=False).step == 1
+
+
 def test_declared_state_is_not_stored_twice(tmp_path):
     class Declaring(onward.Hook):
         n = 0

@@ -172,7 +172,8 @@ def limited(data: Data, batches: int) -> Feed:
         >>> onward.Trainer(model, objective, onward.limited(batches, 2), until="3 epochs").fit().step
         6
     """
-    return replace(as_feed(data), limit=whole_number("the limit on batches", batches))
+    feed, limit = as_feed(data), whole_number("the limit on batches", batches)
+    return replace(feed, limit=min(limit, feed.limit or limit))
 
 
 def per_process(data: Data) -> Feed:

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from contextlib import suppress
 from itertools import islice
 from pathlib import PurePath
 from typing import Any
@@ -45,7 +46,7 @@ def _columns(part: Any) -> dict[str, Any]:
 def _length(column: Any) -> int:
     try:
         return len(column)
-    except (TypeError, NotImplementedError):
+    except (TypeError, RuntimeError):  # it has none, or is a nested tensor
         return 0
 
 
@@ -69,9 +70,10 @@ def fingerprint(data: Any) -> dict[str, Any]:
             table = part.with_format("arrow")[range(0, length, length // _ROWS + 1)]
             marks[f"{label} rows"] = digest(table.to_pylist())
         for name, column in _columns(part).items():
-            rows = [_row(column, index) for index in range(0, length, length // _ROWS + 1)]
-            if all(row is not None for row in rows):  # None is a cache that is not filled yet
-                marks |= _mark_of_rows(f"{label} {name}", rows)
+            with suppress(Exception):  # a column may hold anything, and no run may fail for the sake of a check
+                rows = [_row(column, index) for index in range(0, length, length // _ROWS + 1)]
+                if all(row is not None for row in rows):  # None is a cache that is not filled yet
+                    marks |= _mark_of_rows(f"{label} {name}", rows)
     for part in parts_of(data):
         if type(part) is SubsetRandomSampler:
             marks["SubsetRandomSampler indices"] = digest_of_indices(part.indices)
@@ -94,8 +96,9 @@ def contents(data: Any) -> dict[str, Any]:
     for number, part in enumerate(parts_of(data.dataset if isinstance(data, DataLoader) else data, into_mixes=False)):
         if not isinstance(part, Mixed):  # whose sources are too large
             for name, column in _columns(part).items():
-                if (mark := _Contents().of(column)) is not None:
-                    marks[f"{type(part).__name__}#{number} {name}"] = mark
+                with suppress(Exception):  # as in `fingerprint`
+                    if (mark := _Contents().of(column)) is not None:
+                        marks[f"{type(part).__name__}#{number} {name}"] = mark
     return marks
 
 
@@ -118,11 +121,11 @@ class _Contents:
         """Gives None for a cache that is not filled yet."""
         if hasattr(type(column), "iloc"):
             column = column.to_numpy()
-        if isinstance(column, Tensor | np.ndarray) and column.dtype != object:
+        if _is_of_values(column):
             self._add_array(column, _MOST_BYTES)
         else:
-            size = len(_leaves(column[0])) if len(column) else 1
-            rows = list(column[:: len(column) * size // _MOST_ROWS + 1])
+            size = len(_leaves(_listed(column[:1])))
+            rows = _listed(column[:: len(column) * size // _MOST_ROWS + 1])
             if any(row is None for row in rows):
                 return None
             self._add_rows(rows)
@@ -130,7 +133,7 @@ class _Contents:
 
     def _add_rows(self, rows: list[Any]) -> None:
         values = [leaf for row in rows for leaf in ([row] if type(row) in (int, str, float) else _leaves(row))]
-        arrays = [value for value in values if isinstance(value, Tensor | np.ndarray) and value.dtype != object]
+        arrays = [value for value in values if _is_of_values(value)]
         plain = [_plain(value) for value in values if isinstance(value, int | str | bytes | PurePath | np.integer)]
         self._exact = zlib.crc32(ascii(plain).encode(), self._exact)
         self._add_array(np.array([value for value in values if isinstance(value, float | np.floating)]), _MOST_BYTES)
@@ -156,6 +159,15 @@ class _Contents:
             spread = np.nan_to_num(flat[:: flat.size // summed + 1].astype(np.float64), posinf=0, neginf=0)
             self._weighted += math.fsum(spread * np.cos(np.arange(self._arrays, self._arrays + spread.size)).round(3))
             self._size += math.fsum(np.abs(spread))
+
+
+def _is_of_values(array: Any) -> bool:
+    """Tells whether it is an array that holds its values itself, rather than Python's objects."""
+    return isinstance(array, Tensor) or (isinstance(array, np.ndarray) and not array.dtype.hasobject)
+
+
+def _listed(rows: Any) -> list[Any]:
+    return list(rows.tolist() if isinstance(rows, np.ndarray) else rows)
 
 
 def _leaves(row: Any) -> list[Any]:

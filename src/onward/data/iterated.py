@@ -113,7 +113,7 @@ class IteratedSource(Source):
                 beat()  # a batch that is only replayed is progress too
                 yield batch
         finally:
-            workers.stop(iterator)
+            workers.end_pass(data, iterator)
 
     def _rebuilt(self) -> Any:
         loader = self.data

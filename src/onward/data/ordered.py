@@ -31,6 +31,8 @@ def keeping_last(loader: Any, name: str) -> Any:
         ((key, inner),) = held.items()
         return loader if (whole := keeping_last(inner, name)) is inner else _around(loader, key, whole)
     batchers = {key: part for key in ("batch_sampler", "sampler") if _drops(part := getattr(loader, key, None))}
+    if is_ordinary_loader(loader) and type(loader.sampler) is stock.DistributedSampler:  # its twin drops no sample
+        batchers.pop("sampler", None)
     batcher: Any = next(iter(batchers.values()), loader)
     if not _drops(batcher):
         return loader
@@ -68,7 +70,7 @@ def _without_drop(original: Any, **parts: Any) -> Any:
     return twin
 
 
-def in_order(data: Any) -> tuple[Any, Iterator[int]]:
+def in_order(data: Any, *, per_process: bool) -> tuple[Any, Iterator[int]]:
     """Gives data to read in place of `data`, and the index of each sample that it will give."""
     if isinstance(data, Iterator):
         return _Once(data), count()
@@ -83,21 +85,23 @@ def in_order(data: Any) -> tuple[Any, Iterator[int]]:
         workers = min(data.num_workers, 1)  # several would take turns, or each give all samples
         return rebuild_loader(data, batch_size=data.batch_size, num_workers=workers), count()
     if batching is None and type(data.sampler) is stock.BatchSampler:  # the dataset cuts whole batches itself
-        inner, indices = _in_order(data.sampler.sampler, data.dataset)
+        inner, indices = _in_order(data.sampler.sampler, data.dataset, per_process)
         batches = stock.BatchSampler(inner, data.sampler.batch_size, drop_last=False)
         return rebuild_loader(data, batch_size=None, sampler=batches), indices
     if batching is None:  # each item is a batch
-        sampler, _ = _in_order(data.sampler, data.dataset)
+        sampler, _ = _in_order(data.sampler, data.dataset, per_process)
         return rebuild_loader(data, batch_size=None, sampler=sampler), count()
     if type(batching) is stock.BatchSampler:
-        sampler, indices = _in_order(batching.sampler, data.dataset)
+        sampler, indices = _in_order(batching.sampler, data.dataset, per_process)
         return rebuild_loader(data, batch_size=batching.batch_size, sampler=sampler), indices
     if type(batching) is StratifiedBatches:
         return rebuild_loader(data, batch_size=batching.batch_size), count()
     return rebuild_loader(data, batch_sampler=_Watched(batching, data.dataset)), count()
 
 
-def _in_order(sampler: Any, dataset: Any) -> tuple[Any, Iterator[int]]:
+def _in_order(sampler: Any, dataset: Any, per_process: bool) -> tuple[Any, Iterator[int]]:
+    if per_process and type(sampler) is stock.DistributedSampler:
+        sampler = range(sampler.rank, len(dataset), sampler.num_replicas)
     if type(sampler) in _OVER_THE_WHOLE_SET:
         return range(len(dataset)), count()
     if type(sampler) is stock.SubsetRandomSampler:

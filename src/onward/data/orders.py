@@ -101,8 +101,11 @@ class _Drawn(Order):
         basis = self._began_with or self._basis()
         basis = {name: range(value) if name in _DATASETS else value for name, value in basis.items()}
         if type(sampler) is stock.DistributedSampler and not self._source.as_given:
-            # All samples, without padding: the stream deals them out.
-            twin: Any = stock.DistributedSampler(basis["dataset"], 1, 0, sampler.shuffle, sampler.seed)
+            # All samples, where the stream deals them out. A share is neither padded nor cut.
+            samples = basis["dataset"]
+            size, rank = (sampler.num_replicas, sampler.rank) if self._source.per_process else (1, 0)
+            twin: Any = stock.DistributedSampler(samples, size, rank, sampler.shuffle, sampler.seed)
+            twin.total_size, twin.num_samples = len(samples), len(samples[rank::size])
             twin.set_epoch(sampler.epoch)
             return twin
         if type(sampler) in (list, range):

@@ -73,6 +73,7 @@ class Reader:
     ) -> None:
         self.name, self.feed, self._world = name, feed, world
         self.source = _source_class(feed.data, repeatable)(feed.data, name, seed, feed.limit, repeatable, notices)
+        self.source.per_process = feed.per_process
         self.position = DataPosition()
         self.chunk = 0  # chunks consumed of the current batch
         self.share_of_batch = 0.0

@@ -86,6 +86,7 @@ class Source(ABC):
         known_to_differ: The user has been warned that the data is not as it was before the restart.
         built_anew: The run has resumed, with other objects for its data than it had read before.
         as_given: The user's own loop calls `set_epoch`, and has a DistributedSampler give this process's share.
+        per_process: Nothing deals the batches out, so a DistributedSampler gives this process's share too.
         left_out: The unreadable samples of the batches that were given since this list was last emptied.
         unsaved: Says of each `state_dict` in the data that no checkpoint holds, why that is so.
     """
@@ -98,7 +99,7 @@ class Source(ABC):
         self.ahead: dict[int, Any] = {}
         self.known_to_differ = self.built_anew = False
         self.may_keep_workers = True
-        self.as_given = False
+        self.as_given = self.per_process = False
         self.left_out: list[LeftOut] = []
         self.unsaved: list[str] = []
 

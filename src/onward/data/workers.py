@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from onward.base.nested import is_stateful
 from onward.base.seeding import preserved_randomness
 from onward.base.streams import flush_streams
 from onward.child import end_with_parent, pause_signals_blocked, shield
@@ -70,6 +71,17 @@ def stop(iterator: object) -> None:
         _kill(workers)
         for worker in workers:
             worker.join()
+
+
+def end_pass(data: Any, iterator: object) -> None:
+    """Ends the workers that `start(data)` has given, unless the data's next pass would find them dead."""
+    if getattr(iterator, "_persistent_workers", False):
+        if not (isinstance(data, DataLoader) and data._iterator is iterator):  # their loader is out of reach
+            return
+        if not is_stateful(data):  # which needs its iterator to tell its state, and drops it on loading one
+            data._iterator = None
+    if iterator is not data:
+        stop(iterator)
 
 
 def _kill(workers: list[multiprocessing.Process]) -> None:

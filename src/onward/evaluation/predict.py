@@ -162,7 +162,7 @@ class _Predictor:
 
     def walk(self) -> Generator[tuple[list[Any], Any], None, None]:
         """The ids and outputs of each batch. Processes take batches in turn, and all get all the outputs."""
-        data, indices = in_order(self._feed.data)
+        data, indices = in_order(self._feed.data, per_process=self._feed.per_process)
         runtime, chunking = self._forward.runtime, self._feed.chunking
         # A state that passes from batch to batch, or a sharded model on sequences of any length, needs one order.
         world = SOLO if chunking and (chunking.contiguous or runtime.sharded) else runtime.world

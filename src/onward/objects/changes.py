@@ -364,7 +364,7 @@ class Tracker:
 
     def _clock_of(self, name: str, value: Any) -> str | None:
         """Names the clock that this is a reading of, if it is one."""
-        if type(value) is not float:
+        if type(value) is not float or value.is_integer():  # a count of tokens may pass the time of day
             return None
         if abs(value - time.time()) < _MONTH:
             return "time"

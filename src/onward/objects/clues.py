@@ -95,7 +95,7 @@ def set_at_start(kind: type, code: UserCode) -> set[str]:
 
 def _is_bare_object(holder: object, name: str, code: UserCode) -> bool:
     value = getattr(holder, "__dict__", {}).get(name)
-    return code.owns(value) and not hasattr(value, "state_dict")
+    return code.owns(value) and not hasattr(type(value), "state_dict")
 
 
 def attributes_used(kind: type, method: str, code: UserCode) -> tuple[set[str], set[str]]:

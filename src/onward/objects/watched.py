@@ -295,7 +295,7 @@ class Container(Watched):
             if key is WHOLE:
                 refill(self.value, value)
             elif value is ABSENT:
-                dict.pop(self.value, key, None)
+                self.value.pop(key, None)
             else:
                 self.value[key] = value
 
@@ -334,7 +334,7 @@ class Array(Watched):
             return None
         if isinstance(value, Tensor):
             return marks_of(value, whole=self.thorough)
-        in_data = self.place.root is Root.DATA
+        value, in_data = np.asarray(value), self.place.root is Root.DATA  # a masked one has no view as bytes
         if value.flags.c_contiguous and (self.thorough or self.size <= (_SUMMED_IN_DATA if in_data else _SUMMED)):
             return value.shape, zlib.crc32(value.reshape(-1).view(np.uint8).data)
         count = _FEW if in_data else _SAMPLE
