@@ -16,7 +16,7 @@ from onward.capture.guard import Guard
 from onward.objects.digests import differing, digests_of_objects
 from onward.objects.experiment import ExperimentObjects
 from onward.objects.snapshot import Snapshot
-from onward.objects.tables import ABSENT, tables_of
+from onward.objects.tables import tables_of
 from onward.objects.user_code import UserCode
 from onward.objects.walker import Walker
 
@@ -136,29 +136,18 @@ class Point:
     x: int
 
 
-def test_a_slot_has_a_path_and_can_be_read_written_and_emptied(package):
+def test_a_slot_has_a_path_and_a_value(package):
     model = nn.Sequential(nn.Dropout(0.5))
     model.register_buffer("centre", torch.zeros(1))
     code = UserCode([review := package.make()])
     roots = {"model": model, "point": Point(1), "recent": deque([1]), "review": review.func.__wrapped__}
     slots = {slot.path: slot for slot in Walker(lambda slot: tables_of(slot.value, code)).walk(roots.items())}
-    reads = {
-        "model.0.p": lambda: model[0].p,
-        "model.centre": lambda: model.centre,
-        "point.x": lambda: roots["point"].x,
-        "recent[0]": lambda: roots["recent"][0],
-        "the global calls": lambda: package.calls,
-        "the global helper.level": lambda: package.helper.level,
-        "the global Base.shared": lambda: package.Slotted.shared,
-        "review's variable count": lambda: int(review(None).split(", ")[3]),
-    }
-    for number, (path, read) in enumerate(reads.items(), 70):
-        slots[path].set(number)
-        assert read() == slots[path].get() == number
+    ones = "point.x", "recent[0]", "review's variable count"
+    ones += "the global calls", "the global helper.level", "the global Base.shared"
+    assert [slots[path].value for path in ones] == [1] * 6
+    assert slots["model.0.p"].value == 0.5 and slots["model.centre"].value is model.centre
     assert slots["review's variable table['a'][0]"].expression == "table['a'][0]"
     assert slots["the global helper.level"].expression == "helper.level"
-    slots["the global calls"].set(ABSENT)
-    assert not hasattr(package, "calls")
 
 
 def test_globals_of_one_name_in_two_modules_have_different_paths(package):
@@ -178,11 +167,10 @@ def test_an_object_is_entered_once_by_its_shortest_path_and_each_reference_is_a_
     assert found == entered | {"root['cycle']": True, "root['far'][0]": True}
 
 
-def test_a_bounded_walk_shares_its_spare_items_and_names_what_it_leaves_out():
-    bounded, roots = walker(), {"short": [0] * 3, "fits": [0] * 5, "cut": [0] * 10**6, "late": dict.fromkeys(range(9))}
-    slots = list(bounded.walk(roots.items(), breadth=3, spare=4))
+def test_a_bounded_walk_shares_its_spare_items():
+    roots = {"short": [0] * 3, "fits": [0] * 5, "cut": [0] * 10**6, "late": dict.fromkeys(range(9))}
+    slots = list(walker().walk(roots.items(), breadth=3, spare=4))
     assert [sum(slot.parent is root for slot in slots) for root in slots[:4]] == [3, 5, 5, 3]
-    assert [slot.path for slot in bounded.left_out] == ["cut", "late"]
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -58,7 +58,7 @@ class Progress:
 Tracked = Generator[tuple[Any, Progress], None, None]
 
 
-def digest_or_none(batch: Any) -> str | None:
+def _digest_or_none(batch: Any) -> str | None:
     with suppress(Exception):  # a batch may hold anything
         if (found := digest(batch)) != digest(None):
             return found
@@ -83,7 +83,7 @@ def tracked(
         except StopIteration:
             return
         if number >= last:
-            yield batch, Progress(worker, number, digest_or_none(batch), snapshot, number)
+            yield batch, Progress(worker, number, _digest_or_none(batch), snapshot, number)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,17 +103,20 @@ class Bookmark:
     read: tuple[Progress, ...] = ()
 
     def after(self, new: Progress) -> "Bookmark":
-        others = tuple(each for each in self.read if each.worker != new.worker)
+        others = tuple(progress for progress in self.read if progress.worker != new.worker)
         if new.snapshot is None:
             old = self.of(new.worker)
             new = replace(new, snapshot=old.snapshot if old else None, at=old.at if old else 0)
         return Bookmark(self.began_with, self.first if self.read else new.digest, self.workers, (*others, new))
 
     def of(self, worker: int) -> Progress | None:
-        return next((each for each in self.read if each.worker == worker), None)
+        return next((progress for progress in self.read if progress.worker == worker), None)
 
     def state_dict(self) -> dict[str, Any]:
-        read = [[each.worker, each.last, each.digest, _opened(each.snapshot), each.at] for each in self.read]
+        read = [
+            [progress.worker, progress.last, progress.digest, _opened(progress.snapshot), progress.at]
+            for progress in self.read
+        ]
         return {"began_with": _opened(self.began_with), "first": self.first, "workers": self.workers, "read": read}
 
     @classmethod

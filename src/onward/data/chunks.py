@@ -37,10 +37,7 @@ class Chunking:
         return chosen, length, axis, shape[axis] if len(shape) > axis else 1
 
     def share(self, batch: Any, rank: int, size: int) -> Any:
-        """Gives one process's sequences of the batch, or None if there are too few.
-
-        They keep their carried state there.
-        """
+        """Gives one process's sequences of the batch, whose state it then carries; None if there are too few."""
         _, length, axis, sequences = self._measure(batch)
         first, last = (-(-sequences * number // size) for number in (rank, rank + 1))
 

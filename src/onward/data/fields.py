@@ -45,8 +45,12 @@ def _parameters_of(function: Callable[..., Any], skipped: int = 0) -> _Parameter
         parameters = list(inspect.signature(function).parameters.values())[skipped:]
     except ValueError:  # a built-in, such as the forward of a traced module
         return _Parameters((), True)
-    names = tuple(each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
-    return _Parameters(names, any(each.kind is each.VAR_KEYWORD for each in parameters))
+    names = tuple(
+        parameter.name
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    )
+    return _Parameters(names, any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters))
 
 
 _parameters_of_method = cache(_parameters_of)
@@ -58,10 +62,7 @@ def _parameters(model: Any) -> _Parameters:
 
 
 def input_fields(model: Any, batch: Mapping[Any, Any], without: Collection[Any] = ()) -> dict[Any, Any]:
-    """Gives all fields but the ids and `without`.
-
-    One without arrays, such as paths, stays only if the model takes it.
-    """
+    """Gives all fields but the ids and `without`. One with no arrays, as of paths, stays if the model takes it."""
     names, takes_any = _parameters(model)
     return {
         key: value

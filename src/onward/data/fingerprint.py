@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import PurePath
@@ -25,20 +26,34 @@ _MOST_BYTES, _SAMPLED_BYTES, _LARGE_BYTES = 2**31, 2**22, 2**26
 _MOST_ROWS, _MOST_LEAVES, _MOST_ARRAYS = 100_000, 64, 5000
 
 
+def is_frame(value: Any) -> bool:
+    """Tells a DataFrame or a Series by its type, since a config object may answer to any attribute, or raise."""
+    return hasattr(type(value), "iloc")
+
+
+def members_of(part: Any) -> dict[str, Any]:
+    """Gives an object's attributes, with each of a TensorDataset's tensors by itself."""
+    members = dict(getattr(part, "__dict__", {}))
+    if isinstance(members.get("tensors"), tuple):
+        members |= {f"tensors[{index}]": tensor for index, tensor in enumerate(members.pop("tensors"))}
+    return members
+
+
+def _labelled_parts(data: Any) -> Iterator[tuple[str, Any]]:
+    for number, part in enumerate(parts_of(data.dataset if isinstance(data, DataLoader) else data, into_mixes=False)):
+        yield f"{type(part).__name__}#{number}", part
+
+
 def _columns(part: Any) -> dict[str, Any]:
     """Gives the attributes that hold one entry for each sample: indices, paths, labels, tensors, tables."""
     if isinstance(part, list | tuple):
         return {"batches": part}
     if isinstance(part, Tensor | np.ndarray):
         return {"values": part}
-    columns = dict(getattr(part, "__dict__", {}))
-    if isinstance(columns.get("tensors"), tuple):
-        columns |= {f"tensors[{index}]": tensor for index, tensor in enumerate(columns.pop("tensors"))}
-    # Looked up on the type, as a config object may answer to any attribute, or raise anything.
     known = {
         name: column
-        for name, column in columns.items()
-        if isinstance(column, list | tuple | Tensor | np.ndarray) or hasattr(type(column), "iloc")
+        for name, column in members_of(part).items()
+        if isinstance(column, list | tuple | Tensor | np.ndarray) or is_frame(column)
     }
     return {name: column for name, column in known.items() if _length(column) == _length(part) != 0}
 
@@ -51,14 +66,13 @@ def _length(column: Any) -> int:
 
 
 def _row(column: Any, index: int) -> Any:
-    return np.ravel(column.iloc[index]).tolist() if hasattr(type(column), "iloc") else column[index]
+    return np.ravel(column.iloc[index]).tolist() if is_frame(column) else column[index]
 
 
 def fingerprint(data: Any) -> dict[str, Any]:
-    """Lengths and digests by name. Only names that two fingerprints share can be compared."""
+    """Gives lengths and digests by name. Only names that two fingerprints share can be compared."""
     marks: dict[str, Any] = {}
-    for number, part in enumerate(parts_of(data.dataset if isinstance(data, DataLoader) else data, into_mixes=False)):
-        label = f"{type(part).__name__}#{number}"
+    for label, part in _labelled_parts(data):
         if isinstance(part, Mixed):  # by name, so that a new source does not renumber the others
             for name, source in part.sources.items():
                 marks |= {f"{label} source {name!r}#{key}": mark for key, mark in fingerprint(source).items()}
@@ -81,24 +95,21 @@ def fingerprint(data: Any) -> dict[str, Any]:
 
 
 def _mark_of_rows(name: str, rows: list[Any]) -> dict[str, str]:
-    """Leaves out what signs a URL, which is renewed. Older runs have it in their mark, so this one has another name."""
-    urls = [leaf for leaf in leaves(rows) if isinstance(leaf, str) and without_url_keys(leaf) != leaf]
-    if not urls:
-        return {name: digest(rows)}
-    return {
-        f"{name}#unsigned": digest([without_url_keys(leaf) if isinstance(leaf, str) else leaf for leaf in leaves(rows)])
-    }
+    """Digests rows without what signs a URL, which is renewed. Such a mark has its own name, as 0.2 kept that in."""
+    unsigned = [without_url_keys(leaf) if isinstance(leaf, str) else leaf for leaf in leaves(rows)]
+    is_signed = any(isinstance(leaf, str) and leaf != bare for leaf, bare in zip(leaves(rows), unsigned, strict=True))
+    return {f"{name}#unsigned" if is_signed else name: digest(unsigned if is_signed else rows)}
 
 
 def contents(data: Any) -> dict[str, Any]:
     """Gives a mark of the whole of each column that is in memory, under the name that `fingerprint` samples it by."""
     marks: dict[str, Any] = {}
-    for number, part in enumerate(parts_of(data.dataset if isinstance(data, DataLoader) else data, into_mixes=False)):
+    for label, part in _labelled_parts(data):
         if not isinstance(part, Mixed):  # whose sources are too large
             for name, column in _columns(part).items():
                 with suppress(Exception):  # as in `fingerprint`
                     if (mark := _Contents().of(column)) is not None:
-                        marks[f"{type(part).__name__}#{number} {name}"] = mark
+                        marks[f"{label} {name}"] = mark
     return marks
 
 
@@ -119,7 +130,7 @@ class _Contents:
 
     def of(self, column: Any) -> list[Any] | None:
         """Gives None for a cache that is not filled yet."""
-        if hasattr(type(column), "iloc"):
+        if is_frame(column):
             column = column.to_numpy()
         if _is_of_values(column):
             self._add_array(column, _MOST_BYTES)
@@ -177,11 +188,8 @@ def _leaves(row: Any) -> list[Any]:
 def _plain(value: Any) -> Any:
     """Takes the name of a path, since data that has moved to another folder is the same data."""
     if isinstance(value, str):
-        return (
-            value.partition("?")[0].rpartition("/")[2]
-            if value.startswith(("/", "~", ".")) or " " not in value
-            else value
-        )
+        may_be_path = value.startswith(("/", "~", ".")) or " " not in value
+        return value.partition("?")[0].rpartition("/")[2] if may_be_path else value
     return value.name if isinstance(value, PurePath) else int(value) if isinstance(value, np.integer) else value
 
 

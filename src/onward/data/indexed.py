@@ -18,7 +18,7 @@ from onward.base.seeding import reseed
 from onward.data import workers
 from onward.data.corpus_checks import check_not_reshuffled, located
 from onward.data.move import send
-from onward.data.orders import Order, order_of
+from onward.data.orders import Order, index_sampler, order_of
 from onward.data.own_state import OwnState
 from onward.data.source import (
     ABSENT,
@@ -86,7 +86,7 @@ class Fetcher(stock.Dataset[Any]):
             samples = read_each(dataset.__getitem__, [indices], left_out)
             return self.collate(samples[0]) if samples else None
         if read_many := getattr(dataset, "__getitems__", None):
-            samples = read_together(read_many, indices, left_out)  # type: ignore[assignment]
+            samples = read_together(read_many, indices, left_out)
         else:
             samples = read_each(dataset.__getitem__, indices, left_out)
         if left_out and len(left_out) == len(indices):
@@ -99,8 +99,7 @@ def readable_batches(loader: Any, most: int) -> Iterator[Any]:
     fetcher = Fetcher(loader, 0)
     fetcher.tolerant = True
     seed = int(torch.randint(2**31, ()))
-    order = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    requests = ((indices, seed + number, None, False) for number, indices in enumerate(order))
+    requests = ((indices, seed + number, None, False) for number, indices in enumerate(index_sampler(loader)))
     known: list[LeftOut] = []
     for batch, _, left_out, _ in _fetching_loader(loader, fetcher, requests):
         known = within_limit(known, left_out or (), most, "given")
@@ -155,10 +154,7 @@ def _cut_batch(dataset: Any, indices: Any) -> list[torch.Tensor]:
 
 
 def _rows(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """Takes these rows.
-
-    `index_select` takes half the time of indexing, but no negative index, which only the CPU refuses safely.
-    """
+    """Takes these rows. `index_select` is twice as fast, but only the CPU safely refuses a negative index."""
     if tensor.is_cpu:
         try:
             return tensor.index_select(0, index)

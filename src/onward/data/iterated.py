@@ -77,7 +77,7 @@ class IteratedSource(Source):
             self._arrived = None
 
     def _replay(self, batches: Iterator[Any], number: int) -> None:
-        """Passes over that many."""
+        """Reads and drops that many batches, and says now and then how far it has come."""
         reported = time.monotonic()
         for done, _ in enumerate(islice(batches, number), 1):
             if self._stop is not None and self._stop():
@@ -116,6 +116,7 @@ class IteratedSource(Source):
             workers.end_pass(data, iterator)
 
     def _rebuilt(self) -> Any:
+        """Gives the data to iterate: of a plain DataLoader, a copy with new workers that outlast a pause signal."""
         loader = self.data
         if type(loader) is not DataLoader:
             return loader

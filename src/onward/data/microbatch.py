@@ -47,7 +47,7 @@ def with_samples(microbatch: MicroBatch, samples: list[int]) -> MicroBatch:
 
 
 def split_batch(microbatch: MicroBatch, limit: int | None) -> list[MicroBatch]:
-    """Pieces of at most `limit` samples. A chunk stays whole, as nothing tells how to cut its carried state."""
+    """Cuts it into pieces of at most `limit` samples. A chunk stays whole, since its carried state cannot be cut."""
     if limit is None or microbatch.count is not None or (size := batch_size(microbatch.batch)) <= limit:
         return [microbatch]
     try:

@@ -117,7 +117,7 @@ def _checked_subclass(loader: Any) -> Any:
     if isinstance(loader.dataset, IterableDataset):
         ordered = loader.num_workers <= 1
     else:
-        ordered = type(sampler) is stock.SequentialSampler and getattr(loader, "in_order", True)
+        ordered = type(sampler) is stock.SequentialSampler and loader.in_order
     if not ordered or getattr(loader.batch_sampler, "drop_last", False):
         raise UsageError(f"this {type(loader).__name__} may reorder or drop samples; {_ADVICE}")
     return loader

@@ -67,9 +67,13 @@ class Order(ABC):
         return ABSENT
 
 
+def index_sampler(loader: stock.DataLoader[Any]) -> Any:
+    """Gives the sampler that has one item for each of the loader's batches."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
 def order_of(source: Source) -> Order:
-    loader = source.data
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = index_sampler(source.data)
     return (_Drawn if type(_innermost(sampler)) in _BASES else _Replayed)(source, sampler)
 
 
@@ -273,7 +277,7 @@ class _Replayed(Order):
 
     def _setting(self) -> list[Any]:
         dataset = self._source.data.dataset
-        return [len(dataset) if isinstance(dataset, Sized) else None, *(type(each).__name__ for each in self._stateful)]
+        return [len(dataset) if isinstance(dataset, Sized) else None, *(type(part).__name__ for part in self._stateful)]
 
     def load_state_dict(self, state: dict[str, Any], *, alike: bool, live: bool) -> None:
         if "now" in state:
@@ -342,7 +346,7 @@ def _with_outside_changes(began_with: Any, replayed: Any, saved: Any) -> Any:
     """Gives the replayed state, with the saved value of each entry that sampling leaves alone."""
     if equal(began_with, replayed):
         return saved
-    if not all(isinstance(each, Mapping) for each in (began_with, replayed, saved)):
+    if not all(isinstance(state, Mapping) for state in (began_with, replayed, saved)):
         return replayed
     return {
         key: _with_outside_changes(began_with.get(key), value, saved.get(key, value)) for key, value in replayed.items()

@@ -19,6 +19,7 @@ from onward.base.nested import equal, is_array, is_plain, leaves
 from onward.compute.distributed.world import World
 from onward.compute.tensors import is_dense
 from onward.data.corpus.documents import is_arrow
+from onward.data.fingerprint import is_frame, members_of
 from onward.data.workers import takes_shares
 
 _VALUES = 16  # of a row, that stand for it
@@ -124,9 +125,7 @@ def _columns(part: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple
         reached = inspect.getclosurevars(part)
         members = {**reached.globals, **reached.nonlocals}
     else:
-        members = dict(enumerate(part) if isinstance(part, list | tuple) else getattr(part, "__dict__", {}))
-    if isinstance(members.get("tensors"), tuple):  # a TensorDataset
-        members |= {f"tensors[{index}]": tensor for index, tensor in enumerate(members.pop("tensors"))}
+        members = dict(enumerate(part)) if isinstance(part, list | tuple) else members_of(part)
     sized = isinstance(part, Dataset) and not isinstance(part, IterableDataset) and hasattr(part, "__len__")
     for name, member in members.items():
         if name in ("dataset", "sampler", "batch_sampler", "function") or _holds_samples(member):
@@ -141,14 +140,12 @@ def _holds_samples(value: Any) -> bool:
 
 
 def _is_column(value: Any) -> bool:
-    return (
-        isinstance(value, list | tuple | range) or _has_rows(value) or hasattr(type(value), "iloc") or is_arrow(value)
-    )
+    return isinstance(value, list | tuple | range) or _has_rows(value) or is_frame(value) or is_arrow(value)
 
 
 def _keys(column: Any, stride: int, *, of_batches: bool) -> list[Any]:
     """Gives the key of every `stride`-th row, up to a limit."""
-    if hasattr(type(column), "iloc"):
+    if is_frame(column):
         column = column.to_numpy()
     if is_array(column) and column.dtype != object:
         return _row_keys(column[::stride][:_MOST_NAMES])
@@ -189,7 +186,7 @@ def _watched(batches: Iterator[Any], loader: DataLoader[Any], name: str) -> Iter
 
 
 def _refuse_unless_shared(loader: DataLoader[Any], name: str) -> None:
-    """Shares are alike too, where the data itself has each sample several times."""
+    """Raises unless the stream takes shares. Those are alike too, where the data has each sample several times."""
     if not takes_shares(loader):
         raise UsageError(
             f"each of the {name} loader's {loader.num_workers} workers gives the whole of its "
@@ -235,7 +232,7 @@ class _Turns:
         return is_copy or any(map(_is_irregular, self._alike.values()))
 
     def gave_the_same(self) -> bool:
-        """Where each worker shuffles for itself, only the end of the pass tells."""
+        """Tells, after the pass, whether all workers gave the same samples, each in an order of its own."""
         counts = self._counts
         return len(self._of_first) == len(counts) >= _BEYOND_CHANCE and set(counts.values()) == {self._workers}
 

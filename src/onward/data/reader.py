@@ -93,10 +93,10 @@ class Reader:
             return []
         own, self.source.left_out = self.source.left_out, []
         shared = self.feed.chunking and not self.own  # every process has read the same batches
-        new = own if shared else [each for some in self._world.all_gather(own) for each in some]
+        new = own if shared else [sample for some in self._world.all_gather(own) for sample in some]
         if new:
             self.unreadable = within_limit(self.unreadable, new, self.feed.most_unreadable, self.name)
-        return sorted(new, key=lambda each: (each.source, isinstance(each.sample, str), each.sample))
+        return sorted(new, key=lambda left_out: (left_out.source, isinstance(left_out.sample, str), left_out.sample))
 
     def next_digest(self) -> str | None:
         """Gives the digest of the first batch that training has not touched, or of its indices, if known."""
@@ -107,8 +107,9 @@ class Reader:
         return None
 
     def _compare(self, first: Any) -> None:
+        """Settles `own`, by comparing the data and its first batch with those of the other processes."""
         seen = self._world.all_gather((self.source.length(), digest(first), fingerprint(self.feed.data)))
-        self.own = self._has_share or any(each != seen[0] for each in seen)
+        self.own = self._has_share or any(other != seen[0] for other in seen)
         if self.own:
             self.source.notices.inform(f"each process has its own share of the {self.name} data, and reads all of it")
 

@@ -57,7 +57,7 @@ class SeekingSource(IteratedSource):
     def _tell_of_incomplete_state(self) -> None: ...
 
     def _can_seek(self, bookmark: Bookmark) -> bool:
-        return any(each.snapshot is not None for each in bookmark.read)
+        return any(progress.snapshot is not None for progress in bookmark.read)
 
     def _approach(self, position: DataPosition) -> Approach:
         saved = position.loader_state
@@ -107,10 +107,10 @@ class SeekingSource(IteratedSource):
         reads = self._from_bookmark(position, bookmark)
         again = {progress.worker: (batch, progress.digest) for batch, progress in islice(reads, len(bookmark.read))}
         confirmed = all(
-            each.digest is None or (each.worker in again and again[each.worker][1] == each.digest)
-            for each in bookmark.read
+            progress.digest is None or (progress.worker in again and again[progress.worker][1] == progress.digest)
+            for progress in bookmark.read
         )
-        ahead = [again[each.worker][0] for each in bookmark.read[-1:] if each.worker in again]
+        ahead = [again[progress.worker][0] for progress in bookmark.read[-1:] if progress.worker in again]
         return Pass(reads, bookmark, ahead), confirmed
 
     def _tracked(

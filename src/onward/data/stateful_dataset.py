@@ -29,7 +29,7 @@ def has_stateful_dataset(data: Any) -> bool:
 
 
 class _Snapshots:
-    """Takes those of a dataset. A DataLoader never asks for its state, so one that cannot be stored is no fault."""
+    """Takes a dataset's snapshots, or gives None. A DataLoader never asks for its state, so it may well raise."""
 
     def __init__(self, dataset: Any, *, with_generators: bool = False) -> None:
         self._dataset, self._with_generators = dataset, with_generators
@@ -131,7 +131,7 @@ class StatefulDatasetSource(SeekingSource):
 
     def _can_seek(self, bookmark: Bookmark) -> bool:
         """Allows seeking only where the batches can confirm it, since a replay is exact."""
-        known = all(each.digest and (each.snapshot or not each.last) for each in bookmark.read)
+        known = all(progress.digest and (progress.snapshot or not progress.last) for progress in bookmark.read)
         return known and bookmark.workers == self._workers and super()._can_seek(bookmark)
 
     def _seek(self, position: DataPosition, bookmark: Bookmark) -> tuple[Pass | None, bool]:

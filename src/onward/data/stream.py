@@ -46,15 +46,13 @@ class Stream:
         self.epoch = self.index = 0
         self.epochs = 0.0
         self._microbatches: Generator[tuple[MicroBatch, bool], None, None] | None = None
-        self._begin_epoch()
+        self._waiting = self._due(self.epoch)
         self.reader = self._waiting[0]
         self.split = self.reader.name
 
     def _due(self, epoch: int) -> list[Reader]:
+        """Lists the sets that take part in an epoch."""
         return [reader for reader in self.readers if (epoch + 1) % reader.feed.period == 0]
-
-    def _begin_epoch(self) -> None:
-        self._waiting = self._due(self.epoch)
 
     def _group_size(self, reader: Reader) -> int:
         if reader.feed.chunking:
@@ -86,7 +84,10 @@ class Stream:
         return self._waiting[0]
 
     def skip(self, steps: int) -> bool:
-        """Passes over steps unread, where each source `finds_any_batch`. It goes back only within a pass, or fails."""
+        """Moves on by that many steps without reading, which needs sources that have `finds_any_batch`.
+
+        A negative number goes back. Gives False, and does not move, if that would leave the pass.
+        """
         while True:
             reader = self.next_reader
             position, size, length = reader.position, self._group_size(reader), reader.source.length() or 0
@@ -172,13 +173,11 @@ class Stream:
         """Gives what each of that many processes had of its own at this position, and no other number can take up."""
         for reader in self.readers:
             saved, chunking = state["sets"].get(reader.name), reader.feed.chunking
-            if saved and chunking and (saved["chunk"] or (saved["batch"] and chunking.contiguous)):
+            if not saved:
+                continue
+            if chunking and (saved["chunk"] or (saved["batch"] and chunking.contiguous)):
                 return f"a carried state within a sequence of the {reader.name} data"
-            if (
-                saved
-                and (saved["batch"] or saved["spent"])
-                and (reader.feed.per_process or (saved["own"] and processes > 1))
-            ):
+            if (saved["batch"] or saved["spent"]) and (reader.feed.per_process or (saved["own"] and processes > 1)):
                 return f"a position in its own {reader.name} data"
         return None
 
@@ -193,7 +192,7 @@ class Stream:
         if not self._waiting:
             self.epoch += 1
             self.epochs = float(self.epoch)
-            self._begin_epoch()
+            self._waiting = self._due(self.epoch)
 
     def _close_pass(self) -> None:
         if self._microbatches is not None:
@@ -247,16 +246,16 @@ class Stream:
         """Goes to the saved position. `changed` names the settings that differ from the checkpoint's."""
         self.epochs, self.index, self.split = state["epochs"], state["serial"], state["split"]
         self.epoch, self._restarted = int(self.epochs), self.index > 0 and not live
-        self._begin_epoch()
-        self._waiting = [reader for reader in self._waiting if reader.name in state["waiting"]] or self._waiting
+        due = self._due(self.epoch)
+        self._waiting = [reader for reader in due if reader.name in state["waiting"]] or due
         for reader in self.readers:
             if reader.name in state["sets"]:
-                saved = dict(state["sets"][reader.name])
-                reader.chunk, own, spent = saved.pop("chunk"), saved.pop("own"), saved.pop("spent")
-                unreadable = [LeftOut(*sample) for sample in saved.pop("unreadable", ())]
+                saved = state["sets"][reader.name]
+                reader.chunk = saved["chunk"]
+                unreadable = [LeftOut(*sample) for sample in saved.get("unreadable", ())]
                 reader.unreadable = unreadable and located(unreadable, getattr(reader.feed.data, "dataset", None))
                 if same_processes:
-                    reader.own, reader.spent = reader.own or own, spent
+                    reader.own, reader.spent = reader.own or saved["own"], saved["spent"]
                 reader.expected = state.get("next", {}).get(reader.name)
                 reader.position = position = DataPosition.from_state_dict(saved)
                 reader.source.set_epoch(

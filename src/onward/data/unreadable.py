@@ -51,9 +51,7 @@ def read_each(read: Callable[[Any], Any], indices: Iterable[Any], left_out: list
     return samples
 
 
-def read_together(
-    read_many: Callable[[Any], Any], indices: Sequence[Any], left_out: list[LeftOut] | None
-) -> Any | None:
+def read_together(read_many: Callable[[Any], Any], indices: Sequence[Any], left_out: list[LeftOut] | None) -> Any:
     """Does what `read_each` does, for a dataset with `__getitems__`. Gives None if every sample is left out."""
     try:
         return read_many(indices)
@@ -78,7 +76,7 @@ def read_together(
 def show_indices(indices: Any) -> str:
     listed = indices.tolist() if hasattr(indices, "tolist") else indices
     listed = listed if isinstance(listed, list) else [listed]
-    return ", ".join(repr(plain_index(each)) for each in listed[:_LISTED]) + (", ..." if listed[_LISTED:] else "")
+    return ", ".join(repr(plain_index(index)) for index in listed[:_LISTED]) + (", ..." if listed[_LISTED:] else "")
 
 
 def within_limit(known: list[LeftOut], new: Iterable[LeftOut], most: int, name: str) -> list[LeftOut]:

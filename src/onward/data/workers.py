@@ -162,7 +162,7 @@ def is_ordinary_loader(data: Any) -> bool:
 
 
 def rebuild_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
-    """A new DataLoader that loads as the user's does, but for `changes` to its arguments.
+    """Builds a DataLoader that loads as the user's does, but for `changes` to its arguments.
 
     The caller says which samples make a batch. Neither the user's samplers nor their generator or persistent workers
     are taken over, as each carries state from one epoch to the next.

@@ -83,7 +83,7 @@ class Evaluator:
             self._passes = [ForwardPass(model, validate.review, runtime)]
             self._losses = [LossReader(self._passes[0])]
         else:
-            self._passes = [ForwardPass(model, each.review, runtime) for each in objectives.values()]
+            self._passes = [ForwardPass(model, objective.review, runtime) for objective in objectives.values()]
             self._losses = [
                 LossReader(forward, objective.weights, name + "/" if name else "")
                 for forward, (name, objective) in zip(self._passes, objectives.items(), strict=True)
@@ -179,17 +179,17 @@ class Evaluator:
         watch: Watcher | None = None,
         signals: Signals | None = None,
     ) -> Scores:
-        """`number` counts validations, for costly metrics. A signal cuts it short, with `Interrupted`."""
+        """Scores one set. `number` counts validations, for costly metrics. A signal raises `Interrupted`."""
         world, reader, window = self.runtime.world, self.readers[name], Window()
-        scorer = Scorer({key: each for key, each in self.validate.metrics.items() if number % each.every == 0})
+        scorer = Scorer({key: metric for key, metric in self.validate.metrics.items() if number % metric.every == 0})
         context = Context(False, clock.step, clock.epoch, split=split)
         with self._eval_mode():  # a metric may call the model too, as a probe of its features does
             cut = signals.urgent if signals else lambda: False
             with closing(self._review(name, context, window, watch, cut)) as outputs, self._naming_short_batch(name):
                 counted = self._feed(outputs, scorer, signals)
             reader.check_alike(world.all_gather(reader.position.batch))
-            for each in reader.count_left_out():
-                self.left_out(split, each)
+            for sample in reader.count_left_out():
+                self.left_out(split, sample)
             if not counted:
                 raise UsageError(f"every batch of the {name} data has a count of 0, so there is nothing to score")
             values, media = window.joined(world).summary()

@@ -132,7 +132,7 @@ class PredictionJob:
             with closing(predictor.walk()) as batches:
                 if self._file is None:
                     ids, outputs = zip(*batches, strict=True)
-                    return Predictions([each for some in ids for each in some], joined_batches(list(outputs)))
+                    return Predictions([id_ for some in ids for id_ in some], joined_batches(list(outputs)))
                 if runtime.world.is_main:
                     deliver(*self._file, batches)
                 else:
@@ -161,7 +161,7 @@ class _Predictor:
         self._plan, self._feed, self._clock, self._seed = plan, feed, clock, seed
 
     def walk(self) -> Generator[tuple[list[Any], Any], None, None]:
-        """The ids and outputs of each batch. Processes take batches in turn, and all get all the outputs."""
+        """Yields the ids and outputs of each batch. Processes take batches in turn, and each gets all outputs."""
         data, indices = in_order(self._feed.data, per_process=self._feed.per_process)
         runtime, chunking = self._forward.runtime, self._feed.chunking
         # A state that passes from batch to batch, or a sharded model on sequences of any length, needs one order.
@@ -177,7 +177,7 @@ class _Predictor:
                 result = None if own is None else self._predict(own)
                 if result and reader.own and isinstance(result[0], int) and not isinstance(indices, count):
                     result = list(islice(indices, result[0])), result[1]  # its own sampler's, which others lack
-                done = [each for each in world.all_gather(result) if each is not None]
+                done = [gathered for gathered in world.all_gather(result) if gathered is not None]
                 if not done:
                     break
                 for ids, outputs in done:
@@ -193,7 +193,7 @@ class _Predictor:
         return ids, samples and by_sample(self._outputs(microbatch, samples), samples)
 
     def _ids(self, batch: Any) -> list[Any] | int:
-        """Without ids, the number of samples."""
+        """Gives the batch's ids, or if it has none, its number of samples."""
         field = self._plan.ids
         if field is None and not isinstance(batch, list):
             field = next((name for name in ID_FIELDS if name in (children(batch) or ())), None)
@@ -204,7 +204,7 @@ class _Predictor:
             return int(next((leaf.shape[1] for leaf in leaves(batch) if is_array(leaf) and leaf.ndim > 1), 1))
         ids = field_of(batch, field, "ids")
         listed = ids.tolist() if is_array(ids) else ids
-        if not isinstance(listed, list | tuple | range) or any(isinstance(each, list | Tensor) for each in listed):
+        if not isinstance(listed, list | tuple | range) or any(isinstance(id_, list | Tensor) for id_ in listed):
             raise UsageError("the ids of a batch must be a list or vector with one name or number for each sample")
         return list(listed)
 
@@ -244,7 +244,7 @@ def _call_model(model: nn.Module, batch: Any, ctx: Context) -> Any:
 
 
 def _task_of(objectives: Mapping[str, Objective]) -> Task | None:
-    return next((each.review for each in objectives.values() if isinstance(each.review, Task)), None)
+    return next((objective.review for objective in objectives.values() if isinstance(objective.review, Task)), None)
 
 
 def _feed(plan: Predict, data: Data | str | os.PathLike[str]) -> Feed:
@@ -259,7 +259,7 @@ def _feed(plan: Predict, data: Data | str | os.PathLike[str]) -> Feed:
 
 
 def default_writer(plan: Predict, objectives: Mapping[str, Objective], path: Path) -> PredictionWriter:
-    """By the file's ending, the trainer's own writer, or the task."""
+    """Chooses a writer: by the ending .npz, or else the plan's own, or else the table that suits the task."""
     task, ending = _task_of(objectives), path.suffix.lower()
     if ending == ".npz":
         return TensorFile()

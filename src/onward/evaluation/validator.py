@@ -94,8 +94,8 @@ class Validator(Part):
         signals: Signals,
     ) -> None:
         self._model, self._averages, self._watch, self._timer, self._signals = model, averages, watch, timer, signals
-        self.validations = [Validation(each) for each in evaluators]
-        names = [name for each in evaluators for name in each.readers]
+        self.validations = [Validation(evaluator) for evaluator in evaluators]
+        names = [name for evaluator in evaluators for name in evaluator.readers]
         for name in names:
             if name in reserved:
                 raise UsageError(f"the set name {name!r} is reserved for onward's own lines; choose another")
@@ -106,6 +106,7 @@ class Validator(Part):
         self.ranking = Ranking(first.validate.mode if first else "min", keep)
 
     def _parse(self, evaluator: Evaluator) -> Monitor:
+        """Reads a monitor of the form [SET/][AVERAGE/]METRIC."""
         parts = (evaluator.validate.monitor or "").split("/")
         name = parts.pop(0) if len(parts) > 1 and parts[0] in evaluator.readers else next(iter(evaluator.readers))
         average = parts.pop(0) if len(parts) > 1 and parts[0] in self._averages else None
@@ -115,7 +116,7 @@ class Validator(Part):
         return Monitor(name, average, "/".join(parts))
 
     def readers(self) -> list[Reader]:
-        return [reader for each in self.validations for reader in each.evaluator.readers.values()]
+        return [reader for validation in self.validations for reader in validation.evaluator.readers.values()]
 
     def rehearse(self) -> None:
         """Reviews one batch, so that a wrong monitor fails before the first step."""
@@ -137,10 +138,10 @@ class Validator(Part):
         return MonitorError(*not_among("monitor", evaluator.validate.monitor, "the validation metrics", names).args)
 
     def due(self, clock: Clock) -> list[Validation]:
-        return [each for each in self.validations if each.due(clock)]
+        return [validation for validation in self.validations if validation.due(clock)]
 
     def validate(self, due: list[Validation], clock: Clock, *, ranks: bool) -> Validated:
-        """Nothing is counted unless all is scored, so one that a signal cuts short can be redone."""
+        """Runs these validations. None counts unless all are scored, so what a signal cuts short can be redone."""
         began = self._timer.seconds()
         splits = self._score(due, "", clock)
         for name, averaged_weights in self._averages.items():
@@ -157,11 +158,11 @@ class Validator(Part):
 
     def _score(self, due: list[Validation], suffix: str, clock: Clock) -> dict[str, Scores]:
         return {
-            name + suffix: each.evaluator.score(
-                name, name + suffix, clock, number=each.number + 1, watch=self._watch, signals=self._signals
+            name + suffix: validation.evaluator.score(
+                name, name + suffix, clock, number=validation.number + 1, watch=self._watch, signals=self._signals
             )
-            for each in due
-            for name in each.evaluator.readers
+            for validation in due
+            for name in validation.evaluator.readers
         }
 
     def _monitored(self, splits: dict[str, Scores]) -> float | None:
@@ -179,13 +180,15 @@ class Validator(Part):
         return {"validate.monitor": first.monitor, "validate.mode": first.mode, "validate.every": first.every}
 
     def state_dict(self) -> dict[str, Any]:
-        history = [[each.number, each.step, each.ended, each.spent] for each in self.validations]
+        history = [
+            [validation.number, validation.step, validation.ended, validation.spent] for validation in self.validations
+        ]
         return {"ranking": self.ranking.state_dict(), "validations": history}
 
     def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
         self.ranking.load_state_dict(state["ranking"])
-        for each, history in zip(self.validations, state["validations"], strict=False):
-            each.number, each.step, each.ended, each.spent = history
+        for validation, history in zip(self.validations, state["validations"], strict=False):
+            validation.number, validation.step, validation.ended, validation.spent = history
         measured_by = {"validate.monitor", "validate.mode"}
         if self.monitor and self.monitor.metric.endswith("loss"):
             measured_by.add(self.monitor.metric.removesuffix("loss") + "weights")
@@ -193,5 +196,5 @@ class Validator(Part):
             self.ranking.clear()
 
     def close(self) -> None:
-        for each in self.validations:
-            each.evaluator.close()
+        for validation in self.validations:
+            validation.evaluator.close()

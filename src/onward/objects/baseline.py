@@ -6,7 +6,7 @@ import random
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
 from itertools import islice
 from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
@@ -38,7 +38,7 @@ from onward.objects.tables import (
     tables_of,
 )
 from onward.objects.user_code import UserCode
-from onward.objects.values import GENERATORS, PLAIN, is_environment, is_handle
+from onward.objects.values import DATA, GENERATORS, INFERRED, PLAIN, is_environment, is_handle, is_writable
 from onward.objects.walker import Slot, Walker
 from onward.objects.watched import (
     Array,
@@ -59,7 +59,6 @@ _BREADTH, _DATA_BREADTH = 4096, 64  # items of each container that are looked in
 _MOST_OBJECTS, _MOST_OF_DATA = 50_000, 5_000
 _MOST_SUMMED = 2**28  # bytes, of all arrays that are read whole at each look
 _CONTAINERS = (dict, list, tuple, deque, set, bytearray, array.array)
-_DATA = (Dataset, DataLoader)
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn")
 _FORMAT = {"_format_type", "_format_kwargs", "_format_columns", "_output_all_columns"}  # which set_transform sets
 _ONWARD_WRAPPERS = ("onward.data.", "onward.tasks.", "onward.recipes.", "onward.integrations.lightning.loaders")
@@ -70,7 +69,6 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
     *("_trainer", "_device", "_dtype", "_current_fx_name", "_hparams_initial", "_param_requires_grad_state"),
     *("_require_grads_hook", "_require_grads_hooks"),
 }
-_INFERRED = ("num_features", "in_features", "in_channels")  # by a lazy module, and with its weights on loading
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,7 @@ class Scope:
     data: Named = ()
     declared: Sequence[object] = ()
     closed: Named = ()
-    driven: Sequence[tuple[object, str]] = field(default_factory=tuple)
+    driven: Sequence[tuple[object, str]] = ()
     followed: Sequence[object] = ()
 
     def weights(self) -> dict[str, Tensor]:
@@ -167,7 +165,7 @@ class Baseline:
         self._deferred: list[tuple[str, Any]] = []
         self._places: dict[Slot, Place] = {}
         self._shared: set[int] = set()
-        self._root, self._left = Root.MODEL, 0
+        self._root, self._left, self._breadth = Root.MODEL, 0, 0  # of the walk that is under way
         this = weakref.proxy(self)  # a cycle would keep the model in memory
         self._walker = Walker(lambda slot: this._enter(slot), lambda slot: this._passes_over(slot))
         self.note_weights()
@@ -191,12 +189,12 @@ class Baseline:
     def extend(self, named: Named, root: Root) -> list[Watched]:
         """Watches these objects too, and what they reach. Returns what is new."""
         self._root, self._left = root, _MOST_OF_DATA if root is Root.DATA else _MOST_OBJECTS
-        count = len(self.watched)
-        for slot in self._walker.walk(named, breadth=_DATA_BREADTH if root is Root.DATA else _BREADTH):
-            if not slot.is_alias:
-                self._watch(slot)
-            else:
+        self._breadth, count = _DATA_BREADTH if root is Root.DATA else _BREADTH, len(self.watched)
+        for slot in self._walker.walk(named, breadth=self._breadth):
+            if slot.is_alias:
                 self._shared.add(id(slot.value))
+            else:
+                self._watch(slot)
         self._places.clear()
         new = list(islice(self.watched.values(), count, None))
         for watched in new:  # only now are the clues complete
@@ -211,6 +209,7 @@ class Baseline:
         self.extend([(path + label, hook) for path, named in hooks for label, hook in named], Root.MODEL)
 
     def _arm(self, watched: Array) -> None:
+        """Notes an array's first values, as closely as the remaining budgets allow."""
         watched.copied = watched.size <= min(self._copied, self._room)
         watched.thorough = watched.place.name in self.clues.indexed and watched.size <= self._summed
         self._room -= watched.size * watched.copied
@@ -231,7 +230,7 @@ class Baseline:
             if id(value) in self._weights or is_lazy(value) or value.is_meta:
                 return True
             return is_dense(value) and ((address := address_of(local(value))) is None or address in self._memory)
-        if self._root is not Root.DATA and isinstance(value, _DATA):
+        if self._root is not Root.DATA and isinstance(value, DATA):
             self._deferred.append((self._place(slot).path, value))
             return True
         return False
@@ -276,7 +275,7 @@ class Baseline:
             derived = (name for name, _ in value._parameters.items() if name.endswith(("_g", "_orig")))
             ignored.update(name.rpartition("_")[0] for name in derived)
             if kind.__module__.startswith("torch.") or isinstance(value, nn.modules.lazy.LazyModuleMixin):
-                ignored.update(_INFERRED)
+                ignored.update(INFERRED)
         if isinstance(value, DataLoader):
             ignored |= {"_iterator", "generator", "_DataLoader__initialized"}
         if treatment == "own":
@@ -304,11 +303,8 @@ class Baseline:
         name = slot.key if isinstance(slot.key, str) else outer.name
         if isinstance(slot.table, Globals):
             return Place(path, _globals_path(slot.table), slot.table.holder, name, self._root)
-        cut = outer.cut or (type(slot.table) in (Items, Elements) and self._is_cut(slot.table))
+        cut = outer.cut or (type(slot.table) in (Items, Elements) and len(slot.table.holder) > self._breadth)
         return Place(path, outer.owner, outer.holder, name, self._root, outer.own, outer.watched, cut)
-
-    def _is_cut(self, table: Table) -> bool:
-        return len(table.holder) > (_DATA_BREADTH if self._root is Root.DATA else _BREADTH)
 
     def _watch(self, slot: Slot) -> None:
         value, place, code = slot.value, self._place(slot), self.scope.code
@@ -328,7 +324,7 @@ class Baseline:
         if isinstance(value, GENERATORS):
             self._add(RandomGenerator(value, replace(place, owner=place.path, cut=False)))
         elif isinstance(value, Tensor | np.ndarray):
-            if place.watched and (isinstance(value, Tensor) or _is_writable(value)):
+            if place.watched and (isinstance(value, Tensor) or (is_writable(value) and not value.dtype.hasobject)):
                 self._add(Array(value, place))
         elif is_running_iterator(value, code) and place.watched and self._root is not Root.DATA:
             self.unwatched.append((place, "is an iterator, whose place no checkpoint can hold"))
@@ -423,6 +419,7 @@ def is_running_iterator(value: object, code: UserCode) -> bool:
 
 
 def own_getstate(kind: type, code: UserCode) -> bool:
+    """Tells whether the user has written the class's `__getstate__`."""
     return code.owns(next(base for base in kind.__mro__ if "__getstate__" in vars(base)))
 
 
@@ -469,10 +466,6 @@ def _is_arrow_dataset(kind: type) -> bool:
 
 def _is_ours(value: object) -> bool:
     return str(type(value).__module__).startswith("onward.")
-
-
-def _is_writable(value: np.ndarray[Any, Any]) -> bool:
-    return value.flags.writeable and not isinstance(value, np.memmap) and not value.dtype.hasobject
 
 
 def address_of(tensor: Tensor) -> int | None:

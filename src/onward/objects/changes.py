@@ -50,7 +50,7 @@ class Limit(NamedTuple):
     size: int
 
 
-STORED = Limit(1_000_000, 2**30)  # and twice the model's size, for teachers
+_STORED = Limit(1_000_000, 2**30)  # and twice the model's size, for teachers
 _OF_DATA = Limit(1_000_000, 2**28)
 _OF_CACHE = Limit(4096, 2**20)
 SMALL = Limit(20_000, 2**24)
@@ -148,7 +148,7 @@ class Tracker:
 
     @cached_property
     def limit(self) -> Limit:
-        return Limit(STORED.items, STORED.size + 2 * sum(map(_size, self.baseline.scope.model.parameters())))
+        return Limit(_STORED.items, _STORED.size + 2 * sum(map(_size, self.baseline.scope.model.parameters())))
 
     # What the code that runs at each start has done.
 
@@ -187,6 +187,7 @@ class Tracker:
                         watched.from_start[name] = value
 
     def _is_worked_out(self, watched: Watched, key: Any, value: Any) -> bool:
+        """Tells whether what a start has assigned may depend on the weights or the step, and can be stored."""
         if type(value) is float:
             return value not in self.baseline.clues.literals and not self._clock_of(watched.name_of(key), value)
         if isinstance(value, PLAIN) or value is ABSENT or watched.key.endswith(":modules"):
@@ -246,7 +247,7 @@ class Tracker:
         return changes
 
     def changed_numbers(self) -> dict[str, float]:
-        """Gives the changed attributes and variables that are numbers, by path. Clocks and counts of hits are none."""
+        """Gives the changed attributes and variables that are numbers, by path. It omits clocks and cache hits."""
         numbers = {}
         for watched in self.watched.values():
             for key in watched.differing() if type(watched) is Variables and watched.place.own else ():
@@ -291,12 +292,7 @@ class Tracker:
                 )
                 if not (is_cache or of_library or isinstance(error, HandleError)):
                     return [], obstacle
-                if (
-                    isinstance(error, HandleError)
-                    and not is_cache
-                    and watched.place.own
-                    and self._counts(watched.get(key))
-                ):
+                if watched.place.own and not is_cache and self._counts(watched.get(key)):  # it holds a handle
                     return [], f"{obstacle}, and the numbers beside that cannot come back without it"
         if obstacle is None:
             return entries, None
@@ -304,7 +300,7 @@ class Tracker:
 
     def _has_users_function(self, watched: Watched, key: Any) -> bool:
         """Tells whether a library's object was given a function of the user's, which it will not make again."""
-        value = watched.value if key is WHOLE else watched.get(key)
+        value = watched.held(key)
         held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
         functions = (item.func if isinstance(item, partial) else item for item in held)
         return any(isinstance(item, FunctionType) and self.baseline.scope.code.owns(item) for item in functions)
@@ -312,12 +308,7 @@ class Tracker:
     def _counts(self, value: Any, depth: int = 3) -> bool:
         """Tells whether a container, or an object of the user's, holds any number or array."""
         if isinstance(value, int | float | Tensor | np.ndarray):
-            return (
-                depth < 3
-                and type(value) is not bool
-                and not isinstance(value, np.memmap)
-                and not self._clock_of("", value)
-            )
+            return depth < 3 and not (isinstance(value, bool | np.memmap) or self._clock_of("", value))
         if self.baseline.scope.code.owns(value):
             value = getattr(value, "__dict__", None)
         inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | deque) else ()
@@ -326,7 +317,7 @@ class Tracker:
     @contextmanager
     def _within(self, packer: Packer, watched: Watched, key: Any, is_cache: bool, *, remembers: bool) -> Iterator[None]:
         """Holds one value to its own limit. One that has exceeded it is not tried again until it has shrunk."""
-        slot, value = (watched.key, key), watched.value if key is WHOLE else watched.get(key)
+        slot, value = (watched.key, key), watched.held(key)
         length = len(value) if isinstance(value, Collection) and not isinstance(value, Tensor | np.ndarray) else None
         if watched.place.cut and not is_cache:
             raise TooLargeError("changes in place among too many others to look through")
@@ -371,6 +362,7 @@ class Tracker:
         return "monotonic" if name in self.baseline.clues.timed and value >= self._began else None
 
     def _note(self, watched: Watched, key: Any) -> str | None:
+        """Marks a whole number that a start has assigned, and a path that must still exist when it is put back."""
         if key is WHOLE:
             return None
         value = watched.get(key)
@@ -520,9 +512,9 @@ def _is_incidental(watched: Watched, key: Any, tree: Tree) -> bool:
     is_clock = isinstance(tree, list) and tree[0] == "clock"
     if is_clock or _INCIDENTAL.search(watched.name_of(key)):
         return True
-    if key is not WHOLE and not watched.place.own and isinstance(watched.get(key), FunctionType):
-        return True  # which a library has looked up on first use
-    return key is not WHOLE and isinstance(watched.get(key), bool | str | PurePath | None)
+    value = watched.held(key)
+    is_looked_up = not watched.place.own and isinstance(value, FunctionType)  # by a library, on first use
+    return is_looked_up or isinstance(value, bool | str | PurePath | None)
 
 
 def _is_process_id(name: str, value: Any) -> bool:

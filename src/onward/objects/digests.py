@@ -12,11 +12,10 @@ from torch.nn.parameter import is_lazy
 from onward.base.nested import children
 from onward.compute.tensors import is_dense, take_apart
 from onward.objects.experiment import ExperimentObjects, is_constant
-from onward.objects.values import GENERATORS, PLAIN, comparable_state
+from onward.objects.values import GENERATORS, INFERRED, PLAIN, comparable_state
 
 Digests = dict[str, str]
 _LARGE = 2**18  # elements
-_INFERRED = (".num_features", ".in_features", ".in_channels")  # lazy modules set these from a batch, but not on loading
 
 
 def _of_tensor(tensor: Tensor) -> str:
@@ -65,7 +64,7 @@ def digests_of_objects(objects: ExperimentObjects) -> tuple[Digests, Digests]:
         if not (slot.own or isinstance(slot.value, (*GENERATORS, nn.Parameter))):
             continue
         path, value, digests = slot.path, slot.value, both[slot.in_data]
-        if path.endswith(_INFERRED) or is_constant(slot.table.holder):
+        if (isinstance(slot.key, str) and slot.key in INFERRED) or is_constant(slot.table.holder):
             continue
         if isinstance(value, nn.Parameter):
             digests[path + ".requires_grad"] = digest(value.requires_grad)

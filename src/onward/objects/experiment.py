@@ -12,12 +12,11 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from onward.objects.tables import RECORDS, Table, tables_of
 from onward.objects.user_code import UserCode
-from onward.objects.values import PLAIN
+from onward.objects.values import DATA, PLAIN
 from onward.objects.walker import Roots, Slot, Walker
 
 _FEW = 256  # items of each of the data's containers that are always visited
 _MANY = 4096  # and more than that elsewhere
-_DATA = (Dataset, DataLoader)
 _TABLES = (dict, OrderedDict, set)  # what modules keep their hooks in
 _WHOLE = (set, bytearray)  # restored as a whole; a position in one names nothing
 
@@ -58,7 +57,7 @@ class ExperimentObjects(ABC):
             value, holder = slot.value, slot.table.holder
             if not (empty or slot.own) and (value is None or (type(value) in _TABLES and not value)):
                 return True
-            if not slot.in_data and isinstance(value, _DATA):
+            if not slot.in_data and isinstance(value, DATA):
                 data.append((slot.path, value))
                 return True
             is_workers = isinstance(holder, DataLoader) and slot.key == "_iterator"  # a run starts its own

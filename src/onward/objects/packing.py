@@ -29,10 +29,9 @@ from onward.base.nested import subclasses_of
 from onward.compute.dtensor import is_sharded
 from onward.compute.tensors import attributes_of, exact_copy, kind_of
 from onward.objects.baseline import Baseline, address_of, is_running_iterator, own_getstate
-from onward.objects.tables import ABSENT, RECORDS, set_attribute
+from onward.objects.tables import ABSENT, RECORDS, items_of, refill, set_attribute
 from onward.objects.user_code import UserCode
 from onward.objects.values import GENERATORS, generator_state, is_handle, set_generator_state
-from onward.objects.watched import items_of, refill
 
 Tree = Any  # a plain value, or a list that begins with its kind
 
@@ -60,7 +59,7 @@ class HandleError(UnstorableError):
 
 
 class TooLargeError(UnstorableError):
-    pass
+    """The value exceeds what the `Packer` may still spend."""
 
 
 class MisfitError(Exception):
@@ -68,7 +67,7 @@ class MisfitError(Exception):
 
 
 def is_secret(name: object, value: object) -> bool:
-    """A short text is taken for data, such as the word that a vocabulary has for "secret"."""
+    """Tells a secret by its name. A short text is taken for data, such as a vocabulary's entry for "secret"."""
     if not (isinstance(name, str) and isinstance(value, str | bytes) and len(value) > 7):
         return False
     return secrets.is_secret(name, value.decode("latin-1") if isinstance(value, bytes) else value, guess=False)
@@ -159,7 +158,7 @@ class Packer:
         return ["made", self._numbers[id(value)]]
 
     def _quotes_secret(self, text: str) -> bool:
-        """A long text is taken for a document, in which `password=...` may be what is learnt."""
+        """Looks for a secret in a text. A long one is a document, in which `password=...` may be what is learnt."""
         if len(text) < _SHORT_TEXT:
             return secrets.masked(text, self._known_secrets) != text
         in_url = "://" in text and secrets.without_url_keys(text) != text
@@ -405,7 +404,7 @@ class Unpacker:
             self._classes[name, fields] = self._find_class(name, base, fields)
         return self._classes[name, fields]
 
-    def _find_class(self, name: str, base: type, fields: str | None = None) -> Any:
+    def _find_class(self, name: str, base: type, fields: str | None) -> Any:
         """Finds a loaded class: by its full name, or the newest that has its own name, as a script may be imported."""
 
         def fits(kind: Any) -> bool:

@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from onward.compute.tensors import copy_to, dense_parts, exact_copy, is_dense, overwrite, same_values
 from onward.objects.experiment import ExperimentObjects
 from onward.objects.tables import Attributes, Undo
-from onward.objects.values import GENERATORS, generator_state, set_generator_state
+from onward.objects.values import GENERATORS, generator_state, is_writable, set_generator_state
 from onward.objects.walker import Slot
 
 _SPARE_ITEMS = 20_000  # of the data's long lists, which may hold millions
@@ -58,7 +58,7 @@ class Snapshot:
             self.parameters[slot.path] = array
         if id(array) in self._arrays:
             return
-        if isinstance(array, np.ndarray) and (isinstance(array, np.memmap) or not array.flags.writeable):
+        if isinstance(array, np.ndarray) and not is_writable(array):
             return
         if is_dense(array) and (array.layout != torch.strided or array.is_meta):
             return

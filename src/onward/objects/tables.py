@@ -45,8 +45,8 @@ class Table(ABC):
     @abstractmethod
     def get(self, key: Any) -> Any: ...
 
-    @abstractmethod
-    def set(self, key: Any, value: Any) -> None: ...
+    def set(self, key: Any, value: Any) -> None:
+        raise TypeError(f"the slots of {type(self).__name__} cannot be assigned to one by one")
 
     def values(self) -> Iterable[Any]:
         """Returns a view of the values, which shows them as they are each time that it is iterated."""
@@ -116,15 +116,7 @@ class Items(Table):
         return _claim(claimed, id(self.holder))
 
     def remember(self) -> Undo:
-        container, keys, values = self.holder, list(self.holder), list(self.holder.values())
-
-        def refill() -> None:  # which also restores the order
-            if not (_holds(container, keys) and _holds(container.values(), values)):
-                container.clear()
-                for key, value in zip(keys, values, strict=True):
-                    container[key] = value
-
-        return refill
+        return _remember_items(self.holder)
 
 
 class Registered(Items):
@@ -135,7 +127,7 @@ class Registered(Items):
 
 
 class Elements(Table):
-    """The elements of a list, tuple, deque, set or bytearray. Those of a set can be restored only all together."""
+    """The elements of a list, tuple, deque, set or bytearray. They are restored all together."""
 
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
@@ -147,9 +139,6 @@ class Elements(Table):
     def get(self, key: int) -> Any:
         return next(islice(self.holder, key, None), ABSENT) if isinstance(self.holder, set) else self.holder[key]
 
-    def set(self, key: int, value: Any) -> None:
-        self.holder[key] = value
-
     def values(self) -> Iterable[Any]:
         return self.holder  # type: ignore[no-any-return]
 
@@ -157,14 +146,7 @@ class Elements(Table):
         return f"[{key}]"
 
     def remember(self) -> Undo:
-        container, elements = self.holder, list(self.holder)
-
-        def refill() -> None:
-            if not _holds(container, elements):
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(elements)
-
-        return refill
+        return _remember_items(self.holder)
 
 
 class Attributes(Table):
@@ -336,9 +318,6 @@ class Links(Table):
     def get(self, key: int) -> Any:
         return self.holder[key][1]
 
-    def set(self, key: int, value: Any) -> None:
-        raise TypeError("this reference cannot be assigned to")
-
     def label(self, key: int, index: int) -> str:
         return str(self.holder[key][0])
 
@@ -457,5 +436,35 @@ def _claim(claimed: MutableSet[Hashable], identity: Hashable) -> bool:
     return is_new
 
 
-def _holds(container: Collection[Any], items: list[Any]) -> bool:
-    return len(container) == len(items) and all(map(operator.is_, container, items))
+def items_of(container: Any) -> list[Any]:
+    """Lists a container's items; of a dict, the keys and then the values."""
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def pairs_of(items: list[Any]) -> dict[Any, Any]:
+    half = len(items) // 2
+    return dict(zip(items[:half], items[half:], strict=True))
+
+
+def refill(container: Any, items: list[Any]) -> None:
+    """Gives a container, in place, the items that `items_of` has listed."""
+    if isinstance(container, dict):
+        container.clear()
+        for key, value in pairs_of(items).items():
+            container[key] = value
+    elif isinstance(container, set | deque | list):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(items)
+    else:
+        del container[:]
+        container.extend(items)
+
+
+def identical(first: list[Any], second: list[Any]) -> bool:
+    """Tells whether two lists hold the very same objects, in the same order."""
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _remember_items(container: Any) -> Undo:
+    items = items_of(container)
+    return lambda: None if identical(items_of(container), items) else refill(container, items)

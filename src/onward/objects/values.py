@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 PLAIN = (int, float, complex, str, bytes, type(None), Enum, PurePath, np.generic, torch.dtype, torch.device)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+DATA = (Dataset, DataLoader)  # walked last, and less far
+INFERRED = ("num_features", "in_features", "in_channels")  # a lazy module sets these from a batch, but not on loading
 
 # The packages whose objects stand for something outside the process, or only show something.
 _OF_HANDLES = frozenset(
@@ -36,6 +39,11 @@ def is_handle(value: object) -> bool:
     if isinstance(value, np.memmap | ModuleType) or str(kind.__module__).partition(".")[0] in _OF_HANDLES:
         return True
     return hasattr(kind, "close") and not is_environment(value)
+
+
+def is_writable(array: np.ndarray[Any, Any]) -> bool:
+    """Tells whether an array can change in place, and is not a file's."""
+    return array.flags.writeable and not isinstance(array, np.memmap)
 
 
 def generator_state(generator: Any) -> Any:

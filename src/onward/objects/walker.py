@@ -36,12 +36,6 @@ class Slot:
     is_alias: bool = False
     tables: Sequence[Table] = ()
 
-    def get(self) -> Any:
-        return self.table.get(self.key)
-
-    def set(self, value: Any) -> None:
-        self.table.set(self.key, value)
-
     def inside(self, table: Table, key: Any, index: int, value: Any) -> "Slot":
         """Returns a slot in one of the value's tables."""
         return Slot(table, key, index, value, self, table.is_own(key, self.own), self.in_data)
@@ -72,9 +66,6 @@ class Walker:
     Args:
         enter: Gives the tables to go on to, for an object that is met for the first time; see `tables_of`.
         passes_over: Tells the slots that are neither yielded nor entered.
-
-    Attributes:
-        left_out: The containers that were too long to be walked to their end.
     """
 
     def __init__(
@@ -83,7 +74,6 @@ class Walker:
         self._enter, self._passes_over = enter, passes_over
         self._seen: dict[int, object] = {}  # holds on to each object, so that no id is given out again
         self._claimed: set[Hashable] = set()
-        self.left_out: list[Slot] = []
 
     def walk(
         self, roots: Roots, *, breadth: int = sys.maxsize, spare: int = 0, in_data: bool = False
@@ -109,8 +99,6 @@ class Walker:
                 count = len(names := table.names())
                 if count > breadth and type(table) in (Items, Elements):
                     more = min(count - breadth, spare)
-                    if breadth + more < count:
-                        self.left_out.append(slot)
                     count, spare = breadth + more, spare - more
                 pairs = list(islice(zip(names, table.values(), strict=False), count))
                 for index, (key, value) in enumerate(pairs):

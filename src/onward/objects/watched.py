@@ -3,12 +3,10 @@
 import copy
 import zlib
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import islice
-from operator import is_
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +15,17 @@ from torch import Tensor
 
 from onward.compute.dtensor import local
 from onward.compute.tensors import is_dense
-from onward.objects.tables import ABSENT, Attributes, ClassAttributes, Registered, Table
+from onward.objects.tables import (
+    ABSENT,
+    Attributes,
+    ClassAttributes,
+    Registered,
+    Table,
+    identical,
+    items_of,
+    pairs_of,
+    refill,
+)
 from onward.objects.values import PLAIN, comparable_state, generator_state, set_generator_state
 
 WHOLE: Any = object()  # the key for all of a container, an array or a generator
@@ -117,6 +125,10 @@ class Watched(ABC):
         twin.note()
         return twin
 
+    def held(self, key: Any) -> Any:
+        """Returns the object in a slot. For `WHOLE` that is the watched one itself, where `get` gives its content."""
+        return self.value if key is WHOLE else self.get(key)
+
     def name_of(self, key: Any) -> str:
         return key if isinstance(key, str) else self.place.name
 
@@ -148,7 +160,7 @@ class Variables(Watched):
         self._last = [UNKNOWN]
 
     def differing(self) -> list[Any]:
-        return [] if _holds(self._glance(), self._last) else self._compare(self._read())
+        return [] if identical(self._glance(), self._last) else self._compare(self._read())
 
     def _compare(self, now: dict[Any, Any]) -> list[Any]:
         first, ignored = self._first, self.ignored
@@ -265,7 +277,7 @@ class Container(Watched):
 
     def differing(self) -> list[Any]:
         first, now, value = self._first, self._marks(), self.value
-        if len(value) == self._length and (_holds(now, first) or all(map(same, now, first))):
+        if len(value) == self._length and (identical(now, first) or all(map(same, now, first))):
             return []
         if max(len(value), self._length) > _LONG or not first:
             return [WHOLE]
@@ -317,7 +329,7 @@ class Array(Watched):
         return not isinstance(value, Tensor) or (is_dense(value) and value.layout == torch.strided)
 
     def note(self) -> None:
-        self._version, self.marks = self._writes(), self._marks()
+        self._version, self._first_marks = self._writes(), self._marks()
         self._copy = self.get(WHOLE) if self.copied and self.size else UNKNOWN
 
     def keep_copy(self) -> None:
@@ -342,13 +354,13 @@ class Array(Watched):
 
     def differing(self) -> list[Any]:
         if not isinstance(self.value, Tensor):
-            return [] if self._marks() == self.marks else [WHOLE]
+            return [] if self._marks() == self._first_marks else [WHOLE]
         if self._writes() == self._version:
             if self.place.root is Root.DATA and self.place.path.endswith("]") and not self.thorough:  # one of many
                 return []
         elif not self.size or not (self.thorough or self.value.numel() <= _SAMPLE):
             return [WHOLE]
-        return [] if self._marks() == self.marks else [WHOLE]
+        return [] if self._marks() == self._first_marks else [WHOLE]
 
     def get(self, key: Any) -> Any:
         return local(self.value).detach().clone() if isinstance(self.value, Tensor) else self.value.copy()
@@ -391,6 +403,7 @@ class RandomGenerator(Watched):
 
 
 def attributes_by_getstate(holder: object, place: Place, ignored: Collection[str]) -> Variables:
+    """Watches what an object's own `__getstate__` gives, or its attributes if that raises."""
     try:
         holder.__getstate__()
     except Exception:  # it refuses to be pickled, which says nothing of its state
@@ -420,29 +433,6 @@ def marks_of(tensor: Tensor, *, whole: bool = False) -> object:
     return tensor.shape, zlib.crc32(raw.view(torch.uint8).numpy().data)
 
 
-def items_of(container: Any) -> list[Any]:
-    """Lists a container's items; of a dict, the keys and then the values."""
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def pairs_of(items: list[Any]) -> dict[Any, Any]:
-    half = len(items) // 2
-    return dict(zip(items[:half], items[half:], strict=True))
-
-
-def refill(container: Any, items: list[Any]) -> None:
-    if isinstance(container, dict):
-        container.clear()
-        for key, value in pairs_of(items).items():
-            container[key] = value
-    elif isinstance(container, set | deque | list):
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(items)
-    else:
-        del container[:]
-        container.extend(items)
-
-
 def same(first: Any, second: Any) -> bool:
     """Tells whether two values are one object, or equal ones that cannot change."""
     if first is second:
@@ -452,10 +442,6 @@ def same(first: Any, second: Any) -> bool:
     return type(first) is type(second) and isinstance(first, PLAIN) and bool(first == second)
 
 
-def _holds(now: list[Any], before: list[Any]) -> bool:
-    return len(now) == len(before) and all(map(is_, now, before))
-
-
 def _shallow_copy(first: Any, second: Any) -> bool:
     alike = type(first) is type(second) and type(first) in (list, dict)
-    return alike and _holds(items_of(first), items_of(second))
+    return alike and identical(items_of(first), items_of(second))

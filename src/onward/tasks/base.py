@@ -27,16 +27,7 @@ _TARGET_FIELDS = ("labels", "label", "targets", "target", "y")
 class Task(ABC):
     """A review function that runs the model on a batch's inputs and compares the result with its targets.
 
-    Args:
-        criterion: Any `criterion(outputs, targets)`: a loss module or a function.
-        mixup: A `Mixup`, applied in training.
-        metrics: More values to log, by name: functions of a batch's `(predictions, targets)` that give a value
-            for each sample, or their mean. What is not a mean, such as an F1 score, belongs in `Validate`.
-        inputs: The position or key of the inputs in a batch. By default the first field; of a dict batch, all
-            fields but the targets and the ids, as keyword arguments.
-        targets: The position or key of the targets. By default the second field; of a dict batch, the one named
-            labels, label, targets, target or y.
-        carry: The model is called as `model(inputs, state)` and returns `(outputs, state)`, for `chunked` data.
+    `Regression` documents the arguments.
     """
 
     _logs: tuple[str, ...]
@@ -169,7 +160,7 @@ class Task(ABC):
         """Gives the criterion, with its class weights on the device of the outputs."""
         criterion = self.criterion
         if isinstance(criterion, nn.Module):
-            if any(each.device != outputs.device for each in chain(criterion.parameters(), criterion.buffers())):
+            if any(tensor.device != outputs.device for tensor in chain(criterion.parameters(), criterion.buffers())):
                 criterion.to(outputs.device)
         elif isinstance(criterion, partial):
             for key, value in criterion.keywords.items():

@@ -56,7 +56,7 @@ def may_ignore(criterion: Criterion, *, natural: bool) -> bool:
 
 
 def _per_sample(targets: Tensor) -> float:
-    """Targets for each sample: 1, or the length of a sequence. Any constant factor, such as a width, is harmless."""
+    """Counts a sample's targets: 1, or a sequence's length. A constant factor, such as a width, is harmless."""
     return float(math.prod(targets.shape[1:]))
 
 
@@ -134,10 +134,7 @@ def _one_by_one(criterion: Criterion, outputs: Tensor, targets: Tensor, mean: Te
 
 
 def _applied(criterion: Criterion, outputs: Tensor, targets: Tensor) -> Tensor:
-    """Applies the criterion.
-
-    torch's cross-entropy gets one target in each row, as only that is deterministic on CUDA.
-    """
+    """Applies the criterion. torch's cross-entropy gets one target a row, as only that is deterministic on CUDA."""
     inner = _function(criterion)
     stock = type(inner) in (nn.CrossEntropyLoss, nn.NLLLoss) or inner in (functional.cross_entropy, functional.nll_loss)
     if not stock or outputs.ndim != targets.ndim + 1 or targets.ndim < 2 or free_to_read(targets):

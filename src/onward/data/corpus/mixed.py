@@ -209,9 +209,8 @@ def _shares(weights: Mapping[str, Any], names: list[str], where: str) -> list[Fr
         if name not in weights:
             raise UsageError(f"mixed's source {name!r} has no weight{where}; give it one, or 0 to leave it out")
     # As they were typed, so that 0.1 and 0.3 make the same mix as 1 and 3.
-    exact = [
-        Fraction(each if isinstance(each, Fraction) else repr(float(each))) for each in map(weights.__getitem__, names)
-    ]
+    given = [weights[name] for name in names]
+    exact = [weight if isinstance(weight, Fraction) else Fraction(repr(float(weight))) for weight in given]
     if not (total := sum(exact)):
         raise UsageError(f"mixed's weights{where} are all 0; at least one source must have a share")
     return [weight / total for weight in exact]
