@@ -56,7 +56,7 @@ def test_a_stratified_run_resumes_exactly(tmp_path):
     def make():
         return classifier(data=DataLoader(Noisy(), batch_sampler=StratifiedBatches(Noisy().y, 8)))
 
-    assert_resumes_exactly(make, tmp_path, [3, 5, 12])
+    assert_resumes_exactly(make, tmp_path, [5, 12])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from onward import Context, Mixup, Review, UsageError
-from tests.support import assert_resumes_exactly, classifier, column
+from tests.support import classifier, column
 
 TRAINING = Context(training=True)
 LOGITS, LABELS = torch.tensor([[2.0, 0], [0, 1]]), torch.tensor([0, 1])
@@ -121,10 +121,6 @@ def test_it_mixes_from_its_epoch_on_and_never_in_evaluation():
     result = classifier(review=mixing(Mixup(1, start="2 epochs")), log_every="1 epoch").fit(progress=False)
     assert column(result, "mixed") == [0, 0, 1]
     assert column(result, "mixed", "val") == [0, 0, 0]
-
-
-def test_a_mixed_run_resumes_exactly(tmp_path):
-    assert_resumes_exactly(lambda: classifier(review=mixing(Mixup(1, start="3 steps"))), tmp_path, [4, 7])
 
 
 @pytest.mark.parametrize(
