@@ -22,8 +22,7 @@ def digest(tree: Any) -> str:
 def _plain_values(tree: Any) -> Iterator[Any]:
     for leaf in leaves(tree):
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not (leaf.is_meta or leaf.is_nested):
-            spread = torch.arange(0, leaf.numel(), leaf.numel() // _VALUES + 1, device=leaf.device)
-            leaf = (tuple(leaf.shape), leaf.detach().take(spread).tolist())
+            leaf = (tuple(leaf.shape), _spread(leaf.detach()).tolist())
         elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
             leaf = (leaf.shape, leaf.flat[:: leaf.size // _VALUES + 1].tolist())
         elif isinstance(leaf, str | PurePath):
@@ -31,6 +30,14 @@ def _plain_values(tree: Any) -> Iterator[Any]:
         elif not isinstance(leaf, int | float | bytes | np.generic):
             continue
         yield leaf
+
+
+def _spread(tensor: Tensor) -> Tensor:
+    step = tensor.numel() // _VALUES + 1
+    try:
+        return tensor.take(torch.arange(0, tensor.numel(), step, device=tensor.device))
+    except RuntimeError:  # `take` copies less, but lacks dtypes such as uint16
+        return tensor.reshape(-1)[::step]
 
 
 def digest_of_indices(indices: Any) -> str:
