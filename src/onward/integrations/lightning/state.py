@@ -18,10 +18,10 @@ from onward.integrations.lightning.facade import TrainerFacade
 from onward.integrations.lightning.methods import is_a, is_lightnings, lightning_part, overrides
 from onward.integrations.lightning.outputs import Outputs
 from onward.objects.baseline import Scope, remember
-from onward.objects.tables import attribute_tables, set_attribute
+from onward.objects.tables import attribute_tables, items_of, refill, set_attribute
 from onward.objects.user_code import UserCode
 from onward.objects.values import PLAIN
-from onward.objects.watched import Root, items_of, refill
+from onward.objects.watched import Root
 
 # A DataLoader's arguments that change no batch, and so may differ on the next machine.
 _SPEED_ALONE = frozenset({"num_workers", "pin_memory", "persistent_workers", "prefetch_factor"})
