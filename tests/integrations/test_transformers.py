@@ -135,6 +135,10 @@ def test_the_arguments_mean_what_they_mean_there_and_resume(changes, tmp_path):
     own, _ = assert_trains_as_by_itself(lambda folder: classification(folder, **changes), tmp_path)
     with pytest.raises(Crash):
         fit(classification(tmp_path, **changes), tmp_path / "broken", 4)
+    finished, broken = statuses([str(tmp_path / "run"), str(tmp_path / "broken")])
+    assert finished.progress == 1
+    if changes is ARGUMENTS["a stream"]:
+        assert (broken.until, broken.progress) == ("7 steps", round(broken.step / 7, 4))
     fit(resumed := classification(tmp_path, **changes), tmp_path / "broken")
     assert_same_run(tmp_path / "run", tmp_path / "broken")
     assert_same_weights(resumed.model.state_dict(), own.model.state_dict())

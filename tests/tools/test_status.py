@@ -159,7 +159,7 @@ def test_a_loop_that_is_left_has_come_to_its_end_unless_it_named_a_limit(cli, ho
         for turn in turns:
             if turn == 4:
                 break
-    assert f"  {shown}  " in cli("status", "run").out
+    assert f"  finished  5     {shown}  " in cli("status", "run").out  # with no column of tokens, which it cannot count
 
 
 def test_a_folder_stands_for_its_runs_and_a_bad_one_hides_no_other(cli):

@@ -127,6 +127,7 @@ class Run:
         self._session: Session | None = None
         self._early: list[Line] = []  # what is logged before the first loop
         self._step = 0
+        self._limit: Duration | None = None  # an adapter's, where its first loop's length is only an upper bound
 
     def __enter__(self) -> Self:
         if self._block is not None:
@@ -179,7 +180,8 @@ class Run:
     def _open_session(self, run: Opened, guard: ExitStack, limit: Duration) -> Session:
         plan = self._plan
         plan.until = limit
-        _check_intervals(plan)
+        _check_intervals(plan)  # by what the loop counts
+        plan.until = self._limit or limit
         self._session = session = (Session if self._rehearsed is None else rehearsal.Rehearsal)(run, plan, guard)
         for line in self._early:
             session.add_line(line)

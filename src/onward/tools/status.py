@@ -109,6 +109,7 @@ def _status(run: StoredRun) -> Status:
     kept = (saved.seconds if saved else 0.0) if state in (State.INTERRUPTED, State.FAILED) else clock.seconds
     kept = max(0.0, kept - attempts[0].seconds) if attempts else 0.0  # a fork begins with its parent's time
     origin, (config, settings) = info.forked_from, _config_and_settings(info)
+    updated = datetime.fromtimestamp(pulse.written).astimezone() if pulse.written else None
     return Status(
         run=run.name,
         state=str(state),
@@ -122,9 +123,7 @@ def _status(run: StoredRun) -> Status:
         monitor=info.monitor,
         best=info.result.best if info.result else saved.best if saved else None,
         test=(outcome.test or None) if outcome else None,
-        updated=datetime.fromtimestamp(pulse.written).astimezone().isoformat(timespec="seconds")
-        if pulse.written
-        else None,
+        updated=updated.isoformat(timespec="seconds") if updated else None,
         restarts=len(findings),
         verified=findings.count(Finding.VERIFIED),
         differed=findings.count(Finding.DIFFERS),
@@ -220,8 +219,8 @@ def _show_count(count: float) -> str:
 
 
 def show_tokens(status: Status) -> str:
-    """Shows the tokens, unless they only repeat the samples, as they do for a review without a count."""
-    told = status.tokens != status.samples or "token" in (status.until or "")
+    """Shows the tokens, unless there are none, as for a `Run`, or they only repeat the samples."""
+    told = status.tokens not in (0, status.samples) or "token" in (status.until or "")
     return _show_count(status.tokens) if told and status.tokens is not None else ""
 
 
@@ -248,13 +247,8 @@ def show_goodput(status: Status) -> str:
     return "" if status.goodput is None else f"{100 * status.goodput:.0f} %"
 
 
-def show_exactness(status: Status) -> str:
-    """Gives the first reason why the run cannot be repeated bit for bit."""
-    return listed(status.inexact or [], 1)
-
-
 def show_reason(status: Status) -> str:
-    """Gives its first line, and of a long one the beginning."""
+    """Gives the reason's first line, and of a long one the beginning."""
     line = (status.reason or "").strip().partition("\n")[0]
     return line if len(line) <= _REASON or status.state == UNREADABLE else line[: _REASON - 3] + "..."
 
@@ -273,7 +267,7 @@ def _cells(row: Status) -> dict[str, str]:
         "RESTARTS": show_restarts(row),
         "CAUSES": show_causes(row),
         "FORKED FROM": show_origin(row),
-        "NOT EXACT": show_exactness(row),
+        "NOT EXACT": listed(row.inexact or [], 1),
         "REASON": show_reason(row),
     }
     return {name: printable(cell) for name, cell in cells.items()}

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Parameter
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from onward.api import Run, UsageError, load_weights
+from onward.api import Run, Steps, UsageError, load_weights
 from onward.integrations.transformers.arguments import plans_ahead
 from onward.integrations.transformers.evaluations import Evaluations
 from onward.integrations.transformers.logs import Logs
@@ -120,8 +120,12 @@ class Training:
         trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
 
     def _train_epochs(self, run: Run) -> None:
+        from transformers.trainer_utils import has_length
+
         trainer, self._logs = self._trainer, Logs(self._trainer, run, self._progress)
         self._evaluations = Evaluations(trainer, run, self._progress, self._logs)
+        if not has_length(self._loader):
+            run._limit = Steps(trainer.state.max_steps)
         for epoch in run.epochs(self._epochs):
             self._check_extension()
             if trainer.state.global_step:
