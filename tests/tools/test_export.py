@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 import onward
 from onward import Objective, OnwardError, OnwardWarning, Review, Trainer, UsageError, Validate, export, load_weights
@@ -162,7 +163,12 @@ def test_a_part_with_a_carried_state(tmp_path):
     torch.testing.assert_close(torch.export.load(tmp_path / "a.pt2").module()(*inputs), model["rnn"](*inputs))
 
 
-def test_a_review_may_prepare_itself_on_the_snapshot_batch(tmp_path):
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.ones(8, 3))
+
+
+def test_a_review_may_prepare_itself_on_the_snapshot_batch_of_a_test_stream(tmp_path):
     def make():
         bank = []
 
@@ -175,6 +181,7 @@ def test_a_review_may_prepare_itself_on_the_snapshot_batch(tmp_path):
 
     trainer = fitted(tmp_path / "run", nn.Linear(3, 2), make())
     trainer.objective = Objective(make(), trainer.objective.optimizer)
+    trainer.validate, trainer.test = None, DataLoader(Stream(), 4)  # the examples may come from data without a length
     assert export(tmp_path / "run", tmp_path / "model.pt2", trainer=trainer).shapes == ((None, 3),)
 
 

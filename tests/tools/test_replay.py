@@ -314,6 +314,19 @@ def test_the_command_that_a_nan_prints_names_its_cause(cli, tmp_path, fault, ste
     cli("replay", "my run", "--step", 6).refused(f"not finite at step {step}")
 
 
+def test_debug_does_not_hold_its_eager_step_against_a_model_that_was_compiled_in_place(tmp_path):
+    def rounding_otherwise(graph, _):
+        return lambda *inputs: [output * 1.01 for output in graph(*inputs)]
+
+    model = nn.Sequential(nn.Linear(4, 3), Apply(torch.tanh))
+    model[1].compile(backend=rounding_otherwise)
+    trainer = classifier(model=model, validate=None, until="1 step")
+    trainer.fit(tmp_path / "run", progress=False)
+    assert replay(tmp_path / "run", 1, trainer=trainer).confirmed == [1]
+    debugged = replay(tmp_path / "run", 1, trainer=trainer, debug=True)
+    assert (debugged.cause, debugged.confirmed) == (None, [])
+
+
 def test_debug_tells_of_an_update_that_overflows_and_of_a_loss_that_raises(tmp_path):
     trainer = walker("2 steps", [torch.tensor([1e30])], lr=1e300)
     with pytest.raises(onward.NonFiniteError, match="trainer=trainer, debug=True"):

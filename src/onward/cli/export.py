@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> int:
         "Writes a checkpoint's weights, or its model with the outputs verified. Other flags override the recipe's "
         "settings, such as the path of its data. The run folder is only read.",
     )
-    parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")
+    parser.add_run_argument()
     parser.add_argument(
         "--out",
         "--output",

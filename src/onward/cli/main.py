@@ -43,7 +43,9 @@ COMMANDS = {
     "check": Command(
         "recipe_tools:check", "Make a dry run of a few seconds, and report what would spoil the real run."
     ),
-    "rehearse": Command("rehearse:main", "Prove in seconds that a script with a loop of its own resumes exactly."),
+    "rehearse": Command(
+        "recipe_tools:rehearse", "Prove in seconds that a script with a loop of its own resumes exactly."
+    ),
     "profile": Command(
         "recipe_tools:profile", "Take a few steps of a recipe, and say where the time goes and what to try."
     ),

@@ -18,6 +18,9 @@ class CommandParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
+    def add_run_argument(self) -> None:
+        self.add_argument("run", nargs="?", metavar="RUN", help="the run folder")  # `--help` may go without
+
     def add_checkpoint_options(self) -> None:
         self.add_argument(
             "--checkpoint",

@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
         "Runs inference on every sample once, in order, with its id. Other flags override the recipe's settings, "
         "such as its batch size. The run folder is only read.",
     )
-    parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")
+    parser.add_run_argument()
     parser.add_argument("--data", metavar="NEW", help="what to predict (default: the recipe's test data)")
     parser.add_argument(
         "--out", "--output", metavar="FILE", help="a .csv or .tsv table, or .npz for raw outputs (default: print them)"

@@ -1,4 +1,4 @@
-"""The commands that try a recipe out: `check`, `profile` and `sweep`."""
+"""The commands that try a recipe or a script out: `check`, `rehearse`, `profile` and `sweep`."""
 
 import argparse
 from functools import partial
@@ -42,6 +42,28 @@ def _trainer_or_help(parser: CommandParser, options: argparse.Namespace, flags: 
         parser.show_help(*recipe.help())
         return None
     return recipe.build(recipe.resolve(stored, str(options.config), flags))[0]
+
+
+def rehearse(arguments: list[str]) -> int:
+    parser = CommandParser(
+        "rehearse",
+        "COMMAND...",
+        "Runs a script that has an onward.Run for a few short epochs, in a temporary folder in place of its own. Then "
+        "runs it again from a checkpoint in the middle, and compares the two. Any file that the loop itself writes is "
+        "written as usual. The exit status is 1 if they differ.",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py --lr 0.1")
+    options = parser.parse_args(arguments)
+    if options.help:
+        return parser.show_help()
+    if not (command := options.command[options.command[:1] == ["--"] :]):
+        parser.error("give the command that trains, as in `onward rehearse python train.py`")
+
+    from onward.tools.rehearse import rehearse as run_twice  # it imports torch
+
+    verdict = run_twice(command)
+    print(verdict)
+    return int(not verdict.is_exact)
 
 
 def profile(arguments: list[str]) -> int:
@@ -93,9 +115,11 @@ def sweep(arguments: list[str]) -> int:
         parser.error("a sweep needs --run-dir DIR and --space FILE")
     recipe = partial(imported_recipe, options, name, stored, flags)
     space = open_space(recipe, options.space, stored, str(options.config), flags)
-    from onward.tools.sweep.sweeping import Sweeping
+    from onward.tools.sweep.sweeping import Sweeping  # it imports Optuna, which is an extra
 
+    progress = not options.quiet
     gpus = [] if options.gpus is None else [gpu.strip() for gpu in options.gpus.split(",")]
-    how = (options.search, options.trials, options.seeds, options.prune_trials, options.parallel)
-    Sweeping(space, *how, gpus, progress=not options.quiet).run(options.run_dir)
+    Sweeping(
+        space, options.search, options.trials, options.seeds, options.prune_trials, options.parallel, gpus, progress
+    ).run(options.run_dir)
     return 0

@@ -79,7 +79,7 @@ def samples(arguments: list[str]) -> int:
         "Lists the samples that a step saw, by source and index, without training. Other flags override the "
         "recipe's settings, such as the path of its data. The run folder is only read.",
     )
-    parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")
+    parser.add_run_argument()
     parser.add_argument("--step", type=int, metavar="N", help="the optimizer step; the first is 1")
     parser.add_argument("--show", action="store_true", help="load the samples, and print them too")
     parser.add_argument("--json", action="store_true", help="print a list with an object for each sample")
@@ -107,7 +107,7 @@ def replay(arguments: list[str]) -> int:
         "there against the log. Other flags override the recipe's settings, such as the path of its data. The run "
         "folder is only read.",
     )
-    parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")
+    parser.add_run_argument()
     parser.add_argument("--step", type=int, metavar="N", help="the optimizer step to stop before; the first is 1")
     parser.add_argument("--out", "--output", metavar="DIR", help="a folder for the weights, state and batches")
     parser.add_argument("--debug", action="store_true", help="take that step, and find its first NaN or infinity")

@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
         "Evaluates a checkpoint and its averages on the recipe's test data, and prints the result as JSON. Override "
         "the recipe's settings to score other data. The run folder is only read.",
     )
-    parser.add_argument("run", nargs="?", metavar="RUN", help="the run folder")
+    parser.add_run_argument()
     parser.add_checkpoint_options()
     parser.add_argument("--out", "--output", metavar="DIR", help="a folder for the scores and any tables")
     parser.add_overwrite_option()

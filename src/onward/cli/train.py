@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from onward.config.file import read_config
 from onward.config.hints import typed
 from onward.config.names import FORMS, Flags
 from onward.runs.layout import CONFIG, INFO
+from onward.runs.locate import open_run
 from onward.runs.outputs import is_run
 from onward.runs.records import CONFIG_PREFIX
 
@@ -58,7 +59,10 @@ def chosen_recipe(parser: CommandParser, options: argparse.Namespace) -> tuple[s
 
 
 def imported_recipe(options: argparse.Namespace, name: str, stored: Mapping[str, Any], flags: Flags) -> "Recipe":
-    """Imports the recipe. A config of the user's may name any code, but one that lies in a run folder may not."""
+    """Imports the recipe. A config of the user's may name any code, but one that lies in a run folder may not.
+
+    The options of `resume` and `fork` have no `recipe`: their config is always a run's.
+    """
     from onward.config.recipe import Recipe, recipe_of_folder  # it imports torch
 
     named = getattr(options, "recipe", None) is not None
@@ -89,9 +93,7 @@ def _add_training_options(parser: CommandParser) -> None:
         metavar="TIME",
         help="the longest time without progress, such as '15 min' (default: the recipe's Compute)",
     )
-    parser.add_argument(
-        "--track", action="append", default=[], metavar="NAME", help="also log to wandb, mlflow, or both: a,b"
-    )
+    parser.add_argument("--track", metavar="NAME", help="also log to wandb, mlflow, or both: a,b")
     parser.add_argument("--quiet", action="store_true", help="print warnings and errors only")
 
 
@@ -102,16 +104,18 @@ def _fit_recipe(
     # These import torch, which the help and the complaints above need not wait for.
     import_for_good("onward.api")
     from onward.base.describe import to_yaml
+    from onward.compute.compute import timeout_seconds
     from onward.config.trust import trust
     from onward.core.settings import ChangedSettingsError
-    from onward.runs.locate import open_run
 
     with redirect_stdout(sys.stderr if options.print_config else sys.stdout):  # a module may print as it is imported
         recipe = imported_recipe(options, name, stored, flags)
     if options.help:
         return parser.show_help(*recipe.help())
-    writers = _trackers(",".join(options.track)) if options.track else []
-    supervision = _supervision_of(options)
+    writers = [] if options.track is None else _trackers(options.track)
+    timeout = timeout_seconds(options.timeout, "--timeout")
+    processes = whole_number("--processes", options.processes)
+    restarts = whole_number("--restarts", options.restarts, 0)
     config = recipe.resolve(stored, str(options.config), flags)
     if options.print_config:
         print(to_yaml(config), end="")
@@ -124,11 +128,13 @@ def _fit_recipe(
             config["keep"] = kept  # a recipe's default must not delete checkpoints
     trust(name, stored)  # as a fork's parent has it
     trust(name, config)
-    if supervision.is_needed():
-        return supervision.launch(options.command_line)
+    if _needs_supervisor(processes, restarts):
+        from onward.resilience.supervisor import supervise
+
+        return supervise(_in_a_child(options.command_line), processes=processes, restarts=restarts, timeout=timeout)
     trainer, config = recipe.build(config)
-    if supervision.timeout is not None:
-        trainer.compute = replace(trainer.compute, timeout=supervision.timeout)
+    if options.timeout is not None:
+        trainer.compute = replace(trainer.compute, timeout=options.timeout)
     try:
         trainer.fit(
             run_dir,
@@ -172,7 +178,6 @@ def resume(arguments: list[str]) -> int:
         return parser.show_help() if options.help else parser.error("name a run folder")
 
     from onward.config.stored import stored_config
-    from onward.runs.locate import open_run
 
     name, stored = stored_config(options.run_dir)
     if not open_run(options.run_dir).checkpoints.steps():  # it would begin afresh, and without its --start-from
@@ -201,7 +206,6 @@ def fork(arguments: list[str]) -> int:
         parser.error("name the new run's folder with --run-dir")
 
     from onward.config.stored import stored_config
-    from onward.runs.locate import open_run
 
     info = None if options.run_dir is None else open_run(options.run_dir).info()
     has_begun = info is not None and not info.is_unbegun_fork
@@ -211,52 +215,27 @@ def fork(arguments: list[str]) -> int:
     return _fit_recipe(parser, options, flags, name, stored, fork_from=options.parent, fork_step=options.step)
 
 
-@dataclass(frozen=True)
-class Supervision:
-    """`--processes`, `--restarts` and `--timeout`: the same command again, in children of a supervisor."""
+def _needs_supervisor(processes: int, restarts: int) -> bool:
+    """Tells whether this process is to run its command again in children, which the children themselves are not."""
+    from onward.compute.distributed.launch import from_slurm
+    from onward.resilience.attempt import supervised
 
-    processes: int
-    restarts: int
-    timeout: str | None
-
-    def is_needed(self) -> bool:
-        """Tells whether this process is to become a supervisor, which those that one has started are not."""
-        from onward.compute.distributed.launch import from_slurm
-        from onward.resilience.attempt import supervised
-
-        if supervised() is not None or (self.processes == 1 and not self.restarts):
-            return False
-        several = bool(from_slurm(os.environ)) or int(os.environ.get("WORLD_SIZE", 1)) > 1
-        if self.processes > 1 and (several or "RANK" in os.environ):
-            raise UsageError("torchrun or srun has started several processes already; leave out --processes")
-        if several:
-            raise UsageError(
-                "--restarts cannot start again the processes that torchrun or srun has started; use it with "
-                "--processes on one node, or leave the restarts to torchrun --max-restarts or to SLURM's requeueing"
-            )
-        if os.name != "posix":
-            raise UsageError("--processes and --restarts need Linux or macOS; start the processes with torchrun")
-        return True
-
-    def launch(self, arguments: list[str]) -> int:
-        """Runs the command under a supervisor, and gives the exit status that one process would have had."""
-        from onward.compute.compute import timeout_seconds
-        from onward.resilience.supervisor import supervise
-
-        python = [sys.executable, "-u"]
-        if not {"", os.getcwd()} & set(sys.path):
-            python.append("-P")  # the children search the working directory only if this process does
-        command = [*python, "-m", "onward", *arguments]
-        timeout = timeout_seconds(self.timeout)
-        return supervise(command, processes=self.processes, restarts=self.restarts, timeout=timeout)
+    if supervised() is not None or (processes == 1 and not restarts):
+        return False
+    several = bool(from_slurm(os.environ)) or int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if processes > 1 and (several or "RANK" in os.environ):
+        raise UsageError("torchrun or srun has started several processes already; leave out --processes")
+    if several:
+        raise UsageError(
+            "--restarts cannot start again the processes that torchrun or srun has started; use it with "
+            "--processes on one node, or leave the restarts to torchrun --max-restarts or to SLURM's requeueing"
+        )
+    if os.name != "posix":
+        raise UsageError("--processes and --restarts need Linux or macOS; start the processes with torchrun")
+    return True
 
 
-def _supervision_of(options: argparse.Namespace) -> Supervision:
-    from onward.compute.compute import timeout_seconds
-
-    timeout_seconds(options.timeout, "--timeout")
-    processes, restarts = (
-        whole_number("--processes", options.processes),
-        whole_number("--restarts", options.restarts, 0),
-    )
-    return Supervision(processes, restarts, options.timeout)
+def _in_a_child(arguments: list[str]) -> list[str]:
+    """Gives the command that runs onward in a child, which searches the working directory only if this process does."""
+    searches_here = bool({"", os.getcwd()} & set(sys.path))
+    return [sys.executable, "-u", *([] if searches_here else ["-P"]), "-m", "onward", *arguments]

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import perf_counter
 
-import torch
-
 from onward.base.errors import OnwardWarning, UsageError
 from onward.compute.compute import Runtime
 from onward.compute.graphs import BY_DEVICE, NoGraphs
@@ -16,7 +14,7 @@ from onward.loop.start import FitOptions
 from onward.loop.trainer import Trainer
 from onward.loop.training import Overrides
 from onward.runs.folder import RunFolder
-from onward.tools.sandbox import running, take_step, train_only
+from onward.tools.sandbox import running, take_step, train_only, wait_for
 
 _STEPS = 12  # enough to tell a value that keeps changing
 _PAYS_FROM = 1.1
@@ -75,8 +73,7 @@ def _take_steps(trainer: Trainer, *, capture: bool, has_graphs: bool) -> tuple[l
         for _ in range(steps):
             began, replayed = perf_counter(), counts.replayed
             take_step(clocks)
-            if device.type != "cpu":
-                torch.accelerator.synchronize(device)
+            wait_for(device)
             if counts.replayed > replayed or not capture:
                 seconds.append(perf_counter() - began)
         return seconds, tuple(counts.obstacles)

@@ -145,7 +145,7 @@ class _Parent:
         other_config = needing_consent(config_in(route.settings), config, trainer.until)
         if other_config and (rebuilt := self._from_its_recipe(route)):
             trainer, other_config = rebuilt, []
-        if any(validate.timed or validate.every.timed for validate in trainer.validations):
+        if any(validate.timed for validate in trainer.validations):
             raise OutOfReachError("its validations fell by wall time")
         with on_route(trainer, self.info, route, prepare=lambda: _put_back(trainer, route.settings)) as walker:
             core = walker.loop.core

@@ -71,7 +71,9 @@ def receptive_field(
         >>> (field > 0).tolist()
         [False, False, True, True, True, False, False]
     """
-    chosen = find_layer(model, layer)
+    if picture is not None and Path(picture).suffix.lower() != ".png":
+        raise UsageError(f"the picture is a PNG file, so its name must end in .png, unlike {Path(picture).name!r}")
+    chosen = _find_layer(model, layer)
     inputs = torch.as_tensor(inputs) if isinstance(inputs, np.ndarray) else inputs
     if not isinstance(inputs, Tensor) or not inputs.is_floating_point() or inputs.ndim < 2 or not len(inputs):
         raise UsageError(
@@ -101,14 +103,12 @@ def receptive_field(
     has_channels = inputs.ndim >= max(rank, 3)
     field = gradient.cpu().double().abs().mean((0, channel_dim) if has_channels else 0).numpy()
     if picture is not None:
-        if Path(picture).suffix.lower() != ".png":
-            raise UsageError(f"the picture is a PNG file, so its name must end in .png, unlike {Path(picture).name!r}")
         with Output(picture, overwrite=overwrite, beside_records=True).staged() as partial:
             draw(field, partial)
     return field
 
 
-def find_layer(model: nn.Module, layer: str | nn.Module) -> nn.Module:
+def _find_layer(model: nn.Module, layer: str | nn.Module) -> nn.Module:
     if isinstance(layer, nn.Module):
         return layer
     named: dict[str, nn.Module] = by_plain_name(model.named_modules(remove_duplicate=False))

@@ -27,7 +27,7 @@ from onward.runs.folder import RunFolder
 from onward.runs.outputs import Output
 from onward.tools.capture_trial import try_capture
 from onward.tools.profile_report import Operator, Profile, Setup
-from onward.tools.sandbox import ObjectSnapshot, forget_fits, running, set_aside, take_step, train_only
+from onward.tools.sandbox import ObjectSnapshot, forget_fits, running, set_aside, take_step, train_only, wait_for
 
 _WARM_UP, _TRACED = 3, 5
 _TIMED, _SECONDS = 50, 10.0  # unless a number of steps is given, whichever comes first
@@ -73,13 +73,8 @@ def _profile(trainer: Trainer, trace: Path, output: Output, steps: int | None) -
         return Profile(timed, phases, _trace(loop, clocks, traced, output), _setup(loop.training), trace, traced)
 
 
-def _wait_for(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
 class _Stopwatch(Timer):
-    """While it times steps, it waits for an accelerator at each phase's end."""
+    """Waits for the device at the end of each phase that it times, so that each gets its own kernels' time."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -90,14 +85,14 @@ class _Stopwatch(Timer):
         if self._totals is None:
             super().lap(phase)
             return
-        _wait_for(self._device)
+        wait_for(self._device)
         before = self._mark
         super().lap(phase)
         self._totals[phase] += self._mark - before
 
     def time(self, clocks: Iterator[Clock], most: int, seconds: float) -> tuple[int, dict[str, float]]:
         """Takes steps, and gives their number and the seconds a step of each phase."""
-        _wait_for(self._device)
+        wait_for(self._device)
         self.lap("other")
         totals = self._totals = defaultdict(float)
         steps, deadline = 0, self.seconds() + seconds
@@ -119,7 +114,7 @@ def _trace(loop: Loop, clocks: Iterator[Clock], steps: int, output: Output) -> l
         for _ in range(steps):
             with torch.profiler.record_function(f"step {loop.clock.step + 1}"):
                 take_step(clocks)
-        _wait_for(device)
+        wait_for(device)
     with output.staged() as temporary:
         temporary.touch()  # the profiler only logs a file that it cannot open
         profiler.export_chrome_trace(str(temporary))

@@ -64,7 +64,7 @@ class RebuiltProof:
             raise OtherModelError(self.run.name, modules + (differences or []))
 
     def _witness(self, step: int) -> tuple[Checkpoint, Witness] | None:
-        """Finds the one nearest to hand that was noted since the last accepted change."""
+        """Finds a witness from since the last accepted change: the newest for scores, or else that of `step`."""
         starts = [event for event in self.run.events() if isinstance(event, Started)]
         since = max((start.step for start in starts if start.changes), default=0)
         kept = [kept for kept in reversed(self.run.checkpoints.steps()) if kept >= since]
@@ -92,13 +92,12 @@ class RebuiltProof:
     def _compare(
         self, saved: Checkpoint, witness: Witness, noted: Reading, read: Callable[..., Reading | None], split: str
     ) -> list[str] | None:
+        """Takes a noted reading again. Gives the differences, which may be none; or None if it cannot tell."""
         if not self.scores and "output norm" in noted.values:
             noted = replace(noted, values={"output norm": noted.values["output norm"]})
         model, compute = self.trainer.model, replace(self.trainer.compute, compile=False, capture=False, shard=False)
         if not self.scores:  # it stays where the recipe has put it
-            compute = replace(
-                compute, device=None if any(not weight.is_cpu for weight in model.parameters()) else "cpu"
-            )
+            compute = replace(compute, device="cpu" if all(weight.is_cpu for weight in model.parameters()) else None)
         with (
             at_checkpoint(self.trainer, Found(saved, False, self.info), False) as clock,
             activated(compute, model) as runtime,

@@ -62,6 +62,7 @@ class Verdict:
 
 
 def rehearse(command: Sequence[str]) -> Verdict:
+    """Runs the command, deletes its later checkpoints, runs it again, and compares the two ends."""
     with tempfile.TemporaryDirectory(prefix="onward-rehearsal-") as temporary:
         folder = Path(temporary)
         if failure := _run(command, folder):

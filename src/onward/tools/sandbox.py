@@ -112,6 +112,11 @@ def train_only(trainer: Trainer) -> None:
         validate.every, validate.before_training = NEVER, False
 
 
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
 def take_step(steps: Iterator[Clock]) -> None:
     """Takes a step of a loop that only a signal can end."""
     if next(steps, None) is None:

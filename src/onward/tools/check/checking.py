@@ -16,14 +16,13 @@ from onward.loop.trainer import Trainer
 from onward.loop.training import Training
 from onward.runs.folder import RunFolder
 from onward.tools.capture_trial import try_capture
-from onward.tools.check import resume
 from onward.tools.check.failures import failure, warned
 from onward.tools.check.leaks import leaking_samples
 from onward.tools.check.learning import idle_parameters, stray_backward, unchanged_losses, unjoined_batches
 from onward.tools.check.randomness import unseeded_data, unsteady_evaluation
 from onward.tools.check.rehearsal import Notes, Rehearsal
 from onward.tools.check.report import KINDS, CheckReport, Finding, counted
-from onward.tools.check.resume import resume_further_on
+from onward.tools.check.resume import inexact_resumes, resume_further_on
 from onward.tools.check.stage import Stage, given_sets
 from onward.tools.sandbox import ObjectSnapshot, ObjectWalker, running, sandboxed
 
@@ -50,20 +49,20 @@ def check(trainer: Trainer, *, ignore: Collection[str] = ()) -> CheckReport:
 
 
 def _iterators(trainer: Trainer, untouched: ObjectSnapshot) -> list[Finding]:
-    if any(each.value is data for each in untouched.iterators for data in given_sets(trainer.data)):
+    if any(iterator.value is data for iterator in untouched.iterators for data in given_sets(trainer.data)):
         raise UsageError("a check would spend the training data, which is an iterator; give a function that builds it")
     return [
         Finding(
             "resume",
-            f"{each.path} is an iterator ({type(each.value).__name__}), whose place no checkpoint can hold",
+            f"{iterator.path} is an iterator ({type(iterator.value).__name__}), whose place no checkpoint can hold",
             "Work the value out from the step, or make it part of the training data, as batches of pairs.",
         )
-        for each in untouched.iterators
+        for iterator in untouched.iterators
     ]
 
 
 def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Finding]) -> str:
-    """Adds to `findings`, and says how far it came."""
+    """Rehearses the run and adds to `findings`. Gives the report's scope, which says how far it came."""
     notes, captures = Notes(), trainer.compute.capture
     trainer.compute = replace(trainer.compute, capture=False)  # a rehearsal looks into every step
     try:
@@ -85,8 +84,8 @@ def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Findin
     scope = f"rehearsed {counted(len(notes.steps), 'step')} of the first {max(notes.steps, default=0)}"
     findings += idle_parameters(trainer, stage.snapshot.parameters, notes)
     on_cuda = False
-    parameters = [each for each in stage.snapshot.parameters.values() if not is_lazy(each)]
-    trained = {id(each): copy_to("cpu", each) for each in parameters if id(each) in notes.trained}
+    weights = [weight for weight in stage.snapshot.parameters.values() if not is_lazy(weight)]
+    trained = {id(weight): copy_to("cpu", weight) for weight in weights if id(weight) in notes.trained}
     try:
         stage.reset()
         with running(trainer, FitOptions(RunFolder())) as loop:
@@ -101,14 +100,14 @@ def _rehearse(trainer: Trainer, untouched: ObjectSnapshot, findings: list[Findin
     broken = Rehearsal(stage, straight.plan, pausing=True)
     try:
         broken.perform()
-        findings += resume.compare(notes, broken, Rehearsal(stage, straight.plan), bool(unseeded))
+        findings += inexact_resumes(notes, broken, Rehearsal(stage, straight.plan), bool(unseeded))
     except Exception as error:
         findings.append(failure(error, trainer, broken.notes, resumed=bool(broken.pauses)))
     scope += f", straight on and with {counted(len(broken.pauses), 'resume')}"
     if captures or on_cuda:
         trial = try_capture(trainer, stage.reset)
         advice = "The run is right without a graph, only slower. The manual's page on GPUs says what a graph can hold."
-        findings += [Finding("capture", each, advice, fault=False) for each in trial.obstacles if captures]
+        findings += [Finding("capture", obstacle, advice, fault=False) for obstacle in trial.obstacles if captures]
         scope += f"; {trial.verdict if captures else trial}"
     return scope
 

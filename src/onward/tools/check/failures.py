@@ -63,14 +63,12 @@ def failure(error: Exception, trainer: Trainer, notes: Notes, *, resumed: bool =
     if kind == "review" and not isinstance(error, OnwardError):
         advice = _ADVICE["setup"]
     if isinstance(error, NonFiniteError):
-        kind, advice = (
-            "loss",
-            "Look for a log or a division of zero and for NaN in the data, or lower the learning rate.",
-        )
+        kind = "loss"
+        advice = "Look for a log or a division of zero and for NaN in the data, or lower the learning rate."
     if resumed:
         kind, who = "resume", f"after a save and resume, {who}"
         advice = "It does not fail when it goes straight on. Keep what it lacks in a state_dict, or make it in start."
-    when = f"in step {notes.steps[-1]}" if notes.steps else "before the first step"
+    when = f"in step {notes.step}" if notes.steps else "before the first step"
     what = f": {error}" if isinstance(error, OnwardError) else f" with {type(error).__name__}: {error}"
     places = [f"{f.f_code.co_filename}:{line}" for f, line in frames if not f.f_code.co_filename.startswith(_LIBRARIES)]
     where = f" (at {places[-1]})" if places else ""

@@ -59,7 +59,7 @@ class Samples:
         return dense and len({(item.ndim, item.dtype) for item in part}) == 1
 
 
-def unequal_samples(batch: Any) -> Samples | None:
+def _unequal_samples(batch: Any) -> Samples | None:
     """Finds samples of unequal length. Returns None if the batch's first arrays have an axis over the samples."""
     if (size := size_of(batch)).by_list:
         return Samples(size.count, listed=True)
@@ -77,16 +77,16 @@ def _arrays(tree: Any) -> Iterator[Any]:
             yield from _arrays(item)
 
 
-def each_sample(part: Any) -> list[Tensor]:
+def _each_sample(part: Any) -> list[Tensor]:
     """Lists the samples of a part that `Samples.are_in`, in the order of the batch."""
     if isinstance(part, PackedSequence):
         return unpack_sequence(part)
     return list(part.unbind() if isinstance(part, Tensor) else part)
 
 
-def replace_sample(part: Any, sample: int, donor: int) -> None:
+def _replace_sample(part: Any, sample: int, donor: int) -> None:
     """Gives one sample the values of another, in place. They are repeated or cut, so that all lengths stay."""
-    samples = each_sample(part)
+    samples = _each_sample(part)
     shape, source = samples[sample].shape, samples[donor].flatten()
     values = source[torch.arange(shape.numel()) % len(source)].view(shape)
     if isinstance(part, PackedSequence):  # whose samples are copies
@@ -97,7 +97,7 @@ def replace_sample(part: Any, sample: int, donor: int) -> None:
 
 
 def _samples(training: Training, microbatch: MicroBatch) -> Samples:
-    if (unequal := unequal_samples(microbatch.batch)) is not None:
+    if (unequal := _unequal_samples(microbatch.batch)) is not None:
         return unequal
     feed = next(reader.feed for reader in training.stream.readers if reader.name == training.stream.split)
     shape: Any = next((leaf.shape for leaf in leaves(microbatch.batch) if is_array(leaf) and leaf.ndim), ())
@@ -116,7 +116,7 @@ def _outputs(training: Training, call: Call, inputs: Any, samples: Samples) -> l
     runtime = training.runtime
     with torch.autocast(runtime.device.type, runtime.dtype, enabled=runtime.dtype is not None):
         output = call.module(*inputs[0], **inputs[1])
-    parts = [each_sample(part) if samples.are_in(part) else part for part in samples.parts(output)]
+    parts = [_each_sample(part) if samples.are_in(part) else part for part in samples.parts(output)]
     return [
         copied(part)
         for part in parts
@@ -166,7 +166,7 @@ def _leaks(training: Training, call: Call, samples: Samples) -> bool:
     def leaks_along(axis: int | None, sample: int, donor: int) -> bool:
         inputs = copied(call.inputs)
         if axis is None:
-            replace_sample(_signal(inputs, samples), sample, donor)
+            _replace_sample(_signal(inputs, samples), sample, donor)
         else:
             _signal(inputs, samples).select(axis, sample).copy_(signal.select(axis, donor))
         return _others_changed(usual, _outputs(training, call, inputs, samples), size, sample)

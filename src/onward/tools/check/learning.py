@@ -16,6 +16,7 @@ from onward.data.reader import MicroBatch
 from onward.loop.trainer import Trainer
 from onward.loop.training import Training
 from onward.step.additivity import parts_add_up
+from onward.step.objective import optimizers_of
 from onward.step.train_step import TrainStep
 from onward.tools.check.rehearsal import Notes
 from onward.tools.check.report import Finding
@@ -23,8 +24,7 @@ from onward.tools.check.report import Finding
 
 def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: Notes) -> Iterator[Finding]:
     """Finds parameters that do not learn. Call it right after a rehearsal, while uncleared gradients remain."""
-    optimizers = [each for objective in trainer.objectives.values() for each in objective.optimizers.values()]
-    optimized = {id(each) for one in optimizers for each in parameters_of(one)}
+    optimized = {id(weight) for optimizer in optimizers_of(trainer.objectives) for weight in parameters_of(optimizer)}
     paths = {id(parameter): strip_compile_prefix(path) for path, parameter in parameters.items()}
     if unreached := [path for key, path in paths.items() if key in notes.trained and key not in notes.gradients]:
         yield Finding(
@@ -56,7 +56,7 @@ def idle_parameters(trainer: Trainer, parameters: Mapping[str, Tensor], notes: N
 
 def _automatic_steps(training: Training) -> list[TrainStep]:
     """Lists the steps that are not manual: a manual objective's review cannot be called without training."""
-    return [each for each in training.train_steps if not each.objective.manual]
+    return [train_step for train_step in training.train_steps if not train_step.objective.manual]
 
 
 def stray_backward(training: Training, microbatch: MicroBatch) -> Iterator[Finding]:
@@ -64,7 +64,7 @@ def stray_backward(training: Training, microbatch: MicroBatch) -> Iterator[Findi
         for optimizer in train_step.optimizers:
             optimizer.zero_grad()
         _losses(training, train_step, [microbatch])
-        if any(each.grad is not None and each.grad.to_dense().any() for each in train_step.parameters()):
+        if any(weight.grad is not None and weight.grad.to_dense().any() for weight in train_step.parameters()):
             yield Finding(
                 "gradient",
                 f"the {train_step.prefix}review leaves gradients of its own, which are added to those of its loss",
@@ -106,7 +106,7 @@ def _losses(training: Training, train_step: TrainStep, microbatches: list[MicroB
 
 @torch.no_grad()
 def _exchange(parameters: list[Tensor], others: dict[int, Tensor]) -> bool:
-    """Gives whether any differs."""
+    """Swaps each parameter's values with those under its id in `others`. Tells whether any of them differed."""
     moved = False
     for parameter in parameters:
         own = copy_to("cpu", parameter)
@@ -121,8 +121,8 @@ def unchanged_losses(
 ) -> Iterator[Finding]:
     """Reviews the same batches alike with the first weights and with the `trained` ones, which it leaves in place."""
     for train_step in _automatic_steps(training):
-        parameters = [each for each in train_step.parameters() if id(each) in trained]
-        if train_step.every is not None and not any(id(each) in notes.trained for each in parameters):
+        parameters = [weight for weight in train_step.parameters() if id(weight) in trained]
+        if train_step.every is not None and not any(id(weight) in notes.trained for weight in parameters):
             continue
         before = _losses(training, train_step, microbatches)
         moved = _exchange(parameters, trained)
@@ -137,4 +137,4 @@ def unchanged_losses(
                 if moved
                 else "Look for a learning rate, schedule or gradient of zero, or an optimizer of another model.",
             )
-    _exchange(list({id(each): each for each in training.parameters() if id(each) in trained}.values()), trained)
+    _exchange([weight for weight in dict.fromkeys(training.parameters()) if id(weight) in trained], trained)

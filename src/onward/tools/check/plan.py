@@ -70,7 +70,8 @@ def _landmarks(trainer: Trainer, last: int) -> list[Span]:
     """Collects the trainer's durations, and reads each number in hooks and reviews as a place in the run."""
     objects = ObjectWalker(trainer)
     spans: list[Span] = [span for validate in trainer.validations for span in validate.every.spans()]
-    numbers: dict[bool, list[object]] = {True: [], False: []}
+    likely: list[object] = []  # those of hooks, and of code that reads the clock; they come first, as places are few
+    others: list[object] = []
     for slot in objects.walk(empty=False):
         value = slot.value
         if slot.in_data:
@@ -80,14 +81,11 @@ def _landmarks(trainer: Trainer, last: int) -> list[Span]:
         elif isinstance(value, FunctionType) and objects.code.owns(value):
             for code in code_parts(value.__code__):
                 if {"step", "epoch", "epochs", "fraction"} & {*code.co_names, *code.co_varnames}:
-                    constants = [
-                        constant if isinstance(constant, tuple | frozenset) else [constant]
-                        for constant in code.co_consts
-                    ]
-                    numbers[True] += [number for group in constants for number in group]
+                    for constant in code.co_consts:
+                        likely += constant if isinstance(constant, tuple | frozenset) else [constant]
         elif slot.own and not slot.path.startswith("model"):
-            numbers[slot.path.startswith("hooks.")].append(value)
-    for number in (*numbers[True], *numbers[False]):
+            (likely if slot.path.startswith("hooks.") else others).append(value)
+    for number in (*likely, *others):
         if type(number) is int and number > 0:
             spans += [Steps(number), Epochs(number)] if number <= last else []
         elif type(number) is float and 0.05 <= number < 1:

@@ -121,7 +121,7 @@ class Rehearsal(Writer):
                 notes.steps.append(plan.steps[done])
                 loop.core.clock = clock_at(notes.step - 1, self._pace, loop.clock.horizon)
             elif stage is StepStage.READY:
-                batches = [each.batch for each in loop.microbatches]
+                batches = [microbatch.batch for microbatch in loop.microbatches]
                 notes.trace.append((notes.step, "batch", digests_of(batches, loop.training.stream.split)))
             elif stage is StepStage.UPDATED:
                 if done == len(plan.steps) and not loop.core.ended:
@@ -135,14 +135,15 @@ class Rehearsal(Writer):
         parts = loop.core.checkpointer.state()
         own = parts.pop("loop")
         parts.pop("scored", None)
-        parts["carry"] = {name or "review": each["carry"] for name, each in own["objectives"].items()}
-        parts["logged"] = {split: [each["sums"], each["last"]] for split, each in own["windows"].items()}
+        parts["carry"] = {name or "review": objective["carry"] for name, objective in own["objectives"].items()}
+        parts["logged"] = {split: [window["sums"], window["last"]] for split, window in own["windows"].items()}
         ordered = {"hooks": parts["hooks"], **parts}  # a hook's state is more often a cause than an effect
-        self.notes.trace.append((self.notes.step, "state", {k[1:]: v for k, v in digests_of(ordered).items()}))
+        digests = {path.removeprefix("/"): digest for path, digest in digests_of(ordered).items()}
+        self.notes.trace.append((self.notes.step, "state", digests))
 
     def _note_gradients(self, objective: Objective) -> None:
         notes = self.notes
-        for parameter in (each for optimizer in objective.optimizers.values() for each in parameters_of(optimizer)):
+        for parameter in (weight for optimizer in objective.optimizers.values() for weight in parameters_of(optimizer)):
             if parameter.requires_grad:
                 notes.trained.add(id(parameter))
             if parameter.grad is not None and not notes.gradients.get(id(parameter)):

@@ -68,7 +68,7 @@ def _with_values(paths: list[str], ours: Digests, theirs: Digests) -> str:
     return listed(shown)
 
 
-def compare(straight: Notes, broken: Rehearsal, again: Rehearsal, data_at_fault: bool) -> Iterator[Finding]:
+def inexact_resumes(straight: Notes, broken: Rehearsal, again: Rehearsal, data_at_fault: bool) -> Iterator[Finding]:
     """Reports where a resume changes the run. `again`, a second unbroken one, is performed only to explain that."""
     resumed = broken.notes
     # Where the next step ends in a pause too, even what every step overwrites is lost again.

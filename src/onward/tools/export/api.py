@@ -9,10 +9,10 @@ from onward.base.errors import UsageError, not_among
 from onward.checkpoints.find import Which, find_or_warn
 from onward.loop.trainer import Trainer
 from onward.runs.outputs import Output
-from onward.tools.export.lightning import export_ckpt
 from onward.tools.export.model import export_model
 from onward.tools.export.result import Export
-from onward.tools.export.weights import export_pretrained, export_weights
+from onward.tools.export.weights import export_ckpt, export_pretrained, export_weights
+from onward.tools.sandbox import require_one_process
 
 
 def export(
@@ -72,9 +72,11 @@ def export(
         raise UsageError("half precision is for weights in a .safetensors file; a model is exported in its own dtype")
     found = find_or_warn(run, checkpoint)
     output = Output(out, [found.info], overwrite=overwrite)
-    mean_of = found.steps if found.others else ()
+    result = Export(output.path, found.saved.step, mean_of=found.steps if found.others else ())
     if kind == ".safetensors":
-        return replace(export_weights(found, output, average, submodule, half), mean_of=mean_of)
+        export_weights(found, output, average, submodule, half)
+        return result
+    require_one_process("export")
     if not (isinstance(trainer, Trainer | None) or (format and hasattr(trainer, "processing_class"))):
         raise UsageError(
             f"export takes onward's Trainer, and not a {type(trainer).__name__}; one of transformers serves for the "
@@ -84,14 +86,14 @@ def export(
     instead = f"in its script, call onward.export({run!r}, {out!r}, trainer=trainer{options})"
     built = trainer or proved(run, found, instead=instead, accept_changes=accept_changes, trust_code=trust_code)[0]
     if kind == ".ckpt":
-        return replace(export_ckpt(built, found, output, average), mean_of=mean_of)
-    if kind != "pretrained":
+        export_ckpt(built, found, output, average)
+    elif kind == "pretrained":
+        export_pretrained(built, found, output, average, submodule, half=half, merge=merge, disposable=trainer is None)
+    else:
         with output.staged() as partial:
-            return replace(export_model(built, found, partial, average, submodule), path=output.path, mean_of=mean_of)
-    result = export_pretrained(
-        built, found, output, average=average, submodule=submodule, half=half, merge=merge, disposable=trainer is None
-    )
-    return replace(result, mean_of=mean_of)
+            difference, shapes = export_model(built, found, partial, average, submodule)
+        result = replace(result, difference=difference, shapes=shapes)
+    return result
 
 
 def export_format(out: str) -> str:

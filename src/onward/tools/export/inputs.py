@@ -34,8 +34,9 @@ def real_calls(trainer: Trainer, module: nn.Module, runtime: Runtime, clock: Clo
     def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         calls.append(map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True).contiguous(), (args, kwargs)))
 
-    plan = trainer.validations[0] if trainer.validations else plan_for(trainer, trainer.test or trainer.data)
-    reviews = [plan.review] if plan.review else [objective.review for objective in trainer.objectives.values()]
+    data = trainer.data if trainer.test is None else trainer.test
+    plan = trainer.validations[0] if trainer.validations else plan_for(trainer, data)
+    reviews = [objective.review for objective in trainer.objectives.values()] if plan.review is None else [plan.review]
     passes = [ForwardPass(trainer.model, review, runtime) for review in reviews]
     name, feed = next(iter(named_feeds(plan.data, "val").items()))
     reader = Reader(name, feed, seed, QUIET, repeatable=True)

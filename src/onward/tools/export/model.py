@@ -27,8 +27,7 @@ from onward.runs.atomic import staged
 from onward.step.objective import optimizers_of
 from onward.tools.export import inputs
 from onward.tools.export.inputs import Call, Size, outputs_of
-from onward.tools.export.result import Export, Shape, in_words
-from onward.tools.sandbox import require_one_process
+from onward.tools.export.result import Shape, in_words
 
 _TOLERANCE = 1e-4  # of each output's largest value; dtypes with fewer digits get more
 Runner = Callable[[Call], list[Tensor]]
@@ -39,16 +38,14 @@ class _Unfit(Exception):
 
 
 def export_model(
-    trainer: Trainer,
-    found: Found,
-    path: Path,
-    average: bool | str | None,
-    submodule: str | None,
-) -> Export:
-    """Traces the model, writes it and verifies the file. The trainer is left as it was."""
+    trainer: Trainer, found: Found, path: Path, average: bool | str | None, submodule: str | None
+) -> tuple[float, tuple[Shape, ...]]:
+    """Traces the model, writes it and verifies the file. The trainer is left as it was.
+
+    Gives the largest difference between the file's outputs and the model's, and the shapes that the file takes.
+    """
     if path.suffix.lower() == ".onnx":
         require("exporting to ONNX", "onnx", "onnxscript", "onnxruntime", extra="onnx")
-    require_one_process("export")
     modules = by_plain_name(trainer.model.named_modules())
     if (submodule or "") not in modules:
         raise not_among("submodule", submodule, "the model's submodules", filter(None, modules))
@@ -70,12 +67,11 @@ def export_model(
             )
         if runtime.device.type != "cpu":  # so that the file loads anywhere
             module = copy.deepcopy(module).cpu()
-        difference, shapes = _write_verified(module, calls, path)
-    return Export(path, clock.step, difference, shapes)
+        return _write_verified(module, calls, path)
 
 
 def _write_verified(module: nn.Module, calls: list[Call], path: Path) -> tuple[float, tuple[Shape, ...]]:
-    """Leaves as many sizes free as it can. Gives the largest difference, and the shapes that the file takes."""
+    """Writes the file with as many sizes left free as the model can be traced with."""
     with _quietly():
         calls = inputs.without_unread(module, calls)
         example = max(calls, key=lambda call: len(tensors_in(call)))  # with a carried state, if there is one
@@ -108,9 +104,9 @@ def _attempt(module: nn.Module, example: Call, free: list[Size], calls: list[Cal
         try:
             program = torch.export.export(module, *example, dynamic_shapes=shapes.dynamic_shapes(module, *example))
             if path.suffix.lower() == ".onnx":
-                run = as_onnx(program, partial, free, outputs_of(module, example))
+                run = _as_onnx(program, partial, free, outputs_of(module, example))
             else:
-                run = as_pt2(program, partial)
+                run = _as_pt2(program, partial)
             return max(_difference(tensors_in(outputs_of(module, call)), run(call)) for call in trials)
         except (OSError, _Unfit):
             raise
@@ -150,7 +146,7 @@ def _quietly() -> Iterator[None]:
         yield
 
 
-def as_pt2(program: ExportedProgram, path: Path) -> Runner:
+def _as_pt2(program: ExportedProgram, path: Path) -> Runner:
     program.example_inputs = map_tensors(torch.zeros_like, program.example_inputs)  # the user's data stays here
     with path.open("wb") as file:
         torch.export.save(program, file)
@@ -159,7 +155,7 @@ def as_pt2(program: ExportedProgram, path: Path) -> Runner:
     return lambda call: tensors_in(outputs_of(loaded, call))
 
 
-def as_onnx(program: ExportedProgram, path: Path, free: list[Size], outputs: Any) -> Runner:
+def _as_onnx(program: ExportedProgram, path: Path, free: list[Size], outputs: Any) -> Runner:
     """Writes an ONNX file, and gives what runs it. The keys of `outputs`, an example, name the file's outputs."""
     import onnxruntime
 

@@ -1,4 +1,4 @@
-"""Exports a checkpoint's weights, as a safetensors file or as a folder for Hugging Face's `from_pretrained`."""
+"""Exports a checkpoint's weights: as safetensors, as Lightning's .ckpt, or as a folder for `from_pretrained`."""
 
 import copy
 import warnings
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from onward.base.errors import OnwardWarning, UsageError, not_among
 from onward.base.seeding import preserved_randomness
+from onward.checkpoints.codec import Placement
 from onward.checkpoints.find import Found
+from onward.checkpoints.tensor_files import read_part
 from onward.checkpoints.weights import found_weights, part_of
 from onward.checkpoints.weights_file import as_dense, write_file
 from onward.compute.quantised import quantised_layers
@@ -20,9 +22,8 @@ from onward.compute.weights import as_in_training, by_plain_name, swapped
 from onward.extras import bars_only_on_a_terminal
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer
+from onward.runs.layout import HOOKS
 from onward.runs.outputs import Output
-from onward.tools.export.result import Export
-from onward.tools.sandbox import require_one_process
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # A processor comes before its parts, so that a part which the model holds beside it has the last word.
@@ -37,22 +38,27 @@ _PREPROCESSORS = (
 
 
 def export_weights(
-    found: Found,
-    output: Output,
-    average: bool | str | None,
-    submodule: str | None,
-    half: bool | str,
-) -> Export:
-    precision, saved = half_precision(half), found.saved
+    found: Found, output: Output, average: bool | str | None, submodule: str | None, half: bool | str
+) -> None:
+    precision = _half_precision(half)
     weights = part_of(found_weights(found, average), submodule)
     if precision:
-        weights = {key: narrowed(key, value, precision) for key, value in weights.items()}
+        weights = {key: _narrowed(key, value, precision) for key, value in weights.items()}
     with output.staged() as partial:
         write_file(weights, partial, step=",".join(map(str, found.steps)))
-    return Export(output.path, saved.step)
 
 
-def half_precision(half: bool | str) -> str:
+def export_ckpt(trainer: Trainer, found: Found, output: Output, average: bool | str | None) -> None:
+    """Writes what the adapter's hook makes of the weights and of its own stored state. The trainer stays as it was."""
+    hook = next((hook for hook in trainer.hooks if hasattr(hook, "_as_ckpt")), None)
+    if hook is None or hook.name not in found.saved.hooks_with_state:
+        raise UsageError("a .ckpt is for a run of from_lightning, and this is none; export to a .safetensors file")
+    stored = read_part(found.saved, HOOKS, Placement())[hook.name]
+    with at_checkpoint(trainer, found, average), output.staged() as partial:
+        torch.save(hook._as_ckpt(stored), partial)
+
+
+def _half_precision(half: bool | str) -> str:
     """Names the half precision; the name is empty for full precision."""
     precision = "fp16" if half is True else half or ""
     if precision and precision not in _HALVES:
@@ -60,7 +66,7 @@ def half_precision(half: bool | str) -> str:
     return precision
 
 
-def narrowed(key: str, value: Any, precision: str) -> Any:
+def _narrowed(key: str, value: Any, precision: str) -> Any:
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         return value
     value = as_dense(key, value)
@@ -75,19 +81,18 @@ def export_pretrained(
     trainer: Any,
     found: Found,
     output: Output,
-    *,
     average: bool | str | None,
     submodule: str | None,
+    *,
     half: bool | str,
     merge: bool,
     disposable: bool,
-) -> Export:
+) -> None:
     """Writes a Hugging Face folder. The trainer stays as it was, unless it is `disposable`, which spares copies.
 
-    It is onward's, or one of transformers, which holds the tokenizer itself.
+    The trainer is onward's, or one of transformers, which holds the tokenizer itself.
     """
-    require_one_process("export")
-    path, precision, model = output.path, half_precision(half), _pretrained_part(trainer, submodule)
+    path, precision, model = output.path, _half_precision(half), _pretrained_part(trainer, submodule)
     if merge and not hasattr(model, "merge_and_unload"):
         raise UsageError("this model has no adapter to merge; without merge, it is written whole")
     if path.exists() and not path.is_dir():
@@ -102,14 +107,13 @@ def export_pretrained(
             _untie_adapted(model)
             model = _dequantised(model).float().merge_and_unload(safe_merge=True)
         for name, parameter in model.named_parameters() if precision else ():
-            parameter.data = narrowed(name, parameter.data, precision)
+            parameter.data = _narrowed(name, parameter.data, precision)
         with bars_only_on_a_terminal():
             model.save_pretrained(partial)
         if hasattr(model, "merge_and_unload") and (generation := getattr(model, "generation_config", None)):
             generation.to_json_file(partial / "generation_config.json")  # peft leaves out the stop tokens
         for preprocessor in preprocessors:
             preprocessor.save_pretrained(partial)
-    return Export(path, found.saved.step)
 
 
 @contextmanager

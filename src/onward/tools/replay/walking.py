@@ -11,6 +11,7 @@ from onward.base.clock import Clock
 from onward.base.durations import Duration, duration
 from onward.base.errors import NonFiniteError, OnwardError, OnwardWarning, UsageError
 from onward.checkpoints.tensor_files import load_whole
+from onward.compute.compilation import is_compiled
 from onward.compute.distributed.world import SOLO, on_host
 from onward.compute.weights import weights_of
 from onward.core.environment import differences, environment
@@ -169,12 +170,13 @@ class Walker:
             raise OutOfReachError(f"the run fails before it, as {error.finding}") from None
 
     def walk(self) -> None:
+        """Takes the state before the route's step, and goes on until the log has confirmed it."""
         self.approach()
         self._go_to(StepStage.READY)
         self._take_state()
         if self._debug and self.spoiled is None:
             self.result.cause, complete = debug_step(self._training, partial(self._go_to, StepStage.UPDATED))
-            if not complete or self._is_compiled():  # which rounds otherwise than the step just taken
+            if not complete or self._is_compiled():  # the step was taken eagerly, and compiled code rounds otherwise
                 return
         for _ in range(self._route.step, self._route.end + 1):  # up to the first line that can confirm the step
             self.complete_step()
@@ -215,10 +217,7 @@ class Walker:
             result.carry = {name: on_host(carry) for name, carry in carries.items() if carry is not None}
 
     def _is_compiled(self) -> bool:
-        modules = self._training.model.modules()
-        return bool(self._training.experiment.compute.compile) or any(
-            hasattr(module, "_orig_mod") for module in modules
-        )
+        return bool(self._training.experiment.compute.compile) or any(map(is_compiled, self._training.model.modules()))
 
     def complete_step(self) -> list[Record]:
         """Takes the step to its end, and returns its lines, which it has held against the run's."""

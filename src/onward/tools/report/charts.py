@@ -104,9 +104,8 @@ def charts(runs: Sequence[History], colours: Sequence[int]) -> list[dict[str, An
 
     drawn = []
     for split, metric in sorted(grouped, key=rank):
-        group = sorted(
-            grouped[split, metric], key=lambda trace: (trace.colour < COLOURS - 1, trace.colour)
-        )  # grey below
+        # The grey curves come first, so that the coloured ones lie on top.
+        group = sorted(grouped[split, metric], key=lambda trace: (trace.colour < COLOURS - 1, trace.colour))
         values = np.concatenate([trace.values for trace in group])
         finite = values[np.isfinite(values)]
         may_diverge = "loss" in metric or metric.endswith("grad_norm") or (split, metric) in monitored
@@ -161,6 +160,6 @@ def _line(trace: Trace, run: History, metric: str, x: Axis, y: Axis) -> dict[str
 
 
 def _marks(number: int, run: History, x: Axis) -> list[dict[str, Any]]:
-    """Events of one name that would hide each other are marked once."""
+    """Places a run's events. Those of one name that would hide each other are marked once."""
     marked = {(event.name, round(2 * x.place(event.step))): event for event in run.events[::-1] if event.name in MARKED}
     return [{"run": number, "event": event, "x": f"{x.place(event.step):.1f}"} for event in marked.values()]

@@ -83,7 +83,7 @@ def _from_record(anchors: Anchors) -> list[Sample] | None:
     is_mix = f"{_MIX}.weights" in settings and all(key.startswith("Mixed#0 ") for key in marks)
     if not is_mix or settings["train.chunks"] or not (size := settings["train.batch_size"]):
         return None
-    mix = recorded_mix(settings, _MIX)
+    mix = _recorded_mix(settings, _MIX)
     with suppress(OtherData):  # the loader had a sampler
         feed = Feed(DataLoader(mix, size), settings["train.batches"])
         batches = batches_of_step({"train": feed}, anchors, guessed=True)
@@ -130,7 +130,7 @@ def _samples_in(batch: Batch, load: bool) -> Iterator[Sample]:
     for position in batch.content:
         names, holder, index = origin(batch.dataset, position)
         content = _loaded(batch.dataset, position) if load else None
-        yield Sample(*place, position, "/".join(names) or batch.split, index, documents_in(holder, index), content)
+        yield Sample(*place, position, "/".join(names) or batch.split, index, _documents_in(holder, index), content)
 
 
 def _loaded(dataset: Any, position: Any) -> Any:
@@ -140,7 +140,7 @@ def _loaded(dataset: Any, position: Any) -> Any:
         return f"it cannot be read: {type(error).__name__}: {error}"
 
 
-def documents_in(dataset: Any, index: Any) -> list[str]:
+def _documents_in(dataset: Any, index: Any) -> list[str]:
     """Lists the documents of a packed window, each as its index, with its source in front if it has one."""
     if not isinstance(dataset, Packed) or dataset.is_flat:
         return []
@@ -148,7 +148,7 @@ def documents_in(dataset: Any, index: Any) -> list[str]:
     return ["/".join([*names, str(row)]) for names, _, row in origins]
 
 
-def recorded_mix(settings: Mapping[str, Any], label: str) -> Mixed:
+def _recorded_mix(settings: Mapping[str, Any], label: str) -> Mixed:
     """Rebuilds the mix that a run's settings describe, over sources that have nothing but their lengths."""
     plan = [(0, settings[f"{label}.weights"])]
     changes = {key.removeprefix(f"{label}.weights from "): shares for key, shares in settings.items()}

@@ -110,20 +110,19 @@ class _Indices(Subset[Any]):
 
 
 def _of_indices(feed: Feed) -> Feed:
+    """Makes the feed give indices in place of samples, if it is an ordinary loader of a map-style dataset."""
     loader: Any = feed.data
     if feed.chunking or not is_ordinary_loader(loader) or isinstance(loader.dataset, IterableDataset):
         return feed
     if loader.batch_sampler is None:
-        return replace(
-            feed, data=DataLoader(_Indices(loader.dataset), None, sampler=loader.sampler, collate_fn=unchanged)
-        )
-    return replace(
-        feed, data=DataLoader(_Indices(loader.dataset), batch_sampler=loader.batch_sampler, collate_fn=unchanged)
-    )
+        order: dict[str, Any] = {"batch_size": None, "sampler": loader.sampler}
+    else:
+        order = {"batch_sampler": loader.batch_sampler}
+    return replace(feed, data=DataLoader(_Indices(loader.dataset), collate_fn=unchanged, **order))
 
 
 def batches_of_step(feeds: Mapping[str, Feed], anchors: Anchors, *, guessed: bool = False) -> list[Batch]:
-    """Feeds that are `guessed`, rather than the recipe's, must be borne out by a checkpoint, and belied by none."""
+    """Gives the step's batches. Feeds that are `guessed`, and not the recipe's, must agree with every checkpoint."""
     walk = _Walk({name: _of_indices(feed) for name, feed in feeds.items()}, anchors)
     known = [anchors.start, *([anchors.witness] if anchors.witness and walk.loads_nothing else [])]
     with closing(walk.stream):
@@ -141,7 +140,11 @@ def batches_of_step(feeds: Mapping[str, Feed], anchors: Anchors, *, guessed: boo
 
 
 class _Walk:
-    """`agrees` says, for the steps of the checkpoints on its way, whether the next batch was the one they expect."""
+    """Takes the stream from the first anchor to any step.
+
+    Attributes:
+        agrees: By the step of each checkpoint on the way, whether the next batch was the one that it expects.
+    """
 
     def __init__(self, feeds: dict[str, Feed], anchors: Anchors) -> None:
         self._anchors, self._start = anchors, anchors.start

@@ -13,7 +13,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from onward.base.describe import described, flat
 from onward.base.errors import UsageError
-from onward.base.secrets import MASK, masked_settings
+from onward.base.secrets import MASK, masked_settings, named_values
 from onward.config.file import Bare
 from onward.config.hints import only_lists, placeholder, typed
 from onward.config.names import Flags, option
@@ -157,7 +157,7 @@ class Space:
     def values(self, params: Mapping[str, Any], seed: int) -> dict[str, Any]:
         """Returns the settings that vary. An object is as the space wrote it, without all the defaults of its class."""
         values = {name: json.loads(str(params[name])) for name in self.axes}
-        values |= {name: text for name, text in self._chosen(params).items() if "'class_path':" in repr(values[name])}
+        values |= {name: text for name, text in self._chosen(params).items() if _holds_object(values[name])}
         if self._derived:
             with suppress(UsageError):  # which fails the trial
                 config = self.config(params, seed)
@@ -172,6 +172,10 @@ class Space:
         return (
             dict(without_own_modules(masked_settings(shared | derived))) | plan | {"the list of axes": list(self.axes)}
         )
+
+
+def _holds_object(value: Any) -> bool:
+    return any(name.rpartition(".")[2] == "class_path" for name, _ in named_values(value))
 
 
 def _told(axis: Any) -> str:

@@ -34,7 +34,7 @@ from onward.tools.sweep.results import Outcome, Trial, by_combination, of_finish
 from onward.tools.sweep.search import Axes, is_below_median, propose, split_axes
 from onward.writers.tables import write_csv
 
-_JOURNAL, _RESULTS = "optuna.log", "results.csv"
+_JOURNAL, RESULTS, FAILURES = "optuna.log", "results.csv", "failures"
 _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 
 
@@ -64,10 +64,10 @@ class SweepStore:
         refuse_checkpoint(path)
         with writing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)
-            foreign = [name for name in (INFO, _RESULTS, trial_name(0)) if (self.path / name).exists()]
+            foreign = [name for name in (INFO, RESULTS, trial_name(0)) if (self.path / name).exists()]
             if foreign and not (self.path / _JOURNAL).exists():
                 raise StoreError(f"{self.name} holds {foreign[0]} but no sweep; choose a new or empty folder")
-            for name in (".locks", "failures"):
+            for name in (".locks", FAILURES):
                 (self.path / name).mkdir(exist_ok=True)
         self._lock = Lock(self.path / ".locks" / "sweep")
         self._claims: dict[int, Lock] = {}
@@ -116,7 +116,7 @@ class SweepStore:
 
     def failure(self, number: int) -> Path:
         """Gives the file that keeps a failed trial from being tried again. Its first line is the reason."""
-        return self.path / "failures" / f"{trial_name(number)}.txt"
+        return self.path / FAILURES / f"{trial_name(number)}.txt"
 
     def trials(self) -> list[Trial]:
         """Lists the trials, and tells the study of those that have ended since it last heard, whoever ran them.
@@ -190,9 +190,9 @@ class SweepStore:
                     yield combination | fold, seed
 
     def _claim(self, number: int) -> bool:
-        claim = Lock(self.path / ".locks" / trial_name(number), thread_local=False)
         if number in self._claims:
             return False
+        claim = Lock(self.path / ".locks" / trial_name(number), thread_local=False)
         try:
             claim.acquire(timeout=0)
             if (path := self.path / trial_name(number)).is_dir():
@@ -214,7 +214,7 @@ class SweepStore:
     def publish(self) -> list[dict[str, Any]]:
         """Writes results.csv, and gives its rows."""
         if rows := rows_of(self.trials()):
-            write_csv(self.path / _RESULTS, csv_lines(rows))
+            write_csv(self.path / RESULTS, csv_lines(rows))
         return rows
 
     def is_weak(self, number: int, validation: int, cost: float) -> bool:

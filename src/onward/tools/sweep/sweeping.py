@@ -20,7 +20,7 @@ from onward.compute.signals import Signals, interactive
 from onward.tools.sweep.results import summary
 from onward.tools.sweep.search import size, split_axes
 from onward.tools.sweep.space import Space
-from onward.tools.sweep.store import SweepStore
+from onward.tools.sweep.store import FAILURES, RESULTS, SweepStore
 from onward.tools.sweep.trial import FINISHED, Job, TrialRunner, Worker, failure_text
 from onward.writers.console import Console, show_values
 
@@ -66,6 +66,7 @@ class Sweeping:
         return rows
 
     def _count(self) -> int:
+        """Gives the number of combinations to try."""
         if self.search not in _SEARCHES:
             raise not_among("search", self.search, "the kinds of search", _SEARCHES)
         axes = split_axes(self.space.axes)[0]
@@ -154,11 +155,11 @@ class Sweeping:
         if set(states) == {"failed"}:
             raise OnwardError(
                 f"every trial failed, the first with {rows[0]['reason']}. To try them again, delete "
-                + os.path.join(name, "failures")
+                + os.path.join(name, FAILURES)
             )
         words = {"unfinished": "with other workers"}
         counts = ", ".join(f"{states.count(state)} {words.get(state, state)}" for state in sorted(set(states)))
-        self._console.say(f"trials: {counts}; results in {os.path.join(name, 'results.csv')}")
+        self._console.say(f"trials: {counts}; results in {os.path.join(name, RESULTS)}")
         if best:
             self._console.say("\n".join(best))
         elif any(row["state"] == "finished" and row["monitor"] is None for row in rows):
