@@ -439,6 +439,11 @@ def test_an_average_of_lightnings_resumes_and_is_what_is_tested_and_exported(tmp
     assert_same_weights(onward.load_weights(tmp_path / "run"), best.state_dict())
     live = torch.load(real.checkpoint_callback.best_model_path)["current_model_state"]
     assert_same_weights(onward.load_weights(tmp_path / "run", result.best.step), live)
+    assert_same_weights(onward.load_weights(tmp_path / "run", average=False), live)
+    assert_same_weights(onward.load_weights(tmp_path / "run", "last", average=True), theirs.state_dict())
+    for choice in ({"average": False}, {"average": True}, {"checkpoint": [result.best.step, result.step]}):
+        out = onward.export(tmp_path / "run", tmp_path / "best.ckpt", trainer=trainer, **choice).path
+        assert_same_weights(torch.load(out)["state_dict"], onward.load_weights(tmp_path / "run", **choice))
     real.callbacks.clear()
     with warnings.catch_warnings(action="ignore"):
         assert result.test == {"loss": real.test(best, loader(9, 4), verbose=False)[0]["test/loss"]}

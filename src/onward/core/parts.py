@@ -37,18 +37,13 @@ class ModelWeights(TriedPart):
 
 
 class ScoredWeights(Part):
-    """The weights that this step's validation saw, if a hook has changed them since.
-
-    Attributes:
-        swapped_in: Gives the copy of the model whose weights an adapter puts in for each validation, or None.
-    """
+    """The weights that this step's validation saw, if a hook has changed them since."""
 
     holds_weights = True
 
     def __init__(self, model: nn.Module, world: World) -> None:
         self._model, self._world = model, world
         self.weights: dict[str, Any] | None = None
-        self.swapped_in: Callable[[], nn.Module | None] = lambda: None
 
     def copy(self) -> None:
         self.weights = copy_of_weights(self._model)
@@ -60,8 +55,7 @@ class ScoredWeights(Part):
             self.weights = None
 
     def state_dict(self) -> dict[str, Any] | None:
-        other = self.swapped_in()
-        return self.weights if other is None else weights_of(other)
+        return self.weights
 
     def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
         self.weights = state

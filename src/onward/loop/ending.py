@@ -113,8 +113,8 @@ def _final_test(loop: Loop, evaluator: Evaluator, best: Best | None) -> tuple[di
     scores: dict[str, float | None] = {}
     tables: list[str] = []
     with during(Phase.EVALUATION), closing(evaluator):
-        for average in ["", *saved.averages]:
-            with at_checkpoint(training.experiment, found, average or False) as clock:
+        for average in ["", *(name for name in saved.averages if name not in training.swapped_in)]:
+            with at_checkpoint(training.experiment, found, average) as clock:
                 for scored in score_sets(
                     evaluator, clock, under="test", average=average, signals=core.signals, **options
                 ):

@@ -39,7 +39,10 @@ from onward.step.optimizer import labelled
 def at_checkpoint(
     experiment: Experiment, found: Found, average: bool | str | None, *, for_good: bool = False
 ) -> Iterator[Clock]:
-    """Puts the weights, and all else that a score depends on, as they were at a checkpoint. Gives its clock."""
+    """Puts the weights, and all else that a score depends on, as they were at a checkpoint. Gives its clock.
+
+    `average` is as in `load_weights`. "" means what a plain validation scores: the live weights, or an adapter's own.
+    """
     model, saved = experiment.model, found.saved
     experiment.remembered.shape_model_for(saved)
     horizon = saved.about.horizon or (found.info and found.info.horizon)  # a fork's may be its parent's
@@ -74,7 +77,10 @@ def at_checkpoint(
         for hook in experiment.hooks:  # an adapter's, whose callbacks may hold weights
             if (held := getattr(hook, "_at_checkpoint", None)) and hook.name in saved.hooks_with_state:
                 stored = read_own(saved, HOOKS, current_world(), Placement())[hook.name]
-                undo.enter_context(held(stored, weights=average is None or average is False, for_good=for_good))
+                theirs = average is not False and average_meant(saved, average, scored=False) in ("", hook.name)
+                undo.enter_context(held(stored, weights=theirs, for_good=for_good))
+                if found.others or not theirs:  # a callback may have loaded weights of its own choice
+                    load_into(model, found_weights(found, average, weights_placement(model)))
         yield clock
 
 
@@ -130,7 +136,7 @@ def _outside_values(experiment: Experiment, found: Found, average: bool | str | 
                 if [weight.shape for weight in own] == [values.shape for values in stored]:
                     live |= zip(own, stored, strict=True)
         hook = average_meant(saved, average, scored=found.as_scored)
-        averages = read_part(saved, HOOKS, placement)[hook]["averages"] if hook else {}
+        averages = read_part(saved, HOOKS, placement)[hook].get("averages", {}) if hook else {}
         return {name: averages.get(name, live[weight]) for name, weight in outside.items() if weight in live}
 
     return {outside[name]: values for name, values in mean_of(map(read, (found.saved, *found.others))).items()}

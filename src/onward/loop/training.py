@@ -116,15 +116,17 @@ class Training(Workload):
             self.test = self.evaluator(plan_for(experiment, experiment.test), "test")
         self.splits = [*self.feeds(), stream.readers[0].name + _IN_TRAINING]
         self.ranking = self.validator.ranking
-        self.monitored_average = self.validator.monitor.average if self.validator.monitor else None
+        # An adapter puts its own average in for each validation, so the plain scores are that one's.
+        offers = {hook.name: give() for hook in hooks.all for give in offered([hook], "_scored_model")}
+        self.swapped_in = {name: model for name, model in offers.items() if model is not None}
+        monitored = self.validator.monitor.average if self.validator.monitor else None
+        self.monitored_average = monitored or next(iter(self.swapped_in), None)
         self.completion = hooks.refresh_averages if hooks.averages else None
 
         weights = {MODEL: ModelWeights(self.model), OPTIMIZERS: Optimizers(self.optimizers)}
         self.non_finite = NonFiniteScan(weights, core.world)
         self.recovery = Recovery(experiment.recover, self.log.windows, self.non_finite.find, core.world)
         self.scored = ScoredWeights(self.model, core.world)
-        for scored_model in offered(hooks.all, "_scored_model"):
-            self.scored.swapped_in = scored_model
         self.flags = TrainingFlags(self.model)
         self.parts = weights | self._other_parts()
         self.loop_parts = {
@@ -166,10 +168,9 @@ class Training(Workload):
         )
 
     def _other_parts(self) -> dict[str, Part]:
-        averages = {
-            AVERAGE + name: _AveragedWeights(partial(self.hooks.overrides_of, name), self.model, self.scored)
-            for name in self.hooks.averages
-        }
+        overrides: dict[str, Any] = {name: partial(self.hooks.overrides_of, name) for name in self.hooks.averages}
+        overrides |= {name: partial(weights_of, model) for name, model in self.swapped_in.items()}
+        averages = {AVERAGE + name: _AveragedWeights(give, self.model, self.scored) for name, give in overrides.items()}
         return {"training_weights": self.modes, SCORED: self.scored, **averages, HOOKS: self.hooks}
 
     def evaluator(self, validate: Validate, single: str) -> Evaluator:

@@ -128,7 +128,7 @@ def score(restored: Restored, only: bool | str | None, tables: Path | None) -> t
     scores: dict[str, float] = {}
     with evaluating(trainer, plan, split) as evaluator:
         for average in chosen:
-            with at_checkpoint(trainer, restored.found, average or False) as clock:
+            with at_checkpoint(trainer, restored.found, average) as clock:
                 for scored in score_sets(evaluator, clock, under=split, average=average, tables=tables):
                     scores |= scored.prefixed_values
     return split, scores
