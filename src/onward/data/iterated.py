@@ -179,7 +179,12 @@ class ReplaySource(IteratedSource):
             yield None
             # No checkpoint knows how an epoch was to begin, so the data itself is asked.
             if fresh and position.epoch and self.built_anew and not self.one_shot and self._remembers(position):
-                self._warn_of_memory()
+                self.known_to_differ = True
+                self.notices.not_exact(
+                    f"the {self.name} data begins otherwise each time that it is read, and no checkpoint holds what it "
+                    f"remembers of earlier epochs, so the run will not equal an unbroken one. {_IF_IT_REMEMBERS}",
+                    lost=True,
+                )
         self.set_epoch(position.epoch)
         with closing(self._seeded(self._rebuilt(), position)) as seeded:
             head = list(islice(seeded, 1))
@@ -199,11 +204,3 @@ class ReplaySource(IteratedSource):
         if self.as_given and self.limit is None and is_of_accelerate(self.data):
             return ((batch, self.data.end_of_dataloader) for batch in batches)
         return with_last(batches)
-
-    def _warn_of_memory(self) -> None:
-        self.known_to_differ = True
-        self.notices.not_exact(
-            f"the {self.name} data begins otherwise each time that it is read, and no checkpoint holds what it "
-            f"remembers of earlier epochs, so the run will not equal an unbroken one. {_IF_IT_REMEMBERS}",
-            lost=True,
-        )

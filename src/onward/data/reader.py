@@ -184,16 +184,14 @@ class Reader:
         return [] if self.source.length() == 1 else None
 
     def empty(self) -> UsageError:
-        if self.position.epoch and self.feed.limit:
-            return UsageError(
-                f"the {self.name} data gave no batch in epoch {self.position.epoch + 1}: under limited, an iterator "
-                "goes on from epoch to epoch, and this one is spent; give a generator function, to start again in each"
-            )
         if self.position.epoch:
-            return UsageError(
-                f"the {self.name} data gave no batch in epoch {self.position.epoch + 1}: a generator is spent after "
-                "one pass; give the function that makes it, a list or a DataLoader"
+            why = (
+                "under limited, an iterator goes on from epoch to epoch, and this one is spent; "
+                "give a generator function, to start again in each"
+                if self.feed.limit
+                else "a generator is spent after one pass; give the function that makes it, a list or a DataLoader"
             )
+            return UsageError(f"the {self.name} data gave no batch in epoch {self.position.epoch + 1}: {why}")
         dropped = getattr(self.feed.data, "drop_last", False)
         hint = "; with drop_last it needs at least one full batch" if dropped else ""
         return UsageError(f"the {self.name} data is empty: it gave no batch{hint}")

@@ -109,16 +109,13 @@ def unchanged(item: Any) -> Any:
     return item
 
 
-class ShowDataset:
+class ShowDataset(Shielded):
     """A `Shielded` that also puts the user's dataset into `get_worker_info()`, in place of onward's around it."""
-
-    def __init__(self, initialise: Callable[[int], None] | None) -> None:
-        self.initialise = Shielded(initialise)
 
     def __call__(self, worker: int) -> None:
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)
-        self.initialise(worker)
+        super().__call__(worker)
 
 
 class _Observed(Shielded):
