@@ -92,6 +92,10 @@ class Callbacks:
     def having(self, *hooks: str) -> list[Any]:
         return [callback for callback in self._facade.callbacks if any(overrides(callback, hook) for hook in hooks)]
 
+    def is_heard(self, hook: str) -> bool:
+        """Tells whether the module or any callback has this hook."""
+        return overrides(self._facade.lightning_module, hook) or bool(self.having(hook))
+
     def _named(self) -> dict[str, Any]:
         counts: Counter[str] = Counter()
         named = {}

@@ -62,11 +62,6 @@ class Resumable:
     def rewind(self) -> None:
         """Drops what the logger has beyond the checkpoint, if it can."""
 
-    def release(self) -> None:
-        held, self.held = self.held, None
-        for call in held or ():
-            call()
-
     def state_dict(self) -> dict[str, Any]:
         self.logger.save()
         return {"rows": self._rows, "id": self.logger.run_id if is_a(self.logger, "MLFlowLogger") else None}

@@ -1,23 +1,102 @@
 """What a run writes through Lightning: the rows of its loggers, and the .ckpt files of its callbacks."""
 
+import json
+import math
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from onward.api import Record, Writer
-from onward.integrations.lightning.callbacks import Callbacks, of_kind
+from onward.integrations.lightning.callbacks import Callbacks, of_kind, unwrapped
 from onward.integrations.lightning.facade import TrainerFacade
-from onward.integrations.lightning.files import CheckpointFiles, note_of
 from onward.integrations.lightning.loggers import Resumable, resumable
 from onward.integrations.lightning.methods import lightning_part
-from onward.runs.atomic import atomically
+from onward.runs.atomic import atomically, write_text
+from onward.runs.layout import TRACKERS
+
+
+def _note_of(run: Any, name: str) -> Any:
+    """Gives the path of a file that the adapter keeps in the run folder, or None if there is no folder."""
+    return run and run.folder and run.folder / TRACKERS / "lightning" / name
+
+
+class CheckpointFiles:
+    """Deletes the files that a killed attempt wrote beyond its checkpoint, and none that a checkpoint still names.
+
+    Only files that this run has made are ever deleted. Each is listed in the run folder before it is written.
+
+    Args:
+        run: The handle of the run. Without one, a file is just written or removed.
+        muted: Whether to leave all files as they are, as under a tool.
+
+    Attributes:
+        live: The files that the callbacks take to be there.
+    """
+
+    def __init__(self, facade: TrainerFacade, run: Any = None, *, muted: bool = False) -> None:
+        self._facade, self._run, self._muted = facade, run, muted
+        self._list: Path | None = _note_of(run, "files.json")
+        self._made: set[str] = set(json.loads(self._list.read_text())) if self._list and self._list.exists() else set()
+        self._named: dict[int, set[str]] = {}  # by the checkpoint of each step
+        self._dropped: set[str] = set()
+        self.live: set[str] = set()
+
+    def resume(self, step: int, live: list[str]) -> None:
+        self.live, self._named = set(live), {step: set(live)}
+        self._made |= self.live
+
+    def as_of(self, step: int) -> list[str]:
+        """Gives the live files for a checkpoint of the run, and keeps them for as long as that may be resumed."""
+        self._named[step] = self._named.get(step, set()) | self.live
+        return sorted(self.live)
+
+    def will_write(self, path: str) -> bool:
+        if self._run is not None and (path in self._made or not self._exists(path)):
+            self.live.add(path)
+            self._note(self._made | {path})
+        return not self._muted
+
+    def remove(self, path: str) -> None:
+        if self._run is None and not self._muted:
+            self._facade.strategy.checkpoint_io.remove_checkpoint(path)
+        self.live.discard(path)
+        self._dropped.add(path)
+        self.sweep()
+
+    def sweep(self, *, at_end: bool = False) -> None:
+        """Deletes what is neither live nor named. A copy of the run leaves the files of its original alone."""
+        if self._run is None or not (spare := self._made - self.live):
+            return
+        newest = math.inf if at_end else self._run.newest_saved_step
+        self._named = {step: paths for step, paths in self._named.items() if step >= newest}
+        savers = unwrapped(self._facade.callbacks, "Checkpoint")
+        folders = tuple(os.path.join(saver.dirpath, "") for saver in savers if getattr(saver, "dirpath", None))
+        unnamed = spare.difference(*self._named.values())
+        gone = {path for path in unnamed if path in self._dropped or path.startswith(folders)}
+        for path in gone:
+            self._facade.strategy.checkpoint_io.remove_checkpoint(path)
+        self._note(self._made - gone)
+
+    def _exists(self, path: str) -> bool:
+        from fsspec.core import url_to_fs
+
+        system, name = url_to_fs(path)
+        return bool(system.exists(name))
+
+    def _note(self, made: set[str]) -> None:
+        if made != self._made and self._list is not None:
+            self._list.parent.mkdir(parents=True, exist_ok=True)
+            write_text(self._list, json.dumps(sorted(made)))
+        self._made = made
 
 
 class Outputs(Writer):
-    """Keeps both in step with the run's checkpoints. As a `Writer`, it is started once the run goes on.
+    """Keeps loggers and files in step with the run's checkpoints. As a `Writer`, it starts when the run goes on.
 
     Args:
         handle: Gives the run's handle during `fit`. A tool's steps have None, and write nothing.
@@ -50,7 +129,7 @@ class Outputs(Writer):
         if run is not None and facade.is_global_zero:
             for number, logger in enumerate(facade.loggers if facade.has_loggers else ()):
                 name = f"{number}-{type(logger).__name__}"
-                self._loggers[name] = resumable(logger, note_of(run, name), stored.get("loggers", {}).get(name, {}))
+                self._loggers[name] = resumable(logger, _note_of(run, name), stored.get("loggers", {}).get(name, {}))
             if stored:
                 self._resume_files(stored)
         self._ended, self._resumes = facade.strategy.broadcast((self._ended, self._resumes))
@@ -59,7 +138,7 @@ class Outputs(Writer):
             self._callbacks.set_up_savers()
 
     def _resume_files(self, stored: dict[str, Any]) -> None:
-        path = note_of(self._run, "ended.pt")
+        path = _note_of(self._run, "ended.pt")
         ended = torch.load(path, "cpu") if path and path.exists() else {}
         self._ended = ended if ended.get("step") == self._run.clock.step else {}
         self.files.resume(self._run.clock.step, (self._ended or stored)["files"])
@@ -75,20 +154,19 @@ class Outputs(Writer):
             self._callbacks.load_state_dict(self._ended.get("callbacks", states), self._callbacks.savers)
 
     def start(self, step: int) -> None:
-        facade = self._facade
         self.goes_on = True
         if self._loggers and self._run.folder:
-            note_of(self._run, "").mkdir(parents=True, exist_ok=True)
+            _note_of(self._run, "").mkdir(parents=True, exist_ok=True)
         self.files.sweep()
-        held = {}
-        for name, logger in self._loggers.items():
+        waiting = []
+        for logger in self._loggers.values():
             logger.rewind()
-            held[name], logger.held = logger.held, None
+            waiting += logger.held or []
+            logger.held = None
         if self._loggers and not self._resumes:
-            lightning_part(facade.lightning_module, "loggers.utilities")._log_hyperparams(facade)
-        for name, logger in self._loggers.items():
-            logger.held = held[name]
-            logger.release()
+            lightning_part(self._facade.lightning_module, "loggers.utilities")._log_hyperparams(self._facade)
+        for call in waiting:
+            call()
 
     def write(self, record: Record) -> None:
         """Does nothing: the loggers get Lightning's rows, and not the run's lines."""
@@ -142,9 +220,9 @@ class Outputs(Writer):
             return
         yield
         if savers and self._run.folder and facade.is_global_zero:
-            note_of(self._run, "").mkdir(parents=True, exist_ok=True)
+            _note_of(self._run, "").mkdir(parents=True, exist_ok=True)
             ended = {"step": step, "callbacks": self._callbacks.state_dict(savers), "files": sorted(self.files.live)}
-            with atomically(note_of(self._run, "ended.pt")) as partial:
+            with atomically(_note_of(self._run, "ended.pt")) as partial:
                 torch.save(ended, partial)
         self.files.sweep(at_end=True)
 

@@ -156,7 +156,7 @@ class ModuleState:
     def _added(self, callbacks: dict[str, Any]) -> dict[str, Any]:
         """Calls each `on_save_checkpoint`, and gives the entries that they have made."""
         facade = self._facade
-        if not (overrides(self._module, "on_save_checkpoint") or self._callbacks.having("on_save_checkpoint")):
+        if not self._callbacks.is_heard("on_save_checkpoint"):
             return {}
         checkpoint = self._checkpoint(callbacks)
         given, weights = dict(checkpoint), dict(checkpoint["state_dict"])
@@ -314,9 +314,7 @@ def _put_into(module: torch.nn.Module, weights: Mapping[str, Any]) -> None:
 def _has_objects(value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple | set | deque):
         return any(map(_has_objects, value.values() if isinstance(value, Mapping) else value))
-    return not isinstance(value, (*PLAIN, torch.Tensor)) and not (
-        isinstance(value, np.ndarray) and value.dtype != object
-    )
+    return value.dtype.hasobject if isinstance(value, np.ndarray) else not isinstance(value, (*PLAIN, torch.Tensor))
 
 
 def _digest(value: Any, module: torch.nn.Module) -> bytes | None:

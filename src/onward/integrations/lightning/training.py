@@ -93,15 +93,12 @@ class Training(Hook):
         self._fixed = facade.fixed_parts()
         # The private attributes from here on are what the trainer asks of an adapter's hook.
         # `on_train_epoch_start` may change the data, so the epoch then begins before its first batch is read.
-        self._before_pass = self._begin_epoch if self._is_overridden("on_train_epoch_start") else None
+        self._before_pass = self._begin_epoch if callbacks.is_heard("on_train_epoch_start") else None
         self._user_objects = [] if facade.datamodule is None else [("datamodule", facade.datamodule)]
         self._user_objects += [("lightning.trainer", facade), *callbacks.watched()]
         self._driven, self._scored_model = callbacks.unwatched, state.averaged_model
         self._load_earlier_state, self._as_ckpt = state.after_undeclared, state.as_ckpt
         self._at_checkpoint = state.at_checkpoint if state.with_weights() else None
-
-    def _is_overridden(self, hook: str) -> bool:
-        return overrides(self._module, hook) or bool(self._callbacks.having(hook))
 
     # One batch.
 
@@ -187,9 +184,8 @@ class Training(Hook):
         self._batches.increment_processed()
         if "on_train_batch_end" in self._has:
             self.logs.write(arguments[1])
-            facade.call_callbacks(
-                facade, "on_train_batch_end", *arguments, monitoring_callbacks=False if facade.world_size > 1 else None
-            )
+            savers = False if facade.world_size > 1 else None  # `after_step` then calls them
+            facade.call_callbacks(facade, "on_train_batch_end", *arguments, monitoring_callbacks=savers)
             facade.call_module(facade, "on_train_batch_end", *arguments)
             self.logs.write(arguments[1])
         self._batches.increment_completed()
@@ -224,9 +220,8 @@ class Training(Hook):
         if "on_before_optimizer_step" in self._has:
             facade.call("on_before_optimizer_step", facade.optimizers[0])
         if "configure_gradient_clipping" in self._has:
-            facade.call_module(
-                facade, "configure_gradient_clipping", facade.optimizers[0], facade.gradient_clip_val, None
-            )
+            arguments = facade.optimizers[0], facade.gradient_clip_val, None
+            facade.call_module(facade, "configure_gradient_clipping", *arguments)
 
     # Steps and epochs.
 
@@ -243,7 +238,10 @@ class Training(Hook):
         self.logs = TrainingLogs(facade)
         self._fixed["fit_loop"] = facade.fixed_parts()["fit_loop"]
         facade.call("on_train_start")
-        self._fixed["callbacks"], self._has = list(facade.callbacks), frozenset(filter(self._is_overridden, _PER_BATCH))
+        self._fixed["callbacks"], self._has = (
+            list(facade.callbacks),
+            frozenset(filter(self._callbacks.is_heard, _PER_BATCH)),
+        )
         _warn_of_resting_dropout(self._module)
         if trainer.step:  # the first attempt has logged it
             facade._results.clear()
@@ -330,11 +328,7 @@ class Training(Hook):
         self._validated_batches = dict(self._facade.epoch_loop.val_loop._seen_batches_per_dataloader)
         self._outputs.confirm()
         self._state.keep_validated_buffers()
-        if (
-            trainer.step
-            and not module.automatic_optimization
-            and not overrides(module, "on_validation_model_zero_grad")
-        ):
+        if trainer.step and not (module.automatic_optimization or overrides(module, "on_validation_model_zero_grad")):
             module.zero_grad()  # as Lightning does before it validates
         if overrides(module, "on_validation_model_train"):  # onward has put the modes back, which is for it to do
             module.on_validation_model_eval()
