@@ -3,9 +3,9 @@
     python benchmarks/saving_by_default.py [--megabytes 1 50 500 2000]
 
 Each job is a stack of linear layers under Adam, held to one core, which the saving thread must therefore share. It runs
-until it has been saved three times, or once if that takes over a minute. A save's cost is the time that the steps took
-beyond their median, from the save until the second step after its commit. What a kill would lose is the age of the
-newest committed checkpoint, at the end of each step.
+until its sixth save, or its first after four minutes. A save's cost is the time that steps took beyond their median,
+from the save until the second step after its commit. The training thread's own CPU time in that is what remains with a
+core to spare. What a kill would lose is the age of the newest committed checkpoint, at the end of each step.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import resource
 import statistics
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -39,19 +40,25 @@ class Timeline(onward.Hook):
     """Notes when each step ended, and the newest checkpoint then."""
 
     def __init__(self, checkpoints):
-        self.checkpoints, self.ends, self.newest, self.commits = checkpoints, [], [], {}
+        self.checkpoints, self.ends, self.busy, self.newest, self.commits = checkpoints, [], [], [], {}
 
     def __getstate__(self):
         return {}
 
     def after_step(self, trainer):
         self.ends.append(time.perf_counter())
+        self.busy.append(time.thread_time())
         self.newest.append(max(int(name[5:]) for name in os.listdir(self.checkpoints) if name.startswith("step-")))
         if self.newest[-1]:
             self.commits.setdefault(self.newest[-1], trainer.step)
-        enough = len(self.commits) >= 3 or (self.commits and self.ends[-1] - self.ends[0] > 60)
+        enough = len(self.commits) >= 6 or (self.commits and self.ends[max(self.commits) - 1] - self.ends[0] > 240)
         if enough and trainer.step >= max(self.commits.values()) + 2:
             trainer.stop("measured")
+
+
+def cost_of_a_save(times, commits):
+    usual = statistics.median(later - earlier for earlier, later in pairwise(times))
+    return statistics.mean(times[seen + 1] - times[saved - 1] - (seen + 2 - saved) * usual for saved, seen in commits)
 
 
 def pace(megabytes, core):
@@ -62,14 +69,13 @@ def pace(megabytes, core):
         trainer = onward.Trainer(model, onward.Objective(review, optimizer), [batch], until="20 min", hooks=[line])
         trainer.fit(folder, progress=False)
     ends = dict(enumerate(line.ends, 1)) | {0: line.ends[0]}
-    usual = statistics.median(ends[step + 1] - ends[step] for step in range(1, len(line.ends)))
-    costs = [ends[seen + 2] - ends[saved] - (seen + 2 - saved) * usual for saved, seen in line.commits.items()]
+    cost, in_thread = (cost_of_a_save(times, line.commits.items()) for times in (line.ends, line.busy))
     interval = (ends[max(line.commits)] - ends[0]) / len(line.commits)
     ages = [end - ends[newest] for end, newest in zip(line.ends, line.newest, strict=True)]
     return (
-        f"{megabytes:5} MB: every {interval:.1f} s; a save costs {statistics.mean(costs):.3f} s, "
-        f"{100 * statistics.mean(costs) / interval:.2f} % (target 1); a kill loses {statistics.mean(ages):.1f} s "
-        f"on average and {max(ages):.1f} s at most"
+        f"{megabytes:5} MB: {len(line.commits)} saves, every {interval:.1f} s; one costs {cost:.3f} s, "
+        f"{100 * cost / interval:.2f} % (target 1), and {100 * in_thread / interval:.2f} % in the training thread; "
+        f"a kill loses {statistics.mean(ages):.1f} s on average and {max(ages):.1f} s at most"
     )
 
 

@@ -13,6 +13,7 @@ import gc
 import importlib
 import os
 import platform
+import re
 import statistics
 import sys
 from importlib.metadata import version
@@ -86,7 +87,8 @@ class Report:
             what = f"EMA, pruning, clipping and a schedule over defaults, {job.title}"
             self.at_most(what, ratios(steps["methods"], steps["onward"]), 1.03)
         cells = [spread(over_hand[loop]) if loop in loops else "" for loop in DEFAULTS[1:]]
-        self.loops.append([job.title, milliseconds(steps["by hand"]), *cells])
+        more = [1e6 * (own - hand) for own, hand in zip(steps["onward"], steps["by hand"], strict=True)]
+        self.loops.append([job.title, milliseconds(steps["by hand"]), f"{statistics.median(more):+.0f} µs", *cells])
         once = [milliseconds(each["onward"]) for each in (opening, closing)]
         self.jobs.append([job.title, str(len(steps["onward"])), f"{loss:.4f}", f"{gap:.1e}", *once])
 
@@ -127,7 +129,7 @@ class Report:
         once = ["onward's start-up", "Its last step and final save"]
         tables = [
             table(["What", "Median (quartiles)", "Target", "Verdict"], self.targets),
-            table(["Job", "A step by hand", "By hand again", *DEFAULTS[2:]], self.loops),
+            table(["Job", "A step by hand", "onward adds", "By hand again", *DEFAULTS[2:]], self.loops),
             table(["Job", "Rounds", "Checked loss", "Largest relative gap", *once], self.jobs),
         ]
         return "\n".join(filter(None, tables))
@@ -137,8 +139,12 @@ def hardware(device):
     if device == "cuda":
         with forked(lambda pipe: torch.cuda.get_device_name()) as ask:  # CUDA must not start before a fork
             return ask()
-    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
-    return names[0].partition(": ")[2] if names else platform.machine()
+    cpu = dict(re.findall(r"(?m)^(.+?)\t+: (.*)", Path("/proc/cpuinfo").read_text()))
+    if "cpu family" not in cpu:
+        return platform.machine()
+    return (
+        f"{cpu['model name']} (family {cpu['cpu family']}, model {cpu['model']})"  # a virtual machine's name is vague
+    )
 
 
 def main():
