@@ -5,8 +5,8 @@ that must find the objects as they stood when the pass began, and must leave the
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -17,7 +17,7 @@ from onward.core.undeclared import UndeclaredState, as_stored, from_stored
 from onward.data.indexed import IndexedSource
 from onward.data.iterated import IteratedSource
 from onward.data.reader import MicroBatch, Reader
-from onward.data.source import DataPosition, parts_of
+from onward.data.source import Follower, parts_of
 from onward.objects.changes import SMALL, Changes, Tracker
 from onward.objects.packing import MisfitError, Packer, Unpacker, UnstorableError
 from onward.objects.watched import Array, Container, Root, Watched
@@ -70,20 +70,7 @@ class RereadingFeeder(StreamFeeder):
                 source.seed_own_generators()
             if _opens_with_effects(reader) and (reach := self._tracker.baseline.reached_from(source.data)):
                 self._passes[reader] = this = _Pass(reader, reach, Changes())
-                vars(source)["noting"] = partial(self._noting, this, source.noting)
-                if isinstance(source, IteratedSource):
-                    vars(source)["_remembers"] = partial(self._tried, this, source._remembers)
-
-    def load_state_dict(self, state: dict[str, Any], resume: ResumeInfo) -> None:
-        """Tells no set its first epoch ahead of its pass, as no checkpoint has how it stood before that."""
-        sources = [reader.source for reader in self._passes if not state["sets"].get(reader.name, {}).get("epoch")]
-        try:
-            for source in sources:
-                vars(source)["set_epoch"] = lambda epoch: None
-            super().load_state_dict(state, resume)
-        finally:
-            for source in sources:
-                del vars(source)["set_epoch"]
+                source.follower = _Following(self, this)
 
     def catch_up(self, signals: Signals) -> None:
         replayed = [this for this in self._passes.values() if this.saved and (this.is_open or this.goes_on)]
@@ -127,20 +114,16 @@ class RereadingFeeder(StreamFeeder):
     def _return_to(self, changes: Changes, among: list[Watched] | None = None) -> None:
         self._tracker.return_to(changes, among, spared=self._spared if among is None else ())
 
-    def _tried(self, this: _Pass, trial: Callable[[DataPosition], bool], position: DataPosition) -> bool:
-        """Lets a source begin a pass for a trial, which leaves no trace."""
+    @contextmanager
+    def undone(self, this: _Pass) -> Iterator[None]:
         before = self._tracker.take(this.reach, copies=True)
         try:
-            return trial(position)
+            yield
         finally:
             self._return_to(before, this.reach)
 
-    def _noting(
-        self, this: _Pass, noting: Callable[[Iterator[Any], int], Iterator[Any]], items: Iterator[Any], first: int
-    ) -> Iterator[Any]:
-        return noting(self._counted(this, items, first), first)
-
-    def _counted(self, this: _Pass, items: Iterator[Any], first: int) -> Iterator[Any]:
+    def counted(self, this: _Pass, items: Iterator[Any], first: int) -> Iterator[Any]:
+        """Counts what is read of a pass. One that is opened again first reads as far as it had at the checkpoint."""
         this.read, this.ended, ahead = first, False, []
         if self._arrive is not None and (saved := this.saved):
             if saved["first"] == first:
@@ -168,8 +151,7 @@ class RereadingFeeder(StreamFeeder):
     def close(self) -> None:
         super().close()
         for reader in self._passes:
-            for wrapped in ("noting", "_remembers"):
-                vars(reader.source).pop(wrapped, None)
+            reader.source.follower = Follower()
 
     @property
     def intact(self) -> bool:
@@ -229,6 +211,20 @@ class RereadingFeeder(StreamFeeder):
             for watched in this.reach:
                 if isinstance(watched, Array | Container) and watched.key in stored:
                     watched.keep_copy()
+
+
+@dataclass
+class _Following(Follower):
+    feeder: RereadingFeeder
+    this: _Pass
+
+    opens_first_pass = True  # no checkpoint has how the data stood before it was told its first epoch
+
+    def reading(self, items: Iterator[Any], first: int) -> Iterator[Any]:
+        return self.feeder.counted(self.this, items, first)
+
+    def trial(self) -> AbstractContextManager[None]:
+        return self.feeder.undone(self.this)
 
 
 def _has_workers(reader: Reader) -> bool:

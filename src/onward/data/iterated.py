@@ -130,10 +130,11 @@ class IteratedSource(Source):
         if type(self.data) is DataLoader and self.data.num_workers:  # each pass has new workers, with new copies
             return False
         starts = set()
-        for _ in range(2):
-            self.set_epoch(position.epoch)
-            with closing(self._seeded(self._rebuilt(), position)) as batches:
-                starts.add(digest(next(batches, None)))
+        with self.follower.trial():
+            for _ in range(2):
+                self.set_epoch(position.epoch)
+                with closing(self._seeded(self._rebuilt(), position)) as batches:
+                    starts.add(digest(next(batches, None)))
         return len(starts) > 1
 
 

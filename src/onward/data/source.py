@@ -4,7 +4,7 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,24 @@ class Notices:
 QUIET = Notices(lambda _: None, lambda text: warnings.warn(text, OnwardWarning, stacklevel=2))
 
 
+class Follower:
+    """Is told how a source reads, in order to keep other state in step with it. This one keeps none.
+
+    Attributes:
+        opens_first_pass: Whether a resumed run is to leave the first `set_epoch` to the pass itself.
+    """
+
+    opens_first_pass = False
+
+    def reading(self, items: Iterator[Any], first: int) -> Iterator[Any]:
+        """Passes on the batches from number `first` on, or their indices."""
+        return items
+
+    def trial(self) -> AbstractContextManager[None]:
+        """Surrounds the beginning of a pass that is only tried, and is to leave no trace."""
+        return nullcontext()
+
+
 class Source(ABC):
     """One set's batches. Their order and randomness depend on the seed and the position alone.
 
@@ -97,6 +115,7 @@ class Source(ABC):
         self.data, self.name, self.seed, self.limit = data, name, seed, limit
         self.repeatable, self.notices = repeatable, notices
         self.ahead: dict[int, Any] = {}
+        self.follower = Follower()
         self.known_to_differ = self.built_anew = False
         self.may_keep_workers = True
         self.as_given = self.per_process = False
@@ -120,7 +139,7 @@ class Source(ABC):
     def noting(self, items: Iterator[Any], first: int) -> Iterator[Any]:
         """Passes on the batches from number `first` on, or their indices, and puts each into `ahead`."""
         self.ahead.clear()
-        for number, item in enumerate(items, first):
+        for number, item in enumerate(self.follower.reading(items, first), first):
             self.ahead[number] = item
             yield item
 

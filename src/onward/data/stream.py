@@ -258,9 +258,10 @@ class Stream:
                     reader.own, reader.spent = reader.own or saved["own"], saved["spent"]
                 reader.expected = state.get("next", {}).get(reader.name)
                 reader.position = position = DataPosition.from_state_dict(saved)
-                reader.source.set_epoch(
-                    position.epoch if position.batch or reader.chunk else max(position.epoch - 1, 0)
-                )
+                if position.epoch or not reader.source.follower.opens_first_pass:
+                    reader.source.set_epoch(
+                        position.epoch if position.batch or reader.chunk else max(position.epoch - 1, 0)
+                    )
             if (own_state := state.get("sources", {}).get(reader.name)) is not None:
                 alike = same_processes and not any(name.startswith(reader.name + ".") for name in changed)
                 reader.source.load_state_dict(own_state, alike=alike, live=live)
