@@ -78,6 +78,16 @@ def test_the_best_weights_are_those_that_were_scored_and_the_tools_read_the_run(
     assert_same_weights(onward.load_weights(tmp_path / "best.safetensors"), scored[1])
 
 
+@pytest.mark.parametrize(
+    "command", ["replay {} --step 1", "fork {} --run-dir {}2", "export {} --out {}.onnx --checkpoint last"]
+)
+def test_a_tool_that_needs_a_trainer_names_what_a_loop_can_do_instead(command, run_dir, capsys):
+    with Script(run_dir).run() as run:
+        list(run.steps(2))
+    assert main([word.format(run_dir) for word in command.split()]) != 0
+    assert "a loop of its own, without onward's Trainer, so run its script again" in capsys.readouterr().err
+
+
 def test_each_pass_and_each_step_draws_anew(run_dir):
     with onward.Run(run_dir, {"notes": {}}, progress=False) as run:
         loader = run.batches(DataLoader(range(12), 4, shuffle=True))

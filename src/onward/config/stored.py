@@ -18,6 +18,7 @@ from onward.runs.locate import open_run
 from onward.runs.records import CONFIG_PREFIX, config_in
 
 RUN_THE_SCRIPT = "run its script again, or read its weights with onward.load_weights"
+_OWN_LOOP = f"it ran in a loop of its own, without onward's Trainer, so {RUN_THE_SCRIPT}"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Lost:
 def stored_config(run: str | os.PathLike[str], instead: str = RUN_THE_SCRIPT) -> tuple[str, dict[str, Any]]:
     """Gives the name of a run's recipe, and its config for `Recipe.resolve`. `instead` advises a script's user."""
     folder = open_run(run)
-    settings = folder.require_info().settings
+    info = folder.require_info()
+    settings, instead = info.settings, _OWN_LOOP if info.is_own_loop else instead
     recorded = _recorded_config(settings)
     file = f"{folder.address}/{CONFIG}"
     try:

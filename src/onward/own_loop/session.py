@@ -40,7 +40,7 @@ from onward.own_loop.reading import StepReader, have_other_rates, shows_nothing
 from onward.own_loop.state import State
 from onward.own_loop.updates import Updates
 from onward.runs.checkpoint import Checkpoint
-from onward.runs.records import Change, Reading, Record
+from onward.runs.records import LOOP_SETTING, Change, Reading, Record
 
 # The number of a loop in the `with` block and its turn; within an epoch, then the same of the loop inside it.
 Place = tuple[int, ...]
@@ -179,7 +179,7 @@ class Session:
     def _settings(self) -> dict[str, Setting]:
         plan = self.plan
         compared = {"validate.monitor": plan.monitor.name, "validate.mode": plan.monitor.mode, **self.state.settings()}
-        compared |= {"loop": type(plan.until).__name__.lower(), "state": plan.entries.names}
+        compared |= {LOOP_SETTING: type(plan.until).__name__.lower(), "state": plan.entries.names}
         return {
             **config_settings(self.run.options.config, plan.until),
             "seed": Setting(self.run.seed),

@@ -15,6 +15,7 @@ from onward.base.secrets import masked, masked_settings, masked_values
 
 CONFIG_PREFIX = "config."  # of the settings that come from the user's config
 ARGUMENT_PREFIX = "argument "  # of those of an object in the config, of which only the type is stored
+LOOP_SETTING = "loop"  # what the outermost loop of a user's own counts
 
 
 class State(StrEnum):
@@ -146,6 +147,11 @@ class RunInfo:
         """Masks secrets, both on their way to the file and on their way out of one that an older version wrote."""
         object.__setattr__(self, "reason", self.reason and masked(self.reason))
         object.__setattr__(self, "settings", masked_settings(self.settings))
+
+    @property
+    def is_own_loop(self) -> bool:
+        """Tells whether the run is that of a loop under `Run`, for which no `Trainer` exists."""
+        return LOOP_SETTING in self.settings
 
     @property
     def is_unbegun_fork(self) -> bool:
