@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from onward.base.errors import StoreError
 from onward.runs.atomic import encoded_text, remove_partials
 from onward.runs.checkpoint import Ranks, Snapshot
 from onward.runs.checkpoints import Checkpoints, Retention
@@ -163,7 +164,11 @@ class RunFolder(StoredRun):
         self.add_checkpoint(snapshot, ranks)
         if ranks.is_main or self.saves_in_memory:
             self.check_owner()  # a large checkpoint takes minutes to write
-            self._retention.prune()
+            try:
+                self._retention.prune()
+            except StoreError:
+                self.check_owner()  # which names the cause, if the folder has gone meanwhile
+                raise
             if self.mirror is not None:
                 self.mirror.publish(snapshot.step)
 
