@@ -23,10 +23,6 @@ class ResumeInfo:
     current: bool
     in_memory: bool
 
-    @property
-    def hooks_changed(self) -> bool:
-        return any(name.startswith("hooks.") for name in self.changed)
-
 
 class Part:
     """One named piece of a checkpoint.

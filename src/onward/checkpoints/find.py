@@ -90,7 +90,7 @@ def _steps_in(which: object) -> set[int]:
 def _runners_up(newest: Checkpoint, best: int, count: str) -> list[int]:
     """Gives the steps that follow the best in the ranking. The closing validation is in it only if it is the best."""
     others = [entry.step for entry in newest.ranked if entry.step != best]
-    others = others[: (newest.about.keep_best or max(1, len(newest.ranked))) - 1]
+    others = others[: newest.keep.best - 1]
     if count != "k" and int(count) > 1 + len(others):
         raise UsageError(f"the run keeps its {1 + len(others)} best checkpoints, not {count}; train with keep={count}")
     return others if count == "k" else others[: int(count) - 1]

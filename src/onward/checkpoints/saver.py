@@ -17,7 +17,7 @@ from onward.base.errors import NonFiniteError, listed
 from onward.base.heartbeat import Phase, during
 from onward.base.meters import read
 from onward.checkpoints.codec import encoded
-from onward.checkpoints.frozen import frozen_name_in, same_bytes, set_apart
+from onward.checkpoints.frozen import frozen_name_in, part_of_file, same_bytes, set_apart
 from onward.checkpoints.tensor_files import LiveTensors, Tensors, pieces_of
 from onward.compute.distributed.world import World
 from onward.compute.free_memory import free_memory
@@ -34,6 +34,12 @@ def by_name(tensors: Mapping[str, Mapping[str, Tensor]], parts: Collection[str])
     """Lists the tensors of these parts, sharded or not, as "part/name"."""
     wanted = [(part.partition(SHARD)[0], named) for part, named in tensors.items()]
     return [(f"{part}/{name}", tensor) for part, named in wanted if part in parts for name, tensor in named.items()]
+
+
+def is_written_by(stem: str, rank: int) -> bool:
+    """Tells whether a file is that of a process beside the main one. Rank k writes shard k, so no replica does."""
+    part = part_of_file(stem)
+    return part.partition(SHARD)[0] == rank_part(rank) or part.endswith(f"{SHARD}{rank}")
 
 
 def non_finite(tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
@@ -148,15 +154,9 @@ class Saver:
 
     def _own(self, tensors: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
         """Selects the files that this process writes."""
-        rank = self._world.rank
         if self._world.is_main or self._in_memory:
             return tensors
-        # Shard k is written by rank k, so that of several replicas only the first writes.
-        return {
-            part: named
-            for part, named in tensors.items()
-            if part.partition(SHARD)[0] == rank_part(rank) or part.endswith(f"{SHARD}{rank}")
-        }
+        return {part: named for part, named in tensors.items() if is_written_by(part, self._world.rank)}
 
     def reserve(self, parts: Mapping[str, Any], frozen: Collection[str] = ()) -> None:
         """Makes the buffer for these parts in the background: fresh memory would stall the first save threefold.

@@ -25,7 +25,6 @@ from onward.runs.url import is_url
 def average_meant(saved: Checkpoint, average: bool | str | None, *, scored: bool) -> str:
     """Gives the name of the average that `load_weights` takes its argument for, or "" for the live weights."""
     names = saved.averages
-    names = saved.averages
     if average is None and scored:
         average = saved.about.monitored_average
     if average is True:

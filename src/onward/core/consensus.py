@@ -94,5 +94,4 @@ class Consensus(Part):
         return self.reason
 
     def load_state_dict(self, state: str | None, resume: ResumeInfo) -> None:
-        # The rule that stopped it may now be gone or laxer.
-        self.reason = state if self._stop_rules and not resume.hooks_changed else None
+        self.reason = state if self._stop_rules else None

@@ -14,8 +14,7 @@ from onward.base.nested import children
 from onward.base.secrets import MASK, is_secret, masked
 from onward.compute.dtensor import local
 from onward.compute.tensors import is_wrapper, take_apart
-
-_EVIDENCE = ("batch", "review", "outputs", "weights", "gradients")
+from onward.runs.layout import EVIDENCE, TRACEBACK
 
 
 def storable(value: Any, depth: int = 0) -> Any:
@@ -49,9 +48,9 @@ def storable(value: Any, depth: int = 0) -> Any:
 def write_failure(folder: Path, error: BaseException, evidence: Mapping[str, Any]) -> None:
     """Writes the traceback, and a `NAME.pt` for each piece of evidence, in place of those of an earlier failure."""
     folder.mkdir(exist_ok=True)
-    for name in _EVIDENCE:
+    for name in EVIDENCE:
         (folder / f"{name}.pt").unlink(missing_ok=True)
     text = masked("".join(traceback.format_exception(error)))
-    (folder / "traceback.txt").write_text(text, encoding="utf-8", errors="backslashreplace")
+    (folder / TRACEBACK).write_text(text, encoding="utf-8", errors="backslashreplace")
     for name, value in evidence.items():
         torch.save(storable(value), folder / f"{name}.pt")

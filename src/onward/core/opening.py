@@ -137,8 +137,7 @@ class Opened:
         given = torch.initial_seed() if seed is None and not self.options.current else None
         given = given if given is not None and given < _UNSET else None
         if seed is None:  # a run that never saved has only its seed to stay true to
-            reseeded = info is None or _is_reseeded(info, given)
-            seed = torch.initial_seed() if reseeded or info is None else info.seed
+            seed = torch.initial_seed() if info is None or _is_reseeded(info, given) else info.seed
         info, step, self.seed, self.torch_seed = self.world.broadcast(
             (info, saved.step if saved else None, seed, given)
         )

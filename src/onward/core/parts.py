@@ -37,7 +37,7 @@ class ModelWeights(TriedPart):
 
 
 class ScoredWeights(Part):
-    """The weights that this step's validation saw, if a hook has changed them since."""
+    """The weights that this step's score is of, if they have been changed since."""
 
     holds_weights = True
 
@@ -64,7 +64,7 @@ class ScoredWeights(Part):
 class TrainingFlags(Part):
     """Which parameters are frozen and which modules are in eval mode, as far as the run itself has changed that.
 
-    A state dict holds neither. A hook that has thawed the backbone once and for all would not do it again.
+    A state dict holds neither. Code that has thawed the backbone once and for all would not do it again.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -82,7 +82,7 @@ class TrainingFlags(Part):
         return places
 
     def start(self) -> list[str]:
-        """Puts back what was loaded, once the hooks have started, and tells what that has changed."""
+        """Puts back what was loaded, once the code of a start has run, and tells what that has changed."""
         places, changes = self._places(), []
         for key, value in (self._at_start | self._changed).items():
             holder, flag = places.get(key, (None, ""))

@@ -6,12 +6,13 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from onward.checkpoints.saver import is_written_by
 from onward.compute.distributed.world import World
 from onward.extras import cache_folder
 from onward.runs.atomic import writing
 from onward.runs.checkpoint import Snapshot
 from onward.runs.folder import RunFolder
-from onward.runs.layout import FROZEN, SHARD, rank_part
+from onward.runs.layout import rank_part
 from onward.runs.storage import Disk
 from onward.writers.console import Console
 
@@ -39,6 +40,5 @@ def rescue(memory: RunFolder, world: World) -> None:
 def _share_of(saved: Snapshot, rank: int) -> Snapshot:
     """Selects what this process writes. In memory, each has all that it would need to go on."""
     own = rank_part(rank)
-    parts = {stem: stem.partition(FROZEN)[0] for stem in saved.tensors}
-    stems = [stem for stem, part in parts.items() if part.partition(SHARD)[0] == own or part.endswith(f"{SHARD}{rank}")]
-    return replace(saved, trees={own: saved.trees[own]}, tensors={stem: saved.tensors[stem] for stem in stems})
+    tensors = {stem: named for stem, named in saved.tensors.items() if is_written_by(stem, rank)}
+    return replace(saved, trees={own: saved.trees[own]}, tensors=tensors)

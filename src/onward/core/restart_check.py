@@ -22,9 +22,8 @@ class RestartCheck(Writer):
         self._resumed_at = 0
         self._earlier: Iterator[Record] = iter(())
         self._next_earlier: Record | None = None
-        self._at_step: dict[
-            str, tuple[Record, int | None]
-        ] = {}  # by split: an earlier line, and its predecessor's step
+        # By split: an earlier line, and its predecessor's step.
+        self._at_step: dict[str, tuple[Record, int | None]] = {}
         self._previous: dict[str, int] = {}  # by split: the step of this attempt's last line
         self._rollbacks: set[int] = set()  # the steps of those that only one of the attempts has
 

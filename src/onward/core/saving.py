@@ -96,7 +96,7 @@ class SavePolicy:
 
     def __init__(self, intervals: Intervals, consensus: Consensus, saved: Checkpoint | None, pace: Pace) -> None:
         self._intervals, self._consensus, self._pace = intervals, consensus, pace
-        self._kept_before = Keep() if saved is None else _kept_by(saved)
+        self._kept_before = Keep() if saved is None else saved.keep
         self.saved = self.complete = self.failed_between_steps = False
         self._kept_step: int | None = None  # the last one that was saved for good; it may be saved again
         self._next_early = math.inf
@@ -146,11 +146,6 @@ class SavePolicy:
         if self.is_wanted_for_good(clock):
             self._kept_step, self._consensus.wants_save = clock.step, False
         return clock.step in (0, self._kept_step) or self.keep.all
-
-
-def _kept_by(saved: Checkpoint) -> Keep:
-    about = saved.about
-    return Keep(about.keep_best or max(1, len(saved.ranked)), about.keep_every)  # format 1 has only its ranking
 
 
 def earlier_best(run: StoredRun, before: RunInfo | None) -> list[int]:

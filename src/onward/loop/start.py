@@ -143,6 +143,8 @@ def restore(loop: Loop, identity: Identity, options: FitOptions) -> Restored:
     """Gives the model its weights: the checkpoint's, those of `start_from`, or its own."""
     core, training, hooks = loop.core, loop.training, loop.training.hooks
     restored = core_start.restore(core, _with_origin(loop, identity, options))
+    if _hooks_changed(restored):
+        core.consensus.reason = None  # the rule that stopped the run may now be gone or laxer
     if restored.resumed is not None:
         validates = not core.settled and hooks.calls["after_validation"]
         for reader in training.stream.readers:
@@ -162,6 +164,10 @@ def restore(loop: Loop, identity: Identity, options: FitOptions) -> Restored:
     if any(map(is_lazy, [*training.model.parameters(), *training.model.buffers()])):
         _dry_run(loop)
     return restored
+
+
+def _hooks_changed(restored: Restored) -> bool:
+    return restored.resumed is not None and any(name.startswith("hooks.") for name in restored.resumed.changed)
 
 
 def _with_origin(loop: Loop, identity: Identity, options: FitOptions) -> Identity:
@@ -215,7 +221,7 @@ def _start_hooks(loop: Loop, restored: Restored) -> None:
         core.logger.inform(f"restored the requires_grad and train/eval flags: {listed(flags, 3)}")
     training.stream.prepare()
     restore_undeclared(core, training.hooks)
-    if restored.resumed is not None and restored.resumed.hooks_changed and not training.hooks.settled():
+    if _hooks_changed(restored) and not training.hooks.settled():
         training.ranking.clear()  # a dense best must not beat a new ramp
 
 

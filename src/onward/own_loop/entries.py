@@ -66,10 +66,12 @@ class Entries:
         if any(map(is_lazy, self.together.parameters())):
             raise UsageError("the model has lazy modules; run one batch through it before the Run, to give them shapes")
 
+    def trained(self) -> list[Tensor]:
+        return [parameter for optimizer in self.optimizers.values() for parameter in parameters_of(optimizer)]
+
     def tensors(self) -> list[Tensor]:
-        """Lists those that may be outside the modules."""
-        trained = [parameter for optimizer in self.optimizers.values() for parameter in parameters_of(optimizer)]
-        return trained + [value for value in self.values.values() if isinstance(value, Tensor)]
+        """Lists the tensors that may be outside the modules."""
+        return self.trained() + [value for value in self.values.values() if isinstance(value, Tensor)]
 
     def _pair_schedulers(self) -> None:
         given = {path: value for path, value in self.values.items() if isinstance(value, LRScheduler)}

@@ -33,10 +33,9 @@ class StepReader:
             self._moves.end_stage("its passes do")
         self._updates += 1
         for state in self._state.optimizers:
-            is_its = (
-                state.optimizer.param_groups is optimizer.param_groups
-            )  # or it wraps this one, as Accelerate's does
-            if is_its and f"{state.label}'s gradient norm" not in self._squares:
+            # A wrapper, such as Accelerate's, shares the groups of the optimizer that it steps.
+            is_stepped = state.optimizer.param_groups is optimizer.param_groups
+            if is_stepped and f"{state.label}'s gradient norm" not in self._squares:
                 self._rates |= state.rates.logged()
                 self._note_gradients(state.label, state.parameters())
 

@@ -17,7 +17,6 @@ from onward.checkpoints.checkpointer import NonFiniteScan
 from onward.checkpoints.frozen import frozen_names
 from onward.compute.distributed.world import World, on_host
 from onward.compute.dtensor import is_sharded, placed_like
-from onward.compute.optimizers import parameters_of
 from onward.compute.tensors import count_non_zero, dense_parts, exact_copy, same_tensors
 from onward.compute.torch_internals import bucket_layout, rebuild_buckets
 from onward.compute.weights import by_plain_name, strip_compile_prefix, weights_of
@@ -93,15 +92,12 @@ class State(Workload):
         compared = {name: value for optimizer in self.optimizers for name, value in optimizer.settings().items()}
         return {name: described(value) for name, value in compared.items()}
 
-    def trained(self) -> list[Tensor]:
-        return [parameter for optimizer in self.entries.optimizers.values() for parameter in parameters_of(optimizer)]
-
     def leaves(self) -> dict[str, Tensor]:
         """Names all that may get a gradient, and so be updated."""
         named: dict[str, Tensor] = dict(by_plain_name(self.model.named_parameters()))
         named |= {f"#{path}": value for path, value in self.entries.values.items() if _is_leaf(value)}
         known = set(map(id, named.values()))
-        outside = [parameter for parameter in self.trained() if id(parameter) not in known]
+        outside = [parameter for parameter in self.entries.trained() if id(parameter) not in known]
         return named | {f"#{number}": parameter for number, parameter in enumerate(outside)}
 
     def drop_moments(self) -> None:
@@ -158,7 +154,7 @@ class State(Workload):
         return ParameterCounts(trainable, frozen, sum(map(count_non_zero, weights)))
 
     def frozen(self) -> set[str]:
-        return frozen_names([self.entries.model], self.trained()) if self.optimizers else set()
+        return frozen_names([self.entries.model], self.entries.trained()) if self.optimizers else set()
 
 
 def _without_parameters(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 from onward.base.clock import Clock
 from onward.base.durations import Duration
 from onward.base.errors import StoreError, storage_error
+from onward.base.keep import Keep
 from onward.base.ranking import Best
 from onward.runs.atomic import checksum, commit, sync, writing
 from onward.runs.formats import filled_entries, manifest_json, plain_entry, read_manifest
@@ -71,6 +72,11 @@ class Checkpoint:
     def ranked(self) -> list[Best]:
         """Gives the best validations up to here, best first."""
         return [Best(**entry) for entry in plain_entry(self.trees[LOOP], "validator", "ranking", "top")]
+
+    @property
+    def keep(self) -> Keep:
+        """Gives what the run was keeping. Format 1 tells that only by its ranking."""
+        return Keep(self.about.keep_best or max(1, len(self.ranked)), self.about.keep_every)
 
     @property
     def weight_names(self) -> list[str]:

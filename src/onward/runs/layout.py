@@ -13,6 +13,9 @@ PARTIAL = ".partial-"  # the prefix of whatever is not complete yet, or is on it
 OUTPUTS = ".onward-outputs"  # beside exports, predictions and the like, wherever those are
 CLUTTER = {LOCK, OUTPUTS, PARTIAL + INFO, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found"}
 
+# Within a failure's folder. Each piece of evidence is a file NAME.pt.
+TRACEBACK, EVIDENCE = "traceback.txt", ("batch", "review", "outputs", "weights", "gradients")
+
 # Within a checkpoint. Each part has a tree in STATE, and files of tensors whose stems begin with its name.
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", ".safetensors"
 MODEL, OPTIMIZERS, SCORED, HOOKS, LOOP = "model", "optimizers", "scored", "hooks", "loop"
