@@ -17,6 +17,7 @@ from onward.compute.distributed.world import current_world
 from onward.compute.signals import Signals, interactive
 from onward.core.identity import is_started_alike
 from onward.core.rescue import rescue
+from onward.data.persistent import seeding_persistent_workers
 from onward.resilience.attempt import Hang, ask_for_requeue
 from onward.resilience.watchdog import Watchdog
 from onward.runs.checkpoint import Checkpoint
@@ -185,7 +186,7 @@ def opened(
                 watchdog.share_with(current_world())
             lock, closing = ExitStack(), ExitStack()
             run = Opened(options, watchdog, lock, closing, inexact)
-            with run.signals.installed(), lock, closing, run.world.failing_together():
+            with run.signals.installed(), seeding_persistent_workers(), lock, closing, run.world.failing_together():
                 run.signals.share_with(run.world)
                 _open(run, seed)
                 try:

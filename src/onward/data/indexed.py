@@ -94,14 +94,18 @@ class Fetcher(stock.Dataset[Any]):
         return (self.stacks and _stacked(samples)) or self.collate(samples)
 
 
+def seeded_requests(loader: DataLoader[Any]) -> Iterator[BatchRequest]:
+    """Asks for one pass in the loader's own order, with seeds that follow from torch's generator."""
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    return ((indices, seed + number, None, False) for number, indices in enumerate(index_sampler(loader)))
+
+
 def readable_batches(loader: Any, most: int) -> Iterator[Any]:
     """Reads a `tolerant` loader in a loop of the user's own, and warns of each sample that is left out."""
     fetcher = Fetcher(loader, 0)
     fetcher.tolerant = True
-    seed = int(torch.randint(2**31, ()))
-    requests = ((indices, seed + number, None, False) for number, indices in enumerate(index_sampler(loader)))
     known: list[LeftOut] = []
-    for batch, _, left_out, _ in _fetching_loader(loader, fetcher, requests):
+    for batch, _, left_out, _ in fetching_loader(loader, fetcher, seeded_requests(loader)):
         known = within_limit(known, left_out or (), most, "given")
         for sample in left_out or ():
             warnings.warn(f"{sample} is left out: {sample.error}", OnwardWarning, stacklevel=3)
@@ -109,7 +113,8 @@ def readable_batches(loader: Any, most: int) -> Iterator[Any]:
             yield batch
 
 
-def _fetching_loader(loader: DataLoader[Any], fetcher: Fetcher, requests: Any, **changes: Any) -> DataLoader[Any]:
+def fetching_loader(loader: DataLoader[Any], fetcher: Fetcher, requests: Any, **changes: Any) -> DataLoader[Any]:
+    """Builds a loader with the user's workers, which hands each of the `requests` to the fetcher."""
     initialise = workers.ShowDataset(loader.worker_init_fn)
     return workers.rebuild_loader(
         loader,
@@ -163,7 +168,7 @@ def _rows(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return tensor[index].contiguous()
 
 
-class _RequestSampler:
+class RequestSampler:
     """The sampler of the rebuilt loader, pointed at a new pass each time.
 
     Attributes:
@@ -200,11 +205,11 @@ class IndexedSource(Source):
         self._fetcher = Fetcher(loader, self.seed)
         # The workers of an evaluation begin each pass with the same generators, unless they persist.
         self._fetcher.seeds_own = bool(loader.num_workers) and (loader.persistent_workers or not self.repeatable)
-        self._requests = _RequestSampler()
+        self._requests = RequestSampler()
         self._iterator: Iterator[Any] | None = None
         self._loader: DataLoader[Any] | None = None
         if loader.num_workers or (loader.pin_memory and torch.accelerator.is_available()):
-            self._loader = _fetching_loader(
+            self._loader = fetching_loader(
                 loader,
                 self._fetcher,
                 self._requests,
