@@ -17,6 +17,8 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import onward
 from onward import UsageError
+from onward.checkpoints.find import find_checkpoint
+from onward.tools.restore import Restored, score
 from tests.integrations.tracked import offline, records  # noqa: F401
 from tests.support import Crash, CrashAt, Notes, assert_same_weights, column, processes
 from tests.support.crashing import At
@@ -444,6 +446,7 @@ def test_an_average_of_lightnings_resumes_and_is_what_is_tested_and_exported(tmp
     for choice in ({"average": False}, {"average": True}, {"checkpoint": [result.best.step, result.step]}):
         out = onward.export(tmp_path / "run", tmp_path / "best.ckpt", trainer=trainer, **choice).path
         assert_same_weights(torch.load(out)["state_dict"], onward.load_weights(tmp_path / "run", **choice))
+    assert score(Restored(build(), {}, find_checkpoint(tmp_path / "run")), None, None) == ("test", result.test)
     real.callbacks.clear()
     with warnings.catch_warnings(action="ignore"):
         assert result.test == {"loss": real.test(best, loader(9, 4), verbose=False)[0]["test/loss"]}

@@ -285,7 +285,7 @@ def test_the_default_logger_keeps_what_is_no_number(run_dir):
         picture = PIL.Image.fromarray(pixels)
         values = {"note": "text", "nested": {"number": np.array(2.0)}, "spread": [*torch.arange(3.0)], "none": None}
         values |= {"pictures": [picture, wandb.Image(picture)], "table": wandb.Table(["word"], [["cell"]])}
-        self.logger.experiment.log(values)
+        self.logger.experiment.log(values | {"words": np.array(["one", "two"])})
         self.logger.log_image("flipped", [pixels[..., ::-1]])
 
     result = with_onward(subclass(on_train_epoch_end=log), "1 epoch").fit(run_dir, progress=False)
@@ -293,6 +293,7 @@ def test_the_default_logger_keeps_what_is_no_number(run_dir):
     note, table = (events.Tensors(f"train/{name}/text_summary")[0].tensor_proto for name in ("note", "table"))
     assert (note.string_val[0].split(), table.string_val[0].split()) == ([b"text"], [b"word", b"cell"])
     assert column(result, "nested/number") == [2] and events.Tensors("train/spread/histogram")
+    assert events.Tensors("train/words/1/text_summary")[0].tensor_proto.string_val[0].split() == [b"two"]
     for name, expected in {"pictures/0": pixels, "pictures/1": pixels, "flipped": pixels[..., ::-1]}.items():
         png = events.Tensors(f"train/{name}")[0].tensor_proto.string_val[-1]
         assert np.array_equal(PIL.Image.open(io.BytesIO(png)), expected)
@@ -315,6 +316,15 @@ def test_the_default_logger_keeps_what_it_is_given_around_a_validation(hook, spl
     methods = {hook: lambda self: self.logger.log_metrics({"direct": 3}), "validation_step": lambda *_: None}
     result = with_onward(subclass(**methods), "1 epoch", val=loader(5)).fit(progress=False)
     assert column(result, "direct", split) == [3]
+
+
+def test_a_call_of_the_default_logger_does_not_replace_a_score():
+    methods = {
+        "validation_step": lambda self, *_: self.log("score", 1.0, batch_size=1),
+        "on_validation_end": lambda self: self.logger.log_metrics({"score": 3}),
+    }
+    result = with_onward(subclass(**methods), "1 epoch", val=loader(5)).fit(progress=False)
+    assert column(result, "score", "val") == [1]
 
 
 def test_what_the_default_logger_is_given_after_the_end_is_named():

@@ -16,6 +16,7 @@ from onward.config.recipe import recipe_of_folder
 from onward.config.stored import RUN_THE_SCRIPT, stored_config
 from onward.evaluation.scoring import score_sets
 from onward.loop.experiment import plan_for
+from onward.loop.hook import offered
 from onward.loop.load import at_checkpoint
 from onward.loop.trainer import Trainer, evaluating
 from onward.runs.layout import CONFIG
@@ -124,7 +125,9 @@ def score(restored: Restored, only: bool | str | None, tables: Path | None) -> t
     else:
         raise UsageError(f"the recipe {restored.config['recipe']} has no test data; give its Trainer test=...")
     averages = restored.found.saved.averages
-    chosen = ["", *averages] if only is None else averages if only is True else [str(only)]
+    swapped_in = {hook.name for hook in trainer.hooks if offered([hook], "_scored_model")}  # scored as the plain ones
+    others = [name for name in averages if name not in swapped_in]
+    chosen = ["", *others] if only is None else averages if only is True else [str(only)]
     scores: dict[str, float] = {}
     with evaluating(trainer, plan, split) as evaluator:
         for average in chosen:

@@ -48,6 +48,8 @@ class Experiment:
     def _add(self, name: str, value: Any) -> None:
         """Reads a value as W&B does, to which several numbers are a histogram."""
         of_wandb = getattr(value, "_log_type", None)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "USO":
+            value = value.tolist()
         if (is_list := isinstance(value, list | tuple)) and all(map(_is_number, value)):
             value, is_list = np.array(list(map(float, value))), False
         if isinstance(value, Real | np.bool_ | np.ndarray | Tensor):

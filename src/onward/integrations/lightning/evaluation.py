@@ -263,7 +263,7 @@ class Evaluation:
             if self._is_trial:
                 facade.call_callbacks(facade, "on_sanity_check_end")
             late = {call.name: call.value for call in facade._results.calls}  # only the default logger's
-            results = {**values, **late, **facade._results.media}
+            results = {**late, **facade._results.media, **values}  # what `self.log` gave is what is monitored
             if self.monitor and this.stage == "validation" and self.monitor[0] not in results:
                 value = self.monitor[1](self.monitor[0])
                 results[self.monitor[0]] = math.nan if value is None else value
