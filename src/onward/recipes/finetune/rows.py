@@ -14,7 +14,8 @@ Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _CLASS_OR_VERDICT = (
-    "the label false marks a bad answer, but all such rows have one answer; if the label is their class, remove it"
+    "the label false marks a bad answer, but all such rows have one answer; if the label is their class, remove it, "
+    "and otherwise remove these rows"
 )
 
 
