@@ -179,6 +179,8 @@ class RunLogger:
             self._early.append(lambda: self.witness(witness))
         else:
             self._witnesses.add(formats.json_line(formats.stored(witness)))
+            if self._folder.mirror is not None:
+                self._folder.mirror.publish_witnesses()
 
     @contextmanager
     def muted(self) -> Iterator[None]:

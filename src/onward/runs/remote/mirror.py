@@ -122,6 +122,11 @@ class Mirror:
         self._thread = UploadThread(self._uploader, self._lock.check, lambda text: self._warn(text))
         return self._thread
 
+    def publish_witnesses(self) -> None:
+        """Asks for an upload of the witnesses alone. One comes a step after its checkpoint, which may be up by then."""
+        if self._thread is not None:
+            self._thread.request_witnesses()
+
     def size_of_logs(self) -> int:
         """Gives the bytes of the run's own records, which go up with each checkpoint."""
         size = 0

@@ -29,7 +29,7 @@ class UploadThread:
         self._changed = threading.Condition()
         self._requested = self._done = 0
         self._awaited_since: float | None = None
-        self._closed = False
+        self._closed = self._witnessed = False
         self._error: Exception | None = None
         self._at_work = False
         for target in (self._work, self._watch):
@@ -38,6 +38,11 @@ class UploadThread:
     def request(self) -> None:
         with self._changed:
             self._requested += 1
+            self._changed.notify_all()
+
+    def request_witnesses(self) -> None:
+        with self._changed:
+            self._witnessed = True
             self._changed.notify_all()
 
     def check(self) -> None:
@@ -64,7 +69,10 @@ class UploadThread:
         try:
             while True:
                 with self._changed:
-                    self._changed.wait_for(lambda: self._done < self._requested or self._closed, HEARTBEAT)
+                    self._changed.wait_for(
+                        lambda: self._done < self._requested or self._witnessed or self._closed, HEARTBEAT
+                    )
+                    self._witnessed = False
                 if self._closed:
                     return
                 self._update_until_it_works()
@@ -118,6 +126,7 @@ class UploadThread:
         try:
             self._check_folder()
             if requested == self._done:
+                self._uploader.send_prerequisites()
                 self._uploader.fence.beat()
             elif self._uploader.update(lambda: self._requested > requested or self._closed):
                 with self._changed:

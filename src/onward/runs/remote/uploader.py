@@ -116,7 +116,7 @@ class Uploader:
         info, newest = sound_run_json(text, self.folder), self._newest
         ended = info is not None and info.status is not State.RUNNING
         self._look_around()
-        self._send_files((key, self.folder / key) for key in (CONFIG, REMEMBERED, WITNESSES))  # a start needs these
+        self.send_prerequisites()
         if newest is not None:
             self._send_newest(newest)
         self._send_other_files()
@@ -132,6 +132,10 @@ class Uploader:
             return False
         self._send_info(text, stamp)
         return True
+
+    def send_prerequisites(self) -> None:
+        """Uploads what a start needs beside its checkpoint."""
+        self._send_files((key, self.folder / key) for key in (CONFIG, REMEMBERED, WITNESSES))
 
     def _look_around(self) -> None:
         if not (self._arrival or self._survey_due or self.fence.disturbed):
