@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import signal
 import subprocess
 import weakref
@@ -26,6 +27,7 @@ from tests.support import (
     folder_content,
     lines,
     own_loops,
+    processes,
     tensorboard_events,
 )
 from tests.support.own_loops import Killed, Script
@@ -395,6 +397,15 @@ def summing(script):
             run.log("val", loss=total)
 
 
+def keeping_its_best(script):
+    best = 9.0
+    with script.run() as run:
+        for _ in run.epochs(3):
+            for batch in run.batches(script.loader(40)):
+                script.learn(batch)
+            best = min(best, script.validate().item())
+
+
 def cycling(script):
     batches = cycle(script.loader())
     with script.run() as run:
@@ -410,6 +421,7 @@ def cycling(script):
             own_loops.accumulation,
             ["exact: resumed at step 7, the script has the same state and the same log at step 13"],
         ),
+        (keeping_its_best, ["exact: resumed at step 7", "but a restart resets best."]),
         (counting, ["not exact: resumed at step 7, the script fails", "carries done"]),
         (
             summing,
@@ -426,7 +438,9 @@ def test_a_rehearsal_tells_whether_a_script_resumes_exactly(shape, said, run_dir
         return subprocess.CompletedProcess(command, int(ended.type is not SystemExit), "")
 
     monkeypatch.setattr("onward.tools.rehearse.subprocess", type("", (), vars(subprocess) | {"run": in_this_process}))
-    assert main(["rehearse", "python", "train.py", "--help"]) == (shape is not own_loops.accumulation)
+    assert main(["rehearse", "python", "train.py", "--help"]) == (
+        shape not in (own_loops.accumulation, keeping_its_best)
+    )
     printed = capsys.readouterr().out
     assert [text for text in said if text not in printed] == [] and not run_dir.exists(), printed
 
@@ -540,3 +554,29 @@ def test_it_goes_on_from_a_bucket_on_another_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "second"))
     own_loops.scheduler_after_epoch(resumed := Script(url, save_every="1 h", length=2))
     assert (resumed.passes, resumed.result(), statuses([url])[0].verified) == (3, unbroken.result(), 1)
+
+
+def test_a_start_on_another_machine_is_checked_although_the_checkpoint_went_up_before_the_next_step(
+    tmp_path, monkeypatch
+):
+    bucket = tmp_path / "bucket"
+
+    def train(machine, power):
+        monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / machine))
+        script = Script(f"file://{bucket}", save_every=3)
+        with script.run() as run:
+            for batch in run.batches(script.loader()):
+                if machine == "first" and run.step == 3:
+                    run._session.core.checkpointer.wait()
+                    run._session.core.folder.mirror.wait()
+                if machine == "first" and run.step == 4:
+                    processes.wait_until(lambda: b'"step": 3' in (bucket / "witnesses.jsonl").read_bytes(), 20)
+                    shutil.copytree(bucket, tmp_path / "as a kill leaves it")
+                script.backward(script.loss(batch) ** power)
+                script.optimizer.step()
+
+    train("first", 1)
+    shutil.rmtree(bucket)
+    (tmp_path / "as a kill leaves it").rename(bucket)
+    with pytest.raises(onward.UsageError, match=r"step 4 .*Use a new folder, or pass accept_changes"):
+        train("second", 2)

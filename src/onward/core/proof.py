@@ -54,7 +54,8 @@ class Proof:
     def require_consent(self, changes: list[Change]) -> None:
         """Refuses the start for these changes, unless the user accepts changes."""
         if changes and not self._run.accepts_changes:
-            raise ChangedSettingsError(self._run.folder.name, changes, seed=self._run.unset_seed)
+            can_fork = not (self._run.before and self._run.before.is_own_loop)
+            raise ChangedSettingsError(self._run.folder.name, changes, seed=self._run.unset_seed, can_fork=can_fork)
         if changes:
             self.accepted += changes
             self.result = None

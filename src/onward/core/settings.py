@@ -47,15 +47,22 @@ class ChangedSettingsError(UsageError):
 
     Args:
         seed: The run's, if torch had not been seeded when it began.
+        can_fork: False for a loop of the user's own, which has no forks.
     """
 
     def __init__(
-        self, folder: str, changes: list[Change], consent: str = "accept_changes=True", seed: int | None = None
+        self,
+        folder: str,
+        changes: list[Change],
+        consent: str = "accept_changes=True",
+        seed: int | None = None,
+        *,
+        can_fork: bool = True,
     ) -> None:
         self.folder, self.changes, self.seed = folder, changes, seed
         message = (
             f"the run in {folder} differs from this one: {listed([change.text for change in changes], 8, '; ')}. "
-            f"Use a new folder, fork the run, or pass {consent} to go on with the change"
+            f"Use a new folder, {'fork the run, ' * can_fork}or pass {consent} to go on with the change"
         )
         if seed is not None and any(change.setting.endswith((".data", "code")) for change in changes):
             message += f". If torch drew the data, its split or a constant, first call torch.manual_seed({seed})"

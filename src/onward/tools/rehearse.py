@@ -50,7 +50,12 @@ class Verdict:
     def __str__(self) -> str:
         resumed = f"resumed at step {self.resumed_at}, the script"
         if self.is_exact:
-            return f"exact: {resumed} has the same state and the same log at step {self.step}, bit for bit"
+            verdict = f"exact: {resumed} has the same state and the same log at step {self.step}, bit for bit"
+            reset = (
+                f"\nbut a restart resets {listed(self.suspects, 8)}. If that decides anything later, such as whether "
+                "the script writes its best model, keep it in a dict that is in the Run's state"
+            )
+            return verdict + reset if self.suspects else verdict
         if self.failure:
             found = [f"not exact: {resumed} fails:", self.failure]
         elif self.state:
