@@ -81,3 +81,10 @@ def test_the_batches_are_the_loaders_and_the_workers_last_as_long_as_the_run(run
     assert passes == 2 * [[[[0, 1], [worker] * 2], [[2, 3], [worker] * 2]]]
     assert worker not in [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
     assert DataLoader.__iter__ is stock
+
+
+def test_a_pass_that_is_begun_in_a_run_can_be_read_on_after_it(run_dir):
+    with onward.Run(run_dir, {"notes": {}}, progress=False) as run:
+        for _ in run.epochs(1):
+            batches = iter(DataLoader(range(9), num_workers=1, persistent_workers=True))
+    assert list(map(int, batches)) == list(range(9))

@@ -115,14 +115,13 @@ def readable_batches(loader: Any, most: int) -> Iterator[Any]:
 
 def fetching_loader(loader: DataLoader[Any], fetcher: Fetcher, requests: Any, **changes: Any) -> DataLoader[Any]:
     """Builds a loader with the user's workers, which hands each of the `requests` to the fetcher."""
-    initialise = workers.ShowDataset(loader.worker_init_fn)
     return workers.rebuild_loader(
         loader,
         dataset=fetcher,
         batch_size=None,
         sampler=requests,
         collate_fn=workers.unchanged,
-        worker_init_fn=initialise,
+        worker_init_fn=workers.ShowDataset(loader.worker_init_fn),
         **changes,
     )
 
@@ -216,6 +215,7 @@ class IndexedSource(Source):
                 persistent_workers=loader.persistent_workers,
                 generator=torch.Generator(),  # iter() would draw from the global one
             )
+            self._loader.worker_init_fn = workers.Shielded(self._loader.worker_init_fn)
 
     def tolerate(self) -> None:
         """Puts samples that cannot be read into `left_out` from here on."""

@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from onward.compute.switches import assigned
-from onward.data import workers
 from onward.data.indexed import Fetcher, RequestSampler, fetching_loader, is_indexed_loader, seeded_requests
 
 
@@ -38,20 +37,18 @@ def seeding_persistent_workers() -> Iterator[None]:
         if not loader.persistent_workers or isinstance(loader.dataset, Fetcher):
             return stock(loader)
         if not is_indexed_loader(loader):  # only a request for indices can carry a seed, so its workers begin anew
-            workers.stop(loader._iterator)
             loader._iterator = None
             return stock(loader)
         if loader not in twins:
             twins[loader] = _twin_of(loader)
         twins[loader].sampler.current = seeded_requests(loader)
-        return _Pass(loader, workers.start(twins[loader]))
+        return _Pass(loader, stock(twins[loader]))
 
     try:
         with assigned(DataLoader, "__iter__", iterate):
             yield
     finally:
-        for twin in twins.values():
-            workers.stop(twin._iterator)
+        twins.clear()  # which ends the workers, unless the user's code still holds a pass
 
 
 def _twin_of(loader: DataLoader[Any]) -> DataLoader[Any]:

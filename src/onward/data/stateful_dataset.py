@@ -184,7 +184,7 @@ class StatefulDatasetSource(SeekingSource):
             dataset=_TrackedWorker(self.data, bookmark),
             batch_size=None,
             collate_fn=workers.unchanged,
-            worker_init_fn=workers.ShowDataset(self.data.worker_init_fn),
+            worker_init_fn=workers.Shielded(workers.ShowDataset(self.data.worker_init_fn)),
         )
         with closing(self._seeded(loader, position)) as turns:
             yield from filter(None, turns)

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from typing import Any
 
@@ -109,13 +110,17 @@ def unchanged(item: Any) -> Any:
     return item
 
 
-class ShowDataset(Shielded):
-    """A `Shielded` that also puts the user's dataset into `get_worker_info()`, in place of onward's around it."""
+@dataclass
+class ShowDataset:
+    """A `worker_init_fn` that has `get_worker_info()` give the user's dataset, not onward's, and calls theirs."""
+
+    initialise: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)
-        super().__call__(worker)
+        if self.initialise is not None:
+            self.initialise(worker)
 
 
 class _Observed(Shielded):
