@@ -68,7 +68,7 @@ class Turns:
     def close(self):
         self.live.clear()
 
-    request = check = lambda self: None
+    request = request_witnesses = check = lambda self: None
 
 
 class Paces(onward.Hook):
