@@ -4,8 +4,11 @@ import gc
 import weakref
 
 import pytest
+import torch
 
-from tests.support import crashing
+import onward
+from onward import Objective, Review, Trainer, Validate
+from tests.support import Notes, crashing
 
 
 @pytest.mark.parametrize("job", ["plain", "steered", "rolling_back", "composed"])
@@ -22,3 +25,21 @@ def test_a_finished_fit_leaves_no_cycle_that_holds_the_model(job, on_disk, run_d
         assert result.step and parameter() is None
     finally:
         gc.enable()
+
+
+def test_a_back_off_frees_the_moments_that_it_replaces(run_dir):
+    model, seen = torch.nn.Linear(2, 1), Notes()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def review(model, batch, ctx):
+        return Review(model(batch).sum() if ctx.training else torch.tensor(float(ctx.step)))  # each score is worse
+
+    class Counts(onward.Hook):
+        def after_step(self, trainer):
+            seen.append(weakref.ref(optimizer.state[model.weight]["exp_avg"]))
+            assert len({id(moment()) for moment in seen if moment() is not None}) == 1
+
+    data, hooks = [torch.ones(2)], [onward.BackOff(1), Counts()]
+    trainer = Trainer(model, Objective(review, optimizer), data, until="4 steps", validate=Validate(data), hooks=hooks)
+    result = trainer.fit(run_dir, progress=False)
+    assert any(line.get("event") == "back_off" for line in result.history)

@@ -14,6 +14,11 @@ from onward.compute.dtensor import placed_like
 OUTSIDE = "#"  # begins the name of a parameter that is not the model's
 
 
+def is_stock(optimizer: object) -> bool:
+    """Tells whether this is one of torch's own optimizers, and neither a subclass of one nor a wrapper."""
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -105,7 +110,7 @@ def reset_state(optimizer: Optimizer, parameters: list[Tensor]) -> None:
 def load_exactly(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bool = True) -> None:
     """Loads the state, and gives each moment the device and the memory layout that its parameter has now."""
     if not has_torch_layout(state):
-        with _same_groups(optimizer):
+        with _same_dicts(optimizer):
             optimizer.load_state_dict(state)
         return
     parameters = dict(enumerate(parameters_of(optimizer)))
@@ -114,7 +119,7 @@ def load_exactly(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bo
         for index, saved in state["state"].items()
         if index in parameters
     }
-    with _same_groups(optimizer):
+    with _same_dicts(optimizer):
         optimizer.load_state_dict(state | {"state": state["state"] | moments})
     # Loading casts all state to its parameter's dtype, which would round float32 master weights to 16 bits.
     for index, saved in moments.items() if keep_dtypes else ():
@@ -135,8 +140,9 @@ def _place_counters(optimizer: Optimizer) -> None:
 
 
 @contextmanager
-def _same_groups(optimizer: Optimizer) -> Iterator[None]:
-    """Keeps the identity of the group dicts, which loading replaces and other code may hold on to."""
+def _same_dicts(optimizer: Optimizer) -> Iterator[None]:
+    """Keeps the identity of the groups and the state, which loading replaces and other code may hold on to."""
+    own_state = optimizer.state if is_stock(optimizer) else None  # a wrapper's may have to be that of another
     own_groups, defaults = list(optimizer.param_groups), getattr(optimizer, "defaults", {})
     had_default = "differentiable" in defaults
     yield
@@ -145,6 +151,10 @@ def _same_groups(optimizer: Optimizer) -> Iterator[None]:
     for own, new in zip(own_groups, optimizer.param_groups, strict=True):
         own.update(new)
     optimizer.param_groups[:] = own_groups
+    if own_state is not None and own_state is not optimizer.state:  # or whoever holds it keeps the old moments alive
+        own_state.clear()
+        own_state.update(optimizer.state)
+        optimizer.state = own_state
 
 
 def _like(value: Any, parameter: Tensor) -> Any:

@@ -17,6 +17,7 @@ from onward.capture.capture import Capture
 from onward.checkpoints.checkpointer import NonFiniteScan
 from onward.checkpoints.frozen import frozen_names
 from onward.compute.graphs import GraphsFactory
+from onward.compute.optimizers import is_stock
 from onward.compute.tensors import count_non_zero
 from onward.compute.weights import weights_of
 from onward.core.core import Core
@@ -280,7 +281,7 @@ class Training(Workload):
 
     @property
     def has_stock_optimizers(self) -> bool:
-        return all(type(state.optimizer).__module__.startswith("torch.optim.") for state in self.optimizers)
+        return all(is_stock(state.optimizer) for state in self.optimizers)
 
     @property
     def has_code_for_steps(self) -> bool:

@@ -17,6 +17,7 @@ from onward.checkpoints.checkpointer import NonFiniteScan
 from onward.checkpoints.frozen import frozen_names
 from onward.compute.distributed.world import World, on_host
 from onward.compute.dtensor import is_sharded, placed_like
+from onward.compute.optimizers import is_stock
 from onward.compute.tensors import count_non_zero, dense_parts, exact_copy, same_tensors
 from onward.compute.torch_internals import bucket_layout, rebuild_buckets
 from onward.compute.weights import by_plain_name, strip_compile_prefix, weights_of
@@ -104,7 +105,7 @@ class State(Workload):
         """Frees the state of torch's optimizers, which is about to be loaded again and would be held twice."""
         for state in self.optimizers:
             optimizer = getattr(state.optimizer, "optimizer", state.optimizer)  # within Accelerate's
-            if type(optimizer).__module__.startswith("torch.optim."):
+            if is_stock(optimizer):
                 optimizer.state.clear()
 
     def drop_later_groups(self) -> None:

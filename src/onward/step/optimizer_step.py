@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.overrides import TorchFunctionMode
 
+from onward.compute.optimizers import is_stock
 from onward.compute.torch_internals import GRAD_PROPERTY
 from onward.step.lean_step import LeanStep
 
@@ -28,7 +29,7 @@ class OptimizerStep:
         self._optimizer = optimizer
         argument = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.closure_first = self._needs_closure = argument is not None and argument.default is inspect.Parameter.empty
-        self.is_stock = type(optimizer).__module__.startswith("torch.optim.") and not self.closure_first
+        self.is_stock = is_stock(optimizer) and not self.closure_first
         self.counters: set[str] = set()
         self._has_stepped = False
         self._lean_step = LeanStep(optimizer) if self.is_stock else None
