@@ -130,10 +130,15 @@ def test_it_mixes_from_its_epoch_on_and_never_in_evaluation():
         (lambda: Mixup(per="samples"), "did you mean 'sample'"),
         (lambda: Mixup(start="0.5 epochs"), "whole epochs"),
         (lambda: Mixup(start=2), "a number and its unit"),
-        (lambda: Mixup(start="5 epochs")(torch.ones(2, 3).long(), Context()), "no floating-point tensor"),
+        (lambda: Mixup(start="5 epochs")(torch.ones(2, 3).long(), TRAINING), "no floating-point tensor"),
         (lambda: Mixup()(LOGITS, TRAINING).loss(F.mse_loss, torch.ones(3), torch.ones(3)), "paired 2 inputs"),
     ],
 )
 def test_mistakes(mistake, words):
     with pytest.raises(UsageError, match=words):
         mistake()
+
+
+def test_an_evaluation_may_have_inputs_that_could_not_be_mixed():
+    clips = [torch.ones(1, 3) for _ in range(5)]
+    assert Mixup()(clips, Context(training=False)).inputs is clips

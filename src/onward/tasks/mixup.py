@@ -53,6 +53,8 @@ class Mixup:
 
         Give an earlier result's `pairing` to mix the next chunk of the same sequences in the same way.
         """
+        if not ctx.training:  # its inputs may be laid out otherwise, as a list of clips is
+            return Mixed(inputs, None)
         size = batch_size(inputs)
         first = next((leaf for leaf in leaves(inputs) if _mixable(leaf, size)), None)
         if first is None:  # said at once, rather than in the epoch when mixing starts
@@ -60,7 +62,7 @@ class Mixup:
                 "mixup found no floating-point tensor with one row for each sample among the inputs; "
                 "convert pixels to floats first, and mix token indices after their embedding"
             )
-        if not ctx.training or not decided(self._has_started, ctx):
+        if not decided(self._has_started, ctx):
             return Mixed(inputs, None)
         if pairing is None or len(pairing[0]) != size:
             partners, weights = drawn(partial(self._draw, size), first.device)
