@@ -71,15 +71,14 @@ def bf16_with_onward(width, folder):
 
 
 def meta_until_first_step(width, folder, **options):
-    """Only the start: the review takes the reading."""
-    peaks = []
+    """Only the start: the review takes the reading. A list would be state, and come back from the checkpoint."""
 
     def review(model, x):
-        peaks.append(megabytes("VmHWM"))
+        os.environ.setdefault("FIRST_PEAK", str(megabytes("VmHWM")))
         return loss_of(model, x)
 
     fit(transformer(24, width), torch.randn(1, 2, width), Compute("cpu", shard=True), folder, review=review, **options)
-    return peaks[0]
+    return float(os.environ["FIRST_PEAK"])
 
 
 def meta_start(width, folder):
