@@ -93,7 +93,7 @@ def resuming(small):
 
         def after_step(self, trainer):
             if trainer.step == 1:
-                trainer._fit_state.run._run.stream.readers[0].position.batch = self.sample // 10
+                trainer._fit_state.run._training.stream.readers[0].position.batch = self.sample // 10
 
     class Confirms(Moves):
         def after_batch(self, trainer, batch, review, split):
