@@ -210,3 +210,14 @@ def test_the_copy_is_given_up_when_memory_gets_short_and_frozen_files_stay_share
     trainer.fit(run_dir, progress=False)
     assert [size // MB for size in held] == [0, 4, 4, 0]
     assert len({file.stat().st_ino for file in run_dir.glob("checkpoints/*/model.frozen*")}) == 1
+
+
+@pytest.mark.parametrize(("free", "kept"), [(MB, True), (0, False)], ids=["with room", "without"])
+def test_the_last_steps_gradients_give_way_to_the_pass_that_proves_the_end(free, kept, run_dir, monkeypatch):
+    monkeypatch.setattr(saver, "_SMALL", 0)
+    monkeypatch.setattr(saver, "free_memory", lambda: free)
+    for until in ("2 steps", "3 steps"):
+        trainer = large(until)
+        trainer.fit(run_dir, progress=False)
+        assert (trainer.model.trained.grad is not None) is kept
+    assert trainer.model.trained.tolist() == [-3] * 8

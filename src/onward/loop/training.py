@@ -16,9 +16,10 @@ from onward.base.stateful import Group, Part
 from onward.capture.capture import Capture
 from onward.checkpoints.checkpointer import NonFiniteScan
 from onward.checkpoints.frozen import frozen_names
+from onward.checkpoints.saver import has_room
 from onward.compute.graphs import GraphsFactory
 from onward.compute.optimizers import is_stock
-from onward.compute.tensors import count_non_zero
+from onward.compute.tensors import count_non_zero, is_dense
 from onward.compute.weights import weights_of
 from onward.core.core import Core
 from onward.core.parts import ModelWeights, ScoredWeights, TrainingFlags
@@ -257,6 +258,7 @@ class Training(Workload):
         """Shows what acts only in training, such as mixup or a frozen layer, where no step is left to do that."""
         core, groups = self._core, [group for state in self.optimizers for group in state.optimizer.param_groups]
         trained = [[weight for weight in group["params"] if weight.requires_grad] for group in groups]
+        self._make_room_for_gradients()
         moves, traces = core.moves(), core.moves()
         with self.undone(), self.hooks.held_at(core.clock):
             reading = read_at_rest(self.model, reviews, split, feed, self.runtime, self._seed, core.clock, trained)
@@ -266,6 +268,15 @@ class Training(Workload):
             core.checkpointer.wait()  # the review has changed trained weights, as one that normalises them does
             self.parts[MODEL].rewind(core.checkpointer.read(core.folder.checkpoints.open(core.clock.step), MODEL))
         return reading and replace(reading, moves=joined(core.world.all_gather(moves.sketches)))
+
+    def _make_room_for_gradients(self) -> None:
+        """Clears the last step's gradients if memory is short: the C heap keeps much of what a second set takes."""
+        if any(objective.manual for objective in self.experiment.objectives.values()):
+            return  # its gradients are state
+        gradients: list[Any] = [weight.grad for weight in self.parameters() if is_dense(weight.grad)]
+        if not has_room(self._core.world, sum(gradient.nbytes for gradient in gradients if gradient.is_cpu)):
+            for optimizer in self.optimizers:
+                optimizer.zero_grad()
 
     def undone(self) -> AbstractContextManager[None]:
         """Surrounds a pass that is made for the proof alone."""
