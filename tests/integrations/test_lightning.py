@@ -102,6 +102,18 @@ def on_two_ranks(folder):
     for kind in (Collects, Fails):
         trainer = with_onward(kind(), "1 epoch", val=DataLoader(torch.tensor([1.0, 9.0, 2.0]), 1))
         torch.save(trainer.fit(progress=False).history, folder / f"{kind.__name__}-{dist.get_rank()}")
+    torch.save(with_onward(Closes(), "4 steps").fit(progress=False).history, folder / f"closes-{dist.get_rank()}")
+
+
+class Closes(modules.Metrics):
+    def on_train_end(self):
+        if self.global_rank == 0:
+            self.logger.log_metrics({"main": 7})
+
+
+def closing_fit(run_dir, kill=False):
+    module = subclass(Closes, on_fit_end=lambda _: kill and os.kill(os.getpid(), signal.SIGKILL))
+    with_onward(module, "7 steps").fit(run_dir, progress=False)
 
 
 def all_that_needs_processes(folder):
@@ -109,6 +121,7 @@ def all_that_needs_processes(folder):
     for style in STYLES:
         for kill_at in (4, 6):  # the checkpoints are within an epoch, and at the end of one
             assert processes.run(noisy_fit, style, folder / style.__name__, kill_at, inherit=True) == -signal.SIGKILL
+    assert processes.run(closing_fit, folder / "closing", True, inherit=True) == -signal.SIGKILL
     assert processes.run_ranks(2, on_two_ranks, folder, inherit=True) == [0, 0]
 
 
@@ -285,6 +298,19 @@ def test_two_processes_score_each_sample_once(killed):
 def test_a_process_without_a_batch_keeps_up_with_the_weights_and_the_rate(killed):
     first, second = (torch.load(killed / f"decays-{rank}") for rank in "01")
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_the_end_is_logged_once_after_a_kill_within_it(killed, run_dir):
+    closing_fit(killed / "closing")
+    closing_fit(run_dir)
+    assert_same_run(killed / "closing", run_dir)
+    assert [line["main"] for line in lines(run_dir, "end")] == [7]
+
+
+def test_the_end_has_what_the_main_process_alone_logs(killed):
+    for rank in "01":
+        line = torch.load(killed / f"closes-{rank}")[-1]
+        assert (line["split"], line["main"], "acc_epoch" in line) == ("end", 7, True)
 
 
 @pytest.mark.parametrize("kind", ["Collects", "Fails"])

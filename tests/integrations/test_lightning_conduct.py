@@ -4,6 +4,8 @@ import io
 import itertools
 import os
 import signal
+from datetime import date
+from pathlib import Path
 from queue import SimpleQueue
 
 import numpy as np
@@ -299,7 +301,7 @@ def test_the_default_logger_keeps_what_is_no_number(run_dir):
         assert np.array_equal(PIL.Image.open(io.BytesIO(png)), expected)
 
 
-def test_what_the_default_logger_cannot_keep_is_warned_of_at_the_start_and_then_refused():
+def test_what_the_default_logger_cannot_keep_is_warned_of_at_the_start_and_does_not_end_the_run():
     import wandb
 
     def log(self):
@@ -307,8 +309,17 @@ def test_what_the_default_logger_cannot_keep_is_warned_of_at_the_start_and_then_
 
     with pytest.warns(OnwardWarning, match=r"mentions wandb\.Html"):
         trainer = with_onward(subclass(on_train_epoch_end=log))
-    with pytest.raises(UsageError, match=r"Html 'page'.* logger="):
-        trainer.fit(progress=False)
+    with pytest.warns(OnwardWarning, match=r"Html 'page'.* logger="):
+        assert trainer.fit(progress=False).epoch == 4
+
+
+@pytest.mark.parametrize("value", [Path("a/b"), date(2020, 1, 2), np.datetime64("2020-01-02"), {3}, 1j], ids=repr)
+def test_the_default_logger_keeps_any_other_value_as_the_text_that_csv_logger_writes(value, run_dir, tmp_path):
+    methods = {"on_train_epoch_end": lambda self: self.logger.log_metrics({"other": value})}
+    with_lightning(subclass(**methods), max_epochs=1, logger=(logger := lightning.pytorch.loggers.CSVLogger(tmp_path)))
+    with_onward(subclass(**methods), "1 epoch").fit(run_dir, progress=False)
+    text = tensorboard_events(run_dir).Tensors("train/other/text_summary")[0].tensor_proto.string_val[0]
+    assert f"{text.decode().strip()},0" == Path(logger.log_dir, "metrics.csv").read_text().split()[1]
 
 
 @pytest.mark.parametrize(("hook", "split"), [("on_fit_start", "train"), ("on_validation_end", "val")])
@@ -325,13 +336,6 @@ def test_a_call_of_the_default_logger_does_not_replace_a_score():
     }
     result = with_onward(subclass(**methods), "1 epoch", val=loader(5)).fit(progress=False)
     assert column(result, "score", "val") == [1]
-
-
-def test_what_the_default_logger_is_given_after_the_end_is_named():
-    with pytest.warns(OnwardWarning, match="cannot keep late"):
-        with_onward(subclass(on_fit_end=lambda self: self.logger.log_metrics({"late": 3})), "1 step").fit(
-            progress=False
-        )
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

@@ -11,13 +11,16 @@ from typing import Any
 
 from onward.base.heartbeat import Phase, during
 from onward.base.ranking import Best
+from onward.base.seeding import derive, reseed
 from onward.checkpoints.find import Found
 from onward.core import ending as core_ending
 from onward.core.core import Core
 from onward.evaluation.evaluator import Evaluator
 from onward.evaluation.scoring import score_sets
+from onward.loop.hook import offered
 from onward.loop.load import at_checkpoint
 from onward.loop.loop import Loop
+from onward.metrics.window import Window
 from onward.runs.layout import TEST_TABLES
 from onward.runs.records import TESTED_STEP, Outcome, RunInfo
 
@@ -57,6 +60,7 @@ def finish(loop: Loop) -> Result:
     core.checkpointer.close()
     best = _close_records(loop)
     scores, tables = (None, []) if test is None else _final_test(loop, test, best)
+    _end_adapters(loop)
     outcome = Outcome(clock.step, clock.epoch, best, scores, tables)
     reason = core_ending.finish(core, outcome)
     log = core.logger.history(core.world)
@@ -123,6 +127,21 @@ def _final_test(loop: Loop, evaluator: Evaluator, best: Best | None) -> tuple[di
                     scores |= scored.prefixed_values
                     tables += [path.relative_to(folder or "").as_posix() for path in scored.tables]
     return scores, tables
+
+
+def _end_adapters(loop: Loop) -> None:
+    """Logs what they end with. It has a split of its own, since a step has one line of training, which replays give."""
+    core, training = loop.core, loop.training
+    for end in offered(training.hooks.all, "_after_test"):
+        training.modes.eval()
+        reseed(derive(core.run.seed, "end"), core.runtime.generators)
+        with during(Phase.HOOK):
+            lines = end()
+        for line in lines:
+            window = Window()
+            for name, value in line.items():
+                window.add(name, value, 1)
+            core.log("end", *window.summary())
 
 
 def _summary(loop: Loop, result: Result, tables: list[str]) -> str:

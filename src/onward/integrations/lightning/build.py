@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from onward.api import (
     Duration,
     Objective,
@@ -23,7 +25,7 @@ from onward.api import (
 from onward.extras import keeps_warnings
 from onward.integrations.lightning import loaders
 from onward.integrations.lightning.callbacks import Callbacks, unwrapped
-from onward.integrations.lightning.default_logger import WANDB_ONLY, DefaultLogger, Experiment
+from onward.integrations.lightning.default_logger import NO_PLACE, WANDB_ONLY, DefaultLogger, Experiment
 from onward.integrations.lightning.evaluation import Evaluation, Prediction
 from onward.integrations.lightning.facade import facade_for
 from onward.integrations.lightning.logs import logged_name
@@ -112,6 +114,7 @@ class LightningTrainer(Trainer):
         facade.follow(self.until, self.accumulate, self.log_every, Validate([], every=every).every)
         self._callbacks = callbacks = Callbacks(facade, self.compute)
         self._state_of_fit: Any = None
+        self._has_ended = False
         self._outputs = outputs = Outputs(facade, callbacks, self._own_run)
         self._stages = Stages([holder for holder in (datamodule, callbacks, module) if holder is not None])
         self._prepare_module()
@@ -126,7 +129,7 @@ class LightningTrainer(Trainer):
         transfer, state = loaders.Transfer(facade), ModuleState(facade, callbacks, outputs)
         state.started_early, self._state = early, state
         self._evaluation = evaluation = Evaluation(facade, callbacks, outputs, state, transfer)
-        self._training = Training(facade, callbacks, outputs, state, transfer, evaluation.note_modes)
+        self._training = Training(facade, callbacks, outputs, state, transfer, evaluation.note_modes, self._after_test)
         self._prediction = Prediction(facade, evaluation, transfer)
         ranking = {"monitor": monitor, "mode": mode} if monitor else self._ranking_of_callbacks(mode)
         ranking["monitor"] = ranking["monitor"] and logged_name(ranking["monitor"], "val")
@@ -199,7 +202,9 @@ class LightningTrainer(Trainer):
         if isinstance(facade.logger, DefaultLogger):
             lacking += [f"logger.{name}" for name in sorted(found("logger") - {*dir(facade.logger)})]
             lacking += [f"experiment.{name}" for name in sorted(found("experiment") - {*dir(Experiment)})]
-            lacking += [f"wandb.{name}" for name in sorted(found("wandb") & WANDB_ONLY) if "log" in found("experiment")]
+            if "log" in found("experiment") and (kinds := sorted(found("wandb") & WANDB_ONLY)):
+                message = f"the module or a callback mentions wandb.{', wandb.'.join(kinds)}, {NO_PLACE}"
+                warnings.warn(message, OnwardWarning, stacklevel=6)
         if lacking:
             message = f"the module or a callback mentions {', '.join(lacking)}, which from_lightning does not offer"
             cure = "" if lacking[-1].startswith("trainer.") else ", unless it is given the logger that has it"
@@ -304,11 +309,12 @@ class LightningTrainer(Trainer):
         options.setdefault("progress", facade.progress_bar_callback is None)
         facade.attach()
         self._stages.set_up("fit")
-        self._state_of_fit, status = self._fit_state, "failed"
+        self._state_of_fit, self._has_ended, status = self._fit_state, False, "failed"
         try:
             result = super().fit(run_dir, **options)
-            if result.reason != "interrupted":
+            if result.reason != "interrupted" and not self._has_ended:  # it was finished, and its log has those lines
                 self._end(result.step)
+                trail_of(self).end()  # what the hooks have done is no edit of the user's
             status = "success"
         except BaseException as error:
             if isinstance(error, Exception) and outputs.goes_on:
@@ -326,17 +332,26 @@ class LightningTrainer(Trainer):
             outputs.disconnect(status)
         return result
 
-    def _end(self, step: int) -> None:
+    def _after_test(self) -> list[dict[str, Any]]:
+        if self._own_run() is None:
+            return []
+        self._training.close(self)  # so that the hooks find what they find at a finished run's next start
+        return self._end(self.step)
+
+    def _end(self, step: int) -> list[dict[str, Any]]:
+        self._has_ended = True
+        self._facade._results.clear()  # from saving or loading, which differ between attempts
         with self._outputs.ending(step):
             self._training.end_epoch(step)  # of a run that ends within one
             self._facade.call("on_train_end")
             self._facade.call("on_fit_end")
             self._stages.tear_down("fit", "test")
-        results = self._facade._results
-        if late := ", ".join([*(call.name for call in results.calls), *results.media]):
-            message = f"the run's log is closed before on_train_end, so self.logger cannot keep {late}"
-            warnings.warn(f"{message}; give from_lightning a logger=", OnwardWarning, stacklevel=3)
-        trail_of(self).end()  # what these have done is no edit of the user's
+        return self._training.logs.closing_lines()
+
+    def _finalize_loggers(self) -> None:
+        """Has the loggers write what they hold, as Lightning does after each of its loops."""
+        for logger in self._facade.loggers if self._fit_state.run is None else ():
+            logger.finalize("success")
 
     def evaluate(self, data: Any = None, **options: Any) -> dict[str, float]:
         self._evaluation.on_request = True
@@ -348,6 +363,7 @@ class LightningTrainer(Trainer):
         finally:
             self._evaluation.on_request = False
             self._facade.validate_loop._max_batches = self._facade.epoch_loop.val_loop._max_batches
+            self._finalize_loggers()
 
     def predict(self, data: Any = None, *arguments: Any, **options: Any) -> Predictions | None:
         """Predicts as `Trainer.predict` does. Without `data`, it takes that of `predict_dataloader`."""
@@ -361,7 +377,15 @@ class LightningTrainer(Trainer):
             predictions = super().predict(data, *arguments, **options)
         except BaseException:
             self._prediction.end(failed=True)
+            self._prediction.take_logged()
             raise
         self._prediction.end(failed=False)
         self._stages.tear_down("predict")
+        self._finalize_loggers()
+        if logged := self._prediction.take_logged():
+            shown = (
+                f"{name}={value.tolist()}" if isinstance(value, Tensor) else name for name, value in logged.items()
+            )
+            message = f"predict changes no run, so self.logger does not store {', '.join(shown)}"
+            warnings.warn(f"{message}; give from_lightning a logger=", OnwardWarning, stacklevel=2)
         return predictions

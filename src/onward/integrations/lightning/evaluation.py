@@ -262,8 +262,7 @@ class Evaluation:
                 self._module.on_test_model_train()
             if self._is_trial:
                 facade.call_callbacks(facade, "on_sanity_check_end")
-            late = {call.name: call.value for call in facade._results.calls}  # only the default logger's
-            results = {**late, **facade._results.media, **values}  # what `self.log` gave is what is monitored
+            results = dict(facade._results.take()) | values  # what `self.log` gave is what is monitored
             if self.monitor and this.stage == "validation" and self.monitor[0] not in results:
                 value = self.monitor[1](self.monitor[0])
                 results[self.monitor[0]] = math.nan if value is None else value
@@ -334,6 +333,7 @@ class Prediction:
     def __init__(self, facade: TrainerFacade, evaluation: Evaluation, transfer: Transfer) -> None:
         self._facade, self._evaluation, self._transfer = facade, evaluation, transfer
         self._batches = 0
+        self._logged: dict[str, Any] = {}
 
     def __call__(self, module: Any, batch: Any, ctx: Context) -> Any:
         facade = self._facade
@@ -350,7 +350,7 @@ class Prediction:
         facade.call("on_predict_batch_start", batch, batch_idx)
         outputs = _take_step(facade, "predict", batch, batch_idx)
         facade.call("on_predict_batch_end", outputs, batch, batch_idx)
-        facade._results.clear()  # prediction has no line to log them in
+        self._logged.update(facade._results.take())
         return outputs
 
     def end(self, *, failed: bool) -> None:
@@ -359,3 +359,8 @@ class Prediction:
             self._facade.call("on_predict_epoch_end")
             self._facade.call("on_predict_end")
         self._facade.enter("train")
+
+    def take_logged(self) -> dict[str, Any]:
+        """Gives the last value of each name that the default logger has been given."""
+        logged, self._logged = self._logged, {}
+        return logged | dict(self._facade._results.take())

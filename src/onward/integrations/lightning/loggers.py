@@ -21,12 +21,13 @@ class Resumable:
 
     Attributes:
         held: The calls that wait, until the run has proved to be the stored one or a validation is complete.
+        rows: How many it has been given in the run so far.
     """
 
     def __init__(self, logger: Any, note: Path | None, stored: Mapping[str, Any]) -> None:
         self.logger, self._note, self._stored = logger, note, stored
         self.held: list[Callable[[], object]] | None = []
-        self._rows, self._had = stored.get("rows", 0), 0
+        self.rows, self._had = stored.get("rows", 0), 0
         self._intercepted: list[tuple[Any, str]] = []
         self._connect()
 
@@ -47,8 +48,8 @@ class Resumable:
             elif not counted:
                 method(*arguments, **keywords)
             else:
-                self._rows += 1
-                if self._rows > self._had:
+                self.rows += 1
+                if self.rows > self._had:
                     self._send(method, *arguments, **keywords)
 
         setattr(holder, name, log)
@@ -57,14 +58,14 @@ class Resumable:
     def _send(self, method: Callable[..., None], /, *arguments: Any, **keywords: Any) -> None:
         method(*arguments, **keywords)
         if self._note is not None:
-            write_text(self._note, str(self._rows))
+            write_text(self._note, str(self.rows))
 
     def rewind(self) -> None:
         """Drops what the logger has beyond the checkpoint, if it can."""
 
     def state_dict(self) -> dict[str, Any]:
         self.logger.save()
-        return {"rows": self._rows, "id": self.logger.run_id if is_a(self.logger, "MLFlowLogger") else None}
+        return {"rows": self.rows, "id": self.logger.run_id if is_a(self.logger, "MLFlowLogger") else None}
 
     def close(self) -> None:
         for holder, name in self._intercepted:
@@ -91,12 +92,14 @@ class _Csv(_InFolder):
         self._table, self._copy = self._folder / "metrics.csv", self._folder / ".metrics.csv.saved"
         if not self._stored:
             return
-        if self._copy.exists() and not self._table.exists():
+        if self._copy.exists() and len(self._read(self._table)) < max(self._stored["lines"], 1):
             write_bytes(self._table, self._copy.read_bytes())
         if self.logger._experiment is None:
             kind = lightning_part(self.logger, "loggers.csv_logs").ExperimentWriter
             sparing = type(kind.__name__, (kind,), {"_check_log_dir_exists": lambda _: None})
             self.logger._experiment = sparing(log_dir=str(self._folder))
+        # A finished run is not rewound, and `predict` may yet add a row.
+        self.logger.experiment.metrics_keys = sorted({name for row in self._read(self._table) for name in row if name})
 
     def rewind(self) -> None:
         if not self._stored:
@@ -169,12 +172,12 @@ class _WandB(Resumable):
         file, rows = os.path.abspath(run.settings.sync_file) if run.offline else None, journal.rows
         if file is None or file != journal.file:  # or this process has it open still
             journal.add("open", step := next_step_offline(journal) if run.offline else run.step, file=file)
-            for row in [row for row in rows if row["step"] >= step and row["of"] <= self._rows]:
+            for row in [row for row in rows if row["step"] >= step and row["of"] <= self.rows]:
                 self._log(partial(type(run).log, run), row["of"], row["values"])
         self._had = max((row["of"] for row in journal.rows), default=0)
 
     def _send(self, method: Callable[..., None], /, *arguments: Any, **keywords: Any) -> None:
-        self._log(method, self._rows, *arguments, **keywords)
+        self._log(method, self.rows, *arguments, **keywords)
 
     def _log(self, log: Callable[..., None], number: int, data: Any, step: Any = None, commit: Any = None) -> None:
         commit = step is None if commit is None else commit
@@ -185,7 +188,7 @@ class _WandB(Resumable):
         log(data, step=step, commit=commit)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self._rows, "id": self.logger.version}
+        return {"rows": self.rows, "id": self.logger.version}
 
 
 def resumable(logger: Any, note: Path | None, stored: Mapping[str, Any]) -> Resumable:

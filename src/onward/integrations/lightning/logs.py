@@ -80,6 +80,12 @@ class Results:
         self.calls.clear()
         self.media.clear()
 
+    def take(self) -> list[tuple[str, Any]]:
+        """Empties it where only the default logger can have been called, and gives the names with their values."""
+        items = [*((call.name, call.value) for call in self.calls), *self.media.items()]
+        self.clear()
+        return items
+
     def set_aside(self) -> Callable[[], None]:
         """Empties it for a pass. Returns a function that drops what the pass has left, and puts the rest back."""
         waiting = {"calls": self.calls, "media": self.media}

@@ -132,6 +132,7 @@ class Outputs(Writer):
                 self._loggers[name] = resumable(logger, _note_of(run, name), stored.get("loggers", {}).get(name, {}))
             if stored:
                 self._resume_files(stored)
+                self._count_closing_rows()
         self._ended, self._resumes = facade.strategy.broadcast((self._ended, self._resumes))
         # Lightning warns of a folder that has files already.
         with warnings.catch_warnings(action="ignore" if self._resumes or run is None else None):
@@ -142,6 +143,13 @@ class Outputs(Writer):
         ended = torch.load(path, "cpu") if path and path.exists() else {}
         self._ended = ended if ended.get("step") == self._run.clock.step else {}
         self.files.resume(self._run.clock.step, (self._ended or stored)["files"])
+
+    def _count_closing_rows(self) -> None:
+        """Counts on from the end of a run that is extended, or its next rows would be taken for the closing ones."""
+        path = _note_of(self._run, "rows.json")
+        ended = json.loads(path.read_text()) if path and path.exists() and not self._run.ended else {}
+        for name, logger in self._loggers.items() if ended.get("step") == self._run.clock.step else ():
+            logger.rows = ended["rows"].get(name, logger.rows)
 
     @property
     def is_new(self) -> bool:
@@ -219,6 +227,11 @@ class Outputs(Writer):
             self.load_savers({})
             return
         yield
+        for logger in self._loggers.values() if self.goes_on else ():
+            logger.logger.save()  # before the run is recorded as finished
+        if self._loggers and self.goes_on and self._run.folder:
+            rows = {name: logger.rows for name, logger in self._loggers.items()}
+            write_text(_note_of(self._run, "rows.json"), json.dumps({"step": step, "rows": rows}))
         if savers and self._run.folder and facade.is_global_zero:
             _note_of(self._run, "").mkdir(parents=True, exist_ok=True)
             ended = {"step": step, "callbacks": self._callbacks.state_dict(savers), "files": sorted(self.files.live)}

@@ -56,6 +56,7 @@ class Training(Hook):
 
     Args:
         before_validation: Is called after each step.
+        after_test: Calls the last hooks, and gives the lines that they have logged.
 
     Attributes:
         schedulers: One for each optimizer.
@@ -74,6 +75,7 @@ class Training(Hook):
         state: ModuleState,
         transfer: Transfer,
         before_validation: Callable[[], None],
+        after_test: Callable[[], list[dict[str, Any]]],
     ) -> None:
         self._facade, self._callbacks, self._outputs = facade, callbacks, outputs
         self._state, self._transfer, self._before_validation = state, transfer, before_validation
@@ -99,6 +101,7 @@ class Training(Hook):
         self._driven, self._scored_model = callbacks.unwatched, state.averaged_model
         self._load_earlier_state, self._as_ckpt = state.after_undeclared, state.as_ckpt
         self._at_checkpoint = state.at_checkpoint if state.with_weights() else None
+        self._after_test = after_test
 
     # One batch.
 

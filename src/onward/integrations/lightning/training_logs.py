@@ -20,6 +20,7 @@ class TrainingLogs:
         # The names in this epoch's rows for the loggers, in the order in which they came.
         self._of_step: dict[str, None] = {}
         self._of_epoch: dict[str, None] = {}
+        self._closing: list[tuple[str, Any]] = []
 
     def take(self, batch: Any) -> dict[str, Any]:
         """Returns the values of this step, and adds to those of the epoch. `batch` is None outside a step."""
@@ -48,8 +49,24 @@ class TrainingLogs:
         """Logs what `take` gives, where there is no review to return the values in."""
         if self._results.calls or self._results.media:
             for name, value in self.take(batch).items():
-                if self._facade.run is not None:
-                    self._facade.run.log(name, value)
+                self._log(name, value)
+
+    def _log(self, name: str, value: Any) -> None:
+        if self._facade.run is None:
+            self._closing.append((name, value))
+        else:
+            self._facade.run.log(name, value)
+
+    def closing_lines(self) -> list[dict[str, Any]]:
+        """Takes what has been logged after the last step. A name that comes again begins another line."""
+        items, self._closing = self._closing, []
+        items += [(logged_name(name, "train"), value) for name, value in self._results.take()]
+        lines: list[dict[str, Any]] = []
+        for name, value in items:
+            if not lines or name in lines[-1]:
+                lines.append({})
+            lines[-1][name] = value
+        return lines
 
     def send_step(self) -> None:
         facade = self._facade
@@ -84,8 +101,7 @@ class TrainingLogs:
     def end_epoch(self, step: int) -> None:
         facade, values = self._facade, self.compute_epoch()
         for name, value in values.items():
-            if facade.run is not None:
-                facade.run.log(logged_name(name, "train"), Last(value))
+            self._log(logged_name(name, "train"), Last(value))
         facade.epoch_loop._batches_that_stepped = step  # Lightning, too, sets it back for this row
         facade.send({name: values[name] for name in self._of_epoch})
         facade.epoch_loop._batches_that_stepped = step + 1
