@@ -13,6 +13,15 @@ import torch
 from torch import Tensor
 
 
+def is_readable(value: object) -> bool:
+    """Tells whether one may look at an object. Even `isinstance` raises for a proxy that is dead or not yet bound."""
+    try:
+        getattr(value, "__dict__", None)
+        return issubclass(type(value), Tensor) or not isinstance(value, Tensor)  # torch takes no proxy of a tensor
+    except Exception:
+        return False
+
+
 def is_record(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 

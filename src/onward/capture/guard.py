@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from onward.objects.block_state import BlockWatch
 from onward.objects.tables import ABSENT, ClassAttributes, Elements, Items, Table, tables_of
 from onward.objects.user_code import UserCode
-from onward.objects.values import GENERATORS, PLAIN, comparable_state
+from onward.objects.values import GENERATORS, PLAIN, comparable_state, is_plain
 from onward.objects.walker import Slot, Walker
 from onward.objects.watched import same
 
@@ -124,4 +124,4 @@ class Guard:
 
 def _is_long_and_plain(table: Table) -> bool:
     is_long = type(table) in (Items, Elements) and len(table.names()) > _LONG
-    return is_long and all(isinstance(value, PLAIN) for value in table.values())
+    return is_long and all(map(is_plain, table.values()))

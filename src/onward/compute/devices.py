@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from onward.base.errors import UsageError
+from onward.base.nested import is_readable
 from onward.compute.optimizers import parameters_of
 
 _DEPTH = 3  # reaches a ready review's criterion that is a partial of a module
@@ -97,7 +98,7 @@ def _held_modules(holder: Any, depth: int = _DEPTH) -> Iterator[nn.Module]:
             parts = holder.values() if isinstance(holder, Mapping) else holder
         elif (depth == _DEPTH or callable(holder)) and not isinstance(holder, type):
             parts = getattr(holder, "__dict__", {}).values()
-        for part in parts:
+        for part in filter(is_readable, parts):
             yield from _held_modules(part, depth - 1)
 
 
@@ -105,6 +106,5 @@ def _named_modules(review: Any) -> Iterator[nn.Module]:
     function = review.func if isinstance(review, partial) else review
     with suppress(TypeError, ValueError):  # it is no function, or a variable of its closure has no value yet
         names = inspect.getclosurevars(function)
-        yield from (
-            value for value in (*names.nonlocals.values(), *names.globals.values()) if isinstance(value, nn.Module)
-        )
+        named = filter(is_readable, (*names.nonlocals.values(), *names.globals.values()))
+        yield from (value for value in named if isinstance(value, nn.Module))

@@ -126,12 +126,12 @@ class Moves:
     """
 
     def __init__(
-        self, model: nn.Module, trained: Collection[Tensor], objects: Mapping[str, object], *, main: bool
+        self, model: nn.Module, trained: Collection[Tensor], objects: Mapping[str, Any], *, main: bool
     ) -> None:
         self._modules, self._trained, self._main = {"the model": model}, trained, main
         seen = set(model.modules())
         for path, value in objects.items():
-            if isinstance(value, nn.Module) and value not in seen:
+            if issubclass(type(value), nn.Module) and value not in seen:  # a proxy only passes for one
                 self._modules[path] = value
                 seen.update(value.modules())
         self._views: _Views = {}

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from onward.base.digest import digest, digest_of_indices
-from onward.base.nested import leaves
+from onward.base.nested import is_readable, leaves
 from onward.base.secrets import without_url_keys
 from onward.compute.tensors import is_dense
 from onward.data.corpus.documents import is_arrow
@@ -33,7 +33,7 @@ def is_frame(value: Any) -> bool:
 
 def members_of(part: Any) -> dict[str, Any]:
     """Gives an object's attributes, with each of a TensorDataset's tensors by itself."""
-    members = dict(getattr(part, "__dict__", {}))
+    members = {name: held for name, held in getattr(part, "__dict__", {}).items() if is_readable(held)}
     if isinstance(members.get("tensors"), tuple):
         members |= {f"tensors[{index}]": tensor for index, tensor in enumerate(members.pop("tensors"))}
     return members

@@ -12,6 +12,7 @@ from torch.nn.modules import batchnorm
 from onward.base.clock import Clock
 from onward.base.durations import Count, Duration, Epochs, Percent, Span, Steps, Tokens
 from onward.base.errors import MonitorError, UsageError
+from onward.base.nested import is_readable
 from onward.base.schedules import Curve, Schedule
 from onward.base.seeding import preserved_randomness
 from onward.compute.optimizers import non_model_parameters
@@ -145,7 +146,7 @@ def _counted_spans(training: Training, clock: Clock) -> Iterator[Count]:
     values = [experiment.until, clock.horizon, experiment.log_every, experiment.save_every]
     values += [step.every for step in training.train_steps]
     values += [value for holder in holders for value in getattr(holder, "__dict__", {}).values()]
-    settings = [value for value in values if isinstance(value, Duration | Schedule)]
+    settings = [value for value in filter(is_readable, values) if isinstance(value, Duration | Schedule)]
     return (span for span in _spans_in(settings) if isinstance(span, Count))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from onward.compute.tensors import exact_copy
 from onward.objects.baseline import Baseline, Scope
 from onward.objects.user_code import UserCode
-from onward.objects.values import PLAIN, generator_state, set_generator_state
+from onward.objects.values import generator_state, is_plain, set_generator_state
 from onward.objects.watched import Array, RandomGenerator, Root, Watched
 
 _SMALL = 2**16  # bytes; a tensor up to this size counts as state even if no write to it is seen
@@ -49,7 +49,7 @@ class BlockWatch:
         present = []
         for holder in self._holders or ():
             keys = holder.differing()
-            if not all(isinstance(holder.get(key), PLAIN) for key in keys):
+            if not all(is_plain(holder.get(key)) for key in keys):
                 self._walk()
                 return self._holders or []
             present.append(holder.as_it_stands() if keys else holder)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import Dataset, IterableDataset
 
+from onward.base.nested import is_readable
 from onward.compute.dtensor import local
 from onward.compute.tensors import is_dense
 from onward.objects.baseline import Baseline, Scope
@@ -188,6 +189,8 @@ class Tracker:
 
     def _is_worked_out(self, watched: Watched, key: Any, value: Any) -> bool:
         """Tells whether what a start has assigned may depend on the weights or the step, and can be stored."""
+        if not is_readable(value):
+            return False
         if type(value) is float:
             return value not in self.baseline.clues.literals and not self._clock_of(watched.name_of(key), value)
         if isinstance(value, PLAIN) or value is ABSENT or watched.key.endswith(":modules"):
@@ -223,6 +226,8 @@ class Tracker:
         remade: defaultdict[str, list[Any]] = defaultdict(list)
         for watched in self.watched.values() if among is None else among:
             for key in watched.changed():
+                if not is_readable(watched.held(key)):
+                    continue  # it holds nothing that could come back
                 if not (self._is_only_shown(watched, key) or self._is_made_on_demand(watched, key)):
                     groups[watched.place.owner].append((watched, key))
             for key in watched.remade:
@@ -302,7 +307,7 @@ class Tracker:
         """Tells whether a library's object was given a function of the user's, which it will not make again."""
         value = watched.held(key)
         held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-        functions = (item.func if isinstance(item, partial) else item for item in held)
+        functions = (item.func if isinstance(item, partial) else item for item in filter(is_readable, held))
         return any(isinstance(item, FunctionType) and self.baseline.scope.code.owns(item) for item in functions)
 
     def _counts(self, value: Any, depth: int = 3) -> bool:
@@ -312,7 +317,7 @@ class Tracker:
         if self.baseline.scope.code.owns(value):
             value = getattr(value, "__dict__", None)
         inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | deque) else ()
-        return depth > 0 and any(self._counts(item, depth - 1) for item in inner)
+        return depth > 0 and any(self._counts(item, depth - 1) for item in filter(is_readable, inner))
 
     @contextmanager
     def _within(self, packer: Packer, watched: Watched, key: Any, is_cache: bool, *, remembers: bool) -> Iterator[None]:
@@ -504,7 +509,7 @@ def _is_cache(watched: Watched, key: Any) -> bool:
 
 def _of_samples(watched: Container) -> bool:
     items = watched.value.values() if isinstance(watched.value, dict) else watched.value
-    return not isinstance(next((item for item in items if item is not None), None), int | float)
+    return not issubclass(type(next((item for item in items if item is not None), None)), int | float)
 
 
 def _is_incidental(watched: Watched, key: Any, tree: Tree) -> bool:

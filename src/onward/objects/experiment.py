@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from onward.objects.tables import RECORDS, Table, tables_of
 from onward.objects.user_code import UserCode
-from onward.objects.values import DATA, PLAIN
+from onward.objects.values import DATA, is_plain
 from onward.objects.walker import Roots, Slot, Walker
 
 _FEW = 256  # items of each of the data's containers that are always visited
@@ -23,7 +23,7 @@ _WHOLE = (set, bytearray)  # restored as a whole; a position in one names nothin
 
 def is_constant(value: object) -> bool:
     """Tells whether it is a short tuple of plain values. Whether two places share one then makes no difference."""
-    return type(value) is tuple and len(value) <= _FEW and all(isinstance(item, PLAIN) for item in value)
+    return type(value) is tuple and len(value) <= _FEW and all(map(is_plain, value))
 
 
 class ExperimentObjects(ABC):

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from onward.base import secrets
-from onward.base.nested import subclasses_of
+from onward.base.nested import is_readable, subclasses_of
 from onward.compute.dtensor import is_sharded
 from onward.compute.tensors import attributes_of, exact_copy, kind_of
 from onward.objects.baseline import Baseline, address_of, is_running_iterator, own_getstate
@@ -66,9 +66,9 @@ class MisfitError(Exception):
     """A stored value refers to something that this script lacks."""
 
 
-def is_secret(name: object, value: object) -> bool:
+def is_secret(name: Any, value: Any) -> bool:
     """Tells a secret by its name. A short text is taken for data, such as a vocabulary's entry for "secret"."""
-    if not (isinstance(name, str) and isinstance(value, str | bytes) and len(value) > 7):
+    if not (issubclass(type(name), str) and issubclass(type(value), str | bytes) and len(value) > 7):
         return False
     return secrets.is_secret(name, value.decode("latin-1") if isinstance(value, bytes) else value, guess=False)
 
@@ -140,6 +140,8 @@ class Packer:
         kind = type(value)
         if kind in _AS_THEY_ARE:
             return value
+        if not is_readable(value):
+            raise HandleError(f"holds a {kind.__name__} that cannot be read")
         if kind is str or isinstance(value, _LEAVES):
             return self._leaf(value)
         if value is ABSENT:
@@ -289,6 +291,7 @@ class Unpacker:
         """
         if not isinstance(tree, list):
             return tree
+        present = present if is_readable(present) else None
         match tree:
             case ["made", number]:
                 return self._objects[number] if number in self._objects else self._make(number, present, near)

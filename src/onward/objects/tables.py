@@ -2,6 +2,7 @@
 
 import dis
 import operator
+import weakref
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections import deque
@@ -24,6 +25,11 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 Undo = Callable[[], object]
 
 
+def hold_on_referent(value: object) -> object:
+    """Gives something that keeps a weak proxy's object alive, since what has been looked into is read again."""
+    return value.__repr__ if type(value) in weakref.ProxyTypes else None
+
+
 class Table(ABC):
     """The slots of one kind that one object has.
 
@@ -37,6 +43,7 @@ class Table(ABC):
 
     def __init__(self, holder: Any, authored: bool | None = None) -> None:
         self.holder, self.authored = holder, authored
+        self._referent = hold_on_referent(holder)
 
     @abstractmethod
     def names(self) -> Collection[Any]:
@@ -343,7 +350,7 @@ def tables_of(value: Any, code: UserCode, *, attributes: bool = True) -> list[Ta
     if isinstance(value, staticmethod | classmethod | property):
         return [Links([("", value.fget if isinstance(value, property) else value.__func__)])]
     tables: list[Table] = []
-    if isinstance(value, dict):
+    if issubclass(type(value), dict):  # a proxy only passes for one
         tables.append(Items(value))
     elif isinstance(value, list | tuple | deque | set | bytearray):
         tables.append(Elements(value))
@@ -389,7 +396,8 @@ def _of_function(function: FunctionType, code: UserCode) -> list[Table]:
     namespaces, entered = [Globals(function.__globals__, variables)], set()
     for table in namespaces:  # which grows by each module of the user's that the function names
         for name in table.names():
-            if isinstance(module := table.get(name), ModuleType) and module not in entered and code.owns(module):
+            module = table.get(name)
+            if issubclass(type(module), ModuleType) and module not in entered and code.owns(module):
                 entered.add(module)
                 used = sorted(written | (read & vars(module).keys()))
                 namespaces.append(Globals(vars(module), used, f"{table.variable(name)}."))

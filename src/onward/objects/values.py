@@ -27,6 +27,11 @@ _OF_HANDLES = frozenset(
 )
 
 
+def is_plain(value: object) -> bool:
+    """Goes by the type alone, and so takes any value, readable or not."""
+    return issubclass(type(value), PLAIN)
+
+
 def is_environment(value: object) -> bool:
     """Tells whether it is an environment for reinforcement learning or a space of one, whose attributes are state."""
     kind = type(value)

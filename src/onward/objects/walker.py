@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from onward.base.nested import is_readable
 from onward.objects.tables import ABSENT, Elements, Items, Links, Table
 from onward.objects.values import PLAIN
 
@@ -65,7 +66,7 @@ class Walker:
 
     Args:
         enter: Gives the tables to go on to, for an object that is met for the first time; see `tables_of`.
-        passes_over: Tells the slots that are neither yielded nor entered.
+        passes_over: Tells the slots that are neither yielded nor entered, as those whose value is not readable are.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class Walker:
         waiting = deque(Slot(start, key, key, start.get(key), None, False, in_data) for key in start.names())
         while waiting:
             slot = waiting.popleft()
-            if self._passes_over(slot):
+            if not is_readable(slot.value) or self._passes_over(slot):
                 continue
             if id(slot.value) in self._seen:
                 slot.is_alias = True

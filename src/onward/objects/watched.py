@@ -21,12 +21,13 @@ from onward.objects.tables import (
     ClassAttributes,
     Registered,
     Table,
+    hold_on_referent,
     identical,
     items_of,
     pairs_of,
     refill,
 )
-from onward.objects.values import PLAIN, comparable_state, generator_state, set_generator_state
+from onward.objects.values import comparable_state, generator_state, is_plain, set_generator_state
 
 WHOLE: Any = object()  # the key for all of a container, an array or a generator
 UNKNOWN: Any = object()  # the first value of what was too large to copy
@@ -82,6 +83,7 @@ class Watched(ABC):
 
     def __init__(self, value: Any, place: Place, suffix: str = "") -> None:
         self.value, self.place, self.key = value, place, place.path + suffix
+        self._referent = hold_on_referent(value)
         self.kept: set[Any] = set()
         self.from_start: dict[Any, Any] = {}
         self.remade: list[Any] = []
@@ -439,7 +441,7 @@ def same(first: Any, second: Any) -> bool:
         return True
     if type(first) is type(second) is tuple:
         return len(first) == len(second) and all(map(same, first, second))
-    return type(first) is type(second) and isinstance(first, PLAIN) and bool(first == second)
+    return type(first) is type(second) and is_plain(first) and bool(first == second)
 
 
 def _shallow_copy(first: Any, second: Any) -> bool:
