@@ -19,6 +19,14 @@ from tests.support.hidden_state import AfterStep
 
 URL = "https://me:MADEUP-pw@data.invalid/5.wav?part=2&X-Amz-Signature=MADEUP-sig"
 
+HARMLESS = """
+    org/model@revision org/model@v1.0/config.json org/set@refs/convert/parquet org/model@main:weights.bin
+    org/model@step:1000 git@host:repo git@host.org:22/repo image:tag@sha256:1521ab
+    registry:5000/org/image:1.2@sha256:3306/x org/image@sha256:15210 me@mail.org mailto:me@mail.org user:me@mail.org
+    Users/me@mail.org/runs /home/org/me@host:1521/x drive:data/me@mail.org/x C:\\Users\\me@mail.org/x lr:0.1@epoch:30
+    loss:ce@step:1000 npm:pkg@1.2.3/dist ssh://git@host.org:22/repo val/recall@10
+"""
+
 
 @pytest.fixture(autouse=True)
 def _none_seen(monkeypatch):
@@ -71,6 +79,8 @@ def test_what_a_machine_has_issued_is_a_secret_under_any_key():
         ("data", "abfs://container@account/set"),
         ("command", "docker run -u 1000:1000 -e PWD=/home/me image python -u C:/train.py"),
         ("note", "give one of '--hf-token', '--store.url' or 'password', 'user1234'"),
+        *(("source", text) for text in HARMLESS.split()),
+        ("dsn", "db.invalid:1521/service"),
         ("prompt", "Basic arithmetic. The secret: practice; tokens=5"),
     ],
 )
@@ -83,6 +93,12 @@ def test_what_is_no_secret(name, value):
     [
         (f"403 for {URL} (twice)", "403 for https://#@data.invalid/5.wav?part=2&X-Amz-Signature=# (twice)"),
         ("postgresql://me:p@ss/w0rd@db:5432/x", "postgresql://#@db:5432/x"),
+        ("me:pw@tcp(db:3306)/x?parseTime=true", "#@tcp(db:3306)/x?parseTime=true"),
+        ("open --db=me:p@s/s:w@unix(/run/db.sock)/x failed", "open --db=#@unix(/run/db.sock)/x failed"),
+        ("{'db': 'me:pw@/x'}", "{'db': '#@/x'}"),
+        *((f"me:pw@{at}", f"#@{at}") for at in ("db:5432", "db:6000/x", "db.invalid/x", "localhost:99", "10.0.0.1/x")),
+        *((f"me/pw@{at}", f"#@{at}") for at in ("db:1521/x", "db:1600:sid", "//db/x", "db.invalid:1600", "[::1]:1521")),
+        ('sqlplus me/"p@ss"@(DESCRIPTION=(ADDRESS=(HOST=db)))', "sqlplus #@(DESCRIPTION=(ADDRESS=(HOST=db)))"),
         ("redis://:pw@db", "redis://#@db"),
         ("git+https://abc123@host/x.git", "git+https://#@host/x.git"),
         ("/data/postgresql:/me:pw@db/x", "/data/postgresql:/#@db/x"),
@@ -132,6 +148,38 @@ def test_secrets_may_be_rotated_and_the_rest_is_compared(run_dir):
         walker("6 steps").fit(run_dir, config=config(3, "other"), progress=False)
     walker("6 steps").fit(run_dir, config=config(3, "other"), progress=False, accept_changes=True)
     assert leaks(run_dir) == []
+
+
+@pytest.mark.parametrize("form", ["me:{}@tcp({}:3306)/x", "me/{}@{}:1521/x", "me/{}@{}"])
+@pytest.mark.parametrize("stored_bare", [False, True])
+def test_connection_strings_without_a_scheme(form, stored_bare, run_dir, monkeypatch):
+    def fit(steps, password, host="db"):
+        def tell(trainer):
+            trainer.event("refused", why=f"{password} is wrong")
+
+        config = {"db": {"dsn": form.format(password, host)}}
+        walker(f"{steps} steps", hooks=[AfterStep(tell)]).fit(run_dir, config=config, progress=False)
+
+    with monkeypatch.context() as as_released:
+        for module in ("base.describe", "core.settings", "runs.records") * stored_bare:
+            as_released.setattr(f"onward.{module}.masked_settings", lambda settings, **_: settings)
+        fit(2, "MADEUP-1")
+    assert bool(leaks(run_dir)) == stored_bare
+    fit(4, "MADEUP-1")
+    fit(6, "MADEUP-2")
+    assert [name for name in leaks(run_dir) if not (stored_bare and name.startswith("checkpoints/"))] == []
+    with pytest.raises(UsageError, match=f"dsn was '{MASK}@.*db.* and is now '{MASK}@.*other"):
+        fit(8, "MADEUP-2", "other")
+
+
+def test_a_command_that_was_summed_with_its_password_is_still_the_same(run_dir, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "me:MADEUP-1@tcp(db)/x"])
+    with monkeypatch.context() as as_released, torch.random.fork_rng(devices=[]):
+        as_released.setattr("onward.core.identity.masked", str)
+        torch.manual_seed(2_000_000)  # as from the clock
+        walker("2 steps").fit(run_dir, progress=False)
+    torch.manual_seed(3_000_000)
+    assert walker("4 steps").fit(run_dir, progress=False).step == 4
 
 
 def test_a_dict_in_a_runs_state_keeps_the_secrets_of_each_start(run_dir):

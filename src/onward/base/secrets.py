@@ -44,6 +44,21 @@ _IN_URL = re.compile(
     r"""|(?<=\w:/)[^\s/@:'"]+:[^\s/'"]{1,512}(?=@)"""  # as a Path leaves a URL
     r"""|(?:(?<=oracle:thin:)|(?<=oracle:oci:))[^\s/@]{1,128}/\S{1,512}(?=@)"""  # JDBC's "user/password@host"
 )
+# Without a scheme, only the address tells a login from "org/model@revision", "image:tag@sha256:..." or an e-mail.
+_HOST = r"(?:localhost|(?:[\w-]{1,63}\.){1,8}[a-z]{2,63}|\d{1,3}(?:\.\d{1,3}){3}|\[[\da-f:]{2,39}\])"
+_SERVER = (
+    rf"(?:{_HOST}:\d{{2,5}}|[\w-]+:(?:152[12]|1433|2484|3306|5432|6379|27017|\d{{4,5}}(?=[/:][a-z])))(?![\w.-]*\w)"
+)
+_IN_DSN = re.compile(
+    r"(?<![\w./\\:$#-])(?!jdbc:)\w[\w.$#-]{0,127}(?:"
+    r""":(?![/\\])[^\s'"]{1,256}(?=@(?:(?:tcp[46]?|unix|cloudsql[\w-]*)\(|(?:tcp|unix)?/))"""  # Go's for MySQL
+    rf"""|:(?!\\)[^\s/'"]{{1,256}}(?=@(?:{_SERVER}|{_HOST}/))"""
+    rf"""|/(?:[^\s/@'"]{{1,256}}|"[^"\n]{{1,256}}")(?=@(?:{_SERVER}|//|tcps?://|\(description)))""",  # Oracle's
+    re.IGNORECASE,
+)
+# In a setting that is named for it, any address will do, such as Oracle's alias in "user/password@orcl".
+_NAMES_A_DSN = re.compile(r"(?<![a-z])(dsn|conn(ect|ection)?[_-]?str(ing)?)$", re.IGNORECASE)
+_LOGIN = re.compile(r"^\w[\w.$#-]*[:/](?![/\\])(?!.*://)(?<!jdbc:)\S+(?=@)")
 _IN_QUERY = re.compile(r"""(?<=[?&])([\w.-]{1,64})=([^\s&#'")]+)""")
 # All that signs a URL, with the times, which change along with the signature.
 _SIGNING = re.compile(r"x-(amz|goog)-.*|.*(signature|accesskeyid|accessid)|sig|sk[ot]?id|sk[tesv]|expires|jwt")
@@ -61,7 +76,7 @@ _ISSUED = re.compile(
     r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=discord\.com/api/webhooks/)[\w/-]+"
     r"|(?<=PRIVATE KEY-----)[\s\w+/=\\]{16,}"
 )
-_MAY_HOLD = re.compile(r"[=:]|--|Bearer |Basic |[\w-]{20}")
+_MAY_HOLD = re.compile(r"[=:@]|--|Bearer |Basic |[\w-]{20}")
 
 _seen: set[str] = set()  # in the settings of this process, so that an error which quotes one is masked too
 
@@ -147,9 +162,10 @@ def _assigned(text: str) -> Iterator[tuple[int, int]]:
             yield found.start() + quoted, (done := found.end() - quoted)
 
 
-def without_url_keys(text: str) -> str:
-    """Masks the user and the password of each URL, and what signs or authorises it in its query."""
-    return _IN_QUERY.sub(_in_query, _IN_URL.sub(MASK, text))
+def without_url_keys(text: str, *, schemeless: bool = True) -> str:
+    """Masks the user and the password of each URL or connection string, and what signs or authorises it."""
+    text = _IN_QUERY.sub(_in_query, _IN_URL.sub(MASK, text))
+    return _IN_DSN.sub(MASK, text) if schemeless and "@" in text else text
 
 
 def masked(text: str, known: Collection[str] | None = None) -> str:
@@ -196,12 +212,14 @@ def note_secrets(settings: Any) -> set[str]:
             found.add(str(value))
         elif isinstance(value, str) and "@" in value:
             found.update(user.partition(":")[2] for user in _IN_URL.findall(value))
+            logins = _IN_DSN.findall(value) + (_LOGIN.findall(value) if _NAMES_A_DSN.search(name) else [])
+            found.update(re.split("[:/]", login, maxsplit=1)[1].strip('"') for login in logins)
     _seen.update(found)
     return found
 
 
 def _key(key: Any) -> Any:
-    return without_url_keys(key) if isinstance(key, str) and "://" in key else key
+    return without_url_keys(key) if isinstance(key, str) and ("://" in key or "@" in key) else key
 
 
 def _is_flag(item: Any) -> TypeGuard[str]:
@@ -222,6 +240,8 @@ def masked_settings(settings: T, *, spared: str = "") -> T:
         if isinstance(tree, list | tuple):  # which may be a command line
             return [walk(item, flag if _is_flag(flag) else name) for flag, item in pairwise([None, *tree])]
         hidden = MASK if is_secret(name, tree) else masked(tree, own) if isinstance(tree, str) else tree
+        if isinstance(hidden, str) and "@" in hidden and _NAMES_A_DSN.search(name):
+            hidden = _LOGIN.sub(MASK, hidden)
         return tree if spared and str(tree) in spared else hidden
 
     result: T = walk(settings, "")

@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -129,9 +129,14 @@ def is_edited(before: RunInfo) -> bool:
 
 def command() -> int:
     """Gives a checksum of this process's arguments, without the secrets, which may be rotated."""
-    return zlib.crc32(ascii(masked(shlex.join(sys.argv[1:]))).encode())
+    return _checksum_of_command(masked)
+
+
+def _checksum_of_command(mask: Callable[[str], str]) -> int:
+    return zlib.crc32(ascii(mask(shlex.join(sys.argv[1:]))).encode())
 
 
 def is_started_alike(before: RunInfo) -> bool:
     """Tells whether the code and the command line are those of the last start, so that nobody has meant a change."""
-    return before.command in (None, command()) and not is_edited(before)
+    unmasked = _checksum_of_command(str)  # an earlier version may not have known a secret for one
+    return before.command in (None, command(), unmasked) and not is_edited(before)

@@ -96,7 +96,7 @@ def fingerprint(data: Any) -> dict[str, Any]:
 
 def _mark_of_rows(name: str, rows: list[Any]) -> dict[str, str]:
     """Digests rows without what signs a URL, which is renewed. Such a mark has its own name, as 0.2 kept that in."""
-    unsigned = [without_url_keys(leaf) if isinstance(leaf, str) else leaf for leaf in leaves(rows)]
+    unsigned = [without_url_keys(leaf, schemeless=False) if isinstance(leaf, str) else leaf for leaf in leaves(rows)]
     is_signed = any(isinstance(leaf, str) and leaf != bare for leaf, bare in zip(leaves(rows), unsigned, strict=True))
     return {f"{name}#unsigned" if is_signed else name: digest(unsigned if is_signed else rows)}
 
