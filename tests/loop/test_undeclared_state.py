@@ -166,16 +166,38 @@ def test_what_the_script_sets_anew_keeps_its_new_value(tmp_path):
     assert (hook.total, hook.first) == (6, 0) and hook.began >= before
 
 
-def test_a_count_that_equals_the_time_of_day_is_no_clock(tmp_path):
+@pytest.mark.parametrize("fraction", [0, 0.125])
+def test_a_count_that_equals_the_time_of_day_is_no_clock(fraction, tmp_path):
     def count(trainer):
         trainer.model.tokens += tokens
+        return trainer.model.tokens / time.time()
 
-    tokens = float(int(time.time()) // 2)
+    tokens = float(int(time.time()) // 2) + fraction
     for until in ("2 steps", "3 steps"):
         trainer = classifier(until, hooks=[AfterStep(count)])
         trainer.model.tokens = 0.0
         trainer.fit(tmp_path, progress=False)
     assert trainer.model.tokens == 3 * tokens
+
+
+class Stamping(onward.Hook):
+    def __init__(self):
+        self.direct, self.passed_on, self.table, self.cell = None, 0.0, {"at": 0.0}, [0.0]
+
+    def after_step(self, trainer):
+        self.direct = time.time()
+        stamp = time.time()
+        self.passed_on = stamp + 60
+        self.table["at"] = stamp
+        self.cell[0] = stamp
+
+
+def test_a_reading_of_the_clock_keeps_its_age_over_a_pause(tmp_path, monkeypatch):
+    classifier("2 steps", hooks=[Stamping()]).fit(tmp_path, progress=False)
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() + 86400)
+    classifier("2 steps", hooks=[hook := Stamping()]).fit(tmp_path, progress=False)
+    readings = [hook.direct, hook.passed_on - 60, hook.table["at"], hook.cell[0]]
+    assert readings == pytest.approx([time.time()] * 4, abs=600, rel=0)
 
 
 def test_an_ordered_dict_is_sound_after_a_new_key_is_undone():

@@ -80,6 +80,23 @@ def test_the_check_and_the_guard_pass_it_over(kind):
     trainer.check()
 
 
+class Tally(Lookup):
+    __slots__ = ("count", "later")
+
+
+def test_an_object_that_raises_only_for_unknown_names_keeps_its_state(tmp_path):
+    class Tallying(Counting):
+        def after_step(self, trainer):
+            self.held.count += 1
+            trainer.log("count", self.held.count)
+
+    def make():
+        (tally := Tally()).count = 0
+        return classifier("7 steps", hooks=[Tallying(tally)])
+
+    assert_resumes_exactly(make, tmp_path, [4])
+
+
 @pytest.mark.parametrize("target", [Target, nn.Identity, Noisy, OrderedDict, partial(torch.ones, 2)])
 def test_a_proxy_may_die_during_the_run(target, tmp_path):
     class Dropping(Counting):

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from numbers import Number
 from pathlib import PurePath
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,17 @@ from torch import Tensor
 def is_readable(value: object) -> bool:
     """Tells whether one may look at an object. Even `isinstance` raises for a proxy that is dead or not yet bound."""
     try:
-        getattr(value, "__dict__", None)
         return issubclass(type(value), Tensor) or not isinstance(value, Tensor)  # torch takes no proxy of a tensor
     except Exception:
         return False
+
+
+def vars_of(value: object) -> Mapping[str, Any]:
+    """Gives an object's `__dict__`, or an empty mapping. Without one, its `__getattr__` may raise anything."""
+    try:
+        return vars(value)
+    except Exception:
+        return MappingProxyType({})
 
 
 def is_record(value: object) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from onward.base.errors import UsageError
-from onward.base.nested import is_readable
+from onward.base.nested import is_readable, vars_of
 from onward.compute.optimizers import parameters_of
 
 _DEPTH = 3  # reaches a ready review's criterion that is a partial of a module
@@ -97,7 +97,7 @@ def _held_modules(holder: Any, depth: int = _DEPTH) -> Iterator[nn.Module]:
         elif isinstance(holder, dict | list | tuple):
             parts = holder.values() if isinstance(holder, Mapping) else holder
         elif (depth == _DEPTH or callable(holder)) and not isinstance(holder, type):
-            parts = getattr(holder, "__dict__", {}).values()
+            parts = vars_of(holder).values()
         for part in filter(is_readable, parts):
             yield from _held_modules(part, depth - 1)
 

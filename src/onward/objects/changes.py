@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import Dataset, IterableDataset
 
-from onward.base.nested import is_readable
+from onward.base.nested import is_readable, vars_of
 from onward.compute.dtensor import local
 from onward.compute.tensors import is_dense
 from onward.objects.baseline import Baseline, Scope
@@ -287,7 +287,7 @@ class Tracker:
                 with self._within(packer, watched, key, is_cache, remembers=remembers):
                     tree, note = self._pack(packer, watched, key), self._note(watched, key)
                 entries.append([watched.key, [] if key is WHOLE else [key], tree, note])
-                if not (is_cache or _is_incidental(watched, key, tree)):
+                if not (is_cache or _is_incidental(watched, key) or self._is_time(watched, key)):
                     substantial = substantial or watched.path_of(key)
             except (UnstorableError, RecursionError) as error:
                 said = error if isinstance(error, UnstorableError) else "is nested too deeply to be saved"
@@ -303,6 +303,9 @@ class Tracker:
             return entries, None
         return [], substantial and f"{obstacle}, and {substantial} cannot come back without it"
 
+    def _is_time(self, watched: Watched, key: Any) -> bool:
+        return self._clock_of(watched.name_of(key), watched.held(key)) is not None
+
     def _has_users_function(self, watched: Watched, key: Any) -> bool:
         """Tells whether a library's object was given a function of the user's, which it will not make again."""
         value = watched.held(key)
@@ -315,7 +318,7 @@ class Tracker:
         if isinstance(value, int | float | Tensor | np.ndarray):
             return depth < 3 and not (isinstance(value, bool | np.memmap) or self._clock_of("", value))
         if self.baseline.scope.code.owns(value):
-            value = getattr(value, "__dict__", None)
+            value = dict(vars_of(value))
         inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | deque) else ()
         return depth > 0 and any(self._counts(item, depth - 1) for item in filter(is_readable, inner))
 
@@ -354,13 +357,15 @@ class Tracker:
             raise HandleError("holds a secret")
         if _is_process_id(name, value):
             raise HandleError("names this process")
-        if clock := self._clock_of(name, value):
+        clock = self._clock_of(name, value)
+        # Moving a count would spoil it, and leaving a time unmoved would not. So the code must bear the value out.
+        if clock == "monotonic" or (clock and name in self.baseline.clues.dated):
             return ["clock", clock, getattr(time, clock)() - value]
         return packer.pack(value)
 
     def _clock_of(self, name: str, value: Any) -> str | None:
-        """Names the clock that this is a reading of, if it is one."""
-        if type(value) is not float or value.is_integer():  # a count of tokens may pass the time of day
+        """Names the clock that this may be a reading of. A count of tokens too may pass the time of day."""
+        if type(value) is not float or value.is_integer():
             return None
         if abs(value - time.time()) < _MONTH:
             return "time"
@@ -512,10 +517,9 @@ def _of_samples(watched: Container) -> bool:
     return not issubclass(type(next((item for item in items if item is not None), None)), int | float)
 
 
-def _is_incidental(watched: Watched, key: Any, tree: Tree) -> bool:
+def _is_incidental(watched: Watched, key: Any) -> bool:
     """Tells whether a value only goes with a handle or a cache, as a flag or a count of hits does."""
-    is_clock = isinstance(tree, list) and tree[0] == "clock"
-    if is_clock or _INCIDENTAL.search(watched.name_of(key)):
+    if _INCIDENTAL.search(watched.name_of(key)):
         return True
     value = watched.held(key)
     is_looked_up = not watched.place.own and isinstance(value, FunctionType)  # by a library, on first use

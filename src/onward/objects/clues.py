@@ -11,6 +11,7 @@ from onward.objects.tables import code_parts, names_in
 from onward.objects.user_code import UserCode
 
 _CLOCKS = frozenset({"monotonic", "perf_counter", "default_timer"})
+_WALL_CLOCKS = frozenset({"time", "time_ns", "timestamp", "now"})
 _BY_NAME = frozenset({"vars", "__dict__", "getattr", "setattr", "asdict"})  # with these, any attribute may be meant
 _STARTERS = ("start", "on_fit_start", "on_train_start")
 _SAVERS_AND_LOADERS = (
@@ -26,6 +27,7 @@ class Clues:
 
     Attributes:
         timed: The variables and attributes that are assigned from a clock that counts from the machine's start.
+        dated: Those, and the keys, that are assigned a time of day.
         indexed: Those whose items are assigned to.
         literals: The floats that are written out.
         used: The attributes that are read, or may be, by a name in quotes.
@@ -33,6 +35,7 @@ class Clues:
     """
 
     timed: set[str] = field(default_factory=set)
+    dated: set[str] = field(default_factory=set)
     indexed: set[str] = field(default_factory=set)
     literals: set[float] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
@@ -41,6 +44,7 @@ class Clues:
     def read(self, function: FunctionType) -> None:
         found = _clues_in(function.__code__)
         self.timed |= found.timed
+        self.dated |= found.dated
         self.indexed |= found.indexed
         self.literals |= found.literals
         self.used |= found.used
@@ -57,17 +61,29 @@ def _clues_in(code: CodeType) -> Clues:
             appends = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in ("append", "extend")
             if step.opname.endswith("DEREF") and not appends:
                 clues.consulted.add(step.argval)
-        if part.co_name == "__init__" and _CLOCKS.isdisjoint(part.co_names):
+        if part.co_name == "__init__" and (_CLOCKS | _WALL_CLOCKS).isdisjoint(part.co_names):
             continue
         for _, line in groupby(dis.get_instructions(part), lambda step: step.positions and step.positions.lineno):
             steps = list(line)
             named = [step for step in steps if isinstance(step.argval, str)]
             if any(step.argval in _CLOCKS or step.argval in clues.timed for step in named):
                 clues.timed.update(step.argval for step in named if step.opname.startswith("STORE"))
+            is_span = any(step.opname == "BINARY_OP" and step.argrepr == "-" for step in steps)
+            if not is_span and any(step.argval in _WALL_CLOCKS or step.argval in clues.dated for step in named):
+                clues.dated.update(_assigned_names(steps))
             # In `self.bank.data[rows] = x`, the names of the target all begin in the column where it does.
             targets = {_column(step) for step in steps if step.opname in ("STORE_SUBSCR", "STORE_SLICE")}
             clues.indexed.update(step.argval for step in named if _column(step) in targets)
     return clues
+
+
+def _assigned_names(steps: list[dis.Instruction]) -> Iterator[str]:
+    """Yields the last name or text of each target: "at" for `self.at`, `table["at"]` and `at[0]`."""
+    last = ""
+    for step in steps:
+        last = step.argval if isinstance(step.argval, str) else last
+        if step.opname.startswith("STORE"):
+            yield last
 
 
 def _column(step: dis.Instruction) -> int | None:

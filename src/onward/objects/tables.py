@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from onward.base.nested import vars_of
 from onward.objects.user_code import UserCode
 
 ABSENT: Any = object()  # the value of an empty slot; setting it empties one
@@ -198,7 +199,10 @@ class Members(Table):
         return [name for kind in declaring for name, it in vars(kind).items() if isinstance(it, MemberDescriptorType)]
 
     def get(self, key: str) -> Any:
-        return getattr(self.holder, key, ABSENT)
+        try:
+            return object.__getattribute__(self.holder, key)  # `__getattr__` may raise anything for an empty slot
+        except AttributeError:
+            return ABSENT
 
     def set(self, key: str, value: Any) -> None:
         if value is ABSENT:
@@ -365,7 +369,7 @@ def tables_of(value: Any, code: UserCode, *, attributes: bool = True) -> list[Ta
 def attribute_tables(value: Any, authored: bool = False) -> list[Table]:
     """Lists the tables that hold an object's attributes."""
     tables: list[Table] = []
-    if isinstance(own := getattr(value, "__dict__", None), dict):
+    if isinstance(own := vars_of(value), dict):
         tables.append(Attributes(value, authored))
         if isinstance(value, nn.Module):
             tables += [Registered(own[name], True) for name in _REGISTRIES if isinstance(own.get(name), dict)]
