@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -67,6 +68,36 @@ def test_a_tool_replaces_only_what_it_wrote_for_the_same_run(runs, command, out,
     assert Path(file).read_text() == "corrected by hand"
 
 
+@pytest.mark.parametrize(
+    ("command", "out"), [("export", "a.safetensors"), ("predict", "a.csv"), ("report", "a.html"), ("test", "a")]
+)
+def test_a_copy_of_a_run_is_another_run(runs, command, out):
+    assert runs(command, "mine", "--out", out).status == 0
+    shutil.copytree("mine", "copy")
+    Path("link").symlink_to("mine")
+    assert runs("resume", "copy", "--epochs", 2).status == 0
+    before = folder_content(".")
+    runs(command, "copy", "--out", out).refused("for another run", "--overwrite")
+    assert folder_content(".") == before
+    assert runs(command, "link", "--out", out).status == 0
+    assert runs(command, "copy", "--out", out, "--overwrite").status == runs(command, "copy", "--out", out).status == 0
+    runs(command, "mine", "--out", out).refused("for another run")
+
+
+def test_a_copy_of_a_whole_project_replaces_its_own_outputs(runs):
+    shutil.copytree("mine", "project/run")
+    onward.export("project/run", "project/out/a.safetensors")
+    assert str(Path.cwd()) not in Path("project/out/.onward-outputs").read_text() + Path("mine/run.json").read_text()
+    shutil.copytree("project", "second")
+    assert onward.export("second/run", "second/out/a.safetensors", checkpoint=0).step == 0
+
+
+def test_an_output_that_was_noted_without_its_runs_place_is_replaced(runs):
+    onward.export("mine", "a.safetensors")
+    (notes := Path(".onward-outputs")).write_text(json.dumps(json.loads(notes.read_text())[:3]) + "\n")
+    assert onward.export("mine", "a.safetensors", checkpoint=0).step == 0
+
+
 def test_a_scripts_predictions_replace_its_own_runs_at_each_start(cli):  # noqa: F811
     def script(run, **options):
         trainer = classifier("2 steps")
@@ -80,6 +111,9 @@ def test_a_scripts_predictions_replace_its_own_runs_at_each_start(cli):  # noqa:
     script("first")
     with pytest.raises(UsageError, match="for another run"):
         script("second")
+    shutil.copytree("first", "copy")
+    with pytest.raises(UsageError, match="for another run"):
+        script("copy")
     with pytest.raises(UsageError, match="reads as labels"):
         script("second", overwrite=True).predict([torch.ones(2, 4)], "labels.csv", overwrite=True)
     assert Path("labels.csv").read_text() == "precious"

@@ -109,7 +109,7 @@ class RunFolder(StoredRun):
     def write_info(self, info: RunInfo) -> None:
         """Writes run.json. The first call takes the run over from any earlier trainer."""
         with self._mutex:
-            is_first, self.written = self.written is None, info
+            is_first, self.written = self.written is None, replace(info, address=self.address)
             if self._lock is None or self.path is None:
                 self.write(INFO, run_json(info))
                 return

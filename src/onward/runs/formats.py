@@ -83,11 +83,11 @@ def _is_default(field: Field[Any], value: Any) -> bool:
 
 
 def stored(value: Any) -> Any:
-    """Converts a record to plain data."""
+    """Converts a record to plain data, without the fields that are no part of its value."""
     if isinstance(value, Clock):
         return {field.name: getattr(value, field.name) for field in fields(value) if field.name != "horizon"}
     if is_dataclass(value):
-        held = ((field, getattr(value, field.name)) for field in fields(value))
+        held = ((field, getattr(value, field.name)) for field in fields(value) if field.compare)
         return {field.name: stored(item) for field, item in held if not _is_default(field, item)}
     if isinstance(value, list):
         return [stored(item) for item in value]

@@ -12,14 +12,15 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from onward.base.errors import OnwardError, UsageError
 from onward.base.secrets import named_values
 from onward.runs.atomic import checksum, commit, staged, sync, write_text, writing
-from onward.runs.formats import MALFORMED, is_run_json, read_manifest
+from onward.runs.formats import MALFORMED, is_run_json, read_manifest, sound_run_json
 from onward.runs.layout import CHECKPOINTS, CLUTTER, INFO, MANIFEST, OUTPUTS, RECORDS, STATE
 from onward.runs.records import CONFIG_PREFIX, RunInfo, config_in
-from onward.runs.url import refuse_url
+from onward.runs.url import is_url, refuse_url
 
 _NAMES_AN_OUTPUT = re.compile(r"(?<![a-z])(out|output|save|export|dest|destination|result|prediction|pred)s?(?![a-z])")
 _MOST_NOTES = 2000  # lines, before those that are superseded are dropped
@@ -70,6 +71,15 @@ def _files_in(path: Path) -> list[Path]:
     return [file for file in found if file.is_file() and file.name not in CLUTTER]
 
 
+class _Note(NamedTuple):
+    """A file that was written. `places` has the address of each run by its id, a path being relative to the notes."""
+
+    name: str
+    sha: str
+    runs: list[str]
+    places: dict[str, str]
+
+
 class Output:
     """A file or a folder that a tool is to write. A wrong place is refused at once, before any work is done.
 
@@ -113,14 +123,39 @@ class Output:
                         if text == str(self.path):
                             raise UsageError(f"{self._given} is what the run reads as {setting}; name another place")
 
-    def _noted(self) -> list[tuple[str, str, list[str]]]:
-        """Gives the name, the checksum and the runs of each file that was written here, the newest last."""
+    def _noted(self) -> list[_Note]:
+        """Gives the note of each file that was written here, the newest last."""
         notes = []
         for line in self._notes.read_bytes().splitlines() if self._notes.is_file() else ():
             with suppress(*MALFORMED):
-                name, sha, runs = json.loads(line)
-                notes.append((str(name), str(sha), list(map(str, runs))))
+                name, sha, runs, *more = json.loads(line)
+                places = {run: str(place) for run, place in more[0].items()} if more else {}  # older notes have none
+                notes.append(_Note(str(name), str(sha), list(map(str, runs)), places))
         return notes
+
+    def _place(self, address: str) -> str:
+        with suppress(ValueError):  # it is on another drive
+            return address if is_url(address) else os.path.relpath(_resolved(address), self.path.parent)
+        return address
+
+    def _is_own(self, notes: list[_Note]) -> bool:
+        """Tells whether a file was written for one of these runs. A copy has the id, but leaves the run in place."""
+        places = {run: note.places.get(run) for note in notes for run in note.runs}  # the newest
+        if not self._runs:
+            return "" in places
+        return any(run.id in places and not self._is_copy(run, places[run.id]) for run in self._runs)
+
+    def _is_copy(self, run: RunInfo, place: str | None) -> bool:
+        if place is None or run.address is None or place == self._place(run.address):
+            return False
+        if is_url(place):  # nothing is fetched from an address that a mere note names
+            return True
+        with suppress(OSError, ValueError, OnwardError):
+            folder = self.path.parent / place
+            if is_run(folder) and (is_url(run.address) or not folder.samefile(run.address)):
+                there = sound_run_json((folder / INFO).read_bytes(), folder)
+                return there is None or there.id == run.id
+        return False
 
     def _name(self, file: Path) -> str:
         return file.relative_to(self.path.parent).as_posix()
@@ -129,10 +164,11 @@ class Output:
         """Refuses to replace `target` by `new`, which is None before that is made."""
         notes = self._noted() if target.exists() else []
         for file in _files_in(target):
-            earlier = [(sha, runs) for name, sha, runs in notes if name == self._name(file)]
+            earlier = [note for note in notes if note.name == self._name(file)]
             now = earlier and checksum(file)
-            made_for = {run for sha, runs in earlier if sha == now for run in runs}
-            if made_for & self._ids or (file == target and not file.stat().st_size):  # as `mkstemp` leaves one
+            made_for = [note for note in earlier if note.sha == now]
+            is_empty = file == target and not file.stat().st_size  # as `mkstemp` leaves one
+            if is_empty or self._is_own(made_for):
                 continue
             self._refuse_if_read(file)
             if not self._overwrite:
@@ -161,17 +197,18 @@ class Output:
         if target.exists() and target.is_dir() != new.is_dir():
             raise UsageError(f"{target} is a {'folder' if target.is_dir() else 'file'}; name another place")
         self._check(target, new)  # again, since the work may have taken hours
-        lines = []
+        lines, places = [], {run.id: self._place(run.address) for run in self._runs if run.address}
         for file in _files_in(new):
             sync(file)
-            lines.append(json.dumps([self._name(target / file.relative_to(new)), checksum(file), sorted(self._ids)]))
+            name = self._name(target / file.relative_to(new))
+            lines.append(json.dumps(_Note(name, checksum(file), sorted(self._ids), places)))
         self._note(lines)  # first, so that a kill leaves no file of onward's that it does not know
         commit(new, target)
 
     def _note(self, lines: list[str]) -> None:
         with suppress(OSError, OnwardError):  # another user's; the output is then only safer than it need be
             notes = self._noted()
-            newest = {note[0]: json.dumps(note) for note in notes}
+            newest = {note.name: json.dumps(note) for note in notes}
             if len(notes) > _MOST_NOTES + len(newest):
                 write_text(self._notes, "".join(f"{line}\n" for line in newest.values()))
             with self._notes.open("a", encoding="ascii") as file:

@@ -114,6 +114,7 @@ class RunInfo:
         started_from: None where that is not known.
         earlier_best: The steps that were the best when the run had finished, before it was extended. They are kept.
         id: Names the run wherever it is moved.
+        address: Where it was read or written, which tells it from a copy. It is not stored.
     """
 
     status: State
@@ -142,6 +143,7 @@ class RunInfo:
     started_from: StartedFrom | None = None
     earlier_best: list[int] = field(default_factory=list)
     id: str
+    address: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         """Masks secrets, both on their way to the file and on their way out of one that an older version wrote."""

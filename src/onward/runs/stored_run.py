@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import BinaryIO
 
 from onward.base.errors import Cause, OnwardWarning, StoreError
@@ -74,11 +75,12 @@ class StoredRun:
         """
         self.damage = None
         try:
-            return self._stored_info()
+            info = self._stored_info()
         except DamagedInfoError as error:
             if not rebuild:
                 raise
-            return self._rebuilt_info(error.damage)
+            info = self._rebuilt_info(error.damage)
+        return info and replace(info, address=self.address)
 
     def require_info(self, *, rebuild: bool = True) -> RunInfo:
         """Reads the info of a run that must exist, and warns if that had to be rebuilt."""
