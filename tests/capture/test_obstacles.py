@@ -200,6 +200,28 @@ def test_graphs_give_way_when_memory_runs_out(capturing, run_dir):
     assert "memory ran out beside its graphs" in said and replayed_steps(run_dir) == 2
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_step_that_is_repeated_for_lack_of_memory_counts_once(accumulate, capturing, run_dir):
+    def review(model, batch, ctx):
+        result = classify(model, batch, ctx)
+        if len(batch[0]) == 6 and not marker.exists():
+            marker.touch()
+            raise torch.OutOfMemoryError
+        return result
+
+    def make():
+        options = {"accumulate": accumulate, "validate": None, "compute": capturing()}
+        return classifier("1 epoch", data=data, review=review, **options)
+
+    marker = run_dir.with_name("ran-out")
+    data = [(torch.randn(size, 4), torch.ones(size).long()) for size in (4, 4, 4, 4, 4, 4, 4, 6, 4, 4)]
+    (said,) = warnings_of(ours := make(), run_dir)
+    assert "memory ran out beside its graphs" in said
+    assert ours.model[1].num_batches_tracked == len(data)
+    (undisturbed := make()).fit(progress=False)
+    assert_same_weights(ours.model.state_dict(), undisturbed.model.state_dict())
+
+
 def test_a_failed_capture_ends_all_graphs_and_loses_nothing(capturing, run_dir, monkeypatch):
     def make():
         data = [(torch.ones(size, 4), torch.ones(size).long()) for size in (4, 4, 4, 4, 6, 6, 6, 4, 4)]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from onward.base.nested import children, map_tensors
 
+_MOST_KEPT = 2**26  # bytes of buffers; what is larger is taken for frozen weights or tables
 _VALUES = (int, float, str, bytes, type(None), Enum, np.generic, PurePath)
 
 
@@ -91,6 +92,39 @@ class Digest:
 def _sum_and_norm(tensor: Tensor) -> list[float]:
     values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
     return torch.stack([values.sum(), values.norm()]).tolist()
+
+
+class BuffersBefore:
+    """The model's buffers as a step has found them, on the device. Taking them costs one kernel for each dtype."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._tables = [module._buffers for module in model.modules() if module._buffers]
+        self._held: list[tuple[Any, str, Tensor | None]] = []
+        self._forms: list[object] | None = None
+        self._groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+
+    @torch.no_grad()
+    def take(self) -> None:
+        self._held = [(table, name, buffer) for table in self._tables for name, buffer in table.items()]
+        buffers = [buffer for _, _, buffer in self._held if buffer is not None and fits_graph(buffer)]
+        if (forms := [(id(buffer), buffer.shape, buffer.dtype) for buffer in buffers]) != self._forms:
+            self._forms, self._groups, room = list(forms), {}, _MOST_KEPT
+            for buffer in sorted(buffers, key=lambda buffer: buffer.nbytes):
+                is_writable = 0 not in buffer.stride() and not buffer.is_inference()
+                if is_writable and (room := room - buffer.nbytes) >= 0:
+                    copies, originals = self._groups.setdefault((buffer.dtype, buffer.device), ([], []))
+                    copies.append(torch.empty_like(buffer))
+                    originals.append(buffer)
+        for copies, originals in self._groups.values():
+            torch._foreach_copy_(copies, originals)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for table, name, buffer in self._held:
+            table[name] = buffer
+        for copies, originals in self._groups.values():
+            for copy, buffer in zip(copies, originals, strict=True):
+                (buffer if buffer.shape == copy.shape else buffer.resize_(copy.shape)).copy_(copy)
 
 
 class StaticGradients:

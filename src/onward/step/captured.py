@@ -18,7 +18,7 @@ from onward.base.nested import map_tensors
 from onward.base.review import Context, Review
 from onward.capture.capture import Capture
 from onward.capture.graphed import Target
-from onward.capture.tensors import StaticGradients
+from onward.capture.tensors import BuffersBefore, StaticGradients
 from onward.data.reader import MicroBatch
 from onward.step.accumulation import gradients_of
 from onward.step.execution import Gradients
@@ -54,7 +54,7 @@ class Captured:
         self._parameters = parameters = partial(all_parameters, optimizers)
         model, runtime = forward.model, forward.runtime
         self._gradients, self._weights = StaticGradients(), _WeightsOnDevice(runtime.device)
-        self._observed = False
+        self._observed, self._buffers = False, BuffersBefore(model)
         target = Target(
             self._pass,
             roots=lambda: {"model": model, "review": forward.review},
@@ -117,6 +117,10 @@ class Captured:
     def hand_out_gradients(self, *, may_be_kept: bool) -> None:
         if may_be_kept or self._optimizer_may_keep_gradients:
             self._gradients.hand_out_copies(self._parameters())
+
+    def note_buffers(self) -> Callable[[], None]:
+        self._buffers.take()
+        return self._buffers.restore
 
     def make_room(self) -> bool:
         return self._capture.make_room()

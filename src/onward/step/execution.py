@@ -42,6 +42,9 @@ class Execution(Protocol):
     def hand_out_gradients(self, *, may_be_kept: bool) -> None:
         """Makes the parameters' gradients fit to be seen by code that is not onward's."""
 
+    def note_buffers(self) -> Callable[[], None] | None:
+        """Gives what puts the model's buffers back, if `make_room` may have the step start again."""
+
     def make_room(self) -> bool:
         """Frees the memory that it holds between steps. Gives whether there was any."""
 
@@ -91,6 +94,9 @@ class Eager:
 
     def hand_out_gradients(self, *, may_be_kept: bool) -> None:
         pass  # each backward pass makes new ones
+
+    def note_buffers(self) -> None:
+        pass
 
     def make_room(self) -> bool:
         return False

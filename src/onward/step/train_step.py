@@ -120,6 +120,7 @@ class TrainStep(Part):
     ) -> bool:
         """Accumulates the gradients, and starts again with the batches cut in half whenever memory runs out."""
         carry = self.forward.carry
+        restore_buffers = self._execution.note_buffers() if buffers is None else buffers.restore
         while True:
             try:
                 return self._accumulate(step)
@@ -131,8 +132,8 @@ class TrainStep(Part):
             # Out here, the error has let go of the activations that its traceback held.
             self.evidence, self.forward.carry = {}, carry
             step.window.return_to(mark)
-            if buffers is not None:
-                buffers.restore()
+            if restore_buffers is not None:
+                restore_buffers()
             if result.memory_limits:
                 self._memory.justify(
                     step.microbatches, Context(True, step.clock.step, step.clock.epoch, split=step.split)
