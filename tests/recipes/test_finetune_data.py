@@ -246,8 +246,6 @@ def test_an_answer_with_the_label_false_is_left_out(gpt2, tmp_path):
     with pytest.warns(OnwardWarning, match="1 of the rows have the label false"):
         found = learned(gpt2, tmp_path / "rows.jsonl", [*rows, {"text": "ab", "label": False}])
     assert found == ["?{True<end>}", "a{b<end>}"]
-    with pytest.raises(UsageError, match=r"line 2: .* if the label is their class"):
-        learned(gpt2, tmp_path / "rows.jsonl", rows * 2)
 
 
 def test_a_token_without_an_embedding_is_found_before_training(gpt2, tmp_path):

@@ -131,6 +131,48 @@ def test_a_text_stays_one_beside_columns_that_are_named_as_those_of_a_chat(tmp_p
     assert [row.text for row in rows_in(write_rows(tmp_path / "rows.jsonl", [row]))] == ["t"]
 
 
+def labelled(prompts, answers, labels, name="label"):
+    return [{"prompt": p, "completion": a, name: label} for p, a, label in zip(prompts, answers, labels, strict=True)]
+
+
+BOOLEANS, NUMBERS = [True, False] * 2, [1, 0] * 2
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl.gz", "rows.csv"])
+@pytest.mark.parametrize(
+    ("rows", "columns", "answers"),
+    [
+        (labelled("ppqq", "abcd", BOOLEANS), {}, "ac"),  # unpaired preferences
+        (labelled("pqrs", "abcd", NUMBERS, "kto_tag"), {}, "ac"),
+        (labelled("pqrs", "abcd", BOOLEANS), {"kto_tag": "label"}, "ac"),
+        (labelled("pqrs", "abcd", NUMBERS, "liked"), {"kto_tag": "liked"}, "ac"),
+        (labelled("pqrs", "ynyn", BOOLEANS), {}, "ynyn"),
+        (labelled("pqrs", "abcd", NUMBERS), {}, "abcd"),
+        (labelled("pqrs", "abcd", ["true", "false", "mixed", "false"]), {}, "abcd"),
+        (labelled("ppqq", "abcd", BOOLEANS), {"label": None}, "abcd"),
+        (labelled("pqrs", "abcd", BOOLEANS), {}, None),
+        (labelled("pppp", "abcd", BOOLEANS), {}, None),  # "Write a review", with its sentiment
+        (labelled("pqrs", "anbn", BOOLEANS), {}, None),
+        (labelled("ppqq", "abcd", NUMBERS), {}, None),
+    ],
+)
+def test_a_label_costs_a_row_only_where_it_marks_a_bad_answer(tmp_path, name, rows, columns, answers):
+    WRITERS[name](tmp_path / name, rows)
+    if answers:
+        assert "".join(row.completion for row in rows_in(tmp_path / name, **columns)) == answers
+    else:
+        with pytest.raises(UsageError, match=r"{label: null}.*{kto_tag: label}"):
+            rows_in(tmp_path / name, **columns)
+
+
+def test_an_unclear_label_is_no_bad_row_to_skip_and_its_cure_is_stored(cli, gpt2, tmp_path):  # noqa: F811
+    write_rows(tmp_path / "rows.jsonl", [row | {"label": bool(number % 2)} for number, row in enumerate(shouts())])
+    train = ["train", "finetune", "--model", gpt2, "--data", "rows.jsonl", "--new-tokens", 1, "--run-dir", "run"]
+    cli(*train, "--skip-bad-rows").refused("{label: null}")
+    assert "training on 7 rows" in cli(*train, "--columns", "{label: null}").err
+    assert "Shout" in cli("samples", "run", "--step", 1, "--show").out
+
+
 def test_sharegpt_has_its_own_way_to_call_tools_and_to_leave_out_an_answer(tmp_path):
     turns = said("human", "q", "function_call", '{"name": "f", "arguments": {"a": 1}}', "observation", "r", "gpt", "a")
     turns[-1]["loss"] = False

@@ -21,7 +21,10 @@ from onward.recipes.finetune.rows import read_rows
 from onward.recipes.finetune.tokens import Encoder
 
 _USUAL_LENGTH, _MOST_LENGTH = 512, 4096
-_CODE = ("cache", "corpus", "examples", "files", "layouts", "rows", "template", "tokens", "../checks", "../reading")
+_CODE = (
+    *("cache", "corpus", "examples", "files", "labels", "layouts", "rows", "template", "tokens"),
+    *("../checks", "../reading"),
+)
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")
 _REMARKS = {
     "rejected": "have the label false, which marks a bad answer, and are left out",

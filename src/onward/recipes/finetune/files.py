@@ -36,7 +36,7 @@ class DataFiles:
 
     name: str
     paths: tuple[Path, ...]
-    columns: Mapping[str, str] = field(default_factory=dict, hash=False)
+    columns: Mapping[str, str | None] = field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
         return self.name

@@ -8,7 +8,7 @@ from typing import Any
 from onward import UsageError
 
 _CONTENT = ("text", "prompt", "completion", "messages", "instruction", "input", "output")
-COLUMNS = (*_CONTENT, "system", "tools")  # what a user may give another column for
+COLUMNS = (*_CONTENT, "system", "tools", "kto_tag", "label")  # what a user may give another column for
 _ALIASES = {
     "conversations": "messages",
     "conversation": "messages",
@@ -16,20 +16,21 @@ _ALIASES = {
     "response": "output",
     "system_prompt": "system",
     "functions": "tools",
-    "kto_tag": "label",
 }
-KNOWN = (*COLUMNS, *_ALIASES, "label", "history", "chosen", "rejected", "chat_template_kwargs")
+KNOWN = (*COLUMNS, *_ALIASES, "history", "chosen", "rejected", "chat_template_kwargs")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant"}
 _SPEAKERS |= {"observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool"}
 _ANSWERS = {"messages", "completion", "output", "text"}  # beside which a pair is only more data on the row
 _LEARN_FLAGS = ("loss", "train", "training")
+
+Columns = Mapping[str, str | None]  # the data's own name for a key, or None for a key to ignore
 
 
 class BadRowError(Exception):
     """Says what is wrong with one row."""
 
 
-def require_columns(columns: Mapping[str, str]) -> None:
+def require_columns(columns: Columns) -> None:
     if unknown := [key for key in columns if key not in COLUMNS]:
         raise UsageError(
             f"columns has the key {unknown[0]!r}, but its keys are among {', '.join(COLUMNS)}, and its values are the "
@@ -37,13 +38,17 @@ def require_columns(columns: Mapping[str, str]) -> None:
         )
 
 
-def in_one_layout(value: dict[str, Any], columns: Mapping[str, str], answered: bool) -> dict[str, Any]:
+def known_names(columns: Columns) -> set[str]:
+    return {*KNOWN, *(name for name in columns.values() if name is not None)}
+
+
+def in_one_layout(value: dict[str, Any], columns: Columns, answered: bool) -> dict[str, Any]:
     """Gives a row with text, or prompt and completion, or messages, if it has anything that stands for those."""
     found = {key: item for key, item in value.items() if item is not None}  # a table's unused columns are null
     given = {_ALIASES[key]: item for key, item in found.items() if key in _ALIASES and key not in columns.values()}
     if "completion" in found or not isinstance(_from_json(given.get("messages")), list):
         given.pop("messages", None)  # a column of that name may be something else, such as an id
-    given |= found
+    given = {key: item for key, item in (given | found).items() if columns.get(key, key) is not None}
     named = {key: found[column] for key, column in columns.items() if column in found}
     if named.keys() & _CONTENT:
         # The named columns choose the layout, and only its other keys keep their meaning.
@@ -60,8 +65,6 @@ def in_one_layout(value: dict[str, Any], columns: Mapping[str, str], answered: b
         given["messages"] = _from_json(given["messages"])
     elif "instruction" in given and "completion" not in given and ("output" in given or "text" not in given):
         given["messages"] = _alpaca_chat(given, answered)
-    if isinstance(given.get("label"), str) and given["label"].strip().lower() == "false":  # as in a CSV file
-        given["label"] = False
     if "tools" in given and ("messages" in given or isinstance(given.get("prompt"), list)):
         given["tools"] = _tools(given["tools"], bare="messages" not in found or "tools" not in found)
     return given

@@ -37,7 +37,7 @@ def finetune(
     model: str,
     data: Data,
     *,
-    columns: dict[str, str] | None = None,
+    columns: dict[str, str | None] | None = None,
     skip_bad_rows: bool | None = None,
     lora: int = 0,
     qlora: bool | None = None,
@@ -81,7 +81,8 @@ def finetune(
             adapter is trained further, on the base that it names.
         data: A file of JSON, JSONL, Parquet, CSV or plain text, a folder, a glob, a list of files, or a name on the
             Hub. Rows have text, or prompt and completion, or a chat in the layout of OpenAI, ShareGPT or Alpaca.
-        columns: The data's own names for the keys of a row, such as {instruction: question, output: answer}.
+        columns: The data's own names for the keys of a row, such as {instruction: question, output: answer}. A key
+            with null is ignored.
         skip_bad_rows: Leave out the rows that are broken or too long, in place of refusing the data.
         lora: The rank of LoRA's adapters, such as 8. With 0, all weights are trained.
         qlora: Keep the frozen linear layers in 4 bits (NF4), through bitsandbytes.

@@ -8,15 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onward.recipes.finetune.files import Problems, read_values
-from onward.recipes.finetune.layouts import KNOWN, BadRowError, as_message, in_one_layout
+from onward.recipes.finetune.labels import Labels
+from onward.recipes.finetune.layouts import BadRowError, as_message, in_one_layout, known_names
 
 Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_CLASS_OR_VERDICT = (
-    "the label false marks a bad answer, but all such rows have one answer; if the label is their class, remove it, "
-    "and otherwise remove these rows"
-)
 
 
 @dataclass(slots=True)
@@ -59,15 +56,14 @@ class Row:
 def read_rows(problems: Problems, *, answered: bool = True, counts: Counter[str] | None = None) -> Iterator[Row]:
     """Yields the sound rows of `problems.source`. Unless `answered`, they are prompts, one on each line of a text."""
     columns, counts = problems.source.columns, Counter() if counts is None else counts
-    rejected: dict[int, int] = {}  # by line, the hash of the answer
-    for line, value in read_values(problems, {*KNOWN, *columns.values()}, by_line=not answered):
+    labels = Labels(problems.source)
+    for line, value in read_values(problems, known_names(columns), by_line=not answered):
         try:
             if not isinstance(value, dict):
                 raise BadRowError('it must be an object, such as {"text": "..."}')
             given = in_one_layout(value, columns, answered)
-            if answered and _is_rejected(given):
-                answer = given.get("completion") or given["messages"]
-                rejected[line] = hash(str(answer[-1] if isinstance(answer, list) else answer))
+            if answered and labels.rejects(given):
+                counts["rejected"] += 1
                 continue
             row = _row(line, given, answered)
             _require_unicode(row)
@@ -76,15 +72,6 @@ def read_rows(problems: Problems, *, answered: bool = True, counts: Counter[str]
         else:
             counts["chats"] += bool(row.messages)
             yield row
-    if len(rejected) > 1 == len(set(rejected.values())):  # as in yes-or-no questions, which would lose every no
-        problems.found |= dict.fromkeys(rejected, _CLASS_OR_VERDICT)
-    else:
-        counts["rejected"] = len(rejected)
-
-
-def _is_rejected(given: dict[str, Any]) -> bool:
-    """Tells whether a row marks its answer as bad, as in KTO's data. A text's label is only its class."""
-    return bool(given.get("completion") or given.get("messages")) and given.get("label") is False
 
 
 def _require_unicode(row: Row) -> None:

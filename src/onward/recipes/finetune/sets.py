@@ -15,7 +15,7 @@ from onward import UsageError
 from onward.recipes.finetune.corpus import Corpus, read_corpus
 from onward.recipes.finetune.examples import Examples
 from onward.recipes.finetune.files import DataFiles
-from onward.recipes.finetune.layouts import require_columns
+from onward.recipes.finetune.layouts import Columns, require_columns
 from onward.recipes.finetune.old_split import old_held_out
 from onward.recipes.finetune.sources import Data, files_of, sources_of
 from onward.recipes.finetune.split import (
@@ -53,7 +53,7 @@ class Sets:
     encoder: Encoder
     own_encoder: Callable[[], Encoder]
     template_file: str | None
-    columns: Mapping[str, str]
+    columns: Columns
     length: int | None
     limit: int | None
     val_share: float

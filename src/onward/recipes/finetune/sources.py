@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from onward import UsageError
 from onward.extras import require
 from onward.recipes.finetune.files import FORMATS, DataFiles, Problems, format_of, read_values
-from onward.recipes.finetune.layouts import KNOWN
+from onward.recipes.finetune.layouts import Columns, known_names
 
 _HUB = "hf://datasets/"
 _NAME = r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w./-]+)?(:[\w.-]+){0,2}"
@@ -57,12 +57,12 @@ def sources_of(data: Data) -> tuple[Source, ...]:
     return sources
 
 
-def files_of(sources: Sequence[Source], split: str, columns: Mapping[str, str]) -> tuple[Path, ...]:
+def files_of(sources: Sequence[Source], split: str, columns: Columns) -> tuple[Path, ...]:
     """Lists each file once. Of a folder or a name, `split` is taken unless the source names another."""
     return tuple(dict.fromkeys(file for source in sources for file in _files_of(source, split, columns)))
 
 
-def _files_of(source: str, split: str, columns: Mapping[str, str]) -> list[Path]:
+def _files_of(source: str, split: str, columns: Columns) -> list[Path]:
     place, words = source, list[str]()
     while not os.path.exists(place) and (named := re.fullmatch(r"(.+):([\w.-]+)", place)):
         place, words = named[1], [named[2], *words]
@@ -77,7 +77,7 @@ def _files_of(source: str, split: str, columns: Mapping[str, str]) -> list[Path]
     raise UsageError(f"cannot read {source}: No such file or directory. For the Hub, write {_HUB}OWNER/NAME")
 
 
-def _files_of_split(place: str, words: list[str], usual: str, columns: Mapping[str, str]) -> list[Path]:
+def _files_of_split(place: str, words: list[str], usual: str, columns: Columns) -> list[Path]:
     """Tells splits apart as `datasets` does: by the data set's card, or else by the names of its files."""
     require("a folder of data or a name on the Hub", "datasets", extra="finetune")
     folder = _downloaded(place, ["README.md"]) if place.startswith(_HUB) else Path(place)
@@ -100,9 +100,9 @@ def _files_of_split(place: str, words: list[str], usual: str, columns: Mapping[s
     return files
 
 
-def _holds_rows(path: Path, columns: Mapping[str, str]) -> bool:
+def _holds_rows(path: Path, columns: Columns) -> bool:
     """Tells data from the tables and settings that may lie beside it, by the keys of its first value."""
-    known = {*KNOWN, *columns.values()}
+    known = known_names(columns)
     with suppress(UsageError):
         for _, value in read_values(Problems(DataFiles(str(path), (path,))), known):
             return isinstance(value, dict) and not known.isdisjoint(value)
