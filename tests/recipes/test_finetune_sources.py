@@ -13,6 +13,7 @@ from pathlib import Path
 
 import datasets
 import huggingface_hub
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import yaml
@@ -236,6 +237,37 @@ def test_a_folder_gives_each_setting_its_split(gpt2, tmp_path):
     with pytest.raises(UsageError, match=r"more.jsonl is named after no split.*:train"):
         rows_in(folder)
     assert len(rows_in(f"{folder}:train")) == 2
+
+
+ROW, MORE = '{"text": "row"}', '{"text": "more"}'
+LISTING = '---\nconfigs: [{config_name: default, data_files: "a.*"}]\n---\n'
+
+
+@pytest.mark.parametrize(
+    ("files", "texts"),
+    [
+        ({"a.jsonl": ROW, "README.txt": "Hi", "LICENSE-MIT.txt": "Free", "empty.txt": ""}, ["row"]),
+        ({"a.txt": "story", "license_2.txt": "law", "Readme.txt": "Hi", "licence.txt": "Free"}, ["story", "law"]),
+        ({"a.jsonl": ROW, "b.txt": MORE}, ["row", "more"]),
+        ({"a.jsonl": ROW, "a.txt": "story", "README.md": LISTING}, ["row", "story"]),
+        ({"train.txt": "story", "test.jsonl": ROW}, ["story"]),
+        ({"a.arrow": None, "b.jsonl": MORE}, ["row", "more"]),
+        ({"a.jsonl": ROW, "b.txt": "story"}, "b.txt is plain text beside files of rows.*glob"),
+        ({"train.jsonl": ROW, "train_ids.txt": "7"}, "train_ids.txt is plain text beside files of rows.*glob"),
+        ({"train.jsonl": ROW, "b.txt": "story"}, "b.txt is named after no split"),
+    ],
+)
+def test_no_data_in_a_folder_is_passed_over(tmp_path, files, texts):
+    for name, content in files.items():
+        if content is None:
+            pyarrow.feather.write_feather(pyarrow.Table.from_pylist([json.loads(ROW)]), tmp_path / name)
+        else:
+            (tmp_path / name).write_text(content)
+    if isinstance(texts, list):
+        assert [row.text for row in rows_in(tmp_path)] == texts
+    else:
+        with pytest.raises(UsageError, match=texts):
+            rows_in(tmp_path)
 
 
 def test_local_data_and_mistyped_paths_reach_for_no_network(gpt2, tmp_path, monkeypatch):

@@ -13,12 +13,14 @@ from tqdm.auto import tqdm
 
 from onward import UsageError
 from onward.extras import require
-from onward.recipes.finetune.files import FORMATS, DataFiles, Problems, format_of, read_values
+from onward.recipes.finetune.files import DataFiles, Problems, format_of, read_values
 from onward.recipes.finetune.layouts import Columns, known_names
 
 _HUB = "hf://datasets/"
 _NAME = r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w./-]+)?(:[\w.-]+){0,2}"
 _USUAL_FOLDERS = ("data", "dataset", "datasets")
+# The texts that accompany a data set. Only in capitals may the name go on: license_17.txt is one of a corpus.
+_PAPERWORK = re.compile(r"(?i:readme|licen[cs]e|copying|notice|citation|changelog|requirements)\.|README|LICEN[CS]E")
 
 
 class Source(str):
@@ -87,11 +89,17 @@ def _files_of_split(place: str, words: list[str], usual: str, columns: Columns) 
         folder = _downloaded(place, [form for pattern in wanted for form in (pattern, pattern.replace("**/", ""))])
     patterns = listed or _patterns_by_names(folder, place)
     split = _chosen_split(list(patterns), place, words, usual)
-    if not (files := _matches(folder, patterns[split])):
+    if not (files := _matches(folder, patterns[split], columns)):
         raise UsageError(f"{place} has no file of JSON, Parquet, Arrow, CSV or text for the split {split}")
+    rows = next((file for file in files if format_of(file) != "text"), None)
+    if rows and not listed and (text := next(filter(_is_plain_text, files), None)):
+        raise UsageError(
+            f"{text} is plain text beside files of rows, and may be data or only notes; give the files to use as a "
+            f"list, or as a glob such as '{rows.with_name('*' + rows.suffix)}'"
+        )
     if not (listed or words) and (usual == "train" or split != usual):
-        in_splits = _matches(folder, [pattern for of_split in patterns.values() for pattern in of_split])
-        for stray in sorted(set(_matches(folder, ["**"])) - set(in_splits)):
+        in_splits = _matches(folder, [pattern for of_split in patterns.values() for pattern in of_split], columns)
+        for stray in sorted(set(_matches(folder, ["**"], columns)) - set(in_splits)):
             if _holds_rows(stray, columns):
                 raise UsageError(
                     f"{stray} is named after no split, and would be left out; write {place}:{split} for that split "
@@ -170,8 +178,8 @@ def _chosen_split(splits: list[str], place: str, words: list[str], usual: str) -
     return split
 
 
-def _matches(folder: Path, patterns: list[str]) -> list[Path]:
-    """Lists the data files that match. Text counts only where there is nothing else, since it may be a licence."""
+def _matches(folder: Path, patterns: list[str], columns: Columns) -> list[Path]:
+    """Lists the data files that match."""
     from datasets.data_files import resolve_pattern
 
     found: set[Path] = set()
@@ -180,7 +188,19 @@ def _matches(folder: Path, patterns: list[str]) -> list[Path]:
             found.update(map(Path, resolve_pattern(pattern, glob.escape(str(folder)))))
         except FileNotFoundError:
             continue
-    if arrow := [file for file in found if file.suffix == ".arrow" and not file.name.startswith("cache-")]:
-        return sorted(arrow)  # save_to_disk puts a JSON file of its own beside them, and `map` its results
-    rows = [file for file in found if format_of(file) in set(FORMATS.values()) - {"text"}]
-    return sorted(rows or [file for file in found if format_of(file) == "text"])
+    found = {file for file in found if format_of(file) and not _is_paperwork(file)}
+    # save_to_disk puts a JSON file of its own beside its tables, and `map` its results.
+    if arrow := {file for file in found if file.suffix == ".arrow" and not file.name.startswith("cache-")}:
+        others = (file for file in found if file.suffix != ".arrow" and not file.with_name("state.json").exists())
+        found = arrow | {file for file in others if _holds_rows(file, columns)}
+    return sorted(found)
+
+
+def _is_paperwork(path: Path) -> bool:
+    return format_of(path) == "text" and (not path.stat().st_size or _PAPERWORK.match(path.name) is not None)
+
+
+def _is_plain_text(path: Path) -> bool:
+    """Tells it from JSON in a file that is named as a text. Only a whole text stands at line 0."""
+    values = read_values(Problems(DataFiles(str(path), (path,))), ())
+    return format_of(path) == "text" and next(values, (0, None))[0] == 0
