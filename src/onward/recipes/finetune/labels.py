@@ -1,5 +1,6 @@
 """Tells a label that marks a bad answer, as in KTO's data, from one that is only its row's class."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -15,7 +16,8 @@ class Labels:
     """Judges the rows of one set. It reads the set once more, but only if a row has the label false or 0."""
 
     def __init__(self, source: DataFiles) -> None:
-        self._source, self._are_verdicts = source, cache(self._judge)
+        self._source = source
+        self._are_verdicts: Callable[[type], bool] = cache(self._judge)
 
     def rejects(self, given: dict[str, Any]) -> bool:
         if "kto_tag" in given:
