@@ -10,6 +10,7 @@ import shutil
 import signal
 import socket
 from operator import attrgetter
+from pathlib import Path
 
 import pytest
 import torch
@@ -339,6 +340,43 @@ def test_early_stopping_resumes_and_the_best_model_outlives_the_output_folder(tm
     assert not ours.args.save_only_model and ours.pop_callback(transformers.PrinterCallback)
 
 
+def files_in(folder):
+    return {file.relative_to(folder): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+WORST_IS_BEST = {**BEST, "greater_is_better": True, "num_train_epochs": 3}  # so that the best comes before the stop
+
+
+@pytest.mark.parametrize(
+    ("make", "changes"),
+    [
+        (stopping_early, {}),
+        (stopping_early, {"load_best_model_at_end": False, "save_total_limit": 2}),
+        (jobs.lora, WORST_IS_BEST | EVERY_STEP | {"load_best_model_at_end": False}),
+        (jobs.sentences, WORST_IS_BEST | EVERY_STEP),
+    ],
+)
+def test_the_best_checkpoints_folder_is_there_on_another_machine(make, changes, tmp_path, monkeypatch):
+    fit(unbroken := make(tmp_path / "unbroken", **changes), tmp_path / "run")
+    expected, bucket = Path(unbroken.state.best_model_checkpoint), f"file://{tmp_path}/bucket"
+    assert unbroken.state.best_global_step < 4
+    monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "first" / "cache"))
+    with pytest.raises(SystemExit):
+        fit(make(tmp_path / "first", **changes), bucket, 4, signal.SIGTERM)
+    shutil.rmtree(tmp_path / "first")
+    for disk in (tmp_path / "resumed", tmp_path / "finished already"):
+        monkeypatch.setenv("ONWARD_CACHE", str(disk / "cache"))
+        fit(resumed := make(disk, **changes), bucket)
+        assert resumed.state.best_model_checkpoint == str(found := disk / "output" / expected.name)
+        assert files_in(found).keys() == files_in(expected).keys()
+        (weights,) = expected.glob("*.safetensors")
+        assert (found / weights.name).read_bytes() == weights.read_bytes()
+        assert transformers.TrainerState.load_from_json(found / "trainer_state.json").global_step < 4
+        assert_same_weights(resumed.model.state_dict(), unbroken.model.state_dict())
+        assert history(resumed) == history(unbroken)
+        shutil.rmtree(disk)
+
+
 def test_the_evaluation_at_the_start_is_never_the_best(run_dir, tmp_path):
     def make(folder):
         trainer = stopping_early(folder, eval_on_start=True, metric_for_best_model="size", greater_is_better=False)
@@ -508,6 +546,10 @@ def _as_rank(rank, port, folder, stop):
         assert history(ours) == history(own) and ours.args.world_size == 2
         fit(make(0.2, "a"), folder / "unbroken")
     fit(make(0.2, "b"), folder / "broken", stop, signal.SIGKILL)
+    if rank == 0:
+        shutil.rmtree(folder / "b")
+    fit(finished := make(0.2, "c"), folder / "broken")
+    assert Path(finished.state.best_model_checkpoint, "adapter_model.safetensors").is_file()
 
 
 def _kill_and_resume_two_ranks(folder):

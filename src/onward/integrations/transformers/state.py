@@ -13,10 +13,7 @@ from onward.objects.baseline import Followed
 # The names of logged times, which would make two equal runs' logs and checkpoints differ. The run has its own.
 TIMES = re.compile(r"(.*_)?(runtime|per_second|step_time|preparation_time)")
 
-_OF_STATE = (
-    *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
-    *("best_metric", "best_global_step", "best_model_checkpoint"),
-)
+_OF_STATE = ("epoch", "global_step", "num_input_tokens_seen", "total_flos", "best_metric", "best_global_step")
 _OF_TRAINER = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
 # Each start sets these, and a callback may adjust them.
 _INTERVALS = {"logging_steps", "eval_steps", "save_steps", "max_steps"}
@@ -37,20 +34,23 @@ class Progress:
         batches: How many of this epoch's are trained on.
         logged: How many entries of `state.log_history` are in the run's log.
         cut_at: The limit of steps that has ended the run within an epoch, if one has.
+        lost_best: The trainer's `best_model_checkpoint`, if that folder is gone, as on another machine.
     """
 
     def __init__(self, trainer: Any, batches_in_epoch: int) -> None:
         self._trainer, self.batches_in_epoch = trainer, batches_in_epoch
         self.batches = self.logged = 0
         self.cut_at: int | None = None
+        self.lost_best: str | None = None
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
+        best = trainer.state.best_model_checkpoint or self.lost_best
         return {
             "batches": [self.batches, self.batches_in_epoch],
             "cut_at": self.cut_at,
             "trainer": {name: getattr(trainer, name) for name in _OF_TRAINER},
-            "state": {name: getattr(trainer.state, name) for name in _OF_STATE},
+            "state": {name: getattr(trainer.state, name) for name in _OF_STATE} | {"best_model_checkpoint": best},
             "control": dict(vars(trainer.control)),
             "log_history": json.dumps(list(map(_without_times, trainer.state.log_history)), default=_as_json),
         }
@@ -61,8 +61,9 @@ class Progress:
         trainer._tr_loss = trainer._tr_loss.to(trainer.args.device, copy=True)
         vars(trainer.control).update(stored["control"])
         vars(state).update(stored["state"], log_history=json.loads(stored["log_history"]))
-        if not os.path.isdir(state.best_model_checkpoint or ""):  # as on another machine
-            state.best_model_checkpoint = None
+        best = state.best_model_checkpoint
+        is_whole = best and os.path.isfile(os.path.join(best, "trainer_state.json"))  # which is written last
+        state.best_model_checkpoint, self.lost_best = (best, None) if is_whole else (None, best)
         done, of_epoch = stored["batches"]
         self.batches = done * self.batches_in_epoch // of_epoch  # with another batch size, the same share is done
         self.cut_at, self.logged = stored["cut_at"], len(state.log_history)

@@ -92,6 +92,7 @@ class Training:
     def _finalize(self, samples: float) -> Any:
         trainer = self._trainer
         trainer.accelerator.wait_for_everyone()
+        self._replace_lost_best()
         override = trainer._load_best_model if overrides(trainer, "_load_best_model") else None
         load = partial(self._load_best_model, override)
         if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint is None:
@@ -107,11 +108,36 @@ class Training:
         if override and trainer.state.best_model_checkpoint:
             override()
         if trainer.state.best_global_step is not None:
-            weights = load_weights(self._run_dir, "best")
-            for name, weight in trainer.model.named_parameters():
-                if type(weight) is not Parameter and not weight.requires_grad:  # quantised, and perhaps packed anew
-                    weights.pop(name, None)
-            trainer.model.load_state_dict(weights, strict=False)
+            self._load("best")
+
+    def _replace_lost_best(self) -> None:
+        """Has the trainer write its best checkpoint's folder again, since scripts go on to use that path."""
+        from accelerate.utils import gather_object
+
+        trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
+        if "no" in (args.eval_strategy, args.save_strategy):  # the run ranks by another score, or no folder is wanted
+            return
+        is_lost = args.should_save and self._progress.lost_best and not state.best_model_checkpoint
+        if not any(gather_object([is_lost])):  # the processes save together
+            return
+        history = [entry for entry in state.log_history if entry.get("step", 0) <= state.best_global_step]
+        epoch = history[-1].get("epoch") if history else None
+        self._load("best")
+        with (
+            assigned(state, global_step=state.best_global_step, epoch=epoch, log_history=history),
+            assigned(trainer, _push_from_checkpoint=lambda _: None),  # the Hub has had it
+        ):
+            trainer._save_checkpoint(self._model, None)
+        trainer.accelerator.wait_for_everyone()
+        if not args.load_best_model_at_end:
+            self._load("last")
+
+    def _load(self, checkpoint: str) -> None:
+        model, weights = self._trainer.model, load_weights(self._run_dir, checkpoint)
+        for name, weight in model.named_parameters():
+            if type(weight) is not Parameter and not weight.requires_grad:  # quantised, and perhaps packed anew
+                weights.pop(name, None)
+        model.load_state_dict(weights, strict=False)
 
     # The loop.
 
