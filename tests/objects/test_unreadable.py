@@ -97,6 +97,18 @@ def test_an_object_that_raises_only_for_unknown_names_keeps_its_state(tmp_path):
     assert_resumes_exactly(make, tmp_path, [4])
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loop_of_ones_own_may_hold_one(kind, run_dir):
+    for epochs in (1, 2):
+        trainer = holding(KINDS[kind]())
+        model, optimizer = trainer.model, torch.optim.SGD(trainer.model.parameters(), 0.1)
+        with onward.Run(run_dir, {"model": model, "optimizer": optimizer}, progress=False) as run:
+            for _ in run.epochs(epochs):
+                for x, _ in run.batches(trainer.data):
+                    model(x).sum().backward()
+                    optimizer.step()
+
+
 @pytest.mark.parametrize("target", [Target, nn.Identity, Noisy, OrderedDict, partial(torch.ones, 2)])
 def test_a_proxy_may_die_during_the_run(target, tmp_path):
     class Dropping(Counting):

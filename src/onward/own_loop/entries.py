@@ -133,7 +133,7 @@ def _within(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, dict | list | tuple | deque) and not is_stateful(value):
         return list(_items(value))
     kinds = (Optimizer,) if is_stateful(value) else (Optimizer, nn.Module, LRScheduler, torch.amp.GradScaler)
-    return [(name, held) for name, held in getattr(value, "__dict__", {}).items() if isinstance(held, kinds)]
+    return [(name, held) for name, held in getattr(value, "__dict__", {}).items() if issubclass(type(held), kinds)]
 
 
 def _items(container: Any) -> Iterator[tuple[Any, Any]]:

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onward.base.errors import UsageError
+from onward.base.nested import is_readable
 from onward.compute.torch_internals import inner_schedulers, is_scaling_for
 from onward.own_loop.entries import Entries, accelerators
 from onward.own_loop.variables import instances_of
@@ -63,7 +64,7 @@ class Updates:
     def _unsaved_helpers(self, optimizer: Optimizer) -> list[tuple[Any, str]]:
         """Finds the schedulers of the state's optimizers, and the scaler or the accelerator that steps this one."""
         given = list(self._entries.all.values())
-        given += [held for value in given for held in getattr(value, "__dict__", {}).values()]
+        given += [held for value in given for held in getattr(value, "__dict__", {}).values() if is_readable(held)]
         schedulers = [value for value in given if isinstance(value, LRScheduler)]
         saved = {*map(id, given), *(id(part) for outer in schedulers for _, part in named_schedulers(outer, ""))}
         found: list[tuple[Any, str]] = []
