@@ -180,6 +180,19 @@ def test_a_count_that_equals_the_time_of_day_is_no_clock(fraction, tmp_path):
     assert trainer.model.tokens == 3 * tokens
 
 
+def test_a_time_from_the_data_is_no_clock(tmp_path):
+    row = {"timestamp": int(time.time()) - 86400.25}
+
+    def note(trainer):
+        trainer.model.newest = row["timestamp"]
+
+    for _ in range(2):
+        trainer = classifier("2 steps", hooks=[AfterStep(note)])
+        trainer.model.newest = 0.0
+        trainer.fit(tmp_path, progress=False)
+    assert trainer.model.newest == row["timestamp"]
+
+
 class Stamping(onward.Hook):
     def __init__(self):
         self.direct, self.passed_on, self.table, self.cell = None, 0.0, {"at": 0.0}, [0.0]

@@ -69,7 +69,9 @@ def _clues_in(code: CodeType) -> Clues:
             if any(step.argval in _CLOCKS or step.argval in clues.timed for step in named):
                 clues.timed.update(step.argval for step in named if step.opname.startswith("STORE"))
             is_span = any(step.opname == "BINARY_OP" and step.argrepr == "-" for step in steps)
-            if not is_span and any(step.argval in _WALL_CLOCKS or step.argval in clues.dated for step in named):
+            # A name in quotes, as in `row["time"]`, is one of the data.
+            has_clock = any(step.argval in _WALL_CLOCKS and step.opname != "LOAD_CONST" for step in named)
+            if not is_span and (has_clock or any(step.argval in clues.dated for step in named)):
                 clues.dated.update(_assigned_names(steps))
             # In `self.bank.data[rows] = x`, the names of the target all begin in the column where it does.
             targets = {_column(step) for step in steps if step.opname in ("STORE_SUBSCR", "STORE_SLICE")}
