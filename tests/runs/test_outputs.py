@@ -92,6 +92,15 @@ def test_a_copy_of_a_whole_project_replaces_its_own_outputs(runs):
     assert onward.export("second/run", "second/out/a.safetensors", checkpoint=0).step == 0
 
 
+def test_a_run_in_a_buckets_layout_may_be_moved_and_linked_as_any_folder(tmp_path):
+    classifier("2 steps").fit(f"file://{tmp_path}/run", progress=False)
+    onward.export(tmp_path / "run", out := tmp_path / "a.safetensors")
+    (tmp_path / "link").symlink_to((tmp_path / "run").rename(tmp_path / "moved"))
+    assert onward.export(tmp_path / "moved", out).step == onward.export(tmp_path / "link", out).step == 2
+    with pytest.raises(UsageError, match="for another run"):
+        onward.export(shutil.copytree(tmp_path / "moved", tmp_path / "copy"), out)
+
+
 def test_an_output_that_was_noted_without_its_runs_place_is_replaced(runs):
     onward.export("mine", "a.safetensors")
     (notes := Path(".onward-outputs")).write_text(json.dumps(json.loads(notes.read_text())[:3]) + "\n")

@@ -134,6 +134,7 @@ class Output:
         return notes
 
     def _place(self, address: str) -> str:
+        address = address.removeprefix("file://")  # as a download of a bucket's run is named
         with suppress(ValueError):  # it is on another drive
             return address if is_url(address) else os.path.relpath(_resolved(address), self.path.parent)
         return address
@@ -146,13 +147,13 @@ class Output:
         return any(run.id in places and not self._is_copy(run, places[run.id]) for run in self._runs)
 
     def _is_copy(self, run: RunInfo, place: str | None) -> bool:
-        if place is None or run.address is None or place == self._place(run.address):
+        if place is None or run.address is None or place == (own := self._place(run.address)):
             return False
         if is_url(place):  # nothing is fetched from an address that a mere note names
             return True
         with suppress(OSError, ValueError, OnwardError):
             folder = self.path.parent / place
-            if is_run(folder) and (is_url(run.address) or not folder.samefile(run.address)):
+            if is_run(folder) and (is_url(own) or not folder.samefile(self.path.parent / own)):
                 there = sound_run_json((folder / INFO).read_bytes(), folder)
                 return there is None or there.id == run.id
         return False
