@@ -1,6 +1,8 @@
 """What a module logs once its last step is over is stored, as Lightning's CSVLogger stores it."""
 
 import csv
+import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -123,6 +125,41 @@ def test_a_logger_that_takes_nothing_back_misses_no_row_of_an_extension(run_dir)
         fit("12 steps", crash_at=8)
     fit("12 steps")
     assert rows == list(range(12))
+
+
+@pytest.mark.parametrize("place", ["{}", "file://{}"], ids=["a folder", "a bucket"])
+def test_the_last_hooks_find_the_best_of_the_closing_validation(place, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
+    run, found = place.format(tmp_path / "run"), Notes()
+    module = subclass(Metrics, on_train_end=lambda _: found.append(onward.load_weights(run, "best")))
+    assert with_onward(module, "9 steps", monitor="val/loss").fit(run, progress=False).best.step == 9
+    assert_same_weights(found[0], onward.load_weights(run, 9))
+
+
+def test_a_finished_runs_next_start_draws_the_same_in_the_last_hooks_and_after_them(run_dir):
+    drawn = Notes()
+    for _ in range(2):
+        torch.manual_seed(0)
+        with_onward(subclass(on_train_end=lambda _: drawn.append(torch.rand(()))), "2 steps").fit(
+            run_dir, progress=False
+        )
+        drawn.append(torch.rand(()))
+    assert drawn[:2] == drawn[2:]
+
+
+def test_the_last_hooks_may_take_longer_than_the_timeout():
+    module, compute = subclass(on_train_end=lambda _: time.sleep(3)), onward.Compute(device="cpu", timeout="2 s")
+    assert with_onward(module, "7 steps", compute=compute).fit(progress=False).reason == "reached 7 steps"
+
+
+def test_a_run_that_has_lost_its_last_checkpoint_ends_exact_again(run_dir):
+    def fit():
+        module = subclass(on_train_end=lambda self: [self.logger.log_metrics({"row": row}) for row in range(3)])
+        return with_onward(module, "7 steps").fit(run_dir, progress=False)
+
+    first = fit().history
+    shutil.rmtree(max((run_dir / "checkpoints").glob("step-*")))
+    assert (again := fit()).history == first and again.inexact == []
 
 
 def test_tools_pass_over_the_end(run_dir):

@@ -64,7 +64,7 @@ def find_checkpoint(run: str | os.PathLike[str] | StoredRun, which: Which | None
         raise StoreError(f"{folder.name} has no checkpoint yet")
     # The closing validation of a finished run is ranked in run.json alone, since raising the limit drops it.
     # An end before the newest checkpoint is that of an older run.json, which someone has copied over the run.
-    best = info.outcome.best if info.outcome and info.outcome.step >= newest.step else newest.about.best
+    best = info.result.best if info.result and info.result.step >= newest.step else newest.about.best
     if which is None and best is None:
         return find_checkpoint(run, "last")
     for reason in folder.checkpoints.damaged.values():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from onward.runs.compare import first_difference
 from onward.runs.events import Finding, RestartChecked
-from onward.runs.records import Incident, Record, event_name, is_from_test
+from onward.runs.records import END, Incident, Record, event_name, is_from_test
 from onward.writers.logger import RunLogger
 from onward.writers.writer import Writer
 
@@ -30,7 +30,7 @@ class RestartCheck(Writer):
     def begin(self, step: int, dropped: Iterable[Record]) -> None:
         """Starts to compare with `dropped`, the lines that the log had beyond the checkpoint of `step`."""
         self._active, self._resumed_at = True, step
-        self._earlier = (record for record in dropped if not is_from_test(record))
+        self._earlier = (record for record in dropped if not is_from_test(record) and record.split != END)
         self._next_earlier = next(self._earlier, None)
         if self._next_earlier is not None:
             self._logger.writers.append(self)

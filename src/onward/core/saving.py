@@ -152,7 +152,7 @@ def earlier_best(run: StoredRun, before: RunInfo | None) -> list[int]:
     """Lists the steps that were the best at each end of the run so far. They were results, and so are kept."""
     if before is None or run.address is None:
         return []
-    last = [before.result.best.step] if before.result and before.result.best else []
+    last = [before.outcome.best.step] if before.outcome and before.outcome.best else []
     return sorted({*before.earlier_best, *last} & set(run.checkpoints.steps()))
 
 

@@ -22,7 +22,7 @@ from onward.loop.load import at_checkpoint
 from onward.loop.loop import Loop
 from onward.metrics.window import Window
 from onward.runs.layout import TEST_TABLES
-from onward.runs.records import TESTED_STEP, Outcome, RunInfo
+from onward.runs.records import END, TESTED_STEP, Outcome, RunInfo
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,14 @@ def finish(loop: Loop) -> Result:
     core.checkpointer.close()
     best = _close_records(loop)
     scores, tables = (None, []) if test is None else _final_test(loop, test, best)
-    _end_adapters(loop)
     outcome = Outcome(clock.step, clock.epoch, best, scores, tables)
+    if offered(loop.training.hooks.all, "_after_test"):
+        _publish(core, outcome)
+    for line in _end_adapters(loop):
+        window = Window()
+        for name, value in line.items():
+            window.add(name, value, 1)
+        core.log(END, *window.summary())  # a step has one line of training, which replays give
     reason = core_ending.finish(core, outcome)
     log = core.logger.history(core.world)
     result = _result(core, outcome, reason, log)
@@ -73,6 +79,7 @@ def recall(loop: Loop, info: RunInfo) -> Result:
     """Gives the result of a run that was finished already, and changes nothing."""
     core = loop.core
     assert info.outcome is not None
+    _end_adapters(loop)  # the log has their lines
     result = _result(core, info.outcome, str(info.reason), core.logger.history(core.world))
     core.logger.console.say(f"the run in {core.folder.name} is finished: {result.reason}")
     core.logger.console.say(_summary(loop, result, info.outcome.tables))
@@ -129,19 +136,24 @@ def _final_test(loop: Loop, evaluator: Evaluator, best: Best | None) -> tuple[di
     return scores, tables
 
 
-def _end_adapters(loop: Loop) -> None:
-    """Logs what they end with. It has a split of its own, since a step has one line of training, which replays give."""
-    core, training = loop.core, loop.training
+def _publish(core: Core, outcome: Outcome) -> None:
+    """Lets the last hooks of any process load the run's best, which the closing validation may have changed."""
+    with during(Phase.SAVING):
+        core.folder.update_info(result=outcome)
+        if core.folder.mirror is not None:
+            core.folder.mirror.wait()
+        core.world.barrier()
+
+
+def _end_adapters(loop: Loop) -> list[dict[str, Any]]:
+    """Runs their last hooks, alike at each start, and gives the lines that those have logged."""
+    core, training, lines = loop.core, loop.training, []
     for end in offered(training.hooks.all, "_after_test"):
         training.modes.eval()
         reseed(derive(core.run.seed, "end"), core.runtime.generators)
-        with during(Phase.HOOK):
-            lines = end()
-        for line in lines:
-            window = Window()
-            for name, value in line.items():
-                window.add(name, value, 1)
-            core.log("end", *window.summary())
+        with during(Phase.CLOSING):
+            lines += end()
+    return lines
 
 
 def _summary(loop: Loop, result: Result, tables: list[str]) -> str:

@@ -296,6 +296,7 @@ class Record:
 
 
 EVENT = "event"  # the split of an event in metrics.jsonl, and the key of its name
+END = "end"  # the split of what an adapter's last hooks log
 TESTED_STEP = "checkpoint"  # the key that only the lines of a final test have
 RETURNED_TO = "to_step"  # in a back-off or a rollback
 

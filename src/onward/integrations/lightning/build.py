@@ -34,7 +34,6 @@ from onward.integrations.lightning.outputs import Outputs
 from onward.integrations.lightning.stages import Stages
 from onward.integrations.lightning.state import ModuleState
 from onward.integrations.lightning.training import Training, updates_itself
-from onward.objects.changes import trail_of
 from onward.objects.clues import attributes_used
 from onward.objects.user_code import UserCode
 
@@ -114,7 +113,6 @@ class LightningTrainer(Trainer):
         facade.follow(self.until, self.accumulate, self.log_every, Validate([], every=every).every)
         self._callbacks = callbacks = Callbacks(facade, self.compute)
         self._state_of_fit: Any = None
-        self._has_ended = False
         self._outputs = outputs = Outputs(facade, callbacks, self._own_run)
         self._stages = Stages([holder for holder in (datamodule, callbacks, module) if holder is not None])
         self._prepare_module()
@@ -309,12 +307,9 @@ class LightningTrainer(Trainer):
         options.setdefault("progress", facade.progress_bar_callback is None)
         facade.attach()
         self._stages.set_up("fit")
-        self._state_of_fit, self._has_ended, status = self._fit_state, False, "failed"
+        self._state_of_fit, status = self._fit_state, "failed"
         try:
             result = super().fit(run_dir, **options)
-            if result.reason != "interrupted" and not self._has_ended:  # it was finished, and its log has those lines
-                self._end(result.step)
-                trail_of(self).end()  # what the hooks have done is no edit of the user's
             status = "success"
         except BaseException as error:
             if isinstance(error, Exception) and outputs.goes_on:
@@ -335,14 +330,10 @@ class LightningTrainer(Trainer):
     def _after_test(self) -> list[dict[str, Any]]:
         if self._own_run() is None:
             return []
-        self._training.close(self)  # so that the hooks find what they find at a finished run's next start
-        return self._end(self.step)
-
-    def _end(self, step: int) -> list[dict[str, Any]]:
-        self._has_ended = True
+        self._training.close(self)  # so that the hooks find the same at a finished run's next start
         self._facade._results.clear()  # from saving or loading, which differ between attempts
-        with self._outputs.ending(step):
-            self._training.end_epoch(step)  # of a run that ends within one
+        with self._outputs.ending(self.step):
+            self._training.end_epoch(self.step)  # of a run that ends within one
             self._facade.call("on_train_end")
             self._facade.call("on_fit_end")
             self._stages.tear_down("fit", "test")
