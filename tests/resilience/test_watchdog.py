@@ -11,6 +11,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -168,6 +169,26 @@ def test_a_hung_worker_of_one_rank_is_named_and_all_save_the_finished_steps(run_
     for folder in (run_dir, tmp_path / "unbroken"):
         assert processes.run_ranks(3, hanging, folder, None, None, 3) == [0] * 3
     assert_same_run(tmp_path / "unbroken", run_dir)
+
+
+@pytest.mark.parametrize(("seconds", "blamed"), [(0.01, False), (ranks.SILENT, True)])
+@pytest.mark.parametrize("is_gone", [False, True], ids=["slow", "gone"])
+def test_the_store_is_blamed_only_once_it_has_kept_a_watchdog_waiting(seconds, blamed, is_gone, monkeypatch):
+    clock, verdicts = SimpleNamespace(now=0.0), []
+    monkeypatch.setattr(ranks, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def publish(*_):
+        clock.now += seconds / 2 if is_gone else seconds
+        verdicts.append(not peers.store_answers)
+        if is_gone:
+            raise RuntimeError("connection reset")
+
+    group = SimpleNamespace(get_group_store=lambda: SimpleNamespace(set=publish))
+    peers = ranks.Peers(SimpleNamespace(group=group, rank=1, size=2))
+    for _ in range(2):
+        peers.exchange(ranks.RankState(), listen=False)
+    assert verdicts[-1] == blamed
+    assert peers.store_answers == (not (blamed and is_gone))
 
 
 def test_a_signal_is_answered_although_a_rank_is_stopped(run_dir, tmp_path):

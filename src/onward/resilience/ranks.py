@@ -5,6 +5,7 @@ They talk through the store that the process group was set up with, since a hang
 
 import json
 import math
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import astuple, dataclass
@@ -55,13 +56,13 @@ class Peers:
         self._seen: dict[int, int | None] = {}
         self.states: dict[int, RankState] = {}
         self.silent = dict.fromkeys(self._others, 0.0)
-        self.store_answers = True
+        self._asked_at = math.inf  # of the oldest exchange that the store has not answered
         self._world = world
         self.lost: list[int] = []
 
     def exchange(self, own: RankState, *, listen: bool) -> None:
         """Publishes this rank's state, and with `listen` reads the others', as only a stalled process needs to."""
-        self.store_answers = False
+        self._asked_at = min(self._asked_at, time.monotonic())
         with suppress(RuntimeError):  # the store has gone with its process
             self._store.set(_key(self._rank), json.dumps(astuple(own)))
             if listen:
@@ -70,7 +71,12 @@ class Peers:
                 self.states = {rank: RankState(*json.loads(word)) for rank, word in zip(known, words, strict=True)}
             else:
                 self.states = {}
-            self.store_answers = True
+            self._asked_at = math.inf
+
+    @property
+    def store_answers(self) -> bool:
+        """An exchange that is merely under way is no sign that the store's process is at fault."""
+        return time.monotonic() - self._asked_at < SILENT / 2
 
     def count_silence(self, seconds: float, *, stalled: bool) -> None:
         states = self.states
