@@ -180,6 +180,7 @@ def _chosen_split(splits: list[str], place: str, words: list[str], usual: str) -
 
 def _matches(folder: Path, patterns: list[str], columns: Columns) -> list[Path]:
     """Lists the data files that match."""
+    from datasets.config import DATASET_STATE_JSON_FILENAME
     from datasets.data_files import resolve_pattern
 
     found: set[Path] = set()
@@ -191,8 +192,8 @@ def _matches(folder: Path, patterns: list[str], columns: Columns) -> list[Path]:
     found = {file for file in found if format_of(file) and not _is_paperwork(file)}
     # save_to_disk puts a JSON file of its own beside its tables, and `map` its results.
     if arrow := {file for file in found if file.suffix == ".arrow" and not file.name.startswith("cache-")}:
-        others = (file for file in found if file.suffix != ".arrow" and not file.with_name("state.json").exists())
-        found = arrow | {file for file in others if _holds_rows(file, columns)}
+        apart = (file for file in found if not file.with_name(DATASET_STATE_JSON_FILENAME).exists())
+        found = arrow | {file for file in apart if file.suffix != ".arrow" and _holds_rows(file, columns)}
     return sorted(found)
 
 
