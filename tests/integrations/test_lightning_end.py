@@ -147,6 +147,38 @@ def test_a_finished_runs_next_start_draws_the_same_in_the_last_hooks_and_after_t
     assert drawn[:2] == drawn[2:]
 
 
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows = list(loader(20).dataset)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+def test_teardown_may_close_the_data(run_dir):
+    def fit(until):
+        module = subclass(teardown=lambda *_, **__: delattr(rows, "rows"))
+        train = torch.utils.data.DataLoader(rows := Rows(), 4)
+        return with_onward(module, until, train=train).fit(run_dir, progress=False)
+
+    assert [fit(f"{steps} steps").step for steps in (2, 2, 3)] == [2, 2, 3]
+
+
+@pytest.mark.parametrize("option", ["recompute", "deterministic"])
+def test_the_last_hooks_find_the_model_and_torch_as_the_script_has_them(option, run_dir):
+    def look(module):
+        patched = any("forward" in vars(part) for part in module.modules())
+        found.append((patched, torch.are_deterministic_algorithms_enabled()))
+
+    found, compute = Notes(), onward.Compute(device="cpu", **{option: True})
+    for _ in range(2):
+        with_onward(subclass(on_train_end=look), "2 steps", compute=compute).fit(run_dir, progress=False)
+    assert found == [(False, False)] * 2
+
+
 def test_the_last_hooks_may_take_longer_than_the_timeout():
     module, compute = subclass(on_train_end=lambda _: time.sleep(3)), onward.Compute(device="cpu", timeout="2 s")
     assert with_onward(module, "7 steps", compute=compute).fit(progress=False).reason == "reached 7 steps"

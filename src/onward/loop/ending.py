@@ -11,7 +11,7 @@ from typing import Any
 
 from onward.base.heartbeat import Phase, during
 from onward.base.ranking import Best
-from onward.base.seeding import derive, reseed
+from onward.base.seeding import derive, preserved_randomness, reseed, seeding_devices
 from onward.checkpoints.find import Found
 from onward.core import ending as core_ending
 from onward.core.core import Core
@@ -149,10 +149,13 @@ def _end_adapters(loop: Loop) -> list[dict[str, Any]]:
     """Runs their last hooks, alike at each start, and gives the lines that those have logged."""
     core, training, lines = loop.core, loop.training, []
     for end in offered(training.hooks.all, "_after_test"):
-        training.modes.eval()
-        reseed(derive(core.run.seed, "end"), core.runtime.generators)
         with during(Phase.CLOSING):
-            lines += end()
+            loop.closing.close()  # they may close the data, or export the model, which must be the plain one
+            loop.applied.close()
+            training.modes.eval()
+            with seeding_devices(core.runtime.generators), preserved_randomness():
+                reseed(derive(core.run.seed, "end"))
+                lines += end()
     return lines
 
 

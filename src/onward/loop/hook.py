@@ -8,7 +8,7 @@ An adapter to another library is a `Hook` like a user's, and may have these attr
 - `_before_pass(trainer)`: runs before the first batch of a pass over the training data is read.
 - `_scored_model()`: gives the copy of the model whose weights it puts in for each validation, or None.
 - `_at_checkpoint(state, weights=, for_good=)`: a context in which a checkpoint is scored.
-- `_after_test()`: runs last, and gives the log's closing lines as dicts. A finished run's next start drops those.
+- `_after_test()`: follows `close`, and gives the log's last lines as dicts. A finished run's next start drops those.
 - `_user_objects`: more of the user's objects to save, as pairs of a name and something with a `state_dict`.
 - `_driven`: pairs of an object and an attribute that it restores itself.
 """

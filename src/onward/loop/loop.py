@@ -1,7 +1,7 @@
 """The loop: the order of steps, validations, logs and checkpoints."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from enum import Enum, auto
 from typing import Any
 
@@ -50,10 +50,13 @@ class Loop:
         microbatches: This process's, from READY until the step is counted.
         updated: Whether the last step changed the weights.
         score: The monitored score of the last validation, or None if that was not ranked.
+        closing: Closes the hooks and the training, and takes a last look at the data.
+        applied: Takes back what `Compute` has done to the model and to torch.
     """
 
-    def __init__(self, core: Core, training: Training) -> None:
+    def __init__(self, core: Core, training: Training, applied: ExitStack) -> None:
         self.core, self.training = core, training
+        self.closing, self.applied = ExitStack(), applied
         self._experiment, self._stream, self._hooks = training.experiment, training.stream, training.hooks
         self._validator, self._recovery, self._log = training.validator, training.recovery, training.log
         self.microbatches: list[MicroBatch] = []

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -84,9 +84,10 @@ def build(
             "for that; with Compute(precision=...) they are updated in float32"
         )
     runtime = Runtime(experiment.compute, model, overrides.graphs)
-    run.closing.enter_context(runtime.applied())
+    applied = run.closing.enter_context(ExitStack())
+    applied.enter_context(runtime.applied())
     if experiment.compute.recompute:
-        run.closing.enter_context(recomputing(model))
+        applied.enter_context(recomputing(model))
     reseed(derive(run.seed, "start"), runtime.generators)
     runtime.bring([objective.review for objective in objectives], optimizers)
     if not offered(experiment.hooks, "_sets_modes"):
@@ -111,7 +112,8 @@ def build(
             train_step.losses.sizes = SizeWatch(feeder.stream.readers[0].stated_sizes())
     core.attach(training, track(experiment, core, feeder, training.validator))
 
-    loop, read_settings = Loop(core, training), partial(settings_of, training, feeder, run.seed, options.config)
+    loop = Loop(core, training, applied)
+    read_settings = partial(settings_of, training, feeder, run.seed, options.config)
     declared = state.declared_settings(experiment)
     settings = declared.read(read_settings())
     run.closing.enter_context(_lent_to_trainer(loop, state, read_settings))
@@ -129,14 +131,19 @@ def _lent_to_trainer(loop: Loop, state: TrainerState, settings: Callable[[], dic
     with fitting(experiment, *experiment.objectives.values()):
         state.run, state.seed = RunHandle(loop), loop.core.run.seed
         try:
-            yield
+            with loop.closing:
+                loop.closing.callback(_leave, loop, state, settings)
+                yield
         finally:
             state.run, state.clock = None, loop.clock
-            loop.training.close()
-            declared = state.declared_settings(experiment)
-            declared.note_left(settings())
-            if loop.core.run.on_disk and (loop.core.signals.reason is None or interactive()):  # or the process exits
-                declared.data.note_left(data_marks(loop.training.feeds()))
+
+
+def _leave(loop: Loop, state: TrainerState, settings: Callable[[], dict[str, Setting]]) -> None:
+    loop.training.close()
+    declared = state.declared_settings(loop.training.experiment)
+    declared.note_left(settings())
+    if loop.core.run.on_disk and (loop.core.signals.reason is None or interactive()):  # or the process exits
+        declared.data.note_left(data_marks(loop.training.feeds()))
 
 
 def restore(loop: Loop, identity: Identity, options: FitOptions) -> Restored:
@@ -212,11 +219,11 @@ def _start_hooks(loop: Loop, restored: Restored) -> None:
     reseed(derive(core.run.seed, "start"), core.runtime.generators)
     if training.recovery.rollback and training.recovery.anchor is None:
         training.recovery.anchor = core.clock.step
-    training.hooks.start(core.run.closing)
+    training.hooks.start(loop.closing)
     for train_step in training.train_steps:
         train_step.weights.start()
     training.modes.train()
-    core.run.closing.callback(training.modes.eval)  # before the hooks close
+    loop.closing.callback(training.modes.eval)  # before the hooks close
     if flags := training.flags.start():
         core.logger.inform(f"restored the requires_grad and train/eval flags: {listed(flags, 3)}")
     training.stream.prepare()
@@ -230,7 +237,7 @@ def leave_hooks_as_they_ended(loop: Loop) -> None:
     training, hooks = loop.training, loop.training.hooks
     hooks.seek(loop.clock)
     stateful = [hook for name, hook in hooks.named.items() if name in hooks.stored]
-    hooks.start(loop.core.run.closing, only=[hook for hook in stateful if not isinstance(hook, BuiltinHook)])
+    hooks.start(loop.closing, only=[hook for hook in stateful if not isinstance(hook, BuiltinHook)])
     training.flags.start()
     for train_step in training.train_steps:
         train_step.weights.start()
