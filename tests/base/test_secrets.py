@@ -24,7 +24,8 @@ HARMLESS = """
     org/model@step:1000 git@host:repo git@host.org:22/repo image:tag@sha256:1521ab
     registry:5000/org/image:1.2@sha256:3306/x org/image@sha256:15210 me@mail.org mailto:me@mail.org user:me@mail.org
     Users/me@mail.org/runs /home/org/me@host:1521/x drive:data/me@mail.org/x C:\\Users\\me@mail.org/x lr:0.1@epoch:30
-    loss:ce@step:1000 npm:pkg@1.2.3/dist ssh://git@host.org:22/repo val/recall@10
+    loss:ce@step:1000 npm:pkg@1.2.3/dist ssh://git@host.org:22/repo val/recall@10 org/set@main:2024:train
+    val/mAP@0.5:0.95
 """
 
 

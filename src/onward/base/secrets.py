@@ -46,9 +46,9 @@ _IN_URL = re.compile(
 )
 # Without a scheme, only the address tells a login from "org/model@revision", "image:tag@sha256:..." or an e-mail.
 _HOST = r"(?:localhost|(?:[\w-]{1,63}\.){1,8}[a-z]{2,63}|\d{1,3}(?:\.\d{1,3}){3}|\[[\da-f:]{2,39}\])"
-_SERVER = (
-    rf"(?:{_HOST}:\d{{2,5}}|[\w-]+:(?:152[12]|1433|2484|3306|5432|6379|27017|\d{{4,5}}(?=[/:][a-z])))(?![\w.-]*\w)"
-)
+# A year is no port, but a data set's subset, as in "org/set@main:2024:train".
+_PORT = r"(?:152[12]|1433|2484|3306|5432|6379|27017|(?!20[0-3]\d\b)\d{4,5}(?=[/:][a-z]))"
+_SERVER = rf"(?:{_HOST}:\d{{2,5}}|[\w-]+:{_PORT})(?![\w.-]*\w)"
 _IN_DSN = re.compile(
     r"(?<![\w./\\:$#-])(?!jdbc:)\w[\w.$#-]{0,127}(?:"
     r""":(?![/\\])[^\s'"]{1,256}(?=@(?:(?:tcp[46]?|unix|cloudsql[\w-]*)\(|(?:tcp|unix)?/))"""  # Go's for MySQL
