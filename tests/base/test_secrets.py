@@ -183,16 +183,17 @@ def test_a_command_that_was_summed_with_its_password_is_still_the_same(run_dir, 
     assert walker("4 steps").fit(run_dir, progress=False).step == 4
 
 
-def test_a_dict_in_a_runs_state_keeps_the_secrets_of_each_start(run_dir):
+@pytest.mark.parametrize("dsn", ["me:MADEUP-{}@tcp(db)/x", "me/MADEUP-{}@orcl"])
+def test_a_dict_in_a_runs_state_keeps_the_secrets_of_each_start(dsn, run_dir):
     def train(number):
-        notes = config(number) | {"mirrors": [], "next_token": "Cursor-0"}
+        notes = config(number) | {"mirrors": [], "next_token": "Cursor-0", "dsn": dsn.format(number)}
         with onward.Run(run_dir, {"model": torch.nn.Linear(1, 1), "notes": notes}, progress=False) as run:
             for _ in run.steps(2 * number):
                 notes["next_token"] += "x"
         return notes
 
     train(1)
-    assert train(2) == config(2) | {"mirrors": [], "next_token": "Cursor-0xxxx"}
+    assert train(2) == config(2) | {"mirrors": [], "next_token": "Cursor-0xxxx", "dsn": dsn.format(2)}
     assert leaks(run_dir) == []
 
 

@@ -168,6 +168,11 @@ def without_url_keys(text: str, *, schemeless: bool = True) -> str:
     return _IN_DSN.sub(MASK, text) if schemeless and "@" in text else text
 
 
+def has_login(name: str, text: str) -> bool:
+    """Tells whether a setting is a URL or a connection string with a login or a signature."""
+    return without_url_keys(text) != text or bool(_NAMES_A_DSN.search(name) and _LOGIN.match(text))
+
+
 def masked(text: str, known: Collection[str] | None = None) -> str:
     """Masks the secrets in a text, such as an error's: by their form, and those that are `known`, by default all."""
     if _MAY_HOLD.search(text):

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from onward.base.errors import UsageError
 from onward.base.nested import is_stateful
-from onward.base.secrets import is_secret, without_url_keys
+from onward.base.secrets import has_login, is_secret
 from onward.base.stateful import Part, ResumeInfo
 from onward.compute.optimizers import parameters_of
 from onward.objects.baseline import Followed
@@ -158,7 +158,7 @@ def _secrets_in(path: str, settings: dict[Any, Any]) -> dict[Any, str]:
     return {
         key: text
         for key, text in settings.items()
-        if isinstance(text, str) and (is_secret(f"{path}.{key}", text) or without_url_keys(text) != text)
+        if isinstance(text, str) and (is_secret(f"{path}.{key}", text) or has_login(str(key), text))
     }
 
 
