@@ -301,7 +301,7 @@ def test_the_default_logger_keeps_what_is_no_number(run_dir):
         assert np.array_equal(PIL.Image.open(io.BytesIO(png)), expected)
 
 
-def test_what_the_default_logger_cannot_keep_is_warned_of_at_the_start_and_does_not_end_the_run():
+def test_what_the_default_logger_cannot_keep_is_warned_of_at_the_start_and_then_refused():
     import wandb
 
     def log(self):
@@ -309,8 +309,20 @@ def test_what_the_default_logger_cannot_keep_is_warned_of_at_the_start_and_does_
 
     with pytest.warns(OnwardWarning, match=r"mentions wandb\.Html"):
         trainer = with_onward(subclass(on_train_epoch_end=log))
-    with pytest.warns(OnwardWarning, match=r"Html 'page'.* logger="):
-        assert trainer.fit(progress=False).epoch == 4
+    with pytest.raises(UsageError, match=r"Html 'page'.* logger="):
+        trainer.fit(progress=False)
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_train_end"])
+def test_a_run_that_the_default_logger_has_refused_goes_on_with_a_logger(hook, run_dir, tmp_path):
+    def make():
+        return subclass(**{hook: lambda self: self.logger.log_metrics({"thing": object()})})
+
+    with pytest.raises(UsageError, match=r"object 'thing'.* logger="):
+        with_onward(make(), "2 epochs").fit(run_dir, progress=False)
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
+    assert with_onward(make(), "2 epochs", logger=logger).fit(run_dir, progress=False).epoch == 2
+    assert "<object object" in Path(logger.log_dir, "metrics.csv").read_text()
 
 
 @pytest.mark.parametrize("value", [Path("a/b"), date(2020, 1, 2), np.datetime64("2020-01-02"), {3}, 1j], ids=repr)

@@ -25,7 +25,7 @@ from onward.api import (
 from onward.extras import keeps_warnings
 from onward.integrations.lightning import loaders
 from onward.integrations.lightning.callbacks import Callbacks, unwrapped
-from onward.integrations.lightning.default_logger import NO_PLACE, WANDB_ONLY, DefaultLogger, Experiment
+from onward.integrations.lightning.default_logger import WANDB_ONLY, DefaultLogger, Experiment
 from onward.integrations.lightning.evaluation import Evaluation, Prediction
 from onward.integrations.lightning.facade import facade_for
 from onward.integrations.lightning.logs import logged_name
@@ -200,9 +200,7 @@ class LightningTrainer(Trainer):
         if isinstance(facade.logger, DefaultLogger):
             lacking += [f"logger.{name}" for name in sorted(found("logger") - {*dir(facade.logger)})]
             lacking += [f"experiment.{name}" for name in sorted(found("experiment") - {*dir(Experiment)})]
-            if "log" in found("experiment") and (kinds := sorted(found("wandb") & WANDB_ONLY)):
-                message = f"the module or a callback mentions wandb.{', wandb.'.join(kinds)}, {NO_PLACE}"
-                warnings.warn(message, OnwardWarning, stacklevel=6)
+            lacking += [f"wandb.{name}" for name in sorted(found("wandb") & WANDB_ONLY) if "log" in found("experiment")]
         if lacking:
             message = f"the module or a callback mentions {', '.join(lacking)}, which from_lightning does not offer"
             cure = "" if lacking[-1].startswith("trainer.") else ", unless it is given the logger that has it"

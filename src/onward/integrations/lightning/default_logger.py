@@ -1,6 +1,5 @@
 """What a module finds as `self.logger` if `from_lightning` was given none: the run's own log."""
 
-import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -10,12 +9,11 @@ import PIL.Image
 import torch
 from torch import Tensor
 
-from onward.api import Audio, Histogram, Image, OnwardWarning, Table, UsageError
+from onward.api import Audio, Histogram, Image, Table, UsageError
 from onward.integrations.lightning.logs import Results
 
 # The run's log has nothing in their place, or they no longer hold what they were made of.
 WANDB_ONLY = frozenset({"Audio", "Histogram", "Html", "Molecule", "Object3D", "Plotly", "Video", "plot"})
-NO_PLACE = "for which the run's log has no place; to keep it, give from_lightning a logger= that has"
 
 
 class NotOfferedError(UsageError, AttributeError):
@@ -48,7 +46,7 @@ class Experiment:
             self._add(str(name), value)
 
     def _add(self, name: str, value: Any) -> None:
-        """Reads a value as W&B does, to which several numbers are a histogram. No value ends the run."""
+        """Reads a value as W&B does, to which several numbers are a histogram."""
         of_wandb = getattr(value, "_log_type", None)
         if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
             value = value.tolist()
@@ -66,7 +64,7 @@ class Experiment:
         elif of_wandb == "table" and not any(hasattr(cell, "_log_type") for row in value.data for cell in row):
             self._results.media[name] = Table(list(value.columns), list(value.data))
         elif of_wandb or " at 0x" in str(value):
-            warnings.warn(f"self.logger is given the {type(value).__name__} {name!r}, {NO_PLACE}", OnwardWarning, 1)
+            raise _not_offered(f"a place for the {type(value).__name__} {name!r}")
         elif value is not None:
             self._results.media[name] = str(value)  # as in Lightning's CSVLogger
 
